@@ -1,0 +1,98 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "api/arguments.h"
+#include "api/registry.h"
+#include "collective/routes/piece_routes.h"
+#include "core/error.h"
+#include "cuda/engine.h"
+
+namespace tutti {
+
+class Communicator::Impl {
+ public:
+  Impl(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks)
+      : group_(std::move(job), id, job_ranks), post_(group_), describer_(group_.rank(), group_.size()) {}
+  ~Impl() { group_.progress().drain(); }
+
+  // api/connect.cc
+  static std::unique_ptr<Impl> connect(int rank, int size, const Config& config,
+                                       const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open);
+  std::unique_ptr<Impl> split(int color, int key);
+  std::unique_ptr<Impl> subgroup(const std::vector<int>& ranks);
+
+  // api/collectives.cc
+  Work run(const Arguments& arguments, const Options& options);
+  Work barrier(const Options& options);
+
+  // api/pieces.cc
+  Work run_replicas(Collective collective, const std::vector<Replica>& replicas, int root, int root_replica, const Options& options);
+  Work run_batch(const std::vector<Buffer>& buffers, const Options& options);
+
+  // api/pairs.cc
+  Work exchange(std::span<const Send> sends, std::span<const Receive> receives, const Options& options);
+
+  // api/memory.cc
+  std::shared_ptr<Region> allocate(size_t bytes, Location where);
+  std::shared_ptr<Region> register_memory(Buffer buffer);
+  void prepare(const std::vector<int>& devices);
+
+  const Group& group() const { return group_; }
+  void check() const { group_.health()->check_thoroughly(); }
+
+ private:
+  // Every collective goes through here. `describe(call)` checks the arguments, and `act(call)` runs
+  // the call once it has its number. A refused call takes a number too, or this rank's next call
+  // would pair with the others' last.
+  template <class Describe, class Act>
+  auto issue(milliseconds timeout, Describe describe, Act act) {
+    const std::lock_guard lock(mutex_);
+    Health& health = *group_.health();
+    health.check();
+    Call call{.timeout = timeout};
+    try {
+      describe(call);
+    } catch (...) {
+      call = {};
+      health.number(call);
+      fail_unless_refused();
+    }
+    health.number(call);
+    try {
+      return act(call);
+    } catch (...) {
+      fail_unless_refused();
+    }
+  }
+  // Rethrows the exception being handled, as an Error.
+  [[noreturn]] void fail_unless_refused() const;
+
+  Work run_on_host(HostRoute& route, const Call& call, const Plan& plan, const Options& options);
+  // Vets a call for the place that its buffers are in, and writes that into `call`.
+  void settle_location(std::optional<Location> location, const Options& options, Call& call, bool between_pairs = false);
+  std::optional<Location> locate_buffers(const Arguments& arguments, Call& call, Plan& plan) const;
+  Work alltoallv_on_device(const Call& call, const Plan& plan, const Options& options);
+  std::shared_ptr<Region> add_region(const Call& call, Region region, bool allocate);
+  cuda::Engine& engine();
+
+  Group group_;
+  Post post_;
+  ReplicaRoute replica_route_{group_, group_.rank()};
+  BatchRoute batch_route_{group_};
+  std::unique_ptr<cuda::Engine> engine_;
+
+  std::mutex mutex_;  // The order in which threads take it is the order of their calls.
+  Describer describer_;
+  Registry registry_;
+  std::map<uint64_t, uint64_t> subgroups_;  // How many were made of each list of ranks.
+  std::byte barrier_token_{};
+  // Working space that only grows.
+  std::vector<Piece> pieces_;
+  std::vector<Piece> sorted_;
+  std::vector<cuda::Placement> placements_;
+  std::vector<Parcel> parcels_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,48 @@
+// Registered memory, and preparing GPUs.
+
+#include "api/impl.h"
+#include "collective/host_regions.h"
+
+namespace tutti {
+
+std::shared_ptr<Region> Communicator::Impl::add_region(const Call& call, Region region, bool allocate) {
+  region.id = static_cast<uint32_t>((call.sequence - 1) % UINT32_MAX + 1);
+  if (call.on_device && allocate) engine_->allocate(call, region);
+  else if (call.on_device) engine_->register_memory(call, region);
+  else if (allocate) allocate_host(group_, call, region);
+  else register_host(group_, call, region);
+  auto owner = std::make_shared<Region>(std::move(region));
+  registry_.add(owner);
+  return owner;
+}
+
+std::shared_ptr<Region> Communicator::Impl::allocate(size_t bytes, Location where) {
+  const auto describe = [&](Call& call) {
+    call.collective = Collective::allocate;
+    settle_location(where, {}, call);
+  };
+  return issue({}, describe, [&](const Call& call) { return add_region(call, {.where = where, .bytes = bytes}, true); });
+}
+
+std::shared_ptr<Region> Communicator::Impl::register_memory(Buffer buffer) {
+  Region region{.data = static_cast<std::byte*>(buffer.data()), .bytes = buffer.bytes()};
+  const auto describe = [&](Call& call) {
+    check_buffer(buffer, "the buffer");
+    if (buffer.count() == 0) refuse("the buffer to register is empty");
+    call.collective = Collective::register_memory;
+    region.where = cuda::locate(buffer.data());
+    settle_location(region.where, {}, call);
+  };
+  return issue({}, describe, [&](const Call& call) { return add_region(call, std::move(region), false); });
+}
+
+void Communicator::Impl::prepare(const std::vector<int>& devices) {
+  const auto describe = [&](Call& call) {
+    if (devices.empty()) refuse("devices is empty");
+    call.collective = Collective::prepare;
+    engine().vet_devices(devices);
+  };
+  issue({}, describe, [&](const Call& call) { engine_->prepare(call, devices); });
+}
+
+}  // namespace tutti

@@ -1,0 +1,67 @@
+#include "collective/call.h"
+
+#include <array>
+
+namespace tutti {
+namespace {
+
+struct Traits {
+  const char* name;
+  bool has_data = false;
+  bool has_op = false;
+  bool has_root = false;
+};
+
+const Traits& traits(Collective collective) {
+  static constexpr std::array<Traits, 16> kTraits{{
+      {"a call refused for a bad argument"},
+      {"allreduce", true, true},
+      {"broadcast", true, false, true},
+      {"reduce", true, true, true},
+      {"allgather", true},
+      {"reduce_scatter", true, true},
+      {"gather", true, false, true},
+      {"scatter", true, false, true},
+      {"alltoall", true},
+      {"barrier"},
+      {"allreduce_batch", true, true},
+      {"allocate"},
+      {"register_memory"},
+      {"prepare"},
+      {"split"},
+      {"connect"},
+  }};
+  return kTraits.at(static_cast<size_t>(collective));
+}
+
+}  // namespace
+
+const char* name(Collective collective) { return traits(collective).name; }
+
+std::string describe_arguments(const Call& call) {
+  const Traits& has = traits(call.collective);
+  std::string text;
+  const auto add = [&](const std::string& part) { text += (text.empty() ? "" : ", ") + part; };
+  if (has.has_data) add(fmt::format("{} x {}", name(call.type), call.count));
+  if (has.has_op) add(call.op == kUserOp ? "own function" : name(call.op));
+  if (has.has_root) add(fmt::format("root {}", call.root));
+  if (call.on_device) add("on the device");
+  if (call.counts != 0) add(fmt::format("counts hashing to {:08x}", static_cast<uint32_t>(call.counts)));
+  if (call.in_region != 0) add(fmt::format("input registered by call {}", call.in_region));
+  if (call.out_region != 0) add(fmt::format("output registered by call {}", call.out_region));
+  return text;
+}
+
+const char* first_difference(const Call& a, const Call& b) {
+  if (a.collective != b.collective) return "collective";
+  if (a.type != b.type) return "type";
+  if (a.count != b.count) return "count";
+  if (a.op != b.op) return "operation";
+  if (a.root != b.root) return "root";
+  if (a.on_device != b.on_device) return "memory kind (host or device)";
+  if (a.counts != b.counts) return "counts";
+  if (a.in_region != b.in_region || a.out_region != b.out_region) return "registered memory";
+  return nullptr;
+}
+
+}  // namespace tutti

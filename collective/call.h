@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <tutti/types.h>
+
+#include "core/clock.h"
+#include "core/hash.h"
+
+namespace tutti {
+
+enum class Collective : uint8_t {
+  refused, allreduce, broadcast, reduce, allgather, reduce_scatter, gather, scatter, alltoall, barrier,
+  allreduce_batch, allocate, register_memory, prepare, split, connect
+};
+const char* name(Collective collective);
+
+// Stands for the user's ReduceFunction.
+inline constexpr Op kUserOp = static_cast<Op>(0xff);
+
+// What all ranks must agree on, and the call's place in their common order.
+struct Call {
+  Collective collective = Collective::refused;
+  DataType type = DataType::u8;
+  Op op = Op::sum;
+  bool on_device = false;
+  int32_t root = 0;
+  uint64_t count = 0;
+  uint64_t counts = 0;     // A hash of the per-rank counts, or of whatever else has no field.
+  uint32_t in_region = 0;  // The registered memory that holds a buffer, or 0.
+  uint32_t out_region = 0;
+
+  uint64_t sequence = 0;  // From 1.
+  // A hash of this call and all before it. Every flag and header carries it, so a rank that
+  // agrees with a stamp agrees with the whole history.
+  uint64_t stamp = 0;
+  milliseconds timeout{};  // This rank's own.
+
+  uint64_t stamp_after(uint64_t previous) const {
+    const auto kind = static_cast<uint64_t>(collective) | static_cast<uint64_t>(type) << 8 |
+                      static_cast<uint64_t>(op) << 16 | static_cast<uint64_t>(on_device) << 24 |
+                      static_cast<uint64_t>(root) << 32;
+    return mix(mix(mix(mix(previous, kind), count), counts), uint64_t{in_region} << 32 | out_region);
+  }
+};
+
+// The arguments, as in "f32 x 1024, sum".
+std::string describe_arguments(const Call& call);
+
+// The name of the first field that differs, or null.
+const char* first_difference(const Call& a, const Call& b);
+
+}  // namespace tutti

@@ -1,0 +1,107 @@
+#pragma once
+
+// Who sends which bytes to whom. One description covers every collective, for host code and
+// kernels alike:
+//
+//                 to all      to root   to owner
+//   from all      allreduce   reduce    reduce-scatter
+//   from root     broadcast             scatter
+//   from owner    allgather   gather    alltoall
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+
+namespace tutti {
+
+// Bytes of a buffer.
+struct Range {
+  size_t begin = 0;
+  size_t size = 0;
+
+  // What is left of `size` bytes from `at` on, but at most `most`.
+  TUTTI_INLINE static size_t clip(size_t size, size_t at, size_t most) {
+    return at >= size ? 0 : size - at < most ? size - at : most;
+  }
+
+  // Piece `index` of `parts` equal ones, cut at multiples of `unit`. The last may be short or empty.
+  TUTTI_INLINE Range share(size_t index, size_t parts, size_t unit) const {
+    const size_t each = (size + parts * unit - 1) / (parts * unit) * unit;
+    const size_t at = index * each < size ? index * each : size;
+    return {begin + at, clip(size, at, each)};
+  }
+};
+
+// `owner`: each rank has a part of its own.
+enum class Party : uint8_t { all, root, owner };
+
+struct Geometry {
+  Party from = Party::all;
+  Party to = Party::all;
+  uint8_t unit = 1;  // The size of an element.
+  int ranks = 1;
+  int root = 0;
+  size_t bytes = 0;                // Of the whole vector, or of the longest part.
+  const size_t* bounds = nullptr;  // With uneven parts, where each starts: `ranks + 1` entries.
+  size_t skip = 0;                 // In a window: how far into each part it lies,
+  size_t stride = 0;               // and how far apart its parts are packed.
+
+  TUTTI_INLINE bool reduces() const { return from == Party::all; }
+  TUTTI_INLINE bool has_parts() const { return from == Party::owner || to == Party::owner; }
+  TUTTI_INLINE bool is_source(int rank) const { return from != Party::root || rank == root; }
+  TUTTI_INLINE bool is_target(int rank) const { return to != Party::root || rank == root; }
+
+  TUTTI_INLINE Range part(int rank) const {
+    if (bounds == nullptr) return {rank * (stride != 0 ? stride : bytes), bytes};
+    return {stride != 0 ? rank * stride : bounds[rank], Range::clip(bounds[rank + 1] - bounds[rank], skip, bytes)};
+  }
+
+  // What `source` gives `target`: where it lies in the one's input and the other's output.
+  TUTTI_INLINE size_t in_offset(int target) const { return to == Party::owner ? part(target).begin : 0; }
+  TUTTI_INLINE size_t out_offset(int source) const { return from == Party::owner ? part(source).begin : 0; }
+  TUTTI_INLINE size_t length(int source, int target) const {
+    return has_parts() ? part(from == Party::owner ? source : target).size : bytes;
+  }
+
+  // The same collective on bytes [at, at + piece) of every part, packed into bounded buffers.
+  TUTTI_INLINE Geometry window(size_t at, size_t piece) const {
+    Geometry result = *this;
+    result.bytes = Range::clip(bytes, at, piece);
+    result.skip = skip + at;
+    result.stride = (result.bytes + kAlignment - 1) / kAlignment * kAlignment;
+    return result;
+  }
+  // How many parts a rank's input and output hold.
+  TUTTI_INLINE int in_parts() const { return to == Party::owner ? ranks : 1; }
+  TUTTI_INLINE int out_parts() const { return from == Party::owner ? ranks : 1; }
+
+  // Calls `visit(offset in the user's buffer, offset in the packed one, bytes, part)` for each
+  // piece of `rank`'s input that lies in `window`.
+  template <class Visit>
+  void for_each_input(int rank, const Geometry& window, Visit visit) const {
+    for (int target = 0; target < in_parts() && is_source(rank); ++target) {
+      if (const size_t size = window.length(rank, target)) {
+        visit(in_offset(target) + window.skip - skip, window.in_offset(target), size, target);
+      }
+    }
+  }
+  template <class Visit>
+  void for_each_output(int rank, const Geometry& window, Visit visit) const {
+    for (int source = 0; source < out_parts() && is_target(rank); ++source) {
+      if (const size_t size = window.length(source, rank)) {
+        visit(out_offset(source) + window.skip - skip, window.out_offset(source), size, source);
+      }
+    }
+  }
+
+  // The longest piece of which `parts` fit in `capacity` bytes.
+  TUTTI_INLINE static size_t piece_for(size_t capacity, size_t parts) {
+    const size_t piece = capacity / parts / kAlignment * kAlignment;
+    return piece > 0 ? piece : kAlignment;
+  }
+
+  static constexpr size_t kAlignment = 16;
+};
+
+}  // namespace tutti

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "collective/job.h"
+#include "collective/progress.h"
+#include "collective/routes/memory_route.h"
+#include "collective/routes/network_route.h"
+
+namespace tutti {
+
+// The host side of one communicator: some ranks of a job, their health and their host routes.
+// One thread at a time, but for what Health and Timeline allow.
+class Group final : public HostRoute {
+ public:
+  // Every member makes the same `id`, and no other group of the job has it.
+  Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
+  ~Group() override;
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(lines_.job_ranks.size()); }
+  const std::shared_ptr<Job>& job() const { return job_; }
+  const std::vector<int>& job_ranks() const { return lines_.job_ranks; }
+  const Member& member(int rank) const { return job_->members()[lines_.job_ranks[rank]]; }
+  bool shares_host(int peer) const { return member(peer).host == member(rank_).host; }
+  bool shares_process(int peer) const { return member(peer).process == member(rank_).process; }
+  bool on_one_host() const { return on_one_host_; }
+  const Settings& settings() const { return job_->settings(); }
+  const Log& log() const { return log_; }
+  const std::shared_ptr<Health>& health() const { return health_; }
+  const std::shared_ptr<Notifier>& notifier() const { return notifier_; }
+  Progress& progress() const { return *progress_; }
+  const Mesh& mesh() const { return mesh_; }
+  // Sends and receives have transports of their own, so that they never hold up a collective.
+  Mesh& pair_mesh() { return pair_mesh_; }
+  // A switchboard line of this group that nothing else uses, if `purpose` is new.
+  uint64_t line_for(uint64_t purpose) const { return mix(lines_.line, purpose); }
+
+  // Runs a collective on host memory. For the progress thread, or after it is drained.
+  void run(const Call& call, const Plan& plan) override;
+
+  // The rest are steps of a set-up. They block, and all ranks take them as parts of `call`.
+
+  template <class T>
+  std::vector<T> gather_all(const Call& call, const T& own) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    std::vector<T> all(size());
+    gather_bytes(call, &own, all.data(), sizeof own);
+    return all;
+  }
+  void barrier(const Call& call) { gather_all(call, char{}); }
+  // Runs `step`, and returns on all ranks the error of the first rank on which it threw.
+  std::optional<Error> attempt(const Call& call, const std::function<void()>& step);
+  // On one host: gives `own` to all ranks, and returns each other rank's.
+  std::vector<Descriptor> exchange_descriptors(const Call& call, const Descriptor& own);
+  // On one host: zeroed memory that all ranks share.
+  Mapping share_segment(const Call& call, size_t bytes);
+  // Between two ranks of one host, from any thread. Both name the same `purpose`, once.
+  void give_descriptor(const Call& call, int peer, uint64_t purpose, const Descriptor& own) const;
+  Descriptor take_descriptor(const Call& call, int peer, uint64_t purpose) const;
+
+ private:
+  // Leaves the monitor last, and also if the constructor throws.
+  struct Watched {
+    Monitor* monitor;
+    Health& health;
+    ~Watched() {
+      if (monitor != nullptr) monitor->unwatch(health);
+    }
+  };
+
+  Mesh make_mesh(uint64_t purpose) const;
+  void set_up(const Call& call);
+  std::unique_ptr<Transport> connect_own_transport(const Call& call);
+  void gather_bytes(const Call& call, const void* own, void* all, size_t bytes);
+  void give_to_all(const Call& call, const Descriptor& own);
+
+  std::shared_ptr<Job> job_;
+  Lines lines_;
+  int rank_;
+  bool on_one_host_ = true;
+  Log log_;
+  std::shared_ptr<Health> health_;
+  Watched watched_;
+  std::shared_ptr<Notifier> notifier_ = std::make_shared<Notifier>();
+  Mesh mesh_;
+  Mesh pair_mesh_;
+  NetworkRoute network_;
+  std::optional<MemoryRoute> memory_;
+  std::shared_ptr<Progress> progress_;
+  uint64_t handovers_ = 0;
+};
+
+}  // namespace tutti

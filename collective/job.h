@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "collective/health/monitor.h"
+#include "core/settings.h"
+#include "transport/rendezvous/rendezvous.h"
+
+namespace tutti {
+
+// Changes whenever ranks of two builds could misread each other.
+inline constexpr uint32_t kProtocolVersion = 1;
+
+// Where a rank runs. Ranks with equal numbers share a host or a process.
+struct Member {
+  int host = 0;  // Each rank's own, where the transport setting says so.
+  uint64_t process = 0;
+};
+
+// What the groups that stem from one connect share: the members, the listeners and the monitor.
+class Job {
+ public:
+  // Meets the other ranks, and checks that they have the same protocol and settings.
+  Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t protocol = kProtocolVersion);
+
+  int rank() const { return switchboard_.rank(); }
+  const Settings& settings() const { return settings_; }
+  const std::vector<Member>& members() const { return members_; }
+  // The interfaces for TCP. All ranks have equally many.
+  const std::vector<std::string>& cards() const { return cards_; }
+  // Whether this host has more ranks than cores for them.
+  bool crowded() const { return crowded_; }
+  Switchboard& switchboard() { return switchboard_; }
+  // Null for a lone rank.
+  Monitor* monitor() { return monitor_ ? &*monitor_ : nullptr; }
+
+ private:
+  std::vector<Contact> open_cards(Rendezvous& rendezvous, bool one_host);
+
+  Settings settings_;
+  std::vector<Member> members_;
+  std::vector<std::string> cards_;
+  bool crowded_ = false;
+  Switchboard switchboard_;
+  std::optional<Monitor> monitor_;
+};
+
+}  // namespace tutti

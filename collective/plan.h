@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <tutti/memory.h>
+
+#include "collective/call.h"
+#include "collective/geometry.h"
+#include "core/reduce.h"
+
+namespace tutti {
+
+// Registered memory: one buffer on each rank.
+struct Region {
+  uint32_t id = 0;  // The number of the call that made it.
+  Location where = Location::host();
+  std::byte* data = nullptr;
+  size_t bytes = 0;
+  // Each rank's buffer as this rank reaches it. Empty, on all ranks, if some cannot.
+  std::vector<std::byte*> views{};
+  // Whether the views are other threads' own buffers, which live only as long as they say.
+  bool borrowed = false;
+  std::vector<std::shared_ptr<void>> resources{};
+};
+
+// One of several buffers of a call.
+struct Piece {
+  std::byte* data;
+  size_t bytes;
+};
+
+// One rank's side of a collective.
+struct Plan : Geometry {
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;
+  Reduction reduction{};
+  double factor = 1;  // On this rank's input.
+  const ReduceFunction* function = nullptr;
+  // Set, on all ranks, where both buffers can be reached where they lie.
+  const Region* in_region = nullptr;
+  const Region* out_region = nullptr;
+  // An uneven alltoall, where `bounds` cuts the input and only this rank knows it, has these for
+  // its output.
+  const size_t* out_bounds = nullptr;
+  int card = 0;  // The network card to leave by.
+  std::span<const Piece> pieces{};  // In place of `in` and `out`: replicas, or a batch.
+  int root_piece = 0;
+
+  // The plan for `window`, once its input is packed at `packed_in`.
+  Plan through(const Geometry& window, const std::byte* packed_in, std::byte* packed_out) const {
+    return {window, packed_in, packed_out, reduction, factor, function};
+  }
+
+  // Host memory: copies `size` bytes of the input, scaled.
+  void load(size_t offset, std::byte* to, size_t size) const {
+    if (factor != 1) scale(reduction.type, factor, in + offset, to, size / unit);
+    else if (to != in + offset) std::memcpy(to, in + offset, size);
+  }
+
+  // Host memory: folds `size` bytes. A fold that is not the `last` leaves an average undivided.
+  void fold(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks, size_t size,
+            bool last = true) const {
+    if (function != nullptr) return fold_into(*function, unit, sources, sinks, size / unit);
+    fold_into(Reduction{reduction.type, reduction.op, last ? reduction.divisor : 1}, sources, sinks, size / unit);
+  }
+};
+
+// A way to run collectives on host memory. `run` returns when this rank's part is done.
+class HostRoute {
+ public:
+  virtual ~HostRoute() = default;
+  virtual void run(const Call& call, const Plan& plan) = 0;
+};
+
+}  // namespace tutti

@@ -1,0 +1,79 @@
+#include "collective/progress.h"
+
+#include "core/error.h"
+
+namespace tutti {
+namespace {
+
+const size_t* keep(const size_t* bounds, int ranks, std::vector<size_t>& copy) {
+  if (bounds == nullptr) return nullptr;
+  copy.assign(bounds, bounds + ranks + 1);
+  return copy.data();
+}
+
+}  // namespace
+
+Progress::~Progress() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  news_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) {
+  const uint64_t ticket = submitted_.load(std::memory_order_relaxed) + 1;
+  if (ticket > kMostQueued) await(ticket - kMostQueued);
+  if (tasks_.empty()) tasks_.resize(kMostQueued);
+  Task& task = tasks_[ticket % kMostQueued];
+  task.route = &route;
+  task.call = call;
+  task.plan = plan;
+  task.plan.bounds = keep(plan.bounds, plan.ranks, task.bounds);
+  task.plan.out_bounds = keep(plan.out_bounds, plan.ranks, task.out_bounds);
+  task.pieces.assign(plan.pieces.begin(), plan.pieces.end());
+  task.plan.pieces = task.pieces;
+  if (plan.function != nullptr) task.plan.function = &(task.function = *plan.function);
+
+  const std::lock_guard lock(mutex_);
+  if (!running_) {
+    if (thread_.joinable()) thread_.join();
+    thread_ = std::thread([this] { run(); });
+    running_ = true;
+  }
+  submitted_.store(ticket, std::memory_order_release);
+  news_.notify_one();
+  return ticket;
+}
+
+void Progress::nap(uint64_t ticket, microseconds time) {
+  bell_.sleep(time, [&] { return reached(ticket); });
+}
+
+// False when the thread should end.
+bool Progress::await_task(uint64_t ticket) {
+  const auto has_task = [&] { return submitted_.load(std::memory_order_acquire) >= ticket; };
+  for (Backoff backoff(health().crowded()); backoff.next() == 0us;) {
+    if (has_task()) return true;
+  }
+  std::unique_lock lock(mutex_);
+  news_.wait_for(lock, 1s, [&] { return has_task() || stopping_; });
+  return running_ = has_task();
+}
+
+void Progress::run() {
+  for (uint64_t ticket = finished_ + 1; await_task(ticket); ++ticket) {
+    Task& task = tasks_[ticket % kMostQueued];
+    try {
+      if (!health().failed()) task.route->run(task.call, task.plan);
+    } catch (...) {
+      health().fail(current_error());
+    }
+    task.function = nullptr;
+    finished_.store(ticket, std::memory_order_release);
+    bell_.ring();
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "collective/plan.h"
+#include "collective/timeline.h"
+#include "core/bell.h"
+
+namespace tutti {
+
+// Runs host work in the background, in the order of submission. Its thread starts on demand and
+// ends when idle, so an unused group has none.
+class Progress final : public Timeline {
+ public:
+  // The most calls that may be queued, here or on a stream. One more waits for the oldest.
+  static constexpr uint64_t kMostQueued = 256;
+
+  using Timeline::Timeline;
+  ~Progress() override;
+
+  // Keeps copies of what `plan` points to, but for its buffers. One thread at a time.
+  uint64_t submit(HostRoute& route, const Call& call, const Plan& plan);
+  // Waits for all that was submitted.
+  void drain() { await(submitted_.load(std::memory_order_relaxed)); }
+
+  bool reached(uint64_t ticket) override { return finished_.load(std::memory_order_acquire) >= ticket; }
+
+ private:
+  struct Task {
+    HostRoute* route = nullptr;
+    Call call;
+    Plan plan;
+    std::vector<size_t> bounds;
+    std::vector<size_t> out_bounds;
+    std::vector<Piece> pieces;
+    ReduceFunction function;
+  };
+
+  void nap(uint64_t ticket, microseconds time) override;
+  void run();
+  bool await_task(uint64_t ticket);
+
+  std::vector<Task> tasks_;
+  std::atomic<uint64_t> submitted_{0};  // Publishes the task.
+  std::atomic<uint64_t> finished_{0};   // Publishes its results, and frees its place.
+  Bell bell_;
+
+  std::mutex mutex_;
+  std::condition_variable news_;
+  bool running_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,64 @@
+#include "collective/routes/board.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "core/tuning.h"
+
+namespace tutti {
+
+size_t Board::slot_bytes_for(int ranks) { return std::max(tuning.slot_bytes, ranks * kCacheLine); }
+
+size_t Board::segment_bytes(int ranks) { return ranks * (kSlots * slot_bytes_for(ranks) + sizeof(Desk)); }
+
+Board::Board(Mapping segment, int rank, int ranks, Health& health)
+    : segment_(std::move(segment)),
+      rank_(rank),
+      health_(health),
+      slot_bytes_(slot_bytes_for(ranks)),
+      slots_(segment_.data()),
+      desks_(reinterpret_cast<Desk*>(slots_ + ranks * kSlots * slot_bytes_)),
+      posted_(ranks) {}
+
+void Board::await_free_slot(const Call& call) {
+  const uint64_t needed = step_ - kSlots + 1;
+  posted_[rank_] = step_ - 1;
+  for (int peer = 0; peer < std::ssize(posted_); ++peer) {
+    if (posted_[peer] >= needed) continue;
+    // A recent step, if it is there, saves looking again for the next few.
+    const uint64_t recent = step_ - kSlots / 2;
+    if (flag(peer, recent).step.load(std::memory_order_acquire) >= recent) {
+      posted_[peer] = recent;
+    } else {
+      wait_for(call, peer, needed);
+      posted_[peer] = needed;
+    }
+  }
+  all_posted_ = *std::min_element(posted_.begin(), posted_.end());
+}
+
+void Board::wait_for(const Call& call, int peer, uint64_t step) {
+  const auto is_posted = [&] { return flag(peer, step).step.load(std::memory_order_acquire) >= step; };
+  Waiter waiter(health_, call);
+  while (!is_posted()) {
+    const microseconds time = waiter.pause(peer);
+    if (time > 0us) desks_[peer].bell.sleep(time, is_posted);
+  }
+}
+
+bool Board::enter() {
+  desks_[rank_].visiting = true;
+  return !desks_[0].evicting;
+}
+
+void Board::leave() { desks_[rank_].visiting = false; }
+
+void Board::evict() {
+  leave();
+  desks_[0].evicting = true;
+  for (size_t peer = 0; peer < posted_.size(); ++peer) {
+    while (desks_[peer].visiting) std::this_thread::yield();  // A visit waits for nobody.
+  }
+}
+
+}  // namespace tutti

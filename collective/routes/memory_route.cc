@@ -1,0 +1,134 @@
+#include "collective/routes/memory_route.h"
+
+#include "core/tuning.h"
+
+namespace tutti {
+
+void MemoryRoute::run(const Call& call, const Plan& plan) {
+  if (plan.in_region != nullptr && plan.bytes >= tuning.host_direct_bytes && direct(call, plan)) return;
+  const bool large = (plan.ranks - 1) * plan.bytes > tuning.one_shot_bytes;
+  const bool split = forced_ == Algorithm::two_shot || (large && forced_ != Algorithm::one_shot);
+  if (plan.reduces() && !plan.has_parts() && split) two_shot(call, plan);
+  else one_shot(call, plan);
+}
+
+// One step per window: sources post their input, and targets fold or copy it.
+void MemoryRoute::one_shot(const Call& call, const Plan& plan) {
+  const size_t piece = Geometry::piece_for(board_.slot_bytes(), plan.in_parts());
+  const bool scaled = plan.factor != 1;
+  for (size_t at = 0; at < plan.bytes; at += piece) {
+    const Geometry window = plan.window(at, piece);
+    std::byte* slot = board_.begin(call, plan.in_parts() * window.stride);
+    plan.for_each_input(rank_, window, [&](size_t offset, size_t packed, size_t size, int target) {
+      const bool for_us_alone = plan.to == Party::owner ? target == rank_ : plan.to == Party::root && plan.root == rank_;
+      if (!for_us_alone || scaled) plan.load(offset, slot + packed, size);
+    });
+    board_.post(call);
+    if (!plan.is_target(rank_)) continue;
+
+    const auto input_of = [&](int source) {
+      if (source == rank_ && !scaled) return plan.in + plan.in_offset(rank_) + at;
+      return board_.await(call, source) + window.in_offset(rank_);
+    };
+    if (plan.reduces()) {
+      for (int source = 0; source < plan.ranks; ++source) sources_[source] = input_of(source);
+      if (const size_t size = window.length(0, rank_)) plan.fold(sources_, {{plan.out + at}}, size);
+      continue;
+    }
+    for (int step = 0; step < plan.ranks; ++step) {
+      const int source = (rank_ + step) % plan.ranks;
+      const size_t size = plan.is_source(source) ? window.length(source, rank_) : 0;
+      if (size == 0) continue;
+      const std::byte* from = input_of(source);
+      std::byte* to = plan.out + plan.out_offset(source) + at;
+      if (to != from) std::memcpy(to, from, size);
+    }
+  }
+}
+
+// Two steps per window: ranks post the others' shares, then each posts the sum of its own.
+void MemoryRoute::two_shot(const Call& call, const Plan& plan) {
+  const bool scaled = plan.factor != 1;
+  for (size_t at = 0; at < plan.bytes; at += board_.slot_bytes()) {
+    const Range window{0, Range::clip(plan.bytes, at, board_.slot_bytes())};
+    const auto share = [&](int rank) { return window.share(rank, plan.ranks, kCacheLine); };
+    const Range own = share(rank_);
+    const size_t end = own.begin + own.size;
+
+    std::byte* slot = board_.begin(call, window.size);
+    plan.load(at, slot, scaled ? end : own.begin);
+    plan.load(at + end, slot + end, window.size - end);
+    board_.post(call);
+    for (int source = 0; source < plan.ranks; ++source) {
+      sources_[source] = (source == rank_ && !scaled ? plan.in + at : board_.await(call, source)) + own.begin;
+    }
+
+    sinks_[0] = board_.begin(call, share(0).size);
+    if (plan.is_target(rank_)) sinks_[1] = plan.out + at + own.begin;
+    plan.fold(sources_, std::span(sinks_).first(plan.is_target(rank_) ? 2 : 1), own.size);
+    board_.post(call);
+    for (int step = 1; step < plan.ranks && plan.is_target(rank_); ++step) {
+      const int source = (rank_ + step) % plan.ranks;
+      const Range theirs = share(source);
+      std::memcpy(plan.out + at + theirs.begin, board_.await(call, source), theirs.size);
+    }
+  }
+}
+
+// Registered memory: one step to say where the buffers are, and one to say that the work is done.
+// False, on all ranks, if the call has to go through the slots after all.
+bool MemoryRoute::direct(const Call& call, const Plan& plan) {
+  const bool borrowed = plan.in_region->borrowed || plan.out_region->borrowed;
+  try {
+    if (!locate_buffers(call, plan)) return false;
+    board_.begin(call, 0);
+    if (!borrowed || board_.enter()) {
+      work_in_place(plan);
+      board_.post(call);
+    }
+    if (borrowed) board_.leave();
+    for (int peer = 0; peer < plan.ranks; ++peer) board_.await(call, peer);
+    return true;
+  } catch (...) {
+    if (borrowed) board_.evict();
+    throw;
+  }
+}
+
+bool MemoryRoute::locate_buffers(const Call& call, const Plan& plan) {
+  struct Place {
+    ptrdiff_t in;
+    ptrdiff_t out;
+    bool scaled;
+  };
+  Place place{plan.in - plan.in_region->data, plan.out - plan.out_region->data, plan.factor != 1};
+  std::memcpy(board_.begin(call, sizeof place), &place, sizeof place);
+  board_.post(call);
+  bool scaled = false;
+  for (int peer = 0; peer < plan.ranks; ++peer) {
+    std::memcpy(&place, board_.await(call, peer), sizeof place);
+    sources_[peer] = plan.in_region->views[peer] + place.in;
+    sinks_[peer] = plan.out_region->views[peer] + place.out;
+    scaled |= place.scaled;
+  }
+  return !scaled;
+}
+
+void MemoryRoute::work_in_place(const Plan& plan) {
+  if (plan.reduces()) {
+    // Each rank folds one share, into every output that wants it.
+    const bool for_all = plan.to == Party::all;
+    const Range share = for_all ? Range{0, plan.bytes}.share(rank_, plan.ranks, kCacheLine) : plan.part(rank_);
+    for (auto& source : sources_) source += share.begin;
+    for (auto& sink : sinks_) sink += for_all ? share.begin : 0;
+    return plan.fold(sources_, for_all ? sinks_ : std::span(sinks_).subspan(rank_, 1), share.size);
+  }
+  for (int step = 0; step < plan.ranks; ++step) {
+    const int source = (rank_ + step) % plan.ranks;
+    const std::byte* from = sources_[source] + plan.in_offset(rank_);
+    std::byte* to = plan.out + plan.out_offset(source);
+    if (plan.is_source(source) && to != from) std::memcpy(to, from, plan.length(source, rank_));
+  }
+}
+
+}  // namespace tutti

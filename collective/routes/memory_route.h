@@ -1,0 +1,32 @@
+#pragma once
+
+#include "collective/plan.h"
+#include "collective/routes/board.h"
+#include "core/settings.h"
+
+namespace tutti {
+
+// Host buffers on one host: loads and stores on shared memory. Every reduction is one fold in rank
+// order, so the result does not depend on which protocol ran.
+class MemoryRoute final : public HostRoute {
+ public:
+  MemoryRoute(Mapping segment, int rank, int ranks, Health& health, Algorithm forced)
+      : board_(std::move(segment), rank, ranks, health), rank_(rank), forced_(forced), sources_(ranks), sinks_(ranks) {}
+
+  void run(const Call& call, const Plan& plan) override;
+
+ private:
+  void one_shot(const Call& call, const Plan& plan);
+  void two_shot(const Call& call, const Plan& plan);
+  bool direct(const Call& call, const Plan& plan);
+  bool locate_buffers(const Call& call, const Plan& plan);
+  void work_in_place(const Plan& plan);
+
+  Board board_;
+  int rank_;
+  Algorithm forced_;
+  std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> sinks_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "collective/schedules/algorithms.h"
+
+namespace tutti {
+
+// A network, in microseconds.
+struct Costs {
+  double latency = 8;         // Of a round.
+  double message = 3;         // What sending and receiving one message takes of a rank's time.
+  double byte = 1 / 3000.0;   // On the wire, in each direction at once.
+  double reduced = 1 / 12e3;  // To fold one received byte.
+  // How much each further peer in a round slows the bytes: their flows collide.
+  double congestion = 0.01;
+};
+
+// The time that the busiest rank takes.
+double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& costs = {});
+
+// The forced algorithm if it can run `geometry`, else the cheapest that can.
+Recipe choose_recipe(const Geometry& geometry, const Settings& settings, bool in_rank_order);
+
+}  // namespace tutti

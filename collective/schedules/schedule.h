@@ -1,0 +1,57 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "collective/geometry.h"
+
+namespace tutti {
+
+struct Step {
+  enum class Kind : uint8_t { send, receive, reduce };
+  Kind kind;
+  bool completes;  // A reduce after which the range holds every rank's contribution.
+  int peer;
+  Range range;
+  size_t label;  // Both ends must have the same: the size of what the message is a piece of.
+};
+
+// What one rank does, in rounds. The steps of a round run at the same time, and messages between
+// two ranks keep their order. Sends read what the buffer held before the round. Reduces that follow
+// each other on one range are folded at the end of the round, with the rank's own, in rank order.
+class Schedule {
+ public:
+  void clear() {
+    steps_.clear();
+    starts_.clear();
+  }
+
+  Schedule& round() {
+    if (starts_.empty() || starts_.back() < steps_.size()) starts_.push_back(steps_.size());
+    return *this;
+  }
+  // Both ends drop a step on an empty range.
+  Schedule& send(int peer, Range range) { return add_unless_empty({Step::Kind::send, false, peer, range, range.size}); }
+  Schedule& receive(int peer, Range range) { return add_unless_empty({Step::Kind::receive, false, peer, range, range.size}); }
+  Schedule& receive_and_reduce(int peer, Range range, bool completes) {
+    return add_unless_empty({Step::Kind::reduce, completes, peer, range, range.size});
+  }
+  Schedule& add(const Step& step) {
+    steps_.push_back(step);
+    return *this;
+  }
+
+  size_t rounds() const { return starts_.size(); }
+  std::span<const Step> operator[](size_t round) const {
+    const size_t end = round + 1 < rounds() ? starts_[round + 1] : steps_.size();
+    return std::span(steps_).subspan(starts_[round], end - starts_[round]);
+  }
+
+ private:
+  Schedule& add_unless_empty(const Step& step) { return step.range.size > 0 ? add(step) : *this; }
+
+  std::vector<Step> steps_;
+  std::vector<size_t> starts_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,90 @@
+#include "collective/timeline.h"
+
+#include "core/error.h"
+#include "core/log.h"
+
+namespace tutti {
+namespace {
+
+// Calls back if the work is over.
+bool settle(const Work& work, const Notifier::Callback& callback) {
+  std::optional<Error> error;
+  try {
+    if (!work.test()) return false;
+  } catch (const Error& caught) {
+    error = caught;
+  }
+  try {
+    callback(error ? &*error : nullptr);
+  } catch (...) {
+    Log{}(LogLevel::warn, "a callback threw: {}", message_of(current_error()));
+  }
+  return true;
+}
+
+}  // namespace
+
+void Work::wait() const {
+  if (!timeline_) return;
+  timeline_->await(ticket_);
+  timeline_->health_->check_thoroughly();
+}
+
+bool Work::test() const {
+  if (!timeline_) return true;
+  if (!timeline_->reached(ticket_)) return false;
+  timeline_->health_->check_thoroughly();
+  return true;
+}
+
+int Work::source() const {
+  wait();
+  return timeline_ ? timeline_->source() : any_source;
+}
+
+void Work::then(std::function<void(const Error*)> callback) const {
+  if (!callback) refuse("the callback is empty");
+  if (!settle(*this, callback)) timeline_->notifier_->add(*this, std::move(callback));
+}
+
+void Timeline::await(uint64_t ticket) {
+  Backoff backoff(health_->crowded());
+  while (!reached(ticket)) {
+    const microseconds time = backoff.next();
+    if (time > 0us) nap(ticket, time);
+  }
+}
+
+void Notifier::add(Work work, Callback callback) {
+  const std::lock_guard lock(mutex_);
+  added_.emplace_back(std::move(work), std::move(callback));
+  if (thread_ != std::thread::id()) return;
+  std::thread thread([self = shared_from_this()] { self->run(); });
+  thread_ = thread.get_id();
+  thread.detach();  // A callback may destroy the communicator, so that cannot join it.
+}
+
+void Notifier::drain() {
+  std::unique_lock lock(mutex_);
+  idle_.wait(lock, [&] { return thread_ == std::thread::id() || thread_ == std::this_thread::get_id(); });
+}
+
+void Notifier::run() {
+  Entries pending;
+  Backoff backoff(true);
+  while (true) {
+    {
+      const std::lock_guard lock(mutex_);
+      pending.splice(pending.end(), added_);
+      if (pending.empty()) {
+        thread_ = {};
+        idle_.notify_all();
+        return;
+      }
+    }
+    if (pending.remove_if([](const auto& entry) { return settle(entry.first, entry.second); }) > 0) backoff.reset();
+    std::this_thread::sleep_for(std::min(backoff.next(), 500us));
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <memory>
+#include <thread>
+
+#include <tutti/work.h>
+
+#include "collective/health/health.h"
+#include "core/backoff.h"
+
+namespace tutti {
+
+// Runs the callbacks of one communicator, on a thread that lives only while there are any.
+class Notifier : public std::enable_shared_from_this<Notifier> {
+ public:
+  using Callback = std::function<void(const Error*)>;
+
+  void add(Work work, Callback callback);
+  // Waits for the callbacks so far, unless it is one of them that asks.
+  void drain();
+
+ private:
+  using Entries = std::list<std::pair<Work, Callback>>;
+  void run();
+
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  Entries added_;
+  std::thread::id thread_;  // None while no thread runs.
+};
+
+// What a Work waits on: something that finishes numbered tickets.
+class Timeline : public std::enable_shared_from_this<Timeline> {
+ public:
+  Timeline(std::shared_ptr<Health> health, std::shared_ptr<Notifier> notifier)
+      : health_(std::move(health)), notifier_(std::move(notifier)) {}
+  virtual ~Timeline() = default;
+
+  Work work(uint64_t ticket) { return {shared_from_this(), ticket}; }
+  // Returns when the call has let go of its buffers, whether or not it failed.
+  void await(uint64_t ticket);
+
+  virtual bool reached(uint64_t ticket) = 0;
+  // The sender, for a receive that is done.
+  virtual int source() const { return any_source; }
+
+ protected:
+  friend class Work;
+  // Sleeps for at most `time`.
+  virtual void nap(uint64_t ticket, microseconds time) = 0;
+  Health& health() const { return *health_; }
+
+ private:
+  std::shared_ptr<Health> health_;
+  std::shared_ptr<Notifier> notifier_;
+};
+
+}  // namespace tutti

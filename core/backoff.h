@@ -1,0 +1,56 @@
+#pragma once
+
+#include <sched.h>
+
+#include "core/clock.h"
+
+namespace tutti {
+
+using std::chrono::microseconds;
+
+// The pace of a wait: spin, then yield, then sleep for longer and longer.
+class Backoff {
+ public:
+  // With more ranks than cores, spinning only keeps the awaited rank from running.
+  explicit Backoff(bool crowded) : crowded_(crowded) {}
+
+  // Returns how long the caller may sleep, or zero after a spin or a yield.
+  microseconds next() {
+    if (!crowded_ && ++spins_ % kSpinsPerLook != 0 && phase_ == Phase::spin) {
+      relax();
+      return 0us;
+    }
+    const Deadline now = Clock::now();
+    if (start_ == Deadline()) start_ = now;
+    const auto waited = std::chrono::duration_cast<microseconds>(now - start_);
+    if (waited > (crowded_ ? 200us : 2000us)) return std::min<microseconds>(waited / 4, kLongestSleep);
+    if (crowded_ || waited > 100us) {
+      phase_ = Phase::yield;
+      sched_yield();
+    }
+    return 0us;
+  }
+
+  void reset() { *this = Backoff(crowded_); }
+
+ private:
+  enum class Phase : uint8_t { spin, yield };
+  static constexpr unsigned kSpinsPerLook = 16;
+  // Bounds what a missed wake-up costs, and how long a failure takes to be noticed.
+  static constexpr microseconds kLongestSleep = 10ms;
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  bool crowded_;
+  Phase phase_ = Phase::spin;
+  unsigned spins_ = 0;
+  Deadline start_{};
+};
+
+}  // namespace tutti

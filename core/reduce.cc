@@ -1,0 +1,65 @@
+#include "core/reduce.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/types.h"
+
+namespace tutti {
+
+// core/reduce_loops.cc, compiled once for each.
+void fold_portable(const Fold& fold);
+void fold_avx2(const Fold& fold);
+void fold_avx512(const Fold& fold);
+
+std::vector<Reducer> available_reducers() {
+  std::vector<Reducer> reducers;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    reducers.push_back({"avx512", fold_avx512});
+  }
+  if (__builtin_cpu_supports("avx2")) reducers.push_back({"avx2", fold_avx2});
+#endif
+  reducers.push_back({"portable", fold_portable});
+  return reducers;
+}
+
+static void run_fastest(const Fold& fold) {
+  static const auto run = available_reducers().front().run;
+  run(fold);
+}
+
+void fold_into(const Reduction& reduction, std::span<const std::byte* const> sources,
+            std::span<std::byte* const> sinks, size_t count) {
+  if (sources.size() == 1 && reduction.divisor == 1) {
+    // With several sinks, go in pieces that stay in cache, to read the source once.
+    const size_t bytes = count * size_of(reduction.type);
+    const size_t piece = sinks.size() > 1 ? 128 * kKiB : bytes;
+    for (size_t at = 0; at < bytes; at += piece) {
+      for (std::byte* sink : sinks) {
+        if (sink != sources[0]) std::memcpy(sink + at, sources[0] + at, std::min(piece, bytes - at));
+      }
+    }
+    return;
+  }
+  run_fastest({reduction, sources.data(), sources.size(), sinks.data(), sinks.size(), count});
+}
+
+void fold_into(const ReduceFunction& function, size_t element, std::span<const std::byte* const> sources,
+            std::span<std::byte* const> sinks, size_t count) {
+  // A sink may be a later source, so the total is kept apart.
+  alignas(kCacheLine) std::byte total[8 * kKiB];
+  for (size_t at = 0; at < count * element; at += sizeof total) {
+    const size_t bytes = std::min(sizeof total, count * element - at);
+    std::memcpy(total, sources[0] + at, bytes);
+    for (const std::byte* source : sources.subspan(1)) function(total, source + at, bytes / element);
+    for (std::byte* sink : sinks) std::memcpy(sink + at, total, bytes);
+  }
+}
+
+void scale(DataType type, double factor, const std::byte* from, std::byte* to, size_t count) {
+  run_fastest({{type, Op::product}, &from, 1, &to, 1, count, factor});
+}
+
+}  // namespace tutti

@@ -1,0 +1,181 @@
+#include "core/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <span>
+
+#include <fmt/format.h>
+
+#include "core/error.h"
+
+namespace tutti {
+namespace {
+
+constexpr std::array<std::string_view, 10> kVariables{
+    "TUTTI_RANK",  "TUTTI_SIZE",      "TUTTI_RENDEZVOUS", "TUTTI_TIMEOUT",      "TUTTI_TRANSPORT",
+    "TUTTI_ROUTE", "TUTTI_ALGORITHM", "TUTTI_INTERFACE",  "TUTTI_REPRODUCIBLE", "TUTTI_LOG"};
+constexpr size_t kLeastScratch = 2 * kMiB;  // Device memory is mapped in pages of this size.
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+// Case does not matter in a value, nor '_' for '-'.
+std::string folded(std::string_view text) {
+  std::string result;
+  for (const unsigned char c : trim(text)) result += c == '_' ? '-' : static_cast<char>(std::tolower(c));
+  return result;
+}
+
+// A value, and the name under which the user gave it.
+struct Given {
+  std::string name;
+  std::string text;
+};
+
+std::optional<Given> from_variable(const char* name) {
+  const auto text = variable(name);
+  return text ? std::optional<Given>({name, *text}) : std::nullopt;
+}
+
+std::optional<Given> given(const std::string& member, const char* member_name, const char* name) {
+  return member.empty() ? from_variable(name) : Given{fmt::format("Config::{}", member_name), member};
+}
+
+template <class Enum>
+Enum parse_choice(const Given& value, std::span<const char* const> names) {
+  const auto found = std::find(names.begin(), names.end(), folded(value.text));
+  if (found == names.end()) {
+    refuse("{} is {}; valid values are {}", value.name, in_quotes(value.text), fmt::join(names, ", "));
+  }
+  return static_cast<Enum>(found - names.begin());
+}
+
+bool parse_switch(const Given& value) {
+  static constexpr std::array kNames{"0", "1", "false", "true", "no", "yes", "off", "on"};
+  return parse_choice<int>(value, kNames) % 2 == 1;
+}
+
+milliseconds parse_duration(const Given& value) {
+  static constexpr std::array<std::pair<std::string_view, double>, 7> kUnits{
+      {{"", 1e3}, {"ms", 1}, {"s", 1e3}, {"sec", 1e3}, {"m", 6e4}, {"min", 6e4}, {"h", 3.6e6}}};
+  const std::string text = folded(value.text);
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const std::string_view unit = trim({std::from_chars(text.data(), end, number).ptr, end});
+  for (const auto& [name, factor] : kUnits) {
+    if (unit == name && number > 0 && std::isfinite(number)) {
+      return milliseconds(std::llround(std::clamp<double>(number * factor, 1, kLongestTimeout.count())));
+    }
+  }
+  refuse("{} is {}; give a time above zero, such as 90, 90s, 500ms, 10m or 1.5h", value.name,
+         in_quotes(value.text));
+}
+
+// "bcube:3" also sets the base.
+void parse_algorithm(Given value, Settings& settings) {
+  if (folded(value.text).starts_with("bcube:")) {
+    settings.bcube_base = parse_integer("the base in " + value.name, folded(value.text).substr(6), 2, kMaxRanks);
+    value.text = "bcube";
+  }
+  settings.algorithm = parse_choice<Algorithm>(value, kAlgorithmNames);
+}
+
+std::vector<std::string> parse_list(std::string_view text) {
+  std::vector<std::string> items;
+  while (!text.empty()) {
+    const size_t end = std::min(text.find_first_of(", "), text.size());
+    if (end > 0) items.emplace_back(text.substr(0, end));
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return items;
+}
+
+}  // namespace
+
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  if (value == nullptr || trim(value).empty()) return std::nullopt;
+  return std::string(trim(value));
+}
+
+int parse_integer(std::string_view what, std::string_view text, int least, int most) {
+  int value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || value < least || value > most) {
+    refuse("{} is {}; give a whole number from {} to {}", what, in_quotes(text), least, most);
+  }
+  return value;
+}
+
+Settings read_settings(const Config& config) {
+  Settings settings;
+  if (config.timeout < 0ms) refuse("Config::timeout is negative ({})", describe(config.timeout));
+  if (config.timeout > 0ms) {
+    settings.timeout = std::min(config.timeout, kLongestTimeout);
+  } else if (const auto value = from_variable("TUTTI_TIMEOUT")) {
+    settings.timeout = parse_duration(*value);
+  }
+  if (config.reproducible) {
+    settings.reproducible = *config.reproducible;
+  } else if (const auto value = from_variable("TUTTI_REPRODUCIBLE")) {
+    settings.reproducible = parse_switch(*value);
+  }
+  if (const auto value = given(config.transport, "transport", "TUTTI_TRANSPORT")) {
+    settings.transport = parse_choice<TransportKind>(*value, kTransportNames);
+  }
+  if (const auto value = given(config.route, "route", "TUTTI_ROUTE")) {
+    settings.route = parse_choice<RouteKind>(*value, kRouteNames);
+  }
+  if (const auto value = given(config.algorithm, "algorithm", "TUTTI_ALGORITHM")) {
+    parse_algorithm(*value, settings);
+  }
+  if (const auto value = given(config.interface, "interface", "TUTTI_INTERFACE")) {
+    settings.interfaces = parse_list(value->text);
+  }
+  if (const auto value = given(config.log, "log", "TUTTI_LOG")) {
+    settings.log = parse_choice<LogLevel>(*value, std::array{"off", "warn", "info", "debug"});
+  }
+  if (config.max_blocks < 0) refuse("Config::max_blocks is negative ({})", config.max_blocks);
+  settings.max_blocks = config.max_blocks;
+  if (config.max_scratch_bytes > 0) {
+    if (config.max_scratch_bytes < kLeastScratch) {
+      refuse("Config::max_scratch_bytes is {}; the least is {}", config.max_scratch_bytes, kLeastScratch);
+    }
+    settings.max_scratch_bytes = config.max_scratch_bytes / kLeastScratch * kLeastScratch;
+  }
+  if (settings.reproducible && settings.route == RouteKind::nccl) {
+    refuse("the nccl route cannot be reproducible: NCCL chooses its own order of additions");
+  }
+  settings.make_transport = config.make_transport;
+  return settings;
+}
+
+std::string Settings::shared() const {
+  return fmt::format(
+      "transport={} route={} algorithm={}{} reproducible={} max_blocks={} max_scratch_bytes={}",
+      make_transport ? "custom" : name(transport), name(route), name(algorithm),
+      algorithm == Algorithm::bcube ? fmt::format(":{}", bcube_base) : "", reproducible, max_blocks,
+      max_scratch_bytes);
+}
+
+std::vector<std::string> unknown_variables() {
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::string_view name = text.substr(0, text.find('='));
+    if (name.starts_with("TUTTI_") && std::count(kVariables.begin(), kVariables.end(), name) == 0) {
+      names.emplace_back(name);
+    }
+  }
+  return names;
+}
+
+}  // namespace tutti

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <tutti/config.h>
+
+#include "core/clock.h"
+#include "core/log.h"
+#include "core/types.h"
+
+namespace tutti {
+
+enum class TransportKind : uint8_t { automatic, shm, tcp };
+inline constexpr std::array kTransportNames{"auto", "shm", "tcp"};
+
+enum class RouteKind : uint8_t { automatic, memory, network, peer, shared_gpu, staged, nccl };
+inline constexpr std::array kRouteNames{"auto", "memory", "network", "peer", "shared-gpu", "staged", "nccl"};
+
+enum class Algorithm : uint8_t {
+  automatic, ring, recursive_doubling, halving_doubling, bcube, tree, direct, binomial, chain,
+  scatter_allgather, one_shot, two_shot
+};
+inline constexpr std::array kAlgorithmNames{
+    "auto", "ring", "recursive-doubling", "halving-doubling", "bcube", "tree", "direct", "binomial", "chain",
+    "scatter-allgather", "one-shot", "two-shot"};
+
+inline const char* name(TransportKind kind) { return kTransportNames.at(static_cast<size_t>(kind)); }
+inline const char* name(RouteKind kind) { return kRouteNames.at(static_cast<size_t>(kind)); }
+inline const char* name(Algorithm kind) { return kAlgorithmNames.at(static_cast<size_t>(kind)); }
+
+inline constexpr int kMaxRanks = 1 << 16;
+
+// A Config with every gap filled and every value checked.
+struct Settings {
+  milliseconds timeout = 10min;
+  bool reproducible = false;
+  TransportKind transport = TransportKind::automatic;
+  RouteKind route = RouteKind::automatic;
+  Algorithm algorithm = Algorithm::automatic;
+  int bcube_base = 4;
+  std::vector<std::string> interfaces;
+  LogLevel log = LogLevel::warn;
+  int max_blocks = 0;  // 0: as many as the route wants.
+  size_t max_scratch_bytes = 56 * kMiB;
+  std::function<std::unique_ptr<Transport>()> make_transport;
+
+  // The settings that all ranks must share, as text to compare and to show.
+  std::string shared() const;
+};
+
+// Throws `invalid_argument` on a bad value.
+Settings read_settings(const Config& config);
+
+// TUTTI_ names in the environment that mean nothing.
+std::vector<std::string> unknown_variables();
+
+// An environment variable without surrounding blanks. Empty counts as unset.
+std::optional<std::string> variable(const char* name);
+
+// `what` names the setting in the error.
+int parse_integer(std::string_view what, std::string_view text, int least, int most);
+
+}  // namespace tutti

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <dlfcn.h>
+
+#include "core/error.h"
+
+namespace tutti {
+
+// A library loaded on first use, so that tutti runs where it is not installed. It stays loaded:
+// such libraries leave threads and exit handlers behind.
+class SharedLibrary {
+ public:
+  // `purpose` completes "... needs <file>".
+  SharedLibrary(const char* file, const char* purpose) : handle_(dlopen(file, RTLD_NOW)) {
+    if (handle_ == nullptr) fail(ErrorCode::unsupported, "{} needs {}: {}", purpose, file, dlerror());
+  }
+
+  template <class Function>
+  Function* find(const char* name) const {
+    void* symbol = dlsym(handle_, name);
+    if (symbol == nullptr) fail(ErrorCode::unsupported, "{}", dlerror());
+    return reinterpret_cast<Function*>(symbol);
+  }
+
+ private:
+  void* handle_;
+};
+
+// Declares a member that points to `function` in the SharedLibrary member `library`.
+// The second step lets a header's macro add a version to the name.
+#define TUTTI_IMPORT(function) TUTTI_IMPORT_SYMBOL(function)
+#define TUTTI_IMPORT_SYMBOL(symbol) decltype(::symbol)* symbol = library.find<decltype(::symbol)>(#symbol)  // NOLINT(bugprone-macro-parentheses)
+
+}  // namespace tutti

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "core/types.h"
+
+namespace tutti {
+
+// Sizes at which the routes cut their work or change protocol. All ranks must have the same.
+// Users cannot set them; tests shrink them, so that small buffers cross every boundary.
+struct Tuning {
+  // memory: what a rank posts in one step.
+  size_t slot_bytes = 128 * kKiB;
+  // memory: one-shot while a rank reads at most this much more than it would in two shots.
+  size_t one_shot_bytes = 4 * kKiB;
+  // memory: registered buffers below this go through the slots, which take one step, not two.
+  size_t host_direct_bytes = 2 * kKiB;
+  // network: a ring's message, and the chunk of a pipelined tree or chain.
+  size_t message_bytes = 1 * kMiB;
+  size_t pipeline_bytes = 256 * kKiB;
+  // peer: the flag rides in the data while a rank receives at most this much.
+  size_t flagged_bytes = 256 * kKiB;
+  // peer: what one block sends in one step.
+  size_t block_step_bytes = 256 * kKiB;
+  double blocks_per_sm = 1;
+  // staged: one pinned chunk.
+  size_t staged_bytes = 4 * kMiB;
+
+  // Machines that tests do not have, played on one GPU.
+  bool replicas_on_distinct_gpus = false;
+  bool without_peer_access = false;
+  bool lose_peer_writes = false;
+};
+
+inline Tuning tuning;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+
+}  // namespace tutti

@@ -1,0 +1,14 @@
+// In place of this folder, in a build without CUDA.
+
+#include "core/error.h"
+#include "cuda/engine.h"
+
+namespace tutti::cuda {
+
+Location locate(const void* /*pointer*/) { return Location::host(); }
+
+std::unique_ptr<Engine> Engine::make(Group& /*group*/, Post& /*post*/) {
+  fail(ErrorCode::unsupported, "this build of tutti has no CUDA");
+}
+
+}  // namespace tutti::cuda

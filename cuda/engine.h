@@ -1,0 +1,49 @@
+#pragma once
+
+// All that the API needs of CUDA. This header needs none of CUDA's.
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "collective/pairs/post.h"
+
+namespace tutti::cuda {
+
+// Where `pointer` points. Costs next to nothing in a process that does not use CUDA.
+Location locate(const void* pointer);
+
+// The GPU and stream of one of a rank's several buffers.
+struct Placement {
+  int device;
+  StreamView stream;
+};
+
+// The device side of one communicator. One thread at a time.
+class Engine {
+ public:
+  // Throws `unsupported` in a build without CUDA.
+  static std::unique_ptr<Engine> make(Group& group, Post& post);
+  // Waits for the queued calls.
+  virtual ~Engine() = default;
+
+  // Each call is vetted first: that throws `invalid_argument` or `unsupported` if it cannot run,
+  // and has no other effect that the ranks could notice.
+
+  // `device` is unknown for a call with no data.
+  virtual void vet(std::optional<int> device, StreamView stream, bool between_pairs) = 0;
+  virtual Work run(const Call& call, const Plan& plan, const Options& options) = 0;
+  virtual Work run_batch(const Call& call, const Plan& plan, const Options& options) = 0;
+  virtual Work exchange(std::span<const Parcel> parcels, const Options& options) = 0;
+
+  virtual void vet_replicas(std::span<const Placement> placements) = 0;
+  virtual Work run_replicas(const Call& call, const Plan& plan, std::span<const Placement> placements, const Options& options) = 0;
+
+  virtual void vet_devices(std::span<const int> devices) = 0;
+  virtual void prepare(const Call& call, std::span<const int> devices) = 0;
+  // Both fill in `region`.
+  virtual void allocate(const Call& call, Region& region) = 0;
+  virtual void register_memory(const Call& call, Region& region) = 0;
+};
+
+}  // namespace tutti::cuda

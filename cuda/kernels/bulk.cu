@@ -1,0 +1,21 @@
+#include "cuda/kernels/bulk.cuh"
+#include "cuda/kernels/launch.cuh"
+
+namespace tutti::cuda {
+namespace {
+
+TUTTI_KERNEL void tutti_bulk(const __grid_constant__ Task task, const __grid_constant__ Peers peers, const bool two_shot) {
+  Link link(task, peers);
+  run_bulk(task, peers, two_shot, link);
+  link.finish();
+}
+
+}  // namespace
+
+void load_bulk_kernel() { load(tutti_bulk); }
+
+void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks, cudaStream_t stream) {
+  launch(tutti_bulk, blocks, stream, task, peers, two_shot);
+}
+
+}  // namespace tutti::cuda

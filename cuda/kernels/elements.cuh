@@ -1,0 +1,120 @@
+#pragma once
+
+// Elements in registers. Conversions give the same bits as the host's in core/vectors.h.
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstring>
+
+#include "core/arithmetic.h"
+
+namespace tutti::cuda {
+
+template <class To, class From>
+__device__ __forceinline__ To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T, int N>
+struct Lanes {
+  T lane[N];
+};
+
+// The elements of one load of type `Packed`, widened.
+template <class E, class Packed>
+using Unpacked = Lanes<typename E::Wide, sizeof(Packed) / sizeof(typename E::Stored)>;
+
+template <class E>
+inline constexpr __nv_fp8_interpretation_t kFp8Kind = E::kType == DataType::f8e4m3 ? __NV_E4M3 : __NV_E5M2;
+
+// Narrow floats convert two at a time, as the hardware does. `pair` holds both.
+template <class E>
+__device__ __forceinline__ float2 widen_pair(uint32_t pair) {
+  if constexpr (E::kType == DataType::bf16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+  else if constexpr (E::kType == DataType::f16) return __half22float2(bits_as<__half2>(pair));
+  else return __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(pair), kFp8Kind<E>));
+}
+
+template <class E>
+__device__ __forceinline__ uint32_t narrow_pair(float2 pair) {
+  if constexpr (E::kType == DataType::bf16) {
+    return bits_as<uint32_t>(__float22bfloat162_rn(pair));
+  } else if constexpr (E::kType == DataType::f16) {
+    return bits_as<uint32_t>(__float22half2_rn(pair));
+  } else {
+    uint32_t bits = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, kFp8Kind<E>);
+    // The hardware only saturates. Infinity is the code after the largest e5m2.
+    if constexpr (E::kType == DataType::f8e5m2) bits += (fabsf(pair.x) >= 61440.F ? 1 : 0) + (fabsf(pair.y) >= 61440.F ? 0x100 : 0);
+    return bits;
+  }
+}
+
+template <class E>
+using StoredPair = std::conditional_t<sizeof(typename E::Stored) == 1, uint16_t, uint32_t>;
+
+template <class E, class Packed>
+__device__ __forceinline__ Unpacked<E, Packed> widen(const Packed& packed) {
+  constexpr int kLanes = sizeof(Packed) / sizeof(typename E::Stored);
+  if constexpr (!E::kNarrow) {
+    return bits_as<Unpacked<E, Packed>>(packed);
+  } else if constexpr (kLanes == 1) {
+    return {{widen_pair<E>(packed).x}};
+  } else {
+    const auto pairs = bits_as<Lanes<StoredPair<E>, kLanes / 2>>(packed);
+    Lanes<float2, kLanes / 2> wide;
+#pragma unroll
+    for (int i = 0; i < kLanes / 2; ++i) wide.lane[i] = widen_pair<E>(pairs.lane[i]);
+    return bits_as<Unpacked<E, Packed>>(wide);
+  }
+}
+
+template <class E, class Packed>
+__device__ __forceinline__ Packed narrow(const Unpacked<E, Packed>& wide) {
+  constexpr int kLanes = sizeof(Packed) / sizeof(typename E::Stored);
+  if constexpr (!E::kNarrow) {
+    return bits_as<Packed>(wide);
+  } else if constexpr (kLanes == 1) {
+    return static_cast<Packed>(narrow_pair<E>({wide.lane[0], 0}));
+  } else {
+    Lanes<StoredPair<E>, kLanes / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < kLanes / 2; ++i) pairs.lane[i] = narrow_pair<E>({wide.lane[2 * i], wide.lane[2 * i + 1]});
+    return bits_as<Packed>(pairs);
+  }
+}
+
+// Multiplies by a rank's own factor, and rounds to the element type.
+template <class E, class Packed>
+__device__ __forceinline__ Packed rescale(const Packed& packed, double factor) {
+  if constexpr (!E::kFloat) {
+    return packed;
+  } else {
+    auto wide = widen<E>(packed);
+#pragma unroll
+    for (auto& lane : wide.lane) lane *= static_cast<typename E::Wide>(factor);
+    return narrow<E, Packed>(wide);
+  }
+}
+
+template <class E, Op O, int N>
+__device__ __forceinline__ void accumulate(Lanes<typename E::Wide, N>& total, const Lanes<typename E::Wide, N>& next) {
+  using Wide = typename E::Wide;
+#pragma unroll
+  for (int i = 0; i < N; ++i) total.lane[i] = static_cast<Wide>(combine<O, Operand<Wide, O>>(total.lane[i], next.lane[i]));
+}
+
+template <class E, class Packed>
+__device__ __forceinline__ Packed finish(Unpacked<E, Packed> total, uint32_t divisor) {
+  if (divisor != 1) {
+#pragma unroll
+    for (auto& lane : total.lane) lane = divide(lane, divisor);
+  }
+  return narrow<E, Packed>(total);
+}
+
+}  // namespace tutti::cuda

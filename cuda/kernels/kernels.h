@@ -1,0 +1,142 @@
+#pragma once
+
+// The kernels' arguments, and their launches. A kernel takes type and operation as run-time values,
+// so there are few of them, and all can be loaded before any has to wait.
+
+#include <cuda_runtime_api.h>
+
+#include "collective/geometry.h"
+#include "cuda/limits.h"
+
+namespace tutti::cuda {
+
+inline constexpr unsigned kThreads = 512;
+inline constexpr unsigned kMostBlocks = 256;
+// Less than this is not worth another block.
+inline constexpr size_t kTileBytes = kThreads * 32UL;
+
+// A wait that has lasted, in one word, so that it is read whole.
+struct StallWord {
+  uint64_t peer : 4;
+  uint64_t disputed : 1;
+  uint64_t step : 15;
+  uint64_t sequence : 44;
+};
+
+// Between a rank's kernels and its host, in pinned memory.
+struct Status {
+  alignas(64) uint64_t done;  // The ticket of the last finished call. Publishes its output.
+  alignas(64) uint64_t abort;  // From the host: give up.
+  alignas(64) uint64_t stall;  // A StallWord, or 0.
+  uint64_t expired;            // The StallWord of a kernel that met its own deadline.
+  alignas(64) uint64_t token;  // What a barrier reduces.
+};
+
+// One rank's side of one call.
+struct Task {
+  Geometry geometry;  // A non-null `bounds` stands for the array below.
+  size_t bounds[kMostLocalRanks + 1];
+  const std::byte* in;
+  std::byte* out;
+  Reduction reduction;
+  double factor;
+  uint64_t sequence;
+  uint64_t stamp;
+  uint64_t ticket;  // Written to `status->done` at the end, unless it is 0.
+  uint64_t patience_ns;
+  Status* status;
+};
+
+// What one block posts to the same block of another rank.
+struct alignas(32) Mail {
+  uint64_t header;  // Step and stamp. Publishes the rest, and the step's data.
+  int64_t in;       // Registered memory: where the buffers are in their regions.
+  int64_t out;
+  double factor;
+};
+
+// The start of a rank's scratch memory. Counters live here, since a graph replays its arguments.
+struct Control {
+  uint32_t finished_blocks;
+  uint32_t steps[kMostBlocks];
+  Mail mail[kMostBlocks][2][kMostLocalRanks];  // By block, parity of the step, and sender.
+};
+
+// The scratch memory of all ranks of the `peer` route. After Control, each block has, for each
+// parity, a lane per sender for flagged words; then the same for bulk data.
+struct Peers {
+  static constexpr size_t kWordLane = kThreads * 16;  // Half of it is flags.
+
+  std::byte* scratch[kMostLocalRanks];
+  int rank;
+  unsigned blocks;
+  size_t bulk_lane;
+};
+
+// Each rank's registered buffers, as this rank reaches them.
+struct Views {
+  std::byte* in[kMostLocalRanks];
+  std::byte* out[kMostLocalRanks];
+};
+
+// What the ranks of the `shared-gpu` route share, in pinned memory.
+struct Lobby {
+  static constexpr size_t kNotes = 512;
+
+  struct alignas(64) Word {
+    uint64_t value;
+  };
+  Word arrived[kMostLocalRanks];  // The step whose input is ready.
+  Word served[kMostLocalRanks];   // The step whose output is ready.
+  Word failed;                    // Some rank has given up, and may be reusing its buffers.
+  Mail notes[kNotes][kMostLocalRanks];  // By step, from the hosts. `header` is the stamp.
+};
+
+// One step of the `shared-gpu` route.
+struct Service {
+  Lobby* lobby;
+  Control* control;
+  uint64_t step;
+  size_t at;     // With `piece` above 0, the other ranks' buffers hold just that window, packed.
+  size_t piece;
+};
+
+// Buffers of one rank: folds `sources` of them from `first_source` on, into the sinks.
+struct LocalFold {
+  static constexpr int kMostBuffers = 64;
+
+  std::byte* buffers[kMostBuffers];
+  int first_source, sources;
+  int first_sink, sinks;
+  size_t bytes;
+  Reduction reduction;
+  double factor;  // For a lone source.
+};
+
+// Copies between small buffers and their places in one.
+struct Pack {
+  static constexpr int kMostPieces = 128;
+
+  std::byte* pieces[kMostPieces];
+  uint32_t offsets[kMostPieces];
+  uint32_t sizes[kMostPieces];
+  int count;
+  std::byte* packed;
+  bool unpack;
+};
+
+// The first launch of a kernel loads it, which waits for running ones, and those may wait for us.
+void load_flagged_kernel();
+void load_bulk_kernel();
+void load_direct_kernel();
+void load_service_kernel();
+void load_local_kernels();
+
+void launch_flagged(const Task& task, const Peers& peers, unsigned blocks, cudaStream_t stream);
+void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks, cudaStream_t stream);
+void launch_direct(const Task& task, const Peers& peers, const Views& views, unsigned blocks, cudaStream_t stream);
+void launch_service(const Task& task, const Service& service, const Views& views, unsigned blocks, cudaStream_t stream);
+void launch_fold(const LocalFold& fold, unsigned blocks, cudaStream_t stream);
+void launch_pack(const Pack& pack, unsigned blocks, cudaStream_t stream);
+
+}  // namespace tutti::cuda

@@ -1,0 +1,36 @@
+// Kernels on one rank's own buffers.
+
+#include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/move.cuh"
+
+namespace tutti::cuda {
+namespace {
+
+TUTTI_KERNEL void tutti_fold(const __grid_constant__ LocalFold fold) {
+  __shared__ Move move;
+  if (threadIdx.x == 0) {
+    move = {{fold.buffers + fold.first_source, 0, nullptr, fold.sources, -1},
+            {fold.buffers + fold.first_sink, 0, nullptr, fold.sinks, -1},
+            fold.bytes, fold.factor != 1 ? &fold.factor : nullptr, fold.sources > 1 || fold.reduction.divisor != 1, true};
+  }
+  __syncthreads();
+  run(move, fold.reduction);
+}
+
+TUTTI_KERNEL void tutti_pack(const __grid_constant__ Pack pack) {
+  for (int piece = blockIdx.x; piece < pack.count; piece += gridDim.x) {
+    const Ends own = Ends::user(pack.pieces[piece]);
+    const Ends packed = Ends::one(&pack.packed, pack.offsets[piece]);
+    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, pack.sizes[piece], nullptr, false, false});
+  }
+}
+
+}  // namespace
+
+void load_local_kernels() { load(tutti_fold, tutti_pack); }
+
+void launch_fold(const LocalFold& fold, unsigned blocks, cudaStream_t stream) { launch(tutti_fold, blocks, stream, fold); }
+
+void launch_pack(const Pack& pack, unsigned blocks, cudaStream_t stream) { launch(tutti_pack, blocks, stream, pack); }
+
+}  // namespace tutti::cuda

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cuda/atomic>
+
+#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/kernels.h"
+
+namespace tutti::cuda {
+
+using ::cuda::memory_order_acquire;
+using ::cuda::memory_order_relaxed;
+using ::cuda::memory_order_release;
+
+// For words that the host or another GPU uses too.
+__device__ __forceinline__ auto shared(uint64_t& word) { return ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_system>(word); }
+
+// One thread's wait. When it lasts, it tells the host, and ends when the host says so or, should
+// the host be stopped, at its own deadline.
+class Patience {
+ public:
+  __device__ Patience(const Task& task, uint32_t step) : task_(task), step_(step) {}
+  __device__ ~Patience() {
+    if (announced_) shared(task_.status->stall).store(0, memory_order_relaxed);
+  }
+
+  // False when it is time to give up.
+  __device__ bool holds(int peer, bool disputed = false) { return ++spins_ % 128 != 0 || look_up(peer, disputed); }
+
+ private:
+  __device__ bool look_up(int peer, bool disputed) {
+    uint64_t now = 0;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    if (start_ == 0) start_ = now;
+    if (now - start_ < 200'000) return true;
+
+    Status& status = *task_.status;
+    if (shared(status.abort).load(memory_order_relaxed) != 0) return false;
+    const auto word = bits_as<uint64_t>(StallWord{static_cast<uint64_t>(peer), disputed, step_, task_.sequence});
+    // Of many waiting threads the first speaks, so that the word stays the same.
+    if (disputed || (now - start_ > 5'000'000 && shared(status.stall).load(memory_order_relaxed) == 0)) {
+      shared(status.stall).store(word, memory_order_relaxed);
+      announced_ = true;
+    }
+    if (now - start_ < task_.patience_ns) return true;
+    shared(status.expired).store(word, memory_order_release);
+    return false;
+  }
+
+  const Task& task_;
+  uint32_t step_;
+  uint32_t spins_ = 0;
+  uint64_t start_ = 0;
+  bool announced_ = false;
+};
+
+// All threads call it last. True in one thread of the grid, which then sees all that the grid wrote.
+__device__ __forceinline__ bool is_last_to_finish(Control& control) {
+  __syncthreads();
+  if (threadIdx.x != 0) return false;
+  if (gridDim.x == 1) return true;
+  __threadfence();
+  return atomicInc(&control.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+}
+
+__device__ __forceinline__ Geometry geometry_of(const Task& task) {
+  Geometry geometry = task.geometry;
+  if (geometry.bounds != nullptr) geometry.bounds = task.bounds;
+  return geometry;
+}
+
+}  // namespace tutti::cuda

@@ -1,0 +1,94 @@
+#include "cuda/routes/agreement.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/routes/nccl.h"
+#include "transport/topology/topology.h"
+
+namespace tutti::cuda {
+namespace {
+
+using Uuid = decltype(Site::gpu);
+
+// A GPU that this process cannot see may yet be reachable. Setting up the route will tell.
+bool may_reach(int device, const Uuid& gpu) {
+  for (int other = 0; other < device_count(); ++other) {
+    int possible = 1;
+    if (other != device && std::bit_cast<Uuid>(uuid_bytes(other)) == gpu) TUTTI_CHECK(cudaDeviceCanAccessPeer(&possible, device, other));
+    if (possible == 0) return false;
+  }
+  return true;
+}
+
+std::vector<Site> survey(Group& group, const Call& call, int device) {
+  const Member& member = group.member(group.rank());
+  Site own{member.host, member.process, std::bit_cast<Uuid>(uuid_bytes(device))};
+  for (const Site& site : group.gather_all(call, own)) own.reaches_all &= site.host != own.host || may_reach(device, site.gpu);
+  if (!group.on_one_host()) {
+    const auto cards = Topology::of_this_host().cards();
+    own.has_rdma = std::any_of(cards.begin(), cards.end(), [](const Topology::Card& card) { return card.rdma; });
+  }
+  own.has_nccl = (own.has_rdma || group.settings().route == RouteKind::nccl) && can_load_nccl();
+  return group.gather_all(call, own);
+}
+
+std::unique_ptr<DeviceRoute> make_route(RouteKind kind, const Setup& setup) {
+  switch (kind) {
+    case RouteKind::peer: return make_peer_route(setup);
+    case RouteKind::shared_gpu: return make_shared_gpu_route(setup);
+    case RouteKind::nccl: return make_nccl_route(setup);
+    default: return make_staged_route(setup);
+  }
+}
+
+}  // namespace
+
+std::vector<int> find_exits(const Group& group, std::vector<int> devices) {
+  std::sort(devices.begin(), devices.end());
+  devices.erase(std::unique(devices.begin(), devices.end()), devices.end());
+  std::vector<int> exits(group.mesh().card_count(), devices[0]);
+  if (devices.size() == 1 || group.size() == 1) return exits;
+
+  std::vector<std::string> gpus(devices.size());
+  std::transform(devices.begin(), devices.end(), gpus.begin(), pci_bus_id);
+  int local_rank = 0;
+  for (int peer = 0; peer < group.rank(); ++peer) local_rank += group.shares_host(peer) ? 1 : 0;
+  exits = choose_exits(Topology::of_this_host(), group.mesh().card_bus_ids(), gpus, local_rank);
+  for (int& exit : exits) exit = devices[exit];
+  return exits;
+}
+
+Setup Agreement::setup(Group& group, const Call& call, Lane& lane) const {
+  return {group, call, lane, home(), sites, Budget(group.settings().max_scratch_bytes).route};
+}
+
+Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int> exits) : exits(std::move(exits)) {
+  const DeviceScope scope(home());
+  if (group.size() == 1) {
+    load_local_kernels();
+    return;
+  }
+  sites = survey(group, call, home());
+  Choice choice = choose_route(sites, group.settings());
+  const Setup common = setup(group, call, lane);
+  common.together([&] {
+    load_local_kernels();
+    if (const size_t bytes = Budget(group.settings().max_scratch_bytes).spare) spare.emplace(home(), bytes);
+  });
+  try {
+    route = make_route(choice.route, common);
+  } catch (const Unusable& cause) {
+    const std::string reason = fmt::format("the {} route cannot be used: {}", name(choice.route), message_of(cause));
+    if (choice.route == group.settings().route || choice.route == RouteKind::staged) throw Error(ErrorCode::cuda, reason, cause.ranks());
+    group.log()(LogLevel::warn, "falling back to the staged route; {}", reason);
+    choice = {RouteKind::staged, reason};
+    route = make_staged_route(common);
+  }
+  kind = choice.route;
+  if (group.rank() == 0) group.log()(LogLevel::info, "device buffers take the {} route: {}", name(kind), choice.reason);
+  // Setting up can wait for the GPU, so no rank may start a kernel that waits for one still at it.
+  group.barrier(call);
+}
+
+}  // namespace tutti::cuda

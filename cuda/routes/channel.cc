@@ -1,0 +1,125 @@
+#include "cuda/routes/channel.h"
+
+#include <climits>
+
+namespace tutti::cuda {
+namespace {
+constexpr int kHandshakeTag = -1;
+constexpr int kCargoTag = INT_MIN;
+constexpr uint64_t kInboxPurpose = 3;
+constexpr uint64_t kPipesPurpose = 4;
+}  // namespace
+
+Channel::Channel(Group& group, Post& post, int peer, int device, bool may_use_device_memory, milliseconds timeout)
+    : group_(group), post_(post), peer_(peer), timeout_(timeout) {
+  if (map_inboxes(device, may_use_device_memory && group.shares_host(peer))) {
+    const bool lower = group.rank() < peer;
+    out_ = {&(**pipes_)[lower ? 0 : 1], {outbox_->data(), outbox_->data() + Pipe::kSlotBytes}};
+    in_ = {&(**pipes_)[lower ? 1 : 0], {inbox_->data(), inbox_->data() + Pipe::kSlotBytes}};
+  } else {
+    inbox_.reset();
+    outbox_.reset();
+    Pipes& pipes = *pipes_.emplace();
+    auto& cargo = *relayed_.emplace();
+    out_ = {pipes.data(), {cargo[0].data, cargo[1].data}};
+    in_ = {&pipes[1], {cargo[2].data, cargo[3].data}};
+    agree(true);  // Pinning can wait for the GPU, which must not yet be waiting for us.
+  }
+  attachment_.emplace(*group.health(), static_cast<Probe&>(*this));
+}
+
+Channel::~Channel() {
+  for (const auto& work : {sending_, receiving_}) {
+    try {
+      if (work) work->wait();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the group has it.
+    }
+  }
+}
+
+// Whether both ranks say yes.
+bool Channel::agree(bool own) {
+  bool theirs = false;
+  const std::array parcels{Parcel{true, reinterpret_cast<std::byte*>(&own), 1, DataType::boolean, peer_, kHandshakeTag},
+                           Parcel{false, reinterpret_cast<std::byte*>(&theirs), 1, DataType::boolean, peer_, kHandshakeTag}};
+  post_.deliver(parcels, timeout_, false);
+  return own && theirs;
+}
+
+bool Channel::map_inboxes(int device, bool willing) {
+  const auto works = [&](auto step) {
+    try {
+      step();
+      return true;
+    } catch (const Error& error) {
+      group_.log()(LogLevel::info, "device messages to rank {} go through the host: {}", peer_, message_of(error));
+      return false;
+    }
+  };
+  Descriptor inbox;
+  if (!agree(willing) || !agree(works([&] { inbox = inbox_.emplace(device, 2 * Pipe::kSlotBytes).share(); }))) return false;
+
+  const Call call{.timeout = timeout_};
+  group_.give_descriptor(call, peer_, kInboxPurpose, inbox);
+  const bool lower = group_.rank() < peer_;
+  const Descriptor pipes = lower ? create_segment(sizeof(Pipes)) : group_.take_descriptor(call, peer_, kPipesPurpose);
+  if (lower) group_.give_descriptor(call, peer_, kPipesPurpose, pipes);
+  const Descriptor outbox = group_.take_descriptor(call, peer_, kInboxPurpose);
+  return agree(works([&] {
+    pipes_.emplace(Mapping(pipes));
+    outbox_.emplace(device, inbox_->size(), outbox);
+  }));
+}
+
+bool Channel::relay() {
+  const uint64_t before = sent_ + received_;
+  const auto start = [&](bool sending, Cargo& cargo, size_t bytes) {
+    const Parcel parcel{sending, reinterpret_cast<std::byte*>(&cargo), offsetof(Cargo, data) + bytes, DataType::u8, peer_, kCargoTag, !sending};
+    return post_.deliver({&parcel, 1}, timeout_, true);
+  };
+  if (!sending_ && has_cargo()) {
+    Cargo& cargo = (**relayed_)[(sent_ + 1) % 2];
+    cargo.label = out_.pipe->labels[(sent_ + 1) % 2];
+    sending_ = start(true, cargo, cargo.label.bytes);
+  }
+  if (sending_ && sending_->test()) {
+    sending_.reset();
+    write(out_.pipe->drained, ++sent_);
+  }
+
+  Cargo& cargo = (**relayed_)[2 + (received_ + 1) % 2];
+  if (!receiving_ && Pipe::chunk_of(read(in_.pipe->wants)) > received_) receiving_ = start(false, cargo, Pipe::kSlotBytes);
+  if (receiving_ && receiving_->test()) {
+    receiving_.reset();
+    Pipe::Label& label = in_.pipe->labels[++received_ % 2];
+    for (const int i : {0, 1}) write(label.marks[i], cargo.label.marks[i]);
+  }
+  return sent_ + received_ > before;
+}
+
+std::optional<Stall> Channel::stall() {
+  const uint64_t wanted = read(in_.pipe->wants);
+  const uint64_t chunk = Pipe::chunk_of(wanted);
+  const uint64_t mark = read(in_.pipe->labels[chunk % 2].marks[0]);
+  if (read(in_.pipe->drained) < chunk && mark != wanted && Pipe::chunk_of(mark) <= chunk) {
+    return Stall{0, wanted, peer_, Pipe::chunk_of(mark) == chunk, timeout_};
+  }
+  const uint64_t next = read(out_.pipe->wants_room);
+  if (read(out_.pipe->drained) + 2 < next) return Stall{0, next, peer_, false, timeout_};
+  return std::nullopt;
+}
+
+void Channel::release() {
+  write(out_.pipe->sender_gave_up, 1);
+  write(out_.pipe->drained, kReleased);
+  for (Pipe::Label& label : in_.pipe->labels) {
+    for (uint64_t& mark : label.marks) write(mark, kReleased);
+  }
+}
+
+std::optional<Error> Channel::doubt() {
+  if (read(in_.pipe->sender_gave_up) == 0) return std::nullopt;
+  return Error(ErrorCode::peer_lost, fmt::format("rank {} gave up", peer_), {peer_});
+}
+
+}  // namespace tutti::cuda

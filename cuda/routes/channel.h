@@ -1,0 +1,63 @@
+#pragma once
+
+#include "collective/pairs/post.h"
+#include "cuda/routes/lane.h"
+#include "cuda/routes/pipe.h"
+#include "cuda/runtime/device_memory.h"
+
+namespace tutti::cuda {
+
+// The pipes to and from one peer. Their slots are in the receiver's device memory where the sender
+// can map that. Otherwise each rank has pinned slots, and `relay` carries chunks as host messages.
+class Channel final : private Probe {
+ public:
+  // Blocks until the peer makes its own. `device` must be current.
+  Channel(Group& group, Post& post, int peer, int device, bool may_use_device_memory, milliseconds timeout);
+
+  // Host messages use the pinned slots until they end, even if the group has failed.
+  ~Channel();
+
+  PipeEnd& end(bool sending) { return sending ? out_ : in_; }
+  bool is_relayed() const { return relayed_.has_value(); }
+  void set_timeout(milliseconds timeout) { timeout_ = timeout; }
+
+  // Never blocks. Returns whether anything happened.
+  bool relay();
+  // Whether a chunk that the stream has let go of is still on its way.
+  bool has_cargo() const { return Pipe::chunk_of(read(out_.pipe->labels[(sent_ + 1) % 2].marks[1])) > sent_; }
+
+ private:
+  struct Cargo {
+    alignas(64) Pipe::Label label;
+    alignas(64) std::byte data[Pipe::kSlotBytes];
+  };
+  using Pipes = std::array<Pipe, 2>;
+
+  bool agree(bool own);
+  bool map_inboxes(int device, bool willing);
+
+  std::optional<Stall> stall() override;
+  void release() override;
+  std::optional<Error> doubt() override;
+
+  Group& group_;
+  Post& post_;
+  int peer_;
+  std::atomic<milliseconds> timeout_;
+  std::optional<Pinned<Pipes>> pipes_;
+  std::optional<DeviceMemory> inbox_;
+  std::optional<DeviceMemory> outbox_;
+  std::optional<Pinned<std::array<Cargo, 4>>> relayed_;  // Two out, then two in.
+  PipeEnd out_;
+  PipeEnd in_;
+
+  // The relay's own.
+  uint64_t sent_ = 0;
+  uint64_t received_ = 0;
+  std::optional<Work> sending_;
+  std::optional<Work> receiving_;
+
+  std::optional<Attachment> attachment_;
+};
+
+}  // namespace tutti::cuda

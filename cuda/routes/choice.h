@@ -1,0 +1,47 @@
+#pragma once
+
+// Which route device buffers take. Pure functions, with no need of CUDA.
+
+#include <array>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/settings.h"
+#include "cuda/limits.h"
+
+namespace tutti::cuda {
+
+// What the ranks know of one of them.
+struct Site {
+  int host = 0;
+  uint64_t process = 0;
+  std::array<char, 16> gpu{};  // Its UUID.
+  bool reaches_all = true;     // False if its GPU is known to have no peer access to some rank's.
+  bool has_rdma = false;
+  bool has_nccl = false;
+};
+
+struct Choice {
+  RouteKind route;
+  std::string reason;
+};
+
+// Throws `invalid_argument` if the settings force a route that these ranks cannot take.
+Choice choose_route(std::span<const Site> ranks, const Settings& settings);
+
+// The most ranks that share one GPU.
+int most_on_one_gpu(std::span<const Site> ranks);
+
+// How the limit on device memory is shared out, in whole pages.
+struct Budget {
+  static constexpr size_t kPage = 2 * kMiB;
+
+  explicit Budget(size_t limit) : pairs(limit / 4 / kPage * kPage), spare(limit > kPage ? kPage : 0), route(limit - pairs - spare) {}
+
+  size_t pairs;  // A page for each rank that this one receives from.
+  size_t spare;  // Packs small buffers of a batch.
+  size_t route;
+};
+
+}  // namespace tutti::cuda

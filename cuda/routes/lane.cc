@@ -1,0 +1,114 @@
+#include "cuda/routes/lane.h"
+
+#include <bit>
+
+#include "collective/health/verdict.h"
+
+namespace tutti::cuda {
+
+Lane::Lane(Group& group, int device) : Timeline(group.health(), group.notifier()), device_(device) {
+  streams_[device];
+  attachment_.emplace(health(), static_cast<Probe&>(*this));
+}
+
+bool Lane::vet(int device, StreamView stream) {
+  vetted_capture_ = 0;
+  cudaStream_t handle = stream.is_set() ? stream.get() : streams_[device].get();
+  auto capture = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  if (stream.is_set()) TUTTI_CHECK(cudaStreamGetCaptureInfo(handle, &capture, &id));
+  if (capture != cudaStreamCaptureStatusNone) {
+    vetted_capture_ = id;
+    return true;
+  }
+  TUTTI_CHECK(cudaStreamGetId(handle, &id));
+  if (id == vetted_stream_ && device == vetted_device_) return false;
+  int owner = 0;
+  TUTTI_CHECK(cudaStreamGetDevice(handle, &owner));
+  if (owner != device) refuse("stream belongs to GPU {}, but the buffer is on GPU {}", owner, device);
+  vetted_stream_ = id;
+  vetted_device_ = device;
+  return false;
+}
+
+const Event& Lane::event(int device) { return events_.try_emplace(device, device).first->second; }
+
+void Lane::order(int device, cudaStream_t leader, cudaStream_t follower) {
+  if (leader == follower) return;
+  const DeviceScope scope(device);
+  event(device).record(leader);
+  wait(follower, event(device));
+}
+
+cudaStream_t Lane::resolve(int device, StreamView stream) {
+  if (stream.is_set()) return stream.get();
+  order(device, cudaStreamLegacy, streams_[device].get());
+  return streams_[device].get();
+}
+
+Slot Lane::open(int device, StreamView stream) {
+  if (vetted_capture_ != 0) {
+    if (last_capture_ == vetted_capture_) wait(stream, *captured_);
+    return {stream.get(), status_.get(), 0};
+  }
+  if (tickets_ >= Progress::kMostQueued) await(tickets_ + 1 - Progress::kMostQueued);
+  health().check();
+  const Slot slot{resolve(device, stream), status_.get(), tickets_ + 1};
+  if (last_stream_ != vetted_stream_ && read(status_->done) < tickets_) Signals().wait(status_->done, tickets_).queue(slot.stream);
+  last_stream_ = vetted_stream_;
+  return slot;
+}
+
+Work Lane::close(int device, const Slot& slot, bool blocks) {
+  if (slot.ticket == 0) {
+    if (last_capture_ != vetted_capture_) captured_.emplace(device);
+    captured_->record(slot.stream);
+    last_capture_ = vetted_capture_;
+    return {};
+  }
+  Work result = work(tickets_ = slot.ticket);
+  if (blocks) result.wait();
+  return result;
+}
+
+void Lane::nap(uint64_t /*ticket*/, microseconds time) {
+  std::this_thread::sleep_for(std::min(time / 4, 1000us));
+  if (time < 10ms) return;
+  // After a fault in any kernel of the process, no ticket will ever be written.
+  try {
+    const DeviceScope scope(device_);
+    const RelaxedCapture relaxed;
+    const cudaError_t status = cudaStreamQuery(streams_[device_].get());
+    if (status != cudaErrorNotReady) TUTTI_CHECK_WITH(status, "the GPU has faulted");
+  } catch (const Error& error) {
+    health().fail(error);
+  }
+}
+
+bool Lane::drain() {
+  await(tickets_);
+  const Deadline end = Clock::now() + 2 * kGrace;
+  const bool faulted = health().failed() && health().error().code() == ErrorCode::cuda && health().error().ranks().empty();
+  while (read(status_->done) < tickets_ && !faulted && Clock::now() < end) std::this_thread::sleep_for(200us);
+  return read(status_->done) >= tickets_;
+}
+
+void Lane::retire() {
+  attachment_.reset();
+  status_.unpin();
+}
+
+std::optional<Stall> Lane::stall() {
+  const uint64_t expired = read(status_->expired);
+  const uint64_t word = expired != 0 ? expired : read(status_->stall);
+  if (word == 0) return std::nullopt;
+  const auto stall = std::bit_cast<StallWord>(word);
+  return Stall{stall.sequence, stall.step, static_cast<int>(stall.peer), stall.disputed != 0, expired != 0 ? 1ms : 0ms};
+}
+
+std::optional<Error> Lane::doubt() {
+  const auto stall = std::bit_cast<StallWord>(read(status_->expired));
+  return stall.sequence != 0 ? std::optional(unexplained_timeout(stall.sequence, static_cast<int>(stall.peer))) : std::nullopt;
+}
+
+}  // namespace tutti::cuda

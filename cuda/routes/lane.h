@@ -1,0 +1,97 @@
+#pragma once
+
+#include <map>
+
+#include <tutti/cuda/stream.h>
+
+#include "collective/group.h"
+#include "cuda/kernels/kernels.h"
+#include "cuda/runtime/signals.h"
+
+namespace tutti::cuda {
+
+// Where one call goes, and how it says that it is done.
+struct Slot {
+  cudaStream_t stream;
+  Status* status;
+  uint64_t ticket;  // For `status->done`, after the call's last step. 0: write nothing.
+
+  Slot without_ticket() const { return {stream, status, 0}; }
+  // For a call whose last step is no kernel that writes the ticket itself.
+  void finish(Signals signals = {}) const {
+    if (ticket != 0) signals.write(status->done, ticket);
+    signals.queue(stream);
+  }
+};
+
+// Keeps a Probe attached. It must be the last member of its owner.
+class Attachment {
+ public:
+  Attachment(Health& health, Probe& probe) : health_(health), probe_(probe) { health.attach(&probe); }
+  Attachment(const Attachment&) = delete;
+  Attachment& operator=(const Attachment&) = delete;
+  ~Attachment() { health_.detach(&probe_); }
+
+ private:
+  Health& health_;
+  Probe& probe_;
+};
+
+// Keeps a communicator's device calls in the order of issue, whatever their streams, and tells when
+// they are done. It needs no event per call: the calls write tickets to a page that the host reads.
+class Lane final : public Timeline, private Probe {
+ public:
+  // `device` must be current.
+  Lane(Group& group, int device);
+
+  // Refuses a stream of another device. Returns whether the stream is being captured. `device` must
+  // be current, here and below.
+  bool vet(int device, StreamView stream);
+  // The communicator's own stream if none is given, behind CUDA's default stream.
+  cudaStream_t resolve(int device, StreamView stream);
+  // Makes later work on `follower` wait for what is on `leader`, a stream of `device`.
+  void order(int device, cudaStream_t leader, cudaStream_t follower);
+  const Stream& own_stream(int device) { return streams_[device]; }
+
+  // Calls `enqueue(slot)` for the stream that was vetted last.
+  template <class Enqueue>
+  Work submit(int device, StreamView stream, bool blocks, Enqueue enqueue) {
+    const Slot slot = open(device, stream);
+    enqueue(slot);
+    return close(device, slot, blocks);
+  }
+
+  // Waits until the GPU has let go of all calls. False if it has not, well after their deadlines.
+  bool drain();
+  // Gives back what it holds of CUDA. Works may still ask about their tickets.
+  void retire();
+
+  bool reached(uint64_t ticket) override { return read(status_->done) >= ticket || health().failed(); }
+
+ private:
+  Slot open(int device, StreamView stream);
+  Work close(int device, const Slot& slot, bool blocks);
+  const Event& event(int device);
+
+  void nap(uint64_t ticket, microseconds time) override;
+  std::optional<Stall> stall() override;
+  void release() override { write(status_->abort, 1); }
+  std::optional<Error> doubt() override;
+
+  int device_;
+  Pinned<Status> status_;
+  DeviceStreams streams_;
+  std::map<int, Event> events_;
+  uint64_t tickets_ = 0;
+
+  unsigned long long vetted_stream_ = 0;  // CUDA's IDs, which unlike handles are never reused.
+  int vetted_device_ = -1;
+  unsigned long long last_stream_ = 0;
+  unsigned long long vetted_capture_ = 0;  // 0: none.
+  unsigned long long last_capture_ = 0;
+  std::optional<Event> captured_;  // After the last captured call.
+
+  std::optional<Attachment> attachment_;
+};
+
+}  // namespace tutti::cuda

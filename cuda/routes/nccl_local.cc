@@ -1,0 +1,56 @@
+#include "cuda/routes/nccl.h"
+#include "cuda/routes/nccl_library.h"
+
+namespace tutti::cuda {
+namespace {
+
+class Clique final : public LocalNccl {
+ public:
+  explicit Clique(const std::vector<int>& devices) : comms_(devices.size()) {
+    TUTTI_CHECK(nccl().ncclCommInitAll(comms_.data(), static_cast<int>(devices.size()), devices.data()));
+  }
+  // All work is done by now, and unlike ncclCommDestroy this waits for nothing.
+  ~Clique() override {
+    nccl().ncclGroupStart();
+    for (ncclComm_t comm : comms_) nccl().ncclCommAbort(comm);
+    nccl().ncclGroupEnd();
+  }
+
+  void reduce(const Plan& plan, std::span<const cudaStream_t> streams, int root) override {
+    const NcclReduction how = to_nccl(plan.reduction).value_or(NcclReduction{});
+    for_each(plan, [&](size_t i, std::byte* data) {
+      return nccl().ncclReduce(data, data, plan.bytes / plan.unit, how.type, how.op, root, comms_[i], streams[i]);
+    });
+  }
+
+  void broadcast(const Plan& plan, std::span<const cudaStream_t> streams, int root) override {
+    for_each(plan, [&](size_t i, std::byte* data) { return nccl().ncclBroadcast(data, data, plan.bytes, ncclUint8, root, comms_[i], streams[i]); });
+  }
+
+ private:
+  template <class Queue>
+  void for_each(const Plan& plan, Queue queue) {
+    nccl_group([&] {
+      for (size_t i = 0; i < comms_.size(); ++i) TUTTI_CHECK(queue(i, plan.pieces[i].data));
+    });
+  }
+
+  std::vector<ncclComm_t> comms_;
+};
+
+}  // namespace
+
+std::unique_ptr<LocalNccl> LocalNccl::make(const std::vector<int>& devices, const Log& log) {
+  try {
+    auto clique = std::make_unique<Clique>(devices);
+    log(LogLevel::info, "NCCL combines this rank's {} replicas", devices.size());
+    return clique;
+  } catch (const Error& error) {
+    log(LogLevel::warn, "NCCL cannot combine this rank's replicas, so a kernel of tutti's does: {}", message_of(error));
+    return nullptr;
+  }
+}
+
+bool LocalNccl::can_reduce(const Reduction& reduction) { return to_nccl(reduction).has_value(); }
+
+}  // namespace tutti::cuda

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "cuda/routes/choice.h"
+#include "cuda/routes/lane.h"
+#include "cuda/runtime/device_memory.h"
+
+namespace tutti::cuda {
+
+// A way to run collectives on device memory. The buffers' device is current in every call.
+class DeviceRoute {
+ public:
+  virtual ~DeviceRoute() = default;
+  // Queues the call without waiting for the GPU.
+  virtual void enqueue(const Call& call, const Plan& plan, const Slot& slot) = 0;
+};
+
+// What a route is set up from. All ranks do so together, as part of `call`.
+struct Setup {
+  Group& group;
+  const Call& call;
+  Lane& lane;
+  int device;
+  std::span<const Site> sites;
+  size_t scratch_bytes;  // The most device memory that the route may take.
+
+  // Runs `step` on all ranks, and throws Unusable on all if it fails on any.
+  void together(const std::function<void()>& step) const;
+  // Every rank's `own`, mapped here.
+  std::vector<std::shared_ptr<DeviceMemory>> share(const std::shared_ptr<DeviceMemory>& own) const;
+};
+
+// A route that cannot be set up, as all ranks have found. The group is still in step.
+struct Unusable : Error {
+  explicit Unusable(const Error& cause) : Error(cause) {}
+};
+
+std::unique_ptr<DeviceRoute> make_peer_route(const Setup& setup);
+std::unique_ptr<DeviceRoute> make_shared_gpu_route(const Setup& setup);
+std::unique_ptr<DeviceRoute> make_staged_route(const Setup& setup);
+std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& setup);
+
+// The kernel's form of a call.
+Task make_task(const Call& call, const Plan& plan, const Slot& slot);
+Views views_of(const Plan& plan);
+
+// `wanted` blocks for each multiprocessor of `device`, within the user's cap.
+unsigned most_blocks(int device, const Settings& settings, double wanted);
+
+// Scales and divides `bytes` at `from` into `to`.
+void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes, const Reduction& reduction, double factor, unsigned blocks, cudaStream_t stream);
+
+}  // namespace tutti::cuda

@@ -1,0 +1,156 @@
+#include <tutti/cuda/device.h>
+
+#include <link.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cctype>
+
+#include <fmt/format.h>
+
+#include "cuda/engine.h"
+#include "cuda/runtime/driver.h"
+
+namespace tutti::cuda {
+namespace {
+
+// Whether anybody has loaded the driver. If not, no pointer is a device's, and a host-only program
+// must not pay for loading it. The answer changes only when the loader's count of objects does.
+bool driver_is_loaded() {
+  static std::atomic<bool> loaded{false};
+  static std::atomic<unsigned long long> absent_at{0};
+  if (loaded.load(std::memory_order_relaxed)) return true;
+  unsigned long long adds = 0;
+  dl_iterate_phdr([](dl_phdr_info* info, size_t, void* count) {
+    *static_cast<unsigned long long*>(count) = info->dlpi_adds;
+    return 1;
+  }, &adds);
+  if (adds == absent_at.load(std::memory_order_relaxed)) return false;
+  if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) != nullptr) return loaded = true;
+  absent_at = adds;
+  return false;
+}
+
+}  // namespace
+
+Location locate(const void* pointer) {
+  if (!driver_is_loaded()) return Location::host();
+  unsigned type = 0;
+  int device = 0;
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  std::array<void*, 2> values{&type, &device};
+  // It fails before the driver is initialised, and so before there is device memory.
+  const bool known = driver().cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(), address_of(pointer)) == CUDA_SUCCESS;
+  return known && type == CU_MEMORYTYPE_DEVICE ? Location::device(device) : Location::host();
+}
+
+std::optional<int> device_of(const void* pointer) {
+  const Location location = locate(pointer);
+  return location.is_device() ? std::optional(location.index()) : std::nullopt;
+}
+
+int device_count() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary) return 0;
+  TUTTI_CHECK_WITH(status, "counting GPUs");
+  return count;
+}
+
+void require_device(int device) {
+  const int count = device_count();
+  if (device < 0 || device >= count) refuse("there is no device {}: this process sees {} GPU{}", device, count, count == 1 ? "" : "s");
+}
+
+int current_device() {
+  require_device(0);
+  int device = 0;
+  TUTTI_CHECK(cudaGetDevice(&device));
+  return device;
+}
+
+std::string pci_bus_id(int device) {
+  require_device(device);
+  std::array<char, 32> text{};
+  TUTTI_CHECK(cudaDeviceGetPCIBusId(text.data(), text.size(), device));
+  std::transform(text.begin(), text.end(), text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text.data();
+}
+
+CUuuid uuid_bytes(int device) {
+  require_device(device);
+  CUuuid id{};
+  TUTTI_CHECK(driver().cuDeviceGetUuid_v2(&id, device));  // This version tells MIG instances apart.
+  return id;
+}
+
+std::string uuid(int device) {
+  std::string text = fmt::format("{:02x}", fmt::join(std::bit_cast<std::array<uint8_t, 16>>(uuid_bytes(device)), ""));
+  for (const size_t at : {20, 16, 12, 8}) text.insert(at, "-");
+  return text;
+}
+
+MemoryInfo memory_info(int device) {
+  const DeviceScope scope(device);
+  MemoryInfo info{};
+  TUTTI_CHECK(cudaMemGetInfo(&info.free, &info.total));
+  return info;
+}
+
+void refuse_size(size_t bytes, int device) {
+  const MemoryInfo info = memory_info(device);
+  refuse("cannot allocate {} bytes on GPU {}: {} of its {} are free", bytes, device, info.free, info.total);
+}
+
+size_t shared_memory_limit(int device) {
+  require_device(device);
+  int bytes = 0;
+  TUTTI_CHECK(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return static_cast<size_t>(bytes);
+}
+
+void synchronize(int device) {
+  const DeviceScope scope(device);
+  TUTTI_CHECK(cudaDeviceSynchronize());
+}
+
+bool enable_peer_access(int device, int peer) {
+  require_device(device);
+  require_device(peer);
+  if (device == peer) return true;
+  int possible = 0;
+  TUTTI_CHECK(cudaDeviceCanAccessPeer(&possible, device, peer));
+  if (possible == 0) return false;
+  const DeviceScope scope(device);
+  TUTTI_CHECK(cudaDeviceEnablePeerAccess(peer, 0));
+  return true;
+}
+
+// Restoring the context, not the index, is what keeps a thread that had none from getting one on
+// device 0.
+DeviceScope::DeviceScope(int device) {
+  CUdevice current = -1;
+  if (driver_is_loaded() && driver().cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device) return;
+  require_device(device);
+  TUTTI_CHECK(driver().cuCtxGetCurrent(&previous_));
+  TUTTI_CHECK_WITH(cudaSetDevice(device), fmt::format("GPU {}", device));
+  switched_ = true;
+}
+
+DeviceScope::~DeviceScope() {
+  if (switched_) driver().cuCtxSetCurrent(previous_);
+}
+
+void clean_up_on(int device, void (*undo)(void*), void* handle) noexcept {
+  try {
+    const DeviceScope scope(device);
+    const RelaxedCapture relaxed;
+    undo(handle);
+    cudaGetLastError();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the runtime is shutting down, and frees it all.
+  }
+}
+
+}  // namespace tutti::cuda

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <tutti/cuda/check.h>
+
+#include "core/shared_library.h"
+
+namespace tutti::cuda {
+
+// What the runtime API lacks, or does more slowly.
+struct Driver {
+  SharedLibrary library{"libcuda.so.1", "using a GPU"};
+  TUTTI_IMPORT(cuCtxGetCurrent);
+  TUTTI_IMPORT(cuCtxGetDevice);
+  TUTTI_IMPORT(cuCtxSetCurrent);
+  TUTTI_IMPORT(cuDeviceGetUuid_v2);
+  TUTTI_IMPORT(cuGetErrorName);
+  TUTTI_IMPORT(cuGetErrorString);
+  TUTTI_IMPORT(cuMemAddressFree);
+  TUTTI_IMPORT(cuMemAddressReserve);
+  TUTTI_IMPORT(cuMemCreate);
+  TUTTI_IMPORT(cuMemExportToShareableHandle);
+  TUTTI_IMPORT(cuMemGetAddressRange);
+  TUTTI_IMPORT(cuMemGetAllocationGranularity);
+  TUTTI_IMPORT(cuMemImportFromShareableHandle);
+  TUTTI_IMPORT(cuMemMap);
+  TUTTI_IMPORT(cuMemRelease);
+  TUTTI_IMPORT(cuMemSetAccess);
+  TUTTI_IMPORT(cuMemUnmap);
+  TUTTI_IMPORT(cuPointerGetAttributes);
+  TUTTI_IMPORT(cuStreamBatchMemOp);
+};
+
+// Loads the driver.
+inline const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+// Throws `invalid_argument` unless `device` is one of this process's.
+void require_device(int device);
+// Throws `invalid_argument`, with the numbers.
+[[noreturn]] void refuse_size(size_t bytes, int device);
+CUuuid uuid_bytes(int device);
+
+// Lets this thread allocate, free and query while another captures a graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// For destructors: runs `undo` with `device` current, or else the runtime would make a context on
+// device 0. Nobody is left to tell of an error.
+void clean_up_on(int device, void (*undo)(void*), void* handle) noexcept;
+
+}  // namespace tutti::cuda

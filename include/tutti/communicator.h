@@ -1,0 +1,138 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <tutti/buffer.h>
+#include <tutti/config.h>
+#include <tutti/export.h>
+#include <tutti/memory.h>
+#include <tutti/options.h>
+#include <tutti/store.h>
+#include <tutti/work.h>
+
+namespace tutti {
+
+/// One of a rank's several buffers. Without a stream it takes the call's, or else the
+/// communicator's own for its GPU.
+struct Replica {
+  Buffer buffer;
+  StreamView stream{};
+};
+
+/// The messages of an `exchange`.
+struct Send {
+  ConstBuffer in;
+  int peer;
+  int tag = 0;
+};
+struct Receive {
+  Buffer out;
+  int peer;
+  int tag = 0;
+};
+
+/// One rank of a group. All ranks make the same collective calls in the same order.
+///
+/// A call with no stream is done on return, unless it is `async`. A call with a stream is ordered
+/// on that stream and returns at once. After any error but `invalid_argument` and `unsupported`
+/// the communicator has failed, and every later call says why.
+class TUTTI_API Communicator {
+ public:
+  /// Joins the job that mpirun or the TUTTI_RANK, TUTTI_SIZE and TUTTI_RENDEZVOUS variables
+  /// describe. With neither, this process is the only rank.
+  static Communicator from_environment(const Config& config = {});
+  /// `rendezvous` is "tcp://host:port", where rank 0 listens, or "file:///directory".
+  static Communicator connect(int rank, int size, const std::string& rendezvous,
+                              const Config& config = {});
+  static Communicator connect(int rank, int size, Store& store, const Config& config = {});
+
+  Communicator(Communicator&&) noexcept;
+  Communicator& operator=(Communicator&&) noexcept;
+  /// Waits for this rank's own queued calls.
+  ~Communicator();
+
+  int rank() const;
+  int size() const;
+
+  Work allreduce(Buffer inout, const Options& options = {});
+  Work allreduce(ConstBuffer in, Buffer out, const Options& options = {});
+  Work broadcast(Buffer inout, int root, const Options& options = {});
+  /// `out` matters on the root alone.
+  Work reduce(ConstBuffer in, Buffer out, int root, const Options& options = {});
+  /// `out` holds `size()` times `in`, in rank order. In place, `in` is this rank's part of `out`.
+  Work allgather(ConstBuffer in, Buffer out, const Options& options = {});
+  /// `in` holds `size()` times `out`. In place, `out` is this rank's part of `in`.
+  Work reduce_scatter(ConstBuffer in, Buffer out, const Options& options = {});
+  /// As `allgather`, but `out` matters on the root alone.
+  Work gather(ConstBuffer in, Buffer out, int root, const Options& options = {});
+  /// `in` holds `size()` times `out`, and matters on the root alone.
+  Work scatter(ConstBuffer in, Buffer out, int root, const Options& options = {});
+  /// Part r of `in` goes to rank r, and part r of `out` comes from it. `in` may be `out`.
+  Work alltoall(ConstBuffer in, Buffer out, const Options& options = {});
+  /// Done once every rank has made the call. With a stream: once every rank's stream is there.
+  Work barrier(const Options& options = {});
+
+  /// As above, with rank r's part `counts[r]` elements long. All ranks pass the same counts.
+  Work allgatherv(ConstBuffer in, Buffer out, const std::vector<std::size_t>& counts,
+                  const Options& options = {});
+  Work reduce_scatterv(ConstBuffer in, Buffer out, const std::vector<std::size_t>& counts,
+                       const Options& options = {});
+  Work gatherv(ConstBuffer in, Buffer out, const std::vector<std::size_t>& counts, int root,
+               const Options& options = {});
+  Work scatterv(ConstBuffer in, Buffer out, const std::vector<std::size_t>& counts, int root,
+                const Options& options = {});
+
+  /// This rank sends `in_counts[r]` elements to rank r, and receives `out_counts[r]` from it.
+  Work alltoallv(ConstBuffer in, Buffer out, const std::vector<std::size_t>& in_counts,
+                 const std::vector<std::size_t>& out_counts, const Options& options = {});
+
+  /// Pairs with the peer's first open `recv` of the same tag, which must have the same type and
+  /// count. It may wait for that receive.
+  Work send(ConstBuffer in, int peer, const Options& options = {});
+  Work recv(Buffer out, int peer, const Options& options = {});
+  /// Sends and receives that progress together, so that their order cannot deadlock.
+  Work exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives,
+                const Options& options = {});
+
+  /// Allreduces each buffer in place, small ones together. All have one type and one location.
+  Work allreduce_batch(const std::vector<Buffer>& buffers, const Options& options = {});
+
+  /// Reduces all replicas of all ranks into every one of them. Ranks may differ in how many they
+  /// have, except for `avg`.
+  Work allreduce_multi(const std::vector<Replica>& replicas, const Options& options = {});
+  /// Copies the root's replica number `root_replica` into every replica of every rank.
+  Work broadcast_multi(const std::vector<Replica>& replicas, int root, int root_replica,
+                       const Options& options = {});
+
+  /// Collective. Memory that the other ranks on this host can reach, not initialised.
+  RegisteredMemory allocate(std::size_t bytes, Location where = Location::host());
+  /// Collective. Lets the other ranks on this host reach `buffer`, as far as its kind of memory
+  /// allows. The buffer must outlive the result.
+  RegisteredMemory register_memory(Buffer buffer);
+
+  /// Collective. Names this rank's GPUs and sets them up, which otherwise the first device call
+  /// does. That blocks, and so cannot be captured in a graph.
+  void prepare(const std::vector<int>& devices);
+
+  /// Collective. Ranks of one `color` form a new communicator, ordered by `key`, then by rank.
+  Communicator split(int color, int key = 0);
+  /// A new communicator of `ranks`, in that order. Only they call it, all with the same list.
+  Communicator subgroup(const std::vector<int>& ranks);
+
+  /// Throws if the communicator has failed.
+  void check() const;
+  /// Fails the communicator on every rank. Any thread may call it; it returns at once.
+  void abort();
+
+ private:
+  class Impl;
+  explicit Communicator(std::unique_ptr<Impl> impl) noexcept;
+  Impl& impl() const;
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace tutti

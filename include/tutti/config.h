@@ -1,0 +1,32 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace tutti {
+
+class Transport;
+
+/// What is left zero or empty comes from the environment, then from the default.
+/// docs/settings.md lists the values.
+struct Config {
+  std::chrono::milliseconds timeout{0};  ///< TUTTI_TIMEOUT
+  std::optional<bool> reproducible{};    ///< TUTTI_REPRODUCIBLE
+  std::string transport{};               ///< TUTTI_TRANSPORT
+  std::string route{};                   ///< TUTTI_ROUTE
+  std::string algorithm{};               ///< TUTTI_ALGORITHM
+  std::string interface{};               ///< TUTTI_INTERFACE
+  std::string log{};                     ///< TUTTI_LOG
+  /// The most thread blocks that one of tutti's kernels may use.
+  int max_blocks = 0;
+  /// The most device memory that the communicator may take on one GPU.
+  std::size_t max_scratch_bytes = 0;
+  /// Makes a transport of your own, which then carries all traffic to the ranks that it reaches.
+  std::function<std::unique_ptr<Transport>()> make_transport{};
+};
+
+}  // namespace tutti

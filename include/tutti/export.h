@@ -1,0 +1,3 @@
+#pragma once
+
+#define TUTTI_API __attribute__((visibility("default")))

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <optional>
+
+#include <tutti/types.h>
+
+struct CUstream_st;  // What cudaStream_t points to; this header needs none of CUDA's.
+
+namespace tutti {
+
+/// A borrowed CUDA stream. Unset is not stream 0: that is CUDA's default stream.
+class StreamView {
+ public:
+  constexpr StreamView() noexcept = default;
+  constexpr StreamView(CUstream_st* stream) noexcept : stream_(stream), set_(true) {}
+
+  constexpr bool is_set() const noexcept { return set_; }
+  constexpr CUstream_st* get() const noexcept { return stream_; }
+
+ private:
+  CUstream_st* stream_ = nullptr;
+  bool set_ = false;
+};
+
+/// A reduction of your own: `total[i] = f(total[i], next[i])` for `count` elements. It is applied
+/// in rank order, to any part of a buffer, on any thread.
+using ReduceFunction = std::function<void(void* total, const void* next, std::size_t count)>;
+
+/// The last argument of every collective.
+struct Options {
+  Op op = Op::sum;
+  /// This rank's own factor on its input, for floating-point reductions.
+  std::optional<double> scale{};
+  /// Device buffers: order the call on this stream and return at once.
+  StreamView stream{};
+  /// Return at once although there is no stream; the `Work` tells when the call is done.
+  bool async = false;
+  /// The longest wait for another rank. Zero takes the communicator's.
+  std::chrono::milliseconds timeout{0};
+  /// Pairs a send with a receive. Collectives ignore it.
+  int tag = 0;
+  /// Host buffers: reduce with this in place of `op`.
+  ReduceFunction function{};
+};
+
+}  // namespace tutti

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <tutti/export.h>
+
+namespace tutti {
+
+/// A key-value store that all ranks can reach. They meet through it and then let go of it.
+/// Keys are short and made of letters, digits, '.' and '-'. Values are arbitrary bytes.
+/// Entries left by an earlier job are ignored; two jobs must not connect through it at once.
+class TUTTI_API Store {
+ public:
+  virtual ~Store() = default;
+
+  /// Replaces any earlier value. A reader sees the old or the new value, never a part of one.
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  /// Does not wait for a key that is missing.
+  virtual std::optional<std::string> get(const std::string& key) = 0;
+};
+
+}  // namespace tutti

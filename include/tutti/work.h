@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include <tutti/error.h>
+#include <tutti/export.h>
+
+namespace tutti {
+
+class Timeline;
+
+/// As the peer of a receive into host memory: whoever sends first.
+inline constexpr int any_source = -1;
+
+/// A call that may still be running. Dropping it cancels nothing, and it may outlive its
+/// communicator. Any thread may use it.
+class TUTTI_API Work {
+ public:
+  /// Already done.
+  Work() noexcept = default;
+
+  /// Blocks this thread until the call is done. Throws if the communicator has failed.
+  void wait() const;
+  /// Whether the call is done. Throws if the communicator has failed.
+  bool test() const;
+  /// Runs `callback` once the call is done, with the error if there is one, or else null. That is
+  /// at once, or later on a thread that serves all callbacks of the communicator.
+  void then(std::function<void(const Error*)> callback) const;
+  /// Waits, and returns who sent to a `recv` into host memory. Otherwise `any_source`.
+  int source() const;
+
+ private:
+  friend class Timeline;
+  Work(std::shared_ptr<Timeline> timeline, std::uint64_t ticket) noexcept
+      : timeline_(std::move(timeline)), ticket_(ticket) {}
+
+  std::shared_ptr<Timeline> timeline_;
+  std::uint64_t ticket_ = 0;
+};
+
+}  // namespace tutti

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "transport/socket.h"
+
+namespace tutti {
+
+// Control messages with a length in front, over a socket. Nothing here blocks.
+class FramedSocket {
+ public:
+  FramedSocket() = default;
+  // A frame longer than `limit` closes the socket.
+  FramedSocket(Descriptor socket, size_t limit) : socket_(std::move(socket)), limit_(limit) {}
+
+  // Queues the frame and sends what the socket takes.
+  void send(std::string_view frame);
+  // Returns whether the queue is now empty. A broken socket empties it.
+  bool flush();
+  // The next whole frame. Reads nothing beyond it.
+  std::optional<std::string> receive();
+
+  // False once `receive` has met the end of the stream.
+  bool is_open() const { return static_cast<bool>(socket_); }
+  pollfd interest() const { return {socket_.get(), static_cast<short>(outgoing_.empty() ? POLLIN : POLLIN | POLLOUT), 0}; }
+  Descriptor release() { return std::move(socket_); }
+
+ private:
+  bool read_up_to(size_t bytes);
+
+  Descriptor socket_;
+  size_t limit_ = 0;
+  std::string incoming_;
+  std::string outgoing_;
+};
+
+}  // namespace tutti

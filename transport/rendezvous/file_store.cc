@@ -1,0 +1,34 @@
+#include "transport/rendezvous/file_store.h"
+
+#include <cstdlib>
+#include <fstream>
+#include <iterator>
+
+#include "core/error.h"
+#include "transport/descriptor.h"
+
+namespace tutti {
+
+FileStore::FileStore(std::filesystem::path directory) : directory_(std::move(directory)) {
+  std::error_code error;
+  std::filesystem::create_directories(directory_, error);
+  if (error) {
+    refuse("cannot use {} as the rendezvous directory: {}", tutti::in_quotes(directory_.native()), error.message());
+  }
+}
+
+void FileStore::set(const std::string& key, const std::string& value) {
+  const std::string action = "write in " + tutti::in_quotes(directory_.native());
+  std::string draft = directory_ / (key + ".XXXXXX");
+  const Descriptor reserved(checked(mkstemp(draft.data()), action));
+  if (!(std::ofstream(draft, std::ios::binary) << value << std::flush)) fail_errno(action);
+  checked(std::rename(draft.c_str(), (directory_ / key).c_str()), action);
+}
+
+std::optional<std::string> FileStore::get(const std::string& key) {
+  std::ifstream file(directory_ / key, std::ios::binary);
+  if (!file) return std::nullopt;
+  return std::string(std::istreambuf_iterator<char>(file), {});
+}
+
+}  // namespace tutti

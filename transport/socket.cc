@@ -1,0 +1,184 @@
+#include "transport/socket.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/un.h>
+
+#include <cerrno>
+#include <cstring>
+#include <memory>
+#include <thread>
+
+#include "core/error.h"
+
+namespace tutti {
+namespace {
+
+void enable(const Descriptor& socket, int level, int option) {
+  const int on = 1;
+  checked(setsockopt(socket.get(), level, option, &on, sizeof on), "set a socket option");
+}
+
+Descriptor open_socket(const Address& address) {
+  Descriptor result(checked(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a socket"));
+  // Accepted sockets inherit this from their listener.
+  if (address.family() != AF_UNIX) enable(result, IPPROTO_TCP, TCP_NODELAY);
+  return result;
+}
+
+// Local sockets carry shared memory, which is the user's alone.
+bool is_stranger(const Descriptor& socket) {
+  if (Address::of(socket).family() != AF_UNIX) return false;
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) < 0 || peer.uid != geteuid();
+}
+
+// TCP lets a socket connect to itself when it is given the very port that it dials.
+bool is_self(const Descriptor& socket, const Address& remote) {
+  const Address own = Address::of(socket);
+  return own.length == remote.length && std::memcmp(own.get(), remote.get(), own.length) == 0;
+}
+
+// One byte with room for one descriptor.
+struct DescriptorMessage {
+  char byte = 0;
+  iovec part{&byte, 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))]{};
+  msghdr header{nullptr, 0, &part, 1, control, sizeof control, 0};
+};
+
+}  // namespace
+
+Address Address::local(uint64_t name) {
+  const std::string path = fmt::format("tutti-{:016x}", name);
+  Address address;
+  auto& unix_address = reinterpret_cast<sockaddr_un&>(address.storage);
+  unix_address.sun_family = AF_UNIX;
+  path.copy(unix_address.sun_path + 1, path.size());
+  address.length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + path.size());
+  return address;
+}
+
+Address Address::of(const sockaddr* address) {
+  Address result;
+  result.length = address->sa_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
+  std::memcpy(&result.storage, address, result.length);
+  return result;
+}
+
+Address Address::of(const Descriptor& socket) {
+  Address address;
+  address.length = sizeof address.storage;
+  checked(getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address.storage), &address.length),
+          "read a socket's address");
+  return address;
+}
+
+std::vector<Address> Address::resolve(const std::string& host, int port) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* first = nullptr;
+  if (const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first)) {
+    refuse("cannot resolve the host {}: {}", in_quotes(host), gai_strerror(error));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
+  std::vector<Address> addresses;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    addresses.push_back(of(entry->ai_addr));
+  }
+  return addresses;
+}
+
+bool Address::is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
+
+std::string Address::host() const {
+  char text[NI_MAXHOST] = "";
+  getnameinfo(get(), length, text, sizeof text, nullptr, 0, NI_NUMERICHOST);
+  return text;
+}
+
+Descriptor listen_on(const Address& address) {
+  Descriptor listener = open_socket(address);
+  enable(listener, SOL_SOCKET, SO_REUSEADDR);
+  const std::string action = "listen on " + address.host();
+  checked(bind(listener.get(), address.get(), address.length), action);
+  checked(listen(listener.get(), SOMAXCONN), action);
+  return listener;
+}
+
+Descriptor accept_from(const Descriptor& listener) {
+  while (true) {
+    Descriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (socket && !is_stranger(socket)) return socket;
+    if (!socket && would_block()) return {};
+    if (!socket && errno != ECONNABORTED) fail_errno("accept a connection");
+  }
+}
+
+Descriptor connect_to(const Address& address, Deadline deadline) {
+  Descriptor socket = open_socket(address);
+  int error = 0;
+  // A local listener with a full queue says EAGAIN, where TCP would retry by itself.
+  while ((error = connect(socket.get(), address.get(), address.length) < 0 ? errno : 0) == EAGAIN &&
+         Clock::now() < deadline) {
+    std::this_thread::sleep_for(1ms);
+  }
+  if (error == EINPROGRESS) {
+    error = ETIMEDOUT;
+    bool ready = false;
+    do {
+      ready = poll_for(socket, POLLOUT, time_left(deadline));
+    } while (!ready && Clock::now() < deadline);
+    socklen_t length = sizeof error;
+    if (ready) getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length);
+  }
+  if (error == 0 && (is_stranger(socket) || is_self(socket, address))) error = ECONNREFUSED;
+  if (error == 0) return socket;
+  socket = Descriptor();
+  errno = error;
+  return {};
+}
+
+bool poll_for(std::span<pollfd> descriptors, std::chrono::microseconds time) {
+  const timespec limit{time / 1s, (time % 1s).count() * 1000};
+  return ppoll(descriptors.data(), descriptors.size(), &limit, nullptr) > 0;
+}
+
+bool poll_for(const Descriptor& descriptor, short events, std::chrono::microseconds time) {
+  pollfd entry{descriptor.get(), events, 0};
+  return poll_for({&entry, 1}, time);
+}
+
+void send_descriptor(const Descriptor& socket, int payload) {
+  DescriptorMessage message;
+  cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  control->cmsg_level = SOL_SOCKET;
+  control->cmsg_type = SCM_RIGHTS;
+  control->cmsg_len = CMSG_LEN(sizeof payload);
+  std::memcpy(CMSG_DATA(control), &payload, sizeof payload);
+  // A peer that is gone is for the monitor to report.
+  if (sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) < 0 && errno != EPIPE) {
+    fail_errno("pass a descriptor to another rank");
+  }
+}
+
+std::optional<Descriptor> receive_descriptor(const Descriptor& socket) {
+  DescriptorMessage message;
+  const ssize_t bytes = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+  if (bytes < 0 && would_block()) return std::nullopt;
+  if (bytes <= 0) return Descriptor();
+  const cmsghdr* control = CMSG_FIRSTHDR(&message.header);
+  if (control == nullptr) {
+    errno = EMFILE;  // The one reason for which the kernel drops a descriptor on its way in.
+    fail_errno("take a descriptor from another rank");
+  }
+  int payload = -1;
+  std::memcpy(&payload, CMSG_DATA(control), sizeof payload);
+  return Descriptor(payload);
+}
+
+bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+}  // namespace tutti

@@ -1,0 +1,147 @@
+#include "transport/topology/topology.h"
+
+#include <hwloc.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace tutti {
+namespace {
+
+constexpr unsigned kNvidia = 0x10de;
+constexpr unsigned kDisplayClass = 0x03;
+constexpr int kBetweenSockets = 100;
+
+std::string bus_id(const hwloc_obj* device) {
+  const auto& pci = device->attr->pcidev;
+  return fmt::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.dev, pci.func);
+}
+
+// The device, its bridges, and last the part of the machine that they hang from.
+std::vector<hwloc_obj*> path_up(hwloc_obj* object) {
+  std::vector<hwloc_obj*> path{object};
+  while (hwloc_obj_type_is_io(path.back()->type) != 0) path.push_back(path.back()->parent);
+  return path;
+}
+
+hwloc_topology* new_tree() {
+  hwloc_topology* tree = nullptr;
+  checked(hwloc_topology_init(&tree), "start hwloc");
+  return tree;
+}
+
+}  // namespace
+
+Topology::Topology() : tree_(new_tree(), hwloc_topology_destroy) {
+  hwloc_topology_set_io_types_filter(tree_.get(), HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
+}
+
+bool Topology::load() { return hwloc_topology_load(tree_.get()) == 0; }
+
+const Topology& Topology::of_this_host() {
+  static const Topology host = [] {
+    Topology topology;
+    // These would start GPU runtimes, open displays, or move this thread from core to core.
+    for (const char* component : {"cuda", "nvml", "opencl", "gl", "rsmi", "levelzero", "x86"}) {
+      hwloc_topology_set_components(topology.tree_.get(), HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
+    }
+    if (!topology.load()) fail_errno("read this machine's topology");
+    return topology;
+  }();
+  return host;
+}
+
+Topology Topology::from_file(const std::string& path) {
+  Topology topology;
+  if (hwloc_topology_set_xml(topology.tree_.get(), path.c_str()) != 0 || !topology.load()) {
+    refuse("cannot read {} as a topology; `lstopo machine.xml` writes one", in_quotes(path));
+  }
+  return topology;
+}
+
+std::vector<std::string> Topology::gpus() const {
+  std::vector<std::string> result;
+  for (hwloc_obj* device = nullptr; (device = hwloc_get_next_pcidev(tree_.get(), device)) != nullptr;) {
+    const auto& pci = device->attr->pcidev;
+    if (pci.vendor_id == kNvidia && pci.class_id >> 8 == kDisplayClass) result.push_back(bus_id(device));
+  }
+  std::sort(result.begin(), result.end());
+  return result;
+}
+
+std::vector<Topology::Card> Topology::cards() const {
+  std::vector<Card> result;
+  for (hwloc_obj* device = nullptr; (device = hwloc_get_next_osdev(tree_.get(), device)) != nullptr;) {
+    const auto type = device->attr->osdev.type;
+    const bool rdma = type == HWLOC_OBJ_OSDEV_OPENFABRICS;
+    if ((rdma || type == HWLOC_OBJ_OSDEV_NETWORK) && device->parent->type == HWLOC_OBJ_PCI_DEVICE && device->name != nullptr) {
+      result.push_back({device->name, bus_id(device->parent), rdma});
+    }
+  }
+  return result;
+}
+
+std::string Topology::bus_id_of(const std::string& interface) const {
+  for (const Card& card : cards()) {
+    if (card.name == interface) return card.bus_id;
+  }
+  return {};
+}
+
+hwloc_obj* Topology::find(const std::string& bus_id) const {
+  return hwloc_get_pcidev_by_busidstring(tree_.get(), bus_id.c_str());
+}
+
+int Topology::distance(const std::string& a, const std::string& b) const {
+  if (find(a) == nullptr || find(b) == nullptr) return kUnknown;
+  std::vector<hwloc_obj*> from = path_up(find(a));
+  std::vector<hwloc_obj*> to = path_up(find(b));
+  int between = 0;
+  if (from.back() != to.back()) {
+    const auto socket = [&](hwloc_obj* object) {
+      return object->type == HWLOC_OBJ_PACKAGE ? object : hwloc_get_ancestor_obj_by_type(tree_.get(), HWLOC_OBJ_PACKAGE, object);
+    };
+    between = socket(from.back()) == socket(to.back()) ? 0 : kBetweenSockets;
+  }
+  while (!from.empty() && !to.empty() && from.back() == to.back()) {
+    from.pop_back();
+    to.pop_back();
+  }
+  return between + static_cast<int>(from.size() + to.size());
+}
+
+void Topology::place_near(const std::string& bus_id, void* memory, size_t bytes) const {
+  if (hwloc_obj* device = find(bus_id)) {
+    // Only a wish: containers often forbid it.
+    hwloc_set_area_membind(tree_.get(), memory, bytes, path_up(device).back()->nodeset, HWLOC_MEMBIND_BIND,
+                           HWLOC_MEMBIND_BYNODESET);
+  }
+}
+
+std::vector<int> closest_gpus(const Topology& topology, const std::string& card,
+                              const std::vector<std::string>& gpus) {
+  std::vector<int> closest;
+  int least = Topology::kUnknown;
+  for (int gpu = 0; gpu < std::ssize(gpus); ++gpu) {
+    const int distance = topology.distance(card, gpus[gpu]);
+    if (distance < least) closest.clear();
+    least = std::min(least, distance);
+    if (distance == least) closest.push_back(gpu);
+  }
+  return closest;
+}
+
+std::vector<int> choose_exits(const Topology& topology, const std::vector<std::string>& cards,
+                              const std::vector<std::string>& gpus, int local_rank) {
+  std::vector<int> exits;
+  for (const std::string& card : cards) {
+    std::vector<int> closest = closest_gpus(topology, card, gpus);
+    std::rotate(closest.begin(), closest.begin() + local_rank % std::ssize(closest), closest.end());
+    const auto uses = [&](int gpu) { return std::count(exits.begin(), exits.end(), gpu); };
+    exits.push_back(*std::min_element(closest.begin(), closest.end(), [&](int a, int b) { return uses(a) < uses(b); }));
+  }
+  return exits;
+}
+
+}  // namespace tutti
