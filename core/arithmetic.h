@@ -87,7 +87,7 @@ TUTTI_INLINE void with_op(Op op, Visit&& visit) {
 // The type in which O combines two `Wide` values. Integers add and multiply unsigned, to wrap.
 template <class Wide, Op O>
 using Operand = typename std::conditional_t<std::is_integral_v<Wide> && O != Op::min && O != Op::max,
-                                            std::make_unsigned<Wide>, std::type_identity<Wide>>::type;
+                                            std::make_unsigned<Wide>, std::remove_cv<Wide>>::type;
 
 // V is an Operand or a vector of them. Min and max propagate NaN, and keep `a` on a tie.
 template <Op O, class V>

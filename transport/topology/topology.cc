@@ -11,7 +11,6 @@ namespace {
 
 constexpr unsigned kNvidia = 0x10de;
 constexpr unsigned kDisplayClass = 0x03;
-constexpr int kBetweenSockets = 100;
 
 std::string bus_id(const hwloc_obj* device) {
   const auto& pci = device->attr->pcidev;

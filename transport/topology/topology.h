@@ -20,6 +20,7 @@ class Topology {
   };
   // The distance to or from a device that is not in the tree.
   static constexpr int kUnknown = 1000;
+  static constexpr int kBetweenSockets = 100;
 
   static const Topology& of_this_host();
   // From `lstopo file.xml`. Throws `invalid_argument` if it cannot be read.
@@ -31,7 +32,7 @@ class Topology {
   // Empty for an interface with no PCI device, such as loopback or veth.
   std::string bus_id_of(const std::string& interface) const;
 
-  // The links on the path between two devices; a path between sockets counts 100 more.
+  // The links on the path between two devices; a path between sockets counts kBetweenSockets more.
   int distance(const std::string& a, const std::string& b) const;
   // Asks that pages not yet touched come from the device's NUMA node.
   void place_near(const std::string& bus_id, void* memory, size_t bytes) const;

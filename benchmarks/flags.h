@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <tutti/tutti.h>
+
+namespace tutti::bench {
+
+enum class Kind { allreduce, broadcast, reduce, allgather, reduce_scatter, alltoall, alltoallv, gather, scatter, sendrecv, allreduce_batch, barrier };
+inline constexpr std::array kKindNames{"allreduce", "broadcast", "reduce", "allgather", "reduce_scatter", "alltoall", "alltoallv",
+                                       "gather", "scatter", "sendrecv", "allreduce_batch", "barrier"};
+
+struct Flags {
+  std::vector<Kind> kinds;
+  std::vector<size_t> sizes;
+  std::vector<DataType> types;
+  std::vector<Op> ops;
+  int iterations = 0;  // 0: as many as make a batch long enough to time.
+  int warmups = 2;
+  int batches = 5;
+  int root = 0;
+  bool check = true;
+  bool in_place_only = false;
+  bool cuda = false;
+  bool registered = false;
+  bool rewrite = false;
+  bool kernel_between = false;
+  int buffers = 1;
+  int threads = 0;  // 0: the launcher makes the ranks.
+  int max_blocks = 0;
+  std::vector<std::string> peers;
+  std::string json;
+};
+
+// Nothing, with the exit status in `status`, after --help or a bad flag.
+std::optional<Flags> parse_flags(int argc, char** argv, int& status);
+
+}  // namespace tutti::bench

@@ -1,0 +1,83 @@
+#include "benchmarks/pattern.h"
+
+#include <bit>
+#include <cstring>
+
+#include "benchmarks/small_floats.h"
+
+namespace tutti::bench {
+namespace {
+
+constexpr size_t kPeriod = 4099;
+
+uint64_t scramble(uint64_t value) { return (value ^ value >> 31) * 0x9e3779b97f4a7c15ULL >> 33; }
+
+uint64_t encode(DataType type, double value) {
+  if (type == DataType::f64) return std::bit_cast<uint64_t>(value);
+  if (type == DataType::f32) return std::bit_cast<uint32_t>(static_cast<float>(value));
+  if (type == DataType::boolean) return value != 0 ? 1 : 0;
+  return type >= DataType::f8e4m3 ? SmallFloat::of(type).encode(value) : static_cast<uint64_t>(value);
+}
+
+}  // namespace
+
+// A source is a buffer of a rank.
+int Pattern::input(int source, size_t index) const {
+  const size_t sources = row_.ranks * row_.ins.size();
+  const uint64_t place = scramble(index % kPeriod + kPeriod * (call_ + 1ULL));
+  const auto random = static_cast<int>(scramble(place * 4096 + source) % 1000);
+  const bool narrow = size_of(row_.type) < 4;
+  if (row_.type == DataType::boolean) return random % 2;
+  if (!row_.reduces() || row_.op >= Op::min) return narrow ? random % 8 : random;
+  if (!narrow && row_.op != Op::product) return random;
+  // Only a few sources count at each index.
+  const bool counts = (place + source) % sources < 3;
+  return row_.op == Op::product ? (counts ? 1 + random % 2 : 1) : (counts ? random % 3 : 0);
+}
+
+double Pattern::reduced(size_t index) const {
+  const int sources = row_.ranks * static_cast<int>(row_.ins.size());
+  int64_t total = input(0, index);
+  for (int source = 1; source < sources; ++source) {
+    const int64_t next = input(source, index);
+    const std::array results{total + next, total + next, total * next, std::min(total, next), std::max(total, next), total & next, total | next, total ^ next};
+    total = results.at(static_cast<size_t>(row_.op));
+  }
+  return static_cast<double>(total) / (row_.op == Op::avg ? sources : 1);
+}
+
+std::vector<std::byte> Pattern::period(const std::function<double(size_t)>& value) const {
+  const size_t unit = size_of(row_.type);
+  std::vector<std::byte> bytes(std::min(kPeriod, row_.count * row_.ranks) * unit);
+  for (size_t i = 0; i < bytes.size() / unit; ++i) {
+    const uint64_t bits = encode(row_.type, value(i));
+    std::memcpy(&bytes[i * unit], &bits, unit);
+  }
+  return bytes;
+}
+
+void Pattern::fill(int buffer, std::byte* data) const {
+  const auto tile = period([&](size_t i) { return input(row_.rank * static_cast<int>(row_.ins.size()) + buffer, i); });
+  const size_t bytes = row_.in().bytes();
+  for (size_t at = 0; at < bytes; at += tile.size()) std::memcpy(data + at, tile.data(), std::min(tile.size(), bytes - at));
+}
+
+size_t Pattern::count_wrong(const std::byte* data) const {
+  const size_t unit = size_of(row_.type);
+  const size_t offset = row_.in_parts() > 1 ? row_.rank * row_.count : 0;
+  size_t wrong = 0;
+  for (int part = 0; part < static_cast<int>(row_.out_parts()); ++part, data += row_.part_bytes()) {
+    const int source = row_.kind == Kind::sendrecv ? (row_.rank + row_.ranks - 1) % row_.ranks
+                       : row_.kind == Kind::broadcast || row_.kind == Kind::scatter ? row_.root * static_cast<int>(row_.ins.size())
+                                                                                    : part;
+    const auto tile = period([&](size_t i) { return row_.reduces() ? reduced(offset + i) : input(source, offset + i); });
+    for (size_t at = 0; at < row_.part_bytes(); at += tile.size()) {
+      const size_t size = std::min(tile.size(), row_.part_bytes() - at);
+      if (std::memcmp(data + at, tile.data(), size) == 0) continue;
+      for (size_t i = 0; i < size; i += unit) wrong += std::memcmp(data + at + i, &tile[i], unit) != 0 ? 1 : 0;
+    }
+  }
+  return wrong;
+}
+
+}  // namespace tutti::bench

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <fstream>
+
+#include "benchmarks/case.h"
+
+namespace tutti::bench {
+
+struct Timing {
+  double microseconds;
+  std::optional<size_t> wrong;  // Elements, over all ranks. None if unchecked.
+  std::string variant;
+};
+
+struct Row {
+  Case what;
+  std::optional<Timing> out_of_place{};
+  std::optional<Timing> in_place{};
+  std::vector<std::optional<Timing>> peers{};  // In the form that `ours()` has.
+
+  const Timing& ours() const { return in_place ? *in_place : out_of_place.value(); }
+};
+
+// Rank 0's table, in the columns of nccl-tests, and its JSON file.
+class Report {
+ public:
+  // Throws now, not after the run, if the file cannot be written.
+  Report(const Flags& flags, int ranks, std::string machine, std::vector<std::string> versions);
+
+  void begin(Kind kind);
+  void add(Row row);
+  void end();
+  void write_json() const;
+
+ private:
+  std::optional<double> speedup(const Row& row) const;
+
+  const Flags& flags_;
+  int ranks_;
+  std::string machine_;
+  std::vector<std::string> versions_;
+  std::vector<Row> rows_;
+  size_t first_ = 0;  // Of this collective.
+};
+
+}  // namespace tutti::bench

@@ -1,0 +1,133 @@
+#include "benchmarks/workspace.h"
+
+#include <cstdlib>
+#include <thread>
+
+#include <fmt/core.h>
+
+#ifdef BENCH_CUDA
+#include <tutti/cuda.h>
+#endif
+
+namespace tutti::bench {
+namespace {
+
+class Host final : public Machine {
+  std::string describe() const override { return fmt::format("host memory, {} cores", std::thread::hardware_concurrency()); }
+  Location location() const override { return Location::host(); }
+  std::byte* allocate(size_t bytes, int /*buffer*/) override {
+    if (!memory_.emplace_back(std::aligned_alloc(4096, (bytes / 4096 + 1) * 4096), std::free)) throw std::bad_alloc();
+    return static_cast<std::byte*>(memory_.back().get());
+  }
+  void write(std::byte* data, size_t /*bytes*/, const std::function<void(std::byte*)>& fill) override { fill(data); }
+  const std::byte* read(const std::byte* data, size_t /*bytes*/) override { return data; }
+
+  std::vector<std::unique_ptr<void, void (*)(void*)>> memory_;
+};
+
+}  // namespace
+
+std::unique_ptr<Machine> Machine::host() { return std::make_unique<Host>(); }
+
+#ifdef BENCH_CUDA
+
+void touch(int* word, cudaStream_t stream);  // touch.cu
+
+namespace {
+
+class CopyBound final : public Contender {
+ public:
+  CopyBound(int copies, std::byte* target) : copies_(copies), target_(target) {}
+
+  std::vector<Variant> variants(const Case& row) override {
+    return {{"", [this, row] {
+               for (int i = 0; i < copies_; ++i) {
+                 for (const std::byte* in : row.ins) TUTTI_CHECK(cudaMemcpyAsync(target_, in, row.in().bytes(), cudaMemcpyDefault, row.stream.get()));
+               }
+             }}};
+  }
+
+ private:
+  int copies_;
+  std::byte* target_;
+};
+
+class Gpu final : public Machine {
+ public:
+  Gpu(int local_rank, int local_ranks, int gpus)
+      : device_(local_rank % gpus), gpus_(gpus), first_on_gpu_(local_rank < gpus), sharers_((local_ranks - device_ + gpus - 1) / gpus) {
+    touch(word_.data(), stream_.get());  // Loads the kernel before another can be waiting.
+  }
+
+  std::string describe() const override {
+    cudaDeviceProp properties{};
+    TUTTI_CHECK(cudaGetDeviceProperties(&properties, device_));
+    return fmt::format("{}, {} rank(s) on it", properties.name, sharers_);
+  }
+  Location location() const override { return Location::device(device_); }
+  std::byte* allocate(size_t bytes, int buffer) override {
+    if (staging_.size() < bytes) staging_.resize(bytes);
+    return memory_.emplace_back(bytes, (device_ + buffer) % gpus_).data();
+  }
+  void write(std::byte* data, size_t bytes, const std::function<void(std::byte*)>& fill) override {
+    fill(staging_.data());
+    cuda::copy_to_device(data, staging_.data(), bytes, stream_);
+    synchronize();
+  }
+  const std::byte* read(const std::byte* data, size_t bytes) override {
+    cuda::copy_to_host(staging_.data(), data, bytes, stream_);
+    synchronize();
+    return staging_.data();
+  }
+
+  int ranks_on_gpu() const override { return sharers_; }
+  StreamView stream() const override { return stream_; }
+  void synchronize() override { stream_.synchronize(); }
+  void run_a_kernel() override { touch(word_.data(), stream_.get()); }
+  // One rank copies for all on its GPU, since processes would take turns.
+  std::unique_ptr<Contender> copy_bound() override { return std::make_unique<CopyBound>(first_on_gpu_ ? sharers_ : 0, allocate(staging_.size(), 0)); }
+
+ private:
+  int device_;
+  int gpus_;
+  bool first_on_gpu_;
+  int sharers_;
+  cuda::DeviceScope scope_{device_};
+  cuda::Stream stream_{device_};
+  cuda::DeviceBuffer<int> word_{1, device_};
+  std::vector<cuda::DeviceBuffer<std::byte>> memory_;
+  std::vector<std::byte> staging_;
+};
+
+}  // namespace
+
+std::unique_ptr<Machine> Machine::gpu(int local_rank, int local_ranks) {
+  if (cuda::device_count() == 0) throw std::runtime_error("--memory cuda: there is no GPU");
+  return std::make_unique<Gpu>(local_rank, local_ranks, cuda::device_count());
+}
+
+#else
+
+std::unique_ptr<Machine> Machine::gpu(int /*local_rank*/, int /*local_ranks*/) { throw std::runtime_error("--memory cuda: this build has no CUDA"); }
+
+#endif
+
+Workspace::Workspace(Machine& machine, size_t bytes, int buffers, Communicator* comm) {
+  for (int buffer = 0; buffer < buffers; ++buffer) {
+    for (auto* list : {&ins_, &outs_}) {
+      if (comm != nullptr) owners_.push_back(comm->allocate(bytes, machine.location()));
+      list->push_back(comm != nullptr ? static_cast<std::byte*>(owners_.back().data()) : machine.allocate(bytes, buffer));
+    }
+  }
+}
+
+Case Workspace::place(Case row, bool in_place) const {
+  row.in_place = in_place;
+  row.ins = ins_;
+  row.outs = in_place ? ins_ : outs_;
+  const size_t own = row.rank * row.part_bytes();
+  if (in_place && row.in_parts() < row.out_parts()) row.ins[0] += own;
+  return row;
+}
+
+}  // namespace tutti::bench

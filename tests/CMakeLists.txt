@@ -1,0 +1,32 @@
+find_package(GTest REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS support/*.cc core/*.cc transport/*.cc collective/*.cc api/*.cc)
+if(TUTTI_CUDA)
+  file(GLOB device_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+else()
+  set(device_sources cuda/choice_test.cc)
+endif()
+add_executable(tutti-tests ${sources} ${device_sources})
+target_link_libraries(tutti-tests PRIVATE tutti_static GTest::gtest)
+# The references must round as written. Less optimisation builds faster.
+target_compile_options(tutti-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -O1>)
+
+include(GoogleTest)
+gtest_discover_tests(tutti-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+# The public headers are C++17.
+add_library(tutti_headers OBJECT programs/headers.cc)
+target_link_libraries(tutti_headers PRIVATE tutti $<TARGET_NAME_IF_EXISTS:CUDA::toolkit>)
+target_compile_definitions(tutti_headers PRIVATE $<$<BOOL:${TUTTI_CUDA}>:TUTTI_HAVE_CUDA>)
+set_target_properties(tutti_headers PROPERTIES CXX_STANDARD 17)
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI COMPONENTS CXX)
+if(MPI_CXX_FOUND AND TUTTI_PROGRAMS)
+  find_package(nlohmann_json REQUIRED)
+  add_executable(tutti-mpi-test programs/mpi_test.cc)
+  target_link_libraries(tutti-mpi-test PRIVATE tutti MPI::MPI_CXX GTest::gtest)
+  add_executable(tutti-program-tests programs/programs_test.cc)
+  target_link_libraries(tutti-program-tests PRIVATE GTest::gtest_main fmt::fmt nlohmann_json::nlohmann_json)
+  gtest_discover_tests(tutti-program-tests DISCOVERY_MODE PRE_TEST)
+endif()

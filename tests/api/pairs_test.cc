@@ -1,0 +1,168 @@
+// Sends and receives.
+
+#include <numeric>
+#include <thread>
+
+#include "core/types.h"
+#include "tests/support/checks.h"
+
+namespace tutti::test {
+namespace {
+
+using Pairs = VenueTest;
+
+int value(int rank, size_t index) { return static_cast<int>(index % 1'000'003) * 7 + rank; }
+
+void fill(int* data, size_t count, int rank) {
+  for (size_t i = 0; i < count; ++i) data[i] = value(rank, i);
+}
+
+bool holds(const int* data, size_t count, int rank, size_t first = 0) {
+  size_t i = 0;
+  while (i < count && data[i] == value(rank, first + i)) ++i;
+  return i == count;
+}
+
+TEST_P(Pairs, PassMessagesOfAnySize) {
+  run_ranks(GetParam(), 3, [&](Communicator& comm) {
+    constexpr size_t kMost = 1'400'003;
+    const auto arena = Arena::make(GetParam(), comm, 8 * kMost);
+    const int next = (comm.rank() + 1) % 3;
+    const int previous = (comm.rank() + 2) % 3;
+    int* image = arena->image_as<int>();
+    for (const size_t count : {size_t{0}, size_t{1}, size_t{4096}, size_t{4097}, size_t{262'144}, kMost}) {
+      for (const int distance : {1, 0}) {
+        fill(image, count, comm.rank());
+        std::fill_n(image + count, count, -1);
+        arena->upload(8 * count, comm.rank() == 1);
+        comm.exchange({{arena->buffer<int>(0, count), distance == 1 ? next : comm.rank(), 3}},
+                      {{arena->buffer<int>(count, count), distance == 1 ? previous : comm.rank(), 3}}, arena->on_stream());
+        arena->download(8 * count);
+        EXPECT_TRUE(holds(image + count, count, distance == 1 ? previous : comm.rank())) << count;
+      }
+    }
+
+    // Rank 0 has one exchange, while rank 1 takes its parts one by one. Rank 2 has no part in it.
+    if (comm.rank() == 2) return;
+    constexpr size_t kPart = 900'000;
+    const auto part = [&](size_t index) { return arena->buffer<int>(index * kPart, kPart); };
+    fill(image, 3 * kPart, comm.rank());
+    arena->upload(12 * kPart);
+    if (comm.rank() == 0) {
+      comm.exchange({{part(0), 1}, {part(1), 1}}, {{part(2), 1}}, arena->on_stream());
+    } else {
+      comm.recv(part(0), 0, arena->on_stream());
+      comm.send(part(2), 0, arena->on_stream());
+      comm.recv(part(1), 0, arena->on_stream());
+    }
+    arena->download(12 * kPart);
+    EXPECT_TRUE(holds(image, 2 * kPart, 0));
+    EXPECT_TRUE(holds(image + 2 * kPart, kPart, 1, 2 * kPart));
+  });
+}
+
+TEST_P(Pairs, AReceiveOfAnotherSizeIsAMismatch) {
+  run_ranks(GetParam(), 2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    expect_error(ErrorCode::mismatch, {"receive"}, [&] {
+      comm.rank() == 0 ? comm.send(arena->buffer<int>(0, 20), 1, arena->on_stream()) : comm.recv(arena->buffer<int>(0, 10), 0, arena->on_stream());
+      arena->download(16);
+      comm.barrier();
+    });
+  });
+}
+
+TEST_P(Pairs, AReceiveWithNoSendTimesOut) {
+  run_ranks(GetParam(), 2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    const Buffer buffer = arena->buffer<int>(0, 10);
+    (comm.rank() == 0 ? comm.send(buffer, 1, arena->on_stream()) : comm.recv(buffer, 0, arena->on_stream())).wait();
+    EXPECT_EQ(expect_error(ErrorCode::timeout, {"a send or receive"}, [&] {
+      if (comm.rank() == 1) comm.recv(buffer, 0, arena->on_stream({.timeout = 200ms})).wait();
+      while (true) {
+        std::this_thread::sleep_for(10ms);
+        comm.check();
+      }
+    }).ranks(), std::vector{0});
+  });
+}
+
+TEST_P(Pairs, AlltoallvCountsThatDoNotPairUpAreAMismatch) {
+  run_ranks(GetParam(), 2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    const size_t expected = comm.rank() == 0 ? 4 : 0;
+    expect_error(ErrorCode::mismatch, {}, [&] {
+      comm.alltoallv(arena->buffer<int>(0, 8), arena->buffer<int>(8, 4 + expected), {4, 4}, {expected, 4}, arena->on_stream());
+      arena->download(16);
+      comm.barrier();
+    });
+  });
+}
+
+IN_EVERY_VENUE(Pairs);
+
+using LargePairs = VenueTest;
+
+TEST_P(LargePairs, BothSendAGibibyteFirst) {
+  const Venue& venue = GetParam();
+  run_ranks(venue, 2, [&](Communicator& comm) {
+    constexpr size_t kCount = 256 * kMiB;
+    std::vector<int> host(venue.device ? 0 : 2 * kCount);
+    const auto arena = venue.device ? Arena::make(venue, comm, 8 * kCount) : nullptr;
+    int* image = arena ? arena->image_as<int>() : host.data();
+    int* data = arena ? reinterpret_cast<int*>(arena->data) : image;
+    fill(image, kCount, comm.rank());
+    const int peer = 1 - comm.rank();
+    if (arena) arena->upload(4 * kCount);
+    comm.exchange({{{data, kCount}, peer}}, {{{data + kCount, kCount}, peer}}, arena ? arena->on_stream() : Options{});
+    if (arena) arena->download(8 * kCount);
+    EXPECT_TRUE(holds(image + kCount, kCount, peer));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Host, LargePairs, testing::Values(venue("memory_processes"), venue("network_tcp")), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpu, LargePairs, testing::Values(venue("shared_gpu"), venue("staged")), testing::PrintToStringParamName());
+
+TEST(Host, TagsAndAnySourceMatchOutOfOrder) {
+  for (const char* name : {"memory_processes", "network_tcp"}) {
+    run_ranks(venue(name), 4, [](Communicator& comm) {
+      // More small messages than a receiver holds, and some large ones.
+      constexpr int kTags = 120;
+      const auto count_of = [](int tag) { return tag % 10 == 0 ? 50'000UL : 1000UL + tag; };
+      std::vector<std::vector<int>> buffers;
+      std::vector<Work> sends;
+      for (int tag = 0; tag < kTags && comm.rank() > 0; ++tag) {
+        auto& buffer = buffers.emplace_back(count_of(tag));
+        fill(buffer.data(), buffer.size(), comm.rank() + tag);
+        sends.push_back(comm.send(buffer, 0, {.async = true, .tag = tag}));
+      }
+      for (int tag = kTags - 1; tag >= 0 && comm.rank() == 0; --tag) {
+        std::vector<int> buffer(count_of(tag));
+        int senders = 0;
+        for (int i = 0; i < 3; ++i) {
+          const int source = comm.recv(buffer, any_source, {.tag = tag}).source();
+          senders |= 1 << source;
+          EXPECT_TRUE(holds(buffer.data(), buffer.size(), source + tag));
+        }
+        EXPECT_EQ(senders, 0b1110);
+      }
+      for (const Work& send : sends) send.wait();
+    });
+  }
+}
+
+TEST(Host, OneThreadSendsWhileAnotherReceives) {
+  run_ranks(venue("memory_processes"), 2, [](Communicator& comm) {
+    in_threads(3, [&](int role) {
+      std::vector<int> buffer(30'000);
+      for (int i = 0; i < 200; ++i) {
+        if (role == 0) fill(buffer.data(), buffer.size(), comm.rank() + i);
+        role == 0 ? comm.send(buffer, 1 - comm.rank()) : role == 1 ? comm.recv(buffer, 1 - comm.rank()) : comm.barrier();
+        EXPECT_TRUE(role != 1 || holds(buffer.data(), buffer.size(), 1 - comm.rank() + i));
+      }
+    });
+  });
+}
+
+}  // namespace
+}  // namespace tutti::test

@@ -1,0 +1,119 @@
+// Right results on every route, at every rank count.
+
+#include <sys/mman.h>
+
+#include "core/settings.h"
+#include "tests/support/checks.h"
+
+namespace tutti::test {
+namespace {
+
+constexpr size_t kArena = 4 * kMiB;
+
+class Routes : public testing::TestWithParam<std::tuple<Venue, int>> {
+ protected:
+  void SetUp() override {
+    if (venue_.device) { SKIP_WITHOUT_GPU(); }
+  }
+
+  const Venue& venue_ = std::get<0>(GetParam());
+  const int ranks_ = std::get<1>(GetParam());
+  const bool tame_ = !venue_.in_rank_order;
+  const bool slow_ = venue_.calls < 1000;
+};
+
+TEST_P(Routes, MatchTheReference) {
+  run_ranks(venue_, ranks_, [&](Communicator& comm) {
+    auto arena = Arena::make(venue_, comm, kArena);
+    check_back_to_back(comm, *arena, venue_.calls);
+    if (!slow_) check_edge_values(comm, *arena, 100'003, tame_);
+    if (!slow_) check_every_reduction(comm, *arena, 1031, tame_);
+    check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, 600 * kKiB, tame_);
+    if (!slow_) check_replicas(comm, *arena, 3, 5003);
+    check_batch(comm, *arena, slow_ ? 10 : 300, 2000);
+    for (const Memory memory : {Memory::allocated, Memory::registered}) {
+      arena.reset();
+      arena = Arena::make(venue_, comm, kArena, memory);
+      check_back_to_back(comm, *arena, venue_.calls / 20);
+      check_random_scenarios(comm, *arena, 10 * ranks_ + static_cast<int>(memory), slow_ ? 6 : 30, 600 * kKiB, tame_);
+    }
+  });
+}
+
+const auto kRankCounts = testing::Values(1, 2, 3, 4, 5, 8);
+const auto kName = [](const auto& info) { return fmt::format("{}_{}", std::get<0>(info.param).name, std::get<1>(info.param)); };
+INSTANTIATE_TEST_SUITE_P(Host, Routes, testing::Combine(testing::ValuesIn(host_venues()), kRankCounts), kName);
+INSTANTIATE_TEST_SUITE_P(Gpu, Routes, testing::Combine(testing::ValuesIn(device_venues()), kRankCounts), kName);
+
+using Properties = VenueTest;
+
+// Each draw is a rank count, an algorithm, and whether the bits must be the rank-order fold's.
+TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
+  const Venue& base = GetParam();
+  const bool networked = !base.in_rank_order;
+  std::vector<std::string> algorithms{"auto", "one-shot", "two-shot"};
+  if (networked) algorithms.assign(kAlgorithmNames.begin(), kAlgorithmNames.end() - 1);
+  if (networked) algorithms.insert(algorithms.end(), {"bcube:3", "auto"});
+  if (base.calls < 1000) algorithms.resize(1);
+  std::mt19937_64 random(base.name.size());
+  for (size_t draw = 0; draw < algorithms.size(); ++draw) {
+    Venue venue = base;
+    venue.config.algorithm = algorithms[draw];
+    venue.config.reproducible = draw == 0;
+    if (venue.device) venue.config.max_scratch_bytes = 2 * kMiB;
+    const int ranks = base.calls < 1000 ? 2 : std::array{3, 5, 7, 6, 2, 4}[(draw + base.name.size()) % (venue.device && venue.processes ? 2 : 6)];
+    const uint64_t seed = random();
+    SCOPED_TRACE(algorithms[draw]);
+    run_ranks(venue, ranks, [&](Communicator& comm) {
+      const bool tame = networked && draw != 0;
+      const int count = base.calls < 1000 ? 10 : base.calls < 10'000 ? 60 : 200;
+      check_random_scenarios(comm, *Arena::make(venue, comm, kArena), seed, count, 40 * kKiB, tame);
+      const auto arena = Arena::make(venue, comm, kArena, Memory::allocated);
+      check_random_scenarios(comm, *arena, seed + 1, count / 2, 40 * kKiB, tame);
+      if (draw != 0 || base.calls < 1000) return;
+      check_every_reduction(comm, *arena, 2053, tame);
+      check_replicas(comm, *arena, 2, 3001, DataType::bf16);
+      check_batch(comm, *arena, 100, 700);
+    }, shrink_chunks);
+  }
+}
+
+// The reference is the same in every venue, so the bits are too.
+TEST_P(Properties, ReproducibleBitsDoNotDependOnTheSize) {
+  Venue venue = GetParam();
+  venue.config.reproducible = true;
+  run_ranks(venue, 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(venue, comm, 10 * kMiB);
+    for (const DataType type : {DataType::f32, DataType::bf16}) {
+      for (const size_t count : {7, 1'200'007}) check(comm, *arena, {.type = type, .op = Op::avg, .count = count, .seed = 1});
+    }
+  });
+}
+
+IN_EVERY_VENUE(Properties);
+
+
+TEST(Host, CountsBeyondTwoToThe32) {
+  static constexpr size_t kCount = (size_t{1} << 32) + 4099;
+  run_ranks(venue("memory"), 2, [](Communicator& comm) {
+    // One small segment, mapped again and again, but for the two ends.
+    constexpr size_t kTile = 16 * kMiB;
+    const size_t span = round_up(kCount, kTile);
+    auto* data = static_cast<uint8_t*>(mmap(nullptr, span, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    const int segment = memfd_create("tile", 0);
+    ASSERT_EQ(ftruncate(segment, kTile), 0);
+    for (size_t at = kTile; at + kTile < span; at += kTile) mmap(data + at, kTile, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment, 0);
+    const std::array places{size_t{0}, size_t{4098}, kCount - 4099, kCount - 1};
+    for (const size_t i : places) data[i] = static_cast<uint8_t>(i % 61 + comm.rank());
+    data[kCount] = 77;
+    comm.allreduce({data, kCount});
+    for (const size_t i : places) EXPECT_EQ(data[i], 2 * (i % 61) + 1) << i;
+    data[kCount - 1] = static_cast<uint8_t>(200 + comm.rank());
+    comm.broadcast({data, kCount}, 1);
+    EXPECT_EQ(data[kCount - 1], 201);
+    EXPECT_EQ(data[kCount], 77);
+  });
+}
+
+}  // namespace
+}  // namespace tutti::test

@@ -1,0 +1,76 @@
+#include <thread>
+
+#include <tutti/cuda.h>
+
+#include "cuda/runtime/device_memory.h"
+#include "tests/support/arena.h"
+
+namespace tutti::test {
+namespace {
+
+class DeviceArena final : public Arena {
+ public:
+  DeviceArena(Communicator& comm, int device, size_t bytes, Memory memory) : comm_(comm), scope_(device), stream_(device) {
+    comm.barrier();  // Allocating can wait for another thread's kernel, and so for us.
+    image_ = cuda::PinnedBuffer<std::byte>(bytes);
+    void* address = nullptr;
+    if (memory == Memory::allocated) {
+      registration_ = comm.allocate(bytes, Location::device(device));
+      address = registration_.data();
+    } else if (memory == Memory::pool) {
+      pooled_ = cuda::allocate_temporary<std::byte>(bytes, device, stream_);
+      address = pooled_.get();
+    } else if (memory == Memory::mapped) {
+      address = mapped_.emplace(device, bytes).data();
+    } else {
+      TUTTI_CHECK(memory == Memory::managed ? cudaMallocManaged(&address, bytes) : cudaMalloc(&address, bytes));
+      plain_ = cuda::DeviceBuffer<std::byte>::adopt(static_cast<std::byte*>(address), bytes, device);
+    }
+    data = static_cast<std::byte*>(address);
+    image = image_.data();
+    size = bytes;
+    if (memory == Memory::registered) registration_ = comm.register_memory({data, bytes});
+    comm.barrier();
+  }
+
+  ~DeviceArena() override {
+    // So can freeing. And nobody may free what another rank has mapped.
+    try {
+      stream_.synchronize();
+      comm_.barrier();
+      registration_ = {};
+      comm_.barrier();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a test of a failure.
+    }
+  }
+
+  void upload(size_t bytes, bool late) override {
+    if (late) TUTTI_CHECK(cudaLaunchHostFunc(stream_.get(), [](void*) { std::this_thread::sleep_for(1ms); }, nullptr));
+    cuda::copy_to_device(data, image, bytes, stream_);
+  }
+  void download(size_t bytes) override {
+    cuda::copy_to_host(image, data, bytes, stream_);
+    stream_.synchronize();
+    comm_.check();
+  }
+  StreamView stream() const override { return stream_; }
+
+ private:
+  Communicator& comm_;
+  cuda::DeviceScope scope_;
+  cuda::Stream stream_;
+  cuda::PinnedBuffer<std::byte> image_;
+  cuda::DeviceBuffer<std::byte> plain_;
+  std::unique_ptr<std::byte[], cuda::Deleter> pooled_;
+  std::optional<cuda::DeviceMemory> mapped_;
+  RegisteredMemory registration_;
+};
+
+}  // namespace
+
+std::unique_ptr<Arena> make_device_arena(const Venue& venue, Communicator& comm, size_t bytes, Memory memory) {
+  const int device = venue.config.route == "shared-gpu" ? 0 : comm.rank() % cuda::device_count();
+  return std::make_unique<DeviceArena>(comm, device, bytes, memory);
+}
+
+}  // namespace tutti::test

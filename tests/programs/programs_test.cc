@@ -1,0 +1,114 @@
+// The programs, run as a user runs them. They lie beside this one.
+
+#include <sys/wait.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+#include <nlohmann/json.hpp>
+
+namespace {
+
+using testing::IsSubstring;
+
+struct Outcome {
+  int status;
+  std::string output;
+};
+
+Outcome run(const std::string& command) {
+  // NOLINTBEGIN(concurrency-mt-unsafe,cert-env33-c)
+  setenv("BIN", std::filesystem::read_symlink("/proc/self/exe").parent_path().c_str(), 1);
+  setenv("COMMAND", command.c_str(), 1);
+  FILE* pipe = popen("PATH=\"$BIN:$PATH\" timeout -k 5 280 sh -c \"$COMMAND\" 2>&1", "r");
+  // NOLINTEND(concurrency-mt-unsafe,cert-env33-c)
+  std::string output;
+  for (int c = 0; (c = fgetc(pipe)) != EOF;) output += static_cast<char>(c);
+  const int status = pclose(pipe);
+  return {WEXITSTATUS(status), output};
+}
+
+std::string output_of(const std::string& command) {
+  const auto [status, output] = run(command);
+  EXPECT_EQ(status, 0) << command << "\n" << output;
+  return output;
+}
+
+std::string mpirun(int ranks, const std::string& rest) { return fmt::format("mpirun --allow-run-as-root --oversubscribe -np {} {}", ranks, rest); }
+
+bool has_gpu() { return output_of("tutti-info").find("GPUs: none") == std::string::npos; }
+
+TEST(Examples, AllreduceRunsAloneUnderMpirunAndFromVariables) {
+  EXPECT_EQ(output_of("example-allreduce"), "rank 0: 1 ranks, whose numbers add up to 0\n");
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 4: 5 ranks, whose numbers add up to 10", output_of(mpirun(5, "example-allreduce")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 1: 2 ranks, whose numbers add up to 1",
+                      output_of("d=$(mktemp -d); export TUTTI_SIZE=2 TUTTI_RENDEZVOUS=file://$d; TUTTI_RANK=0 example-allreduce & "
+                                "TUTTI_RANK=1 example-allreduce && wait $! && rm -r $d"));
+}
+
+TEST(Examples, TheTrainerLearnsTheSameOnAnyNumberOfRanks) {
+  const std::string alone = output_of("example-trainer");
+  const auto loss = [&](size_t at) { return std::stod(alone.substr(at + 5)); };
+  EXPECT_LT(loss(alone.rfind("loss ")), loss(alone.find("loss ")) / 10);
+  for (const int ranks : {3, 4}) EXPECT_EQ(output_of(mpirun(ranks, "example-trainer")), alone);
+}
+
+TEST(Examples, Collectives) {
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 0: average 1.5, after rank 3, largest -2", output_of(mpirun(4, "example-collectives")));
+}
+
+TEST(GpuExamples, Run) {
+  if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 2: the average rank is 1", output_of(mpirun(3, "example-streams")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "buffers in all", output_of(mpirun(2, "example-replicas")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 1: 2 cubed is 8", output_of(mpirun(2, "-x TUTTI_ROUTE=peer example-graph")));
+  const std::string checks = output_of("example-checks");
+  for (const char* words : {"the median is 0.50", "cublasSetStream(nullptr, nullptr) failed at checks.cu:", "(with no handle)", "cusparseSetStream", "cuRAND status", "in Thrust"}) {
+    EXPECT_PRED_FORMAT2(IsSubstring, words, checks);
+  }
+}
+
+TEST(Differential, AgreesWithMpi) {
+  for (const int ranks : {2, 3, 5}) EXPECT_PRED_FORMAT2(IsSubstring, "PASSED", output_of(mpirun(ranks, "tutti-mpi-test")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "PASSED", output_of(mpirun(3, "-x TUTTI_TRANSPORT=tcp tutti-mpi-test")));
+}
+
+TEST(Bench, ChecksEveryCollectiveBesideMpiAndWritesJson) {
+  const std::string file = testing::TempDir() + fmt::format("tutti \"bench\" {}.json", getpid());
+  output_of(mpirun(3, "tutti-bench all --sizes 12,100K -n 2 --batches 1 -r 2 --compare mpi --json '" + file + "'"));
+  const auto json = nlohmann::json::parse(std::ifstream(file));
+  std::filesystem::remove(file);
+  EXPECT_EQ(json["version"], 1);
+  EXPECT_EQ(json["rows"].size(), 23);
+  for (const auto& row : json["rows"]) {
+    EXPECT_EQ(row[row["in_place"].is_null() ? "out_of_place" : "in_place"]["wrong"], 0) << row;
+    EXPECT_EQ(row["peers"]["mpi"]["wrong"], 0) << row;
+  }
+}
+
+TEST(Bench, ChecksEveryTypeAndOperationOnThreads) {
+  const std::string table = output_of("tutti-bench allreduce --ranks 5 -d all -o all -b 20K -e 20K -n 1 --batches 1 --registered");
+  EXPECT_PRED_FORMAT2(IsSubstring, "f8e5m2 product", table);
+  output_of("tutti-bench allreduce,broadcast --ranks 2 --buffers 3 -d half -o avg --sizes 1K -n 1 --rewrite");
+}
+
+TEST(Bench, RefusesBadFlags) {
+  for (const auto& [flags, words] : std::vector<std::pair<std::string, std::string>>{
+           {"allgreduce", "allgreduce"}, {"allreduce -b 2M -e 1M", "-b"}, {"allreduce -d f33", "f33"}, {"allreduce -b lots", "lots"},
+           {"allreduce --ranks 2 --compare mpi", "needs mpirun"}, {"broadcast -r 3", "root is 3"}, {"allreduce --json /no/such/file", "cannot write"}}) {
+    const auto [status, output] = run("tutti-bench " + flags);
+    EXPECT_NE(status, 0) << flags;
+    EXPECT_PRED_FORMAT2(IsSubstring, words, output);
+  }
+}
+
+TEST(Info, DescribesThisHostAndRefusesWhatIsNotThere) {
+  EXPECT_PRED_FORMAT2(IsSubstring, "memory: the ranks share memory", output_of("tutti-info"));
+  output_of("tutti-info --closest-to lo");
+  EXPECT_PRED_FORMAT2(IsSubstring, "lo", run("tutti-info --closest-to nonesuch0").output);
+  EXPECT_PRED_FORMAT2(IsSubstring, "cannot read", run("tutti-info --topology /dev/null").output);
+}
+
+}  // namespace

@@ -1,0 +1,154 @@
+#include "tests/support/ranks.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <thread>
+
+#include "core/error.h"
+#include "core/tuning.h"
+
+#ifdef TUTTI_HAVE_CUDA
+#include <tutti/cuda/device.h>
+#endif
+
+namespace tutti::test {
+namespace {
+
+constexpr auto kWatchdog = 240s;
+
+void reporting(const std::function<void(int)>& body, int index) {
+  try {
+    body(index);
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << "number " << index << " threw: " << error.what();
+  }
+}
+
+}  // namespace
+
+void in_processes(int count, const std::function<void(int)>& body, int victim) {
+  (void)std::fflush(nullptr);
+  const bool had_failure = testing::Test::HasFailure();
+  std::vector<pid_t> children(count);
+  for (int index = 0; index < count; ++index) {
+    children[index] = checked(fork(), "fork");
+    if (children[index] != 0) continue;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    reporting(body, index);
+    (void)std::fflush(nullptr);
+    _exit(testing::Test::HasFailure() && !had_failure ? 1 : 0);
+  }
+  const Deadline deadline = Clock::now() + kWatchdog;
+  for (int index = 0; index < count; ++index) {
+    int status = 0;
+    while (waitpid(children[index], &status, WNOHANG) == 0) {
+      if (Clock::now() > deadline && kill(children[index], SIGKILL) == 0) ADD_FAILURE() << "process " << index << " hung";
+      std::this_thread::sleep_for(Clock::now() > deadline ? 1000ms : 2ms);
+    }
+    EXPECT_EQ(status, index == victim ? SIGKILL : 0) << "process " << index;
+  }
+}
+
+void in_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads(count);
+  for (int index = 0; index < count; ++index) threads[index] = std::jthread([&, index] { reporting(body, index); });
+}
+
+TemporaryDirectory::TemporaryDirectory() {
+  std::string name = std::filesystem::temp_directory_path() / "tutti-test-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) fail_errno("make a temporary directory");
+  path_ = name;
+}
+
+TemporaryDirectory::~TemporaryDirectory() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+const std::vector<Venue>& host_venues() {
+  static const std::vector<Venue> venues{
+      {"memory"},
+      {"memory_processes", true},
+      {"network_shm", true, false, {.route = "network"}, 100'000, false},
+      {"network_tcp", false, false, {.transport = "tcp"}, 100'000, false},
+  };
+  return venues;
+}
+
+const std::vector<Venue>& device_venues() {
+  static const std::vector<Venue> venues{
+      {"peer", false, true, {.route = "peer"}},
+      {"peer_processes", true, true, {.route = "peer"}, 200},
+      {"shared_gpu", true, true, {.route = "shared-gpu"}, 2000},
+      {"staged", false, true, {.transport = "tcp", .route = "staged"}, 2000, false},
+  };
+  return venues;
+}
+
+Venue venue(const std::string& name) {
+  for (const auto* venues : {&host_venues(), &device_venues()}) {
+    for (const Venue& one : *venues) {
+      if (one.name == name) return one;
+    }
+  }
+  refuse("there is no venue {}", name);
+}
+
+void run_ranks(const Venue& venue, int ranks, const std::function<void(Communicator&)>& body, const std::function<void(int)>& prelude, int victim) {
+  const TemporaryDirectory directory;
+  Config config = venue.config;
+  if (config.timeout == 0ms) config.timeout = venue.device ? 20s : 100s;
+  const auto run = [&](int rank) {
+    SCOPED_TRACE(fmt::format("{}, rank {} of {}", venue.name, rank, ranks));
+    Communicator comm = Communicator::connect(rank, ranks, directory.url(), config);
+    body(comm);
+  };
+  in_processes(venue.processes ? ranks : 1, [&](int process) {
+    if (prelude) prelude(process);
+    venue.processes ? run(process) : in_threads(ranks, run);
+  }, victim);
+}
+
+void shrink_chunks(int /*process*/) {
+  tuning.slot_bytes = 1024;
+  tuning.one_shot_bytes = 300;
+  tuning.host_direct_bytes = 64;
+  tuning.message_bytes = 512;
+  tuning.pipeline_bytes = 128;
+  tuning.flagged_bytes = 2048;
+  tuning.block_step_bytes = 2048;
+  tuning.staged_bytes = 8192;
+}
+
+void set_variable(const char* name, const std::string& value) { setenv(name, value.c_str(), 1); }  // NOLINT(concurrency-mt-unsafe)
+
+Error expect_error(ErrorCode code, const std::vector<std::string>& words, const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    EXPECT_STREQ(name(error.code()), name(code)) << message;
+    for (const std::string& word : words) EXPECT_NE(message.find(word), std::string::npos) << '"' << word << "\" is not in: " << message;
+    return error;
+  }
+  ADD_FAILURE() << "no " << name(code) << " was thrown; expected " << testing::PrintToString(words);
+  return {code, "none"};
+}
+
+bool has_gpu() {
+#ifdef TUTTI_HAVE_CUDA
+  static const bool found = [] {
+    const pid_t child = checked(fork(), "fork");
+    if (child == 0) _exit(cuda::device_count() > 0 ? 0 : 1);
+    int status = 0;
+    return waitpid(child, &status, 0) == child && status == 0;
+  }();
+  return found;
+#else
+  return false;
+#endif
+}
+
+}  // namespace tutti::test

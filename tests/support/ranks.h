@@ -1,0 +1,81 @@
+#pragma once
+
+// Runs ranks in child processes, under a watchdog. The test's own process never uses CUDA, so it
+// can always fork. GoogleTest's assertions work in the children.
+
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include <gtest/gtest.h>
+#include <tutti/tutti.h>
+
+#include "core/clock.h"
+
+namespace tutti::test {
+
+// A child may end by SIGKILL only if it is number `victim`.
+void in_processes(int count, const std::function<void(int)>& body, int victim = -1);
+inline void in_child(const std::function<void()>& body) {
+  in_processes(1, [&](int) { body(); });
+}
+void in_threads(int count, const std::function<void(int)>& body);
+
+class TemporaryDirectory {
+ public:
+  TemporaryDirectory();
+  TemporaryDirectory(const TemporaryDirectory&) = delete;
+  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
+  ~TemporaryDirectory();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::string url() const { return "file://" + path_.string(); }
+
+ private:
+  std::filesystem::path path_;
+};
+
+// A route, and how its ranks are started.
+struct Venue {
+  std::string name;
+  bool processes = false;
+  bool device = false;
+  Config config{};
+  int calls = 100'000;  // How many back-to-back calls it can afford. Other checks scale with it.
+  bool in_rank_order = true;  // Whether it folds in rank order without being asked.
+
+  friend std::ostream& operator<<(std::ostream& out, const Venue& venue) { return out << venue.name; }
+};
+
+const std::vector<Venue>& host_venues();
+const std::vector<Venue>& device_venues();
+Venue venue(const std::string& name);
+
+// `prelude` runs in each process before it connects.
+void run_ranks(const Venue& venue, int ranks, const std::function<void(Communicator&)>& body,
+               const std::function<void(int process)>& prelude = {}, int victim = -1);
+
+// Makes the routes' chunks so small that little buffers cross every boundary.
+void shrink_chunks(int process = 0);
+
+void set_variable(const char* name, const std::string& value);
+
+// The error that `call` throws. The test fails if that has another code, or lacks one of `words`.
+Error expect_error(ErrorCode code, const std::vector<std::string>& words, const std::function<void()>& call);
+
+bool has_gpu();
+#define SKIP_WITHOUT_GPU() \
+  if (!::tutti::test::has_gpu()) GTEST_SKIP() << "there is no GPU"
+
+// A suite that runs in every venue.
+class VenueTest : public testing::TestWithParam<Venue> {
+ protected:
+  void SetUp() override {
+    if (GetParam().device) { SKIP_WITHOUT_GPU(); }
+  }
+};
+#define IN_EVERY_VENUE(Suite)                                                                                       \
+  INSTANTIATE_TEST_SUITE_P(Host, Suite, testing::ValuesIn(::tutti::test::host_venues()), testing::PrintToStringParamName()); \
+  INSTANTIATE_TEST_SUITE_P(Gpu, Suite, testing::ValuesIn(::tutti::test::device_venues()), testing::PrintToStringParamName())
+
+}  // namespace tutti::test

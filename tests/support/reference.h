@@ -1,0 +1,26 @@
+#pragma once
+
+// What the library must compute, one element at a time. Elements are held as their bits.
+
+#include <span>
+#include <vector>
+
+#include <tutti/types.h>
+
+namespace tutti::test {
+
+std::vector<DataType> all_types();
+std::vector<Op> ops_for(DataType type);
+
+uint64_t encode(DataType type, double value);
+double decode(DataType type, uint64_t bits);
+
+// Left to right; narrow floats in `float`, rounded once.
+uint64_t reference_fold(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor);
+uint64_t reference_scale(DataType type, uint64_t bits, double factor);
+
+// Input of `source`, one of `sources`, at a `place` that stands for the call and the index. `tame`
+// values give the same result in any order; the others round, and integers wrap.
+uint64_t sample(DataType type, Op op, bool tame, uint64_t place, int source, int sources);
+
+}  // namespace tutti::test

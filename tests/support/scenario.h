@@ -1,0 +1,36 @@
+#pragma once
+
+#include <random>
+
+#include "tests/support/arena.h"
+
+namespace tutti::test {
+
+enum class Form { allreduce, broadcast, reduce, allgather, reduce_scatter, gather, scatter, alltoall };
+inline constexpr std::array kForms{Form::allreduce, Form::broadcast, Form::reduce, Form::allgather,
+                                   Form::reduce_scatter, Form::gather, Form::scatter, Form::alltoall};
+
+// One collective call, the same on every rank.
+struct Scenario {
+  Form form = Form::allreduce;
+  DataType type = DataType::f32;
+  Op op = Op::sum;
+  size_t count = 0;  // Of a part. With `uneven`, the most.
+  int root = 0;
+  bool in_place = false;
+  bool uneven = false;
+  bool misaligned = false;  // Differently on each rank.
+  bool scaled = false;      // By a different factor on each rank, and not at all on some.
+  bool tame = false;
+  bool async = false;
+  uint64_t seed = 0;
+
+  // Of at most `most_bytes` for each buffer.
+  static Scenario random(std::mt19937_64& random, int ranks, size_t most_bytes, bool tame);
+};
+
+// Makes the call, and compares the whole arena with the reference: the output, the input, and the
+// guard bytes around them. Returns whether they match.
+bool check(Communicator& comm, Arena& arena, const Scenario& scenario);
+
+}  // namespace tutti::test

@@ -1,0 +1,5 @@
+find_package(CLI11 REQUIRED)
+
+add_executable(tutti-info info.cc)
+target_link_libraries(tutti-info PRIVATE tutti_static CLI11::CLI11)
+install(TARGETS tutti-info)
