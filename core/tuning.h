@@ -7,17 +7,17 @@ namespace tutti {
 // Sizes at which the routes cut their work or change protocol. All ranks must have the same.
 // Users cannot set them; tests shrink them, so that small buffers cross every boundary.
 struct Tuning {
-  // memory: what a rank posts in one step.
-  size_t slot_bytes = 128 * kKiB;
-  // memory: one-shot while a rank reads at most this much more than it would in two shots.
-  size_t one_shot_bytes = 4 * kKiB;
+  // memory: the most that a rank posts in one step.
+  size_t slot_bytes = 256 * kKiB;
+  // memory: one shot up to this size over the square of the number of peers.
+  size_t one_shot_bytes = 96 * kKiB;
   // memory: registered buffers below this go through the slots, which take one step, not two.
   size_t host_direct_bytes = 2 * kKiB;
   // network: a ring's message, and the chunk of a pipelined tree or chain.
   size_t message_bytes = 1 * kMiB;
   size_t pipeline_bytes = 256 * kKiB;
   // peer: the flag rides in the data while a rank receives at most this much.
-  size_t flagged_bytes = 256 * kKiB;
+  size_t flagged_bytes = 512 * kKiB;
   // peer: what one block sends in one step.
   size_t block_step_bytes = 256 * kKiB;
   double blocks_per_sm = 1;

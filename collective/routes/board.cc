@@ -7,7 +7,7 @@
 
 namespace tutti {
 
-size_t Board::slot_bytes_for(int ranks) { return std::max(tuning.slot_bytes, ranks * kCacheLine); }
+size_t Board::slot_bytes_for(int ranks) { return std::max(std::min(tuning.slot_bytes, 64 * kKiB * ranks), ranks * kCacheLine); }
 
 size_t Board::segment_bytes(int ranks) { return ranks * (kSlots * slot_bytes_for(ranks) + sizeof(Desk)); }
 

@@ -6,7 +6,7 @@ namespace tutti {
 
 void MemoryRoute::run(const Call& call, const Plan& plan) {
   if (plan.in_region != nullptr && plan.bytes >= tuning.host_direct_bytes && direct(call, plan)) return;
-  const bool large = (plan.ranks - 1) * plan.bytes > tuning.one_shot_bytes;
+  const bool large = plan.bytes > tuning.one_shot_bytes / (plan.ranks - 1) / (plan.ranks - 1);
   const bool split = forced_ == Algorithm::two_shot || (large && forced_ != Algorithm::one_shot);
   if (plan.reduces() && !plan.has_parts() && split) two_shot(call, plan);
   else one_shot(call, plan);

@@ -129,8 +129,9 @@ __device__ __forceinline__ void run_bulk(const Task& task, const Peers& peers, b
   for (unsigned round = 0;; ++round) {
     if (round < state.last_round) link.begin_step();
     // Sends first: they are what the others wait for.
+    Turns turns;
 #pragma unroll 1
-    for (int i = 0; i < 2 * ranks; ++i) run(i < ranks ? state.sends[i] : state.takes[i - ranks], task.reduction);
+    for (int i = 0; i < 2 * ranks; ++i) run(i < ranks ? state.sends[i] : state.takes[i - ranks], task.reduction, turns);
     if (round == state.last_round || !link.meet(true, [&] { plan(round + 1); })) return;
   }
 }

@@ -59,31 +59,31 @@ using StoredPair = std::conditional_t<sizeof(typename E::Stored) == 1, uint16_t,
 
 template <class E, class Packed>
 __device__ __forceinline__ Unpacked<E, Packed> widen(const Packed& packed) {
-  constexpr int kLanes = sizeof(Packed) / sizeof(typename E::Stored);
+  constexpr int kCount = sizeof(Packed) / sizeof(typename E::Stored);
   if constexpr (!E::kNarrow) {
     return bits_as<Unpacked<E, Packed>>(packed);
-  } else if constexpr (kLanes == 1) {
+  } else if constexpr (kCount == 1) {
     return {{widen_pair<E>(packed).x}};
   } else {
-    const auto pairs = bits_as<Lanes<StoredPair<E>, kLanes / 2>>(packed);
-    Lanes<float2, kLanes / 2> wide;
+    const auto pairs = bits_as<Lanes<StoredPair<E>, kCount / 2>>(packed);
+    Lanes<float2, kCount / 2> wide;
 #pragma unroll
-    for (int i = 0; i < kLanes / 2; ++i) wide.lane[i] = widen_pair<E>(pairs.lane[i]);
+    for (int i = 0; i < kCount / 2; ++i) wide.lane[i] = widen_pair<E>(pairs.lane[i]);
     return bits_as<Unpacked<E, Packed>>(wide);
   }
 }
 
 template <class E, class Packed>
 __device__ __forceinline__ Packed narrow(const Unpacked<E, Packed>& wide) {
-  constexpr int kLanes = sizeof(Packed) / sizeof(typename E::Stored);
+  constexpr int kCount = sizeof(Packed) / sizeof(typename E::Stored);
   if constexpr (!E::kNarrow) {
     return bits_as<Packed>(wide);
-  } else if constexpr (kLanes == 1) {
+  } else if constexpr (kCount == 1) {
     return static_cast<Packed>(narrow_pair<E>({wide.lane[0], 0}));
   } else {
-    Lanes<StoredPair<E>, kLanes / 2> pairs;
+    Lanes<StoredPair<E>, kCount / 2> pairs;
 #pragma unroll
-    for (int i = 0; i < kLanes / 2; ++i) pairs.lane[i] = narrow_pair<E>({wide.lane[2 * i], wide.lane[2 * i + 1]});
+    for (int i = 0; i < kCount / 2; ++i) pairs.lane[i] = narrow_pair<E>({wide.lane[2 * i], wide.lane[2 * i + 1]});
     return bits_as<Packed>(pairs);
   }
 }

@@ -32,8 +32,9 @@ struct InPlace {
     for (int part = first; part < (owner < 0 && g.has_parts() ? g.ranks : first + 1); ++part) {
       if (threadIdx.x < moves) buffers.moves[threadIdx.x] = plan(part, (part + threadIdx.x) % g.ranks, owner < 0);
       __syncthreads();
+      Turns turns;
 #pragma unroll 1
-      for (int i = 0; i < moves; ++i) run(buffers.moves[i], task.reduction);
+      for (int i = 0; i < moves; ++i) run(buffers.moves[i], task.reduction, turns);
       __syncthreads();
     }
   }

@@ -14,14 +14,15 @@ TUTTI_KERNEL void tutti_fold(const __grid_constant__ LocalFold fold) {
             fold.bytes, fold.factor != 1 ? &fold.factor : nullptr, fold.sources > 1 || fold.reduction.divisor != 1, true};
   }
   __syncthreads();
-  run(move, fold.reduction);
+  Turns turns;
+  run(move, fold.reduction, turns);
 }
 
 TUTTI_KERNEL void tutti_pack(const __grid_constant__ Pack pack) {
   for (int piece = blockIdx.x; piece < pack.count; piece += gridDim.x) {
     const Ends own = Ends::user(pack.pieces[piece]);
     const Ends packed = Ends::one(&pack.packed, pack.offsets[piece]);
-    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, pack.sizes[piece], nullptr, false, false});
+    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, pack.sizes[piece], nullptr, false, false}, threadIdx.x / kLanes);
   }
 }
 

@@ -26,6 +26,7 @@ struct Ends {
   __device__ std::byte* operator[](int i) const { return i == own ? own_address : table[i] + offset; }
   __device__ unsigned misalignment() const {
     unsigned bits = 0;
+#pragma unroll 1
     for (int i = 0; i < count; ++i) bits |= static_cast<unsigned>(reinterpret_cast<uintptr_t>((*this)[i]));
     return bits % 16;
   }
@@ -40,7 +41,27 @@ struct Move {
   bool whole_grid;        // All blocks have this move, and take its tiles in turn.
 };
 
-// A thread's `Depth` packs of a tile lie a block apart. The first `live` are within the move.
+inline constexpr unsigned kLanes = 32;
+inline constexpr unsigned kWarps = kThreads / kLanes;
+inline constexpr int kCopyDepth = 8;
+
+// Each warp takes tiles of its own, and the moves of a round start at different warps. So a block
+// has many small moves under way at once.
+class Turns {
+ public:
+  // This warp's place in line for `move`.
+  __device__ unsigned take(const Move& move) {
+    constexpr unsigned kTile = kLanes * kCopyDepth * sizeof(uint4);
+    const unsigned turn = turn_;
+    turn_ = (turn_ - (static_cast<unsigned>(move.bytes) + kTile - 1) / kTile) % kWarps;
+    return turn;
+  }
+
+ private:
+  unsigned turn_ = threadIdx.x / kLanes;
+};
+
+// A thread's `Depth` packs of a tile lie a warp apart. The first `live` are within the move.
 template <class Packed, int Depth>
 struct Tile {
   size_t at;
@@ -56,8 +77,8 @@ struct Tile {
 
   __device__ __forceinline__ void load(const Ends& sources, int source, Packed (&packs)[Depth]) const {
     const auto* from = reinterpret_cast<const Packed*>(sources[source] + at);
-    if (source == sources.own) for_each([&](int i) { packs[i] = __ldcs(from + i * kThreads); });
-    else for_each([&](int i) { packs[i] = __ldcg(from + i * kThreads); });
+    if (source == sources.own) for_each([&](int i) { packs[i] = __ldcs(from + i * kLanes); });
+    else for_each([&](int i) { packs[i] = __ldcg(from + i * kLanes); });
   }
 
   __device__ __forceinline__ void store(const Ends& sinks, const Packed (&packs)[Depth]) const {
@@ -65,27 +86,26 @@ struct Tile {
     for (int sink = 0; sink < sinks.count; ++sink) {
       if (sinks[sink] == nullptr) continue;
       auto* to = reinterpret_cast<Packed*>(sinks[sink] + at);
-      if (sink == sinks.own) for_each([&](int i) { __stcs(to + i * kThreads, packs[i]); });
-      else for_each([&](int i) { __stcg(to + i * kThreads, packs[i]); });
+      if (sink == sinks.own) for_each([&](int i) { __stcs(to + i * kLanes, packs[i]); });
+      else for_each([&](int i) { __stcg(to + i * kLanes, packs[i]); });
     }
   }
 };
 
 template <class Packed, int Depth, class Body>
-__device__ __forceinline__ void for_each_tile(const Move& move, size_t begin, size_t end, Body body) {
-  constexpr size_t kRow = kThreads * sizeof(Packed);
-  const size_t first = begin + (move.whole_grid ? blockIdx.x * Depth * kRow : 0) + threadIdx.x * sizeof(Packed);
+__device__ __forceinline__ void for_each_tile(const Move& move, unsigned turn, size_t begin, size_t end, Body body) {
+  constexpr size_t kRow = kLanes * sizeof(Packed);
+  const size_t first = begin + ((move.whole_grid ? blockIdx.x * kWarps : 0) + turn) * Depth * kRow + threadIdx.x % kLanes * sizeof(Packed);
 #pragma unroll 1
-  for (size_t at = first; at < end; at += (move.whole_grid ? gridDim.x : 1) * Depth * kRow) {
+  for (size_t at = first; at < end; at += (move.whole_grid ? gridDim.x : 1) * kWarps * Depth * kRow) {
     body(Tile<Packed, Depth>{at, static_cast<int>(min(size_t{Depth}, (end - at + kRow - 1) / kRow))});
   }
 }
 
 template <class Packed>
-__device__ __forceinline__ void copy_packs(const Move& move, size_t begin, size_t end) {
-  constexpr int kDepth = 8;
-  for_each_tile<Packed, kDepth>(move, begin, end, [&](const auto& tile) {
-    Packed packs[kDepth] = {};
+__device__ __forceinline__ void copy_packs(const Move& move, unsigned turn, size_t begin, size_t end) {
+  for_each_tile<Packed, kCopyDepth>(move, turn, begin, end, [&](const auto& tile) {
+    Packed packs[kCopyDepth] = {};
     tile.load(move.sources, 0, packs);
     tile.store(move.sinks, packs);
   });
@@ -94,9 +114,9 @@ __device__ __forceinline__ void copy_packs(const Move& move, size_t begin, size_
 // Loads `Width` sources before it uses any, to keep the memory system busy. Sums without factors
 // are what matters for speed, and `Plain` builds them alone, which leaves registers for more loads.
 template <class E, class Packed, int Width, int Depth, bool Plain>
-__device__ __forceinline__ void fold_packs(const Move& move, const Reduction& reduction, size_t begin, size_t end) {
+__device__ __forceinline__ void fold_packs(const Move& move, unsigned turn, const Reduction& reduction, size_t begin, size_t end) {
   constexpr bool kPair = Plain && Width == 2;
-  for_each_tile<Packed, Depth>(move, begin, end, [&](const auto& tile) {
+  for_each_tile<Packed, Depth>(move, turn, begin, end, [&](const auto& tile) {
     Unpacked<E, Packed> totals[Depth] = {};
     Packed results[Depth];
     const int count = kPair ? 2 : move.sources.count;
@@ -131,30 +151,33 @@ using Scalar = std::conditional_t<sizeof(typename E::Stored) == 8, unsigned long
                std::conditional_t<sizeof(typename E::Stored) == 2, uint16_t, uint8_t>>>;
 
 // All threads of a block call these. They do not synchronise them.
-__device__ __forceinline__ void copy(const Move& move) {
+__device__ __forceinline__ void copy(const Move& move, unsigned turn) {
+  if (turn * kLanes * kCopyDepth >= move.bytes) return;
   const unsigned misalignment = move.sources.misalignment() | move.sinks.misalignment();
   const size_t body = misalignment == 0 ? move.bytes / 16 * 16 : 0;
+  copy_packs<uint4>(move, turn, 0, body);
+  if (body == move.bytes) return;
   const size_t words = misalignment % 4 == 0 ? move.bytes / 4 * 4 : 0;
-  copy_packs<uint4>(move, 0, body);
-  copy_packs<uint32_t>(move, body, words);
-  copy_packs<uint8_t>(move, words, move.bytes);
+  copy_packs<uint32_t>(move, turn, body, words);
+  copy_packs<uint8_t>(move, turn, words, move.bytes);
 }
 
-__device__ __forceinline__ void run(const Move& move, const Reduction& reduction) {
+__device__ __forceinline__ void run(const Move& move, const Reduction& reduction, Turns& turns) {
   if (move.bytes == 0) return;
-  if (!move.folds && move.factors == nullptr) return copy(move);
+  const unsigned turn = turns.take(move);
+  if (!move.folds && move.factors == nullptr) return copy(move, turn);
   const size_t body = (move.sources.misalignment() | move.sinks.misalignment()) == 0 ? move.bytes / 16 * 16 : 0;
   with_element(reduction.type, [&](auto element) {
     using E = decltype(element);
     const bool plain = E::kFloat && reduction.op == Op::sum && move.factors == nullptr;
-    if (!plain) fold_packs<E, uint4, 2, 1, false>(move, reduction, 0, body);
+    if (!plain) fold_packs<E, uint4, 2, 1, false>(move, turn, reduction, 0, body);
     if constexpr (E::kFloat) {
       // Narrow floats take more registers once widened.
       constexpr int kDepth = E::kNarrow ? 1 : 2;
-      if (plain && move.sources.count == 2) fold_packs<E, uint4, 2, 2 * kDepth, true>(move, reduction, 0, body);
-      else if (plain) fold_packs<E, uint4, 4, kDepth, true>(move, reduction, 0, body);
+      if (plain && move.sources.count == 2) fold_packs<E, uint4, 2, 2 * kDepth, true>(move, turn, reduction, 0, body);
+      else if (plain) fold_packs<E, uint4, 4, kDepth, true>(move, turn, reduction, 0, body);
     }
-    fold_packs<E, Scalar<E>, 2, 4, false>(move, reduction, body, move.bytes);
+    if (body < move.bytes) fold_packs<E, Scalar<E>, 2, 4, false>(move, turn, reduction, body, move.bytes);
   });
 }
 

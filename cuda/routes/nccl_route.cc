@@ -53,7 +53,7 @@ class NcclRoute final : public DeviceRoute, private Probe {
 
     const std::lock_guard lock(mutex_);
     group_.health()->check();
-    Signals().note((*marks_)->entered, call.sequence).queue(slot.stream);
+    Signals().write((*marks_)->entered, call.sequence).queue(slot.stream);
     std::unique_ptr<std::byte[], Deleter> copy;
     Plan ready = plan;
     if (plan.factor != 1 || (swaps && plan.in == plan.out)) {
@@ -68,7 +68,7 @@ class NcclRoute final : public DeviceRoute, private Probe {
     if (plan.reduces() && plan.is_target(group_.rank())) {
       queue_adjusted_copy(plan.out, plan.out, plan.length(0, group_.rank()), plan.reduction, 1, blocks_, slot.stream);
     }
-    slot.finish(Signals().note((*marks_)->entered, 0));
+    slot.finish(Signals().write((*marks_)->entered, 0));
   }
 
  private:

@@ -33,16 +33,16 @@ struct PipeEnd {
 
   void queue_send(const std::byte* data, size_t bytes, uint32_t hash, cudaStream_t stream) {
     const uint64_t chunk = ++chunks;
-    if (chunk > 2) Signals().note(pipe->wants_room, chunk).wait(pipe->drained, chunk - 2).queue(stream);
+    if (chunk > 2) Signals().write(pipe->wants_room, chunk).wait(pipe->drained, chunk - 2).queue(stream);
     queue_copy(slots[chunk % 2], data, bytes, stream);
     Pipe::Label& label = pipe->labels[chunk % 2];
-    Signals().note(label.bytes, bytes).write(label.marks[0], chunk << 32 | hash).write(label.marks[1], chunk << 32 | ~hash).queue(stream);
+    Signals().write(label.bytes, bytes).write(label.marks[0], chunk << 32 | hash).write(label.marks[1], chunk << 32 | ~hash).queue(stream);
   }
 
   void queue_receive(std::byte* data, size_t bytes, uint32_t hash, cudaStream_t stream) {
     const uint64_t chunk = ++chunks;
     const Pipe::Label& label = pipe->labels[chunk % 2];
-    Signals().note(pipe->wants, chunk << 32 | hash).wait(label.marks[0], chunk << 32 | hash).wait(label.marks[1], chunk << 32 | ~hash).queue(stream);
+    Signals().write(pipe->wants, chunk << 32 | hash).wait(label.marks[0], chunk << 32 | hash).wait(label.marks[1], chunk << 32 | ~hash).queue(stream);
     queue_copy(data, slots[chunk % 2], bytes, stream);
     Signals().write(pipe->drained, chunk).queue(stream);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/tuning.h"
 #include "cuda/routes/agreement.h"
 #include "cuda/routes/nccl.h"
 
@@ -10,7 +11,7 @@ namespace tutti::cuda {
 class Replicas {
  public:
   Replicas(Group& group, Lane& lane, const Agreement& agreement)
-      : group_(group), lane_(lane), agreement_(agreement), blocks_(most_blocks(agreement.home(), group.settings(), 16)) {}
+      : group_(group), lane_(lane), agreement_(agreement), blocks_(most_blocks(agreement.home(), group.settings(), 16 * tuning.blocks_per_sm)) {}
 
   // The index of the buffer whose GPU does the work.
   static size_t lead_of(std::span<const Placement> placements, int home);

@@ -58,7 +58,7 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
 
   void serve(const Call& call, const Plan& plan, const Slot& slot, const Service& service) {
     Signals signals;
-    signals.note((*lobby_)->arrived[0].value, service.step);
+    signals.write((*lobby_)->arrived[0].value, service.step);
     for (int rank = 1; rank < ranks_; ++rank) signals.wait((*lobby_)->arrived[rank].value, service.step);
     signals.queue(slot.stream);
     Views views{};
@@ -69,7 +69,7 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
   void await_service(const Slot& slot, uint64_t step) {
     Signals signals;
     signals.write((*lobby_)->arrived[rank_].value, step).wait((*lobby_)->served[rank_].value, step);
-    if (slot.ticket != 0) signals.note(slot.status->done, slot.ticket);
+    if (slot.ticket != 0) signals.write(slot.status->done, slot.ticket);
     signals.queue(slot.stream);
   }
 

@@ -54,12 +54,6 @@ class Signals {
     operation.value64 = value;
     return *this;
   }
-  // For a word that publishes nothing but itself.
-  Signals& note(uint64_t& word, uint64_t value) {
-    write(word, value);
-    operations_[count_ - 1].writeValue.flags = CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER;
-    return *this;
-  }
   Signals& wait(const uint64_t& word, uint64_t at_least) {
     auto& operation = operations_.at(count_++).waitValue = {};
     operation.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;

@@ -113,7 +113,7 @@ void run_ranks(const Venue& venue, int ranks, const std::function<void(Communica
 
 void shrink_chunks(int /*process*/) {
   tuning.slot_bytes = 1024;
-  tuning.one_shot_bytes = 300;
+  tuning.one_shot_bytes = 2000;
   tuning.host_direct_bytes = 64;
   tuning.message_bytes = 512;
   tuning.pipeline_bytes = 128;
@@ -137,14 +137,16 @@ Error expect_error(ErrorCode code, const std::vector<std::string>& words, const 
   return {code, "none"};
 }
 
+bool holds_in_child(const std::function<bool()>& condition) {
+  const pid_t child = checked(fork(), "fork");
+  if (child == 0) _exit(condition() ? 0 : 1);
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
 bool has_gpu() {
 #ifdef TUTTI_HAVE_CUDA
-  static const bool found = [] {
-    const pid_t child = checked(fork(), "fork");
-    if (child == 0) _exit(cuda::device_count() > 0 ? 0 : 1);
-    int status = 0;
-    return waitpid(child, &status, 0) == child && status == 0;
-  }();
+  static const bool found = holds_in_child([] { return cuda::device_count() > 0; });
   return found;
 #else
   return false;

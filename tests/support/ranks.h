@@ -63,6 +63,8 @@ void set_variable(const char* name, const std::string& value);
 // The error that `call` throws. The test fails if that has another code, or lacks one of `words`.
 Error expect_error(ErrorCode code, const std::vector<std::string>& words, const std::function<void()>& call);
 
+// Asks in a child, which may use CUDA.
+bool holds_in_child(const std::function<bool()>& condition);
 bool has_gpu();
 #define SKIP_WITHOUT_GPU() \
   if (!::tutti::test::has_gpu()) GTEST_SKIP() << "there is no GPU"

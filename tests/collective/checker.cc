@@ -1,0 +1,196 @@
+#include "tests/collective/checker.h"
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <tuple>
+
+#include <fmt/core.h>
+
+#include "core/hash.h"
+
+namespace tutti::test {
+namespace {
+
+using Kind = Step::Kind;
+
+// What an element holds. Each input has a random 64-bit weight, so the sum of the weights tells
+// which inputs are in it and how often.
+struct Symbol {
+  uint64_t inputs = 0;
+  uint64_t expression = 0;
+  int divisions = 0;
+
+  static Symbol input(int rank, size_t index) {
+    const uint64_t weight = mix(mix(rank + 1, 0x5eed), index);
+    return {weight, weight};
+  }
+  void add(const Symbol& next) { *this = {inputs + next.inputs, mix(expression + 1, mix(next.expression, 1)), divisions + next.divisions}; }
+};
+
+struct Rank {
+  std::vector<Symbol> in;
+  std::vector<Symbol> out;  // Unused where the schedule works in place.
+  size_t round = 0;
+  std::vector<bool> met{};
+  size_t unmet = 0;
+  std::vector<std::vector<Symbol>> arrivals{};
+  std::vector<std::tuple<int, bool, size_t>> by_peer{};  // Peer, whether it is a send, and step.
+};
+
+class Machine {
+ public:
+  Machine(const Geometry& geometry, const std::vector<Schedule>& schedules)
+      : g_(geometry), schedules_(schedules), in_place_(g_.reduces() || g_.to == Party::all) {
+    const size_t size = g_.has_parts() ? g_.part(g_.ranks - 1).begin + g_.part(g_.ranks - 1).size : g_.bytes;
+    for (int rank = 0; rank < g_.ranks; ++rank) {
+      Rank& state = ranks_.emplace_back(Rank{std::vector<Symbol>(size), std::vector<Symbol>(in_place_ ? 0 : size)});
+      for (size_t i = 0; i < size; ++i) state.in[i] = Symbol::input(rank, i);
+      open_round(rank);
+    }
+  }
+
+  void run() {
+    for (bool moved = true; moved;) {
+      moved = false;
+      for (int rank = 0; rank < g_.ranks; ++rank) moved |= advance(rank);
+    }
+    for (int rank = 0; rank < g_.ranks; ++rank) require(is_done(rank), rank, "deadlock");
+  }
+
+  void check_results(bool in_rank_order) {
+    for (int source = 0; source < g_.out_parts(); ++source) {
+      for (int target = 0; target < g_.in_parts(); ++target) check_piece(g_.from == Party::root ? g_.root : source, target, in_rank_order);
+    }
+  }
+
+ private:
+  void require(bool holds, int rank, const char* fault) const {
+    if (!holds) throw std::logic_error(fmt::format("{} on rank {} in round {}", fault, rank, ranks_[rank].round));
+  }
+  bool is_done(int rank) const { return ranks_[rank].round == schedules_[rank].rounds(); }
+  std::span<const Step> steps(int rank) const { return is_done(rank) ? std::span<const Step>() : schedules_[rank][ranks_[rank].round]; }
+  std::vector<Symbol>& output(int rank) { return in_place_ ? ranks_[rank].in : ranks_[rank].out; }
+
+  void open_round(int rank) {
+    Rank& state = ranks_[rank];
+    const auto round = steps(rank);
+    state.met.assign(round.size(), false);
+    state.unmet = round.size();
+    state.arrivals.assign(round.size(), {});
+    state.by_peer.clear();
+    std::vector<std::pair<size_t, size_t>> landings;
+    for (size_t i = 0; i < round.size(); ++i) {
+      const Step& step = round[i];
+      require(step.peer >= 0 && step.peer < g_.ranks && step.peer != rank, rank, "a bad peer");
+      require(step.range.begin + step.range.size <= state.in.size(), rank, "a range out of bounds");
+      state.by_peer.emplace_back(step.peer, step.kind == Kind::send, i);
+      if (step.kind == Kind::receive) landings.emplace_back(step.range.begin, step.range.begin + step.range.size);
+    }
+    std::sort(state.by_peer.begin(), state.by_peer.end());
+    // A receive writes at once, so nothing else in the round may touch its range.
+    std::sort(landings.begin(), landings.end());
+    for (size_t i = 1; i < landings.size(); ++i) require(landings[i - 1].second <= landings[i].first, rank, "receives that overlap");
+    for (const Step& step : round) {
+      if (step.kind == Kind::receive || !in_place_) continue;
+      const auto after = std::lower_bound(landings.begin(), landings.end(), std::pair(step.range.begin + step.range.size, size_t{0}));
+      require(after == landings.begin() || after[-1].second <= step.range.begin, rank, "a receive into a range in use");
+    }
+  }
+
+  // The first step of `rank` that sends to `peer` and has not been met.
+  std::optional<size_t> next_send(int rank, int peer) const {
+    const Rank& state = ranks_[rank];
+    for (auto at = std::lower_bound(state.by_peer.begin(), state.by_peer.end(), std::tuple(peer, true, size_t{0}));
+         at != state.by_peer.end() && std::get<0>(*at) == peer; ++at) {
+      if (!state.met[std::get<2>(*at)]) return std::get<2>(*at);
+    }
+    return std::nullopt;
+  }
+
+  bool advance(int rank) {
+    if (is_done(rank)) return false;
+    Rank& state = ranks_[rank];
+    const size_t before = state.unmet;
+    for (const auto& [peer, sends, index] : state.by_peer) {
+      const auto send = sends || state.met[index] ? std::nullopt : next_send(peer, rank);
+      if (!send) continue;
+      const Range from = steps(peer)[*send].range;
+      require(from.size == steps(rank)[index].range.size, rank, "a send and a receive of different sizes");
+      state.arrivals[index].assign(ranks_[peer].in.data() + from.begin, ranks_[peer].in.data() + from.begin + from.size);
+      state.met[index] = ranks_[peer].met[*send] = true;
+      --state.unmet;
+      --ranks_[peer].unmet;
+    }
+    if (state.unmet > 0) return state.unmet < before;
+    close_round(rank);
+    ++state.round;
+    open_round(rank);
+    return true;
+  }
+
+  void close_round(int rank) {
+    const auto round = steps(rank);
+    const auto& arrivals = ranks_[rank].arrivals;
+    std::vector<size_t> reduces;
+    for (size_t i = 0; i < round.size(); ++i) {
+      if (round[i].kind == Kind::receive) std::copy(arrivals[i].begin(), arrivals[i].end(), &output(rank)[round[i].range.begin]);
+      if (round[i].kind == Kind::reduce) reduces.push_back(i);
+    }
+    for (auto next = reduces.begin(); next != reduces.end();) {
+      const Step& first = round[*next];
+      Symbol* own = &output(rank)[first.range.begin];
+      std::vector<std::pair<int, const Symbol*>> terms{{rank, own}};
+      for (; next != reduces.end() && round[*next].range.begin == first.range.begin; ++next) {
+        require(round[*next].range.size == first.range.size, rank, "a fold of different sizes");
+        terms.emplace_back(round[*next].peer, arrivals[*next].data());
+      }
+      std::sort(terms.begin(), terms.end());
+      for (size_t i = 0; i < first.range.size; ++i) {
+        Symbol total = terms[0].second[i];
+        for (size_t term = 1; term < terms.size(); ++term) total.add(terms[term].second[i]);
+        require(total.divisions == 0, rank, "a sum of something already divided");
+        total.divisions = first.completes ? 1 : 0;
+        own[i] = total;
+      }
+    }
+  }
+
+  void check_piece(int source, int part, bool in_rank_order) {
+    // In place, a part stays where it is in the whole vector.
+    const size_t from = g_.in_offset(part) + (in_place_ ? g_.out_offset(source) : 0);
+    const size_t to = in_place_ ? from : g_.out_offset(source);
+    const int first = g_.to == Party::all ? 0 : g_.to == Party::root ? g_.root : part;
+    for (size_t i = 0; i < g_.length(source, part); ++i) {
+      Symbol expected = Symbol::input(source, from + i);
+      for (int rank = 1; rank < g_.ranks && g_.reduces(); ++rank) expected.add(Symbol::input(rank, from + i));
+      for (int target = first; target < (g_.to == Party::all ? g_.ranks : first + 1); ++target) {
+        if (!in_place_ && target == source) continue;  // The route copies that itself.
+        const Symbol& got = output(target)[to + i];
+        require(got.inputs == expected.inputs, target, "a contribution missing or repeated");
+        require(got.divisions == (g_.reduces() && g_.ranks > 1 ? 1 : 0), target, "an average not divided once");
+        require(got.expression == (in_rank_order ? expected : output(first)[to + i]).expression, target, "a different order of additions");
+      }
+    }
+  }
+
+  const Geometry& g_;
+  const std::vector<Schedule>& schedules_;
+  bool in_place_;
+  std::vector<Rank> ranks_;
+};
+
+}  // namespace
+
+std::string find_fault(const Geometry& geometry, const std::vector<Schedule>& schedules, bool in_rank_order) {
+  try {
+    Machine machine(geometry, schedules);
+    machine.run();
+    machine.check_results(in_rank_order);
+    return {};
+  } catch (const std::logic_error& fault) {
+    return fault.what();
+  }
+}
+
+}  // namespace tutti::test

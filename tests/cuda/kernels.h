@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+namespace tutti::test {
+
+// Each is a kernel of its own, which CUDA loads at its first launch.
+void launch_increment(int* values, size_t count, cudaStream_t stream);
+void launch_never_used(int* value, cudaStream_t stream);
+// Checks the launch as a user would.
+void launch_with_bad_grid();
+void launch_faulting();
+
+}  // namespace tutti::test
