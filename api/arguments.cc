@@ -14,22 +14,33 @@ constexpr size_t kMostElements = size_t{1} << 47;
 
 Geometry geometry_of(Collective collective) {
   switch (collective) {
-    case Collective::broadcast: return {Party::root, Party::all};
-    case Collective::reduce: return {Party::all, Party::root};
-    case Collective::allgather: return {Party::owner, Party::all};
-    case Collective::reduce_scatter: return {Party::all, Party::owner};
-    case Collective::gather: return {Party::owner, Party::root};
-    case Collective::scatter: return {Party::root, Party::owner};
-    case Collective::alltoall: return {Party::owner, Party::owner};
-    default: return {Party::all, Party::all};
+    case Collective::broadcast:
+      return {Party::root, Party::all};
+    case Collective::reduce:
+      return {Party::all, Party::root};
+    case Collective::allgather:
+      return {Party::owner, Party::all};
+    case Collective::reduce_scatter:
+      return {Party::all, Party::owner};
+    case Collective::gather:
+      return {Party::owner, Party::root};
+    case Collective::scatter:
+      return {Party::root, Party::owner};
+    case Collective::alltoall:
+      return {Party::owner, Party::owner};
+    default:
+      return {Party::all, Party::all};
   }
 }
 
 void check_count(size_t count, std::string_view name) {
-  if (count > kMostElements) refuse("{} has a count of {}; the most is 2^47", name, static_cast<int64_t>(count));
+  if (count > kMostElements)
+    refuse("{} has a count of {}; the most is 2^47", name, static_cast<int64_t>(count));
 }
 
-std::string describe(Location location) { return location.is_device() ? fmt::format("GPU {}", location.index()) : "the host"; }
+std::string describe(Location location) {
+  return location.is_device() ? fmt::format("GPU {}", location.index()) : "the host";
+}
 
 bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
   const auto first = reinterpret_cast<uintptr_t>(a);
@@ -40,7 +51,8 @@ bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
 }  // namespace
 
 void check_buffer(const ConstBuffer& buffer, std::string_view name) {
-  if (buffer.type() > DataType::boolean) refuse("{} has an unknown type ({})", name, static_cast<int>(buffer.type()));
+  if (buffer.type() > DataType::boolean)
+    refuse("{} has an unknown type ({})", name, static_cast<int>(buffer.type()));
   check_count(buffer.count(), name);
   if (buffer.count() == 0) return;
   if (buffer.data() == nullptr) refuse("{} is null, but has a count of {}", name, buffer.count());
@@ -61,30 +73,38 @@ void check_host_options(const Options& options) {
   if (options.stream.is_set()) refuse("a stream is given, but the buffers are in host memory");
 }
 
-void check_disjoint(std::span<const Piece> pieces, std::string_view name, std::vector<Piece>& sorted) {
+void check_disjoint(std::span<const Piece> pieces, std::string_view name,
+                    std::vector<Piece>& sorted) {
   sorted.assign(pieces.begin(), pieces.end());
   std::erase_if(sorted, [](const Piece& piece) { return piece.bytes == 0; });
-  std::sort(sorted.begin(), sorted.end(), [](const Piece& a, const Piece& b) { return std::less()(a.data, b.data); });
-  const auto clash = std::adjacent_find(sorted.begin(), sorted.end(), [](const Piece& a, const Piece& b) {
-    return overlap(a.data, a.bytes, b.data, b.bytes);
-  });
-  if (clash != sorted.end()) refuse("two of the {} overlap, at {}", name, static_cast<void*>(clash[1].data));
+  std::sort(sorted.begin(), sorted.end(),
+            [](const Piece& a, const Piece& b) { return std::less()(a.data, b.data); });
+  const auto clash = std::adjacent_find(
+      sorted.begin(), sorted.end(),
+      [](const Piece& a, const Piece& b) { return overlap(a.data, a.bytes, b.data, b.bytes); });
+  if (clash != sorted.end())
+    refuse("two of the {} overlap, at {}", name, static_cast<void*>(clash[1].data));
 }
 
 void check_location(std::optional<Location>& known, Location next, std::string_view name) {
-  if (known && *known != next) refuse("{} is on {}, but the call has a buffer on {}", name, describe(next), describe(*known));
+  if (known && *known != next)
+    refuse("{} is on {}, but the call has a buffer on {}", name, describe(next), describe(*known));
   known = next;
 }
 
 void describe_reduction(const Options& options, uint32_t terms, Call& call, Plan& plan) {
   if (!plan.reduces()) {
-    if (options.scale || options.function) refuse("{} reduces nothing, and so takes no scale or function", name(call.collective));
+    if (options.scale || options.function)
+      refuse("{} reduces nothing, and so takes no scale or function", name(call.collective));
     return;
   }
   if (options.op > Op::bit_xor) refuse("op is unknown ({})", static_cast<int>(options.op));
-  if (options.function && options.op != Op::sum) refuse("both op ({}) and function are given; give one", name(options.op));
-  if (!makes_sense(call.type, options.op)) refuse("op is {}, which {} does not have", name(options.op), name(call.type));
-  if (options.scale && !is_float(call.type)) refuse("scale needs a floating-point type, not {}", name(call.type));
+  if (options.function && options.op != Op::sum)
+    refuse("both op ({}) and function are given; give one", name(options.op));
+  if (!makes_sense(call.type, options.op))
+    refuse("op is {}, which {} does not have", name(options.op), name(call.type));
+  if (options.scale && !is_float(call.type))
+    refuse("scale needs a floating-point type, not {}", name(call.type));
   if (options.scale && !std::isfinite(*options.scale)) refuse("scale is {}", *options.scale);
   call.op = options.function ? kUserOp : options.op;
   plan.reduction = make_reduction(call.type, options.op, terms);
@@ -92,7 +112,8 @@ void describe_reduction(const Options& options, uint32_t terms, Call& call, Plan
   plan.function = options.function ? &options.function : nullptr;
 }
 
-void Describer::describe(const Arguments& arguments, const Options& options, Call& call, Plan& plan) {
+void Describer::describe(const Arguments& arguments, const Options& options, Call& call,
+                         Plan& plan) {
   const ConstBuffer& in = arguments.in;
   const Buffer& out = arguments.out;
   check_options(options);
@@ -107,14 +128,17 @@ void Describer::describe(const Arguments& arguments, const Options& options, Cal
   const bool one_buffer = in.data() == out.data() && in.count() == out.count();
   if (gives) check_buffer(in, one_buffer ? "the buffer" : "in");
   if (takes) check_buffer(out, one_buffer ? "the buffer" : "out");
-  if (gives && takes && in.type() != out.type()) refuse("in is {}, but out is {}", name(in.type()), name(out.type()));
+  if (gives && takes && in.type() != out.type())
+    refuse("in is {}, but out is {}", name(in.type()), name(out.type()));
   call.type = gives ? in.type() : out.type();
   plan.unit = static_cast<uint8_t>(size_of(call.type));
   plan.in = gives ? static_cast<const std::byte*>(in.data()) : nullptr;
   plan.out = takes ? static_cast<std::byte*>(out.data()) : nullptr;
 
-  if (arguments.counts == nullptr) describe_even(arguments, call, plan);
-  else describe_uneven(arguments, call, plan);
+  if (arguments.counts == nullptr)
+    describe_even(arguments, call, plan);
+  else
+    describe_uneven(arguments, call, plan);
   if (gives && takes) check_overlap(arguments, plan);
   describe_reduction(options, size_, call, plan);
 }
@@ -122,19 +146,26 @@ void Describer::describe(const Arguments& arguments, const Options& options, Cal
 void Describer::describe_even(const Arguments& arguments, Call& call, Plan& plan) const {
   const size_t in = arguments.in.count();
   const size_t out = arguments.out.count();
-  call.count = plan.out_parts() == 1 && plan.is_target(rank_) ? out : plan.in_parts() == 1 ? in : in / size_;
+  call.count = plan.out_parts() == 1 && plan.is_target(rank_) ? out
+               : plan.in_parts() == 1                         ? in
+                                                              : in / size_;
   plan.bytes = call.count * plan.unit;
-  if ((plan.is_source(rank_) && in != call.count * plan.in_parts()) || (plan.is_target(rank_) && out != call.count * plan.out_parts())) {
+  if ((plan.is_source(rank_) && in != call.count * plan.in_parts()) ||
+      (plan.is_target(rank_) && out != call.count * plan.out_parts())) {
     const char* rule = !plan.has_parts()           ? "they must be equal"
                        : plan.from != Party::owner ? "in must hold out once for each rank"
-                       : plan.to != Party::owner   ? "out must hold in once for each rank"
-                                                   : "they must be equal, and a multiple of the ranks";
-    refuse("in has {} elements and out has {}; in {} on {} ranks {}", in, out, name(call.collective), size_, rule);
+                       : plan.to != Party::owner
+                           ? "out must hold in once for each rank"
+                           : "they must be equal, and a multiple of the ranks";
+    refuse("in has {} elements and out has {}; in {} on {} ranks {}", in, out,
+           name(call.collective), size_, rule);
   }
 }
 
-const size_t* Describer::to_bounds(const std::vector<size_t>& counts, std::string_view name, Plan& plan, std::vector<size_t>& bounds) const {
-  if (std::ssize(counts) != size_) refuse("{} has {} entries, but there are {} ranks", name, counts.size(), size_);
+const size_t* Describer::to_bounds(const std::vector<size_t>& counts, std::string_view name,
+                                   Plan& plan, std::vector<size_t>& bounds) const {
+  if (std::ssize(counts) != size_)
+    refuse("{} has {} entries, but there are {} ranks", name, counts.size(), size_);
   bounds.assign(1, 0);
   for (const size_t count : counts) {
     check_count(count, name);
@@ -155,7 +186,8 @@ void Describer::describe_uneven(const Arguments& arguments, Call& call, Plan& pl
     plan.out_bounds = to_bounds(*arguments.out_counts, "out_counts", plan, out_bounds_);
     out_total = out_bounds_.back() / plan.unit;
     if (counts[rank_] != (*arguments.out_counts)[rank_]) {
-      refuse("in_counts has this rank send itself {} elements, but out_counts has it receive {}", counts[rank_], (*arguments.out_counts)[rank_]);
+      refuse("in_counts has this rank send itself {} elements, but out_counts has it receive {}",
+             counts[rank_], (*arguments.out_counts)[rank_]);
     }
     call.counts = 1;  // No rank knows the others' counts; each pair checks its own.
   } else {
@@ -163,17 +195,23 @@ void Describer::describe_uneven(const Arguments& arguments, Call& call, Plan& pl
     for (const size_t count : counts) call.counts = mix(call.counts + 1, count);
   }
   const auto expect = [](const char* name, size_t count, size_t expected) {
-    if (count != expected) refuse("{} has {} elements, but the counts make it {}", name, count, expected);
+    if (count != expected)
+      refuse("{} has {} elements, but the counts make it {}", name, count, expected);
   };
-  if (plan.is_source(rank_)) expect("in", arguments.in.count(), plan.to == Party::owner ? total : counts[rank_]);
-  if (plan.is_target(rank_)) expect("out", arguments.out.count(), plan.from == Party::owner ? out_total : counts[rank_]);
+  if (plan.is_source(rank_))
+    expect("in", arguments.in.count(), plan.to == Party::owner ? total : counts[rank_]);
+  if (plan.is_target(rank_))
+    expect("out", arguments.out.count(), plan.from == Party::owner ? out_total : counts[rank_]);
 }
 
 void Describer::check_overlap(const Arguments& arguments, const Plan& plan) const {
   if (!overlap(plan.in, arguments.in.bytes(), plan.out, arguments.out.bytes())) return;
   const bool in_place = plan.in + plan.in_offset(rank_) == plan.out + plan.out_offset(rank_);
-  if (!in_place) refuse("in and out overlap, but not as the in-place form of {} has them", name(arguments.collective));
-  if (plan.out_bounds != nullptr && bounds_ != out_bounds_) refuse("in is out, but in_counts and out_counts differ");
+  if (!in_place)
+    refuse("in and out overlap, but not as the in-place form of {} has them",
+           name(arguments.collective));
+  if (plan.out_bounds != nullptr && bounds_ != out_bounds_)
+    refuse("in is out, but in_counts and out_counts differ");
 }
 
 }  // namespace tutti

@@ -17,7 +17,8 @@ void check_options(const Options& options);
 void check_host_options(const Options& options);
 
 // Refuses pieces that overlap. `name` is the list's, and `sorted` is working space.
-void check_disjoint(std::span<const Piece> pieces, std::string_view name, std::vector<Piece>& sorted);
+void check_disjoint(std::span<const Piece> pieces, std::string_view name,
+                    std::vector<Piece>& sorted);
 
 // Adds the location of another buffer of a call to what is known: all must have the same.
 void check_location(std::optional<Location>& known, Location next, std::string_view name);
@@ -47,7 +48,8 @@ class Describer {
  private:
   void describe_even(const Arguments& arguments, Call& call, Plan& plan) const;
   void describe_uneven(const Arguments& arguments, Call& call, Plan& plan);
-  const size_t* to_bounds(const std::vector<size_t>& counts, std::string_view name, Plan& plan, std::vector<size_t>& bounds) const;
+  const size_t* to_bounds(const std::vector<size_t>& counts, std::string_view name, Plan& plan,
+                          std::vector<size_t>& bounds) const;
   void check_overlap(const Arguments& arguments, const Plan& plan) const;
 
   int rank_;

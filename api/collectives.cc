@@ -6,7 +6,8 @@ namespace tutti {
 
 void Communicator::Impl::fail_unless_refused() const {
   const Error error = current_error();
-  if (error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported) throw Error(error);
+  if (error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported)
+    throw Error(error);
   group_.health()->raise(error);
 }
 
@@ -15,16 +16,20 @@ cuda::Engine& Communicator::Impl::engine() {
   return *engine_;
 }
 
-std::optional<Location> Communicator::Impl::locate_buffers(const Arguments& arguments, Call& call, Plan& plan) const {
+std::optional<Location> Communicator::Impl::locate_buffers(const Arguments& arguments, Call& call,
+                                                           Plan& plan) const {
   std::optional<Location> location;
   const auto place = [&](const void* data, size_t bytes, const char* name) {
     const Region* region = data == nullptr ? nullptr : registry_.find(data, bytes);
     // An empty buffer may point anywhere, so it only counts where nothing else tells.
-    if (data != nullptr && (bytes > 0 || !location)) check_location(location, region != nullptr ? region->where : cuda::locate(data), name);
+    if (data != nullptr && (bytes > 0 || !location))
+      check_location(location, region != nullptr ? region->where : cuda::locate(data), name);
     return region;
   };
   const bool one_buffer = plan.in == plan.out && !plan.has_parts();
-  const Region* in = arguments.in.count() > 0 && !one_buffer ? place(plan.in, arguments.in.bytes(), "in") : nullptr;
+  const Region* in = arguments.in.count() > 0 && !one_buffer
+                         ? place(plan.in, arguments.in.bytes(), "in")
+                         : nullptr;
   const Region* out = place(plan.out, arguments.out.bytes(), "out");
   if (!location) place(plan.in, 0, "in");
   if (plan.from == Party::root && plan.to == Party::all) plan.in = plan.out;
@@ -44,14 +49,17 @@ std::optional<Location> Communicator::Impl::locate_buffers(const Arguments& argu
   return location;
 }
 
-void Communicator::Impl::settle_location(std::optional<Location> location, const Options& options, Call& call, bool between_pairs) {
+void Communicator::Impl::settle_location(std::optional<Location> location, const Options& options,
+                                         Call& call, bool between_pairs) {
   call.on_device = location ? location->is_device() : options.stream.is_set();
   if (!call.on_device) return check_host_options(options);
   if (options.function) refuse("function needs host buffers, but these are on a GPU");
-  engine().vet(location ? std::optional(location->index()) : std::nullopt, options.stream, between_pairs);
+  engine().vet(location ? std::optional(location->index()) : std::nullopt, options.stream,
+               between_pairs);
 }
 
-Work Communicator::Impl::run_on_host(HostRoute& route, const Call& call, const Plan& plan, const Options& options) {
+Work Communicator::Impl::run_on_host(HostRoute& route, const Call& call, const Plan& plan,
+                                     const Options& options) {
   Progress& progress = group_.progress();
   if (options.async) return progress.work(progress.submit(route, call, plan));
   progress.drain();
@@ -70,12 +78,15 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
   const auto is_empty = [&] { return plan.bytes == 0 && plan.out_bounds == nullptr; };
   const auto describe = [&](Call& call) {
     describer_.describe(arguments, options, call, plan);
-    if (!is_empty()) settle_location(locate_buffers(arguments, call, plan), options, call, plan.out_bounds != nullptr);
+    if (!is_empty())
+      settle_location(locate_buffers(arguments, call, plan), options, call,
+                      plan.out_bounds != nullptr);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     if (is_empty()) return Work();
     if (!call.on_device) return run_on_host(group_, call, plan, options);
-    return plan.out_bounds != nullptr ? alltoallv_on_device(call, plan, options) : engine_->run(call, plan, options);
+    return plan.out_bounds != nullptr ? alltoallv_on_device(call, plan, options)
+                                      : engine_->run(call, plan, options);
   });
 }
 
@@ -88,7 +99,8 @@ Work Communicator::Impl::barrier(const Options& options) {
     settle_location(std::nullopt, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
-    return call.on_device ? engine_->run(call, plan, options) : run_on_host(group_, call, plan, options);
+    return call.on_device ? engine_->run(call, plan, options)
+                          : run_on_host(group_, call, plan, options);
   });
 }
 

@@ -17,7 +17,9 @@ Communicator::Impl& Communicator::impl() const {
 int Communicator::rank() const { return impl().group().rank(); }
 int Communicator::size() const { return impl().group().size(); }
 
-Work Communicator::allreduce(Buffer inout, const Options& options) { return allreduce(inout, inout, options); }
+Work Communicator::allreduce(Buffer inout, const Options& options) {
+  return allreduce(inout, inout, options);
+}
 
 Work Communicator::allreduce(ConstBuffer in, Buffer out, const Options& options) {
   return impl().run({Collective::allreduce, in, out}, options);
@@ -53,23 +55,28 @@ Work Communicator::alltoall(ConstBuffer in, Buffer out, const Options& options) 
 
 Work Communicator::barrier(const Options& options) { return impl().barrier(options); }
 
-Work Communicator::allgatherv(ConstBuffer in, Buffer out, const std::vector<size_t>& counts, const Options& options) {
+Work Communicator::allgatherv(ConstBuffer in, Buffer out, const std::vector<size_t>& counts,
+                              const Options& options) {
   return impl().run({Collective::allgather, in, out, 0, &counts}, options);
 }
 
-Work Communicator::reduce_scatterv(ConstBuffer in, Buffer out, const std::vector<size_t>& counts, const Options& options) {
+Work Communicator::reduce_scatterv(ConstBuffer in, Buffer out, const std::vector<size_t>& counts,
+                                   const Options& options) {
   return impl().run({Collective::reduce_scatter, in, out, 0, &counts}, options);
 }
 
-Work Communicator::gatherv(ConstBuffer in, Buffer out, const std::vector<size_t>& counts, int root, const Options& options) {
+Work Communicator::gatherv(ConstBuffer in, Buffer out, const std::vector<size_t>& counts, int root,
+                           const Options& options) {
   return impl().run({Collective::gather, in, out, root, &counts}, options);
 }
 
-Work Communicator::scatterv(ConstBuffer in, Buffer out, const std::vector<size_t>& counts, int root, const Options& options) {
+Work Communicator::scatterv(ConstBuffer in, Buffer out, const std::vector<size_t>& counts, int root,
+                            const Options& options) {
   return impl().run({Collective::scatter, in, out, root, &counts}, options);
 }
 
-Work Communicator::alltoallv(ConstBuffer in, Buffer out, const std::vector<size_t>& in_counts, const std::vector<size_t>& out_counts, const Options& options) {
+Work Communicator::alltoallv(ConstBuffer in, Buffer out, const std::vector<size_t>& in_counts,
+                             const std::vector<size_t>& out_counts, const Options& options) {
   return impl().run({Collective::alltoall, in, out, 0, &in_counts, &out_counts}, options);
 }
 
@@ -81,7 +88,8 @@ Work Communicator::recv(Buffer out, int peer, const Options& options) {
   return impl().exchange({}, {{Receive{out, peer, options.tag}}}, options);
 }
 
-Work Communicator::exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives, const Options& options) {
+Work Communicator::exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives,
+                            const Options& options) {
   return impl().exchange(sends, receives, options);
 }
 
@@ -93,27 +101,37 @@ Work Communicator::allreduce_multi(const std::vector<Replica>& replicas, const O
   return impl().run_replicas(Collective::allreduce, replicas, 0, 0, options);
 }
 
-Work Communicator::broadcast_multi(const std::vector<Replica>& replicas, int root, int root_replica, const Options& options) {
+Work Communicator::broadcast_multi(const std::vector<Replica>& replicas, int root, int root_replica,
+                                   const Options& options) {
   return impl().run_replicas(Collective::broadcast, replicas, root, root_replica, options);
 }
 
-RegisteredMemory Communicator::allocate(size_t bytes, Location where) { return RegisteredMemory(impl().allocate(bytes, where)); }
+RegisteredMemory Communicator::allocate(size_t bytes, Location where) {
+  return RegisteredMemory(impl().allocate(bytes, where));
+}
 
-RegisteredMemory Communicator::register_memory(Buffer buffer) { return RegisteredMemory(impl().register_memory(buffer)); }
+RegisteredMemory Communicator::register_memory(Buffer buffer) {
+  return RegisteredMemory(impl().register_memory(buffer));
+}
 
 void* RegisteredMemory::data() const noexcept { return region_ ? region_->data : nullptr; }
 size_t RegisteredMemory::bytes() const noexcept { return region_ ? region_->bytes : 0; }
 
 void Communicator::prepare(const std::vector<int>& devices) { impl().prepare(devices); }
 
-Communicator Communicator::split(int color, int key) { return Communicator(impl().split(color, key)); }
+Communicator Communicator::split(int color, int key) {
+  return Communicator(impl().split(color, key));
+}
 
-Communicator Communicator::subgroup(const std::vector<int>& ranks) { return Communicator(impl().subgroup(ranks)); }
+Communicator Communicator::subgroup(const std::vector<int>& ranks) {
+  return Communicator(impl().subgroup(ranks));
+}
 
 void Communicator::check() const { impl().check(); }
 
 void Communicator::abort() {
-  impl().group().health()->fail({ErrorCode::aborted, fmt::format("rank {} aborted the communicator", rank()), {rank()}});
+  impl().group().health()->fail(
+      {ErrorCode::aborted, fmt::format("rank {} aborted the communicator", rank()), {rank()}});
 }
 
 }  // namespace tutti

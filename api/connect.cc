@@ -16,8 +16,10 @@ Communicator Communicator::from_environment(const Config& config) {
   }));
 }
 
-Communicator Communicator::connect(int rank, int size, const std::string& rendezvous, const Config& config) {
-  return Communicator(Impl::connect(rank, size, config, [&](const Seat& seat) { return open_rendezvous(seat, rendezvous); }));
+Communicator Communicator::connect(int rank, int size, const std::string& rendezvous,
+                                   const Config& config) {
+  return Communicator(Impl::connect(
+      rank, size, config, [&](const Seat& seat) { return open_rendezvous(seat, rendezvous); }));
 }
 
 Communicator Communicator::connect(int rank, int size, Store& store, const Config& config) {
@@ -26,8 +28,9 @@ Communicator Communicator::connect(int rank, int size, Store& store, const Confi
   }));
 }
 
-std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(int rank, int size, const Config& config,
-                                                                const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open) {
+std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
+    int rank, int size, const Config& config,
+    const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open) {
   if (size < 1 || size > kMaxRanks) refuse("size is {}; give 1 to {}", size, kMaxRanks);
   check_rank(rank, size, "rank");
   const Settings settings = read_settings(config);
@@ -55,10 +58,13 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key
   return issue({}, describe, [&](const Call& call) {
     std::vector<Wish> wishes = group_.gather_all(call, Wish{color, key, group_.job()->rank()});
     std::erase_if(wishes, [&](const Wish& wish) { return wish.color != color; });
-    std::stable_sort(wishes.begin(), wishes.end(), [](const Wish& a, const Wish& b) { return a.key < b.key; });
+    std::stable_sort(wishes.begin(), wishes.end(),
+                     [](const Wish& a, const Wish& b) { return a.key < b.key; });
     std::vector<int> members(wishes.size());
-    std::transform(wishes.begin(), wishes.end(), members.begin(), [](const Wish& wish) { return wish.job_rank; });
-    return std::make_unique<Impl>(group_.job(), mix(call.stamp, static_cast<uint64_t>(color)), members);
+    std::transform(wishes.begin(), wishes.end(), members.begin(),
+                   [](const Wish& wish) { return wish.job_rank; });
+    return std::make_unique<Impl>(group_.job(), mix(call.stamp, static_cast<uint64_t>(color)),
+                                  members);
   });
 }
 
@@ -74,7 +80,8 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vect
     members.push_back(group_.job_ranks()[rank]);
     list = mix(list + 1, rank);
   }
-  if (!listed[group_.rank()]) refuse("ranks does not list this rank ({}); only the members call subgroup", group_.rank());
+  if (!listed[group_.rank()])
+    refuse("ranks does not list this rank ({}); only the members call subgroup", group_.rank());
 
   std::unique_lock lock(mutex_);
   const uint64_t id = mix(list, ++subgroups_[list]);

@@ -14,12 +14,20 @@ namespace tutti {
 class Communicator::Impl {
  public:
   Impl(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks)
-      : group_(std::move(job), id, job_ranks), post_(group_), describer_(group_.rank(), group_.size()) {}
-  ~Impl() { group_.progress().drain(); }
+      : group_(std::move(job), id, job_ranks),
+        post_(group_),
+        describer_(group_.rank(), group_.size()) {}
+  // The others hear that this rank has left before it frees anything, which can take long.
+  ~Impl() {
+    if (engine_) engine_->finish();
+    post_.finish();
+    group_.leave();
+  }
 
   // api/connect.cc
-  static std::unique_ptr<Impl> connect(int rank, int size, const Config& config,
-                                       const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open);
+  static std::unique_ptr<Impl> connect(
+      int rank, int size, const Config& config,
+      const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open);
   std::unique_ptr<Impl> split(int color, int key);
   std::unique_ptr<Impl> subgroup(const std::vector<int>& ranks);
 
@@ -28,11 +36,13 @@ class Communicator::Impl {
   Work barrier(const Options& options);
 
   // api/pieces.cc
-  Work run_replicas(Collective collective, const std::vector<Replica>& replicas, int root, int root_replica, const Options& options);
+  Work run_replicas(Collective collective, const std::vector<Replica>& replicas, int root,
+                    int root_replica, const Options& options);
   Work run_batch(const std::vector<Buffer>& buffers, const Options& options);
 
   // api/pairs.cc
-  Work exchange(std::span<const Send> sends, std::span<const Receive> receives, const Options& options);
+  Work exchange(std::span<const Send> sends, std::span<const Receive> receives,
+                const Options& options);
 
   // api/memory.cc
   std::shared_ptr<Region> allocate(size_t bytes, Location where);
@@ -71,7 +81,8 @@ class Communicator::Impl {
 
   Work run_on_host(HostRoute& route, const Call& call, const Plan& plan, const Options& options);
   // Vets a call for the place that its buffers are in, and writes that into `call`.
-  void settle_location(std::optional<Location> location, const Options& options, Call& call, bool between_pairs = false);
+  void settle_location(std::optional<Location> location, const Options& options, Call& call,
+                       bool between_pairs = false);
   std::optional<Location> locate_buffers(const Arguments& arguments, Call& call, Plan& plan) const;
   Work alltoallv_on_device(const Call& call, const Plan& plan, const Options& options);
   std::shared_ptr<Region> add_region(const Call& call, Region region, bool allocate);

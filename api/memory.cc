@@ -5,12 +5,17 @@
 
 namespace tutti {
 
-std::shared_ptr<Region> Communicator::Impl::add_region(const Call& call, Region region, bool allocate) {
+std::shared_ptr<Region> Communicator::Impl::add_region(const Call& call, Region region,
+                                                       bool allocate) {
   region.id = static_cast<uint32_t>((call.sequence - 1) % UINT32_MAX + 1);
-  if (call.on_device && allocate) engine_->allocate(call, region);
-  else if (call.on_device) engine_->register_memory(call, region);
-  else if (allocate) allocate_host(group_, call, region);
-  else register_host(group_, call, region);
+  if (call.on_device && allocate)
+    engine_->allocate(call, region);
+  else if (call.on_device)
+    engine_->register_memory(call, region);
+  else if (allocate)
+    allocate_host(group_, call, region);
+  else
+    register_host(group_, call, region);
   auto owner = std::make_shared<Region>(std::move(region));
   registry_.add(owner);
   return owner;
@@ -21,7 +26,9 @@ std::shared_ptr<Region> Communicator::Impl::allocate(size_t bytes, Location wher
     call.collective = Collective::allocate;
     settle_location(where, {}, call);
   };
-  return issue({}, describe, [&](const Call& call) { return add_region(call, {.where = where, .bytes = bytes}, true); });
+  return issue({}, describe, [&](const Call& call) {
+    return add_region(call, {.where = where, .bytes = bytes}, true);
+  });
 }
 
 std::shared_ptr<Region> Communicator::Impl::register_memory(Buffer buffer) {
@@ -33,7 +40,8 @@ std::shared_ptr<Region> Communicator::Impl::register_memory(Buffer buffer) {
     region.where = cuda::locate(buffer.data());
     settle_location(region.where, {}, call);
   };
-  return issue({}, describe, [&](const Call& call) { return add_region(call, std::move(region), false); });
+  return issue({}, describe,
+               [&](const Call& call) { return add_region(call, std::move(region), false); });
 }
 
 void Communicator::Impl::prepare(const std::vector<int>& devices) {

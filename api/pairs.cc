@@ -9,28 +9,34 @@ namespace {
 void check_overlaps(std::span<const Parcel> parcels) {
   for (const Parcel& a : parcels) {
     for (const Parcel& b : a.sending ? std::span<const Parcel>() : parcels) {
-      const bool apart = !std::less()(a.data, b.data + b.bytes) || !std::less()(b.data, a.data + a.bytes);
-      if (&a != &b && a.bytes > 0 && b.bytes > 0 && !apart) refuse("the receive from rank {} overlaps another buffer of the exchange", a.peer);
+      const bool apart =
+          !std::less()(a.data, b.data + b.bytes) || !std::less()(b.data, a.data + a.bytes);
+      if (&a != &b && a.bytes > 0 && b.bytes > 0 && !apart)
+        refuse("the receive from rank {} overlaps another buffer of the exchange", a.peer);
     }
   }
 }
 
 }  // namespace
 
-Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const Receive> receives, const Options& options) {
+Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const Receive> receives,
+                                  const Options& options) {
   // Host messages do not take the lock: one thread may send while another waits in a receive.
   thread_local std::vector<Parcel> parcels;
   group_.health()->check();
   check_options(options);
-  if (options.scale || options.function) refuse("a send or receive reduces nothing, and so takes no scale or function");
+  if (options.scale || options.function)
+    refuse("a send or receive reduces nothing, and so takes no scale or function");
   parcels.clear();
   std::optional<Location> location;
   const auto add = [&](bool sending, const ConstBuffer& buffer, int peer, int tag) {
     check_buffer(buffer, sending ? "in" : "out");
     if (sending || peer != any_source) check_rank(peer, group_.size(), "peer");
     if (tag < 0) refuse("tag is negative ({})", tag);
-    if (buffer.count() > 0) check_location(location, cuda::locate(buffer.data()), sending ? "in" : "out");
-    parcels.push_back({sending, static_cast<std::byte*>(const_cast<void*>(buffer.data())), buffer.bytes(), buffer.type(), peer, tag});
+    if (buffer.count() > 0)
+      check_location(location, cuda::locate(buffer.data()), sending ? "in" : "out");
+    parcels.push_back({sending, static_cast<std::byte*>(const_cast<void*>(buffer.data())),
+                       buffer.bytes(), buffer.type(), peer, tag});
   };
   for (const auto& [out, peer, tag] : receives) add(false, out, peer, tag);
   for (const auto& [in, peer, tag] : sends) add(true, in, peer, tag);
@@ -54,12 +60,15 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
 }
 
 // Only the two ranks of a pair know their count, so these are sends and receives.
-Work Communicator::Impl::alltoallv_on_device(const Call& call, const Plan& plan, const Options& options) {
+Work Communicator::Impl::alltoallv_on_device(const Call& call, const Plan& plan,
+                                             const Options& options) {
   const int tag = -2 - static_cast<int>(call.stamp >> 34);
   parcels_.clear();
   for (int peer = 0; peer < group_.size(); ++peer) {
-    parcels_.push_back({true, const_cast<std::byte*>(plan.in) + plan.bounds[peer], plan.part(peer).size, call.type, peer, tag});
-    parcels_.push_back({false, plan.out + plan.out_bounds[peer], plan.out_bounds[peer + 1] - plan.out_bounds[peer], call.type, peer, tag});
+    parcels_.push_back({true, const_cast<std::byte*>(plan.in) + plan.bounds[peer],
+                        plan.part(peer).size, call.type, peer, tag});
+    parcels_.push_back({false, plan.out + plan.out_bounds[peer],
+                        plan.out_bounds[peer + 1] - plan.out_bounds[peer], call.type, peer, tag});
   }
   return engine_->exchange(parcels_, options);
 }

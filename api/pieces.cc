@@ -4,8 +4,11 @@
 
 namespace tutti {
 
-Work Communicator::Impl::run_replicas(Collective collective, const std::vector<Replica>& replicas, int root, int root_replica, const Options& options) {
-  Plan plan{{.from = collective == Collective::broadcast ? Party::root : Party::all, .ranks = group_.size(), .root = root}};
+Work Communicator::Impl::run_replicas(Collective collective, const std::vector<Replica>& replicas,
+                                      int root, int root_replica, const Options& options) {
+  Plan plan{{.from = collective == Collective::broadcast ? Party::root : Party::all,
+             .ranks = group_.size(),
+             .root = root}};
   const auto describe = [&](Call& call) {
     check_options(options);
     check_rank(root, group_.size(), "root");
@@ -19,16 +22,21 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
     for (const auto& [buffer, stream] : replicas) {
       check_buffer(buffer, "a replica");
       if (buffer.type() != first.type() || buffer.count() != first.count()) {
-        refuse("replica {} is {} x {}, but replica 0 is {} x {}", pieces_.size(), name(buffer.type()), buffer.count(), name(first.type()), first.count());
+        refuse("replica {} is {} x {}, but replica 0 is {} x {}", pieces_.size(),
+               name(buffer.type()), buffer.count(), name(first.type()), first.count());
       }
       const Location location = buffer.count() > 0 ? cuda::locate(buffer.data()) : Location::host();
-      if (location.is_device()) placements_.push_back({location.index(), stream.is_set() ? stream : options.stream});
-      else if (buffer.count() > 0) check_host_options({.stream = stream.is_set() ? stream : options.stream});
+      if (location.is_device())
+        placements_.push_back({location.index(), stream.is_set() ? stream : options.stream});
+      else if (buffer.count() > 0)
+        check_host_options({.stream = stream.is_set() ? stream : options.stream});
       pieces_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
     }
     call.on_device = !placements_.empty();
-    if (call.on_device && placements_.size() < pieces_.size()) refuse("some replicas are on the host, and some on a GPU");
-    if (call.on_device && options.function) refuse("function needs host buffers, but these are on a GPU");
+    if (call.on_device && placements_.size() < pieces_.size())
+      refuse("some replicas are on the host, and some on a GPU");
+    if (call.on_device && options.function)
+      refuse("function needs host buffers, but these are on a GPU");
     check_disjoint(pieces_, "replicas", sorted_);
 
     call.collective = collective;
@@ -45,7 +53,8 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
     if (call.on_device) engine().vet_replicas(placements_);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
-    return call.on_device ? engine_->run_replicas(call, plan, placements_, options) : run_on_host(replica_route_, call, plan, options);
+    return call.on_device ? engine_->run_replicas(call, plan, placements_, options)
+                          : run_on_host(replica_route_, call, plan, options);
   });
 }
 
@@ -59,8 +68,11 @@ Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Opt
     pieces_.clear();
     for (const Buffer& buffer : buffers) {
       check_buffer(buffer, "one of the buffers");
-      if (buffer.type() != call.type) refuse("buffer {} is {}, but buffer 0 is {}", pieces_.size(), name(buffer.type()), name(call.type));
-      if (buffer.count() > 0) check_location(location, cuda::locate(buffer.data()), "one of the buffers");
+      if (buffer.type() != call.type)
+        refuse("buffer {} is {}, but buffer 0 is {}", pieces_.size(), name(buffer.type()),
+               name(call.type));
+      if (buffer.count() > 0)
+        check_location(location, cuda::locate(buffer.data()), "one of the buffers");
       pieces_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
       call.count += buffer.count();
       call.counts = mix(call.counts + 1, buffer.count());
@@ -72,7 +84,8 @@ Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Opt
     if (location) settle_location(location, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
-    return call.on_device ? engine_->run_batch(call, plan, options) : run_on_host(batch_route_, call, plan, options);
+    return call.on_device ? engine_->run_batch(call, plan, options)
+                          : run_on_host(batch_route_, call, plan, options);
   });
 }
 

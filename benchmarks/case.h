@@ -23,11 +23,20 @@ struct Case {
 
   bool is_alltoall() const { return kind == Kind::alltoall || kind == Kind::alltoallv; }
   bool is_allreduce() const { return kind == Kind::allreduce || kind == Kind::allreduce_batch; }
-  bool reduces() const { return is_allreduce() || kind == Kind::reduce || kind == Kind::reduce_scatter; }
-  bool has_root() const { return kind == Kind::broadcast || kind == Kind::reduce || kind == Kind::gather || kind == Kind::scatter; }
+  bool reduces() const {
+    return is_allreduce() || kind == Kind::reduce || kind == Kind::reduce_scatter;
+  }
+  bool has_root() const {
+    return kind == Kind::broadcast || kind == Kind::reduce || kind == Kind::gather ||
+           kind == Kind::scatter;
+  }
   bool has_output() const { return rank == root || (kind != Kind::reduce && kind != Kind::gather); }
-  size_t in_parts() const { return is_alltoall() || kind == Kind::reduce_scatter || kind == Kind::scatter ? ranks : 1; }
-  size_t out_parts() const { return is_alltoall() || kind == Kind::allgather || kind == Kind::gather ? ranks : 1; }
+  size_t in_parts() const {
+    return is_alltoall() || kind == Kind::reduce_scatter || kind == Kind::scatter ? ranks : 1;
+  }
+  size_t out_parts() const {
+    return is_alltoall() || kind == Kind::allgather || kind == Kind::gather ? ranks : 1;
+  }
   size_t part_bytes() const { return count * size_of(type); }
   size_t bytes() const { return part_bytes() * std::max(in_parts(), out_parts()); }
   Buffer in() const { return {ins[0], count * in_parts(), type}; }

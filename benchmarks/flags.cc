@@ -18,12 +18,17 @@ struct Names {
     }
   }
 
-  void add_to(CLI::App& app, const std::string& flag, std::vector<Enum>& chosen, const std::string& help) const {
+  void add_to(CLI::App& app, const std::string& flag, std::vector<Enum>& chosen,
+              const std::string& help) const {
     const auto choose = [this, &chosen](const std::vector<std::string>& words) {
       chosen.clear();
-      for (const std::string& word : words) chosen.insert(chosen.end(), values.at(word).begin(), values.at(word).end());
+      for (const std::string& word : words)
+        chosen.insert(chosen.end(), values.at(word).begin(), values.at(word).end());
     };
-    app.add_option_function<std::vector<std::string>>(flag, choose, help)->delimiter(',')->allow_extra_args(false)->transform(CLI::IsMember(values, CLI::ignore_case));
+    app.add_option_function<std::vector<std::string>>(flag, choose, help)
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->transform(CLI::IsMember(values, CLI::ignore_case));
   }
 
   std::map<std::string, std::vector<Enum>> values;
@@ -32,12 +37,22 @@ struct Names {
 }  // namespace
 
 std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
-  const Names<Kind> kinds(kKindNames.size(), [](Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); });
-  Names<DataType> types(static_cast<int>(DataType::boolean) + 1, [](DataType type) { return name(type); });
+  const Names<Kind> kinds(kKindNames.size(),
+                          [](Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); });
+  Names<DataType> types(static_cast<int>(DataType::boolean) + 1,
+                        [](DataType type) { return name(type); });
   Names<Op> ops(static_cast<int>(Op::bit_xor) + 1, [](Op op) { return name(op); });
   // As nccl-tests spells them.
-  for (const auto& [theirs, ours] : std::map<std::string, std::string>{{"int8", "i8"}, {"uint8", "u8"}, {"int32", "i32"}, {"uint32", "u32"}, {"int64", "i64"},
-                                                                       {"uint64", "u64"}, {"half", "f16"}, {"bfloat16", "bf16"}, {"float", "f32"}, {"double", "f64"}}) {
+  for (const auto& [theirs, ours] : std::map<std::string, std::string>{{"int8", "i8"},
+                                                                       {"uint8", "u8"},
+                                                                       {"int32", "i32"},
+                                                                       {"uint32", "u32"},
+                                                                       {"int64", "i64"},
+                                                                       {"uint64", "u64"},
+                                                                       {"half", "f16"},
+                                                                       {"bfloat16", "bf16"},
+                                                                       {"float", "f32"},
+                                                                       {"double", "f64"}}) {
     types.values[theirs] = types.values[ours];
   }
   ops.values["prod"] = ops.values["product"];
@@ -52,30 +67,58 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
   const auto size = CLI::AsSizeValue(false);
   const auto positive = CLI::Range(1, 1 << 30);
 
-  CLI::App app("Times tutti's collectives, checks their results, and compares them with other libraries.\nRun it under mpirun, or alone with --ranks.", "tutti-bench");
+  CLI::App app(
+      "Times tutti's collectives, checks their results, and compares them with other "
+      "libraries.\nRun it under mpirun, or alone with --ranks.",
+      "tutti-bench");
   kinds.add_to(app, "collective", flags.kinds, "One, or several with commas");
   app.get_option("collective")->required();
-  app.add_option("-b,--minbytes", least, "First size, as in 8, 64K or 1G")->transform(size)->capture_default_str();
+  app.add_option("-b,--minbytes", least, "First size, as in 8, 64K or 1G")
+      ->transform(size)
+      ->capture_default_str();
   app.add_option("-e,--maxbytes", most, "Last size")->transform(size)->capture_default_str();
-  app.add_option("-f,--stepfactor", factor, "Factor between sizes")->check(CLI::Range(2, 1 << 30))->capture_default_str();
-  app.add_option("--sizes", flags.sizes, "These sizes instead, with commas")->delimiter(',')->allow_extra_args(false)->transform(size);
-  app.add_option("-n,--iters", flags.iterations, "Calls in a batch (default: about 10 ms of them)")->check(positive);
-  app.add_option("-w,--warmup_iters", flags.warmups, "Calls before the timing")->check(CLI::NonNegativeNumber)->capture_default_str();
-  app.add_option("--batches", flags.batches, "Batches; the median counts")->check(CLI::Range(1, 1000))->capture_default_str();
+  app.add_option("-f,--stepfactor", factor, "Factor between sizes")
+      ->check(CLI::Range(2, 1 << 30))
+      ->capture_default_str();
+  app.add_option("--sizes", flags.sizes, "These sizes instead, with commas")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->transform(size);
+  app.add_option("-n,--iters", flags.iterations, "Calls in a batch (default: about 10 ms of them)")
+      ->check(positive);
+  app.add_option("-w,--warmup_iters", flags.warmups, "Calls before the timing")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
+  app.add_option("--batches", flags.batches, "Batches; the median counts")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str();
   types.add_to(app, "-d,--datatype", flags.types, "Element type (default f32)");
   ops.add_to(app, "-o,--op", flags.ops, "Reduction (default sum)");
   app.add_option("-r,--root", flags.root, "Root rank")->check(CLI::NonNegativeNumber);
-  app.add_option("-c,--check", flags.check, "1 checks the results, 0 does not")->capture_default_str();
-  app.add_flag("--in-place-only", flags.in_place_only, "Skip the out-of-place timing where there is an in-place form");
-  app.add_option("--memory", memory, "Where the buffers are")->transform(CLI::IsMember({"host", "cuda"}, CLI::ignore_case))->capture_default_str();
-  app.add_flag("--registered", flags.registered, "Take tutti's buffers from Communicator::allocate");
-  app.add_flag("--rewrite", flags.rewrite, "Host: rewrite the input before each call, outside the timing");
-  app.add_flag("--kernel-between", flags.kernel_between, "CUDA: run a small kernel before each call");
-  app.add_option("--buffers", flags.buffers, "Allreduce and broadcast: buffers per rank")->check(CLI::Range(1, 1024));
-  app.add_option("--ranks", flags.threads, "Run this many ranks as threads")->check(CLI::Range(1, 1024));
-  app.add_option("--max-blocks", flags.max_blocks, "CUDA: the most blocks for tutti and for NCCL")->check(positive);
-  app.add_option("--compare", flags.peers, "Peers, with commas. \"copy\" is one plain copy of each buffer on the GPU")
-      ->delimiter(',')->allow_extra_args(false)->transform(CLI::IsMember({"mpi", "gloo", "nccl", "copy"}, CLI::ignore_case));
+  app.add_option("-c,--check", flags.check, "1 checks the results, 0 does not")
+      ->capture_default_str();
+  app.add_flag("--in-place-only", flags.in_place_only,
+               "Skip the out-of-place timing where there is an in-place form");
+  app.add_option("--memory", memory, "Where the buffers are")
+      ->transform(CLI::IsMember({"host", "cuda"}, CLI::ignore_case))
+      ->capture_default_str();
+  app.add_flag("--registered", flags.registered,
+               "Take tutti's buffers from Communicator::allocate");
+  app.add_flag("--rewrite", flags.rewrite,
+               "Host: rewrite the input before each call, outside the timing");
+  app.add_flag("--kernel-between", flags.kernel_between,
+               "CUDA: run a small kernel before each call");
+  app.add_option("--buffers", flags.buffers, "Allreduce and broadcast: buffers per rank")
+      ->check(CLI::Range(1, 1024));
+  app.add_option("--ranks", flags.threads, "Run this many ranks as threads")
+      ->check(CLI::Range(1, 1024));
+  app.add_option("--max-blocks", flags.max_blocks, "CUDA: the most blocks for tutti and for NCCL")
+      ->check(positive);
+  app.add_option("--compare", flags.peers,
+                 "Peers, with commas. \"copy\" is one plain copy of each buffer on the GPU")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "copy"}, CLI::ignore_case));
   app.add_option("--json", flags.json, "Also write the results to this file");
 
   try {
@@ -87,15 +130,20 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
       flags.sizes.push_back(bytes);
       if (bytes > most / factor) break;
     }
-    if (*std::max_element(flags.sizes.begin(), flags.sizes.end()) > size_t{1} << 40) throw CLI::ValidationError("sizes", "the most is 1T");
+    if (*std::max_element(flags.sizes.begin(), flags.sizes.end()) > size_t{1} << 40)
+      throw CLI::ValidationError("sizes", "the most is 1T");
     if (flags.rewrite && flags.cuda) throw CLI::ValidationError("--rewrite", "needs --memory host");
-    if (flags.kernel_between && !flags.cuda) throw CLI::ValidationError("--kernel-between", "needs --memory cuda");
-    if (flags.buffers > 1 && *std::max_element(flags.kinds.begin(), flags.kinds.end()) > Kind::broadcast) {
+    if (flags.kernel_between && !flags.cuda)
+      throw CLI::ValidationError("--kernel-between", "needs --memory cuda");
+    if (flags.buffers > 1 &&
+        *std::max_element(flags.kinds.begin(), flags.kinds.end()) > Kind::broadcast) {
       throw CLI::ValidationError("--buffers", "needs allreduce or broadcast");
     }
     for (const std::string& peer : flags.peers) {
-      if (peer == "mpi" && flags.threads > 0) throw CLI::ValidationError("--compare mpi", "needs mpirun, not --ranks");
-      if ((peer == "nccl" || peer == "copy") && !flags.cuda) throw CLI::ValidationError("--compare " + peer, "needs --memory cuda");
+      if (peer == "mpi" && flags.threads > 0)
+        throw CLI::ValidationError("--compare mpi", "needs mpirun, not --ranks");
+      if ((peer == "nccl" || peer == "copy") && !flags.cuda)
+        throw CLI::ValidationError("--compare " + peer, "needs --memory cuda");
     }
   } catch (const CLI::ParseError& error) {
     status = app.exit(error) == 0 ? 0 : 2;

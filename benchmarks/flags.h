@@ -9,9 +9,23 @@
 
 namespace tutti::bench {
 
-enum class Kind { allreduce, broadcast, reduce, allgather, reduce_scatter, alltoall, alltoallv, gather, scatter, sendrecv, allreduce_batch, barrier };
-inline constexpr std::array kKindNames{"allreduce", "broadcast", "reduce", "allgather", "reduce_scatter", "alltoall", "alltoallv",
-                                       "gather", "scatter", "sendrecv", "allreduce_batch", "barrier"};
+enum class Kind {
+  allreduce,
+  broadcast,
+  reduce,
+  allgather,
+  reduce_scatter,
+  alltoall,
+  alltoallv,
+  gather,
+  scatter,
+  sendrecv,
+  allreduce_batch,
+  barrier
+};
+inline constexpr std::array kKindNames{
+    "allreduce", "broadcast", "reduce",  "allgather", "reduce_scatter",  "alltoall",
+    "alltoallv", "gather",    "scatter", "sendrecv",  "allreduce_batch", "barrier"};
 
 struct Flags {
   std::vector<Kind> kinds;

@@ -34,10 +34,13 @@ bool run_threads(const Flags& flags) {
   std::vector<std::future<bool>> ranks(flags.threads);
   for (int rank = 0; rank < flags.threads; ++rank) {
     ranks[rank] = std::async(std::launch::async, [&, rank] {
-      return run_reporting(flags, [&](const Config& config) { return Communicator::connect(rank, flags.threads, store, config); });
+      return run_reporting(flags, [&](const Config& config) {
+        return Communicator::connect(rank, flags.threads, store, config);
+      });
     });
   }
-  return std::count_if(ranks.begin(), ranks.end(), [](auto& rank) { return rank.get(); }) == flags.threads;
+  return std::count_if(ranks.begin(), ranks.end(), [](auto& rank) { return rank.get(); }) ==
+         flags.threads;
 }
 
 }  // namespace
@@ -51,9 +54,11 @@ int main(int argc, char** argv) {
   setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", 0);  // NOLINT(concurrency-mt-unsafe)
   if (flags->threads > 0) return run_threads(*flags) ? 0 : 1;
 #ifdef BENCH_MPI
-  const auto mpi = std::count(flags->peers.begin(), flags->peers.end(), "mpi") > 0 ? start_mpi() : nullptr;
+  const auto mpi =
+      std::count(flags->peers.begin(), flags->peers.end(), "mpi") > 0 ? start_mpi() : nullptr;
 #endif
   // Not by returning: MPI_Finalize would wait for ranks that wait for this one.
-  if (!run_reporting(*flags, tutti::Communicator::from_environment)) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+  if (!run_reporting(*flags, tutti::Communicator::from_environment))
+    std::exit(1);  // NOLINT(concurrency-mt-unsafe)
   return 0;
 }

@@ -16,7 +16,8 @@ uint64_t encode(DataType type, double value) {
   if (type == DataType::f64) return std::bit_cast<uint64_t>(value);
   if (type == DataType::f32) return std::bit_cast<uint32_t>(static_cast<float>(value));
   if (type == DataType::boolean) return value != 0 ? 1 : 0;
-  return type >= DataType::f8e4m3 ? SmallFloat::of(type).encode(value) : static_cast<uint64_t>(value);
+  return type >= DataType::f8e4m3 ? SmallFloat::of(type).encode(value)
+                                  : static_cast<uint64_t>(value);
 }
 
 }  // namespace
@@ -40,7 +41,9 @@ double Pattern::reduced(size_t index) const {
   int64_t total = input(0, index);
   for (int source = 1; source < sources; ++source) {
     const int64_t next = input(source, index);
-    const std::array results{total + next, total + next, total * next, std::min(total, next), std::max(total, next), total & next, total | next, total ^ next};
+    const std::array results{total + next,          total + next,          total * next,
+                             std::min(total, next), std::max(total, next), total & next,
+                             total | next,          total ^ next};
     total = results.at(static_cast<size_t>(row_.op));
   }
   return static_cast<double>(total) / (row_.op == Op::avg ? sources : 1);
@@ -57,9 +60,11 @@ std::vector<std::byte> Pattern::period(const std::function<double(size_t)>& valu
 }
 
 void Pattern::fill(int buffer, std::byte* data) const {
-  const auto tile = period([&](size_t i) { return input(row_.rank * static_cast<int>(row_.ins.size()) + buffer, i); });
+  const auto tile = period(
+      [&](size_t i) { return input(row_.rank * static_cast<int>(row_.ins.size()) + buffer, i); });
   const size_t bytes = row_.in().bytes();
-  for (size_t at = 0; at < bytes; at += tile.size()) std::memcpy(data + at, tile.data(), std::min(tile.size(), bytes - at));
+  for (size_t at = 0; at < bytes; at += tile.size())
+    std::memcpy(data + at, tile.data(), std::min(tile.size(), bytes - at));
 }
 
 size_t Pattern::count_wrong(const std::byte* data) const {
@@ -68,13 +73,16 @@ size_t Pattern::count_wrong(const std::byte* data) const {
   size_t wrong = 0;
   for (int part = 0; part < static_cast<int>(row_.out_parts()); ++part, data += row_.part_bytes()) {
     const int source = row_.kind == Kind::sendrecv ? (row_.rank + row_.ranks - 1) % row_.ranks
-                       : row_.kind == Kind::broadcast || row_.kind == Kind::scatter ? row_.root * static_cast<int>(row_.ins.size())
-                                                                                    : part;
-    const auto tile = period([&](size_t i) { return row_.reduces() ? reduced(offset + i) : input(source, offset + i); });
+                       : row_.kind == Kind::broadcast || row_.kind == Kind::scatter
+                           ? row_.root * static_cast<int>(row_.ins.size())
+                           : part;
+    const auto tile = period(
+        [&](size_t i) { return row_.reduces() ? reduced(offset + i) : input(source, offset + i); });
     for (size_t at = 0; at < row_.part_bytes(); at += tile.size()) {
       const size_t size = std::min(tile.size(), row_.part_bytes() - at);
       if (std::memcmp(data + at, tile.data(), size) == 0) continue;
-      for (size_t i = 0; i < size; i += unit) wrong += std::memcmp(data + at + i, &tile[i], unit) != 0 ? 1 : 0;
+      for (size_t i = 0; i < size; i += unit)
+        wrong += std::memcmp(data + at + i, &tile[i], unit) != 0 ? 1 : 0;
     }
   }
   return wrong;

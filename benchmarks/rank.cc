@@ -22,11 +22,14 @@ std::unique_ptr<Machine> make_machine(const Flags& flags, Communicator& comm) {
   std::array own{std::hash<std::string>()(system.nodename)};
   std::vector<size_t> hosts(comm.size());
   comm.allgather(own, hosts);
-  const auto before = [&](int rank) { return static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, own[0])); };
+  const auto before = [&](int rank) {
+    return static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, own[0]));
+  };
   return Machine::gpu(before(comm.rank()), before(comm.size()));
 }
 
-std::unique_ptr<Contender> make_peer(const std::string& name, [[maybe_unused]] const Context& context, Machine& machine) {
+std::unique_ptr<Contender> make_peer(const std::string& name,
+                                     [[maybe_unused]] const Context& context, Machine& machine) {
 #ifdef BENCH_MPI
   if (name == "mpi") return make_mpi(context);
 #endif
@@ -42,19 +45,23 @@ std::unique_ptr<Contender> make_peer(const std::string& name, [[maybe_unused]] c
 
 bool makes_sense(const Case& row) {
   const bool is_float = row.type >= DataType::f8e4m3 && row.type <= DataType::f64;
-  return !(is_float && row.op >= Op::bit_and) && !(row.type == DataType::boolean && row.op == Op::avg);
+  return !(is_float && row.op >= Op::bit_and) &&
+         !(row.type == DataType::boolean && row.op == Op::avg);
 }
 
 class Rank {
  public:
-  Rank(const Flags& flags, Communicator& comm) : flags_(flags), comm_(comm), machine_(make_machine(flags, comm)) {
-    const size_t bytes = std::max<size_t>(*std::max_element(flags.sizes.begin(), flags.sizes.end()), 8UL * comm.size());
+  Rank(const Flags& flags, Communicator& comm)
+      : flags_(flags), comm_(comm), machine_(make_machine(flags, comm)) {
+    const size_t bytes = std::max<size_t>(*std::max_element(flags.sizes.begin(), flags.sizes.end()),
+                                          8UL * comm.size());
     ordinary_.emplace(*machine_, bytes, flags.buffers, nullptr);
     if (flags.registered) registered_.emplace(*machine_, bytes, flags.buffers, &comm);
     const Context context{flags, comm, machine_->ranks_on_gpu()};
     tutti_ = make_tutti(context);
     std::vector<std::string> versions;
-    for (const std::string& name : flags.peers) versions.push_back(peers_.emplace_back(make_peer(name, context, *machine_))->version());
+    for (const std::string& name : flags.peers)
+      versions.push_back(peers_.emplace_back(make_peer(name, context, *machine_))->version());
     if (comm.rank() == 0) report_.emplace(flags, comm.size(), machine_->describe(), versions);
   }
 
@@ -77,17 +84,24 @@ class Rank {
  private:
   void run_sizes(Case row) {
     row.stream = machine_->stream();
-    const bool only_in = row.kind == Kind::broadcast || row.kind == Kind::allreduce_batch || row.kind == Kind::barrier || flags_.buffers > 1;
+    const bool only_in = row.kind == Kind::broadcast || row.kind == Kind::allreduce_batch ||
+                         row.kind == Kind::barrier || flags_.buffers > 1;
     // The libraries differ on what "in place" means for these, or have no such form.
     const bool only_out = row.kind >= Kind::reduce_scatter && row.kind <= Kind::sendrecv;
     const Workspace& ours = registered_ ? *registered_ : ordinary_.value();
     for (const size_t bytes : flags_.sizes) {
-      row.count = row.kind == Kind::barrier ? 0 : std::max<size_t>(bytes / size_of(row.type) / std::max(row.in_parts(), row.out_parts()), 1);
+      row.count =
+          row.kind == Kind::barrier
+              ? 0
+              : std::max<size_t>(
+                    bytes / size_of(row.type) / std::max(row.in_parts(), row.out_parts()), 1);
       Row result{row};
-      if (only_out || (!only_in && !flags_.in_place_only)) result.out_of_place = measure(*tutti_, ours.place(row, false), flags_.check);
+      if (only_out || (!only_in && !flags_.in_place_only))
+        result.out_of_place = measure(*tutti_, ours.place(row, false), flags_.check);
       if (!only_out) result.in_place = measure(*tutti_, ours.place(row, true), flags_.check);
       for (size_t i = 0; i < peers_.size(); ++i) {
-        result.peers.push_back(measure(*peers_[i], ordinary_.value().place(row, !only_out), flags_.check && flags_.peers[i] != "copy"));
+        result.peers.push_back(measure(*peers_[i], ordinary_.value().place(row, !only_out),
+                                       flags_.check && flags_.peers[i] != "copy"));
       }
       if (report_) report_->add(std::move(result));
       if (row.kind == Kind::barrier) return;
@@ -100,34 +114,44 @@ class Rank {
       const Pattern pattern(row, ++calls_);
       fill(row, pattern);
       time(variant, row, 1);
-      Timing timing{0, check ? std::optional(count_wrong(row, pattern)) : std::nullopt, variant.name};
+      Timing timing{0, check ? std::optional(count_wrong(row, pattern)) : std::nullopt,
+                    variant.name};
       all_right_ &= timing.wrong.value_or(0) == 0;
 
       // A call that takes long is warm after the one above.
       const double once = time(variant, row, 1);
-      const auto enough = [&](double each) { return static_cast<int>(std::clamp(kBatchMicroseconds / each, 1.0, 20'000.0)); };
+      const auto enough = [&](double each) {
+        return static_cast<int>(std::clamp(kBatchMicroseconds / each, 1.0, 20'000.0));
+      };
       if (flags_.warmups > 0 && once < kBatchMicroseconds) time(variant, row, flags_.warmups);
-      const int calls = flags_.iterations > 0 ? flags_.iterations : once > kBatchMicroseconds ? 1 : enough(time(variant, row, enough(once * 10)));
+      const int calls = flags_.iterations > 0       ? flags_.iterations
+                        : once > kBatchMicroseconds ? 1
+                                                    : enough(time(variant, row, enough(once * 10)));
       std::vector<double> batches(flags_.batches);
       for (double& batch : batches) batch = time(variant, row, calls);
       std::sort(batches.begin(), batches.end());
       timing.microseconds = batches[batches.size() / 2];
-      if (!best || timing.microseconds < best->microseconds || timing.wrong.value_or(0) > 0) best = timing;
+      if (!best || timing.microseconds < best->microseconds || timing.wrong.value_or(0) > 0)
+        best = timing;
     }
     return best;
   }
 
   void fill(const Case& row, const Pattern& pattern) {
-    if (!row.in_place) machine_->write(row.outs[0], row.out().bytes(), [&](std::byte* data) { std::memset(data, 0x55, row.out().bytes()); });
+    if (!row.in_place)
+      machine_->write(row.outs[0], row.out().bytes(),
+                      [&](std::byte* data) { std::memset(data, 0x55, row.out().bytes()); });
     for (size_t i = 0; i < row.ins.size(); ++i) {
-      machine_->write(row.ins[i], row.in().bytes(), [&](std::byte* data) { pattern.fill(static_cast<int>(i), data); });
+      machine_->write(row.ins[i], row.in().bytes(),
+                      [&](std::byte* data) { pattern.fill(static_cast<int>(i), data); });
     }
     if (flags_.rewrite) pristine_.assign(row.ins[0], row.ins[0] + row.in().bytes());
   }
 
   size_t count_wrong(const Case& row, const Pattern& pattern) {
     std::array<size_t, 1> wrong{};
-    for (size_t i = 0; i < row.outs.size() && row.has_output(); ++i) wrong[0] += pattern.count_wrong(machine_->read(row.outs[i], row.out().bytes()));
+    for (size_t i = 0; i < row.outs.size() && row.has_output(); ++i)
+      wrong[0] += pattern.count_wrong(machine_->read(row.outs[i], row.out().bytes()));
     comm_.allreduce(wrong);
     return wrong[0];
   }
@@ -137,7 +161,8 @@ class Rank {
     std::array<double, 1> total{};
     const int at_once = flags_.rewrite ? 1 : calls;
     for (int done = 0; done < calls; done += at_once) {
-      for (size_t i = 0; i < row.ins.size() && flags_.rewrite; ++i) std::copy(pristine_.begin(), pristine_.end(), row.ins[i]);
+      for (size_t i = 0; i < row.ins.size() && flags_.rewrite; ++i)
+        std::copy(pristine_.begin(), pristine_.end(), row.ins[i]);
       // The first wakes the ranks that slept, so that they leave the second together.
       comm_.barrier();
       comm_.barrier();
@@ -147,7 +172,9 @@ class Rank {
         variant.run();
       }
       machine_->synchronize();
-      total[0] += std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+      total[0] +=
+          std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+              .count();
     }
     comm_.allreduce(total, {.op = Op::max});
     return total[0] / calls;

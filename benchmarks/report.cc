@@ -14,36 +14,48 @@ constexpr int kJsonVersion = 1;
 
 const char* name(Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); }
 
-double algorithm_bandwidth(const Case& row, const Timing& timing) { return static_cast<double>(row.bytes()) / timing.microseconds / 1e3; }
+double algorithm_bandwidth(const Case& row, const Timing& timing) {
+  return static_cast<double>(row.bytes()) / timing.microseconds / 1e3;
+}
 
 // What the busiest link must carry, as nccl-tests defines it.
 double bus_bandwidth(const Case& row, const Timing& timing) {
   const double others = (row.ranks - 1.0) / row.ranks;
-  return algorithm_bandwidth(row, timing) * (row.is_allreduce() ? 2 * others : row.in_parts() * row.out_parts() > 1 ? others : 1);
+  return algorithm_bandwidth(row, timing) * (row.is_allreduce()                     ? 2 * others
+                                             : row.in_parts() * row.out_parts() > 1 ? others
+                                                                                    : 1);
 }
 
 std::string columns(const Case& row, const std::optional<Timing>& timing) {
   if (!timing) return fmt::format("{:>11} {:>7} {:>7} {:>6}", "-", "-", "-", "-");
-  return fmt::format("{:>11.2f} {:>7.2f} {:>7.2f} {:>6}", timing->microseconds, algorithm_bandwidth(row, *timing), bus_bandwidth(row, *timing),
+  return fmt::format("{:>11.2f} {:>7.2f} {:>7.2f} {:>6}", timing->microseconds,
+                     algorithm_bandwidth(row, *timing), bus_bandwidth(row, *timing),
                      timing->wrong ? std::to_string(*timing->wrong) : "N/A");
 }
 
 nlohmann::json to_json(const Case& row, const std::optional<Timing>& timing) {
   if (!timing) return nullptr;
-  return {{"time_us", timing->microseconds}, {"algbw_gb_s", algorithm_bandwidth(row, *timing)}, {"busbw_gb_s", bus_bandwidth(row, *timing)},
-          {"wrong", timing->wrong ? nlohmann::json(*timing->wrong) : nullptr}, {"variant", timing->variant}};
+  return {{"time_us", timing->microseconds},
+          {"algbw_gb_s", algorithm_bandwidth(row, *timing)},
+          {"busbw_gb_s", bus_bandwidth(row, *timing)},
+          {"wrong", timing->wrong ? nlohmann::json(*timing->wrong) : nullptr},
+          {"variant", timing->variant}};
 }
 
 void require_written(const std::ostream& file, const std::string& path) {
-  if (!file) throw std::system_error(errno, std::generic_category(), "--json: cannot write " + path);
+  if (!file)
+    throw std::system_error(errno, std::generic_category(), "--json: cannot write " + path);
 }
 
 }  // namespace
 
-Report::Report(const Flags& flags, int ranks, std::string machine, std::vector<std::string> versions)
+Report::Report(const Flags& flags, int ranks, std::string machine,
+               std::vector<std::string> versions)
     : flags_(flags), ranks_(ranks), machine_(std::move(machine)), versions_(std::move(versions)) {
   if (!flags.json.empty()) require_written(std::ofstream(flags.json, std::ios::app), flags.json);
-  fmt::print("# {} rank(s) as {}; {}; {} memory\n", ranks, flags.threads > 0 ? "threads" : "processes", machine_, flags.registered ? "registered" : "ordinary");
+  fmt::print("# {} rank(s) as {}; {}; {} memory\n", ranks,
+             flags.threads > 0 ? "threads" : "processes", machine_,
+             flags.registered ? "registered" : "ordinary");
   for (const std::string& version : versions_) {
     if (!version.empty()) fmt::print("# {}\n", version);
   }
@@ -51,7 +63,8 @@ Report::Report(const Flags& flags, int ranks, std::string machine, std::vector<s
 
 void Report::begin(Kind kind) {
   first_ = rows_.size();
-  const std::string timing = fmt::format("{:>11} {:>7} {:>7} {:>6}", "time", "algbw", "busbw", "#wrong");
+  const std::string timing =
+      fmt::format("{:>11} {:>7} {:>7} {:>6}", "time", "algbw", "busbw", "#wrong");
   const std::string units = fmt::format("{:>11} {:>7} {:>7} {:>6}", "(us)", "(GB/s)", "(GB/s)", "");
   std::string peers;
   std::string peer_units;
@@ -60,7 +73,8 @@ void Report::begin(Kind kind) {
     peer_units += fmt::format(" {:>11}", "(us)");
   }
   fmt::print("#\n# {:<43} {:^34} {:^34}\n", name(kind), "out-of-place", "in-place");
-  fmt::print("#{:>11} {:>11} {:>7} {:>7} {:>4} {} {}{}{}\n", "size", "count", "type", "redop", "root", timing, timing, peers, peers.empty() ? "" : "  speedup");
+  fmt::print("#{:>11} {:>11} {:>7} {:>7} {:>4} {} {}{}{}\n", "size", "count", "type", "redop",
+             "root", timing, timing, peers, peers.empty() ? "" : "  speedup");
   fmt::print("#{:>11} {:>11} {:>20} {} {}{}\n", "(B)", "(elements)", "", units, units, peer_units);
 }
 
@@ -69,16 +83,22 @@ std::optional<double> Report::speedup(const Row& row) const {
   std::optional<double> best;
   for (size_t i = 0; i < row.peers.size(); ++i) {
     const auto& peer = row.peers[i];
-    if (peer && flags_.peers[i] != "copy") best = std::min(best.value_or(INFINITY), peer->microseconds / row.ours().microseconds);
+    if (peer && flags_.peers[i] != "copy")
+      best = std::min(best.value_or(INFINITY), peer->microseconds / row.ours().microseconds);
   }
   return best;
 }
 
 void Report::add(Row row) {
   const Case& what = row.what;
-  fmt::print("{:>12} {:>11} {:>7} {:>7} {:>4} {} {}", what.bytes(), what.count, name(what.type), what.reduces() ? name(what.op) : "none",
-             what.has_root() ? what.root : -1, columns(what, row.out_of_place), columns(what, row.in_place));
-  for (const auto& peer : row.peers) fmt::print(" {:>11}", !peer ? "-" : peer->wrong.value_or(0) > 0 ? "WRONG" : fmt::format("{:.2f}", peer->microseconds));
+  fmt::print("{:>12} {:>11} {:>7} {:>7} {:>4} {} {}", what.bytes(), what.count, name(what.type),
+             what.reduces() ? name(what.op) : "none", what.has_root() ? what.root : -1,
+             columns(what, row.out_of_place), columns(what, row.in_place));
+  for (const auto& peer : row.peers)
+    fmt::print(" {:>11}", !peer ? "-"
+                          : peer->wrong.value_or(0) > 0
+                              ? "WRONG"
+                              : fmt::format("{:.2f}", peer->microseconds));
   const auto ratio = speedup(row);
   fmt::print("{}\n", ratio ? fmt::format(" {:>7.2f}x", *ratio) : "");
   (void)std::fflush(stdout);
@@ -94,24 +114,41 @@ void Report::end() {
       ++count;
     }
   }
-  if (count > 0) fmt::print("# Speedup over the fastest peer, geometric mean: {:.2f}x\n", std::exp(logs / count));
+  if (count > 0)
+    fmt::print("# Speedup over the fastest peer, geometric mean: {:.2f}x\n",
+               std::exp(logs / count));
 }
 
 void Report::write_json() const {
   if (flags_.json.empty()) return;
-  nlohmann::json all{{"version", kJsonVersion}, {"ranks", ranks_}, {"threads", flags_.threads > 0}, {"machine", machine_},
-                     {"memory", flags_.cuda ? "cuda" : "host"}, {"registered", flags_.registered}, {"buffers", flags_.buffers},
-                     {"libraries", versions_}, {"rows", nlohmann::json::array()}};
+  nlohmann::json all{{"version", kJsonVersion},
+                     {"ranks", ranks_},
+                     {"threads", flags_.threads > 0},
+                     {"machine", machine_},
+                     {"memory", flags_.cuda ? "cuda" : "host"},
+                     {"registered", flags_.registered},
+                     {"buffers", flags_.buffers},
+                     {"libraries", versions_},
+                     {"rows", nlohmann::json::array()}};
   for (const Row& row : rows_) {
     const Case& what = row.what;
-    nlohmann::json entry{{"collective", name(what.kind)}, {"bytes", what.bytes()}, {"count", what.count}, {"type", name(what.type)},
-                         {"op", what.reduces() ? name(what.op) : "none"}, {"root", what.has_root() ? what.root : -1},
-                         {"out_of_place", to_json(what, row.out_of_place)}, {"in_place", to_json(what, row.in_place)}, {"peers", nlohmann::json::object()}};
-    for (size_t i = 0; i < row.peers.size(); ++i) entry["peers"][flags_.peers[i]] = to_json(what, row.peers[i]);
+    nlohmann::json entry{{"collective", name(what.kind)},
+                         {"bytes", what.bytes()},
+                         {"count", what.count},
+                         {"type", name(what.type)},
+                         {"op", what.reduces() ? name(what.op) : "none"},
+                         {"root", what.has_root() ? what.root : -1},
+                         {"out_of_place", to_json(what, row.out_of_place)},
+                         {"in_place", to_json(what, row.in_place)},
+                         {"peers", nlohmann::json::object()}};
+    for (size_t i = 0; i < row.peers.size(); ++i)
+      entry["peers"][flags_.peers[i]] = to_json(what, row.peers[i]);
     all["rows"].push_back(entry);
   }
   std::ofstream file(flags_.json);
-  require_written(file << all.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl, flags_.json);
+  require_written(
+      file << all.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) << std::endl,
+      flags_.json);
 }
 
 }  // namespace tutti::bench

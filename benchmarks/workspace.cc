@@ -13,13 +13,19 @@ namespace tutti::bench {
 namespace {
 
 class Host final : public Machine {
-  std::string describe() const override { return fmt::format("host memory, {} cores", std::thread::hardware_concurrency()); }
+  std::string describe() const override {
+    return fmt::format("host memory, {} cores", std::thread::hardware_concurrency());
+  }
   Location location() const override { return Location::host(); }
   std::byte* allocate(size_t bytes, int /*buffer*/) override {
-    if (!memory_.emplace_back(std::aligned_alloc(4096, (bytes / 4096 + 1) * 4096), std::free)) throw std::bad_alloc();
+    if (!memory_.emplace_back(std::aligned_alloc(4096, (bytes / 4096 + 1) * 4096), std::free))
+      throw std::bad_alloc();
     return static_cast<std::byte*>(memory_.back().get());
   }
-  void write(std::byte* data, size_t /*bytes*/, const std::function<void(std::byte*)>& fill) override { fill(data); }
+  void write(std::byte* data, size_t /*bytes*/,
+             const std::function<void(std::byte*)>& fill) override {
+    fill(data);
+  }
   const std::byte* read(const std::byte* data, size_t /*bytes*/) override { return data; }
 
   std::vector<std::unique_ptr<void, void (*)(void*)>> memory_;
@@ -42,7 +48,9 @@ class CopyBound final : public Contender {
   std::vector<Variant> variants(const Case& row) override {
     return {{"", [this, row] {
                for (int i = 0; i < copies_; ++i) {
-                 for (const std::byte* in : row.ins) TUTTI_CHECK(cudaMemcpyAsync(target_, in, row.in().bytes(), cudaMemcpyDefault, row.stream.get()));
+                 for (const std::byte* in : row.ins)
+                   TUTTI_CHECK(cudaMemcpyAsync(target_, in, row.in().bytes(), cudaMemcpyDefault,
+                                               row.stream.get()));
                }
              }}};
   }
@@ -55,7 +63,10 @@ class CopyBound final : public Contender {
 class Gpu final : public Machine {
  public:
   Gpu(int local_rank, int local_ranks, int gpus)
-      : device_(local_rank % gpus), gpus_(gpus), first_on_gpu_(local_rank < gpus), sharers_((local_ranks - device_ + gpus - 1) / gpus) {
+      : device_(local_rank % gpus),
+        gpus_(gpus),
+        first_on_gpu_(local_rank < gpus),
+        sharers_((local_ranks - device_ + gpus - 1) / gpus) {
     touch(word_.data(), stream_.get());  // Loads the kernel before another can be waiting.
   }
 
@@ -85,7 +96,9 @@ class Gpu final : public Machine {
   void synchronize() override { stream_.synchronize(); }
   void run_a_kernel() override { touch(word_.data(), stream_.get()); }
   // One rank copies for all on its GPU, since processes would take turns.
-  std::unique_ptr<Contender> copy_bound() override { return std::make_unique<CopyBound>(first_on_gpu_ ? sharers_ : 0, allocate(staging_.size(), 0)); }
+  std::unique_ptr<Contender> copy_bound() override {
+    return std::make_unique<CopyBound>(first_on_gpu_ ? sharers_ : 0, allocate(staging_.size(), 0));
+  }
 
  private:
   int device_;
@@ -108,7 +121,9 @@ std::unique_ptr<Machine> Machine::gpu(int local_rank, int local_ranks) {
 
 #else
 
-std::unique_ptr<Machine> Machine::gpu(int /*local_rank*/, int /*local_ranks*/) { throw std::runtime_error("--memory cuda: this build has no CUDA"); }
+std::unique_ptr<Machine> Machine::gpu(int /*local_rank*/, int /*local_ranks*/) {
+  throw std::runtime_error("--memory cuda: this build has no CUDA");
+}
 
 #endif
 
@@ -116,7 +131,8 @@ Workspace::Workspace(Machine& machine, size_t bytes, int buffers, Communicator* 
   for (int buffer = 0; buffer < buffers; ++buffer) {
     for (auto* list : {&ins_, &outs_}) {
       if (comm != nullptr) owners_.push_back(comm->allocate(bytes, machine.location()));
-      list->push_back(comm != nullptr ? static_cast<std::byte*>(owners_.back().data()) : machine.allocate(bytes, buffer));
+      list->push_back(comm != nullptr ? static_cast<std::byte*>(owners_.back().data())
+                                      : machine.allocate(bytes, buffer));
     }
   }
 }

@@ -16,7 +16,8 @@ class Machine {
   virtual Location location() const = 0;
   // Ordinary memory, which lives as long as the machine. A rank's buffers spread over the GPUs.
   virtual std::byte* allocate(size_t bytes, int buffer) = 0;
-  virtual void write(std::byte* data, size_t bytes, const std::function<void(std::byte*)>& fill) = 0;
+  virtual void write(std::byte* data, size_t bytes,
+                     const std::function<void(std::byte*)>& fill) = 0;
   virtual const std::byte* read(const std::byte* data, size_t bytes) = 0;
 
   virtual int ranks_on_gpu() const { return 0; }

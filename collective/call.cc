@@ -46,7 +46,8 @@ std::string describe_arguments(const Call& call) {
   if (has.has_op) add(call.op == kUserOp ? "own function" : name(call.op));
   if (has.has_root) add(fmt::format("root {}", call.root));
   if (call.on_device) add("on the device");
-  if (call.counts != 0) add(fmt::format("counts hashing to {:08x}", static_cast<uint32_t>(call.counts)));
+  if (call.counts != 0)
+    add(fmt::format("counts hashing to {:08x}", static_cast<uint32_t>(call.counts)));
   if (call.in_region != 0) add(fmt::format("input registered by call {}", call.in_region));
   if (call.out_region != 0) add(fmt::format("output registered by call {}", call.out_region));
   return text;

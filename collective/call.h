@@ -11,8 +11,22 @@
 namespace tutti {
 
 enum class Collective : uint8_t {
-  refused, allreduce, broadcast, reduce, allgather, reduce_scatter, gather, scatter, alltoall, barrier,
-  allreduce_batch, allocate, register_memory, prepare, split, connect
+  refused,
+  allreduce,
+  broadcast,
+  reduce,
+  allgather,
+  reduce_scatter,
+  gather,
+  scatter,
+  alltoall,
+  barrier,
+  allreduce_batch,
+  allocate,
+  register_memory,
+  prepare,
+  split,
+  connect
 };
 const char* name(Collective collective);
 
@@ -41,7 +55,8 @@ struct Call {
     const auto kind = static_cast<uint64_t>(collective) | static_cast<uint64_t>(type) << 8 |
                       static_cast<uint64_t>(op) << 16 | static_cast<uint64_t>(on_device) << 24 |
                       static_cast<uint64_t>(root) << 32;
-    return mix(mix(mix(mix(previous, kind), count), counts), uint64_t{in_region} << 32 | out_region);
+    return mix(mix(mix(mix(previous, kind), count), counts),
+               uint64_t{in_region} << 32 | out_region);
   }
 };
 

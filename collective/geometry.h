@@ -25,7 +25,8 @@ struct Range {
     return at >= size ? 0 : size - at < most ? size - at : most;
   }
 
-  // Piece `index` of `parts` equal ones, cut at multiples of `unit`. The last may be short or empty.
+  // Piece `index` of `parts` equal ones, cut at multiples of `unit`. The last may be short or
+  // empty.
   TUTTI_INLINE Range share(size_t index, size_t parts, size_t unit) const {
     const size_t each = (size + parts * unit - 1) / (parts * unit) * unit;
     const size_t at = index * each < size ? index * each : size;
@@ -54,12 +55,17 @@ struct Geometry {
 
   TUTTI_INLINE Range part(int rank) const {
     if (bounds == nullptr) return {rank * (stride != 0 ? stride : bytes), bytes};
-    return {stride != 0 ? rank * stride : bounds[rank], Range::clip(bounds[rank + 1] - bounds[rank], skip, bytes)};
+    return {stride != 0 ? rank * stride : bounds[rank],
+            Range::clip(bounds[rank + 1] - bounds[rank], skip, bytes)};
   }
 
   // What `source` gives `target`: where it lies in the one's input and the other's output.
-  TUTTI_INLINE size_t in_offset(int target) const { return to == Party::owner ? part(target).begin : 0; }
-  TUTTI_INLINE size_t out_offset(int source) const { return from == Party::owner ? part(source).begin : 0; }
+  TUTTI_INLINE size_t in_offset(int target) const {
+    return to == Party::owner ? part(target).begin : 0;
+  }
+  TUTTI_INLINE size_t out_offset(int source) const {
+    return from == Party::owner ? part(source).begin : 0;
+  }
   TUTTI_INLINE size_t length(int source, int target) const {
     return has_parts() ? part(from == Party::owner ? source : target).size : bytes;
   }

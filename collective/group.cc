@@ -19,30 +19,35 @@ Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_
       rank_(index_of(job_ranks, job_->rank())),
       log_{settings().log, job_->rank()},
       health_(std::make_shared<Health>(id, settings().timeout, job_->crowded())),
-      watched_{nullptr, *health_},
       mesh_(make_mesh(1)),
       pair_mesh_(make_mesh(2)),
       network_(mesh_, *health_, settings(), rank_, size()),
       progress_(std::make_shared<Progress>(health_, notifier_)) {
   for (int peer = 0; peer < size(); ++peer) on_one_host_ &= shares_host(peer);
   if (settings().route == RouteKind::memory && !on_one_host_) {
-    refuse("the route is memory, but the ranks are on several hosts, or the transport treats them so");
+    refuse(
+        "the route is memory, but the ranks are on several hosts, or the transport treats them so");
   }
   if (size() == 1) return;
   job_->monitor()->watch(health_, rank_, job_ranks, log_);
-  watched_.monitor = job_->monitor();
+  watched_ = true;
   Call call{Collective::connect};
   health_->number(call);
   try {
     set_up(call);
   } catch (...) {
-    health_->raise(current_error());
+    health_->fail(current_error());
+    leave();
+    health_->check();
   }
 }
 
-Group::~Group() {
+Group::~Group() { leave(); }
+
+void Group::leave() {
   progress_->drain();
   notifier_->drain();
+  if (std::exchange(watched_, false)) job_->monitor()->unwatch(*health_);
 }
 
 Mesh Group::make_mesh(uint64_t purpose) const {
@@ -53,13 +58,16 @@ Mesh Group::make_mesh(uint64_t purpose) const {
 
 void Group::set_up(const Call& call) {
   if (on_one_host_ && settings().route != RouteKind::network) {
-    memory_.emplace(share_segment(call, Board::segment_bytes(size())), rank_, size(), *health_, settings().algorithm);
+    memory_.emplace(share_segment(call, Board::segment_bytes(size())), rank_, size(), *health_,
+                    settings().algorithm);
   }
   if (settings().make_transport) {
     pair_mesh_.prefer(connect_own_transport(call));
     mesh_.prefer(connect_own_transport(call));
   }
-  if (rank_ == 0) log_(LogLevel::info, "{} ranks; host buffers take the {} route", size(), memory_ ? "memory" : "network");
+  if (rank_ == 0)
+    log_(LogLevel::info, "{} ranks; host buffers take the {} route", size(),
+         memory_ ? "memory" : "network");
 }
 
 std::unique_ptr<Transport> Group::connect_own_transport(const Call& call) {
@@ -71,7 +79,8 @@ std::unique_ptr<Transport> Group::connect_own_transport(const Call& call) {
   std::string all(own.size() * size(), '\0');
   gather_bytes(call, own.data(), all.data(), own.size());
   std::vector<std::string> addresses(size());
-  for (int peer = 0; peer < size(); ++peer) addresses[peer] = all.substr(peer * own.size(), lengths[peer]);
+  for (int peer = 0; peer < size(); ++peer)
+    addresses[peer] = all.substr(peer * own.size(), lengths[peer]);
   transport->connect(rank_, addresses);
   return transport;
 }
@@ -90,7 +99,9 @@ void Group::run(const Call& call, const Plan& plan) {
 void Group::gather_bytes(const Call& call, const void* own, void* all, size_t bytes) {
   progress_->drain();
   health_->check();
-  run(call, {{.from = Party::owner, .ranks = size(), .bytes = bytes}, static_cast<const std::byte*>(own), static_cast<std::byte*>(all)});
+  run(call, {{.from = Party::owner, .ranks = size(), .bytes = bytes},
+             static_cast<const std::byte*>(own),
+             static_cast<std::byte*>(all)});
 }
 
 std::optional<Error> Group::attempt(const Call& call, const std::function<void()>& step) {
@@ -109,14 +120,19 @@ std::optional<Error> Group::attempt(const Call& call, const std::function<void()
   }
   const std::vector<Outcome> all = gather_all(call, own);
   for (int rank = 0; rank < size(); ++rank) {
-    if (all[rank].failed) return Error(all[rank].code, fmt::format("rank {}: {}", rank, all[rank].message.data()), {rank});
+    if (all[rank].failed)
+      return Error(all[rank].code, fmt::format("rank {}: {}", rank, all[rank].message.data()),
+                   {rank});
   }
   return std::nullopt;
 }
 
-void Group::give_descriptor(const Call& call, int peer, uint64_t purpose, const Descriptor& own) const {
+void Group::give_descriptor(const Call& call, int peer, uint64_t purpose,
+                            const Descriptor& own) const {
   try {
-    send_descriptor(job_->switchboard().dial(job_ranks()[peer], line_for(purpose), Switchboard::kLocal), own.get());
+    send_descriptor(
+        job_->switchboard().dial(job_ranks()[peer], line_for(purpose), Switchboard::kLocal),
+        own.get());
   } catch (const Error& error) {
     if (error.code() != ErrorCode::peer_lost) throw;
     Waiter(*health_, call).lose(peer, error);
@@ -154,7 +170,8 @@ std::vector<Descriptor> Group::exchange_descriptors(const Call& call, const Desc
 
 Mapping Group::share_segment(const Call& call, size_t bytes) {
   ++handovers_;
-  const Descriptor segment = rank_ == 0 ? create_segment(bytes) : take_descriptor(call, 0, call.stamp + handovers_);
+  const Descriptor segment =
+      rank_ == 0 ? create_segment(bytes) : take_descriptor(call, 0, call.stamp + handovers_);
   if (rank_ == 0) give_to_all(call, segment);
   return Mapping(segment);
 }

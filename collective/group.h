@@ -17,6 +17,8 @@ class Group final : public HostRoute {
   // Every member makes the same `id`, and no other group of the job has it.
   Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
   ~Group() override;
+  // Waits for the queued calls and their callbacks, and tells the others that no more will come.
+  void leave();
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(lines_.job_ranks.size()); }
@@ -61,15 +63,6 @@ class Group final : public HostRoute {
   Descriptor take_descriptor(const Call& call, int peer, uint64_t purpose) const;
 
  private:
-  // Leaves the monitor last, and also if the constructor throws.
-  struct Watched {
-    Monitor* monitor;
-    Health& health;
-    ~Watched() {
-      if (monitor != nullptr) monitor->unwatch(health);
-    }
-  };
-
   Mesh make_mesh(uint64_t purpose) const;
   void set_up(const Call& call);
   std::unique_ptr<Transport> connect_own_transport(const Call& call);
@@ -82,7 +75,7 @@ class Group final : public HostRoute {
   bool on_one_host_ = true;
   Log log_;
   std::shared_ptr<Health> health_;
-  Watched watched_;
+  bool watched_ = false;
   std::shared_ptr<Notifier> notifier_ = std::make_shared<Notifier>();
   Mesh mesh_;
   Mesh pair_mesh_;

@@ -21,7 +21,9 @@ struct Introduction {
   cpu_set_t cores{};
 
   template <class Archive>
-  void fields(Archive& archive) { archive(terms, label, process, local, key, cores); }
+  void fields(Archive& archive) {
+    archive(terms, label, process, local, key, cores);
+  }
 };
 
 Introduction introduce(const Settings& settings, uint32_t protocol, const Address& local) {
@@ -31,19 +33,23 @@ Introduction introduce(const Settings& settings, uint32_t protocol, const Addres
   uname(&system);
   Introduction own{fmt::format("protocol={} {}", protocol, settings.shared()),
                    fmt::format("{}, pid {}", system.nodename, getpid()),
-                   mix(process, getpid()), local, {random_word(), random_word()}};
+                   mix(process, getpid()),
+                   local,
+                   {random_word(), random_word()}};
   sched_getaffinity(0, sizeof own.cores, &own.cores);
   return own;
 }
 
 void require_same_terms(const std::vector<std::string>& notes) {
   std::map<std::string, std::vector<int>> sides;
-  for (int rank = 0; rank < std::ssize(notes); ++rank) sides[decode<std::string>(notes[rank])].push_back(rank);
+  for (int rank = 0; rank < std::ssize(notes); ++rank)
+    sides[decode<std::string>(notes[rank])].push_back(rank);
   if (sides.size() == 1) return;
 
-  const auto majority = std::max_element(sides.begin(), sides.end(), [](const auto& a, const auto& b) {
-    return std::pair(a.second.size(), -a.second[0]) < std::pair(b.second.size(), -b.second[0]);
-  });
+  const auto majority =
+      std::max_element(sides.begin(), sides.end(), [](const auto& a, const auto& b) {
+        return std::pair(a.second.size(), -a.second[0]) < std::pair(b.second.size(), -b.second[0]);
+      });
   std::string message = "ranks have different versions or settings";
   std::vector<int> minority;
   for (const auto& [terms, ranks] : sides) {
@@ -56,8 +62,10 @@ void require_same_terms(const std::vector<std::string>& notes) {
 
 }  // namespace
 
-Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t protocol) : settings_(std::move(settings)) {
-  const auto notes = rendezvous.exchange(encode(introduce(settings_, protocol, switchboard_.contact().local)));
+Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t protocol)
+    : settings_(std::move(settings)) {
+  const auto notes =
+      rendezvous.exchange(encode(introduce(settings_, protocol, switchboard_.contact().local)));
   require_same_terms(notes);
   const auto ranks = decode_each<Introduction>(notes);
 
@@ -89,9 +97,10 @@ Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t p
 }
 
 std::vector<Contact> Job::open_cards(Rendezvous& rendezvous, bool one_host) {
-  const std::vector<Interface> interfaces = one_host && settings_.interfaces.empty()
-                                                ? std::vector{loopback_interface()}
-                                                : choose_interfaces(settings_.interfaces, rendezvous.own_address());
+  const std::vector<Interface> interfaces =
+      one_host && settings_.interfaces.empty()
+          ? std::vector{loopback_interface()}
+          : choose_interfaces(settings_.interfaces, rendezvous.own_address());
   switchboard_.listen_on_cards(interfaces);
   auto contacts = decode_each<Contact>(rendezvous.exchange(encode(switchboard_.contact())));
   size_t common = interfaces.size();

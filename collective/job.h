@@ -24,7 +24,8 @@ struct Member {
 class Job {
  public:
   // Meets the other ranks, and checks that they have the same protocol and settings.
-  Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t protocol = kProtocolVersion);
+  Job(const Seat& seat, Rendezvous& rendezvous, Settings settings,
+      uint32_t protocol = kProtocolVersion);
 
   int rank() const { return switchboard_.rank(); }
   const Settings& settings() const { return settings_; }

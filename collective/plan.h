@@ -45,7 +45,7 @@ struct Plan : Geometry {
   // An uneven alltoall, where `bounds` cuts the input and only this rank knows it, has these for
   // its output.
   const size_t* out_bounds = nullptr;
-  int card = 0;  // The network card to leave by.
+  int card = 0;                     // The network card to leave by.
   std::span<const Piece> pieces{};  // In place of `in` and `out`: replicas, or a batch.
   int root_piece = 0;
 
@@ -56,15 +56,18 @@ struct Plan : Geometry {
 
   // Host memory: copies `size` bytes of the input, scaled.
   void load(size_t offset, std::byte* to, size_t size) const {
-    if (factor != 1) scale(reduction.type, factor, in + offset, to, size / unit);
-    else if (to != in + offset) std::memcpy(to, in + offset, size);
+    if (factor != 1)
+      scale(reduction.type, factor, in + offset, to, size / unit);
+    else if (to != in + offset)
+      std::memcpy(to, in + offset, size);
   }
 
   // Host memory: folds `size` bytes. A fold that is not the `last` leaves an average undivided.
-  void fold(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks, size_t size,
-            bool last = true) const {
+  void fold(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
+            size_t size, bool last = true) const {
     if (function != nullptr) return fold_into(*function, unit, sources, sinks, size / unit);
-    fold_into(Reduction{reduction.type, reduction.op, last ? reduction.divisor : 1}, sources, sinks, size / unit);
+    fold_into(Reduction{reduction.type, reduction.op, last ? reduction.divisor : 1}, sources, sinks,
+              size / unit);
   }
 };
 

@@ -21,7 +21,9 @@ class Progress final : public Timeline {
   // Waits for all that was submitted.
   void drain() { await(submitted_.load(std::memory_order_relaxed)); }
 
-  bool reached(uint64_t ticket) override { return finished_.load(std::memory_order_acquire) >= ticket; }
+  bool reached(uint64_t ticket) override {
+    return finished_.load(std::memory_order_acquire) >= ticket;
+  }
 
  private:
   struct Task {

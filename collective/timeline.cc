@@ -66,7 +66,8 @@ void Notifier::add(Work work, Callback callback) {
 
 void Notifier::drain() {
   std::unique_lock lock(mutex_);
-  idle_.wait(lock, [&] { return thread_ == std::thread::id() || thread_ == std::this_thread::get_id(); });
+  idle_.wait(lock,
+             [&] { return thread_ == std::thread::id() || thread_ == std::this_thread::get_id(); });
 }
 
 void Notifier::run() {
@@ -82,7 +83,8 @@ void Notifier::run() {
         return;
       }
     }
-    if (pending.remove_if([](const auto& entry) { return settle(entry.first, entry.second); }) > 0) backoff.reset();
+    if (pending.remove_if([](const auto& entry) { return settle(entry.first, entry.second); }) > 0)
+      backoff.reset();
     std::this_thread::sleep_for(std::min(backoff.next(), 500us));
   }
 }

@@ -11,7 +11,8 @@
 #ifdef __CUDACC__
 #define TUTTI_INLINE __host__ __device__ __forceinline__
 #else
-// Always inlined: a shared copy could hold instructions that only one build of the host loops may use.
+// Always inlined: a shared copy could hold instructions that only one build of the host loops may
+// use.
 #define TUTTI_INLINE inline __attribute__((always_inline))
 #endif
 
@@ -48,20 +49,34 @@ template <class Visit>
 TUTTI_INLINE decltype(auto) with_element(DataType type, Visit&& visit) {
   using T = DataType;
   switch (type) {
-    case T::i8: return visit(Element<T::i8, int8_t>{});
-    case T::i16: return visit(Element<T::i16, int16_t>{});
-    case T::u16: return visit(Element<T::u16, uint16_t>{});
-    case T::i32: return visit(Element<T::i32, int32_t>{});
-    case T::u32: return visit(Element<T::u32, uint32_t>{});
-    case T::i64: return visit(Element<T::i64, int64_t>{});
-    case T::u64: return visit(Element<T::u64, uint64_t>{});
-    case T::f8e4m3: return visit(Element<T::f8e4m3, uint8_t, float>{});
-    case T::f8e5m2: return visit(Element<T::f8e5m2, uint8_t, float>{});
-    case T::f16: return visit(Element<T::f16, uint16_t, float>{});
-    case T::bf16: return visit(Element<T::bf16, uint16_t, float>{});
-    case T::f32: return visit(Element<T::f32, float>{});
-    case T::f64: return visit(Element<T::f64, double>{});
-    default: return visit(Element<T::u8, uint8_t>{});
+    case T::i8:
+      return visit(Element<T::i8, int8_t>{});
+    case T::i16:
+      return visit(Element<T::i16, int16_t>{});
+    case T::u16:
+      return visit(Element<T::u16, uint16_t>{});
+    case T::i32:
+      return visit(Element<T::i32, int32_t>{});
+    case T::u32:
+      return visit(Element<T::u32, uint32_t>{});
+    case T::i64:
+      return visit(Element<T::i64, int64_t>{});
+    case T::u64:
+      return visit(Element<T::u64, uint64_t>{});
+    case T::f8e4m3:
+      return visit(Element<T::f8e4m3, uint8_t, float>{});
+    case T::f8e5m2:
+      return visit(Element<T::f8e5m2, uint8_t, float>{});
+    case T::f16:
+      return visit(Element<T::f16, uint16_t, float>{});
+    case T::bf16:
+      return visit(Element<T::bf16, uint16_t, float>{});
+    case T::f32:
+      return visit(Element<T::f32, float>{});
+    case T::f64:
+      return visit(Element<T::f64, double>{});
+    default:
+      return visit(Element<T::u8, uint8_t>{});
   }
 }
 
@@ -86,19 +101,27 @@ TUTTI_INLINE void with_op(Op op, Visit&& visit) {
 
 // The type in which O combines two `Wide` values. Integers add and multiply unsigned, to wrap.
 template <class Wide, Op O>
-using Operand = typename std::conditional_t<std::is_integral_v<Wide> && O != Op::min && O != Op::max,
-                                            std::make_unsigned<Wide>, std::remove_cv<Wide>>::type;
+using Operand =
+    typename std::conditional_t<std::is_integral_v<Wide> && O != Op::min && O != Op::max,
+                                std::make_unsigned<Wide>, std::remove_cv<Wide>>::type;
 
 // V is an Operand or a vector of them. Min and max propagate NaN, and keep `a` on a tie.
 template <Op O, class V>
 TUTTI_INLINE V combine(V a, V b) {
-  if constexpr (O == Op::sum) return static_cast<V>(a + b);
-  else if constexpr (O == Op::product) return static_cast<V>(a * b);
-  else if constexpr (O == Op::min) return (b < a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
-  else if constexpr (O == Op::max) return (b > a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
-  else if constexpr (O == Op::bit_and) return static_cast<V>(a & b);
-  else if constexpr (O == Op::bit_or) return static_cast<V>(a | b);
-  else return static_cast<V>(a ^ b);
+  if constexpr (O == Op::sum)
+    return static_cast<V>(a + b);
+  else if constexpr (O == Op::product)
+    return static_cast<V>(a * b);
+  else if constexpr (O == Op::min)
+    return (b < a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
+  else if constexpr (O == Op::max)
+    return (b > a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
+  else if constexpr (O == Op::bit_and)
+    return static_cast<V>(a & b);
+  else if constexpr (O == Op::bit_or)
+    return static_cast<V>(a | b);
+  else
+    return static_cast<V>(a ^ b);
 }
 
 // The one division of an average. Integers truncate, in a type that holds any divisor.

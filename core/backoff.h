@@ -23,7 +23,8 @@ class Backoff {
     const Deadline now = Clock::now();
     if (start_ == Deadline()) start_ = now;
     const auto waited = std::chrono::duration_cast<microseconds>(now - start_);
-    if (waited > (crowded_ ? 200us : 2000us)) return std::min<microseconds>(waited / 4, kLongestSleep);
+    if (waited > (crowded_ ? 200us : 2000us))
+      return std::min<microseconds>(waited / 4, kLongestSleep);
     if (crowded_ || waited > 100us) {
       phase_ = Phase::yield;
       sched_yield();

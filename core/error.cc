@@ -56,8 +56,8 @@ std::string describe_ranks(std::span<const int> ranks) {
 std::string in_quotes(std::string_view text) {
   std::string result = "\"";
   for (const unsigned char c : text) {
-    result += c < 0x20 || c == 0x7f ? fmt::format("\\x{:02x}", c)
-                                    : std::string(1, static_cast<char>(c));
+    result +=
+        c < 0x20 || c == 0x7f ? fmt::format("\\x{:02x}", c) : std::string(1, static_cast<char>(c));
   }
   return result + '"';
 }

@@ -19,8 +19,9 @@ struct Log {
   template <class... Args>
   void operator()(LogLevel at, fmt::format_string<Args...> format, Args&&... args) const {
     if (at > level) return;
-    const std::string line = fmt::format("tutti[{}]: {}{}\n", rank, at == LogLevel::warn ? "warning: " : "",
-                                         fmt::format(format, std::forward<Args>(args)...));
+    const std::string line =
+        fmt::format("tutti[{}]: {}{}\n", rank, at == LogLevel::warn ? "warning: " : "",
+                    fmt::format(format, std::forward<Args>(args)...));
     (void)std::fputs(line.c_str(), stderr);
   }
 };

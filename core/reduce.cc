@@ -31,14 +31,15 @@ static void run_fastest(const Fold& fold) {
 }
 
 void fold_into(const Reduction& reduction, std::span<const std::byte* const> sources,
-            std::span<std::byte* const> sinks, size_t count) {
+               std::span<std::byte* const> sinks, size_t count) {
   if (sources.size() == 1 && reduction.divisor == 1) {
     // With several sinks, go in pieces that stay in cache, to read the source once.
     const size_t bytes = count * size_of(reduction.type);
     const size_t piece = sinks.size() > 1 ? 128 * kKiB : bytes;
     for (size_t at = 0; at < bytes; at += piece) {
       for (std::byte* sink : sinks) {
-        if (sink != sources[0]) std::memcpy(sink + at, sources[0] + at, std::min(piece, bytes - at));
+        if (sink != sources[0])
+          std::memcpy(sink + at, sources[0] + at, std::min(piece, bytes - at));
       }
     }
     return;
@@ -46,14 +47,16 @@ void fold_into(const Reduction& reduction, std::span<const std::byte* const> sou
   run_fastest({reduction, sources.data(), sources.size(), sinks.data(), sinks.size(), count});
 }
 
-void fold_into(const ReduceFunction& function, size_t element, std::span<const std::byte* const> sources,
-            std::span<std::byte* const> sinks, size_t count) {
+void fold_into(const ReduceFunction& function, size_t element,
+               std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
+               size_t count) {
   // A sink may be a later source, so the total is kept apart.
   alignas(kCacheLine) std::byte total[8 * kKiB];
   for (size_t at = 0; at < count * element; at += sizeof total) {
     const size_t bytes = std::min(sizeof total, count * element - at);
     std::memcpy(total, sources[0] + at, bytes);
-    for (const std::byte* source : sources.subspan(1)) function(total, source + at, bytes / element);
+    for (const std::byte* source : sources.subspan(1))
+      function(total, source + at, bytes / element);
     for (std::byte* sink : sinks) std::memcpy(sink + at, total, bytes);
   }
 }

@@ -33,11 +33,12 @@ std::vector<Reducer> available_reducers();
 
 // Runs a Fold with the fastest build. One source and no divisor is a copy.
 void fold_into(const Reduction& reduction, std::span<const std::byte* const> sources,
-            std::span<std::byte* const> sinks, size_t count);
+               std::span<std::byte* const> sinks, size_t count);
 
 // The same fold with the user's function.
-void fold_into(const ReduceFunction& function, size_t element, std::span<const std::byte* const> sources,
-            std::span<std::byte* const> sinks, size_t count);
+void fold_into(const ReduceFunction& function, size_t element,
+               std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
+               size_t count);
 
 // Multiplies floating-point elements by `factor`, and rounds them to their own type.
 void scale(DataType type, double factor, const std::byte* from, std::byte* to, size_t count);

@@ -42,8 +42,10 @@ TUTTI_INLINE void fold_vectors(const Fold& fold, size_t at, size_t bytes = 0) {
   const auto load = [&](size_t source, int i) __attribute__((always_inline)) {
     const std::byte* from = fold.sources[source] + at + i * sizeof(Stored);
     Stored stored;
-    if constexpr (Partial) stored = load_part<Stored>(from, bytes);
-    else std::memcpy(&stored, from, sizeof stored);
+    if constexpr (Partial)
+      stored = load_part<Stored>(from, bytes);
+    else
+      std::memcpy(&stored, from, sizeof stored);
     return bits_as<Operands>(widen<E>(stored));
   };
 
@@ -72,8 +74,10 @@ TUTTI_INLINE void fold_vectors(const Fold& fold, size_t at, size_t bytes = 0) {
   for (size_t sink = 0; sink < fold.sink_count; ++sink) {
     for (int i = 0; i < Width; ++i) {
       std::byte* to = fold.sinks[sink] + at + i * sizeof(Stored);
-      if constexpr (Partial) store_part(to, result[i], bytes);
-      else std::memcpy(to, &result[i], sizeof(Stored));
+      if constexpr (Partial)
+        store_part(to, result[i], bytes);
+      else
+        std::memcpy(to, &result[i], sizeof(Stored));
     }
   }
 }

@@ -30,7 +30,8 @@ std::string_view trim(std::string_view text) {
 // Case does not matter in a value, nor '_' for '-'.
 std::string folded(std::string_view text) {
   std::string result;
-  for (const unsigned char c : trim(text)) result += c == '_' ? '-' : static_cast<char>(std::tolower(c));
+  for (const unsigned char c : trim(text))
+    result += c == '_' ? '-' : static_cast<char>(std::tolower(c));
   return result;
 }
 
@@ -46,14 +47,16 @@ std::optional<Given> from_variable(const char* name) {
 }
 
 std::optional<Given> given(const std::string& member, const char* member_name, const char* name) {
-  return member.empty() ? from_variable(name) : Given{fmt::format("Config::{}", member_name), member};
+  return member.empty() ? from_variable(name)
+                        : Given{fmt::format("Config::{}", member_name), member};
 }
 
 template <class Enum>
 Enum parse_choice(const Given& value, std::span<const char* const> names) {
   const auto found = std::find(names.begin(), names.end(), folded(value.text));
   if (found == names.end()) {
-    refuse("{} is {}; valid values are {}", value.name, in_quotes(value.text), fmt::join(names, ", "));
+    refuse("{} is {}; valid values are {}", value.name, in_quotes(value.text),
+           fmt::join(names, ", "));
   }
   return static_cast<Enum>(found - names.begin());
 }
@@ -72,7 +75,8 @@ milliseconds parse_duration(const Given& value) {
   const std::string_view unit = trim({std::from_chars(text.data(), end, number).ptr, end});
   for (const auto& [name, factor] : kUnits) {
     if (unit == name && number > 0 && std::isfinite(number)) {
-      return milliseconds(std::llround(std::clamp<double>(number * factor, 1, kLongestTimeout.count())));
+      return milliseconds(
+          std::llround(std::clamp<double>(number * factor, 1, kLongestTimeout.count())));
     }
   }
   refuse("{} is {}; give a time above zero, such as 90, 90s, 500ms, 10m or 1.5h", value.name,
@@ -82,7 +86,8 @@ milliseconds parse_duration(const Given& value) {
 // "bcube:3" also sets the base.
 void parse_algorithm(Given value, Settings& settings) {
   if (folded(value.text).starts_with("bcube:")) {
-    settings.bcube_base = parse_integer("the base in " + value.name, folded(value.text).substr(6), 2, kMaxRanks);
+    settings.bcube_base =
+        parse_integer("the base in " + value.name, folded(value.text).substr(6), 2, kMaxRanks);
     value.text = "bcube";
   }
   settings.algorithm = parse_choice<Algorithm>(value, kAlgorithmNames);
@@ -147,7 +152,8 @@ Settings read_settings(const Config& config) {
   settings.max_blocks = config.max_blocks;
   if (config.max_scratch_bytes > 0) {
     if (config.max_scratch_bytes < kLeastScratch) {
-      refuse("Config::max_scratch_bytes is {}; the least is {}", config.max_scratch_bytes, kLeastScratch);
+      refuse("Config::max_scratch_bytes is {}; the least is {}", config.max_scratch_bytes,
+             kLeastScratch);
     }
     settings.max_scratch_bytes = config.max_scratch_bytes / kLeastScratch * kLeastScratch;
   }

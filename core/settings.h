@@ -18,17 +18,30 @@ enum class TransportKind : uint8_t { automatic, shm, tcp };
 inline constexpr std::array kTransportNames{"auto", "shm", "tcp"};
 
 enum class RouteKind : uint8_t { automatic, memory, network, peer, shared_gpu, staged, nccl };
-inline constexpr std::array kRouteNames{"auto", "memory", "network", "peer", "shared-gpu", "staged", "nccl"};
+inline constexpr std::array kRouteNames{"auto",       "memory", "network", "peer",
+                                        "shared-gpu", "staged", "nccl"};
 
 enum class Algorithm : uint8_t {
-  automatic, ring, recursive_doubling, halving_doubling, bcube, tree, direct, binomial, chain,
-  scatter_allgather, one_shot, two_shot
+  automatic,
+  ring,
+  recursive_doubling,
+  halving_doubling,
+  bcube,
+  tree,
+  direct,
+  binomial,
+  chain,
+  scatter_allgather,
+  one_shot,
+  two_shot
 };
 inline constexpr std::array kAlgorithmNames{
-    "auto", "ring", "recursive-doubling", "halving-doubling", "bcube", "tree", "direct", "binomial", "chain",
-    "scatter-allgather", "one-shot", "two-shot"};
+    "auto",     "ring",  "recursive-doubling", "halving-doubling", "bcube",   "tree", "direct",
+    "binomial", "chain", "scatter-allgather",  "one-shot",         "two-shot"};
 
-inline const char* name(TransportKind kind) { return kTransportNames.at(static_cast<size_t>(kind)); }
+inline const char* name(TransportKind kind) {
+  return kTransportNames.at(static_cast<size_t>(kind));
+}
 inline const char* name(RouteKind kind) { return kRouteNames.at(static_cast<size_t>(kind)); }
 inline const char* name(Algorithm kind) { return kAlgorithmNames.at(static_cast<size_t>(kind)); }
 

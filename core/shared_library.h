@@ -12,7 +12,8 @@ class SharedLibrary {
  public:
   // `purpose` completes "... needs <file>".
   SharedLibrary(const char* file, const char* purpose) : handle_(dlopen(file, RTLD_NOW)) {
-    if (handle_ == nullptr) fail(ErrorCode::unsupported, "{} needs {}: {}", purpose, file, dlerror());
+    if (handle_ == nullptr)
+      fail(ErrorCode::unsupported, "{} needs {}: {}", purpose, file, dlerror());
   }
 
   template <class Function>
@@ -29,6 +30,8 @@ class SharedLibrary {
 // Declares a member that points to `function` in the SharedLibrary member `library`.
 // The second step lets a header's macro add a version to the name.
 #define TUTTI_IMPORT(function) TUTTI_IMPORT_SYMBOL(function)
-#define TUTTI_IMPORT_SYMBOL(symbol) decltype(::symbol)* symbol = library.find<decltype(::symbol)>(#symbol)  // NOLINT(bugprone-macro-parentheses)
+#define TUTTI_IMPORT_SYMBOL(symbol) \
+  decltype(::symbol)* symbol =      \
+      library.find<decltype(::symbol)>(#symbol)  // NOLINT(bugprone-macro-parentheses)
 
 }  // namespace tutti

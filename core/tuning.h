@@ -20,7 +20,6 @@ struct Tuning {
   size_t flagged_bytes = 512 * kKiB;
   // peer: what one block sends in one step.
   size_t block_step_bytes = 256 * kKiB;
-  double blocks_per_sm = 1;
   // staged: one pinned chunk.
   size_t staged_bytes = 4 * kMiB;
 

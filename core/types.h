@@ -6,8 +6,9 @@
 
 namespace tutti {
 
-inline constexpr std::array kTypeNames{"i8",     "u8",     "i16", "u16",  "i32", "u32", "i64",    "u64",
-                                       "f8e4m3", "f8e5m2", "f16", "bf16", "f32", "f64", "boolean"};
+inline constexpr std::array kTypeNames{"i8",  "u8",   "i16", "u16",    "i32",
+                                       "u32", "i64",  "u64", "f8e4m3", "f8e5m2",
+                                       "f16", "bf16", "f32", "f64",    "boolean"};
 inline constexpr std::array kOpNames{"sum", "avg",     "product", "min",
                                      "max", "bit_and", "bit_or",  "bit_xor"};
 

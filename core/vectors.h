@@ -46,11 +46,19 @@ TUTTI_INLINE To bits_as(From from) {
 
 // GCC changes the width of generic vectors piece by piece, so x86 spells out the one instruction.
 #if defined(__AVX512F__)
-TUTTI_INLINE Words extend(Halves v) { return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bits_as<__m256i>(v))); }
-TUTTI_INLINE Words extend(Quarters v) { return bits_as<Words>(_mm512_maskz_cvtepu8_epi32(0xffff, bits_as<__m128i>(v))); }
+TUTTI_INLINE Words extend(Halves v) {
+  return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bits_as<__m256i>(v)));
+}
+TUTTI_INLINE Words extend(Quarters v) {
+  return bits_as<Words>(_mm512_maskz_cvtepu8_epi32(0xffff, bits_as<__m128i>(v)));
+}
 #elif defined(__AVX2__)
-TUTTI_INLINE Words extend(Halves v) { return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(v))); }
-TUTTI_INLINE Words extend(Quarters v) { return bits_as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<long long>(v)))); }
+TUTTI_INLINE Words extend(Halves v) {
+  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(v)));
+}
+TUTTI_INLINE Words extend(Quarters v) {
+  return bits_as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<long long>(v))));
+}
 #else
 template <class V>
 TUTTI_INLINE Words extend(V v) {
@@ -84,9 +92,11 @@ struct SmallFloat {
 
   static TUTTI_INLINE Words encode(Floats value) {
     const Words magnitude = bits_as<Words>(value) & 0x7fffffffU;
-    const Words subnormal = bits_as<Words>(bits_as<Floats>(magnitude) + bits_as<float>(kRounder)) - kRounder;
+    const Words subnormal =
+        bits_as<Words>(bits_as<Floats>(magnitude) + bits_as<float>(kRounder)) - kRounder;
     const Words to_even = (magnitude >> kDropped & 1) + ((1U << (kDropped - 1)) - 1);
-    Words code = magnitude < kSmallestNormal ? subnormal : (magnitude - kRebias + to_even) >> kDropped;
+    Words code =
+        magnitude < kSmallestNormal ? subnormal : (magnitude - kRebias + to_even) >> kDropped;
     code = code > kTop ? kTop : code;
     code = magnitude > 0x7f800000U ? kNan : code;
     return code | (bits_as<Words>(value) & 0x80000000U) >> kSignShift;
@@ -94,9 +104,10 @@ struct SmallFloat {
 };
 
 template <class E>
-using FormatOf = std::conditional_t<
-    E::kType == DataType::f16, SmallFloat<5, 10, true>,
-    std::conditional_t<E::kType == DataType::f8e5m2, SmallFloat<5, 2, true>, SmallFloat<4, 3, false>>>;
+using FormatOf =
+    std::conditional_t<E::kType == DataType::f16, SmallFloat<5, 10, true>,
+                       std::conditional_t<E::kType == DataType::f8e5m2, SmallFloat<5, 2, true>,
+                                          SmallFloat<4, 3, false>>>;
 
 template <class E>
 TUTTI_INLINE Vector<typename E::Wide> widen(StoredVector<E> stored) {

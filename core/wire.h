@@ -64,7 +64,8 @@ class Reader {
     } else if constexpr (requires { value.size(); }) {
       // Growing item by item keeps a false length from allocating more than the message holds.
       value.clear();
-      for (auto left = read<uint32_t>(); left > 0; --left) value.push_back(read<typename T::value_type>());
+      for (auto left = read<uint32_t>(); left > 0; --left)
+        value.push_back(read<typename T::value_type>());
     } else {
       value.fields(*this);
     }

@@ -14,17 +14,20 @@ class CudaEngine final : public Engine {
  public:
   CudaEngine(Group& group, Post& post) : group_(group), post_(post) {}
 
+  void finish() override {
+    if (!lane_) return;
+    drained_ = lane_->drain();
+    parts_->courier.stop();
+  }
+
   ~CudaEngine() override {
     if (!lane_) return;
-    if (lane_->drain()) {
-      parts_.reset();
-      lane_->retire();
-      return;
-    }
-    // The GPU may yet touch this memory, so it is never given back. Only the threads must end.
-    parts_->courier.stop();
-    group_.progress().drain();
-    new std::pair(std::move(parts_), lane_);  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks,bugprone-unused-raii)
+    // Memory that the GPU may yet touch is never given back.
+    if (!drained_)
+      new std::pair(std::move(parts_),
+                    lane_);  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks,bugprone-unused-raii)
+    parts_.reset();
+    if (drained_) lane_->retire();
   }
 
   void vet(std::optional<int> device, StreamView stream, bool between_pairs) override {
@@ -37,15 +40,24 @@ class CudaEngine final : public Engine {
       parts_ = std::make_unique<Parts>(group_, post_, *lane_);
     }
     const bool captured = lane_->vet(device_, stream);
-    if (captured && between_pairs) fail(ErrorCode::unsupported, "a send, a receive or an alltoallv cannot be captured in a graph");
-    if (captured && !agreed) fail(ErrorCode::unsupported, "the first device call sets up the GPUs, and cannot be captured in a graph: call prepare() first");
+    if (captured && between_pairs)
+      fail(ErrorCode::unsupported,
+           "a send, a receive or an alltoallv cannot be captured in a graph");
+    if (captured && !agreed)
+      fail(ErrorCode::unsupported,
+           "the first device call sets up the GPUs, and cannot be captured in a graph: call "
+           "prepare() first");
     if (between_pairs || !agreed || group_.size() == 1) return;
 
     const Agreement& agreement = *parts_->agreement;
-    if (captured && agreement.kind != RouteKind::peer) fail(ErrorCode::unsupported, "the {} route cannot be captured in a graph", name(agreement.kind));
+    if (captured && agreement.kind != RouteKind::peer)
+      fail(ErrorCode::unsupported, "the {} route cannot be captured in a graph",
+           name(agreement.kind));
     if (device_ != agreement.home() && agreement.kind != RouteKind::staged) {
-      refuse("the buffer is on GPU {}, but this rank reaches the others from GPU {}: use a communicator for each GPU, or pass a replica on each",
-             device_, agreement.home());
+      refuse(
+          "the buffer is on GPU {}, but this rank reaches the others from GPU {}: use a "
+          "communicator for each GPU, or pass a replica on each",
+          device_, agreement.home());
     }
   }
 
@@ -60,10 +72,13 @@ class CudaEngine final : public Engine {
     return submit(call, options, [&](const Slot& slot) {
       const auto& spare = parts_->agreement->spare;
       const bool packs = spare && device_ == parts_->agreement->home();
-      const Packing limits{packs ? Budget::kPage / 8 : 0, Budget::kPage, Pack::kMostPieces, Geometry::kAlignment};
+      const Packing limits{packs ? Budget::kPage / 8 : 0, Budget::kPage, Pack::kMostPieces,
+                           Geometry::kAlignment};
       for_each_pack(plan.pieces, limits, [&](std::span<const Piece> pieces, size_t bytes) {
-        if (pieces.size() == 1) return enqueue(call, in_place_on(plan, pieces[0].data, bytes), slot.without_ticket());
-        enqueue_packed(call, in_place_on(plan, spare->data(), bytes), pieces, slot.without_ticket());
+        if (pieces.size() == 1)
+          return enqueue(call, in_place_on(plan, pieces[0].data, bytes), slot.without_ticket());
+        enqueue_packed(call, in_place_on(plan, spare->data(), bytes), pieces,
+                       slot.without_ticket());
       });
       slot.finish();
     });
@@ -71,31 +86,42 @@ class CudaEngine final : public Engine {
 
   Work exchange(std::span<const Parcel> parcels, const Options& options) override {
     const DeviceScope scope(device_);
-    parts_->courier.connect(parcels, device_, group_.health()->timeout_or_default(options.timeout));
-    return lane_->submit(device_, options.stream, blocks(options), [&](const Slot& slot) { parts_->courier.enqueue(parcels, device_, slot); });
+    const milliseconds timeout = group_.health()->timeout_or_default(options.timeout);
+    parts_->courier.connect(parcels, device_, timeout);
+    return lane_->submit(device_, options.stream, blocks(options), [&](const Slot& slot) {
+      parts_->courier.enqueue(parcels, device_, timeout, slot);
+    });
   }
 
   void vet_replicas(std::span<const Placement> placements) override {
     if (!lane_ || !parts_->agreement) {
       std::vector<int> devices(placements.size());
-      std::transform(placements.begin(), placements.end(), devices.begin(), [](const Placement& one) { return one.device; });
+      std::transform(placements.begin(), placements.end(), devices.begin(),
+                     [](const Placement& one) { return one.device; });
       vet_devices(devices);
     }
-    const Placement& lead = placements[Replicas::lead_of(placements, parts_->agreement ? parts_->agreement->home() : exits_[0])];
+    const Placement& lead = placements[Replicas::lead_of(
+        placements, parts_->agreement ? parts_->agreement->home() : exits_[0])];
     for (const Placement& one : placements) {
-      if (one.stream.is_set() && one.stream.get() == lead.stream.get() && one.device == lead.device) continue;
+      if (one.stream.is_set() && one.stream.get() == lead.stream.get() && one.device == lead.device)
+        continue;
       const DeviceScope scope(one.device);
       lane_->vet(one.device, one.stream);
     }
     vet(lead.device, lead.stream, false);
   }
 
-  Work run_replicas(const Call& call, const Plan& plan, std::span<const Placement> placements, const Options& options) override {
+  Work run_replicas(const Call& call, const Plan& plan, std::span<const Placement> placements,
+                    const Options& options) override {
     const DeviceScope scope(device_);
     agree(call);
-    const bool waits = !options.async && std::any_of(placements.begin(), placements.end(), [](const Placement& one) { return !one.stream.is_set(); });
+    const bool waits =
+        !options.async && std::any_of(placements.begin(), placements.end(),
+                                      [](const Placement& one) { return !one.stream.is_set(); });
     const StreamView stream = placements[Replicas::lead_of(placements, device_)].stream;
-    return lane_->submit(device_, stream, waits, [&](const Slot& slot) { parts_->replicas->enqueue(call, plan, placements, slot); });
+    return lane_->submit(device_, stream, waits, [&](const Slot& slot) {
+      parts_->replicas->enqueue(call, plan, placements, slot);
+    });
   }
 
   void vet_devices(std::span<const int> devices) override {
@@ -139,7 +165,8 @@ class CudaEngine final : public Engine {
   static int device_of_stream(StreamView stream) {
     int device = current_device();
     cudaStream_t handle = stream.get();
-    if (handle != nullptr && handle != cudaStreamLegacy && handle != cudaStreamPerThread) TUTTI_CHECK(cudaStreamGetDevice(handle, &device));
+    if (handle != nullptr && handle != cudaStreamLegacy && handle != cudaStreamPerThread)
+      TUTTI_CHECK(cudaStreamGetDevice(handle, &device));
     return device;
   }
 
@@ -161,17 +188,20 @@ class CudaEngine final : public Engine {
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) {
     if (group_.size() > 1) return parts_->agreement->route->enqueue(call, plan, slot);
-    queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_, slot.stream);
+    queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_,
+                        slot.stream);
     slot.finish();
   }
 
-  void enqueue_packed(const Call& call, const Plan& packed, std::span<const Piece> pieces, const Slot& slot) {
+  void enqueue_packed(const Call& call, const Plan& packed, std::span<const Piece> pieces,
+                      const Slot& slot) {
     Pack pack{};
     pack.packed = packed.out;
     for (uint32_t offset = 0; const Piece& piece : pieces) {
       pack.pieces[pack.count] = piece.data;
       pack.sizes[pack.count] = static_cast<uint32_t>(piece.bytes);
-      pack.offsets[pack.count++] = std::exchange(offset, offset + round_up(piece.bytes, Geometry::kAlignment));
+      pack.offsets[pack.count++] =
+          std::exchange(offset, offset + round_up(piece.bytes, Geometry::kAlignment));
     }
     const unsigned blocks = std::min<unsigned>(pack.count, blocks_);
     launch_pack(pack, blocks, slot.stream);
@@ -185,12 +215,15 @@ class CudaEngine final : public Engine {
   int device_ = 0;  // Of the call that was vetted last.
   std::vector<int> exits_;
   unsigned blocks_ = 1;
+  bool drained_ = false;
   std::shared_ptr<Lane> lane_;
   std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace
 
-std::unique_ptr<Engine> Engine::make(Group& group, Post& post) { return std::make_unique<CudaEngine>(group, post); }
+std::unique_ptr<Engine> Engine::make(Group& group, Post& post) {
+  return std::make_unique<CudaEngine>(group, post);
+}
 
 }  // namespace tutti::cuda

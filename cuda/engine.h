@@ -24,8 +24,9 @@ class Engine {
  public:
   // Throws `unsupported` in a build without CUDA.
   static std::unique_ptr<Engine> make(Group& group, Post& post);
-  // Waits for the queued calls.
   virtual ~Engine() = default;
+  // Waits for the queued calls. Only the destructor may follow, which can wait for the whole GPU.
+  virtual void finish() = 0;
 
   // Each call is vetted first: that throws `invalid_argument` or `unsupported` if it cannot run,
   // and has no other effect that the ranks could notice.
@@ -37,7 +38,8 @@ class Engine {
   virtual Work exchange(std::span<const Parcel> parcels, const Options& options) = 0;
 
   virtual void vet_replicas(std::span<const Placement> placements) = 0;
-  virtual Work run_replicas(const Call& call, const Plan& plan, std::span<const Placement> placements, const Options& options) = 0;
+  virtual Work run_replicas(const Call& call, const Plan& plan,
+                            std::span<const Placement> placements, const Options& options) = 0;
 
   virtual void vet_devices(std::span<const int> devices) = 0;
   virtual void prepare(const Call& call, std::span<const int> devices) = 0;

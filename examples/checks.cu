@@ -28,7 +28,9 @@ struct cu::StatusTraits<cusparseStatus_t> {
 template <>
 struct cu::StatusTraits<curandStatus_t> {
   static bool ok(curandStatus_t status) { return status == CURAND_STATUS_SUCCESS; }
-  static std::string describe(curandStatus_t status) { return "cuRAND status " + std::to_string(status); }
+  static std::string describe(curandStatus_t status) {
+    return "cuRAND status " + std::to_string(status);
+  }
 };
 
 template <class Call>
@@ -49,7 +51,8 @@ int main() {
   TUTTI_CHECK(curandGenerateUniform(generator, values.get(), 1 << 20));
 
   cu::ThrustAllocator allocator(stream);
-  TUTTI_CHECK_THROWING(thrust::sort(thrust::cuda::par(allocator).on(stream.get()), values.get(), values.get() + (1 << 20)));
+  TUTTI_CHECK_THROWING(thrust::sort(thrust::cuda::par(allocator).on(stream.get()), values.get(),
+                                    values.get() + (1 << 20)));
   float median = 0;
   cu::copy_to_host(&median, values.get() + (1 << 19), 1, stream);
   stream.synchronize();
@@ -58,6 +61,8 @@ int main() {
   show_failure([] { TUTTI_CHECK_WITH(cublasSetStream(nullptr, nullptr), "with no handle"); });
   show_failure([] { TUTTI_CHECK(cusparseSetStream(nullptr, nullptr)); });
   show_failure([&] { TUTTI_CHECK(curandSetQuasiRandomGeneratorDimensions(generator, 2)); });
-  show_failure([] { TUTTI_CHECK_THROWING(thrust::cuda_cub::throw_on_error(cudaErrorInvalidValue, "in Thrust")); });
+  show_failure([] {
+    TUTTI_CHECK_THROWING(thrust::cuda_cub::throw_on_error(cudaErrorInvalidValue, "in Thrust"));
+  });
   TUTTI_CHECK(curandDestroyGenerator(generator));
 }

@@ -29,8 +29,10 @@ int main() {
   std::vector<int> largest{-rank};
   half.allreduce(largest, {.function = [](void* total, const void* next, size_t count) {
                    auto* a = static_cast<int*>(total);
-                   std::transform(a, a + count, static_cast<const int*>(next), a, [](int x, int y) { return std::abs(y) > std::abs(x) ? y : x; });
+                   std::transform(a, a + count, static_cast<const int*>(next), a,
+                                  [](int x, int y) { return std::abs(y) > std::abs(x) ? y : x; });
                  }});
 
-  std::printf("rank %d: average %g, after rank %d, largest %d\n", rank, gradients.back(), neighbour[0], largest[0]);
+  std::printf("rank %d: average %g, after rank %d, largest %d\n", rank, gradients.back(),
+              neighbour[0], largest[0]);
 }

@@ -18,7 +18,8 @@ int main() {
   const cu::Stream stream(device);
   cu::DeviceBuffer<float> gradients(1 << 20, device);
 
-  fill<<<cu::blocks_for(gradients.size(), 256), 256, 0, stream.get()>>>(gradients.data(), gradients.size(), comm.rank());
+  fill<<<cu::blocks_for(gradients.size(), 256), 256, 0, stream.get()>>>(
+      gradients.data(), gradients.size(), comm.rank());
   TUTTI_CHECK_LAUNCH(stream.get());
   comm.allreduce(gradients, {.op = tutti::Op::avg, .stream = stream});  // Returns at once.
 

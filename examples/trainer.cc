@@ -16,8 +16,10 @@ constexpr int kBatch = 120;
 constexpr int kSteps = 400;
 constexpr double kRate = 0.1;
 
-// y = sum over units of out * tanh(in * x + bias). Adds one sample's gradient, and returns its loss.
-double learn(const std::vector<double>& weights, double x, double target, std::vector<double>& gradient) {
+// y = sum over units of out * tanh(in * x + bias). Adds one sample's gradient, and returns its
+// loss.
+double learn(const std::vector<double>& weights, double x, double target,
+             std::vector<double>& gradient) {
   const auto in = [](size_t unit) { return 3 * unit; };
   const auto bias = [](size_t unit) { return 3 * unit + 1; };
   const auto out = [](size_t unit) { return 3 * unit + 2; };
@@ -48,7 +50,7 @@ int main() {
   for (double& weight : weights) weight = std::uniform_real_distribution(-1.0, 1.0)(own);
   comm.broadcast(weights, /*root=*/0);
 
-  std::mt19937 data(2026);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same batches on every rank.
+  std::mt19937 data(2026);  // The same batches on every rank.
   for (int step = 0; step <= kSteps; ++step) {
     std::vector<double> gradient(weights.size());
     std::array<double, 1> loss{};

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include <CLI/CLI.hpp>
 #include <fmt/format.h>
+#include <CLI/CLI.hpp>
 
 #include "core/error.h"
 #include "core/reduce.h"
@@ -36,7 +36,8 @@ struct Machine {
 
   std::vector<std::string> bus_ids() const {
     std::vector<std::string> ids(gpus.size());
-    std::transform(gpus.begin(), gpus.end(), ids.begin(), [](const Gpu& gpu) { return gpu.bus_id; });
+    std::transform(gpus.begin(), gpus.end(), ids.begin(),
+                   [](const Gpu& gpu) { return gpu.bus_id; });
     return ids;
   }
 };
@@ -47,7 +48,9 @@ Machine this_host() {
   for (int device = 0; device < cuda::device_count(); ++device) {
     cudaDeviceProp properties{};
     TUTTI_CHECK(cudaGetDeviceProperties(&properties, device));
-    Gpu gpu{cuda::pci_bus_id(device), fmt::format("{}, {} MiB, GPU-{}", properties.name, properties.totalGlobalMem / kMiB, cuda::uuid(device))};
+    Gpu gpu{cuda::pci_bus_id(device),
+            fmt::format("{}, {} MiB, GPU-{}", properties.name, properties.totalGlobalMem / kMiB,
+                        cuda::uuid(device))};
     for (int other = 0; other < cuda::device_count(); ++other) {
       int possible = 1;
       if (other != device) TUTTI_CHECK(cudaDeviceCanAccessPeer(&possible, device, other));
@@ -65,7 +68,9 @@ Machine described(const Topology& topology) {
   Machine machine{topology, false};
   const std::vector<std::string> ids = topology.gpus();
   for (const std::string& id : ids) {
-    const auto is_near = [&](const std::string& other) { return topology.distance(id, other) < Topology::kBetweenSockets; };
+    const auto is_near = [&](const std::string& other) {
+      return topology.distance(id, other) < Topology::kBetweenSockets;
+    };
     machine.gpus.push_back({id, "", std::all_of(ids.begin(), ids.end(), is_near)});
   }
   return machine;
@@ -74,22 +79,30 @@ Machine described(const Topology& topology) {
 void print_closest(const Machine& machine, const std::string& interface) {
   const std::vector<Topology::Card> cards = machine.topology.cards();
   std::vector<std::string> names(cards.size());
-  std::transform(cards.begin(), cards.end(), names.begin(), [](const Topology::Card& card) { return card.name; });
+  std::transform(cards.begin(), cards.end(), names.begin(),
+                 [](const Topology::Card& card) { return card.name; });
   if (std::count(names.begin(), names.end(), interface) == 0) {
     // One with no PCI device is no error: all GPUs are equally near.
-    if (machine.is_this_host) choose_interfaces({interface}, {});
-    else if (interface != "lo") refuse("there is no card {} in this topology; it has {}", in_quotes(interface), names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
+    if (machine.is_this_host)
+      choose_interfaces({interface}, {});
+    else if (interface != "lo")
+      refuse("there is no card {} in this topology; it has {}", in_quotes(interface),
+             names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
   }
-  for (const int index : closest_gpus(machine.topology, machine.topology.bus_id_of(interface), machine.bus_ids())) {
+  for (const int index :
+       closest_gpus(machine.topology, machine.topology.bus_id_of(interface), machine.bus_ids())) {
     fmt::print("{}\n", machine.gpus[index].bus_id);
   }
 }
 
 void print_devices(const Machine& machine) {
   fmt::print("GPUs:{}\n", machine.gpus.empty() ? " none" : "");
-  for (size_t i = 0; i < machine.gpus.size(); ++i) fmt::print("  {:<3} {}  {}\n", i, machine.gpus[i].bus_id, machine.gpus[i].details);
+  for (size_t i = 0; i < machine.gpus.size(); ++i)
+    fmt::print("  {:<3} {}  {}\n", i, machine.gpus[i].bus_id, machine.gpus[i].details);
   const std::vector<Topology::Card> cards = machine.topology.cards();
-  fmt::print("Network cards{}\n", cards.empty() ? ": none on PCI" : machine.gpus.empty() ? ":" : ", with the PCI distance to each GPU:");
+  fmt::print("Network cards{}\n", cards.empty()          ? ": none on PCI"
+                                  : machine.gpus.empty() ? ":"
+                                                         : ", with the PCI distance to each GPU:");
   for (const Topology::Card& card : cards) {
     fmt::print("  {:<12} {}  {:<4}", card.name, card.bus_id, card.rdma ? "RDMA" : "");
     for (const Gpu& gpu : machine.gpus) {
@@ -102,16 +115,21 @@ void print_devices(const Machine& machine) {
 
 void print_routes(const Machine& machine, const Settings& settings) {
   const bool apart = settings.transport == TransportKind::tcp;
-  fmt::print("Routes:\n  {:<38} {}\n", "host buffers, one host", apart || settings.route == RouteKind::network ? "network: the settings say so" : "memory: the ranks share memory");
+  fmt::print("Routes:\n  {:<38} {}\n", "host buffers, one host",
+             apart || settings.route == RouteKind::network ? "network: the settings say so"
+                                                           : "memory: the ranks share memory");
   fmt::print("  {:<38} network: there is no shared memory\n", "host buffers, several hosts");
   if (machine.gpus.empty()) return;
   const std::vector<Topology::Card> cards = machine.topology.cards();
-  const bool has_rdma = std::any_of(cards.begin(), cards.end(), [](const Topology::Card& card) { return card.rdma; });
+  const bool has_rdma =
+      std::any_of(cards.begin(), cards.end(), [](const Topology::Card& card) { return card.rdma; });
   const auto print = [&](const char* layout, int hosts, size_t gpus, int sharers, bool threads) {
     std::vector<cuda::Site> sites;
     for (size_t rank = 0; rank < hosts * gpus * sharers; ++rank) {
       const size_t gpu = rank / sharers;
-      cuda::Site site{static_cast<int>(apart ? rank : gpu / gpus), threads ? 0 : rank, {}, gpus == 1 || machine.gpus[gpu % gpus].reaches_all, has_rdma, machine.has_nccl};
+      cuda::Site site{
+          static_cast<int>(apart ? rank : gpu / gpus),       threads ? 0 : rank, {},
+          gpus == 1 || machine.gpus[gpu % gpus].reaches_all, has_rdma,           machine.has_nccl};
       std::memcpy(site.gpu.data(), &gpu, sizeof gpu);
       sites.push_back(site);
     }
@@ -129,14 +147,20 @@ void print_routes(const Machine& machine, const Settings& settings) {
 }
 
 int run(int argc, char** argv) {
-  CLI::App app("Shows the GPUs and network cards, the distances between them, and the routes that tutti would take.", "tutti-info");
+  CLI::App app(
+      "Shows the GPUs and network cards, the distances between them, and the routes that tutti "
+      "would take.",
+      "tutti-info");
   std::optional<std::string> file;
   std::optional<std::string> interface;
-  app.add_option("--topology", file, "Describe another machine, from its hwloc export (lstopo FILE.xml)");
-  app.add_option("--closest-to", interface, "Print only the PCI bus IDs of the GPUs nearest to this interface");
+  app.add_option("--topology", file,
+                 "Describe another machine, from its hwloc export (lstopo FILE.xml)");
+  app.add_option("--closest-to", interface,
+                 "Print only the PCI bus IDs of the GPUs nearest to this interface");
   CLI11_PARSE(app, argc, argv);
 
-  const std::optional<Topology> loaded = file ? std::optional(Topology::from_file(*file)) : std::nullopt;
+  const std::optional<Topology> loaded =
+      file ? std::optional(Topology::from_file(*file)) : std::nullopt;
   const Machine machine = loaded ? described(*loaded) : this_host();
   if (interface) {
     print_closest(machine, *interface);

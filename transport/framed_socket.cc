@@ -23,10 +23,13 @@ bool FramedSocket::flush() {
 bool FramedSocket::read_up_to(size_t bytes) {
   while (socket_ && incoming_.size() < bytes) {
     char block[4096];
-    const ssize_t got = recv(socket_.get(), block, std::min(sizeof block, bytes - incoming_.size()), 0);
+    const ssize_t got =
+        recv(socket_.get(), block, std::min(sizeof block, bytes - incoming_.size()), 0);
     if (got < 0 && would_block()) break;
-    if (got > 0) incoming_.append(block, static_cast<size_t>(got));
-    else socket_ = Descriptor();
+    if (got > 0)
+      incoming_.append(block, static_cast<size_t>(got));
+    else
+      socket_ = Descriptor();
   }
   return incoming_.size() >= bytes;
 }

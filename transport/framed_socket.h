@@ -24,7 +24,9 @@ class FramedSocket {
 
   // False once `receive` has met the end of the stream.
   bool is_open() const { return static_cast<bool>(socket_); }
-  pollfd interest() const { return {socket_.get(), static_cast<short>(outgoing_.empty() ? POLLIN : POLLIN | POLLOUT), 0}; }
+  pollfd interest() const {
+    return {socket_.get(), static_cast<short>(outgoing_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
+  }
   Descriptor release() { return std::move(socket_); }
 
  private:

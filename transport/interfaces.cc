@@ -55,7 +55,8 @@ std::vector<Interface> choose_interfaces(const std::vector<std::string>& named,
     if (!choose([&](const Interface& i) { return i.name == name; })) {
       std::set<std::string> names;
       for (const Interface& interface : all) names.insert(interface.name);
-      refuse("TUTTI_INTERFACE names {}; the interfaces that are up are {}", in_quotes(name), fmt::join(names, ", "));
+      refuse("TUTTI_INTERFACE names {}; the interfaces that are up are {}", in_quotes(name),
+             fmt::join(names, ", "));
     }
   }
   if (chosen.empty() && toward_rendezvous && !toward_rendezvous->is_loopback()) {

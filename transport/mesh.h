@@ -18,7 +18,8 @@ class Mesh {
   Mesh(const Lines& lines, std::vector<bool> on_this_host, const std::vector<std::string>& cards)
       : shm_(lines, std::move(on_this_host)) {
     tcp_.reserve(cards.size());
-    for (const std::string& card : cards) tcp_.emplace_back(lines, static_cast<int>(tcp_.size()), card);
+    for (const std::string& card : cards)
+      tcp_.emplace_back(lines, static_cast<int>(tcp_.size()), card);
   }
 
   // From now on the user's transport carries all traffic to the peers that it reaches.

@@ -21,7 +21,8 @@ void enable(const Descriptor& socket, int level, int option) {
 }
 
 Descriptor open_socket(const Address& address) {
-  Descriptor result(checked(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a socket"));
+  Descriptor result(checked(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
+                            "open a socket"));
   // Accepted sockets inherit this from their listener.
   if (address.family() != AF_UNIX) enable(result, IPPROTO_TCP, TCP_NODELAY);
   return result;
@@ -32,7 +33,8 @@ bool is_stranger(const Descriptor& socket) {
   if (Address::of(socket).family() != AF_UNIX) return false;
   ucred peer{};
   socklen_t length = sizeof peer;
-  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) < 0 || peer.uid != geteuid();
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) < 0 ||
+         peer.uid != geteuid();
 }
 
 // TCP lets a socket connect to itself when it is given the very port that it dials.

@@ -36,7 +36,10 @@ Descriptor Switchboard::dial(int peer, uint64_t line, int card) const {
     const std::string reason = std::generic_category().message(errno);
     throw Error(ErrorCode::peer_lost,
                 fmt::format("cannot reach rank {} {}: {}", peer,
-                            card == kLocal ? "on this host" : "at " + address.host() + " (TUTTI_INTERFACE picks another interface)", reason),
+                            card == kLocal ? "on this host"
+                                           : "at " + address.host() +
+                                                 " (TUTTI_INTERFACE picks another interface)",
+                            reason),
                 {peer});
   }
   FramedSocket framed(std::move(socket), 0);
@@ -54,7 +57,8 @@ Descriptor Switchboard::answer(int peer, uint64_t line) {
 void Switchboard::take_calls() {
   for (const Descriptor& listener : listeners_) {
     while (Descriptor socket = accept_from(listener)) {
-      unidentified_.emplace_back(FramedSocket(std::move(socket), sizeof(Greeting)), Clock::now() + kGreetingTime);
+      unidentified_.emplace_back(FramedSocket(std::move(socket), sizeof(Greeting)),
+                                 Clock::now() + kGreetingTime);
     }
   }
   unidentified_.remove_if([&](auto& entry) {

@@ -18,7 +18,9 @@ struct Contact {
   std::vector<Address> cards;
 
   template <class Archive>
-  void fields(Archive& archive) { archive(local, cards); }
+  void fields(Archive& archive) {
+    archive(local, cards);
+  }
 };
 
 using JobKey = std::array<uint64_t, 2>;

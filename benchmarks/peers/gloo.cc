@@ -42,7 +42,8 @@ class GatheringStore final : public gloo::rendezvous::Store {
   }
   std::vector<char> get(const std::string& key) override { return values_.at(key); }
   void wait(const std::vector<std::string>& /*keys*/) override {}
-  void wait(const std::vector<std::string>& /*keys*/, const std::chrono::milliseconds& /*timeout*/) override {}
+  void wait(const std::vector<std::string>& /*keys*/,
+            const std::chrono::milliseconds& /*timeout*/) override {}
 
  private:
   std::vector<std::vector<char>> gather(const std::vector<char>& own) {
@@ -62,23 +63,30 @@ class GatheringStore final : public gloo::rendezvous::Store {
 
 // Older versions take the store by reference.
 template <class Rendezvous>
-void connect(Rendezvous& context, std::shared_ptr<gloo::rendezvous::Store> store, std::shared_ptr<gloo::transport::Device> device) {
-  if constexpr (requires { context.connectFullMesh(store, device); }) context.connectFullMesh(store, device);
-  else context.connectFullMesh(*store, device);
+void connect(Rendezvous& context, std::shared_ptr<gloo::rendezvous::Store> store,
+             std::shared_ptr<gloo::transport::Device> device) {
+  if constexpr (requires { context.connectFullMesh(store, device); })
+    context.connectFullMesh(store, device);
+  else
+    context.connectFullMesh(*store, device);
 }
 
 class Gloo final : public Contender {
  public:
-  explicit Gloo(Communicator& comm) : comm_(comm), context_(std::make_shared<gloo::rendezvous::Context>(comm.rank(), comm.size())) {
+  explicit Gloo(Communicator& comm)
+      : comm_(comm),
+        context_(std::make_shared<gloo::rendezvous::Context>(comm.rank(), comm.size())) {
     const char* interface = std::getenv("GLOO_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
     gloo::transport::tcp::attr attributes;
     attributes.iface = interface != nullptr ? interface : "lo";
     context_->setTimeout(std::chrono::minutes(5));
-    connect(*context_, std::make_shared<GatheringStore>(comm), gloo::transport::tcp::CreateDevice(attributes));
+    connect(*context_, std::make_shared<GatheringStore>(comm),
+            gloo::transport::tcp::CreateDevice(attributes));
   }
 
   std::string version() const override {
-    return "Gloo " + std::to_string(GLOO_VERSION_MAJOR) + "." + std::to_string(GLOO_VERSION_MINOR) + (kHasCuda ? ", with CUDA" : "");
+    return "Gloo " + std::to_string(GLOO_VERSION_MAJOR) + "." + std::to_string(GLOO_VERSION_MINOR) +
+           (kHasCuda ? ", with CUDA" : "");
   }
 
   std::vector<Variant> variants(const Case& row) override {
@@ -91,8 +99,10 @@ class Gloo final : public Contender {
     const int count = static_cast<int>(row.count);
     if (row.stream.is_set()) {
 #ifdef BENCH_GLOO_CUDA
-      if (row.kind == Kind::broadcast) return {of<gloo::CudaBroadcastOneToAll<float>>("one to all", buffers, count, row.root)};
-      if (row.is_allreduce() && row.ranks == 1) return {of<gloo::CudaAllreduceRing<float>>("ring", buffers, count)};
+      if (row.kind == Kind::broadcast)
+        return {of<gloo::CudaBroadcastOneToAll<float>>("one to all", buffers, count, row.root)};
+      if (row.is_allreduce() && row.ranks == 1)
+        return {of<gloo::CudaAllreduceRing<float>>("ring", buffers, count)};
       if (row.is_allreduce()) {
         return {of<gloo::CudaAllreduceRingChunked<float>>("chunked ring", buffers, count),
                 of<gloo::CudaAllreduceHalvingDoubling<float>>("halving-doubling", buffers, count)};
@@ -100,7 +110,9 @@ class Gloo final : public Contender {
 #endif
       return {};
     }
-    if (row.kind == Kind::reduce_scatter || row.kind == Kind::sendrecv || (buffers.size() > 1 && !row.is_allreduce())) return {};
+    if (row.kind == Kind::reduce_scatter || row.kind == Kind::sendrecv ||
+        (buffers.size() > 1 && !row.is_allreduce()))
+      return {};
     std::vector<Variant> all{{"default", [this, row, buffers] { call(row, buffers); }}};
     if (row.is_allreduce() && row.count >= 1024) {
       all.push_back(of<gloo::AllreduceRingChunked<float>>("chunked ring", buffers, count));
@@ -118,7 +130,8 @@ class Gloo final : public Contender {
 
   template <class Algorithm, class... Arguments>
   Variant of(const char* name, const Arguments&... arguments) {
-    gloo::Algorithm* algorithm = algorithms_.emplace_back(std::make_unique<Algorithm>(context_, arguments...)).get();
+    gloo::Algorithm* algorithm =
+        algorithms_.emplace_back(std::make_unique<Algorithm>(context_, arguments...)).get();
     return {name, [algorithm] { algorithm->run(); }};
   }
 
@@ -179,6 +192,8 @@ class Gloo final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_gloo(const Context& context) { return std::make_unique<Gloo>(context.comm); }
+std::unique_ptr<Contender> make_gloo(const Context& context) {
+  return std::make_unique<Gloo>(context.comm);
+}
 
 }  // namespace tutti::bench

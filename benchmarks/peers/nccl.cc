@@ -17,9 +17,12 @@ class Nccl final : public Contender {
  public:
   explicit Nccl(const Context& context) {
     const int fitting = std::clamp(128 / context.ranks_on_gpu, 1, 64);
-    const int most = context.flags.max_blocks > 0 ? context.flags.max_blocks : context.ranks_on_gpu > 1 ? fitting : 0;
+    const int most = context.flags.max_blocks > 0 ? context.flags.max_blocks
+                     : context.ranks_on_gpu > 1   ? fitting
+                                                  : 0;
     join(context.comm, "its own choice of blocks", 0, most);
-    if (most > 0 && context.flags.threads > 0) join(context.comm, fmt::format("{} blocks", most), most, most);
+    if (most > 0 && context.flags.threads > 0)
+      join(context.comm, fmt::format("{} blocks", most), most, most);
   }
 
   std::string version() const override {
@@ -30,13 +33,17 @@ class Nccl final : public Contender {
 
   std::vector<Variant> variants(const Case& row) override {
     static const std::map<DataType, ncclDataType_t> kTypes{
-        {DataType::i8, ncclInt8}, {DataType::u8, ncclUint8}, {DataType::i32, ncclInt32}, {DataType::u32, ncclUint32}, {DataType::i64, ncclInt64},
-        {DataType::u64, ncclUint64}, {DataType::f16, ncclFloat16}, {DataType::bf16, ncclBfloat16}, {DataType::f32, ncclFloat32}, {DataType::f64, ncclFloat64}};
-    static const std::map<Op, ncclRedOp_t> kOps{{Op::sum, ncclSum}, {Op::product, ncclProd}, {Op::min, ncclMin}, {Op::max, ncclMax}};
+        {DataType::i8, ncclInt8},     {DataType::u8, ncclUint8},      {DataType::i32, ncclInt32},
+        {DataType::u32, ncclUint32},  {DataType::i64, ncclInt64},     {DataType::u64, ncclUint64},
+        {DataType::f16, ncclFloat16}, {DataType::bf16, ncclBfloat16}, {DataType::f32, ncclFloat32},
+        {DataType::f64, ncclFloat64}};
+    static const std::map<Op, ncclRedOp_t> kOps{
+        {Op::sum, ncclSum}, {Op::product, ncclProd}, {Op::min, ncclMin}, {Op::max, ncclMax}};
     if (!kTypes.contains(row.type) || !kOps.contains(row.op) || row.ins.size() > 1) return {};
     std::vector<Variant> all;
     for (const auto& [name, comm] : comms_) {
-      all.push_back({name, [row, comm = comm.get(), type = kTypes.at(row.type), op = kOps.at(row.op)] { TUTTI_CHECK(call(row, comm, type, op)); }});
+      all.push_back({name, [row, comm = comm.get(), type = kTypes.at(row.type),
+                            op = kOps.at(row.op)] { TUTTI_CHECK(call(row, comm, type, op)); }});
     }
     return all;
   }
@@ -50,7 +57,8 @@ class Nccl final : public Contender {
     if (least > 0) config.minCTAs = least;
     if (most > 0) config.maxCTAs = most;
     ncclComm_t comm = nullptr;
-    TUTTI_CHECK_WITH(ncclCommInitRankConfig(&comm, tutti.size(), id, tutti.rank(), &config), "several ranks on one GPU need NCCL 2.30");
+    TUTTI_CHECK_WITH(ncclCommInitRankConfig(&comm, tutti.size(), id, tutti.rank(), &config),
+                     "several ranks on one GPU need NCCL 2.30");
     comms_.emplace_back(name, std::shared_ptr<ncclComm>(comm, ncclCommAbort));
   }
 
@@ -58,19 +66,29 @@ class Nccl final : public Contender {
     std::byte* in = row.ins[0];
     std::byte* out = row.outs[0];
     cudaStream_t stream = row.stream.get();
-    if (row.is_allreduce() || row.kind == Kind::barrier) return ncclAllReduce(in, out, std::max<size_t>(row.count, 1), type, op, comm, stream);
-    if (row.kind == Kind::broadcast) return ncclBroadcast(in, out, row.count, type, row.root, comm, stream);
-    if (row.kind == Kind::reduce) return ncclReduce(in, out, row.count, type, op, row.root, comm, stream);
+    if (row.is_allreduce() || row.kind == Kind::barrier)
+      return ncclAllReduce(in, out, std::max<size_t>(row.count, 1), type, op, comm, stream);
+    if (row.kind == Kind::broadcast)
+      return ncclBroadcast(in, out, row.count, type, row.root, comm, stream);
+    if (row.kind == Kind::reduce)
+      return ncclReduce(in, out, row.count, type, op, row.root, comm, stream);
     if (row.kind == Kind::allgather) return ncclAllGather(in, out, row.count, type, comm, stream);
-    if (row.kind == Kind::reduce_scatter) return ncclReduceScatter(in, out, row.count, type, op, comm, stream);
+    if (row.kind == Kind::reduce_scatter)
+      return ncclReduceScatter(in, out, row.count, type, op, comm, stream);
 
     const auto sends = [&](int source, int target) {
-      return row.is_alltoall() || (row.kind == Kind::sendrecv ? target == (source + 1) % row.ranks : (row.kind == Kind::gather ? target : source) == row.root);
+      return row.is_alltoall() || (row.kind == Kind::sendrecv
+                                       ? target == (source + 1) % row.ranks
+                                       : (row.kind == Kind::gather ? target : source) == row.root);
     };
     TUTTI_CHECK(ncclGroupStart());
     for (int peer = 0; peer < row.ranks; ++peer) {
-      if (sends(row.rank, peer)) TUTTI_CHECK(ncclSend(in + peer % row.in_parts() * row.part_bytes(), row.count, type, peer, comm, stream));
-      if (sends(peer, row.rank)) TUTTI_CHECK(ncclRecv(out + peer % row.out_parts() * row.part_bytes(), row.count, type, peer, comm, stream));
+      if (sends(row.rank, peer))
+        TUTTI_CHECK(ncclSend(in + peer % row.in_parts() * row.part_bytes(), row.count, type, peer,
+                             comm, stream));
+      if (sends(peer, row.rank))
+        TUTTI_CHECK(ncclRecv(out + peer % row.out_parts() * row.part_bytes(), row.count, type, peer,
+                             comm, stream));
     }
     return ncclGroupEnd();
   }
@@ -80,6 +98,8 @@ class Nccl final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_nccl(const Context& context) { return std::make_unique<Nccl>(context); }
+std::unique_ptr<Contender> make_nccl(const Context& context) {
+  return std::make_unique<Nccl>(context);
+}
 
 }  // namespace tutti::bench

@@ -9,14 +9,19 @@ class Tutti final : public Contender {
  public:
   explicit Tutti(Communicator& comm) : comm_(comm) {}
 
-  std::vector<Variant> variants(const Case& row) override { return {{"", row.ins.size() > 1 ? on_replicas(row) : on_one(row)}}; }
+  std::vector<Variant> variants(const Case& row) override {
+    return {{"", row.ins.size() > 1 ? on_replicas(row) : on_one(row)}};
+  }
 
  private:
   std::function<void()> on_replicas(const Case& row) {
     std::vector<Replica> replicas;
-    for (std::byte* data : row.ins) replicas.push_back({{data, row.count, row.type}, replicas.empty() ? row.stream : stream_for(data, row)});
+    for (std::byte* data : row.ins)
+      replicas.push_back(
+          {{data, row.count, row.type}, replicas.empty() ? row.stream : stream_for(data, row)});
     const Options options{.op = row.op, .async = row.stream.is_set()};
-    if (row.kind == Kind::broadcast) return [=, this, root = row.root] { comm_.broadcast_multi(replicas, root, 0, options); };
+    if (row.kind == Kind::broadcast)
+      return [=, this, root = row.root] { comm_.broadcast_multi(replicas, root, 0, options); };
     return [=, this] { comm_.allreduce_multi(replicas, options); };
   }
 
@@ -34,29 +39,43 @@ class Tutti final : public Contender {
     const Buffer out = row.out();
     const int root = row.root;
     switch (row.kind) {
-      case Kind::allreduce: return [=, this] { comm_.allreduce(in, out, options); };
-      case Kind::broadcast: return [=, this] { comm_.broadcast(out, root, options); };
-      case Kind::reduce: return [=, this] { comm_.reduce(in, out, root, options); };
-      case Kind::allgather: return [=, this] { comm_.allgather(in, out, options); };
-      case Kind::reduce_scatter: return [=, this] { comm_.reduce_scatter(in, out, options); };
-      case Kind::alltoall: return [=, this] { comm_.alltoall(in, out, options); };
-      case Kind::gather: return [=, this] { comm_.gather(in, out, root, options); };
-      case Kind::scatter: return [=, this] { comm_.scatter(in, out, root, options); };
+      case Kind::allreduce:
+        return [=, this] { comm_.allreduce(in, out, options); };
+      case Kind::broadcast:
+        return [=, this] { comm_.broadcast(out, root, options); };
+      case Kind::reduce:
+        return [=, this] { comm_.reduce(in, out, root, options); };
+      case Kind::allgather:
+        return [=, this] { comm_.allgather(in, out, options); };
+      case Kind::reduce_scatter:
+        return [=, this] { comm_.reduce_scatter(in, out, options); };
+      case Kind::alltoall:
+        return [=, this] { comm_.alltoall(in, out, options); };
+      case Kind::gather:
+        return [=, this] { comm_.gather(in, out, root, options); };
+      case Kind::scatter:
+        return [=, this] { comm_.scatter(in, out, root, options); };
       case Kind::alltoallv:
-        return [=, this, counts = std::vector<size_t>(row.ranks, row.count)] { comm_.alltoallv(in, out, counts, counts, options); };
+        return [=, this, counts = std::vector<size_t>(row.ranks, row.count)] {
+          comm_.alltoallv(in, out, counts, counts, options);
+        };
       case Kind::sendrecv:
         return [=, this, sends = std::vector{Send{in, (row.rank + 1) % row.ranks}},
-                receives = std::vector{Receive{out, (row.rank + row.ranks - 1) % row.ranks}}] { comm_.exchange(sends, receives, options); };
+                receives = std::vector{Receive{out, (row.rank + row.ranks - 1) % row.ranks}}] {
+          comm_.exchange(sends, receives, options);
+        };
       case Kind::allreduce_batch: {
         // The buffer as 64 tensors. The peers get it as one, which is the best that they could do.
         std::vector<Buffer> pieces;
         for (size_t i = 0; i < 64; ++i) {
           const size_t begin = row.count * i / 64;
-          pieces.emplace_back(row.ins[0] + begin * size_of(row.type), row.count * (i + 1) / 64 - begin, row.type);
+          pieces.emplace_back(row.ins[0] + begin * size_of(row.type),
+                              row.count * (i + 1) / 64 - begin, row.type);
         }
         return [=, this] { comm_.allreduce_batch(pieces, options); };
       }
-      default: return [=, this] { comm_.barrier(options); };
+      default:
+        return [=, this] { comm_.barrier(options); };
     }
   }
 
@@ -65,6 +84,8 @@ class Tutti final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_tutti(const Context& context) { return std::make_unique<Tutti>(context.comm); }
+std::unique_ptr<Contender> make_tutti(const Context& context) {
+  return std::make_unique<Tutti>(context.comm);
+}
 
 }  // namespace tutti::bench

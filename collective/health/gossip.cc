@@ -12,7 +12,8 @@ constexpr uint64_t kLine = 1;
 constexpr size_t kLongestMessage = 4 * kMiB;
 }  // namespace
 
-Gossip::Gossip(Switchboard& switchboard, const std::vector<bool>& on_this_host, milliseconds timeout)
+Gossip::Gossip(Switchboard& switchboard, const std::vector<bool>& on_this_host,
+               milliseconds timeout)
     : rank_(switchboard.rank()), heard_(on_this_host.size()) {
   const int size = static_cast<int>(on_this_host.size());
   // Descending, to dial every higher rank before waiting for a lower one.
@@ -23,9 +24,13 @@ Gossip::Gossip(Switchboard& switchboard, const std::vector<bool>& on_this_host, 
   const Deadline deadline = Clock::now() + timeout;
   for (const int peer : neighbours) {
     Descriptor socket;
-    while (!(socket = switchboard.link(peer, kLine, on_this_host[peer] ? Switchboard::kLocal : 0))) {
+    while (
+        !(socket = switchboard.link(peer, kLine, on_this_host[peer] ? Switchboard::kLocal : 0))) {
       if (Clock::now() > deadline) {
-        throw Error(ErrorCode::timeout, fmt::format("rank {} came to the rendezvous, but did not connect within {}", peer, describe(timeout)), {peer});
+        throw Error(ErrorCode::timeout,
+                    fmt::format("rank {} came to the rendezvous, but did not connect within {}",
+                                peer, describe(timeout)),
+                    {peer});
       }
       std::this_thread::sleep_for(200us);
     }
@@ -41,7 +46,8 @@ Gossip::~Gossip() {
 }
 
 void Gossip::spread(std::string_view message) {
-  const std::string frame = encode(Envelope{static_cast<uint32_t>(rank_), ++heard_[rank_]}).append(message);
+  const std::string frame =
+      encode(Envelope{static_cast<uint32_t>(rank_), ++heard_[rank_]}).append(message);
   for (Link& link : links_) link.socket.send(frame);
 }
 

@@ -29,10 +29,12 @@ void Health::check_thoroughly() {
   std::optional<Error> doubt;
   {
     const std::lock_guard lock(mutex_);
-    for (auto watched = probes_.begin(); watched != probes_.end() && !doubt; ++watched) doubt = watched->probe->doubt();
+    for (auto watched = probes_.begin(); watched != probes_.end() && !doubt; ++watched)
+      doubt = watched->probe->doubt();
   }
   // The monitor is about to hear the cause, and will say it better.
-  for (const Deadline end = Clock::now() + 1s; doubt && !failed() && Clock::now() < end;) std::this_thread::sleep_for(1ms);
+  for (const Deadline end = Clock::now() + 1s; doubt && !failed() && Clock::now() < end;)
+    std::this_thread::sleep_for(1ms);
   if (doubt) fail(*doubt);
   check();
 }
@@ -68,11 +70,13 @@ std::vector<Stall> Health::stalls() {
   for (auto& [probe, last, since] : probes_) {
     if (failed()) probe->release();
     std::optional<Stall> stall = failed() ? std::nullopt : probe->stall();
-    if (stall && !(last && last->sequence == stall->sequence && last->progress == stall->progress)) since = now;
+    if (stall && !(last && last->sequence == stall->sequence && last->progress == stall->progress))
+      since = now;
     last = stall;
     if (!stall) continue;
     stall->age = std::chrono::duration_cast<milliseconds>(now - since);
-    if (stall->timeout == 0ms) stall->timeout = timeout_or_default(recall(stall->sequence).value_or(Call{}).timeout);
+    if (stall->timeout == 0ms)
+      stall->timeout = timeout_or_default(recall(stall->sequence).value_or(Call{}).timeout);
     found.push_back(*stall);
   }
   return found;

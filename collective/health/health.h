@@ -15,10 +15,10 @@ namespace tutti {
 
 // A wait for another rank that has lasted a while.
 struct Stall {
-  uint64_t sequence = 0;  // 0 for a send or a receive.
-  uint64_t progress = 0;  // Changes whenever the wait is a new one.
-  int peer = -1;          // Who is awaited, if that is known.
-  bool disputed = false;  // The peer's flag or header had another stamp.
+  uint64_t sequence = 0;   // 0 for a send or a receive.
+  uint64_t progress = 0;   // Changes whenever the wait is a new one.
+  int peer = -1;           // Who is awaited, if that is known.
+  bool disputed = false;   // The peer's flag or header had another stamp.
   milliseconds timeout{};  // Zero: that of call `sequence`.
   milliseconds age{};      // Filled in by Health.
 };
@@ -43,7 +43,8 @@ class Health {
   // How many calls are remembered. Fewer than this may be queued.
   static constexpr uint64_t kRemembered = 1024;
 
-  Health(uint64_t group, milliseconds timeout, bool crowded) : group_(group), timeout_(timeout), crowded_(crowded) {
+  Health(uint64_t group, milliseconds timeout, bool crowded)
+      : group_(group), timeout_(timeout), crowded_(crowded) {
     probes_.reserve(8);
   }
 

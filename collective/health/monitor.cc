@@ -12,7 +12,8 @@ constexpr auto kTick = 50ms;
 constexpr auto kKeepEarlyNotices = 1min;
 }  // namespace
 
-Monitor::Monitor(Switchboard& switchboard, std::vector<std::string> labels, const std::vector<bool>& on_this_host, milliseconds timeout)
+Monitor::Monitor(Switchboard& switchboard, std::vector<std::string> labels,
+                 const std::vector<bool>& on_this_host, milliseconds timeout)
     : labels_(std::move(labels)),
       alarm_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event descriptor")),
       gossip_(switchboard, on_this_host, timeout),
@@ -34,15 +35,18 @@ void Monitor::Entry::lose(int job_rank) {
   if (found != job_ranks.end()) watch.lose(static_cast<int>(found - job_ranks.begin()));
 }
 
-void Monitor::watch(const std::shared_ptr<Health>& health, int rank, const std::vector<int>& job_ranks, Log log) {
+void Monitor::watch(const std::shared_ptr<Health>& health, int rank,
+                    const std::vector<int>& job_ranks, Log log) {
   std::vector<std::string> labels;
   labels.reserve(job_ranks.size());
   for (const int job_rank : job_ranks) labels.push_back(labels_[job_rank]);
-  Watch watch(health, rank, labels, log, [this](const Notice& notice) { gossip_.spread(encode(notice)); });
+  Watch watch(health, rank, labels, log,
+              [this](const Notice& notice) { gossip_.spread(encode(notice)); });
   health->set_alarm([this] { wake(); });
 
   const std::lock_guard lock(mutex_);
-  Entry& entry = groups_.emplace(health->group(), Entry{health, job_ranks, std::move(watch)}).first->second;
+  Entry& entry =
+      groups_.emplace(health->group(), Entry{health, job_ranks, std::move(watch)}).first->second;
   for (const auto& [expiry, notice] : early_) {
     if (notice.group == health->group()) entry.watch.hear(notice);
   }
@@ -59,8 +63,10 @@ void Monitor::hear(std::string_view message) {
   auto notice = decode<Notice>(message);
   if (notice.kind == Notice::Kind::lost) return lose(notice.rank);
   const auto group = groups_.find(notice.group);
-  if (group != groups_.end()) group->second.watch.hear(notice);
-  else early_.emplace_back(Clock::now() + kKeepEarlyNotices, std::move(notice));
+  if (group != groups_.end())
+    group->second.watch.hear(notice);
+  else
+    early_.emplace_back(Clock::now() + kKeepEarlyNotices, std::move(notice));
 }
 
 void Monitor::lose(int job_rank) {
@@ -72,7 +78,8 @@ void Monitor::run() {
   const Gossip::Listener listener{
       [this](std::string_view message) { hear(message); },
       [this](int neighbour) {
-        if (!lost_.contains(neighbour)) gossip_.spread(encode(Notice{.kind = Notice::Kind::lost, .rank = neighbour}));
+        if (!lost_.contains(neighbour))
+          gossip_.spread(encode(Notice{.kind = Notice::Kind::lost, .rank = neighbour}));
         lose(neighbour);
       }};
   std::unique_lock lock(mutex_);

@@ -14,11 +14,13 @@ namespace tutti {
 class Monitor {
  public:
   // `labels` and `on_this_host` have an entry for each rank of the job.
-  Monitor(Switchboard& switchboard, std::vector<std::string> labels, const std::vector<bool>& on_this_host, milliseconds timeout);
+  Monitor(Switchboard& switchboard, std::vector<std::string> labels,
+          const std::vector<bool>& on_this_host, milliseconds timeout);
   ~Monitor();
 
   // `job_ranks` lists the group's members, of which this is number `rank`.
-  void watch(const std::shared_ptr<Health>& health, int rank, const std::vector<int>& job_ranks, Log log);
+  void watch(const std::shared_ptr<Health>& health, int rank, const std::vector<int>& job_ranks,
+             Log log);
   void unwatch(Health& health);
 
  private:

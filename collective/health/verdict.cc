@@ -21,7 +21,8 @@ std::optional<Call> call_of(const Report& report, uint64_t sequence) {
 }
 
 std::string name_ranks(const std::vector<Witness>& witnesses, const std::vector<int>& ranks) {
-  return describe_ranks(ranks) + (ranks.size() == 1 ? fmt::format(" ({})", witnesses[ranks[0]].label) : "");
+  return describe_ranks(ranks) +
+         (ranks.size() == 1 ? fmt::format(" ({})", witnesses[ranks[0]].label) : "");
 }
 
 std::string name_call(uint64_t sequence) {
@@ -45,26 +46,33 @@ std::vector<Side> sides_at(const std::vector<Witness>& ranks, uint64_t sequence)
   const auto weight = [](const Side& side) {
     return std::pair(side.ranks.size(), side.call && side.call->collective != Collective::refused);
   };
-  std::stable_sort(sides.begin(), sides.end(), [&](const Side& a, const Side& b) { return weight(a) > weight(b); });
+  std::stable_sort(sides.begin(), sides.end(),
+                   [&](const Side& a, const Side& b) { return weight(a) > weight(b); });
   return sides;
 }
 
-Error describe_disagreement(const std::vector<Witness>& ranks, const std::vector<Side>& sides, uint64_t sequence) {
+Error describe_disagreement(const std::vector<Witness>& ranks, const std::vector<Side>& sides,
+                            uint64_t sequence) {
   const auto &first = sides[0].call, &second = sides[1].call;
   const bool one_collective = std::all_of(sides.begin(), sides.end(), [&](const Side& side) {
     return first && side.call && side.call->collective == first->collective;
   });
-  const char* field = first && second ? first_difference(*first, *second) : "some have closed the communicator";
-  std::string message = fmt::format("ranks disagree on call {}{}: {}", sequence,
-                                    one_collective ? fmt::format(" ({})", name(first->collective)) : "",
-                                    field != nullptr ? field : "an earlier call");
+  const char* field =
+      first && second ? first_difference(*first, *second) : "some have closed the communicator";
+  std::string message =
+      fmt::format("ranks disagree on call {}{}: {}", sequence,
+                  one_collective ? fmt::format(" ({})", name(first->collective)) : "",
+                  field != nullptr ? field : "an earlier call");
   std::vector<int> minority;
   for (const Side& side : sides) {
-    std::string what = side.call ? describe_arguments(*side.call)
-                                 : fmt::format("closed after call {}", ranks[side.ranks[0]].report->latest);
-    if (side.call && !one_collective) what = name(side.call->collective) + (what.empty() ? "" : ": " + what);
+    std::string what =
+        side.call ? describe_arguments(*side.call)
+                  : fmt::format("closed after call {}", ranks[side.ranks[0]].report->latest);
+    if (side.call && !one_collective)
+      what = name(side.call->collective) + (what.empty() ? "" : ": " + what);
     message += fmt::format("\n  {}   {}", name_ranks(ranks, side.ranks), what);
-    if (&side != sides.data()) minority.insert(minority.end(), side.ranks.begin(), side.ranks.end());
+    if (&side != sides.data())
+      minority.insert(minority.end(), side.ranks.begin(), side.ranks.end());
   }
   std::sort(minority.begin(), minority.end());
   return {ErrorCode::mismatch, message, minority};
@@ -106,32 +114,42 @@ Error explain_delay(const std::vector<Witness>& ranks, const Stall& stall) {
   }
   std::string message = fmt::format("{}{} has waited {}", name_call(stall.sequence), collective,
                                     describe(std::min(stall.age, stall.timeout)));
-  if (!silent.empty()) message += fmt::format("\n  {}   no answer: stopped, or cut off", name_ranks(ranks, silent));
-  if (!late.empty()) message += fmt::format("\n  {}   not yet in this call", name_ranks(ranks, late));
+  if (!silent.empty())
+    message += fmt::format("\n  {}   no answer: stopped, or cut off", name_ranks(ranks, silent));
+  if (!late.empty())
+    message += fmt::format("\n  {}   not yet in this call", name_ranks(ranks, late));
   if (suspects.empty() && stall.peer >= 0) {
     const int last = follow_waits(ranks, stall.peer);
     suspects = {last < 0 ? stall.peer : last};
     message += fmt::format("\n  {}   {}", name_ranks(ranks, suspects),
-                           last < 0              ? "waiting too: the ranks wait for each other"
-                           : stall.sequence == 0 ? "has not made the matching call"
-                                                 : "made the call, but its stream has not reached it: other work, or "
-                                                   "another communicator's call, is ahead of it");
+                           last < 0 ? "waiting too: the ranks wait for each other"
+                           : stall.sequence == 0
+                               ? "has not made the matching call"
+                               : "made the call, but its stream has not reached it: other work, or "
+                                 "another communicator's call, is ahead of it");
   }
   return {ErrorCode::timeout, message, suspects};
 }
 
 Error unexplained_timeout(uint64_t sequence, int peer) {
   if (peer < 0) return {ErrorCode::timeout, name_call(sequence) + " timed out"};
-  return {ErrorCode::timeout, fmt::format("{} timed out waiting for rank {}", name_call(sequence), peer), {peer}};
+  return {ErrorCode::timeout,
+          fmt::format("{} timed out waiting for rank {}", name_call(sequence), peer),
+          {peer}};
 }
 
 Error unexplained_mismatch(uint64_t sequence, int peer) {
   if (sequence == 0) {
     return {ErrorCode::mismatch,
-            fmt::format("device data from rank {} differs from its receive in count, type or tag; device messages arrive in the order sent", peer), {peer}};
+            fmt::format("device data from rank {} differs from its receive in count, type or tag; "
+                        "device messages arrive in the order sent",
+                        peer),
+            {peer}};
   }
   return {ErrorCode::mismatch,
-          fmt::format("rank {} is not in call {}: do the ranks replay different graphs?", peer, sequence), {peer}};
+          fmt::format("rank {} is not in call {}: do the ranks replay different graphs?", peer,
+                      sequence),
+          {peer}};
 }
 
 }  // namespace tutti

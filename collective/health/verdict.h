@@ -21,7 +21,9 @@ struct Report {
   std::vector<Call> calls;  // Up to the one in question.
 
   template <class Archive>
-  void fields(Archive& archive) { archive(latest, waits_for, closed, calls); }
+  void fields(Archive& archive) {
+    archive(latest, waits_for, closed, calls);
+  }
 };
 
 struct Witness {

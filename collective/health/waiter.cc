@@ -7,7 +7,9 @@
 
 namespace tutti {
 
-std::optional<Stall> Waiter::stall() { return Stall{call_.sequence, 0, peer_, disputed_, call_.timeout}; }
+std::optional<Stall> Waiter::stall() {
+  return Stall{call_.sequence, 0, peer_, disputed_, call_.timeout};
+}
 
 void Waiter::stalled(int peer) {
   health_.check();
@@ -25,7 +27,9 @@ void Waiter::dispute(int peer) {
 }
 
 void Waiter::lose(int peer, const Error& cause) {
-  await_verdict(peer, {ErrorCode::peer_lost, fmt::format("lost rank {}: {}", peer, message_of(cause)), {peer}});
+  await_verdict(
+      peer,
+      {ErrorCode::peer_lost, fmt::format("lost rank {}: {}", peer, message_of(cause)), {peer}});
 }
 
 void Waiter::await_verdict(int peer, const Error& otherwise) {

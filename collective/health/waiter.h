@@ -14,7 +14,8 @@ inline constexpr milliseconds kGrace = 5s;
 // group.
 class Waiter final : private Probe {
  public:
-  Waiter(Health& health, const Call& call) : health_(health), call_(call), backoff_(health.crowded()) {}
+  Waiter(Health& health, const Call& call)
+      : health_(health), call_(call), backoff_(health.crowded()) {}
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
   ~Waiter() { progressed(); }

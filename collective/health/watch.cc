@@ -14,7 +14,8 @@ constexpr auto kBenefitOfDoubt = 500ms;
 constexpr size_t kQueriesKept = 64;
 }  // namespace
 
-Watch::Watch(std::shared_ptr<Health> health, int rank, const std::vector<std::string>& labels, Log log, Tell tell)
+Watch::Watch(std::shared_ptr<Health> health, int rank, const std::vector<std::string>& labels,
+             Log log, Tell tell)
     : health_(std::move(health)), rank_(rank), log_(log), tell_(std::move(tell)) {
   for (const std::string& label : labels) witnesses_.push_back({label, {}});
 }
@@ -70,16 +71,20 @@ void Watch::announce_failure() {
   const bool own = error.ranks().empty() && error.code() != ErrorCode::timeout;
   tell({.kind = Notice::Kind::failure,
         .code = error.code(),
-        .message = own ? fmt::format("rank {} ({}) failed: {}", rank_, witnesses_[rank_].label, message_of(error)) : message_of(error),
+        .message = own ? fmt::format("rank {} ({}) failed: {}", rank_, witnesses_[rank_].label,
+                                     message_of(error))
+                       : message_of(error),
         .ranks = own ? std::vector{rank_} : error.ranks()});
 }
 
 void Watch::examine(const Stall& stall) {
   if (blame_the_departed(stall)) return;
-  const bool closed_early = std::any_of(witnesses_.begin(), witnesses_.end(), [&](const Witness& witness) {
-    return witness.report && witness.report->closed && witness.report->latest < stall.sequence;
-  });
-  if (stall.disputed || closed_early || stall.age >= stall.timeout || (stall.age >= kWarnAfter && warned_ != stall.sequence)) {
+  const bool closed_early =
+      std::any_of(witnesses_.begin(), witnesses_.end(), [&](const Witness& witness) {
+        return witness.report && witness.report->closed && witness.report->latest < stall.sequence;
+      });
+  if (stall.disputed || closed_early || stall.age >= stall.timeout ||
+      (stall.age >= kWarnAfter && warned_ != stall.sequence)) {
     return call_census(stall.sequence);
   }
   const auto call = health_->recall(stall.sequence);
@@ -93,11 +98,18 @@ void Watch::examine(const Stall& stall) {
 bool Watch::blame_the_departed(const Stall& stall) {
   const bool awaits_lost = std::binary_search(lost_.begin(), lost_.end(), stall.peer);
   if (!lost_.empty() && stall.age >= (awaits_lost ? kAskAfter : kBenefitOfDoubt)) {
-    const std::string label = lost_.size() == 1 ? fmt::format(" ({})", witnesses_[lost_[0]].label) : "";
-    health_->fail({ErrorCode::peer_lost, fmt::format("lost {}{}: the process ended, or its connection broke", describe_ranks(lost_), label), lost_});
-  } else if (stall.sequence == 0 && stall.peer >= 0 && has_closed(stall.peer) && stall.age >= kBenefitOfDoubt) {
+    const std::string label =
+        lost_.size() == 1 ? fmt::format(" ({})", witnesses_[lost_[0]].label) : "";
+    health_->fail({ErrorCode::peer_lost,
+                   fmt::format("lost {}{}: the process ended, or its connection broke",
+                               describe_ranks(lost_), label),
+                   lost_});
+  } else if (stall.sequence == 0 && stall.peer >= 0 && has_closed(stall.peer) &&
+             stall.age >= kBenefitOfDoubt) {
     health_->fail({ErrorCode::mismatch,
-                   fmt::format("rank {} ({}) closed the communicator without the send or receive that rank {} waits for", stall.peer, witnesses_[stall.peer].label, rank_),
+                   fmt::format("rank {} ({}) closed the communicator without the send or receive "
+                               "that rank {} waits for",
+                               stall.peer, witnesses_[stall.peer].label, rank_),
                    {stall.peer}});
   }
   return health_->failed();
@@ -148,17 +160,21 @@ void Watch::conclude() {
 
   // Who is in the minority is known only once all have made the call.
   const std::optional<Error> disagreement = find_disagreement(witnesses_, sequence);
-  const bool complete = std::all_of(witnesses_.begin(), witnesses_.end(), [&](const Witness& witness) {
-    return witness.report && (!disagreement || witness.report->closed || witness.report->latest >= sequence);
-  });
+  const bool complete =
+      std::all_of(witnesses_.begin(), witnesses_.end(), [&](const Witness& witness) {
+        return witness.report &&
+               (!disagreement || witness.report->closed || witness.report->latest >= sequence);
+      });
   if (!complete && Clock::now() < census_->end) return;
   census_.reset();
   if (disagreement) return health_->fail(*disagreement);
 
   for (const Stall& stall : stalls_) {
-    if (stall.disputed && stall.age >= kCensusTime) health_->fail(unexplained_mismatch(stall.sequence, stall.peer));
+    if (stall.disputed && stall.age >= kCensusTime)
+      health_->fail(unexplained_mismatch(stall.sequence, stall.peer));
     if (stall.age >= stall.timeout) health_->fail(explain_delay(witnesses_, stall));
-    if (stall.age >= kWarnAfter && !health_->failed() && std::exchange(warned_, stall.sequence) != stall.sequence) {
+    if (stall.age >= kWarnAfter && !health_->failed() &&
+        std::exchange(warned_, stall.sequence) != stall.sequence) {
       log_(LogLevel::warn, "{}", message_of(explain_delay(witnesses_, stall)));
     }
   }

@@ -29,7 +29,9 @@ struct Notice {
   std::vector<int> ranks{};
 
   template <class Archive>
-  void fields(Archive& archive) { archive(kind, group, rank, sequence, stamp, report, code, message, ranks); }
+  void fields(Archive& archive) {
+    archive(kind, group, rank, sequence, stamp, report, code, message, ranks);
+  }
 };
 
 // The monitor's work for one group: turns stalls into questions, and answers into failures.
@@ -38,7 +40,8 @@ class Watch {
   using Tell = std::function<void(const Notice&)>;
 
   // `labels` has an entry for each rank. `tell` reaches all the others.
-  Watch(std::shared_ptr<Health> health, int rank, const std::vector<std::string>& labels, Log log, Tell tell);
+  Watch(std::shared_ptr<Health> health, int rank, const std::vector<std::string>& labels, Log log,
+        Tell tell);
 
   void hear(const Notice& notice);
   void lose(int rank);
@@ -66,7 +69,9 @@ class Watch {
   void conclude();
   void announce_failure();
   void tell(Notice notice);
-  bool has_closed(int rank) const { return witnesses_[rank].report && witnesses_[rank].report->closed; }
+  bool has_closed(int rank) const {
+    return witnesses_[rank].report && witnesses_[rank].report->closed;
+  }
 
   std::shared_ptr<Health> health_;
   int rank_;

@@ -36,7 +36,9 @@ class Delivery final : public Timeline {
   using Timeline::Timeline;
 
   bool reached(uint64_t /*ticket*/) override { return left.load(std::memory_order_acquire) == 0; }
-  int source() const override { return items.size() == 1 && !items[0].sending ? items[0].peer : any_source; }
+  int source() const override {
+    return items.size() == 1 && !items[0].sending ? items[0].peer : any_source;
+  }
 
   void abandon() {
     left.store(0, std::memory_order_release);

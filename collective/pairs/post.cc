@@ -12,13 +12,17 @@ Post::Post(Group& group) : group_(group), sorter_(group.pair_mesh(), group.rank(
 }
 
 Post::~Post() {
+  finish();
+  group_.health()->detach(this);
+}
+
+void Post::finish() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
   news_.notify_one();
   if (thread_.joinable()) thread_.join();
-  group_.health()->detach(this);
 }
 
 // The wait that is nearest to its deadline. Health's lock is held here and taken under ours, so
@@ -26,19 +30,26 @@ Post::~Post() {
 std::optional<Stall> Post::stall() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return last_stall_;
-  const auto first = std::min_element(open_.begin(), open_.end(), [](const auto& a, const auto& b) { return a->deadline < b->deadline; });
+  const auto first = std::min_element(open_.begin(), open_.end(), [](const auto& a, const auto& b) {
+    return a->deadline < b->deadline;
+  });
   last_stall_.reset();
   if (first == open_.end()) return last_stall_;
   for (const Delivery::Item& item : (*first)->items) {
-    if (!item.done && !last_stall_) last_stall_ = Stall{0, mix(item.id, sorter_.traffic(item.peer)), item.peer, false, (*first)->timeout};
+    if (!item.done && !last_stall_)
+      last_stall_ =
+          Stall{0, mix(item.id, sorter_.traffic(item.peer)), item.peer, false, (*first)->timeout};
   }
   return last_stall_;
 }
 
 std::shared_ptr<Delivery> Post::unused_delivery() {
-  const auto found = std::find_if(finished_.begin(), finished_.end(), [](const auto& one) { return one.use_count() == 1; });
-  if (found == finished_.end()) return std::make_shared<Delivery>(group_.health(), group_.notifier());
-  std::shared_ptr<Delivery> delivery = *found;  // A copy: counting it orders us after its last user.
+  const auto found = std::find_if(finished_.begin(), finished_.end(),
+                                  [](const auto& one) { return one.use_count() == 1; });
+  if (found == finished_.end())
+    return std::make_shared<Delivery>(group_.health(), group_.notifier());
+  std::shared_ptr<Delivery> delivery =
+      *found;  // A copy: counting it orders us after its last user.
   finished_.erase(found);
   return delivery;
 }
@@ -105,18 +116,23 @@ void Post::drive(std::unique_lock<std::mutex>& lock, Done done) {
     wakeups.clear();
     const bool moved = sweep(sleep > 0us ? &wakeups : nullptr);
     // A lone rank has no monitor to keep its deadlines.
-    if (group_.size() == 1 && !open_.empty() && Clock::now() > open_[0]->deadline) group_.health()->fail(unexplained_timeout(0, 0));
+    if (group_.size() == 1 && !open_.empty() && Clock::now() > open_[0]->deadline)
+      group_.health()->fail(unexplained_timeout(0, 0));
     lock.unlock();
     if (moved) backoff.reset();
     // Another thread may take our data, or add work, and would not wake us.
-    else if (sleep > 0us) poll_for(wakeups, std::min(sleep, 1000us));
+    else if (sleep > 0us)
+      poll_for(wakeups, std::min(sleep, 1000us));
     sleep = moved ? 0us : backoff.next();
     lock.lock();
   }
 }
 
 void Post::run() {
-  const auto idle = [&] { return std::none_of(open_.begin(), open_.end(), [](const auto& one) { return one->in_background; }); };
+  const auto idle = [&] {
+    return std::none_of(open_.begin(), open_.end(),
+                        [](const auto& one) { return one->in_background; });
+  };
   std::unique_lock lock(mutex_);
   do {
     drive(lock, idle);

@@ -12,8 +12,9 @@ namespace tutti {
 class Post final : private Probe {
  public:
   explicit Post(Group& group);
-  // Waits for what is open.
   ~Post();
+  // Waits for what is open.
+  void finish();
 
   // Returns when all parcels are done, or with `async` at once.
   Work deliver(std::span<const Parcel> parcels, milliseconds timeout, bool async);

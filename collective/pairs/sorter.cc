@@ -26,9 +26,13 @@ bool wants(const Parcel& receive, int source, int tag) {
 void Sorter::add(Item& item) {
   item.id = ++ids_;
   if (!item.sending) {
-    auto early = take_first(early_, [&](const Early& message) { return wants(item, message.source, message.header.tag); });
-    if (early) hand_over(item, std::move(*early));
-    else receives_.push_back(&item);
+    auto early = take_first(early_, [&](const Early& message) {
+      return wants(item, message.source, message.header.tag);
+    });
+    if (early)
+      hand_over(item, std::move(*early));
+    else
+      receives_.push_back(&item);
     return;
   }
   Header header{Kind::offer, item.type, 0, item.tag, item.bytes, item.id};
@@ -45,19 +49,23 @@ void Sorter::add(Item& item) {
 }
 
 Sorter::Item* Sorter::claim_receive(int source, const Header& header) {
-  return take_first(receives_, [&](const Item* item) { return wants(*item, source, header.tag); }).value_or(nullptr);
+  return take_first(receives_, [&](const Item* item) { return wants(*item, source, header.tag); })
+      .value_or(nullptr);
 }
 
 void Sorter::match(Item& receive, int source, const Header& header) {
-  const bool fits = receive.may_be_shorter ? header.bytes <= receive.bytes : header.bytes == receive.bytes;
+  const bool fits =
+      receive.may_be_shorter ? header.bytes <= receive.bytes : header.bytes == receive.bytes;
   if (!fits || header.type != receive.type) {
     std::vector<int> both{std::min(source, rank_), std::max(source, rank_)};
     if (source == rank_) both.pop_back();
-    throw Error(ErrorCode::mismatch,
-                fmt::format("a send and its receive differ (tag {})\n  rank {} sends   {} x {}\n  rank {} receives   {} x {}",
-                            header.tag, source, name(header.type), header.bytes / size_of(header.type), rank_,
-                            name(receive.type), receive.bytes / size_of(receive.type)),
-                both);
+    throw Error(
+        ErrorCode::mismatch,
+        fmt::format("a send and its receive differ (tag {})\n  rank {} sends   {} x {}\n  rank {} "
+                    "receives   {} x {}",
+                    header.tag, source, name(header.type), header.bytes / size_of(header.type),
+                    rank_, name(receive.type), receive.bytes / size_of(receive.type)),
+        both);
   }
   receive.peer = source;
   if (header.kind == Kind::eager) pairs_[source].owed += header.cost();
@@ -65,8 +73,10 @@ void Sorter::match(Item& receive, int source, const Header& header) {
 
 void Sorter::arrive(Early message) {
   Item* receive = claim_receive(message.source, message.header);
-  if (receive != nullptr) hand_over(*receive, std::move(message));
-  else early_.push_back(std::move(message));
+  if (receive != nullptr)
+    hand_over(*receive, std::move(message));
+  else
+    early_.push_back(std::move(message));
 }
 
 void Sorter::hand_over(Item& receive, Early message) {
@@ -74,19 +84,24 @@ void Sorter::hand_over(Item& receive, Early message) {
   Pair& pair = pairs_[message.source];
   if (message.own == nullptr && message.header.kind == Kind::offer) {
     pair.accepted.emplace_back(message.header.id, &receive);
-    pair.outgoing.push_back({{Kind::accept, {}, 0, 0, std::exchange(pair.owed, 0), message.header.id}});
+    pair.outgoing.push_back(
+        {{Kind::accept, {}, 0, 0, std::exchange(pair.owed, 0), message.header.id}});
     return;
   }
-  std::copy_n(message.own != nullptr ? message.own->data : message.payload.data(), message.header.bytes, receive.data);
-  if (message.own != nullptr) message.own->finish();
-  else spare_.push_back(std::move(message.payload));
+  std::copy_n(message.own != nullptr ? message.own->data : message.payload.data(),
+              message.header.bytes, receive.data);
+  if (message.own != nullptr)
+    message.own->finish();
+  else
+    spare_.push_back(std::move(message.payload));
   receive.finish();
 }
 
 bool Sorter::expects_from(int peer) const {
   const Pair& pair = pairs_[peer];
   return pair.incoming.moved > 0 || !pair.offered.empty() || !pair.accepted.empty() ||
-         std::any_of(receives_.begin(), receives_.end(), [&](const Item* item) { return wants(*item, peer, item->tag); });
+         std::any_of(receives_.begin(), receives_.end(),
+                     [&](const Item* item) { return wants(*item, peer, item->tag); });
 }
 
 bool Sorter::sweep(std::vector<pollfd>* wakeups) {
@@ -119,8 +134,10 @@ void Sorter::push(int peer) {
   for (; frame != pair.outgoing.end(); ++frame) {
     const size_t head = std::min(frame->moved, sizeof(Header));
     const size_t body = frame->moved - head;
-    const size_t sent = mesh_.to(peer).send(peer, {reinterpret_cast<std::byte*>(&frame->header) + head, sizeof(Header) - head},
-                                            {frame->item != nullptr ? frame->item->data + body : nullptr, frame->header.payload() - body});
+    const size_t sent = mesh_.to(peer).send(
+        peer, {reinterpret_cast<std::byte*>(&frame->header) + head, sizeof(Header) - head},
+        {frame->item != nullptr ? frame->item->data + body : nullptr,
+         frame->header.payload() - body});
     pair.traffic += sent;
     frame->moved += sent;
     if (frame->moved < sizeof(Header) + frame->header.payload()) break;
@@ -142,7 +159,8 @@ void Sorter::pull(int peer) {
     if (!receive(reinterpret_cast<std::byte*>(&frame.header), frame.moved, sizeof(Header))) return;
     open_frame(peer);
   }
-  if (receive(frame.item != nullptr ? frame.item->data : pair.unclaimed.data(), frame.moved - sizeof(Header), frame.header.payload())) {
+  if (receive(frame.item != nullptr ? frame.item->data : pair.unclaimed.data(),
+              frame.moved - sizeof(Header), frame.header.payload())) {
     close_frame(peer);
   }
 }
@@ -152,11 +170,14 @@ void Sorter::open_frame(int peer) {
   Pair& pair = pairs_[peer];
   Frame& frame = pair.incoming;
   if (frame.header.kind == Kind::data) {
-    const auto entry = take_first(pair.accepted, [&](const auto& known) { return known.first == frame.header.id; });
-    if (!entry || frame.header.bytes > entry->second->bytes) fail(ErrorCode::system, "rank {} sent data that was not asked for", peer);
+    const auto entry = take_first(
+        pair.accepted, [&](const auto& known) { return known.first == frame.header.id; });
+    if (!entry || frame.header.bytes > entry->second->bytes)
+      fail(ErrorCode::system, "rank {} sent data that was not asked for", peer);
     frame.item = entry->second;
   } else if (frame.header.kind == Kind::eager) {
-    if (frame.header.bytes > kEagerBytes) fail(ErrorCode::system, "rank {} sent a damaged header", peer);
+    if (frame.header.bytes > kEagerBytes)
+      fail(ErrorCode::system, "rank {} sent a damaged header", peer);
     frame.item = claim_receive(peer, frame.header);
     if (frame.item != nullptr) return match(*frame.item, peer, frame.header);
     if (!spare_.empty()) {
@@ -171,8 +192,10 @@ void Sorter::close_frame(int peer) {
   Pair& pair = pairs_[peer];
   const Frame frame = std::exchange(pair.incoming, {});
   if (frame.item != nullptr) return frame.item->finish();
-  if (frame.header.kind != Kind::accept) return arrive({peer, frame.header, std::exchange(pair.unclaimed, {}), nullptr});
-  const auto send = take_first(pair.offered, [&](const Item* item) { return item->id == frame.header.id; });
+  if (frame.header.kind != Kind::accept)
+    return arrive({peer, frame.header, std::exchange(pair.unclaimed, {}), nullptr});
+  const auto send =
+      take_first(pair.offered, [&](const Item* item) { return item->id == frame.header.id; });
   if (!send) fail(ErrorCode::system, "rank {} accepted a message that was not offered", peer);
   pair.credit += frame.header.bytes;
   pair.outgoing.push_back({{Kind::data, (*send)->type, 0, 0, (*send)->bytes, (*send)->id}, *send});

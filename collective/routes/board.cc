@@ -7,9 +7,13 @@
 
 namespace tutti {
 
-size_t Board::slot_bytes_for(int ranks) { return std::max(std::min(tuning.slot_bytes, 64 * kKiB * ranks), ranks * kCacheLine); }
+size_t Board::slot_bytes_for(int ranks) {
+  return std::max(std::min(tuning.slot_bytes, 64 * kKiB * ranks), ranks * kCacheLine);
+}
 
-size_t Board::segment_bytes(int ranks) { return ranks * (kSlots * slot_bytes_for(ranks) + sizeof(Desk)); }
+size_t Board::segment_bytes(int ranks) {
+  return ranks * (kSlots * slot_bytes_for(ranks) + sizeof(Desk));
+}
 
 Board::Board(Mapping segment, int rank, int ranks, Health& health)
     : segment_(std::move(segment)),
@@ -38,7 +42,9 @@ void Board::await_free_slot(const Call& call) {
 }
 
 void Board::wait_for(const Call& call, int peer, uint64_t step) {
-  const auto is_posted = [&] { return flag(peer, step).step.load(std::memory_order_acquire) >= step; };
+  const auto is_posted = [&] {
+    return flag(peer, step).step.load(std::memory_order_acquire) >= step;
+  };
   Waiter waiter(health_, call);
   while (!is_posted()) {
     const microseconds time = waiter.pause(peer);

@@ -39,7 +39,8 @@ class Board {
   const std::byte* await(const Call& call, int peer) {
     const Flag& theirs = flag(peer, step_);
     if (theirs.step.load(std::memory_order_acquire) < step_) wait_for(call, peer, step_);
-    if (theirs.stamp.load(std::memory_order_relaxed) != call.stamp) Waiter(health_, call).dispute(peer);
+    if (theirs.stamp.load(std::memory_order_relaxed) != call.stamp)
+      Waiter(health_, call).dispute(peer);
     posted_[peer] = step_;
     return payload(peer);
   }
@@ -69,7 +70,8 @@ class Board {
   static size_t slot_bytes_for(int ranks);
   Flag& flag(int rank, uint64_t step) const { return desks_[rank].flags[step % kSlots]; }
   std::byte* payload(int rank) const {
-    return in_flag_ ? flag(rank, step_).payload : slots_ + (rank * kSlots + step_ % kSlots) * slot_bytes_;
+    return in_flag_ ? flag(rank, step_).payload
+                    : slots_ + (rank * kSlots + step_ % kSlots) * slot_bytes_;
   }
   void await_free_slot(const Call& call);
   void wait_for(const Call& call, int peer, uint64_t step);

@@ -5,11 +5,14 @@
 namespace tutti {
 
 void MemoryRoute::run(const Call& call, const Plan& plan) {
-  if (plan.in_region != nullptr && plan.bytes >= tuning.host_direct_bytes && direct(call, plan)) return;
+  if (plan.in_region != nullptr && plan.bytes >= tuning.host_direct_bytes && direct(call, plan))
+    return;
   const bool large = plan.bytes > tuning.one_shot_bytes / (plan.ranks - 1) / (plan.ranks - 1);
   const bool split = forced_ == Algorithm::two_shot || (large && forced_ != Algorithm::one_shot);
-  if (plan.reduces() && !plan.has_parts() && split) two_shot(call, plan);
-  else one_shot(call, plan);
+  if (plan.reduces() && !plan.has_parts() && split)
+    two_shot(call, plan);
+  else
+    one_shot(call, plan);
 }
 
 // One step per window: sources post their input, and targets fold or copy it.
@@ -20,7 +23,8 @@ void MemoryRoute::one_shot(const Call& call, const Plan& plan) {
     const Geometry window = plan.window(at, piece);
     std::byte* slot = board_.begin(call, plan.in_parts() * window.stride);
     plan.for_each_input(rank_, window, [&](size_t offset, size_t packed, size_t size, int target) {
-      const bool for_us_alone = plan.to == Party::owner ? target == rank_ : plan.to == Party::root && plan.root == rank_;
+      const bool for_us_alone =
+          plan.to == Party::owner ? target == rank_ : plan.to == Party::root && plan.root == rank_;
       if (!for_us_alone || scaled) plan.load(offset, slot + packed, size);
     });
     board_.post(call);
@@ -60,7 +64,8 @@ void MemoryRoute::two_shot(const Call& call, const Plan& plan) {
     plan.load(at + end, slot + end, window.size - end);
     board_.post(call);
     for (int source = 0; source < plan.ranks; ++source) {
-      sources_[source] = (source == rank_ && !scaled ? plan.in + at : board_.await(call, source)) + own.begin;
+      sources_[source] =
+          (source == rank_ && !scaled ? plan.in + at : board_.await(call, source)) + own.begin;
     }
 
     sinks_[0] = board_.begin(call, share(0).size);
@@ -118,7 +123,8 @@ void MemoryRoute::work_in_place(const Plan& plan) {
   if (plan.reduces()) {
     // Each rank folds one share, into every output that wants it.
     const bool for_all = plan.to == Party::all;
-    const Range share = for_all ? Range{0, plan.bytes}.share(rank_, plan.ranks, kCacheLine) : plan.part(rank_);
+    const Range share =
+        for_all ? Range{0, plan.bytes}.share(rank_, plan.ranks, kCacheLine) : plan.part(rank_);
     for (auto& source : sources_) source += share.begin;
     for (auto& sink : sinks_) sink += for_all ? share.begin : 0;
     return plan.fold(sources_, for_all ? sinks_ : std::span(sinks_).subspan(rank_, 1), share.size);

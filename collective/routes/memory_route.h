@@ -11,7 +11,11 @@ namespace tutti {
 class MemoryRoute final : public HostRoute {
  public:
   MemoryRoute(Mapping segment, int rank, int ranks, Health& health, Algorithm forced)
-      : board_(std::move(segment), rank, ranks, health), rank_(rank), forced_(forced), sources_(ranks), sinks_(ranks) {}
+      : board_(std::move(segment), rank, ranks, health),
+        rank_(rank),
+        forced_(forced),
+        sources_(ranks),
+        sinks_(ranks) {}
 
   void run(const Call& call, const Plan& plan) override;
 

@@ -19,7 +19,8 @@ std::byte* NetworkRoute::scratch(size_t bytes) {
 
 void NetworkRoute::run(const Call& call, const Plan& plan) {
   if (plan.from == Party::owner && plan.to == Party::owner) return alltoall(call, plan);
-  const Recipe recipe = choose_recipe(plan, settings_, settings_.reproducible || plan.function != nullptr);
+  const Recipe recipe =
+      choose_recipe(plan, settings_, settings_.reproducible || plan.function != nullptr);
   if (plan.reduces() || !plan.has_parts()) return reduce_or_broadcast(call, plan, recipe);
 
   // Allgather, gather and scatter need no scratch: each part goes straight to its place.
@@ -31,13 +32,16 @@ void NetworkRoute::run(const Call& call, const Plan& plan) {
 
 void NetworkRoute::reduce_or_broadcast(const Call& call, const Plan& plan, const Recipe& recipe) {
   const bool holds_all_inputs = plan.has_parts() || recipe.algorithm == Algorithm::one_shot;
-  const size_t piece = Geometry::piece_for(window_bytes(plan.ranks), holds_all_inputs ? plan.ranks : 1);
+  const size_t piece =
+      Geometry::piece_for(window_bytes(plan.ranks), holds_all_inputs ? plan.ranks : 1);
   // A schedule works in place: on the output where this rank has a whole one.
   const bool on_output = !plan.has_parts() && plan.is_target(rank_);
   for (size_t at = 0; at < plan.bytes; at += piece) {
     const Geometry window = plan.window(at, piece);
     std::byte* work = on_output ? plan.out + at : scratch(plan.in_parts() * window.stride);
-    plan.for_each_input(rank_, window, [&](size_t offset, size_t packed, size_t size, int) { plan.load(offset, work + packed, size); });
+    plan.for_each_input(rank_, window, [&](size_t offset, size_t packed, size_t size, int) {
+      plan.load(offset, work + packed, size);
+    });
     build_schedule(schedule_, recipe, window, rank_);
     executor_.run(call, plan, schedule_, work, work);
     if (on_output) continue;
@@ -51,12 +55,16 @@ void NetworkRoute::reduce_or_broadcast(const Call& call, const Plan& plan, const
 // pair know their sizes, so the first window has a message, if only to say that there is nothing.
 void NetworkRoute::alltoall(const Call& call, const Plan& plan) {
   const auto arriving = [&](int source) {
-    return plan.out_bounds == nullptr ? plan.part(source) : Range{plan.out_bounds[source], plan.out_bounds[source + 1] - plan.out_bounds[source]};
+    return plan.out_bounds == nullptr ? plan.part(source)
+                                      : Range{plan.out_bounds[source], plan.out_bounds[source + 1] -
+                                                                           plan.out_bounds[source]};
   };
-  if (arriving(rank_).size > 0) plan.load(plan.in_offset(rank_), plan.out + arriving(rank_).begin, arriving(rank_).size);
+  if (arriving(rank_).size > 0)
+    plan.load(plan.in_offset(rank_), plan.out + arriving(rank_).begin, arriving(rank_).size);
   const size_t piece = Geometry::piece_for(window_bytes(plan.ranks), plan.ranks);
   for (size_t at = 0; at == 0 || at < plan.bytes; at += piece) {
-    std::byte* copies = plan.in == plan.out ? scratch(plan.ranks * std::min(piece, plan.bytes)) : nullptr;
+    std::byte* copies =
+        plan.in == plan.out ? scratch(plan.ranks * std::min(piece, plan.bytes)) : nullptr;
     schedule_.clear();
     schedule_.round();
     const auto add = [&](Step::Kind kind, int peer, Range whole) {

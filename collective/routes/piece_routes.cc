@@ -16,7 +16,8 @@ void ReplicaRoute::run(const Call& call, const Plan& plan) {
     buffers_.clear();
     for (const Piece& piece : plan.pieces) buffers_.push_back(piece.data + at);
     const std::span<const std::byte* const> sources(buffers_.data(), buffers_.size());
-    if (plan.reduces()) plan.fold(sources, std::span(buffers_).first(fused ? buffers_.size() : 1), size, fused);
+    if (plan.reduces())
+      plan.fold(sources, std::span(buffers_).first(fused ? buffers_.size() : 1), size, fused);
     if (fused) continue;
     ranks_.run(call, in_place_on(plan, buffers_[lead], size));
     fold_into(Reduction{}, sources.subspan(lead, 1), buffers_, size);
@@ -32,7 +33,8 @@ void BatchRoute::run(const Call& call, const Plan& plan) {
     for (const Piece& piece : pieces) next = std::copy_n(piece.data, piece.bytes, next);
     ranks_.run(call, in_place_on(plan, packed_.data(), bytes));
     next = packed_.data();
-    for (const Piece& piece : pieces) std::copy_n(std::exchange(next, next + piece.bytes), piece.bytes, piece.data);
+    for (const Piece& piece : pieces)
+      std::copy_n(std::exchange(next, next + piece.bytes), piece.bytes, piece.data);
   });
 }
 

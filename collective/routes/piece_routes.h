@@ -44,8 +44,8 @@ void for_each_pack(std::span<const Piece> pieces, const Packing& limits, Visit v
   while (!pieces.empty()) {
     size_t count = 0;
     size_t bytes = 0;
-    while (count < std::min(pieces.size(), limits.most_pieces) && pieces[count].bytes < limits.alone &&
-           bytes + pieces[count].bytes <= limits.capacity) {
+    while (count < std::min(pieces.size(), limits.most_pieces) &&
+           pieces[count].bytes < limits.alone && bytes + pieces[count].bytes <= limits.capacity) {
       bytes += round_up(pieces[count++].bytes, limits.alignment);
     }
     count = std::max<size_t>(count, 1);

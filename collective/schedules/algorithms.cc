@@ -21,7 +21,8 @@ struct Ring {
 
   Range whole() const { return {0, geometry.bytes}; }
   Range share(int owner) const {
-    return geometry.has_parts() ? geometry.part(owner) : whole().share(owner, size(), geometry.unit);
+    return geometry.has_parts() ? geometry.part(owner)
+                                : whole().share(owner, size(), geometry.unit);
   }
 };
 
@@ -30,7 +31,8 @@ void ring_reduce_scatter(Schedule& schedule, Ring ring) {
   for (int step = 1; step < ring.size(); ++step) {
     schedule.round()
         .send(ring.next(), ring.share(ring.behind(step)))
-        .receive_and_reduce(ring.previous(), ring.share(ring.behind(step + 1)), step + 1 == ring.size());
+        .receive_and_reduce(ring.previous(), ring.share(ring.behind(step + 1)),
+                            step + 1 == ring.size());
   }
 }
 
@@ -50,11 +52,14 @@ void direct(Schedule& schedule, Ring ring, Party from, Party to, Piece piece) {
   schedule.round();
   for (int step = 1; step < ring.size(); ++step) {
     const int target = ring.ahead(step);
-    if (roles.is_source(ring.rank) && roles.is_target(target)) schedule.send(target, piece(ring.rank, target));
+    if (roles.is_source(ring.rank) && roles.is_target(target))
+      schedule.send(target, piece(ring.rank, target));
     const int source = ring.behind(step);
     if (!roles.is_source(source) || !roles.is_target(ring.rank)) continue;
-    if (roles.reduces()) schedule.receive_and_reduce(source, piece(source, ring.rank), true);
-    else schedule.receive(source, piece(source, ring.rank));
+    if (roles.reduces())
+      schedule.receive_and_reduce(source, piece(source, ring.rank), true);
+    else
+      schedule.receive(source, piece(source, ring.rank));
   }
 }
 
@@ -67,7 +72,8 @@ void hand_from_owners(Schedule& schedule, Ring ring, Party to) {
 }
 
 void hand_whole(Schedule& schedule, Ring ring) {
-  direct(schedule, ring, ring.geometry.from, ring.geometry.to, [&](int, int) { return ring.whole(); });
+  direct(schedule, ring, ring.geometry.from, ring.geometry.to,
+         [&](int, int) { return ring.whole(); });
 }
 
 // Between input and output, for the collectives that pass nothing on.
@@ -77,8 +83,10 @@ void exchange_parts(Schedule& schedule, Ring ring) {
   for (int step = 1; step < ring.size(); ++step) {
     const int target = ring.ahead(step);
     const int source = ring.behind(step);
-    if (g.is_source(ring.rank) && g.is_target(target)) schedule.send(target, {g.in_offset(target), g.length(ring.rank, target)});
-    if (g.is_source(source) && g.is_target(ring.rank)) schedule.receive(source, {g.out_offset(source), g.length(source, ring.rank)});
+    if (g.is_source(ring.rank) && g.is_target(target))
+      schedule.send(target, {g.in_offset(target), g.length(ring.rank, target)});
+    if (g.is_source(source) && g.is_target(ring.rank))
+      schedule.receive(source, {g.out_offset(source), g.length(source, ring.rank)});
   }
 }
 
@@ -124,13 +132,16 @@ void recursive_doubling(Schedule& schedule, Ring ring) {
   on_grid(schedule, ring, grid, [&] {
     for (int level = 0; level < grid.depth; ++level) {
       const int partner = ring.rank ^ (1 << level);
-      schedule.round().send(partner, ring.whole()).receive_and_reduce(partner, ring.whole(), level + 1 == grid.depth);
+      schedule.round()
+          .send(partner, ring.whole())
+          .receive_and_reduce(partner, ring.whole(), level + 1 == grid.depth);
     }
   });
 }
 
 // Reduce-scatters `range` along one dimension, recurses on this rank's piece, and allgathers.
-void bcube_level(Schedule& schedule, Ring ring, const Grid& grid, int depth, Range range) {  // NOLINT(misc-no-recursion)
+void bcube_level(Schedule& schedule, Ring ring, const Grid& grid, int depth,
+                 Range range) {  // NOLINT(misc-no-recursion)
   if (depth == grid.depth) return;
   const Grid::Level level = grid.levels[depth];
   const auto piece = [&](int digit) { return range.share(digit, level.side, ring.geometry.unit); };
@@ -139,12 +150,14 @@ void bcube_level(Schedule& schedule, Ring ring, const Grid& grid, int depth, Ran
   schedule.round();
   for (int digit = 0; digit < level.side; ++digit) {
     if (digit == level.digit()) continue;
-    schedule.send(level.member(digit), piece(digit)).receive_and_reduce(level.member(digit), own, depth + 1 == grid.depth);
+    schedule.send(level.member(digit), piece(digit))
+        .receive_and_reduce(level.member(digit), own, depth + 1 == grid.depth);
   }
   bcube_level(schedule, ring, grid, depth + 1, own);
   schedule.round();
   for (int digit = 0; digit < level.side; ++digit) {
-    if (digit != level.digit()) schedule.send(level.member(digit), own).receive(level.member(digit), piece(digit));
+    if (digit != level.digit())
+      schedule.send(level.member(digit), own).receive(level.member(digit), piece(digit));
   }
 }
 
@@ -162,7 +175,9 @@ Range chunk_of(Range range, ptrdiff_t index, size_t chunk) {
 // Two binary trees, each with half of the vector. The second is the mirror image of the first, so
 // a rank is a leaf in one of them. Chunks flow up and back down, one level a round.
 void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk) {
-  const auto depth_of = [](int node) { return static_cast<int>(std::bit_width(static_cast<unsigned>(node) + 1)) - 1; };
+  const auto depth_of = [](int node) {
+    return static_cast<int>(std::bit_width(static_cast<unsigned>(node) + 1)) - 1;
+  };
   const int height = depth_of(ring.size() - 1);
   const auto half = [&](int tree) { return ring.whole().share(tree, 2, ring.geometry.unit); };
   const auto rounds = static_cast<ptrdiff_t>(divide_up(half(0).size, chunk)) + 2L * height;
@@ -174,11 +189,18 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk) {
       const int node = mirror(ring.rank);
       const int depth = depth_of(node);
       // What crosses the edge above a node of some depth, in this round.
-      const auto rising = [&](int at) { return chunk_of(half(tree), round - (height - at), chunk); };
-      const auto falling = [&](int at) { return chunk_of(half(tree), round - (height + at - 1), chunk); };
-      if (node > 0) schedule.send(mirror((node - 1) / 2), rising(depth)).receive(mirror((node - 1) / 2), falling(depth));
+      const auto rising = [&](int at) {
+        return chunk_of(half(tree), round - (height - at), chunk);
+      };
+      const auto falling = [&](int at) {
+        return chunk_of(half(tree), round - (height + at - 1), chunk);
+      };
+      if (node > 0)
+        schedule.send(mirror((node - 1) / 2), rising(depth))
+            .receive(mirror((node - 1) / 2), falling(depth));
       for (int child = 2 * node + 1; child <= 2 * node + 2 && child < ring.size(); ++child) {
-        schedule.receive_and_reduce(mirror(child), rising(depth + 1), node == 0).send(mirror(child), falling(depth + 1));
+        schedule.receive_and_reduce(mirror(child), rising(depth + 1), node == 0)
+            .send(mirror(child), falling(depth + 1));
       }
     }
   }
@@ -188,17 +210,22 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk) {
 void binomial_broadcast(Schedule& schedule, Ring ring) {
   const int place = ring.from_root();
   for (int reach = 1; reach < ring.size(); reach *= 2) {
-    if (place < reach && place + reach < ring.size()) schedule.round().send(ring.ahead(reach), ring.whole());
-    if (place >= reach && place < 2 * reach) schedule.round().receive(ring.behind(reach), ring.whole());
+    if (place < reach && place + reach < ring.size())
+      schedule.round().send(ring.ahead(reach), ring.whole());
+    if (place >= reach && place < 2 * reach)
+      schedule.round().receive(ring.behind(reach), ring.whole());
   }
 }
 
 // The same tree, from the leaves to the root.
 void binomial_reduce(Schedule& schedule, Ring ring) {
   const int place = ring.from_root();
-  for (auto reach = static_cast<int>(std::bit_floor(static_cast<unsigned>(ring.size() - 1))); reach > 0; reach /= 2) {
-    if (place < reach && place + reach < ring.size()) schedule.round().receive_and_reduce(ring.ahead(reach), ring.whole(), reach == 1);
-    if (place >= reach && place < 2 * reach) schedule.round().send(ring.behind(reach), ring.whole());
+  for (auto reach = static_cast<int>(std::bit_floor(static_cast<unsigned>(ring.size() - 1)));
+       reach > 0; reach /= 2) {
+    if (place < reach && place + reach < ring.size())
+      schedule.round().receive_and_reduce(ring.ahead(reach), ring.whole(), reach == 1);
+    if (place >= reach && place < 2 * reach)
+      schedule.round().send(ring.behind(reach), ring.whole());
   }
 }
 
@@ -207,20 +234,28 @@ void chain_broadcast(Schedule& schedule, Ring ring, size_t chunk) {
   const auto chunks = static_cast<ptrdiff_t>(divide_up(ring.geometry.bytes, chunk));
   for (ptrdiff_t index = 0; index <= chunks; ++index) {
     schedule.round();
-    if (ring.from_root() > 0) schedule.receive(ring.previous(), chunk_of(ring.whole(), index, chunk));
-    if (ring.next() != ring.geometry.root) schedule.send(ring.next(), chunk_of(ring.whole(), index - 1, chunk));
+    if (ring.from_root() > 0)
+      schedule.receive(ring.previous(), chunk_of(ring.whole(), index, chunk));
+    if (ring.next() != ring.geometry.root)
+      schedule.send(ring.next(), chunk_of(ring.whole(), index - 1, chunk));
   }
 }
 
 void build_reduction(Schedule& schedule, const Recipe& recipe, Ring ring) {
   const Party to = ring.geometry.to;
   switch (recipe.algorithm) {
-    case Algorithm::recursive_doubling: return recursive_doubling(schedule, ring);
-    case Algorithm::halving_doubling: return bcube(schedule, ring, 2);
-    case Algorithm::bcube: return bcube(schedule, ring, recipe.base);
-    case Algorithm::tree: return double_binary_tree(schedule, ring, recipe.chunk);
-    case Algorithm::binomial: return binomial_reduce(schedule, ring);
-    case Algorithm::one_shot: return hand_whole(schedule, ring);
+    case Algorithm::recursive_doubling:
+      return recursive_doubling(schedule, ring);
+    case Algorithm::halving_doubling:
+      return bcube(schedule, ring, 2);
+    case Algorithm::bcube:
+      return bcube(schedule, ring, recipe.base);
+    case Algorithm::tree:
+      return double_binary_tree(schedule, ring, recipe.chunk);
+    case Algorithm::binomial:
+      return binomial_reduce(schedule, ring);
+    case Algorithm::one_shot:
+      return hand_whole(schedule, ring);
     case Algorithm::ring:
       ring_reduce_scatter(schedule, ring);
       if (to == Party::all) return ring_allgather(schedule, ring);
@@ -233,12 +268,15 @@ void build_reduction(Schedule& schedule, const Recipe& recipe, Ring ring) {
 
 void build_broadcast(Schedule& schedule, const Recipe& recipe, Ring ring) {
   switch (recipe.algorithm) {
-    case Algorithm::binomial: return binomial_broadcast(schedule, ring);
-    case Algorithm::chain: return chain_broadcast(schedule, ring, recipe.chunk);
+    case Algorithm::binomial:
+      return binomial_broadcast(schedule, ring);
+    case Algorithm::chain:
+      return chain_broadcast(schedule, ring, recipe.chunk);
     case Algorithm::scatter_allgather:
       hand_to_owners(schedule, ring, Party::root);
       return ring_allgather(schedule, ring, ring.geometry.root);
-    default: return hand_whole(schedule, ring);
+    default:
+      return hand_whole(schedule, ring);
   }
 }
 
@@ -247,7 +285,8 @@ void build_broadcast(Schedule& schedule, const Recipe& recipe, Ring ring) {
 std::span<const Algorithm> algorithms_for(const Geometry& geometry, bool in_rank_order) {
   using enum Algorithm;
   // Those that fold in rank order come first.
-  static constexpr std::array kAllreduce{direct, one_shot, ring, recursive_doubling, halving_doubling, bcube, tree};
+  static constexpr std::array kAllreduce{direct,           one_shot, ring, recursive_doubling,
+                                         halving_doubling, bcube,    tree};
   static constexpr std::array kReduce{direct, one_shot, ring, binomial};
   static constexpr std::array kByParts{direct, ring};
   static constexpr std::array kBroadcast{direct, binomial, chain, scatter_allgather};
@@ -264,11 +303,16 @@ std::span<const Algorithm> algorithms_for(const Geometry& geometry, bool in_rank
 void build_schedule(Schedule& schedule, const Recipe& recipe, const Geometry& geometry, int rank) {
   schedule.clear();
   const Ring ring{rank, geometry};
-  if (geometry.reduces()) build_reduction(schedule, recipe, ring);
-  else if (!geometry.has_parts()) build_broadcast(schedule, recipe, ring);
-  else if (geometry.to != Party::all) exchange_parts(schedule, ring);
-  else if (recipe.algorithm == Algorithm::ring) ring_allgather(schedule, ring);
-  else hand_from_owners(schedule, ring, Party::all);
+  if (geometry.reduces())
+    build_reduction(schedule, recipe, ring);
+  else if (!geometry.has_parts())
+    build_broadcast(schedule, recipe, ring);
+  else if (geometry.to != Party::all)
+    exchange_parts(schedule, ring);
+  else if (recipe.algorithm == Algorithm::ring)
+    ring_allgather(schedule, ring);
+  else
+    hand_from_owners(schedule, ring, Party::all);
 }
 
 }  // namespace tutti

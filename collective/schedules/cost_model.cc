@@ -16,26 +16,31 @@ double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& cos
   const auto chunk = static_cast<double>(recipe.chunk);
   // A round in which a rank trades `each` bytes with every one of `peers`.
   const auto round = [&](double peers, double each, bool reduces) {
-    const double per_byte = costs.byte * (1 + costs.congestion * std::min(peers - 1, 50.0)) + (reduces ? costs.reduced : 0);
+    const double per_byte = costs.byte * (1 + costs.congestion * std::min(peers - 1, 50.0)) +
+                            (reduces ? costs.reduced : 0);
     return costs.latency + peers * (costs.message + each * per_byte);
   };
   // Levels of a grid with sides of `base`, and the two rounds of the ranks beyond it.
   const auto on_grid = [&](int base, auto level) {
     double time = 0;
     int core = 1;
-    for (int side = std::min(base, geometry.ranks); side > 1; side = std::min(base, geometry.ranks / core)) {
+    for (int side = std::min(base, geometry.ranks); side > 1;
+         side = std::min(base, geometry.ranks / core)) {
       core *= side;
       time += level(side - 1, bytes / core);
     }
     return time + (core < geometry.ranks ? round(1, bytes, true) + round(1, bytes, false) : 0);
   };
-  const auto there_and_back = [&](double peers, double each) { return round(peers, each, true) + round(peers, each, false); };
+  const auto there_and_back = [&](double peers, double each) {
+    return round(peers, each, true) + round(peers, each, false);
+  };
   const bool reduces = geometry.reduces();
   const bool spreads = geometry.to != Party::owner;
 
   switch (recipe.algorithm) {
     case Algorithm::ring: {
-      const double back = geometry.to == Party::root ? round(ranks - 1, share, false) : (ranks - 1) * round(1, share, false);
+      const double back = geometry.to == Party::root ? round(ranks - 1, share, false)
+                                                     : (ranks - 1) * round(1, share, false);
       return (reduces ? (ranks - 1) * round(1, share, true) : 0) + (spreads ? back : 0);
     }
     case Algorithm::recursive_doubling:
@@ -45,7 +50,8 @@ double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& cos
     case Algorithm::bcube:
       return on_grid(recipe.base, there_and_back);
     case Algorithm::tree:
-      return (std::ceil(bytes / 2 / chunk) + 2 * std::floor(std::log2(ranks)) - 1) * round(4, std::min(chunk, bytes / 2), true);
+      return (std::ceil(bytes / 2 / chunk) + 2 * std::floor(std::log2(ranks)) - 1) *
+             round(4, std::min(chunk, bytes / 2), true);
     case Algorithm::binomial:
       return levels * round(1, bytes, reduces);
     case Algorithm::chain:

@@ -7,9 +7,12 @@
 
 namespace tutti {
 
-void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule, const std::byte* from, std::byte* to) {
+void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
+                   const std::byte* from, std::byte* to) {
   for (size_t round = 0; round < schedule.rounds(); ++round) {
-    const auto landing = [](const Step& step) { return step.kind == Step::Kind::reduce ? round_up(step.range.size, 16) : 0; };
+    const auto landing = [](const Step& step) {
+      return step.kind == Step::Kind::reduce ? round_up(step.range.size, 16) : 0;
+    };
     size_t needed = 0;
     for (const Step& step : schedule[round]) needed += landing(step);
     if (arrivals_.size() < needed) arrivals_.resize(needed);
@@ -17,11 +20,13 @@ void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
     transfers_.clear();
     std::byte* free = arrivals_.data();
     for (const Step& step : schedule[round]) {
-      std::byte* data = step.kind == Step::Kind::send      ? const_cast<std::byte*>(from) + step.range.begin
+      std::byte* data = step.kind == Step::Kind::send
+                            ? const_cast<std::byte*>(from) + step.range.begin
                         : step.kind == Step::Kind::receive ? to + step.range.begin
                                                            : free;
       free += landing(step);
-      transfers_.push_back({&step, &mesh_.to(step.peer, plan.card), data, {call.stamp, step.label}});
+      transfers_.push_back(
+          {&step, &mesh_.to(step.peer, plan.card), data, {call.stamp, step.label}});
     }
     move_all(call);
     fold_arrivals(plan, to);
@@ -40,7 +45,8 @@ void Executor::move_all(const Call& call) {
       uint64_t& busy = busy_[2 * transfer.step->peer + (transfer.sends() ? 1 : 0)];
       if (transfer.done() || busy == sweep_) continue;
       if (sleep > 0us) {
-        const auto [descriptor, events] = transfer.transport->arm(transfer.step->peer, transfer.sends());
+        const auto [descriptor, events] =
+            transfer.transport->arm(transfer.step->peer, transfer.sends());
         wakeups_.push_back({descriptor, events, 0});
         if (descriptor < 0) sleep = std::min(sleep, 1000us);
       }
@@ -50,8 +56,10 @@ void Executor::move_all(const Call& call) {
       if (awaited == nullptr || awaited->sends()) awaited = &transfer;
     }
     if (awaited == nullptr) return;
-    if (moved) waiter.progressed();
-    else if (sleep > 0us) poll_for(wakeups_, sleep);
+    if (moved)
+      waiter.progressed();
+    else if (sleep > 0us)
+      poll_for(wakeups_, sleep);
     sleep = moved ? 0us : waiter.pause(awaited->step->peer);
   }
 }
@@ -73,7 +81,9 @@ bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
   };
 
   if (transfer.sends()) {
-    attempt([&] { return transfer.transport->send(peer, {header, sizeof(Header) - head}, {data, size}); });
+    attempt([&] {
+      return transfer.transport->send(peer, {header, sizeof(Header) - head}, {data, size});
+    });
     return transfer.moved > before;
   }
   if (head < sizeof(Header)) {
@@ -90,14 +100,18 @@ void Executor::check_header(const Call& call, const Transfer& transfer, Waiter& 
   if (transfer.header.stamp != call.stamp) waiter.dispute(step.peer);
   if (transfer.header.label == step.label) return;
   const size_t unit = size_of(call.type);
-  health_.raise({ErrorCode::mismatch,
-                 fmt::format("ranks disagree on call {} ({}): rank {} sends {} elements to rank {}, which expects {}", call.sequence,
-                             name(call.collective), step.peer, transfer.header.label / unit, rank_, step.label / unit),
-                 {std::min(step.peer, rank_), std::max(step.peer, rank_)}});
+  health_.raise(
+      {ErrorCode::mismatch,
+       fmt::format(
+           "ranks disagree on call {} ({}): rank {} sends {} elements to rank {}, which expects {}",
+           call.sequence, name(call.collective), step.peer, transfer.header.label / unit, rank_,
+           step.label / unit),
+       {std::min(step.peer, rank_), std::max(step.peer, rank_)}});
 }
 
 void Executor::fold_arrivals(const Plan& plan, std::byte* to) {
-  std::erase_if(transfers_, [](const Transfer& transfer) { return transfer.step->kind != Step::Kind::reduce; });
+  std::erase_if(transfers_,
+                [](const Transfer& transfer) { return transfer.step->kind != Step::Kind::reduce; });
   for (auto next = transfers_.begin(); next != transfers_.end();) {
     const Step& step = *next->step;
     std::byte* own = to + step.range.begin;

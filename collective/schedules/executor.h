@@ -12,10 +12,12 @@ namespace tutti {
 // Runs any schedule over any transport.
 class Executor {
  public:
-  Executor(Mesh& mesh, Health& health, int rank, int ranks) : mesh_(mesh), health_(health), rank_(rank), busy_(2UL * ranks) {}
+  Executor(Mesh& mesh, Health& health, int rank, int ranks)
+      : mesh_(mesh), health_(health), rank_(rank), busy_(2UL * ranks) {}
 
   // Sends read `from`; receives and reduces work on `to`. `plan` says how to fold.
-  void run(const Call& call, const Plan& plan, const Schedule& schedule, const std::byte* from, std::byte* to);
+  void run(const Call& call, const Plan& plan, const Schedule& schedule, const std::byte* from,
+           std::byte* to);
 
  private:
   struct Header {
@@ -47,7 +49,8 @@ class Executor {
   std::vector<std::pair<int, const std::byte*>> terms_;
   std::vector<const std::byte*> sources_;
   std::vector<pollfd> wakeups_;
-  std::vector<uint64_t> busy_;  // For each peer and direction, the last sweep that left it mid-message.
+  std::vector<uint64_t>
+      busy_;  // For each peer and direction, the last sweep that left it mid-message.
   uint64_t sweep_ = 0;
 };
 

@@ -31,8 +31,12 @@ class Schedule {
     return *this;
   }
   // Both ends drop a step on an empty range.
-  Schedule& send(int peer, Range range) { return add_unless_empty({Step::Kind::send, false, peer, range, range.size}); }
-  Schedule& receive(int peer, Range range) { return add_unless_empty({Step::Kind::receive, false, peer, range, range.size}); }
+  Schedule& send(int peer, Range range) {
+    return add_unless_empty({Step::Kind::send, false, peer, range, range.size});
+  }
+  Schedule& receive(int peer, Range range) {
+    return add_unless_empty({Step::Kind::receive, false, peer, range, range.size});
+  }
   Schedule& receive_and_reduce(int peer, Range range, bool completes) {
     return add_unless_empty({Step::Kind::reduce, completes, peer, range, range.size});
   }

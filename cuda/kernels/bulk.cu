@@ -4,7 +4,8 @@
 namespace tutti::cuda {
 namespace {
 
-TUTTI_KERNEL void tutti_bulk(const __grid_constant__ Task task, const __grid_constant__ Peers peers, const bool two_shot) {
+TUTTI_KERNEL void tutti_bulk(const __grid_constant__ Task task, const __grid_constant__ Peers peers,
+                             const bool two_shot) {
   Link link(task, peers);
   run_bulk(task, peers, two_shot, link);
   link.finish();
@@ -14,7 +15,8 @@ TUTTI_KERNEL void tutti_bulk(const __grid_constant__ Task task, const __grid_con
 
 void load_bulk_kernel() { load(tutti_bulk); }
 
-void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks, cudaStream_t stream) {
+void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks,
+                 cudaStream_t stream) {
   launch(tutti_bulk, blocks, stream, task, peers, two_shot);
 }
 

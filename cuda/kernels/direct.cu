@@ -7,7 +7,9 @@ namespace {
 
 // Registered memory on the `peer` route. The ranks say where their buffers are, each does its part
 // of the work on all of them, and they say that they are done.
-TUTTI_KERNEL void tutti_direct(const __grid_constant__ Task task, const __grid_constant__ Peers peers, const __grid_constant__ Views views) {
+TUTTI_KERNEL void tutti_direct(const __grid_constant__ Task task,
+                               const __grid_constant__ Peers peers,
+                               const __grid_constant__ Views views) {
   __shared__ Buffers buffers;
   const int rank = peers.rank;
   const int peer = threadIdx.x;
@@ -39,7 +41,8 @@ TUTTI_KERNEL void tutti_direct(const __grid_constant__ Task task, const __grid_c
 
 void load_direct_kernel() { load(tutti_direct); }
 
-void launch_direct(const Task& task, const Peers& peers, const Views& views, unsigned blocks, cudaStream_t stream) {
+void launch_direct(const Task& task, const Peers& peers, const Views& views, unsigned blocks,
+                   cudaStream_t stream) {
   launch(tutti_direct, blocks, stream, task, peers, views);
 }
 

@@ -30,14 +30,18 @@ template <class E, class Packed>
 using Unpacked = Lanes<typename E::Wide, sizeof(Packed) / sizeof(typename E::Stored)>;
 
 template <class E>
-inline constexpr __nv_fp8_interpretation_t kFp8Kind = E::kType == DataType::f8e4m3 ? __NV_E4M3 : __NV_E5M2;
+inline constexpr __nv_fp8_interpretation_t kFp8Kind =
+    E::kType == DataType::f8e4m3 ? __NV_E4M3 : __NV_E5M2;
 
 // Narrow floats convert two at a time, as the hardware does. `pair` holds both.
 template <class E>
 __device__ __forceinline__ float2 widen_pair(uint32_t pair) {
-  if constexpr (E::kType == DataType::bf16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
-  else if constexpr (E::kType == DataType::f16) return __half22float2(bits_as<__half2>(pair));
-  else return __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(pair), kFp8Kind<E>));
+  if constexpr (E::kType == DataType::bf16)
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+  else if constexpr (E::kType == DataType::f16)
+    return __half22float2(bits_as<__half2>(pair));
+  else
+    return __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(pair), kFp8Kind<E>));
 }
 
 template <class E>
@@ -49,7 +53,8 @@ __device__ __forceinline__ uint32_t narrow_pair(float2 pair) {
   } else {
     uint32_t bits = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, kFp8Kind<E>);
     // The hardware only saturates. Infinity is the code after the largest e5m2.
-    if constexpr (E::kType == DataType::f8e5m2) bits += (fabsf(pair.x) >= 61440.F ? 1 : 0) + (fabsf(pair.y) >= 61440.F ? 0x100 : 0);
+    if constexpr (E::kType == DataType::f8e5m2)
+      bits += (fabsf(pair.x) >= 61440.F ? 1 : 0) + (fabsf(pair.y) >= 61440.F ? 0x100 : 0);
     return bits;
   }
 }
@@ -83,7 +88,8 @@ __device__ __forceinline__ Packed narrow(const Unpacked<E, Packed>& wide) {
   } else {
     Lanes<StoredPair<E>, kCount / 2> pairs;
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) pairs.lane[i] = narrow_pair<E>({wide.lane[2 * i], wide.lane[2 * i + 1]});
+    for (int i = 0; i < kCount / 2; ++i)
+      pairs.lane[i] = narrow_pair<E>({wide.lane[2 * i], wide.lane[2 * i + 1]});
     return bits_as<Packed>(pairs);
   }
 }
@@ -102,10 +108,12 @@ __device__ __forceinline__ Packed rescale(const Packed& packed, double factor) {
 }
 
 template <class E, Op O, int N>
-__device__ __forceinline__ void accumulate(Lanes<typename E::Wide, N>& total, const Lanes<typename E::Wide, N>& next) {
+__device__ __forceinline__ void accumulate(Lanes<typename E::Wide, N>& total,
+                                           const Lanes<typename E::Wide, N>& next) {
   using Wide = typename E::Wide;
 #pragma unroll
-  for (int i = 0; i < N; ++i) total.lane[i] = static_cast<Wide>(combine<O, Operand<Wide, O>>(total.lane[i], next.lane[i]));
+  for (int i = 0; i < N; ++i)
+    total.lane[i] = static_cast<Wide>(combine<O, Operand<Wide, O>>(total.lane[i], next.lane[i]));
 }
 
 template <class E, class Packed>

@@ -4,7 +4,8 @@
 namespace tutti::cuda {
 namespace {
 
-TUTTI_KERNEL void tutti_flagged(const __grid_constant__ Task task, const __grid_constant__ Peers peers) {
+TUTTI_KERNEL void tutti_flagged(const __grid_constant__ Task task,
+                                const __grid_constant__ Peers peers) {
   Link link(task, peers);
   run_flagged(task, peers, link);
   link.finish();

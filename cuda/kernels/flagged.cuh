@@ -12,7 +12,8 @@ namespace tutti::cuda {
 
 // Up to 8 bytes at any address.
 __device__ __forceinline__ uint64_t load_word(const std::byte* from, size_t bytes) {
-  if (bytes == 8 && reinterpret_cast<uintptr_t>(from) % 8 == 0) return *reinterpret_cast<const uint64_t*>(from);
+  if (bytes == 8 && reinterpret_cast<uintptr_t>(from) % 8 == 0)
+    return *reinterpret_cast<const uint64_t*>(from);
   uint64_t word = 0;
 #pragma unroll
   for (size_t i = 0; i < 8; ++i) word |= i < bytes ? static_cast<uint64_t>(from[i]) << 8 * i : 0;
@@ -29,12 +30,17 @@ __device__ __forceinline__ void store_word(std::byte* to, uint64_t word, size_t 
 
 __device__ __forceinline__ void send_word(uint4* to, uint64_t word, uint32_t flag) {
   const uint64_t high = uint64_t{flag} << 32;
-  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(high | static_cast<uint32_t>(word)), "l"(high | word >> 32) : "memory");
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to),
+               "l"(high | static_cast<uint32_t>(word)), "l"(high | word >> 32)
+               : "memory");
 }
 
 __device__ __forceinline__ ulonglong2 peek(const uint4* from) {
   ulonglong2 halves;
-  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(halves.x), "=l"(halves.y) : "l"(from) : "memory");
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(halves.x), "=l"(halves.y)
+               : "l"(from)
+               : "memory");
   return halves;
 }
 
@@ -43,22 +49,26 @@ __device__ __noinline__ inline uint64_t scale_word(uint64_t word, DataType type,
 }
 
 // `words` are a block apart.
-__device__ __forceinline__ uint64_t fold_words(const uint64_t* words, int count, const Reduction& reduction) {
+__device__ __forceinline__ uint64_t fold_words(const uint64_t* words, int count,
+                                               const Reduction& reduction) {
   return with_element(reduction.type, [&](auto element) {
     using E = decltype(element);
     auto total = widen<E>(words[0]);
     with_op<E>(reduction.op, [&](auto op) {
 #pragma unroll 1
-      for (int i = 1; i < count; ++i) accumulate<E, decltype(op)::kOp>(total, widen<E>(words[i * kThreads]));
+      for (int i = 1; i < count; ++i)
+        accumulate<E, decltype(op)::kOp>(total, widen<E>(words[i * kThreads]));
     });
     return finish<E, uint64_t>(total, reduction.divisor);
   });
 }
 
-// Fills `words` from the sources in the bit set `awaited`. All loads of a round are in flight at once.
-__device__ __forceinline__ bool receive_words(const Task& task, const Link& link, int rank, unsigned awaited, uint64_t* words) {
+// Fills `words` from the sources in the bit set `awaited`. All loads of a round are in flight at
+// once.
+__device__ __forceinline__ bool receive_words(const Link& link, int rank, unsigned awaited,
+                                              uint64_t* words) {
   const uint4* lanes = link.words(rank, 0) + threadIdx.x;
-  for (Patience patience(task, link.step()); awaited != 0;) {
+  for (Patience patience = link.patience(); awaited != 0;) {
     ulonglong2 seen[kMostLocalRanks] = {};
 #pragma unroll
     for (int source = 0; source < kMostLocalRanks; ++source) {
@@ -81,10 +91,13 @@ __device__ __forceinline__ void run_flagged(const Task& task, const Peers& peers
   const Geometry g = geometry_of(task);
   const int rank = peers.rank;
 
-  for (size_t start = blockIdx.x * kThreads * 8; start < g.bytes; start += gridDim.x * kThreads * 8) {
+  for (size_t start = blockIdx.x * kThreads * 8; start < g.bytes;
+       start += gridDim.x * kThreads * 8) {
     const size_t at = start + threadIdx.x * 8;
     const auto size = [&](int source, int target) {
-      return g.is_source(source) && g.is_target(target) ? Range::clip(g.length(source, target), at, 8) : 0;
+      return g.is_source(source) && g.is_target(target)
+                 ? Range::clip(g.length(source, target), at, 8)
+                 : 0;
     };
     const auto input = [&](int target, size_t bytes) {
       const uint64_t word = load_word(task.in + g.in_offset(target) + at, bytes);
@@ -100,18 +113,22 @@ __device__ __forceinline__ void run_flagged(const Task& task, const Peers& peers
       const size_t bytes = size(rank, peer);
       if (bytes == 0) continue;
       const uint64_t word = personal ? input(peer, bytes) : common;
-      if (peer == rank) words[rank * kThreads] = word;
-      else send_word(link.words(peer, rank) + threadIdx.x, word, link.flag());
+      if (peer == rank)
+        words[rank * kThreads] = word;
+      else
+        send_word(link.words(peer, rank) + threadIdx.x, word, link.flag());
     }
     if (!link.meet(false)) return;
     // A thread that gives up here goes on with the block, which gives up at its next meeting.
-    if (!receive_words(task, link, rank, awaited, words)) continue;
+    if (!receive_words(link, rank, awaited, words)) continue;
 
     if (g.reduces()) {
-      if (const size_t bytes = size(rank, rank)) store_word(task.out + at, fold_words(words, g.ranks, task.reduction), bytes);
+      if (const size_t bytes = size(rank, rank))
+        store_word(task.out + at, fold_words(words, g.ranks, task.reduction), bytes);
     } else {
       for (int source = 0; source < g.ranks; ++source) {
-        store_word(task.out + g.out_offset(source) + at, words[source * kThreads], size(source, rank));
+        store_word(task.out + g.out_offset(source) + at, words[source * kThreads],
+                   size(source, rank));
       }
     }
   }

@@ -30,7 +30,8 @@ struct InPlace {
     const int first = max(owner, 0);
 #pragma unroll 1
     for (int part = first; part < (owner < 0 && g.has_parts() ? g.ranks : first + 1); ++part) {
-      if (threadIdx.x < moves) buffers.moves[threadIdx.x] = plan(part, (part + threadIdx.x) % g.ranks, owner < 0);
+      if (threadIdx.x < moves)
+        buffers.moves[threadIdx.x] = plan(part, (part + threadIdx.x) % g.ranks, owner < 0);
       __syncthreads();
       Turns turns;
 #pragma unroll 1
@@ -53,15 +54,23 @@ struct InPlace {
     } else if (!everything) {
       range = range.share(source, theirs.ranks, 128);
     }
-    const auto ends = [&](std::byte* const* table, size_t offset, const std::byte* own_address, Party party, int owner) {
+    const auto ends = [&](std::byte* const* table, size_t offset, const std::byte* own_address,
+                          Party party, int owner) {
       const int only = party == Party::root ? theirs.root : owner;
-      if (party == Party::all) return Ends{table, offset + range.begin, const_cast<std::byte*>(own_address) + range.begin, theirs.ranks, rank};
-      return only == rank ? Ends::user(own_address + range.begin) : Ends::one(table + only, offset + range.begin);
+      if (party == Party::all)
+        return Ends{table, offset + range.begin, const_cast<std::byte*>(own_address) + range.begin,
+                    theirs.ranks, rank};
+      return only == rank ? Ends::user(own_address + range.begin)
+                          : Ends::one(table + only, offset + range.begin);
     };
-    const Ends sources = ends(buffers.in, theirs.in_offset(target), task.in + own.in_offset(target) + at, theirs.from, source);
-    Ends sinks = ends(buffers.out, theirs.out_offset(source), task.out + own.out_offset(source) + at, theirs.to, target);
+    const Ends sources = ends(buffers.in, theirs.in_offset(target),
+                              task.in + own.in_offset(target) + at, theirs.from, source);
+    Ends sinks = ends(buffers.out, theirs.out_offset(source),
+                      task.out + own.out_offset(source) + at, theirs.to, target);
     if (!theirs.reduces() && sinks.own_address == sources.own_address) sinks.own_address = nullptr;
-    return {sources, sinks, range.size, scaled ? buffers.factors : nullptr, theirs.reduces(), !theirs.has_parts()};
+    return {sources,          sinks,
+            range.size,       scaled ? buffers.factors : nullptr,
+            theirs.reduces(), !theirs.has_parts()};
   }
 };
 

@@ -25,7 +25,7 @@ struct StallWord {
 
 // Between a rank's kernels and its host, in pinned memory.
 struct Status {
-  alignas(64) uint64_t done;  // The ticket of the last finished call. Publishes its output.
+  alignas(64) uint64_t done;   // The ticket of the last finished call. Publishes its output.
   alignas(64) uint64_t abort;  // From the host: give up.
   alignas(64) uint64_t stall;  // A StallWord, or 0.
   uint64_t expired;            // The StallWord of a kernel that met its own deadline.
@@ -58,6 +58,9 @@ struct alignas(32) Mail {
 // The start of a rank's scratch memory. Counters live here, since a graph replays its arguments.
 struct Control {
   uint32_t finished_blocks;
+  uint64_t gave_up;  // Spares most blocks asking the host, where reads of one word queue up.
+  uint64_t
+      opened;  // shared-gpu: the step whose notes block 0 has fetched. Publishes them, or gave_up.
   uint32_t steps[kMostBlocks];
   Mail mail[kMostBlocks][2][kMostLocalRanks];  // By block, parity of the step, and sender.
 };
@@ -86,9 +89,9 @@ struct Lobby {
   struct alignas(64) Word {
     uint64_t value;
   };
-  Word arrived[kMostLocalRanks];  // The step whose input is ready.
-  Word served[kMostLocalRanks];   // The step whose output is ready.
-  Word failed;                    // Some rank has given up, and may be reusing its buffers.
+  Word arrived[kMostLocalRanks];        // The step whose input is ready.
+  Word served[kMostLocalRanks];         // The step whose output is ready.
+  Word failed;                          // Some rank has given up, and may be reusing its buffers.
   Mail notes[kNotes][kMostLocalRanks];  // By step, from the hosts. `header` is the stamp.
 };
 
@@ -97,7 +100,7 @@ struct Service {
   Lobby* lobby;
   Control* control;
   uint64_t step;
-  size_t at;     // With `piece` above 0, the other ranks' buffers hold just that window, packed.
+  size_t at;  // With `piece` above 0, the other ranks' buffers hold just that window, packed.
   size_t piece;
 };
 
@@ -133,9 +136,12 @@ void load_service_kernel();
 void load_local_kernels();
 
 void launch_flagged(const Task& task, const Peers& peers, unsigned blocks, cudaStream_t stream);
-void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks, cudaStream_t stream);
-void launch_direct(const Task& task, const Peers& peers, const Views& views, unsigned blocks, cudaStream_t stream);
-void launch_service(const Task& task, const Service& service, const Views& views, unsigned blocks, cudaStream_t stream);
+void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks,
+                 cudaStream_t stream);
+void launch_direct(const Task& task, const Peers& peers, const Views& views, unsigned blocks,
+                   cudaStream_t stream);
+void launch_service(const Task& task, const Service& service, const Views& views, unsigned blocks,
+                    cudaStream_t stream);
 void launch_fold(const LocalFold& fold, unsigned blocks, cudaStream_t stream);
 void launch_pack(const Pack& pack, unsigned blocks, cudaStream_t stream);
 

@@ -10,16 +10,19 @@
 namespace tutti::cuda {
 
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), unsigned blocks, cudaStream_t stream, const Parameters&... arguments) {
+void launch(void (*kernel)(Parameters...), unsigned blocks, cudaStream_t stream,
+            const Parameters&... arguments) {
   const void* pointers[]{&arguments...};
-  TUTTI_CHECK(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, kThreads, const_cast<void**>(pointers), 0, stream));
+  TUTTI_CHECK(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, kThreads,
+                               const_cast<void**>(pointers), 0, stream));
   if (detail::waits_for_launches()) TUTTI_CHECK_LAUNCH(stream);
 }
 
 template <class... Kernels>
 void load(Kernels... kernels) {
   cudaFuncAttributes attributes{};
-  for (const void* kernel : {reinterpret_cast<const void*>(kernels)...}) TUTTI_CHECK(cudaFuncGetAttributes(&attributes, kernel));
+  for (const void* kernel : {reinterpret_cast<const void*>(kernels)...})
+    TUTTI_CHECK(cudaFuncGetAttributes(&attributes, kernel));
 }
 
 }  // namespace tutti::cuda

@@ -11,27 +11,39 @@ namespace tutti::cuda {
 class Link {
  public:
   __device__ Link(const Task& task, const Peers& peers)
-      : task_(task), peers_(peers), ranks_(task.geometry.ranks), step_(__ldcg(&control(peers.rank).steps[blockIdx.x]) + kFirstStep) {}
+      : task_(task),
+        peers_(peers),
+        ranks_(task.geometry.ranks),
+        step_(__ldcg(&control(peers.rank).steps[blockIdx.x]) + kFirstStep) {}
 
   __device__ uint32_t step() const { return step_; }
   // What marks a flagged word as this step's. Never 0, which is what a fresh lane holds.
   __device__ uint32_t flag() const { return step_ | 0x80000000U; }
   // Whether this thread is the one that deals with rank `threadIdx.x`.
-  __device__ bool serves_a_peer() const { return threadIdx.x < ranks_ && threadIdx.x != peers_.rank; }
+  __device__ bool serves_a_peer() const {
+    return threadIdx.x < ranks_ && threadIdx.x != peers_.rank;
+  }
+
+  __device__ Patience patience() const { return {task_, control(peers_.rank), step_}; }
 
   __device__ void begin_step() {
     ++step_;
     if (step_ % (1U << 30) < 2) wipe_words();
   }
 
-  __device__ Mail& mail(int target, int source) const { return control(target).mail[blockIdx.x][step_ % 2][source]; }
+  __device__ Mail& mail(int target, int source) const {
+    return control(target).mail[blockIdx.x][step_ % 2][source];
+  }
   __device__ uint4* words(int target, int source) const { return words(target, source, step_ % 2); }
   // A step's lane is `bulk_offset(step)` further on.
   __device__ std::byte* bulk(int target, int source) const {
-    return peers_.scratch[target] + sizeof(Control) + peers_.blocks * 2 * ranks_ * Peers::kWordLane +
+    return peers_.scratch[target] + sizeof(Control) +
+           peers_.blocks * 2 * ranks_ * Peers::kWordLane +
            (blockIdx.x * 2 * ranks_ + source) * peers_.bulk_lane;
   }
-  __device__ size_t bulk_offset(uint32_t step) const { return step % 2 * ranks_ * peers_.bulk_lane; }
+  __device__ size_t bulk_offset(uint32_t step) const {
+    return step % 2 * ranks_ * peers_.bulk_lane;
+  }
 
   // Posts, with all that the block has stored if `publishes`, and waits for the others. False, in
   // every thread, if the call is given up. All threads run `meanwhile` between two barriers.
@@ -43,11 +55,13 @@ class Link {
     if (serves_a_peer()) {
       const uint64_t header = uint64_t{step_} << 32 | task_.stamp >> 32;
       const auto theirs = shared(mail(threadIdx.x, peers_.rank).header);
-      if (publishes) theirs.store(header, memory_order_release);
-      else theirs.store(header, memory_order_relaxed);
+      if (publishes)
+        theirs.store(header, memory_order_release);
+      else
+        theirs.store(header, memory_order_relaxed);
 
       const auto ours = shared(mail(peers_.rank, threadIdx.x).header);
-      Patience patience(task_, step_);
+      Patience patience = this->patience();
       for (uint64_t seen = 0; met && (seen = ours.load(memory_order_acquire)) != header;) {
         met = patience.holds(threadIdx.x, seen >> 32 == step_);
       }
@@ -63,22 +77,28 @@ class Link {
     Control& own = control(peers_.rank);
     __syncthreads();
     if (threadIdx.x == 0) own.steps[blockIdx.x] = step_ - kFirstStep;
-    if (task_.ticket != 0 && is_last_to_finish(own)) shared(task_.status->done).store(task_.ticket, memory_order_release);
+    if (task_.ticket != 0 && is_last_to_finish(own))
+      shared(task_.status->done).store(task_.ticket, memory_order_release);
   }
 
  private:
   // Just before the counter wraps, so that every run tests that.
   static constexpr uint32_t kFirstStep = -64U;
 
-  __device__ Control& control(int rank) const { return *reinterpret_cast<Control*>(peers_.scratch[rank]); }
+  __device__ Control& control(int rank) const {
+    return *reinterpret_cast<Control*>(peers_.scratch[rank]);
+  }
   __device__ uint4* words(int target, int source, uint32_t parity) const {
-    return reinterpret_cast<uint4*>(peers_.scratch[target] + sizeof(Control) + ((blockIdx.x * 2 + parity) * ranks_ + source) * Peers::kWordLane);
+    return reinterpret_cast<uint4*>(peers_.scratch[target] + sizeof(Control) +
+                                    ((blockIdx.x * 2 + parity) * ranks_ + source) *
+                                        Peers::kWordLane);
   }
 
   // Clears the lanes of the next step, before a flag from 2^31 steps ago could pass for new.
   __device__ void wipe_words() const {
     __syncthreads();
-    for (unsigned source = 0; source < ranks_; ++source) words(peers_.rank, source, (step_ + 1) % 2)[threadIdx.x] = {};
+    for (unsigned source = 0; source < ranks_; ++source)
+      words(peers_.rank, source, (step_ + 1) % 2)[threadIdx.x] = {};
     __threadfence_system();
   }
 

@@ -11,7 +11,10 @@ TUTTI_KERNEL void tutti_fold(const __grid_constant__ LocalFold fold) {
   if (threadIdx.x == 0) {
     move = {{fold.buffers + fold.first_source, 0, nullptr, fold.sources, -1},
             {fold.buffers + fold.first_sink, 0, nullptr, fold.sinks, -1},
-            fold.bytes, fold.factor != 1 ? &fold.factor : nullptr, fold.sources > 1 || fold.reduction.divisor != 1, true};
+            fold.bytes,
+            fold.factor != 1 ? &fold.factor : nullptr,
+            fold.sources > 1 || fold.reduction.divisor != 1,
+            true};
   }
   __syncthreads();
   Turns turns;
@@ -22,7 +25,9 @@ TUTTI_KERNEL void tutti_pack(const __grid_constant__ Pack pack) {
   for (int piece = blockIdx.x; piece < pack.count; piece += gridDim.x) {
     const Ends own = Ends::user(pack.pieces[piece]);
     const Ends packed = Ends::one(&pack.packed, pack.offsets[piece]);
-    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, pack.sizes[piece], nullptr, false, false}, threadIdx.x / kLanes);
+    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, pack.sizes[piece], nullptr, false,
+          false},
+         threadIdx.x / kLanes);
   }
 }
 
@@ -30,8 +35,12 @@ TUTTI_KERNEL void tutti_pack(const __grid_constant__ Pack pack) {
 
 void load_local_kernels() { load(tutti_fold, tutti_pack); }
 
-void launch_fold(const LocalFold& fold, unsigned blocks, cudaStream_t stream) { launch(tutti_fold, blocks, stream, fold); }
+void launch_fold(const LocalFold& fold, unsigned blocks, cudaStream_t stream) {
+  launch(tutti_fold, blocks, stream, fold);
+}
 
-void launch_pack(const Pack& pack, unsigned blocks, cudaStream_t stream) { launch(tutti_pack, blocks, stream, pack); }
+void launch_pack(const Pack& pack, unsigned blocks, cudaStream_t stream) {
+  launch(tutti_pack, blocks, stream, pack);
+}
 
 }  // namespace tutti::cuda

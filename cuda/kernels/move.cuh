@@ -20,14 +20,21 @@ struct Ends {
   int count;
   int own;
 
-  __device__ static Ends user(const std::byte* address) { return {nullptr, 0, const_cast<std::byte*>(address), 1, 0}; }
-  __device__ static Ends one(std::byte* const* entry, size_t offset) { return {entry, offset, nullptr, 1, -1}; }
+  __device__ static Ends user(const std::byte* address) {
+    return {nullptr, 0, const_cast<std::byte*>(address), 1, 0};
+  }
+  __device__ static Ends one(std::byte* const* entry, size_t offset) {
+    return {entry, offset, nullptr, 1, -1};
+  }
 
-  __device__ std::byte* operator[](int i) const { return i == own ? own_address : table[i] + offset; }
+  __device__ std::byte* operator[](int i) const {
+    return i == own ? own_address : table[i] + offset;
+  }
   __device__ unsigned misalignment() const {
     unsigned bits = 0;
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) bits |= static_cast<unsigned>(reinterpret_cast<uintptr_t>((*this)[i]));
+    for (int i = 0; i < count; ++i)
+      bits |= static_cast<unsigned>(reinterpret_cast<uintptr_t>((*this)[i]));
     return bits % 16;
   }
 };
@@ -75,10 +82,13 @@ struct Tile {
     }
   }
 
-  __device__ __forceinline__ void load(const Ends& sources, int source, Packed (&packs)[Depth]) const {
+  __device__ __forceinline__ void load(const Ends& sources, int source,
+                                       Packed (&packs)[Depth]) const {
     const auto* from = reinterpret_cast<const Packed*>(sources[source] + at);
-    if (source == sources.own) for_each([&](int i) { packs[i] = __ldcs(from + i * kLanes); });
-    else for_each([&](int i) { packs[i] = __ldcg(from + i * kLanes); });
+    if (source == sources.own)
+      for_each([&](int i) { packs[i] = __ldcs(from + i * kLanes); });
+    else
+      for_each([&](int i) { packs[i] = __ldcg(from + i * kLanes); });
   }
 
   __device__ __forceinline__ void store(const Ends& sinks, const Packed (&packs)[Depth]) const {
@@ -86,24 +96,31 @@ struct Tile {
     for (int sink = 0; sink < sinks.count; ++sink) {
       if (sinks[sink] == nullptr) continue;
       auto* to = reinterpret_cast<Packed*>(sinks[sink] + at);
-      if (sink == sinks.own) for_each([&](int i) { __stcs(to + i * kLanes, packs[i]); });
-      else for_each([&](int i) { __stcg(to + i * kLanes, packs[i]); });
+      if (sink == sinks.own)
+        for_each([&](int i) { __stcs(to + i * kLanes, packs[i]); });
+      else
+        for_each([&](int i) { __stcg(to + i * kLanes, packs[i]); });
     }
   }
 };
 
 template <class Packed, int Depth, class Body>
-__device__ __forceinline__ void for_each_tile(const Move& move, unsigned turn, size_t begin, size_t end, Body body) {
+__device__ __forceinline__ void for_each_tile(const Move& move, unsigned turn, size_t begin,
+                                              size_t end, Body body) {
   constexpr size_t kRow = kLanes * sizeof(Packed);
-  const size_t first = begin + ((move.whole_grid ? blockIdx.x * kWarps : 0) + turn) * Depth * kRow + threadIdx.x % kLanes * sizeof(Packed);
+  const size_t first = begin + ((move.whole_grid ? blockIdx.x * kWarps : 0) + turn) * Depth * kRow +
+                       threadIdx.x % kLanes * sizeof(Packed);
 #pragma unroll 1
-  for (size_t at = first; at < end; at += (move.whole_grid ? gridDim.x : 1) * kWarps * Depth * kRow) {
-    body(Tile<Packed, Depth>{at, static_cast<int>(min(size_t{Depth}, (end - at + kRow - 1) / kRow))});
+  for (size_t at = first; at < end;
+       at += (move.whole_grid ? gridDim.x : 1) * kWarps * Depth * kRow) {
+    body(Tile<Packed, Depth>{at,
+                             static_cast<int>(min(size_t{Depth}, (end - at + kRow - 1) / kRow))});
   }
 }
 
 template <class Packed>
-__device__ __forceinline__ void copy_packs(const Move& move, unsigned turn, size_t begin, size_t end) {
+__device__ __forceinline__ void copy_packs(const Move& move, unsigned turn, size_t begin,
+                                           size_t end) {
   for_each_tile<Packed, kCopyDepth>(move, turn, begin, end, [&](const auto& tile) {
     Packed packs[kCopyDepth] = {};
     tile.load(move.sources, 0, packs);
@@ -114,7 +131,8 @@ __device__ __forceinline__ void copy_packs(const Move& move, unsigned turn, size
 // Loads `Width` sources before it uses any, to keep the memory system busy. Sums without factors
 // are what matters for speed, and `Plain` builds them alone, which leaves registers for more loads.
 template <class E, class Packed, int Width, int Depth, bool Plain>
-__device__ __forceinline__ void fold_packs(const Move& move, unsigned turn, const Reduction& reduction, size_t begin, size_t end) {
+__device__ __forceinline__ void fold_packs(const Move& move, unsigned turn,
+                                           const Reduction& reduction, size_t begin, size_t end) {
   constexpr bool kPair = Plain && Width == 2;
   for_each_tile<Packed, Depth>(move, turn, begin, end, [&](const auto& tile) {
     Unpacked<E, Packed> totals[Depth] = {};
@@ -132,23 +150,30 @@ __device__ __forceinline__ void fold_packs(const Move& move, unsigned turn, cons
 #pragma unroll
         for (int s = 0; s < Width; ++s) {
           if (first + s >= count) break;
-          const auto next = widen<E>(!Plain && move.factors != nullptr ? rescale<E>(packs[s][i], move.factors[first + s]) : packs[s][i]);
-          if (s == 0 && first == 0) totals[i] = next;
-          else with_op<E>(Plain ? Op::sum : reduction.op, [&](auto op) { accumulate<E, decltype(op)::kOp>(totals[i], next); });
+          const auto next = widen<E>(!Plain && move.factors != nullptr
+                                         ? rescale<E>(packs[s][i], move.factors[first + s])
+                                         : packs[s][i]);
+          if (s == 0 && first == 0)
+            totals[i] = next;
+          else
+            with_op<E>(Plain ? Op::sum : reduction.op,
+                       [&](auto op) { accumulate<E, decltype(op)::kOp>(totals[i], next); });
         }
         if constexpr (kPair) results[i] = finish<E, Packed>(totals[i], reduction.divisor);
       }
     }
 #pragma unroll
-    for (int i = 0; i < Depth && !kPair; ++i) results[i] = finish<E, Packed>(totals[i], move.folds ? reduction.divisor : 1);
+    for (int i = 0; i < Depth && !kPair; ++i)
+      results[i] = finish<E, Packed>(totals[i], move.folds ? reduction.divisor : 1);
     tile.store(move.sinks, results);
   });
 }
 
 template <class E>
-using Scalar = std::conditional_t<sizeof(typename E::Stored) == 8, unsigned long long,
-               std::conditional_t<sizeof(typename E::Stored) == 4, uint32_t,
-               std::conditional_t<sizeof(typename E::Stored) == 2, uint16_t, uint8_t>>>;
+using Scalar = std::conditional_t<
+    sizeof(typename E::Stored) == 8, unsigned long long,
+    std::conditional_t<sizeof(typename E::Stored) == 4, uint32_t,
+                       std::conditional_t<sizeof(typename E::Stored) == 2, uint16_t, uint8_t>>>;
 
 // All threads of a block call these. They do not synchronise them.
 __device__ __forceinline__ void copy(const Move& move, unsigned turn) {
@@ -166,7 +191,8 @@ __device__ __forceinline__ void run(const Move& move, const Reduction& reduction
   if (move.bytes == 0) return;
   const unsigned turn = turns.take(move);
   if (!move.folds && move.factors == nullptr) return copy(move, turn);
-  const size_t body = (move.sources.misalignment() | move.sinks.misalignment()) == 0 ? move.bytes / 16 * 16 : 0;
+  const size_t body =
+      (move.sources.misalignment() | move.sinks.misalignment()) == 0 ? move.bytes / 16 * 16 : 0;
   with_element(reduction.type, [&](auto element) {
     using E = decltype(element);
     const bool plain = E::kFloat && reduction.op == Op::sum && move.factors == nullptr;
@@ -174,10 +200,13 @@ __device__ __forceinline__ void run(const Move& move, const Reduction& reduction
     if constexpr (E::kFloat) {
       // Narrow floats take more registers once widened.
       constexpr int kDepth = E::kNarrow ? 1 : 2;
-      if (plain && move.sources.count == 2) fold_packs<E, uint4, 2, 2 * kDepth, true>(move, turn, reduction, 0, body);
-      else if (plain) fold_packs<E, uint4, 4, kDepth, true>(move, turn, reduction, 0, body);
+      if (plain && move.sources.count == 2)
+        fold_packs<E, uint4, 2, 2 * kDepth, true>(move, turn, reduction, 0, body);
+      else if (plain)
+        fold_packs<E, uint4, 4, kDepth, true>(move, turn, reduction, 0, body);
     }
-    if (body < move.bytes) fold_packs<E, Scalar<E>, 2, 4, false>(move, turn, reduction, body, move.bytes);
+    if (body < move.bytes)
+      fold_packs<E, Scalar<E>, 2, 4, false>(move, turn, reduction, body, move.bytes);
   });
 }
 

@@ -12,48 +12,62 @@ using ::cuda::memory_order_relaxed;
 using ::cuda::memory_order_release;
 
 // For words that the host or another GPU uses too.
-__device__ __forceinline__ auto shared(uint64_t& word) { return ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_system>(word); }
+__device__ __forceinline__ auto shared(uint64_t& word) {
+  return ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_system>(word);
+}
 
 // One thread's wait. When it lasts, it tells the host, and ends when the host says so or, should
 // the host be stopped, at its own deadline.
 class Patience {
  public:
-  __device__ Patience(const Task& task, uint32_t step) : task_(task), step_(step) {}
+  __device__ Patience(const Task& task, Control& control, uint32_t step)
+      : task_(task), control_(control), step_(step) {}
   __device__ ~Patience() {
     if (announced_) shared(task_.status->stall).store(0, memory_order_relaxed);
   }
 
   // False when it is time to give up.
-  __device__ bool holds(int peer, bool disputed = false) { return ++spins_ % 128 != 0 || look_up(peer, disputed); }
+  __device__ bool holds(int peer, bool disputed = false) {
+    return ++spins_ % 128 != 0 || look_up(peer, disputed);
+  }
 
  private:
   __device__ bool look_up(int peer, bool disputed) {
     uint64_t now = 0;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    if (start_ == 0) start_ = now;
-    if (now - start_ < 200'000) return true;
+    if (start_ == 0) start_ = looked_ = now;
+    if (shared(control_.gave_up).load(memory_order_relaxed) != 0) return false;
+    // Block 0 normally speaks for all, but it may have finished.
+    if (now - looked_ < (blockIdx.x == 0 ? 1'000'000 : 40'000'000)) return true;
+    looked_ = now;
 
     Status& status = *task_.status;
-    if (shared(status.abort).load(memory_order_relaxed) != 0) return false;
-    const auto word = bits_as<uint64_t>(StallWord{static_cast<uint64_t>(peer), disputed, step_, task_.sequence});
-    // Of many waiting threads the first speaks, so that the word stays the same.
-    if (disputed || (now - start_ > 5'000'000 && shared(status.stall).load(memory_order_relaxed) == 0)) {
-      shared(status.stall).store(word, memory_order_relaxed);
-      announced_ = true;
+    const auto word =
+        bits_as<uint64_t>(StallWord{static_cast<uint64_t>(peer), disputed, step_, task_.sequence});
+    if (shared(status.abort).load(memory_order_relaxed) == 0) {
+      // Of many waiting threads the first speaks, so that the word stays the same.
+      if (disputed || shared(status.stall).load(memory_order_relaxed) == 0) {
+        shared(status.stall).store(word, memory_order_relaxed);
+        announced_ = true;
+      }
+      if (now - start_ < task_.patience_ns) return true;
+      shared(status.expired).store(word, memory_order_release);
     }
-    if (now - start_ < task_.patience_ns) return true;
-    shared(status.expired).store(word, memory_order_release);
+    shared(control_.gave_up).store(1, memory_order_release);
     return false;
   }
 
   const Task& task_;
+  Control& control_;
   uint32_t step_;
   uint32_t spins_ = 0;
   uint64_t start_ = 0;
+  uint64_t looked_ = 0;
   bool announced_ = false;
 };
 
-// All threads call it last. True in one thread of the grid, which then sees all that the grid wrote.
+// All threads call it last. True in one thread of the grid, which then sees all that the grid
+// wrote.
 __device__ __forceinline__ bool is_last_to_finish(Control& control) {
   __syncthreads();
   if (threadIdx.x != 0) return false;

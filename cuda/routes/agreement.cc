@@ -15,7 +15,8 @@ using Uuid = decltype(Site::gpu);
 bool may_reach(int device, const Uuid& gpu) {
   for (int other = 0; other < device_count(); ++other) {
     int possible = 1;
-    if (other != device && std::bit_cast<Uuid>(uuid_bytes(other)) == gpu) TUTTI_CHECK(cudaDeviceCanAccessPeer(&possible, device, other));
+    if (other != device && std::bit_cast<Uuid>(uuid_bytes(other)) == gpu)
+      TUTTI_CHECK(cudaDeviceCanAccessPeer(&possible, device, other));
     if (possible == 0) return false;
   }
   return true;
@@ -24,21 +25,28 @@ bool may_reach(int device, const Uuid& gpu) {
 std::vector<Site> survey(Group& group, const Call& call, int device) {
   const Member& member = group.member(group.rank());
   Site own{member.host, member.process, std::bit_cast<Uuid>(uuid_bytes(device))};
-  for (const Site& site : group.gather_all(call, own)) own.reaches_all &= site.host != own.host || may_reach(device, site.gpu);
+  for (const Site& site : group.gather_all(call, own))
+    own.reaches_all &= site.host != own.host || may_reach(device, site.gpu);
   if (!group.on_one_host()) {
     const auto cards = Topology::of_this_host().cards();
-    own.has_rdma = std::any_of(cards.begin(), cards.end(), [](const Topology::Card& card) { return card.rdma; });
+    own.has_rdma = std::any_of(cards.begin(), cards.end(),
+                               [](const Topology::Card& card) { return card.rdma; });
   }
+  own.launches_block = variable("CUDA_LAUNCH_BLOCKING").value_or("0") != "0";
   own.has_nccl = (own.has_rdma || group.settings().route == RouteKind::nccl) && can_load_nccl();
   return group.gather_all(call, own);
 }
 
 std::unique_ptr<DeviceRoute> make_route(RouteKind kind, const Setup& setup) {
   switch (kind) {
-    case RouteKind::peer: return make_peer_route(setup);
-    case RouteKind::shared_gpu: return make_shared_gpu_route(setup);
-    case RouteKind::nccl: return make_nccl_route(setup);
-    default: return make_staged_route(setup);
+    case RouteKind::peer:
+      return make_peer_route(setup);
+    case RouteKind::shared_gpu:
+      return make_shared_gpu_route(setup);
+    case RouteKind::nccl:
+      return make_nccl_route(setup);
+    default:
+      return make_staged_route(setup);
   }
 }
 
@@ -63,7 +71,8 @@ Setup Agreement::setup(Group& group, const Call& call, Lane& lane) const {
   return {group, call, lane, home(), sites, Budget(group.settings().max_scratch_bytes).route};
 }
 
-Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int> exits) : exits(std::move(exits)) {
+Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int> exits)
+    : exits(std::move(exits)) {
   const DeviceScope scope(home());
   if (group.size() == 1) {
     load_local_kernels();
@@ -74,19 +83,23 @@ Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int
   const Setup common = setup(group, call, lane);
   common.together([&] {
     load_local_kernels();
-    if (const size_t bytes = Budget(group.settings().max_scratch_bytes).spare) spare.emplace(home(), bytes);
+    if (const size_t bytes = Budget(group.settings().max_scratch_bytes).spare)
+      spare.emplace(home(), bytes);
   });
   try {
     route = make_route(choice.route, common);
   } catch (const Unusable& cause) {
-    const std::string reason = fmt::format("the {} route cannot be used: {}", name(choice.route), message_of(cause));
-    if (choice.route == group.settings().route || choice.route == RouteKind::staged) throw Error(ErrorCode::cuda, reason, cause.ranks());
+    const std::string reason =
+        fmt::format("the {} route cannot be used: {}", name(choice.route), message_of(cause));
+    if (choice.route == group.settings().route || choice.route == RouteKind::staged)
+      throw Error(ErrorCode::cuda, reason, cause.ranks());
     group.log()(LogLevel::warn, "falling back to the staged route; {}", reason);
     choice = {RouteKind::staged, reason};
     route = make_staged_route(common);
   }
   kind = choice.route;
-  if (group.rank() == 0) group.log()(LogLevel::info, "device buffers take the {} route: {}", name(kind), choice.reason);
+  if (group.rank() == 0)
+    group.log()(LogLevel::info, "device buffers take the {} route: {}", name(kind), choice.reason);
   // Setting up can wait for the GPU, so no rank may start a kernel that waits for one still at it.
   group.barrier(call);
 }

@@ -10,8 +10,23 @@ constexpr uint64_t kInboxPurpose = 3;
 constexpr uint64_t kPipesPurpose = 4;
 }  // namespace
 
-Channel::Channel(Group& group, Post& post, int peer, int device, bool may_use_device_memory, milliseconds timeout)
+template <class T>
+T Channel::swap(T own) {
+  T theirs{};
+  // NOLINTBEGIN(bugprone-sizeof-expression): T may be a pointer.
+  const std::array parcels{Parcel{true, reinterpret_cast<std::byte*>(&own), sizeof(T), DataType::u8,
+                                  peer_, kHandshakeTag},
+                           Parcel{false, reinterpret_cast<std::byte*>(&theirs), sizeof(T),
+                                  DataType::u8, peer_, kHandshakeTag}};
+  // NOLINTEND(bugprone-sizeof-expression)
+  post_.deliver(parcels, timeout_, false);
+  return theirs;
+}
+
+Channel::Channel(Group& group, Post& post, int peer, int device, bool may_use_device_memory,
+                 milliseconds timeout)
     : group_(group), post_(post), peer_(peer), timeout_(timeout) {
+  if (group.shares_process(peer) && swap(device) == device) sibling_ = *swap(&counts_);
   if (map_inboxes(device, may_use_device_memory && group.shares_host(peer))) {
     const bool lower = group.rank() < peer;
     out_ = {&(**pipes_)[lower ? 0 : 1], {outbox_->data(), outbox_->data() + Pipe::kSlotBytes}};
@@ -37,13 +52,13 @@ Channel::~Channel() {
   }
 }
 
-// Whether both ranks say yes.
-bool Channel::agree(bool own) {
-  bool theirs = false;
-  const std::array parcels{Parcel{true, reinterpret_cast<std::byte*>(&own), 1, DataType::boolean, peer_, kHandshakeTag},
-                           Parcel{false, reinterpret_cast<std::byte*>(&theirs), 1, DataType::boolean, peer_, kHandshakeTag}};
-  post_.deliver(parcels, timeout_, false);
-  return own && theirs;
+bool Channel::agree(bool own) { return swap(own) && own; }
+
+void Channel::queue_chunk(bool sending, std::byte* data, size_t bytes, uint32_t hash,
+                          cudaStream_t stream) {
+  sending ? out_.queue_send(data, bytes, hash, stream)
+          : in_.queue_receive(data, bytes, hash, stream);
+  ++(sending ? counts_->sent : counts_->received);
 }
 
 bool Channel::map_inboxes(int device, bool willing) {
@@ -52,17 +67,21 @@ bool Channel::map_inboxes(int device, bool willing) {
       step();
       return true;
     } catch (const Error& error) {
-      group_.log()(LogLevel::info, "device messages to rank {} go through the host: {}", peer_, message_of(error));
+      group_.log()(LogLevel::info, "device messages to rank {} go through the host: {}", peer_,
+                   message_of(error));
       return false;
     }
   };
   Descriptor inbox;
-  if (!agree(willing) || !agree(works([&] { inbox = inbox_.emplace(device, 2 * Pipe::kSlotBytes).share(); }))) return false;
+  if (!agree(willing) ||
+      !agree(works([&] { inbox = inbox_.emplace(device, 2 * Pipe::kSlotBytes).share(); })))
+    return false;
 
   const Call call{.timeout = timeout_};
   group_.give_descriptor(call, peer_, kInboxPurpose, inbox);
   const bool lower = group_.rank() < peer_;
-  const Descriptor pipes = lower ? create_segment(sizeof(Pipes)) : group_.take_descriptor(call, peer_, kPipesPurpose);
+  const Descriptor pipes =
+      lower ? create_segment(sizeof(Pipes)) : group_.take_descriptor(call, peer_, kPipesPurpose);
   if (lower) group_.give_descriptor(call, peer_, kPipesPurpose, pipes);
   const Descriptor outbox = group_.take_descriptor(call, peer_, kInboxPurpose);
   return agree(works([&] {
@@ -74,7 +93,13 @@ bool Channel::map_inboxes(int device, bool willing) {
 bool Channel::relay() {
   const uint64_t before = sent_ + received_;
   const auto start = [&](bool sending, Cargo& cargo, size_t bytes) {
-    const Parcel parcel{sending, reinterpret_cast<std::byte*>(&cargo), offsetof(Cargo, data) + bytes, DataType::u8, peer_, kCargoTag, !sending};
+    const Parcel parcel{sending,
+                        reinterpret_cast<std::byte*>(&cargo),
+                        offsetof(Cargo, data) + bytes,
+                        DataType::u8,
+                        peer_,
+                        kCargoTag,
+                        !sending};
     return post_.deliver({&parcel, 1}, timeout_, true);
   };
   if (!sending_ && has_cargo()) {
@@ -88,7 +113,8 @@ bool Channel::relay() {
   }
 
   Cargo& cargo = (**relayed_)[2 + (received_ + 1) % 2];
-  if (!receiving_ && Pipe::chunk_of(read(in_.pipe->wants)) > received_) receiving_ = start(false, cargo, Pipe::kSlotBytes);
+  if (!receiving_ && Pipe::chunk_of(read(in_.pipe->wants)) > received_)
+    receiving_ = start(false, cargo, Pipe::kSlotBytes);
   if (receiving_ && receiving_->test()) {
     receiving_.reset();
     Pipe::Label& label = in_.pipe->labels[++received_ % 2];

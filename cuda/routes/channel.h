@@ -12,19 +12,28 @@ namespace tutti::cuda {
 class Channel final : private Probe {
  public:
   // Blocks until the peer makes its own. `device` must be current.
-  Channel(Group& group, Post& post, int peer, int device, bool may_use_device_memory, milliseconds timeout);
+  Channel(Group& group, Post& post, int peer, int device, bool may_use_device_memory,
+          milliseconds timeout);
 
   // Host messages use the pinned slots until they end, even if the group has failed.
   ~Channel();
 
-  PipeEnd& end(bool sending) { return sending ? out_ : in_; }
+  // False while the peer is a sibling (see siblings.h) that has yet to queue what the next chunk
+  // would wait for.
+  bool can_queue(bool sending) const {
+    return !sibling_ ||
+           (sending ? sibling_->received + 2 > out_.chunks : sibling_->sent > in_.chunks);
+  }
+  void queue_chunk(bool sending, std::byte* data, size_t bytes, uint32_t hash, cudaStream_t stream);
   bool is_relayed() const { return relayed_.has_value(); }
   void set_timeout(milliseconds timeout) { timeout_ = timeout; }
 
   // Never blocks. Returns whether anything happened.
   bool relay();
   // Whether a chunk that the stream has let go of is still on its way.
-  bool has_cargo() const { return Pipe::chunk_of(read(out_.pipe->labels[(sent_ + 1) % 2].marks[1])) > sent_; }
+  bool has_cargo() const {
+    return Pipe::chunk_of(read(out_.pipe->labels[(sent_ + 1) % 2].marks[1])) > sent_;
+  }
 
  private:
   struct Cargo {
@@ -33,6 +42,14 @@ class Channel final : private Probe {
   };
   using Pipes = std::array<Pipe, 2>;
 
+  struct Counts {
+    std::atomic<uint64_t> sent{0};
+    std::atomic<uint64_t> received{0};
+  };
+
+  template <class T>
+  T swap(T own);
+  // Whether both ranks say yes.
   bool agree(bool own);
   bool map_inboxes(int device, bool willing);
 
@@ -50,6 +67,8 @@ class Channel final : private Probe {
   std::optional<Pinned<std::array<Cargo, 4>>> relayed_;  // Two out, then two in.
   PipeEnd out_;
   PipeEnd in_;
+  std::shared_ptr<Counts> counts_ = std::make_shared<Counts>();
+  std::shared_ptr<const Counts> sibling_;
 
   // The relay's own.
   uint64_t sent_ = 0;

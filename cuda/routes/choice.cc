@@ -16,17 +16,33 @@ bool all(std::span<const Site> ranks, Holds holds) {
 // A kernel must not wait for another process's on the same GPU: they take turns on it.
 bool processes_share_a_gpu(std::span<const Site> ranks) {
   std::map<std::array<char, 16>, uint64_t> users;
-  return !all(ranks, [&](const Site& site) { return users.try_emplace(site.gpu, site.process).first->second == site.process; });
+  return !all(ranks, [&](const Site& site) {
+    return users.try_emplace(site.gpu, site.process).first->second == site.process;
+  });
 }
 
 // Why `route` cannot work at all, or nothing.
 std::string obstacle(RouteKind route, std::span<const Site> ranks) {
-  if (route == RouteKind::nccl && !all(ranks, [](const Site& site) { return site.has_nccl; })) return "NCCL (libnccl.so.2) cannot be loaded on every rank";
+  if (route == RouteKind::nccl && !all(ranks, [](const Site& site) { return site.has_nccl; }))
+    return "NCCL (libnccl.so.2) cannot be loaded on every rank";
   if (route != RouteKind::peer && route != RouteKind::shared_gpu) return {};
-  if (!all(ranks, [&](const Site& site) { return site.host == ranks[0].host; })) return "the ranks are on several hosts";
-  if (std::ssize(ranks) > kMostLocalRanks) return fmt::format("the kernels take at most {} ranks", kMostLocalRanks);
-  if (route == RouteKind::shared_gpu && most_on_one_gpu(ranks) < std::ssize(ranks)) return "the ranks are on several GPUs";
-  if (!all(ranks, [](const Site& site) { return site.reaches_all; })) return "some of the GPUs have no peer access to each other";
+  if (!all(ranks, [&](const Site& site) { return site.host == ranks[0].host; }))
+    return "the ranks are on several hosts";
+  if (std::ssize(ranks) > kMostLocalRanks)
+    return fmt::format("the kernels take at most {} ranks", kMostLocalRanks);
+  if (route == RouteKind::shared_gpu && most_on_one_gpu(ranks) < std::ssize(ranks))
+    return "the ranks are on several GPUs";
+  for (const Site& site : ranks) {
+    if (std::count_if(ranks.begin(), ranks.end(),
+                      [&](const Site& other) { return are_siblings(site, other); }) == 1)
+      continue;
+    if (route == RouteKind::shared_gpu) return "some ranks are threads of one process";
+    if (site.launches_block)
+      return "with CUDA_LAUNCH_BLOCKING, the kernels of threads on one GPU cannot run at the same "
+             "time";
+  }
+  if (!all(ranks, [](const Site& site) { return site.reaches_all; }))
+    return "some of the GPUs have no peer access to each other";
   return {};
 }
 
@@ -49,14 +65,18 @@ Choice choose_route(std::span<const Site> ranks, const Settings& settings) {
   if (settings.route == network) return {staged, "the route is forced to the network"};
 
   const bool one_host = all(ranks, [&](const Site& site) { return site.host == ranks[0].host; });
-  if (!one_host && most_on_one_gpu(ranks) == 1 && !settings.reproducible && settings.transport == TransportKind::automatic &&
-      !settings.make_transport && all(ranks, [](const Site& site) { return site.has_rdma && site.has_nccl; })) {
+  if (!one_host && most_on_one_gpu(ranks) == 1 && !settings.reproducible &&
+      settings.transport == TransportKind::automatic && !settings.make_transport &&
+      all(ranks, [](const Site& site) { return site.has_rdma && site.has_nccl; })) {
     return {nccl, "each rank has its own GPU and an RDMA card"};
   }
-  if (std::string why_not = obstacle(peer, ranks); !why_not.empty()) return {staged, std::move(why_not)};
-  if (!processes_share_a_gpu(ranks)) return {peer, "the ranks' kernels run at the same time and reach each other's memory"};
-  if (obstacle(shared_gpu, ranks).empty()) return {shared_gpu, "several processes take turns on one GPU"};
-  return {staged, "there are several GPUs, and processes take turns on some"};
+  if (std::string why_not = obstacle(peer, ranks); !why_not.empty())
+    return {staged, std::move(why_not)};
+  if (!processes_share_a_gpu(ranks))
+    return {peer, "the ranks' kernels run at the same time and reach each other's memory"};
+  if (obstacle(shared_gpu, ranks).empty())
+    return {shared_gpu, "several processes take turns on one GPU"};
+  return {staged, "processes take turns on a GPU, and " + obstacle(shared_gpu, ranks)};
 }
 
 }  // namespace tutti::cuda

@@ -20,7 +20,12 @@ struct Site {
   bool reaches_all = true;     // False if its GPU is known to have no peer access to some rank's.
   bool has_rdma = false;
   bool has_nccl = false;
+  bool launches_block = false;  // CUDA_LAUNCH_BLOCKING
 };
+
+inline bool are_siblings(const Site& a, const Site& b) {
+  return a.process == b.process && a.gpu == b.gpu;
+}
 
 struct Choice {
   RouteKind route;
@@ -37,7 +42,10 @@ int most_on_one_gpu(std::span<const Site> ranks);
 struct Budget {
   static constexpr size_t kPage = 2 * kMiB;
 
-  explicit Budget(size_t limit) : pairs(limit / 4 / kPage * kPage), spare(limit > kPage ? kPage : 0), route(limit - pairs - spare) {}
+  explicit Budget(size_t limit)
+      : pairs(limit / 4 / kPage * kPage),
+        spare(limit > kPage ? kPage : 0),
+        route(limit - pairs - spare) {}
 
   size_t pairs;  // A page for each rank that this one receives from.
   size_t spare;  // Packs small buffers of a batch.

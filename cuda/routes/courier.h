@@ -13,9 +13,10 @@ class Courier {
 
   // Ends the relay, once it has passed on what it holds.
   void stop();
-  // Refuses messages to this rank itself that do not pair up. Then blocks until each new peer comes.
+  // Refuses messages to this rank itself that do not pair up. Then blocks until each new peer
+  // comes.
   void connect(std::span<const Parcel> parcels, int device, milliseconds timeout);
-  void enqueue(std::span<const Parcel> parcels, int device, const Slot& slot);
+  void enqueue(std::span<const Parcel> parcels, int device, milliseconds timeout, const Slot& slot);
 
  private:
   // The parcels for one pipe, and how far they are queued.
@@ -29,7 +30,8 @@ class Courier {
 
   template <class Visit>
   void for_each_own_pair(std::span<const Parcel> parcels, Visit visit) const;
-  bool queue_chunk(std::span<const Parcel> parcels, Run& run);
+  void queue_in_turns(std::span<const Parcel> parcels, milliseconds timeout);
+  void queue_chunk(std::span<const Parcel> parcels, Run& run);
   void relay();
 
   Group& group_;

@@ -25,7 +25,8 @@ bool Lane::vet(int device, StreamView stream) {
   if (id == vetted_stream_ && device == vetted_device_) return false;
   int owner = 0;
   TUTTI_CHECK(cudaStreamGetDevice(handle, &owner));
-  if (owner != device) refuse("stream belongs to GPU {}, but the buffer is on GPU {}", owner, device);
+  if (owner != device)
+    refuse("stream belongs to GPU {}, but the buffer is on GPU {}", owner, device);
   vetted_stream_ = id;
   vetted_device_ = device;
   return false;
@@ -54,7 +55,8 @@ Slot Lane::open(int device, StreamView stream) {
   if (tickets_ >= Progress::kMostQueued) await(tickets_ + 1 - Progress::kMostQueued);
   health().check();
   const Slot slot{resolve(device, stream), status_.get(), tickets_ + 1};
-  if (last_stream_ != vetted_stream_ && read(status_->done) < tickets_) Signals().wait(status_->done, tickets_).queue(slot.stream);
+  if (last_stream_ != vetted_stream_ && read(status_->done) < tickets_)
+    Signals().wait(status_->done, tickets_).queue(slot.stream);
   last_stream_ = vetted_stream_;
   return slot;
 }
@@ -68,7 +70,15 @@ Work Lane::close(int device, const Slot& slot, bool blocks) {
   }
   Work result = work(tickets_ = slot.ticket);
   if (blocks) result.wait();
+  health().check();
   return result;
+}
+
+// Part of the call is queued, so the others are out of step, and `drain` must wait for that part.
+void Lane::abandon(const Slot& slot) {
+  health().fail(current_error());
+  slot.finish();
+  tickets_ = std::max(tickets_, slot.ticket);
 }
 
 void Lane::nap(uint64_t /*ticket*/, microseconds time) {
@@ -88,8 +98,10 @@ void Lane::nap(uint64_t /*ticket*/, microseconds time) {
 bool Lane::drain() {
   await(tickets_);
   const Deadline end = Clock::now() + 2 * kGrace;
-  const bool faulted = health().failed() && health().error().code() == ErrorCode::cuda && health().error().ranks().empty();
-  while (read(status_->done) < tickets_ && !faulted && Clock::now() < end) std::this_thread::sleep_for(200us);
+  const bool faulted = health().failed() && health().error().code() == ErrorCode::cuda &&
+                       health().error().ranks().empty();
+  while (read(status_->done) < tickets_ && !faulted && Clock::now() < end)
+    std::this_thread::sleep_for(200us);
   return read(status_->done) >= tickets_;
 }
 
@@ -103,12 +115,15 @@ std::optional<Stall> Lane::stall() {
   const uint64_t word = expired != 0 ? expired : read(status_->stall);
   if (word == 0) return std::nullopt;
   const auto stall = std::bit_cast<StallWord>(word);
-  return Stall{stall.sequence, stall.step, static_cast<int>(stall.peer), stall.disputed != 0, expired != 0 ? 1ms : 0ms};
+  return Stall{stall.sequence, stall.step, static_cast<int>(stall.peer), stall.disputed != 0,
+               expired != 0 ? 1ms : 0ms};
 }
 
 std::optional<Error> Lane::doubt() {
   const auto stall = std::bit_cast<StallWord>(read(status_->expired));
-  return stall.sequence != 0 ? std::optional(unexplained_timeout(stall.sequence, static_cast<int>(stall.peer))) : std::nullopt;
+  return stall.sequence != 0
+             ? std::optional(unexplained_timeout(stall.sequence, static_cast<int>(stall.peer)))
+             : std::nullopt;
 }
 
 }  // namespace tutti::cuda

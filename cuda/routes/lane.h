@@ -27,7 +27,9 @@ struct Slot {
 // Keeps a Probe attached. It must be the last member of its owner.
 class Attachment {
  public:
-  Attachment(Health& health, Probe& probe) : health_(health), probe_(probe) { health.attach(&probe); }
+  Attachment(Health& health, Probe& probe) : health_(health), probe_(probe) {
+    health.attach(&probe);
+  }
   Attachment(const Attachment&) = delete;
   Attachment& operator=(const Attachment&) = delete;
   ~Attachment() { health_.detach(&probe_); }
@@ -57,7 +59,12 @@ class Lane final : public Timeline, private Probe {
   template <class Enqueue>
   Work submit(int device, StreamView stream, bool blocks, Enqueue enqueue) {
     const Slot slot = open(device, stream);
-    enqueue(slot);
+    try {
+      enqueue(slot);
+    } catch (...) {
+      abandon(slot);
+      throw;
+    }
     return close(device, slot, blocks);
   }
 
@@ -66,11 +73,14 @@ class Lane final : public Timeline, private Probe {
   // Gives back what it holds of CUDA. Works may still ask about their tickets.
   void retire();
 
-  bool reached(uint64_t ticket) override { return read(status_->done) >= ticket || health().failed(); }
+  bool reached(uint64_t ticket) override {
+    return read(status_->done) >= ticket || health().failed();
+  }
 
  private:
   Slot open(int device, StreamView stream);
   Work close(int device, const Slot& slot, bool blocks);
+  void abandon(const Slot& slot);
   const Event& event(int device);
 
   void nap(uint64_t ticket, microseconds time) override;

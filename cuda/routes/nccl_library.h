@@ -40,7 +40,10 @@ inline const Nccl& nccl() {
 template <>
 struct StatusTraits<ncclResult_t> {
   static bool ok(ncclResult_t status) { return status == ncclSuccess || status == ncclInProgress; }
-  static std::string describe(ncclResult_t status) { return fmt::format("{}: {}", nccl().ncclGetErrorString(status), nccl().ncclGetLastError(nullptr)); }
+  static std::string describe(ncclResult_t status) {
+    return fmt::format("{}: {}", nccl().ncclGetErrorString(status),
+                       nccl().ncclGetLastError(nullptr));
+  }
 };
 
 // Queues the calls that `calls` makes as one group, which is closed even if it throws.
@@ -61,22 +64,37 @@ struct NcclReduction {
   ncclRedOp_t op;
 };
 
-// Nothing where NCCL has no such reduction. Its 8-bit floats need newer GPUs, and saturate otherwise.
+// Nothing where NCCL has no such reduction. Its 8-bit floats need newer GPUs, and saturate
+// otherwise.
 inline std::optional<NcclReduction> to_nccl(const Reduction& reduction) {
   if (reduction.op > Op::max) return std::nullopt;
-  const ncclRedOp_t op = reduction.op == Op::sum ? ncclSum : reduction.op == Op::product ? ncclProd : reduction.op == Op::min ? ncclMin : ncclMax;
+  const ncclRedOp_t op = reduction.op == Op::sum       ? ncclSum
+                         : reduction.op == Op::product ? ncclProd
+                         : reduction.op == Op::min     ? ncclMin
+                                                       : ncclMax;
   switch (reduction.type) {
-    case DataType::i8: return {{ncclInt8, op}};
-    case DataType::u8: return {{ncclUint8, op}};
-    case DataType::i32: return {{ncclInt32, op}};
-    case DataType::u32: return {{ncclUint32, op}};
-    case DataType::i64: return {{ncclInt64, op}};
-    case DataType::u64: return {{ncclUint64, op}};
-    case DataType::f16: return {{ncclFloat16, op}};
-    case DataType::bf16: return {{ncclBfloat16, op}};
-    case DataType::f32: return {{ncclFloat32, op}};
-    case DataType::f64: return {{ncclFloat64, op}};
-    default: return std::nullopt;
+    case DataType::i8:
+      return {{ncclInt8, op}};
+    case DataType::u8:
+      return {{ncclUint8, op}};
+    case DataType::i32:
+      return {{ncclInt32, op}};
+    case DataType::u32:
+      return {{ncclUint32, op}};
+    case DataType::i64:
+      return {{ncclInt64, op}};
+    case DataType::u64:
+      return {{ncclUint64, op}};
+    case DataType::f16:
+      return {{ncclFloat16, op}};
+    case DataType::bf16:
+      return {{ncclBfloat16, op}};
+    case DataType::f32:
+      return {{ncclFloat32, op}};
+    case DataType::f64:
+      return {{ncclFloat64, op}};
+    default:
+      return std::nullopt;
   }
 }
 

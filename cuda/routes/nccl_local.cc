@@ -7,7 +7,8 @@ namespace {
 class Clique final : public LocalNccl {
  public:
   explicit Clique(const std::vector<int>& devices) : comms_(devices.size()) {
-    TUTTI_CHECK(nccl().ncclCommInitAll(comms_.data(), static_cast<int>(devices.size()), devices.data()));
+    TUTTI_CHECK(
+        nccl().ncclCommInitAll(comms_.data(), static_cast<int>(devices.size()), devices.data()));
   }
   // All work is done by now, and unlike ncclCommDestroy this waits for nothing.
   ~Clique() override {
@@ -19,12 +20,15 @@ class Clique final : public LocalNccl {
   void reduce(const Plan& plan, std::span<const cudaStream_t> streams, int root) override {
     const NcclReduction how = to_nccl(plan.reduction).value_or(NcclReduction{});
     for_each(plan, [&](size_t i, std::byte* data) {
-      return nccl().ncclReduce(data, data, plan.bytes / plan.unit, how.type, how.op, root, comms_[i], streams[i]);
+      return nccl().ncclReduce(data, data, plan.bytes / plan.unit, how.type, how.op, root,
+                               comms_[i], streams[i]);
     });
   }
 
   void broadcast(const Plan& plan, std::span<const cudaStream_t> streams, int root) override {
-    for_each(plan, [&](size_t i, std::byte* data) { return nccl().ncclBroadcast(data, data, plan.bytes, ncclUint8, root, comms_[i], streams[i]); });
+    for_each(plan, [&](size_t i, std::byte* data) {
+      return nccl().ncclBroadcast(data, data, plan.bytes, ncclUint8, root, comms_[i], streams[i]);
+    });
   }
 
  private:
@@ -46,7 +50,8 @@ std::unique_ptr<LocalNccl> LocalNccl::make(const std::vector<int>& devices, cons
     log(LogLevel::info, "NCCL combines this rank's {} replicas", devices.size());
     return clique;
   } catch (const Error& error) {
-    log(LogLevel::warn, "NCCL cannot combine this rank's replicas, so a kernel of tutti's does: {}", message_of(error));
+    log(LogLevel::warn, "NCCL cannot combine this rank's replicas, so a kernel of tutti's does: {}",
+        message_of(error));
     return nullptr;
   }
 }

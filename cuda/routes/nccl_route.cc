@@ -12,7 +12,10 @@ namespace {
 class NcclRoute final : public DeviceRoute, private Probe {
  public:
   explicit NcclRoute(const Setup& setup)
-      : group_(setup.group), device_(setup.device), blocks_(most_blocks(device_, group_.settings(), 2)), staged_(make_staged_route(setup)) {
+      : group_(setup.group),
+        device_(setup.device),
+        blocks_(most_blocks(device_, group_.settings(), 2)),
+        staged_(make_staged_route(setup)) {
     ncclUniqueId id{};
     setup.together([&] {
       marks_.emplace();
@@ -24,7 +27,8 @@ class NcclRoute final : public DeviceRoute, private Probe {
       config.blocking = 0;
       if (group_.settings().max_blocks > 0) config.maxCTAs = group_.settings().max_blocks;
       ncclComm_t comm = nullptr;
-      const ncclResult_t status = nccl().ncclCommInitRankConfig(&comm, group_.size(), id, group_.rank(), &config);
+      const ncclResult_t status =
+          nccl().ncclCommInitRankConfig(&comm, group_.size(), id, group_.rank(), &config);
       comm_.reset(comm);
       TUTTI_CHECK_WITH(status, "joining NCCL's communicator");
       settle(setup.call);
@@ -36,17 +40,20 @@ class NcclRoute final : public DeviceRoute, private Probe {
     attachment_.reset();
     if (aborter_.joinable()) aborter_.join();
     group_.progress().drain();
-    // Our kernels can end before NCCL's threads have sent their last bytes, which an abort would drop.
+    // Our kernels can end before NCCL's threads have sent their last bytes, which an abort would
+    // drop.
     if (!comm_ || nccl().ncclCommFinalize(comm_.get()) != ncclInProgress) return;
     ncclResult_t state = ncclInProgress;
-    for (const Deadline end = Clock::now() + kGrace; state == ncclInProgress && Clock::now() < end;) {
+    for (const Deadline end = Clock::now() + kGrace;
+         state == ncclInProgress && Clock::now() < end;) {
       std::this_thread::sleep_for(1ms);
       nccl().ncclCommGetAsyncError(comm_.get(), &state);
     }
   }
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
-    const std::optional<NcclReduction> how = plan.reduces() ? to_nccl(plan.reduction) : NcclReduction{ncclUint8, ncclSum};
+    const std::optional<NcclReduction> how =
+        plan.reduces() ? to_nccl(plan.reduction) : NcclReduction{ncclUint8, ncclSum};
     const bool swaps = plan.from == Party::owner && plan.to == Party::owner;
     if (!how) return staged_->enqueue(call, plan, slot);
     group_.progress().submit(group_, call, {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
@@ -57,16 +64,21 @@ class NcclRoute final : public DeviceRoute, private Probe {
     std::unique_ptr<std::byte[], Deleter> copy;
     Plan ready = plan;
     if (plan.factor != 1 || (swaps && plan.in == plan.out)) {
-      const size_t bytes = plan.in_offset(plan.ranks - 1) + plan.length(group_.rank(), plan.ranks - 1);
+      const size_t bytes =
+          plan.in_offset(plan.ranks - 1) + plan.length(group_.rank(), plan.ranks - 1);
       if (plan.to != Party::all) copy = allocate_temporary<std::byte>(bytes, device_, slot.stream);
       std::byte* to = copy ? copy.get() : plan.out;
-      queue_adjusted_copy(to, plan.in, bytes, {plan.reduction.type}, plan.factor, blocks_, slot.stream);
+      queue_adjusted_copy(to, plan.in, bytes, {plan.reduction.type}, plan.factor, blocks_,
+                          slot.stream);
       ready.in = to;
     }
-    nccl_group([&] { plan.reduces() ? queue_reduction(ready, *how, slot.stream) : queue_copies(ready, slot.stream); });
+    nccl_group([&] {
+      plan.reduces() ? queue_reduction(ready, *how, slot.stream) : queue_copies(ready, slot.stream);
+    });
     settle(call);
     if (plan.reduces() && plan.is_target(group_.rank())) {
-      queue_adjusted_copy(plan.out, plan.out, plan.length(0, group_.rank()), plan.reduction, 1, blocks_, slot.stream);
+      queue_adjusted_copy(plan.out, plan.out, plan.length(0, group_.rank()), plan.reduction, 1,
+                          blocks_, slot.stream);
     }
     slot.finish(Signals().write((*marks_)->entered, 0));
   }
@@ -82,29 +94,49 @@ class NcclRoute final : public DeviceRoute, private Probe {
   void queue_reduction(const Plan& plan, NcclReduction how, cudaStream_t stream) {
     const size_t count = plan.bytes / plan.unit;
     ncclComm_t comm = comm_.get();
-    if (plan.to == Party::all) return TUTTI_CHECK(nccl().ncclAllReduce(plan.in, plan.out, count, how.type, how.op, comm, stream));
-    if (plan.to == Party::root) return TUTTI_CHECK(nccl().ncclReduce(plan.in, plan.out, count, how.type, how.op, plan.root, comm, stream));
-    if (plan.bounds == nullptr) return TUTTI_CHECK(nccl().ncclReduceScatter(plan.in, plan.out, count, how.type, how.op, comm, stream));
+    if (plan.to == Party::all)
+      return TUTTI_CHECK(
+          nccl().ncclAllReduce(plan.in, plan.out, count, how.type, how.op, comm, stream));
+    if (plan.to == Party::root)
+      return TUTTI_CHECK(
+          nccl().ncclReduce(plan.in, plan.out, count, how.type, how.op, plan.root, comm, stream));
+    if (plan.bounds == nullptr)
+      return TUTTI_CHECK(
+          nccl().ncclReduceScatter(plan.in, plan.out, count, how.type, how.op, comm, stream));
     for (int owner = 0; owner < plan.ranks; ++owner) {
       const Range part = plan.part(owner);
-      if (part.size > 0) TUTTI_CHECK(nccl().ncclReduce(plan.in + part.begin, plan.out, part.size / plan.unit, how.type, how.op, owner, comm, stream));
+      if (part.size > 0)
+        TUTTI_CHECK(nccl().ncclReduce(plan.in + part.begin, plan.out, part.size / plan.unit,
+                                      how.type, how.op, owner, comm, stream));
     }
   }
 
   void queue_copies(const Plan& plan, cudaStream_t stream) {
     const int rank = group_.rank();
     ncclComm_t comm = comm_.get();
-    if (!plan.has_parts()) return TUTTI_CHECK(nccl().ncclBroadcast(plan.out, plan.out, plan.bytes, ncclUint8, plan.root, comm, stream));
-    if (plan.to == Party::all && plan.bounds == nullptr) return TUTTI_CHECK(nccl().ncclAllGather(plan.in, plan.out, plan.bytes, ncclUint8, comm, stream));
+    if (!plan.has_parts())
+      return TUTTI_CHECK(
+          nccl().ncclBroadcast(plan.out, plan.out, plan.bytes, ncclUint8, plan.root, comm, stream));
+    if (plan.to == Party::all && plan.bounds == nullptr)
+      return TUTTI_CHECK(
+          nccl().ncclAllGather(plan.in, plan.out, plan.bytes, ncclUint8, comm, stream));
     for (int peer = 0; peer < plan.ranks; ++peer) {
-      const size_t giving = plan.is_source(rank) && plan.is_target(peer) ? plan.length(rank, peer) : 0;
-      const size_t taking = plan.is_source(peer) && plan.is_target(rank) ? plan.length(peer, rank) : 0;
+      const size_t giving =
+          plan.is_source(rank) && plan.is_target(peer) ? plan.length(rank, peer) : 0;
+      const size_t taking =
+          plan.is_source(peer) && plan.is_target(rank) ? plan.length(peer, rank) : 0;
       if (peer == rank) {
-        if (giving > 0) queue_copy(plan.out + plan.out_offset(rank), plan.in + plan.in_offset(rank), giving, stream);
+        if (giving > 0)
+          queue_copy(plan.out + plan.out_offset(rank), plan.in + plan.in_offset(rank), giving,
+                     stream);
         continue;
       }
-      if (giving > 0) TUTTI_CHECK(nccl().ncclSend(plan.in + plan.in_offset(peer), giving, ncclUint8, peer, comm, stream));
-      if (taking > 0) TUTTI_CHECK(nccl().ncclRecv(plan.out + plan.out_offset(peer), taking, ncclUint8, peer, comm, stream));
+      if (giving > 0)
+        TUTTI_CHECK(
+            nccl().ncclSend(plan.in + plan.in_offset(peer), giving, ncclUint8, peer, comm, stream));
+      if (taking > 0)
+        TUTTI_CHECK(nccl().ncclRecv(plan.out + plan.out_offset(peer), taking, ncclUint8, peer, comm,
+                                    stream));
     }
   }
 
@@ -155,6 +187,8 @@ bool can_load_nccl() {
   }
 }
 
-std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& setup) { return std::make_unique<NcclRoute>(setup); }
+std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& setup) {
+  return std::make_unique<NcclRoute>(setup);
+}
 
 }  // namespace tutti::cuda

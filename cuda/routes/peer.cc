@@ -5,7 +5,7 @@
 #include <tutti/cuda/grid.h>
 
 #include "core/tuning.h"
-#include "cuda/routes/route.h"
+#include "cuda/routes/siblings.h"
 
 namespace tutti::cuda {
 namespace {
@@ -16,7 +16,8 @@ constexpr auto kTrialTime = 3s;
 
 class PeerRoute final : public DeviceRoute {
  public:
-  explicit PeerRoute(const Setup& setup) : forced_(setup.group.settings().algorithm) {
+  explicit PeerRoute(const Setup& setup)
+      : forced_(setup.group.settings().algorithm), siblings_(setup) {
     lay_out(setup);
     std::shared_ptr<DeviceMemory> own;
     std::optional<Pinned<Trial>> trial;
@@ -32,7 +33,8 @@ class PeerRoute final : public DeviceRoute {
     });
     scratch_ = setup.share(own);
     for (int rank = 0; rank < setup.group.size(); ++rank) {
-      if (tuning.lose_peer_writes && rank != peers_.rank) scratch_[rank] = std::make_shared<DeviceMemory>(setup.device, bytes_);
+      if (tuning.lose_peer_writes && rank != peers_.rank)
+        scratch_[rank] = std::make_shared<DeviceMemory>(setup.device, bytes_);
       peers_.scratch[rank] = scratch_[rank]->data();
     }
     for (const bool flagged : {true, false}) {
@@ -42,17 +44,9 @@ class PeerRoute final : public DeviceRoute {
   }
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
-    const Task task = make_task(call, plan, slot);
-    const bool can_split = !plan.has_parts();
-    const bool split = can_split && forced_ == Algorithm::two_shot;
-    if (!split && (plan.ranks - 1) * plan.bytes <= tuning.flagged_bytes) {
-      return launch_flagged(task, peers_, blocks_for(plan.bytes, kThreads * 8UL, peers_.blocks), slot.stream);
-    }
-    const unsigned blocks = blocks_for(plan.bytes, kTileBytes, peers_.blocks);
-    if (plan.in_region != nullptr) return launch_direct(task, peers_, views_of(plan), blocks, slot.stream);
-    // Two ranks that copy gain nothing from shares, and small sums lose a step.
-    const bool pays = plan.ranks > 2 || (plan.reduces() && plan.bytes > blocks * peers_.bulk_lane);
-    launch_bulk(task, peers_, split || (can_split && pays && forced_ != Algorithm::one_shot), blocks, slot.stream);
+    siblings_.await(call, siblings_.queued());
+    launch(make_task(call, plan, slot), plan, slot.stream);
+    siblings_.count_one();
   }
 
  private:
@@ -61,12 +55,30 @@ class PeerRoute final : public DeviceRoute {
     std::array<uint32_t, 1024> values;
   };
 
+  void launch(const Task& task, const Plan& plan, cudaStream_t stream) const {
+    const size_t arriving = (plan.ranks - 1) * plan.bytes;
+    const bool must_split = !plan.has_parts() && forced_ == Algorithm::two_shot;
+    if (!must_split && arriving <= tuning.flagged_bytes) {
+      return launch_flagged(task, peers_, blocks_for(plan.bytes, kThreads * 8UL, peers_.blocks),
+                            stream);
+    }
+    const unsigned blocks = blocks_for(plan.bytes, kTileBytes, peers_.blocks);
+    if (plan.in_region != nullptr)
+      return launch_direct(task, peers_, views_of(plan), blocks, stream);
+    // Shares cost a step. They save nothing where two ranks only copy.
+    const bool pays = plan.ranks > 2 ? arriving > 4 * tuning.flagged_bytes
+                                     : plan.reduces() && plan.bytes > blocks * peers_.bulk_lane;
+    launch_bulk(task, peers_,
+                must_split || (!plan.has_parts() && pays && forced_ != Algorithm::one_shot), blocks,
+                stream);
+  }
+
   // All ranks' blocks must fit on their GPUs at once, and their lanes in the scratch memory.
   void lay_out(const Setup& setup) {
     const size_t ranks = setup.group.size();
     const int sharers = most_on_one_gpu(setup.sites);
     const Settings& settings = setup.group.settings();
-    unsigned blocks = most_blocks(setup.device, settings, tuning.blocks_per_sm / sharers);
+    unsigned blocks = most_blocks(setup.device, settings, 1.0 / sharers);
     if (sharers == 1 && settings.max_blocks == 0) blocks = std::min(blocks, kBlocksPerGpu);
     const size_t room = setup.scratch_bytes - sizeof(Control);
     const size_t word_lanes = 2 * ranks * Peers::kWordLane;
@@ -75,8 +87,10 @@ class PeerRoute final : public DeviceRoute {
 
     peers_.rank = setup.group.rank();
     peers_.blocks = *std::min_element(limits.begin(), limits.end());
-    const size_t lane = std::min(tuning.block_step_bytes, (room / peers_.blocks - word_lanes) / 2) / ranks;
-    peers_.bulk_lane = lane >= kTileBytes ? lane / kTileBytes * kTileBytes : std::max<size_t>(lane / 128 * 128, 128);
+    const size_t lane =
+        std::min(tuning.block_step_bytes, (room / peers_.blocks - word_lanes) / 2) / ranks;
+    peers_.bulk_lane = lane >= kTileBytes ? lane / kTileBytes * kTileBytes
+                                          : std::max<size_t>(lane / 128 * 128, 128);
     bytes_ = sizeof(Control) + peers_.blocks * (word_lanes + 2 * ranks * peers_.bulk_lane);
   }
 
@@ -87,21 +101,30 @@ class PeerRoute final : public DeviceRoute {
     trial.status = {};
     for (uint32_t i = 0; i < trial.values.size(); ++i) trial.values[i] = i * (peers_.rank + 1);
     auto* data = reinterpret_cast<std::byte*>(trial.values.data());
-    const Plan plan{{.unit = 4, .ranks = setup.group.size(), .bytes = sizeof trial.values}, data, data, {DataType::u32}};
+    const Plan plan{{.unit = 4, .ranks = setup.group.size(), .bytes = sizeof trial.values},
+                    data,
+                    data,
+                    {DataType::u32}};
     const Stream& stream = setup.lane.own_stream(setup.device);
     Task task = make_task(setup.call, plan, {stream.get(), &trial.status, 1});
     task.patience_ns = std::chrono::nanoseconds(kTrialTime).count();
-    if (flagged) launch_flagged(task, peers_, 1, stream.get());
-    else launch_bulk(task, peers_, true, 1, stream.get());
+    if (flagged)
+      launch_flagged(task, peers_, 1, stream.get());
+    else
+      launch_bulk(task, peers_, true, 1, stream.get());
     stream.synchronize();
 
-    if (trial.status.expired != 0) fail(ErrorCode::cuda, "in a trial allreduce, another rank's writes did not arrive within {}", describe(kTrialTime));
+    if (trial.status.expired != 0)
+      fail(ErrorCode::cuda, "in a trial allreduce, another rank's writes did not arrive within {}",
+           describe(kTrialTime));
     for (uint32_t i = 0; i < trial.values.size(); ++i) {
-      if (trial.values[i] != i * ranks * (ranks + 1) / 2) fail(ErrorCode::cuda, "a trial allreduce gave a wrong sum");
+      if (trial.values[i] != i * ranks * (ranks + 1) / 2)
+        fail(ErrorCode::cuda, "a trial allreduce gave a wrong sum");
     }
   }
 
   Algorithm forced_;
+  Siblings siblings_;
   Peers peers_{};
   size_t bytes_ = 0;
   std::vector<std::shared_ptr<DeviceMemory>> scratch_;
@@ -109,6 +132,8 @@ class PeerRoute final : public DeviceRoute {
 
 }  // namespace
 
-std::unique_ptr<DeviceRoute> make_peer_route(const Setup& setup) { return std::make_unique<PeerRoute>(setup); }
+std::unique_ptr<DeviceRoute> make_peer_route(const Setup& setup) {
+  return std::make_unique<PeerRoute>(setup);
+}
 
 }  // namespace tutti::cuda

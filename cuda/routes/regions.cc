@@ -15,9 +15,11 @@ struct Handle {
 Handle export_buffer(const Region& region) {
   Handle handle{region.data, region.where.index(), false, {}, 0};
   CUdeviceptr base = 0;
-  if (driver().cuMemGetAddressRange(&base, nullptr, address_of(region.data)) != CUDA_SUCCESS) return handle;
+  if (driver().cuMemGetAddressRange(&base, nullptr, address_of(region.data)) != CUDA_SUCCESS)
+    return handle;
   handle.offset = address_of(region.data) - base;
-  handle.exported = StatusTraits<cudaError_t>::ok(cudaIpcGetMemHandle(&handle.allocation, region.data - handle.offset));
+  handle.exported = StatusTraits<cudaError_t>::ok(
+      cudaIpcGetMemHandle(&handle.allocation, region.data - handle.offset));
   return handle;
 }
 
@@ -26,13 +28,15 @@ std::byte* import_buffer(const Setup& setup, int rank, const Handle& handle, Reg
   if (same_process && handle.device == setup.device) return handle.address;
   if (!handle.exported) fail(ErrorCode::cuda, "the buffer of rank {} is not from cudaMalloc", rank);
   if (same_process) {
-    if (!enable_peer_access(setup.device, handle.device)) fail(ErrorCode::cuda, "there is no peer access to GPU {}", handle.device);
+    if (!enable_peer_access(setup.device, handle.device))
+      fail(ErrorCode::cuda, "there is no peer access to GPU {}", handle.device);
     return handle.address;
   }
   void* base = nullptr;
   TUTTI_CHECK(cudaIpcOpenMemHandle(&base, handle.allocation, cudaIpcMemLazyEnablePeerAccess));
   region.resources.emplace_back(base, [device = setup.device](void* mapped) {
-    clean_up_on(device, [](void* it) { cudaIpcCloseMemHandle(it); }, mapped);
+    clean_up_on(
+        device, [](void* it) { cudaIpcCloseMemHandle(it); }, mapped);
   });
   return static_cast<std::byte*>(base) + handle.offset;
 }
@@ -58,12 +62,15 @@ void register_region(const Setup& setup, bool reach, Region& region) {
   if (!reach) return;
   const std::vector<Handle> handles = setup.group.gather_all(setup.call, export_buffer(region));
   const auto error = setup.group.attempt(setup.call, [&] {
-    for (int rank = 0; rank < setup.group.size(); ++rank) region.views.push_back(import_buffer(setup, rank, handles[rank], region));
+    for (int rank = 0; rank < setup.group.size(); ++rank)
+      region.views.push_back(import_buffer(setup, rank, handles[rank], region));
   });
   if (!error) return;
   region.views.clear();
   region.resources.clear();
-  if (setup.group.rank() == 0) setup.group.log()(LogLevel::info, "registered memory will be used as ordinary memory: {}", message_of(*error));
+  if (setup.group.rank() == 0)
+    setup.group.log()(LogLevel::info, "registered memory will be used as ordinary memory: {}",
+                      message_of(*error));
   setup.group.barrier(setup.call);
 }
 

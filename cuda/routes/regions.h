@@ -9,7 +9,8 @@ namespace tutti::cuda {
 // Throws `invalid_argument` on all ranks if one of them cannot have `region.bytes`.
 void allocate_region(const Setup& setup, bool reach, Region& region);
 
-// Where some rank's memory cannot be shared, the region has no views, and is used as ordinary memory.
+// Where some rank's memory cannot be shared, the region has no views, and is used as ordinary
+// memory.
 void register_region(const Setup& setup, bool reach, Region& region);
 
 }  // namespace tutti::cuda

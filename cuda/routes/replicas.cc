@@ -12,33 +12,43 @@
 namespace tutti::cuda {
 namespace {
 
-bool contains(std::span<const size_t> list, size_t replica) { return std::find(list.begin(), list.end(), replica) != list.end(); }
+bool contains(std::span<const size_t> list, size_t replica) {
+  return std::find(list.begin(), list.end(), replica) != list.end();
+}
 
 }  // namespace
 
 size_t Replicas::lead_of(std::span<const Placement> placements, int home) {
-  const auto found = std::find_if(placements.begin(), placements.end(), [&](const Placement& one) { return one.device == home; });
+  const auto found = std::find_if(placements.begin(), placements.end(),
+                                  [&](const Placement& one) { return one.device == home; });
   return found == placements.end() ? 0 : found - placements.begin();
 }
 
 void Replicas::join() {
   for (size_t i = 0; i < streams_.size(); ++i) {
-    if (std::find(streams_.data(), &streams_[i], streams_[i]) == &streams_[i]) lane_.order(placements_[i].device, streams_[i], streams_[lead_]);
+    if (std::find(streams_.data(), &streams_[i], streams_[i]) == &streams_[i])
+      lane_.order(placements_[i].device, streams_[i], streams_[lead_]);
   }
 }
 
 void Replicas::fork() {
   for (size_t i = 0; i < streams_.size(); ++i) {
-    if (std::find(streams_.data(), &streams_[i], streams_[i]) == &streams_[i]) lane_.order(placements_[lead_].device, streams_[lead_], streams_[i]);
+    if (std::find(streams_.data(), &streams_[i], streams_[i]) == &streams_[i])
+      lane_.order(placements_[lead_].device, streams_[lead_], streams_[i]);
   }
 }
 
 LocalNccl* Replicas::local_nccl(const Plan& plan) {
-  const bool wanted = agreement_.kind == RouteKind::nccl || group_.settings().route == RouteKind::nccl;
-  if (!wanted || placements_.size() < 2 || (plan.reduces() && !LocalNccl::can_reduce(plan.reduction))) return nullptr;
+  const bool wanted =
+      agreement_.kind == RouteKind::nccl || group_.settings().route == RouteKind::nccl;
+  if (!wanted || placements_.size() < 2 ||
+      (plan.reduces() && !LocalNccl::can_reduce(plan.reduction)))
+    return nullptr;
   std::vector<int> devices;
   for (const Placement& placement : placements_) {
-    if (std::count(devices.begin(), devices.end(), placement.device) > 0 && !tuning.replicas_on_distinct_gpus) return nullptr;
+    if (std::count(devices.begin(), devices.end(), placement.device) > 0 &&
+        !tuning.replicas_on_distinct_gpus)
+      return nullptr;
     devices.push_back(placement.device);
   }
   const auto [entry, is_new] = cliques_.try_emplace(devices);
@@ -46,27 +56,31 @@ LocalNccl* Replicas::local_nccl(const Plan& plan) {
   return entry->second.get();
 }
 
-void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Placement> placements, const Slot& slot) {
+void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Placement> placements,
+                       const Slot& slot) {
   placements_ = placements;
   lead_ = lead_of(placements, agreement_.home());
   streams_.clear();
   for (const Placement& one : placements) {
     const DeviceScope scope(one.device);
-    cudaStream_t stream = streams_.size() == lead_ ? slot.stream : lane_.resolve(one.device, one.stream);
+    cudaStream_t stream =
+        streams_.size() == lead_ ? slot.stream : lane_.resolve(one.device, one.stream);
     streams_.push_back(stream);
   }
   all_.resize(placements.size());
   std::iota(all_.begin(), all_.end(), 0);
   // Only `staged` sends by card.
   exits_.assign(1, lead_);
-  for (size_t card = 1; card < agreement_.exits.size() && agreement_.kind == RouteKind::staged; ++card) {
+  for (size_t card = 1; card < agreement_.exits.size() && agreement_.kind == RouteKind::staged;
+       ++card) {
     exits_.push_back(lead_of(placements, agreement_.exits[card]));
   }
 
   const bool alone = group_.size() == 1;
   const bool gives = plan.is_source(group_.rank());
   const size_t root = plan.root_piece;
-  const std::span<const size_t> sources = plan.reduces() ? std::span<const size_t>(all_) : std::span(&root, 1);
+  const std::span<const size_t> sources =
+      plan.reduces() ? std::span<const size_t>(all_) : std::span(&root, 1);
   std::byte* lead = plan.pieces[lead_].data;
   LocalNccl* nccl = local_nccl(plan);
   join();
@@ -83,8 +97,11 @@ void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Place
     }
     Plan between = in_place_on(plan, lead, plan.bytes);
     between.pieces = outgoing_;
-    if (alone) queue_adjusted_copy(lead, lead, plan.bytes, plan.reduction, plan.factor, blocks_, slot.stream);
-    else agreement_.route->enqueue(call, between, slot.without_ticket());
+    if (alone)
+      queue_adjusted_copy(lead, lead, plan.bytes, plan.reduction, plan.factor, blocks_,
+                          slot.stream);
+    else
+      agreement_.route->enqueue(call, between, slot.without_ticket());
     if (nccl != nullptr) {
       fork();
       nccl->broadcast(plan, streams_, static_cast<int>(lead_));
@@ -104,23 +121,29 @@ bool Replicas::reaches(size_t replica, const std::byte* data) const {
   if (device == lead) return true;
   // Peer access does not cover pools and virtual mappings, so ask about this very pointer.
   cudaPointerAttributes attributes{};
-  return enable_peer_access(lead, device) && StatusTraits<cudaError_t>::ok(cudaPointerGetAttributes(&attributes, data)) && attributes.devicePointer == data;
+  return enable_peer_access(lead, device) &&
+         StatusTraits<cudaError_t>::ok(cudaPointerGetAttributes(&attributes, data)) &&
+         attributes.devicePointer == data;
 }
 
-void Replicas::fold(const Plan& plan, std::span<const size_t> sources, std::span<const size_t> sinks, const Reduction& reduction) {
+void Replicas::fold(const Plan& plan, std::span<const size_t> sources,
+                    std::span<const size_t> sinks, const Reduction& reduction) {
   distant_.clear();
   addresses_.clear();
   for (const size_t i : all_) {
     addresses_.push_back(plan.pieces[i].data);
-    if ((contains(sources, i) || contains(sinks, i)) && !reaches(i, addresses_[i])) distant_.push_back(i);
+    if ((contains(sources, i) || contains(sinks, i)) && !reaches(i, addresses_[i]))
+      distant_.push_back(i);
   }
   if (distant_.empty()) return fold_reachable(sources, sinks, plan.bytes, reduction);
 
   // Buffers that the kernel cannot reach go by copies, a piece at a time.
   cudaStream_t stream = streams_[lead_];
   const size_t room = std::min(4 * tuning.staged_bytes, group_.settings().max_scratch_bytes / 4);
-  const size_t piece = std::min(Geometry::piece_for(room, distant_.size()), round_up(plan.bytes, Geometry::kAlignment));
-  const auto copies = allocate_temporary<std::byte>(piece * distant_.size(), placements_[lead_].device, stream);
+  const size_t piece = std::min(Geometry::piece_for(room, distant_.size()),
+                                round_up(plan.bytes, Geometry::kAlignment));
+  const auto copies =
+      allocate_temporary<std::byte>(piece * distant_.size(), placements_[lead_].device, stream);
   for (size_t at = 0; at < plan.bytes; at += piece) {
     const size_t size = Range::clip(plan.bytes, at, piece);
     for (const size_t i : all_) addresses_[i] = plan.pieces[i].data + at;
@@ -138,18 +161,22 @@ void Replicas::fold(const Plan& plan, std::span<const size_t> sources, std::span
 
 // One launch, unless there are more buffers than a launch takes: then the first source gathers the
 // others' sum, and is copied to the further sinks.
-void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks, size_t bytes, const Reduction& reduction) {
+void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks,
+                              size_t bytes, const Reduction& reduction) {
   constexpr size_t kMost = LocalFold::kMostBuffers / 2;
   const size_t first = sources[0];
   sources = sources.subspan(1);
   uint32_t divisor = reduction.divisor;
   while (!sinks.empty()) {
     LocalFold fold{{addresses_[first]}, 0, 1, kMost, 0, bytes, {reduction.type, reduction.op}, 1};
-    for (; !sources.empty() && fold.sources < static_cast<int>(kMost); sources = sources.subspan(1)) fold.buffers[fold.sources++] = addresses_[sources[0]];
+    for (; !sources.empty() && fold.sources < static_cast<int>(kMost); sources = sources.subspan(1))
+      fold.buffers[fold.sources++] = addresses_[sources[0]];
     if (sources.empty()) fold.reduction.divisor = std::exchange(divisor, 1);
     const bool changes = fold.sources > 1 || fold.reduction.divisor != 1;
-    if (changes && (!sources.empty() || sinks.size() >= kMost || contains(sinks, first))) fold.buffers[kMost + fold.sinks++] = addresses_[first];
-    for (; sources.empty() && !sinks.empty() && fold.sinks < static_cast<int>(kMost); sinks = sinks.subspan(1)) {
+    if (changes && (!sources.empty() || sinks.size() >= kMost || contains(sinks, first)))
+      fold.buffers[kMost + fold.sinks++] = addresses_[first];
+    for (; sources.empty() && !sinks.empty() && fold.sinks < static_cast<int>(kMost);
+         sinks = sinks.subspan(1)) {
       if (sinks[0] != first) fold.buffers[kMost + fold.sinks++] = addresses_[sinks[0]];
     }
     if (fold.sinks > 0) launch_fold(fold, blocks_for(bytes, kTileBytes, blocks_), streams_[lead_]);

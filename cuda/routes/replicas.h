@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/tuning.h"
 #include "cuda/routes/agreement.h"
 #include "cuda/routes/nccl.h"
 
@@ -11,12 +10,16 @@ namespace tutti::cuda {
 class Replicas {
  public:
   Replicas(Group& group, Lane& lane, const Agreement& agreement)
-      : group_(group), lane_(lane), agreement_(agreement), blocks_(most_blocks(agreement.home(), group.settings(), 16 * tuning.blocks_per_sm)) {}
+      : group_(group),
+        lane_(lane),
+        agreement_(agreement),
+        blocks_(most_blocks(agreement.home(), group.settings(), 16)) {}
 
   // The index of the buffer whose GPU does the work.
   static size_t lead_of(std::span<const Placement> placements, int home);
 
-  void enqueue(const Call& call, const Plan& plan, std::span<const Placement> placements, const Slot& slot);
+  void enqueue(const Call& call, const Plan& plan, std::span<const Placement> placements,
+               const Slot& slot);
 
  private:
   void join();
@@ -24,8 +27,10 @@ class Replicas {
   LocalNccl* local_nccl(const Plan& plan);
   bool reaches(size_t replica, const std::byte* data) const;
   // Folds the `sources`, and stores the result in the `sinks`. Both list replicas.
-  void fold(const Plan& plan, std::span<const size_t> sources, std::span<const size_t> sinks, const Reduction& reduction);
-  void fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks, size_t bytes, const Reduction& reduction);
+  void fold(const Plan& plan, std::span<const size_t> sources, std::span<const size_t> sinks,
+            const Reduction& reduction);
+  void fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks, size_t bytes,
+                      const Reduction& reduction);
 
   Group& group_;
   Lane& lane_;

@@ -10,7 +10,8 @@ void Setup::together(const std::function<void()>& step) const {
   if (const auto error = group.attempt(call, step)) throw Unusable(*error);
 }
 
-std::vector<std::shared_ptr<DeviceMemory>> Setup::share(const std::shared_ptr<DeviceMemory>& own) const {
+std::vector<std::shared_ptr<DeviceMemory>> Setup::share(
+    const std::shared_ptr<DeviceMemory>& own) const {
   Descriptor exported;
   together([&] { exported = own->share(); });
   const std::vector<size_t> sizes = group.gather_all(call, own->size());
@@ -18,7 +19,9 @@ std::vector<std::shared_ptr<DeviceMemory>> Setup::share(const std::shared_ptr<De
   std::vector<std::shared_ptr<DeviceMemory>> all;
   together([&] {
     for (int rank = 0; rank < group.size(); ++rank) {
-      all.push_back(rank == group.rank() ? own : std::make_shared<DeviceMemory>(device, sizes[rank], descriptors[rank]));
+      all.push_back(rank == group.rank()
+                        ? own
+                        : std::make_shared<DeviceMemory>(device, sizes[rank], descriptors[rank]));
     }
   });
   return all;
@@ -26,7 +29,12 @@ std::vector<std::shared_ptr<DeviceMemory>> Setup::share(const std::shared_ptr<De
 
 Task make_task(const Call& call, const Plan& plan, const Slot& slot) {
   const auto patience = std::chrono::nanoseconds(call.timeout + kGrace).count();
-  Task task{plan, {}, plan.in, plan.out, plan.reduction, plan.factor, call.sequence, call.stamp, slot.ticket, static_cast<uint64_t>(patience), slot.status};
+  Task task{plan,           {},
+            plan.in,        plan.out,
+            plan.reduction, plan.factor,
+            call.sequence,  call.stamp,
+            slot.ticket,    static_cast<uint64_t>(patience),
+            slot.status};
   if (plan.bounds != nullptr) std::copy_n(plan.bounds, plan.ranks + 1, task.bounds);
   return task;
 }
@@ -45,9 +53,12 @@ unsigned most_blocks(int device, const Settings& settings, double wanted) {
   return settings.max_blocks > 0 ? std::min(blocks, settings.max_blocks) : blocks;
 }
 
-void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes, const Reduction& reduction, double factor, unsigned blocks, cudaStream_t stream) {
+void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes,
+                         const Reduction& reduction, double factor, unsigned blocks,
+                         cudaStream_t stream) {
   if (factor == 1 && reduction.divisor == 1) return queue_copy(to, from, bytes, stream);
-  launch_fold({{const_cast<std::byte*>(from), to}, 0, 1, 1, 1, bytes, reduction, factor}, blocks_for(bytes, kTileBytes, blocks), stream);
+  launch_fold({{const_cast<std::byte*>(from), to}, 0, 1, 1, 1, bytes, reduction, factor},
+              blocks_for(bytes, kTileBytes, blocks), stream);
 }
 
 }  // namespace tutti::cuda

@@ -47,6 +47,8 @@ Views views_of(const Plan& plan);
 unsigned most_blocks(int device, const Settings& settings, double wanted);
 
 // Scales and divides `bytes` at `from` into `to`.
-void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes, const Reduction& reduction, double factor, unsigned blocks, cudaStream_t stream);
+void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes,
+                         const Reduction& reduction, double factor, unsigned blocks,
+                         cudaStream_t stream);
 
 }  // namespace tutti::cuda

@@ -11,7 +11,9 @@ namespace {
 class SharedGpuRoute final : public DeviceRoute, private Probe {
  public:
   explicit SharedGpuRoute(const Setup& setup)
-      : rank_(setup.group.rank()), ranks_(setup.group.size()), capacity_(setup.scratch_bytes),
+      : rank_(setup.group.rank()),
+        ranks_(setup.group.size()),
+        capacity_(setup.scratch_bytes),
         blocks_(most_blocks(setup.device, setup.group.settings(), 2)) {
     Mapping pages = setup.group.share_segment(setup.call, sizeof(Lobby));
     std::shared_ptr<DeviceMemory> own;
@@ -30,23 +32,33 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
     const bool direct = plan.in_region != nullptr;
-    // Ordinary memory passes through the scratch: in place if it can, else the output after the input.
-    const size_t piece = direct ? plan.bytes : Geometry::piece_for(capacity_, plan.has_parts() ? plan.in_parts() + plan.out_parts() : 1);
+    // Ordinary memory passes through the scratch: in place if it can, else the output after the
+    // input.
+    const size_t piece =
+        direct ? plan.bytes
+               : Geometry::piece_for(capacity_,
+                                     plan.has_parts() ? plan.in_parts() + plan.out_parts() : 1);
     const size_t out_offset = plan.has_parts() ? plan.in_parts() * piece : 0;
     for (size_t at = 0; at < plan.bytes; at += piece) {
       const Slot part = at + piece < plan.bytes ? slot.without_ticket() : slot;
       const uint64_t step = ++steps_;
-      leave_note(call, direct ? Mail{call.stamp, plan.in - plan.in_region->data, plan.out - plan.out_region->data, plan.factor}
+      leave_note(call, direct ? Mail{call.stamp, plan.in - plan.in_region->data,
+                                     plan.out - plan.out_region->data, plan.factor}
                               : Mail{call.stamp, 0, static_cast<int64_t>(out_offset), plan.factor});
-      if (rank_ == 0) serve(call, plan, part, {lobby_->get(), scratch<Control>(), step, at, direct ? 0 : piece});
-      else if (direct) await_service(part, step);
-      else pass_through(plan, plan.window(at, piece), out_offset, part, step);
+      if (rank_ == 0)
+        serve(call, plan, part, {lobby_->get(), scratch<Control>(), step, at, direct ? 0 : piece});
+      else if (direct)
+        await_service(part, step);
+      else
+        pass_through(plan, plan.window(at, piece), out_offset, part, step);
     }
   }
 
  private:
   template <class T = std::byte>
-  T* scratch() const { return reinterpret_cast<T*>(scratch_[rank_]->data()); }
+  T* scratch() const {
+    return reinterpret_cast<T*>(scratch_[rank_]->data());
+  }
 
   void leave_note(const Call& call, const Mail& note) {
     for (Backoff backoff(true); read((*lobby_)->served[rank_].value) + Lobby::kNotes < steps_;) {
@@ -59,11 +71,15 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
   void serve(const Call& call, const Plan& plan, const Slot& slot, const Service& service) {
     Signals signals;
     signals.write((*lobby_)->arrived[0].value, service.step);
-    for (int rank = 1; rank < ranks_; ++rank) signals.wait((*lobby_)->arrived[rank].value, service.step);
+    for (int rank = 1; rank < ranks_; ++rank)
+      signals.wait((*lobby_)->arrived[rank].value, service.step);
     signals.queue(slot.stream);
     Views views{};
-    for (int rank = 0; rank < ranks_; ++rank) views.in[rank] = views.out[rank] = scratch_[rank]->data();
-    launch_service(make_task(call, plan, slot), service, service.piece == 0 ? views_of(plan) : views, blocks_for(plan.bytes, kTileBytes, blocks_), slot.stream);
+    for (int rank = 0; rank < ranks_; ++rank)
+      views.in[rank] = views.out[rank] = scratch_[rank]->data();
+    launch_service(make_task(call, plan, slot), service,
+                   service.piece == 0 ? views_of(plan) : views,
+                   blocks_for(plan.bytes, kTileBytes, blocks_), slot.stream);
   }
 
   void await_service(const Slot& slot, uint64_t step) {
@@ -73,7 +89,8 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
     signals.queue(slot.stream);
   }
 
-  void pass_through(const Plan& plan, const Geometry& window, size_t out_offset, const Slot& slot, uint64_t step) {
+  void pass_through(const Plan& plan, const Geometry& window, size_t out_offset, const Slot& slot,
+                    uint64_t step) {
     plan.for_each_input(rank_, window, [&](size_t offset, size_t packed, size_t size, int) {
       queue_copy(scratch() + packed, plan.in + offset, size, slot.stream);
     });
@@ -100,7 +117,8 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
     Lobby& lobby = **lobby_;
     write(lobby.failed.value, 1);
     write(lobby.served[rank_].value, kReleased);
-    for (int rank = 1; rank < ranks_ && rank_ == 0; ++rank) write(lobby.arrived[rank].value, kReleased);
+    for (int rank = 1; rank < ranks_ && rank_ == 0; ++rank)
+      write(lobby.arrived[rank].value, kReleased);
   }
 
   int rank_;
@@ -116,6 +134,8 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
 
 }  // namespace
 
-std::unique_ptr<DeviceRoute> make_shared_gpu_route(const Setup& setup) { return std::make_unique<SharedGpuRoute>(setup); }
+std::unique_ptr<DeviceRoute> make_shared_gpu_route(const Setup& setup) {
+  return std::make_unique<SharedGpuRoute>(setup);
+}
 
 }  // namespace tutti::cuda

@@ -5,7 +5,7 @@
 // for the very stream that waits for the thread.
 
 #include "core/tuning.h"
-#include "cuda/routes/route.h"
+#include "cuda/routes/siblings.h"
 #include "transport/topology/topology.h"
 
 namespace tutti::cuda {
@@ -14,8 +14,10 @@ namespace {
 class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
  public:
   explicit StagedRoute(const Setup& setup)
-      : group_(setup.group), capacity_(std::max(tuning.staged_bytes, 2 * Geometry::kAlignment * group_.size())),
-        cards_(group_.mesh().card_count()) {
+      : group_(setup.group),
+        capacity_(std::max(tuning.staged_bytes, 2 * Geometry::kAlignment * group_.size())),
+        cards_(group_.mesh().card_count()),
+        siblings_(setup) {
     setup.together([&] {
       Mapping pages(kSlots * capacity_);
       Topology::of_this_host().place_near(pci_bus_id(setup.device), pages.data(), pages.size());
@@ -28,10 +30,11 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
 
   // With several cards, `plan.pieces` may name a copy of the input for each.
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
-    group_.progress().submit(*this, call, plan);  // First, since a full stream makes CUDA calls wait.
+    group_.progress().submit(*this, call,
+                             plan);  // First, since a full stream makes CUDA calls wait.
     const Cut cut(plan, capacity_);
     for (size_t next = 0; next < cut.count + kSlots; ++next) {
-      if (next >= kSlots) copy_back(plan, cut, next - kSlots, slot.stream);
+      if (next >= kSlots) copy_back(call, plan, cut, next - kSlots, slot.stream);
       if (next < cut.count) copy_out(plan, cut, next, slot.stream);
     }
     queued_ += cut.count;
@@ -51,7 +54,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
   struct Cut {
     Cut(const Geometry& geometry, size_t capacity) {
       const size_t parts = geometry.has_parts() ? geometry.in_parts() + geometry.out_parts() : 1;
-      piece = Geometry::piece_for(std::clamp(geometry.bytes * parts / 8, capacity / 4, capacity), parts);
+      piece = Geometry::piece_for(std::clamp(geometry.bytes * parts / 8, capacity / 4, capacity),
+                                  parts);
       count = divide_up(geometry.bytes, piece);
       out_offset = geometry.has_parts() ? geometry.in_parts() * piece : 0;
     }
@@ -65,19 +69,25 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
   void copy_out(const Plan& plan, const Cut& cut, size_t index, cudaStream_t stream) {
     const uint64_t number = queued_ + index + 1;
     const std::byte* in = plan.pieces.empty() ? plan.in : plan.pieces[index % cards_].data;
-    plan.for_each_input(group_.rank(), plan.window(index * cut.piece, cut.piece), [&](size_t offset, size_t packed, size_t size, int) {
-      queue_copy(chunk(number) + packed, in + offset, size, stream);
-    });
+    plan.for_each_input(group_.rank(), plan.window(index * cut.piece, cut.piece),
+                        [&](size_t offset, size_t packed, size_t size, int) {
+                          queue_copy(chunk(number) + packed, in + offset, size, stream);
+                        });
     Signals().write((*marks_)->filled, number).queue(stream);
+    siblings_.count_one();
   }
 
-  void copy_back(const Plan& plan, const Cut& cut, size_t index, cudaStream_t stream) {
+  void copy_back(const Call& call, const Plan& plan, const Cut& cut, size_t index,
+                 cudaStream_t stream) {
     const uint64_t number = queued_ + index + 1;
+    siblings_.await(call, number);
     Signals().wait((*marks_)->reduced, number).queue(stream);
     if (plan.from == Party::root && !plan.has_parts() && group_.rank() == plan.root) return;
-    plan.for_each_output(group_.rank(), plan.window(index * cut.piece, cut.piece), [&](size_t offset, size_t packed, size_t size, int) {
-      queue_copy(plan.out + offset, chunk(number) + cut.out_offset + packed, size, stream);
-    });
+    plan.for_each_output(group_.rank(), plan.window(index * cut.piece, cut.piece),
+                         [&](size_t offset, size_t packed, size_t size, int) {
+                           queue_copy(plan.out + offset, chunk(number) + cut.out_offset + packed,
+                                      size, stream);
+                         });
   }
 
   // On the progress thread.
@@ -89,7 +99,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
         group_.health()->check();
         std::this_thread::sleep_for(std::min(backoff.next() / 4, 1000us));
       }
-      Plan part = plan.through(plan.window(index * cut.piece, cut.piece), chunk(reduced_), chunk(reduced_) + cut.out_offset);
+      Plan part = plan.through(plan.window(index * cut.piece, cut.piece), chunk(reduced_),
+                               chunk(reduced_) + cut.out_offset);
       part.card = static_cast<int>(index % cards_);
       group_.run(call, part);
       write((*marks_)->reduced, reduced_);
@@ -105,6 +116,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
   size_t cards_;
   uint64_t queued_ = 0;
   uint64_t reduced_ = 0;
+  Siblings siblings_;
   std::optional<Pinned<std::byte>> chunks_;
   std::optional<Pinned<Marks>> marks_;
   std::optional<Attachment> attachment_;
@@ -112,6 +124,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
 
 }  // namespace
 
-std::unique_ptr<DeviceRoute> make_staged_route(const Setup& setup) { return std::make_unique<StagedRoute>(setup); }
+std::unique_ptr<DeviceRoute> make_staged_route(const Setup& setup) {
+  return std::make_unique<StagedRoute>(setup);
+}
 
 }  // namespace tutti::cuda

@@ -12,7 +12,8 @@ class PoolAllocator final : public Allocator {
     const DeviceScope scope(device);
     void* data = nullptr;
     const cudaError_t status = cudaMallocAsync(&data, bytes, stream.get());
-    if (!StatusTraits<cudaError_t>::ok(status) && status == cudaErrorMemoryAllocation) refuse_size(bytes, device);
+    if (!StatusTraits<cudaError_t>::ok(status) && status == cudaErrorMemoryAllocation)
+      refuse_size(bytes, device);
     TUTTI_CHECK_WITH(status, fmt::format("allocating {} bytes", bytes));
     return data;
   }
@@ -20,7 +21,12 @@ class PoolAllocator final : public Allocator {
   void deallocate(void* data, size_t /*bytes*/, int device, StreamView stream) noexcept override {
     using Block = std::pair<void*, cudaStream_t>;
     Block block{data, stream.get()};
-    clean_up_on(device, [](void* it) { cudaFreeAsync(static_cast<Block*>(it)->first, static_cast<Block*>(it)->second); }, &block);
+    clean_up_on(
+        device,
+        [](void* it) {
+          cudaFreeAsync(static_cast<Block*>(it)->first, static_cast<Block*>(it)->second);
+        },
+        &block);
   }
 };
 

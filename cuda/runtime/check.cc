@@ -14,11 +14,14 @@ std::string StatusTraits<CUresult>::describe(CUresult status) {
   const char* text = nullptr;
   driver().cuGetErrorName(status, &name);
   driver().cuGetErrorString(status, &text);
-  return name != nullptr && text != nullptr ? fmt::format("{}: {}", name, text) : fmt::format("driver error {}", static_cast<int>(status));
+  return name != nullptr && text != nullptr
+             ? fmt::format("{}: {}", name, text)
+             : fmt::format("driver error {}", static_cast<int>(status));
 }
 
 void detail::raise(const CallSite& site, const std::string& reason, const std::string& context) {
-  fail(ErrorCode::cuda, "{} failed at {}:{}: {}{}", site.call, std::filesystem::path(site.file).filename().string(), site.line, reason,
+  fail(ErrorCode::cuda, "{} failed at {}:{}: {}{}", site.call,
+       std::filesystem::path(site.file).filename().string(), site.line, reason,
        context.empty() ? "" : " (" + context + ")");
 }
 

@@ -23,10 +23,12 @@ bool driver_is_loaded() {
   static std::atomic<unsigned long long> absent_at{0};
   if (loaded.load(std::memory_order_relaxed)) return true;
   unsigned long long adds = 0;
-  dl_iterate_phdr([](dl_phdr_info* info, size_t, void* count) {
-    *static_cast<unsigned long long*>(count) = info->dlpi_adds;
-    return 1;
-  }, &adds);
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* count) {
+        *static_cast<unsigned long long*>(count) = info->dlpi_adds;
+        return 1;
+      },
+      &adds);
   if (adds == absent_at.load(std::memory_order_relaxed)) return false;
   if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) != nullptr) return loaded = true;
   absent_at = adds;
@@ -42,7 +44,9 @@ Location locate(const void* pointer) {
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
   std::array<void*, 2> values{&type, &device};
   // It fails before the driver is initialised, and so before there is device memory.
-  const bool known = driver().cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(), address_of(pointer)) == CUDA_SUCCESS;
+  const bool known =
+      driver().cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(),
+                                      address_of(pointer)) == CUDA_SUCCESS;
   return known && type == CU_MEMORYTYPE_DEVICE ? Location::device(device) : Location::host();
 }
 
@@ -54,14 +58,18 @@ std::optional<int> device_of(const void* pointer) {
 int device_count() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver || status == cudaErrorStubLibrary) return 0;
+  if (status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver ||
+      status == cudaErrorStubLibrary)
+    return 0;
   TUTTI_CHECK_WITH(status, "counting GPUs");
   return count;
 }
 
 void require_device(int device) {
   const int count = device_count();
-  if (device < 0 || device >= count) refuse("there is no device {}: this process sees {} GPU{}", device, count, count == 1 ? "" : "s");
+  if (device < 0 || device >= count)
+    refuse("there is no device {}: this process sees {} GPU{}", device, count,
+           count == 1 ? "" : "s");
 }
 
 int current_device() {
@@ -75,7 +83,8 @@ std::string pci_bus_id(int device) {
   require_device(device);
   std::array<char, 32> text{};
   TUTTI_CHECK(cudaDeviceGetPCIBusId(text.data(), text.size(), device));
-  std::transform(text.begin(), text.end(), text.begin(), [](unsigned char c) { return std::tolower(c); });
+  std::transform(text.begin(), text.end(), text.begin(),
+                 [](unsigned char c) { return std::tolower(c); });
   return text.data();
 }
 
@@ -87,7 +96,8 @@ CUuuid uuid_bytes(int device) {
 }
 
 std::string uuid(int device) {
-  std::string text = fmt::format("{:02x}", fmt::join(std::bit_cast<std::array<uint8_t, 16>>(uuid_bytes(device)), ""));
+  std::string text = fmt::format(
+      "{:02x}", fmt::join(std::bit_cast<std::array<uint8_t, 16>>(uuid_bytes(device)), ""));
   for (const size_t at : {20, 16, 12, 8}) text.insert(at, "-");
   return text;
 }
@@ -101,7 +111,8 @@ MemoryInfo memory_info(int device) {
 
 void refuse_size(size_t bytes, int device) {
   const MemoryInfo info = memory_info(device);
-  refuse("cannot allocate {} bytes on GPU {}: {} of its {} are free", bytes, device, info.free, info.total);
+  refuse("cannot allocate {} bytes on GPU {}: {} of its {} are free", bytes, device, info.free,
+         info.total);
 }
 
 size_t shared_memory_limit(int device) {
@@ -132,7 +143,8 @@ bool enable_peer_access(int device, int peer) {
 // device 0.
 DeviceScope::DeviceScope(int device) {
   CUdevice current = -1;
-  if (driver_is_loaded() && driver().cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device) return;
+  if (driver_is_loaded() && driver().cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device)
+    return;
   require_device(device);
   TUTTI_CHECK(driver().cuCtxGetCurrent(&previous_));
   TUTTI_CHECK_WITH(cudaSetDevice(device), fmt::format("GPU {}", device));

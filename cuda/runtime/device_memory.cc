@@ -15,7 +15,8 @@ DeviceMemory::DeviceMemory(int device, size_t bytes) : DeviceMemory(device) {
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
   size_t page = 0;
-  TUTTI_CHECK(driver().cuMemGetAllocationGranularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
+  TUTTI_CHECK(
+      driver().cuMemGetAllocationGranularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
   size_ = round_up(std::max<size_t>(bytes, 1), page);
   const CUresult status = driver().cuMemCreate(&handle_, size_, &properties, 0);
   if (status != CUDA_SUCCESS && size_ > memory_info(device).free) refuse_size(bytes, device);
@@ -23,10 +24,13 @@ DeviceMemory::DeviceMemory(int device, size_t bytes) : DeviceMemory(device) {
   map();
 }
 
-DeviceMemory::DeviceMemory(int device, size_t size, const Descriptor& exported) : DeviceMemory(device) {
+DeviceMemory::DeviceMemory(int device, size_t size, const Descriptor& exported)
+    : DeviceMemory(device) {
   size_ = size;
-  void* number = reinterpret_cast<void*>(static_cast<intptr_t>(exported.get()));  // NOLINT(performance-no-int-to-ptr)
-  TUTTI_CHECK(driver().cuMemImportFromShareableHandle(&handle_, number, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
+  void* number = reinterpret_cast<void*>(
+      static_cast<intptr_t>(exported.get()));  // NOLINT(performance-no-int-to-ptr)
+  TUTTI_CHECK(driver().cuMemImportFromShareableHandle(&handle_, number,
+                                                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
   map();
 }
 
@@ -34,22 +38,27 @@ void DeviceMemory::map() {
   TUTTI_CHECK(driver().cuMemAddressReserve(&address_, size_, 0, 0, 0));
   TUTTI_CHECK(driver().cuMemMap(address_, size_, 0, handle_, 0));
   mapped_ = true;
-  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device_}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device_},
+                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   TUTTI_CHECK(driver().cuMemSetAccess(address_, size_, &access, 1));
 }
 
 DeviceMemory::~DeviceMemory() {
-  clean_up_on(device_, [](void* self) {
-    const DeviceMemory& memory = *static_cast<DeviceMemory*>(self);
-    if (memory.mapped_) driver().cuMemUnmap(memory.address_, memory.size_);
-    if (memory.address_ != 0) driver().cuMemAddressFree(memory.address_, memory.size_);
-    if (memory.handle_ != 0) driver().cuMemRelease(memory.handle_);
-  }, this);
+  clean_up_on(
+      device_,
+      [](void* self) {
+        const DeviceMemory& memory = *static_cast<DeviceMemory*>(self);
+        if (memory.mapped_) driver().cuMemUnmap(memory.address_, memory.size_);
+        if (memory.address_ != 0) driver().cuMemAddressFree(memory.address_, memory.size_);
+        if (memory.handle_ != 0) driver().cuMemRelease(memory.handle_);
+      },
+      this);
 }
 
 Descriptor DeviceMemory::share() const {
   int number = -1;
-  TUTTI_CHECK(driver().cuMemExportToShareableHandle(&number, handle_, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
+  TUTTI_CHECK(driver().cuMemExportToShareableHandle(&number, handle_,
+                                                    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
   fcntl(number, F_SETFD, FD_CLOEXEC);
   return Descriptor(number);
 }

@@ -36,7 +36,9 @@ inline const Driver& driver() {
   return loaded;
 }
 
-inline CUdeviceptr address_of(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+inline CUdeviceptr address_of(const void* pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
 
 // Throws `invalid_argument` unless `device` is one of this process's.
 void require_device(int device);

@@ -16,14 +16,18 @@ struct Kind {
   unsigned managed = 0;
 
   explicit Kind(const void* pointer) {
-    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED};
+    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                          CU_POINTER_ATTRIBUTE_IS_MANAGED};
     std::array<void*, 3> values{&type, &device, &managed};
     require_device(0);
-    TUTTI_CHECK(driver().cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(), address_of(pointer)));
+    TUTTI_CHECK(driver().cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(),
+                                                address_of(pointer)));
   }
 
   std::string describe() const {
-    return type == CU_MEMORYTYPE_DEVICE ? fmt::format("on GPU {}", device) : type == CU_MEMORYTYPE_HOST ? "in pinned host memory" : "in ordinary host memory";
+    return type == CU_MEMORYTYPE_DEVICE ? fmt::format("on GPU {}", device)
+           : type == CU_MEMORYTYPE_HOST ? "in pinned host memory"
+                                        : "in ordinary host memory";
   }
 };
 
@@ -31,7 +35,8 @@ Kind require_side(const void* pointer, bool on_device, const char* role) {
   if (pointer == nullptr) refuse("the {} of a copy is null", role);
   const Kind kind(pointer);
   if (kind.managed == 0 && (kind.type == CU_MEMORYTYPE_DEVICE) != on_device) {
-    refuse("the {} of a copy ({}) is {}, not on {}", role, pointer, kind.describe(), on_device ? "a GPU" : "the host");
+    refuse("the {} of a copy ({}) is {}, not on {}", role, pointer, kind.describe(),
+           on_device ? "a GPU" : "the host");
   }
   return kind;
 }
@@ -39,16 +44,19 @@ Kind require_side(const void* pointer, bool on_device, const char* role) {
 }  // namespace
 
 size_t detail::bytes_of(size_t count, size_t element) {
-  if (count > PTRDIFF_MAX / element) refuse("{} elements of {} bytes are more than memory can hold", count, element);
+  if (count > PTRDIFF_MAX / element)
+    refuse("{} elements of {} bytes are more than memory can hold", count, element);
   return count * element;
 }
 
-void detail::copy(void* to, bool to_device, const void* from, bool from_device, size_t bytes, StreamView stream) {
+void detail::copy(void* to, bool to_device, const void* from, bool from_device, size_t bytes,
+                  StreamView stream) {
   if (bytes == 0) return;
   const Kind target = require_side(to, to_device, "destination");
   const Kind source = require_side(from, from_device, "source");
   const DeviceScope scope(to_device ? target.device : source.device);
-  TUTTI_CHECK_WITH(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()), fmt::format("{} bytes", bytes));
+  TUTTI_CHECK_WITH(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()),
+                   fmt::format("{} bytes", bytes));
   if (!stream.is_set()) TUTTI_CHECK(cudaStreamSynchronize(nullptr));
 }
 
@@ -56,7 +64,8 @@ void* detail::allocate(Location where, size_t bytes) {
   if (bytes == 0) return nullptr;
   const DeviceScope scope(where.is_device() ? where.index() : current_device());
   void* data = nullptr;
-  const cudaError_t status = where.is_device() ? cudaMalloc(&data, bytes) : cudaHostAlloc(&data, bytes, cudaHostAllocPortable);
+  const cudaError_t status = where.is_device() ? cudaMalloc(&data, bytes)
+                                               : cudaHostAlloc(&data, bytes, cudaHostAllocPortable);
   if (status == cudaErrorMemoryAllocation && where.is_device()) {
     cudaGetLastError();
     refuse_size(bytes, where.index());
@@ -67,7 +76,11 @@ void* detail::allocate(Location where, size_t bytes) {
 
 void detail::deallocate(bool on_device, void* data) noexcept {
   try {
-    clean_up_on(Kind(data).device, on_device ? +[](void* memory) { cudaFree(memory); } : +[](void* memory) { cudaFreeHost(memory); }, data);
+    clean_up_on(
+        Kind(data).device,
+        on_device ? +[](void* memory) { cudaFree(memory); }
+                  : +[](void* memory) { cudaFreeHost(memory); },
+        data);
   } catch (...) {  // NOLINT(bugprone-empty-catch): the driver is shutting down, and frees it all.
   }
 }
@@ -75,8 +88,11 @@ void detail::deallocate(bool on_device, void* data) noexcept {
 void detail::require_location(const void* data, Location where) {
   if (where.is_device()) require_device(where.index());
   const Kind kind(data);
-  if (where.is_device() ? kind.type == CU_MEMORYTYPE_DEVICE && kind.device == where.index() : kind.type == CU_MEMORYTYPE_HOST) return;
-  refuse("the pointer {} is {}, not {}", data, kind.describe(), where.is_device() ? fmt::format("on GPU {}", where.index()) : "pinned");
+  if (where.is_device() ? kind.type == CU_MEMORYTYPE_DEVICE && kind.device == where.index()
+                        : kind.type == CU_MEMORYTYPE_HOST)
+    return;
+  refuse("the pointer {} is {}, not {}", data, kind.describe(),
+         where.is_device() ? fmt::format("on GPU {}", where.index()) : "pinned");
 }
 
 PinnedRange::PinnedRange(void* data, size_t bytes, unsigned flags, size_t block) {
@@ -89,17 +105,20 @@ PinnedRange::PinnedRange(void* data, size_t bytes, unsigned flags, size_t block)
   const auto page = static_cast<size_t>(getpagesize());
   const auto start = reinterpret_cast<uintptr_t>(data);
   for (size_t at = 0; at < bytes;) {
-    const size_t end = std::min(bytes, round_up(start + at + std::min(block, bytes - at), page) - start);
+    const size_t end =
+        std::min(bytes, round_up(start + at + std::min(block, bytes - at), page) - start);
     void* first = static_cast<char*>(data) + at;
     blocks_.emplace_back(nullptr, Unpin{device});
-    TUTTI_CHECK_WITH(cudaHostRegister(first, end - at, flags), fmt::format("bytes {} to {} of {}", at, end, bytes));
+    TUTTI_CHECK_WITH(cudaHostRegister(first, end - at, flags),
+                     fmt::format("bytes {} to {} of {}", at, end, bytes));
     blocks_.back().reset(first);
     at = end;
   }
 }
 
 void PinnedRange::Unpin::operator()(void* block) const noexcept {
-  clean_up_on(device, [](void* first) { cudaHostUnregister(first); }, block);
+  clean_up_on(
+      device, [](void* first) { cudaHostUnregister(first); }, block);
 }
 
 }  // namespace tutti::cuda

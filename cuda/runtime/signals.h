@@ -16,8 +16,12 @@ namespace tutti::cuda {
 // Above every value that is waited for.
 inline constexpr uint64_t kReleased = uint64_t{1} << 62;
 
-inline uint64_t read(const uint64_t& word) { return std::atomic_ref(const_cast<uint64_t&>(word)).load(std::memory_order_acquire); }
-inline void write(uint64_t& word, uint64_t value) { std::atomic_ref(word).store(value, std::memory_order_release); }
+inline uint64_t read(const uint64_t& word) {
+  return std::atomic_ref(const_cast<uint64_t&>(word)).load(std::memory_order_acquire);
+}
+inline void write(uint64_t& word, uint64_t value) {
+  std::atomic_ref(word).store(value, std::memory_order_release);
+}
 
 // Host pages that every GPU can reach, at the host's addresses, and that hold a T.
 template <class T>
@@ -25,10 +29,12 @@ class Pinned {
  public:
   // A device must be current.
   explicit Pinned(Mapping pages = Mapping(sizeof(T)))
-      : pages_(std::move(pages)), pinned_(pages_.data(), pages_.size(), cudaHostRegisterPortable | cudaHostRegisterMapped) {
+      : pages_(std::move(pages)),
+        pinned_(pages_.data(), pages_.size(), cudaHostRegisterPortable | cudaHostRegisterMapped) {
     void* seen = nullptr;
     TUTTI_CHECK(cudaHostGetDevicePointer(&seen, pages_.data(), 0));
-    if (seen != pages_.data()) fail(ErrorCode::cuda, "this GPU does not see pinned memory at its host address");
+    if (seen != pages_.data())
+      fail(ErrorCode::cuda, "this GPU does not see pinned memory at its host address");
   }
 
   T* get() const { return pages_.as<T>(); }
@@ -73,7 +79,8 @@ class Signals {
 };
 
 inline void queue_copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
-  if (bytes > 0 && to != from) TUTTI_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
+  if (bytes > 0 && to != from)
+    TUTTI_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
 }
 
 }  // namespace tutti::cuda

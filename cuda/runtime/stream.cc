@@ -8,7 +8,9 @@
 
 namespace tutti::cuda {
 
-void EventView::record(StreamView stream) const { TUTTI_CHECK(cudaEventRecord(event_, stream.get())); }
+void EventView::record(StreamView stream) const {
+  TUTTI_CHECK(cudaEventRecord(event_, stream.get()));
+}
 
 void EventView::synchronize() const { TUTTI_CHECK(cudaEventSynchronize(event_)); }
 
@@ -25,7 +27,8 @@ Event::Event(int device, unsigned flags) : EventView(nullptr), device_(device) {
   EventView::operator=(event);
 }
 
-Event::Event(Event&& other) noexcept : EventView(std::exchange<EventView>(other, nullptr)), device_(other.device_) {}
+Event::Event(Event&& other) noexcept
+    : EventView(std::exchange<EventView>(other, nullptr)), device_(other.device_) {}
 
 Event& Event::operator=(Event&& other) noexcept {
   std::swap<EventView>(*this, other);
@@ -34,7 +37,9 @@ Event& Event::operator=(Event&& other) noexcept {
 }
 
 Event::~Event() {
-  if (get() != nullptr) clean_up_on(device_, [](void* event) { cudaEventDestroy(static_cast<cudaEvent_t>(event)); }, get());
+  if (get() != nullptr)
+    clean_up_on(
+        device_, [](void* event) { cudaEventDestroy(static_cast<cudaEvent_t>(event)); }, get());
 }
 
 Stream::Stream(int device, unsigned flags, int priority) : stream_(nullptr, Destroy{device}) {
@@ -45,7 +50,8 @@ Stream::Stream(int device, unsigned flags, int priority) : stream_(nullptr, Dest
 }
 
 void Stream::Destroy::operator()(cudaStream_t stream) const noexcept {
-  clean_up_on(device, [](void* handle) { cudaStreamDestroy(static_cast<cudaStream_t>(handle)); }, stream);
+  clean_up_on(
+      device, [](void* handle) { cudaStreamDestroy(static_cast<cudaStream_t>(handle)); }, stream);
 }
 
 void Stream::synchronize() const {
@@ -55,7 +61,9 @@ void Stream::synchronize() const {
 
 void synchronize(StreamView stream) { TUTTI_CHECK(cudaStreamSynchronize(stream.get())); }
 
-void wait(StreamView stream, EventView event) { TUTTI_CHECK(cudaStreamWaitEvent(stream.get(), event.get())); }
+void wait(StreamView stream, EventView event) {
+  TUTTI_CHECK(cudaStreamWaitEvent(stream.get(), event.get()));
+}
 
 const Stream& DeviceStreams::operator[](int device) {
   const std::lock_guard lock(mutex_);

@@ -19,7 +19,7 @@ struct Config {
   std::string transport{};               ///< TUTTI_TRANSPORT
   std::string route{};                   ///< TUTTI_ROUTE
   std::string algorithm{};               ///< TUTTI_ALGORITHM
-  std::string interface{};               ///< TUTTI_INTERFACE
+  std::string interface {};              ///< TUTTI_INTERFACE
   std::string log{};                     ///< TUTTI_LOG
   /// The most thread blocks that one of tutti's kernels may use.
   int max_blocks = 0;

@@ -9,7 +9,21 @@
 namespace tutti {
 
 enum class DataType : std::uint8_t {
-  i8, u8, i16, u16, i32, u32, i64, u64, f8e4m3, f8e5m2, f16, bf16, f32, f64, boolean
+  i8,
+  u8,
+  i16,
+  u16,
+  i32,
+  u32,
+  i64,
+  u64,
+  f8e4m3,
+  f8e5m2,
+  f16,
+  bf16,
+  f32,
+  f64,
+  boolean
 };
 
 /// Bitwise operations take integers and booleans. On booleans, `sum` and `max` mean "or",
@@ -48,11 +62,10 @@ struct DataTypeOf {};
 
 template <class T>
 struct DataTypeOf<T, std::enable_if_t<std::is_integral_v<T> && sizeof(T) <= 8>>
-    : DataTypeConstant<
-          sizeof(T) == 1   ? (std::is_signed_v<T> ? DataType::i8 : DataType::u8)
-          : sizeof(T) == 2 ? (std::is_signed_v<T> ? DataType::i16 : DataType::u16)
-          : sizeof(T) == 4 ? (std::is_signed_v<T> ? DataType::i32 : DataType::u32)
-                           : (std::is_signed_v<T> ? DataType::i64 : DataType::u64)> {};
+    : DataTypeConstant<sizeof(T) == 1   ? (std::is_signed_v<T> ? DataType::i8 : DataType::u8)
+                       : sizeof(T) == 2 ? (std::is_signed_v<T> ? DataType::i16 : DataType::u16)
+                       : sizeof(T) == 4 ? (std::is_signed_v<T> ? DataType::i32 : DataType::u32)
+                                        : (std::is_signed_v<T> ? DataType::i64 : DataType::u64)> {};
 template <>
 struct DataTypeOf<bool> : DataTypeConstant<DataType::boolean> {};
 template <>

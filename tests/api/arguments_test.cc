@@ -12,7 +12,8 @@ TEST(Arguments, AreRefusedByNameBeforeAnythingIsWritten) {
     const std::vector<float> before = data;
     const auto at = [&](size_t first, size_t count) { return Buffer{&data[first], count}; };
     const Buffer ints{data.data(), 4, DataType::i32};
-    const auto refused = [&](const std::vector<std::string>& words, const std::function<void()>& call) {
+    const auto refused = [&](const std::vector<std::string>& words,
+                             const std::function<void()>& call) {
       expect_error(ErrorCode::invalid_argument, words, call);
       EXPECT_EQ(data, before);
       std::array one{1};
@@ -23,12 +24,16 @@ TEST(Arguments, AreRefusedByNameBeforeAnythingIsWritten) {
     refused({"null", "count of 4"}, [&] { comm.allreduce({static_cast<float*>(nullptr), 4}); });
     refused({"out is null"}, [&] { comm.allreduce(at(0, 4), {static_cast<float*>(nullptr), 4}); });
     refused({"count of -1"}, [&] { comm.allreduce({data.data(), -1}); });
-    refused({"not aligned for f32"}, [&] { comm.allreduce({reinterpret_cast<char*>(data.data()) + 1, 4, DataType::f32}); });
+    refused({"not aligned for f32"}, [&] {
+      comm.allreduce({reinterpret_cast<char*>(data.data()) + 1, 4, DataType::f32});
+    });
     refused({"unknown type"}, [&] { comm.allreduce({data.data(), 4, static_cast<DataType>(99)}); });
     refused({"root is 3", "0 to 2"}, [&] { comm.broadcast(data, 3); });
     refused({"root is -1"}, [&] { comm.reduce(at(0, 4), at(4, 4), -1); });
     refused({"op is bit_xor", "f32"}, [&] { comm.allreduce(data, {.op = Op::bit_xor}); });
-    refused({"op is avg", "boolean"}, [&] { comm.allreduce({data.data(), 4, DataType::boolean}, {.op = Op::avg}); });
+    refused({"op is avg", "boolean"}, [&] {
+      comm.allreduce({data.data(), 4, DataType::boolean}, {.op = Op::avg});
+    });
     refused({"in and out overlap"}, [&] { comm.allreduce(at(0, 8), at(4, 8)); });
     refused({"in has 8", "out has 9"}, [&] { comm.allreduce(at(0, 8), at(8, 9)); });
     refused({"in is i32", "out is f32"}, [&] { comm.allreduce(ints, at(8, 4)); });
@@ -39,10 +44,13 @@ TEST(Arguments, AreRefusedByNameBeforeAnythingIsWritten) {
     refused({"once for each rank"}, [&] { comm.allgather(at(0, 4), at(8, 11)); });
     refused({"once for each rank"}, [&] { comm.reduce_scatter(at(0, 11), at(16, 4)); });
     refused({"multiple of the ranks"}, [&] { comm.alltoall(at(0, 8), at(8, 8)); });
-    refused({"in-place form"}, [&] { comm.allgather(at((comm.rank() + 1UL) % 3 * 4, 4), at(0, 12)); });
+    refused({"in-place form"},
+            [&] { comm.allgather(at((comm.rank() + 1UL) % 3 * 4, 4), at(0, 12)); });
     refused({"counts has 2 entries"}, [&] { comm.allgatherv(at(0, 1), at(8, 2), {1, 1}); });
     refused({"out has 4", "make it 3"}, [&] { comm.allgatherv(at(0, 1), at(8, 4), {1, 1, 1}); });
-    refused({"counts has a count"}, [&] { comm.reduce_scatterv(at(0, 1), at(8, 1), {SIZE_MAX, 1, 1}); });
+    refused({"counts has a count"}, [&] {
+      comm.reduce_scatterv(at(0, 1), at(8, 1), {SIZE_MAX, 1, 1});
+    });
     refused({"send itself"}, [&] { comm.alltoallv(at(0, 3), at(8, 6), {1, 1, 1}, {2, 2, 2}); });
     refused({"peer is 3"}, [&] { comm.send(data, 3); });
     refused({"peer is -1"}, [&] { comm.send(data, any_source); });
@@ -55,7 +63,8 @@ TEST(Arguments, AreRefusedByNameBeforeAnythingIsWritten) {
     refused({"buffer 1 is i32"}, [&] { comm.allreduce_batch({at(8, 4), ints}); });
     refused({"twice"}, [&] { comm.subgroup({0, 1, 2, 1}); });
     refused({"does not list this rank"}, [&] { comm.subgroup({}); });
-    refused({"rank 1", "cannot allocate"}, [&] { comm.allocate(comm.rank() == 1 ? size_t{1} << 60 : 64); });
+    refused({"rank 1", "cannot allocate"},
+            [&] { comm.allocate(comm.rank() == 1 ? size_t{1} << 60 : 64); });
   });
 }
 

@@ -47,7 +47,9 @@ TEST_P(Background, WorkOutlivesItsCommunicatorAndReportsAFailure) {
 
     std::promise<ErrorCode> code;
     const Work failing = world.allreduce({value.data(), 5 + world.rank()}, {.async = true});
-    failing.then([&](const Error* error) { code.set_value(error != nullptr ? error->code() : ErrorCode::system); });
+    failing.then([&](const Error* error) {
+      code.set_value(error != nullptr ? error->code() : ErrorCode::system);
+    });
     expect_error(ErrorCode::mismatch, {"count"}, [&] { failing.wait(); });
     EXPECT_EQ(code.get_future().get(), ErrorCode::mismatch);
   });
@@ -57,7 +59,9 @@ TEST_P(Background, WorkOutlivesItsCommunicatorAndReportsAFailure) {
 TEST_P(Background, TheUsersFunctionIsAppliedInRankOrder) {
   run_ranks(GetParam(), 5, [](Communicator& comm) {
     const ReduceFunction append = [](void* total, const void* next, size_t count) {
-      for (size_t i = 0; i < count; ++i) static_cast<int*>(total)[i] = static_cast<int*>(total)[i] * 10 + static_cast<const int*>(next)[i];
+      for (size_t i = 0; i < count; ++i)
+        static_cast<int*>(total)[i] =
+            static_cast<int*>(total)[i] * 10 + static_cast<const int*>(next)[i];
     };
     const auto digit = [](int rank, size_t i) { return static_cast<int>((rank + i) % 9) + 1; };
     for (const size_t count : {5, 500'000}) {
@@ -77,7 +81,8 @@ TEST_P(Background, TheUsersFunctionIsAppliedInRankOrder) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Background, testing::ValuesIn(host_venues()), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Host, Background, testing::ValuesIn(host_venues()),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace tutti::test

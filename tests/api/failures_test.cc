@@ -20,11 +20,15 @@ struct Disagreement {
 
 template <class T>
 auto allreduce_of(size_t count, Op op = Op::sum) {
-  return [=](Communicator& comm, Arena& arena) { comm.allreduce(arena.buffer<T>(0, count), arena.on_stream({.op = op})); };
+  return [=](Communicator& comm, Arena& arena) {
+    comm.allreduce(arena.buffer<T>(0, count), arena.on_stream({.op = op}));
+  };
 }
 
 auto broadcast_from(int root) {
-  return [=](Communicator& comm, Arena& arena) { comm.broadcast(arena.buffer<float>(0, 9), root, arena.on_stream()); };
+  return [=](Communicator& comm, Arena& arena) {
+    comm.broadcast(arena.buffer<float>(0, 9), root, arena.on_stream());
+  };
 }
 
 // A rank that only sends, or that has only queued the call, learns at the next.
@@ -35,15 +39,26 @@ void finish(Communicator& comm, Arena& arena) {
 
 TEST_P(Failures, DisagreementNamesTheFieldAndTheMinority) {
   const std::vector<Disagreement> cases{
-      {{"(allreduce): count", "ranks 0, 2", "f32 x 3,", "f32 x 6,", "pid"}, allreduce_of<float>(3), allreduce_of<float>(6)},
-      {{"count", "f32 x 500000", "f32 x 1000000"}, allreduce_of<float>(1'000'000), allreduce_of<float>(500'000)},
+      {{"(allreduce): count", "ranks 0, 2", "f32 x 3,", "f32 x 6,", "pid"},
+       allreduce_of<float>(3),
+       allreduce_of<float>(6)},
+      {{"count", "f32 x 500000", "f32 x 1000000"},
+       allreduce_of<float>(1'000'000),
+       allreduce_of<float>(500'000)},
       {{"count", "f32 x 0"}, allreduce_of<float>(5), allreduce_of<float>(0)},
       {{"type", "i32", "f32"}, allreduce_of<float>(64), allreduce_of<int>(64)},
       {{"operation", "sum", "max"}, allreduce_of<float>(64), allreduce_of<float>(64, Op::max)},
       {{"root", "root 0", "root 1"}, broadcast_from(0), broadcast_from(1)},
-      {{"collective", "allgather", "allreduce"}, allreduce_of<float>(3),
-       [](Communicator& comm, Arena& arena) { comm.allgather(arena.buffer<float>(1, 1), arena.buffer<float>(0, 3), arena.on_stream()); }},
-      {{"refused"}, broadcast_from(0), [](Communicator& comm, Arena& arena) { EXPECT_THROW(broadcast_from(7)(comm, arena), Error); }},
+      {{"collective", "allgather", "allreduce"},
+       allreduce_of<float>(3),
+       [](Communicator& comm, Arena& arena) {
+         comm.allgather(arena.buffer<float>(1, 1), arena.buffer<float>(0, 3), arena.on_stream());
+       }},
+      {{"refused"},
+       broadcast_from(0),
+       [](Communicator& comm, Arena& arena) {
+         EXPECT_THROW(broadcast_from(7)(comm, arena), Error);
+       }},
   };
   run_ranks(GetParam(), 3, [&](Communicator& world) {
     const auto arena = Arena::make(GetParam(), world, 4 * kMiB);
@@ -61,7 +76,8 @@ TEST_P(Failures, DisagreementNamesTheFieldAndTheMinority) {
 
       arena->download(arena->size);
       const size_t longest = comm.rank() == 1 ? 2'000'000 : 4'000'000;
-      EXPECT_EQ(std::count(arena->image + longest, arena->image + arena->size, std::byte{0x3c}), arena->size - longest);
+      EXPECT_EQ(std::count(arena->image + longest, arena->image + arena->size, std::byte{0x3c}),
+                arena->size - longest);
       world.barrier();
     }
   });
@@ -74,18 +90,25 @@ TEST_P(Failures, RegisteredAgainstOrdinaryOrHostAgainstDevice) {
       Communicator comm = world.split(0);
       check(comm, *ordinary, {.count = 5, .tame = true});
       std::vector<float> host(64);
-      EXPECT_EQ(expect_error(ErrorCode::mismatch, {"memory kind"}, [&] {
-        comm.rank() == 1 ? void(comm.allreduce(host)) : allreduce_of<float>(64)(comm, *ordinary);
-        finish(comm, *ordinary);
-      }).ranks(), std::vector{1});
+      EXPECT_EQ(expect_error(ErrorCode::mismatch, {"memory kind"},
+                             [&] {
+                               comm.rank() == 1 ? void(comm.allreduce(host))
+                                                : allreduce_of<float>(64)(comm, *ordinary);
+                               finish(comm, *ordinary);
+                             })
+                    .ranks(),
+                std::vector{1});
       world.barrier();
     }
     const auto registered = Arena::make(GetParam(), world, kMiB, Memory::allocated);
     Arena& arena = world.rank() == 1 ? *ordinary : *registered;
-    EXPECT_EQ(expect_error(ErrorCode::mismatch, {"registered memory"}, [&] {
-      allreduce_of<float>(100'000)(world, arena);
-      finish(world, arena);
-    }).ranks(), std::vector{1});
+    EXPECT_EQ(expect_error(ErrorCode::mismatch, {"registered memory"},
+                           [&] {
+                             allreduce_of<float>(100'000)(world, arena);
+                             finish(world, arena);
+                           })
+                  .ranks(),
+              std::vector{1});
   });
 }
 
@@ -105,18 +128,25 @@ TEST_P(Failures, ACallAfterTheOthersHaveClosed) {
 TEST_P(Failures, AKilledRankIsNamedAndStreamsDrain) {
   Venue venue = GetParam();
   venue.processes = true;
-  run_ranks(venue, 3, [&](Communicator& comm) {
-    const auto arena = Arena::make(venue, comm, 4 * kMiB);
-    check(comm, *arena, {.count = 5, .tame = true});
-    const std::jthread killer([&] {
-      std::this_thread::sleep_for(50ms);
-      if (comm.rank() == 1) (void)raise(SIGKILL);
-    });
-    EXPECT_EQ(expect_error(ErrorCode::peer_lost, {"rank 1"}, [&] {
-      while (true) allreduce_of<float>(1'000'000)(comm, *arena);
-    }).ranks(), std::vector{1});
-    if (venue.device) expect_error(ErrorCode::peer_lost, {"rank 1"}, [&] { arena->download(16); });
-  }, {}, 1);
+  run_ranks(
+      venue, 3,
+      [&](Communicator& comm) {
+        const auto arena = Arena::make(venue, comm, 4 * kMiB);
+        check(comm, *arena, {.count = 5, .tame = true});
+        const std::jthread killer([&] {
+          std::this_thread::sleep_for(50ms);
+          if (comm.rank() == 1) (void)raise(SIGKILL);
+        });
+        EXPECT_EQ(expect_error(ErrorCode::peer_lost, {"rank 1"},
+                               [&] {
+                                 while (true) allreduce_of<float>(1'000'000)(comm, *arena);
+                               })
+                      .ranks(),
+                  std::vector{1});
+        if (venue.device)
+          expect_error(ErrorCode::peer_lost, {"rank 1"}, [&] { arena->download(16); });
+      },
+      {}, 1);
 }
 
 TEST_P(Failures, ALateRankIsWaitedForAndThenNamed) {
@@ -126,13 +156,16 @@ TEST_P(Failures, ALateRankIsWaitedForAndThenNamed) {
     if (comm.rank() == 2) std::this_thread::sleep_for(400ms);
     check(comm, *arena, {.count = 5000, .tame = true});
 
-    const Error error = expect_error(ErrorCode::timeout, {"(allreduce) has waited 300ms", "rank 2", "not yet in this call"}, [&] {
-      while (comm.rank() == 2) {
-        std::this_thread::sleep_for(10ms);
-        comm.check();
-      }
-      comm.allreduce(arena->buffer<float>(0, 5000), arena->on_stream({.timeout = 300ms})).wait();
-    });
+    const Error error = expect_error(
+        ErrorCode::timeout, {"(allreduce) has waited 300ms", "rank 2", "not yet in this call"},
+        [&] {
+          while (comm.rank() == 2) {
+            std::this_thread::sleep_for(10ms);
+            comm.check();
+          }
+          comm.allreduce(arena->buffer<float>(0, 5000), arena->on_stream({.timeout = 300ms}))
+              .wait();
+        });
     EXPECT_EQ(error.ranks(), std::vector{2});
   });
 }
@@ -146,12 +179,17 @@ TEST_P(Failures, AbortEndsTheWaitsOfAllRanks) {
       std::this_thread::sleep_for(100ms);
       if (comm.rank() == 1) comm.abort();
     });
-    EXPECT_EQ(expect_error(ErrorCode::aborted, {"rank 1 aborted"}, [&] {
-      if (comm.rank() == 2) comm.recv({arena->image, 1}, 0);
-      Work last;
-      for (int i = 0; i < 20; ++i) last = comm.allreduce(arena->buffer<float>(0, 100'000), arena->on_stream({.async = true}));
-      last.wait();
-    }).ranks(), std::vector{1});
+    EXPECT_EQ(expect_error(ErrorCode::aborted, {"rank 1 aborted"},
+                           [&] {
+                             if (comm.rank() == 2) comm.recv({arena->image, 1}, 0);
+                             Work last;
+                             for (int i = 0; i < 20; ++i)
+                               last = comm.allreduce(arena->buffer<float>(0, 100'000),
+                                                     arena->on_stream({.async = true}));
+                             last.wait();
+                           })
+                  .ranks(),
+              std::vector{1});
   });
 }
 

@@ -17,7 +17,9 @@ TEST_P(Groups, SplitAndSubgroupOrderTheirRanksAndWork) {
   run_ranks(GetParam(), 5, [&](Communicator& world) {
     const int rank = world.rank();
     const auto arena = Arena::make(GetParam(), world, kMiB);
-    const auto exercise = [&](Communicator& group) { check(group, *arena, {.count = 1001, .tame = true, .seed = 3}); };
+    const auto exercise = [&](Communicator& group) {
+      check(group, *arena, {.count = 1001, .tame = true, .seed = 3});
+    };
     Communicator half = world.split(rank % 2 - 7, -rank);
     EXPECT_EQ(members(half, rank), (rank % 2 == 0 ? std::vector{4, 2, 0} : std::vector{3, 1}));
     Communicator nested = half.split(half.rank() == 0 ? 1 : 0);
@@ -44,8 +46,10 @@ TEST(Host, AFailedGroupLeavesTheOthersWorking) {
   run_ranks(venue("memory_processes"), 4, [](Communicator& parent) {
     Communicator pair = parent.split(parent.rank() / 2);
     if (parent.rank() == 0) pair.abort();
-    if (parent.rank() < 2) expect_error(ErrorCode::aborted, {}, [&] { pair.barrier(); });
-    else EXPECT_EQ(members(pair, parent.rank()), (std::vector{2, 3}));
+    if (parent.rank() < 2)
+      expect_error(ErrorCode::aborted, {}, [&] { pair.barrier(); });
+    else
+      EXPECT_EQ(members(pair, parent.rank()), (std::vector{2, 3}));
 
     Communicator child = parent.split(0);
     const int rank = std::exchange(parent, std::move(pair)).rank();
@@ -55,11 +59,14 @@ TEST(Host, AFailedGroupLeavesTheOthersWorking) {
 
 TEST(Host, AHundredGroupsTakeNoThreadAndNoDescriptor) {
   run_ranks(venue("memory_processes"), 3, [](Communicator& world) {
-    const auto count = [](const char* folder) { return std::distance(std::filesystem::directory_iterator(folder), {}); };
+    const auto count = [](const char* folder) {
+      return std::distance(std::filesystem::directory_iterator(folder), {});
+    };
     const auto threads = count("/proc/self/task");
     const auto descriptors = count("/proc/self/fd");
     std::vector<Communicator> groups;
-    while (groups.size() < 100) EXPECT_EQ(members(groups.emplace_back(world.split(0)), world.rank()), (std::vector{0, 1, 2}));
+    while (groups.size() < 100)
+      EXPECT_EQ(members(groups.emplace_back(world.split(0)), world.rank()), (std::vector{0, 1, 2}));
     EXPECT_EQ(count("/proc/self/task"), threads);
     EXPECT_LE(count("/proc/self/fd"), descriptors);
   });

@@ -30,13 +30,16 @@ TEST_P(Pairs, PassMessagesOfAnySize) {
     const int next = (comm.rank() + 1) % 3;
     const int previous = (comm.rank() + 2) % 3;
     int* image = arena->image_as<int>();
-    for (const size_t count : {size_t{0}, size_t{1}, size_t{4096}, size_t{4097}, size_t{262'144}, kMost}) {
+    for (const size_t count :
+         {size_t{0}, size_t{1}, size_t{4096}, size_t{4097}, size_t{262'144}, kMost}) {
       for (const int distance : {1, 0}) {
         fill(image, count, comm.rank());
         std::fill_n(image + count, count, -1);
         arena->upload(8 * count, comm.rank() == 1);
-        comm.exchange({{arena->buffer<int>(0, count), distance == 1 ? next : comm.rank(), 3}},
-                      {{arena->buffer<int>(count, count), distance == 1 ? previous : comm.rank(), 3}}, arena->on_stream());
+        comm.exchange(
+            {{arena->buffer<int>(0, count), distance == 1 ? next : comm.rank(), 3}},
+            {{arena->buffer<int>(count, count), distance == 1 ? previous : comm.rank(), 3}},
+            arena->on_stream());
         arena->download(8 * count);
         EXPECT_TRUE(holds(image + count, count, distance == 1 ? previous : comm.rank())) << count;
       }
@@ -65,7 +68,8 @@ TEST_P(Pairs, AReceiveOfAnotherSizeIsAMismatch) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
     expect_error(ErrorCode::mismatch, {"receive"}, [&] {
-      comm.rank() == 0 ? comm.send(arena->buffer<int>(0, 20), 1, arena->on_stream()) : comm.recv(arena->buffer<int>(0, 10), 0, arena->on_stream());
+      comm.rank() == 0 ? comm.send(arena->buffer<int>(0, 20), 1, arena->on_stream())
+                       : comm.recv(arena->buffer<int>(0, 10), 0, arena->on_stream());
       arena->download(16);
       comm.barrier();
     });
@@ -76,14 +80,20 @@ TEST_P(Pairs, AReceiveWithNoSendTimesOut) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
     const Buffer buffer = arena->buffer<int>(0, 10);
-    (comm.rank() == 0 ? comm.send(buffer, 1, arena->on_stream()) : comm.recv(buffer, 0, arena->on_stream())).wait();
-    EXPECT_EQ(expect_error(ErrorCode::timeout, {"a send or receive"}, [&] {
-      if (comm.rank() == 1) comm.recv(buffer, 0, arena->on_stream({.timeout = 200ms})).wait();
-      while (true) {
-        std::this_thread::sleep_for(10ms);
-        comm.check();
-      }
-    }).ranks(), std::vector{0});
+    (comm.rank() == 0 ? comm.send(buffer, 1, arena->on_stream())
+                      : comm.recv(buffer, 0, arena->on_stream()))
+        .wait();
+    EXPECT_EQ(expect_error(ErrorCode::timeout, {"a send or receive"},
+                           [&] {
+                             if (comm.rank() == 1)
+                               comm.recv(buffer, 0, arena->on_stream({.timeout = 200ms})).wait();
+                             while (true) {
+                               std::this_thread::sleep_for(10ms);
+                               comm.check();
+                             }
+                           })
+                  .ranks(),
+              std::vector{0});
   });
 }
 
@@ -92,7 +102,8 @@ TEST_P(Pairs, AlltoallvCountsThatDoNotPairUpAreAMismatch) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
     const size_t expected = comm.rank() == 0 ? 4 : 0;
     expect_error(ErrorCode::mismatch, {}, [&] {
-      comm.alltoallv(arena->buffer<int>(0, 8), arena->buffer<int>(8, 4 + expected), {4, 4}, {expected, 4}, arena->on_stream());
+      comm.alltoallv(arena->buffer<int>(0, 8), arena->buffer<int>(8, 4 + expected), {4, 4},
+                     {expected, 4}, arena->on_stream());
       arena->download(16);
       comm.barrier();
     });
@@ -114,14 +125,18 @@ TEST_P(LargePairs, BothSendAGibibyteFirst) {
     fill(image, kCount, comm.rank());
     const int peer = 1 - comm.rank();
     if (arena) arena->upload(4 * kCount);
-    comm.exchange({{{data, kCount}, peer}}, {{{data + kCount, kCount}, peer}}, arena ? arena->on_stream() : Options{});
+    comm.exchange({{{data, kCount}, peer}}, {{{data + kCount, kCount}, peer}},
+                  arena ? arena->on_stream() : Options{});
     if (arena) arena->download(8 * kCount);
     EXPECT_TRUE(holds(image + kCount, kCount, peer));
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, LargePairs, testing::Values(venue("memory_processes"), venue("network_tcp")), testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Gpu, LargePairs, testing::Values(venue("shared_gpu"), venue("staged")), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Host, LargePairs,
+                         testing::Values(venue("memory_processes"), venue("network_tcp")),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpu, LargePairs, testing::Values(venue("shared_gpu"), venue("staged")),
+                         testing::PrintToStringParamName());
 
 TEST(Host, TagsAndAnySourceMatchOutOfOrder) {
   for (const char* name : {"memory_processes", "network_tcp"}) {
@@ -157,7 +172,9 @@ TEST(Host, OneThreadSendsWhileAnotherReceives) {
       std::vector<int> buffer(30'000);
       for (int i = 0; i < 200; ++i) {
         if (role == 0) fill(buffer.data(), buffer.size(), comm.rank() + i);
-        role == 0 ? comm.send(buffer, 1 - comm.rank()) : role == 1 ? comm.recv(buffer, 1 - comm.rank()) : comm.barrier();
+        role == 0   ? comm.send(buffer, 1 - comm.rank())
+        : role == 1 ? comm.recv(buffer, 1 - comm.rank())
+                    : comm.barrier();
         EXPECT_TRUE(role != 1 || holds(buffer.data(), buffer.size(), 1 - comm.rank() + i));
       }
     });

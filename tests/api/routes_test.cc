@@ -13,7 +13,9 @@ constexpr size_t kArena = 4 * kMiB;
 class Routes : public testing::TestWithParam<std::tuple<Venue, int>> {
  protected:
   void SetUp() override {
-    if (venue_.device) { SKIP_WITHOUT_GPU(); }
+    if (venue_.device) {
+      SKIP_WITHOUT_GPU();
+    }
   }
 
   const Venue& venue_ = std::get<0>(GetParam());
@@ -35,15 +37,20 @@ TEST_P(Routes, MatchTheReference) {
       arena.reset();
       arena = Arena::make(venue_, comm, kArena, memory);
       check_back_to_back(comm, *arena, venue_.calls / 20);
-      check_random_scenarios(comm, *arena, 10 * ranks_ + static_cast<int>(memory), slow_ ? 6 : 30, 600 * kKiB, tame_);
+      check_random_scenarios(comm, *arena, 10 * ranks_ + static_cast<int>(memory), slow_ ? 6 : 30,
+                             600 * kKiB, tame_);
     }
   });
 }
 
 const auto kRankCounts = testing::Values(1, 2, 3, 4, 5, 8);
-const auto kName = [](const auto& info) { return fmt::format("{}_{}", std::get<0>(info.param).name, std::get<1>(info.param)); };
-INSTANTIATE_TEST_SUITE_P(Host, Routes, testing::Combine(testing::ValuesIn(host_venues()), kRankCounts), kName);
-INSTANTIATE_TEST_SUITE_P(Gpu, Routes, testing::Combine(testing::ValuesIn(device_venues()), kRankCounts), kName);
+const auto kName = [](const auto& info) {
+  return fmt::format("{}_{}", std::get<0>(info.param).name, std::get<1>(info.param));
+};
+INSTANTIATE_TEST_SUITE_P(Host, Routes,
+                         testing::Combine(testing::ValuesIn(host_venues()), kRankCounts), kName);
+INSTANTIATE_TEST_SUITE_P(Gpu, Routes,
+                         testing::Combine(testing::ValuesIn(device_venues()), kRankCounts), kName);
 
 using Properties = VenueTest;
 
@@ -61,20 +68,27 @@ TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
     venue.config.algorithm = algorithms[draw];
     venue.config.reproducible = draw == 0;
     if (venue.device) venue.config.max_scratch_bytes = 2 * kMiB;
-    const int ranks = base.calls < 1000 ? 2 : std::array{3, 5, 7, 6, 2, 4}[(draw + base.name.size()) % (venue.device && venue.processes ? 2 : 6)];
+    const int ranks = base.calls < 1000
+                          ? 2
+                          : std::array{3, 5, 7, 6, 2, 4}[(draw + base.name.size()) %
+                                                         (venue.device && venue.processes ? 2 : 6)];
     const uint64_t seed = random();
     SCOPED_TRACE(algorithms[draw]);
-    run_ranks(venue, ranks, [&](Communicator& comm) {
-      const bool tame = networked && draw != 0;
-      const int count = base.calls < 1000 ? 10 : base.calls < 10'000 ? 60 : 200;
-      check_random_scenarios(comm, *Arena::make(venue, comm, kArena), seed, count, 40 * kKiB, tame);
-      const auto arena = Arena::make(venue, comm, kArena, Memory::allocated);
-      check_random_scenarios(comm, *arena, seed + 1, count / 2, 40 * kKiB, tame);
-      if (draw != 0 || base.calls < 1000) return;
-      check_every_reduction(comm, *arena, 2053, tame);
-      check_replicas(comm, *arena, 2, 3001, DataType::bf16);
-      check_batch(comm, *arena, 100, 700);
-    }, shrink_chunks);
+    run_ranks(
+        venue, ranks,
+        [&](Communicator& comm) {
+          const bool tame = networked && draw != 0;
+          const int count = base.calls < 1000 ? 10 : base.calls < 10'000 ? 60 : 200;
+          check_random_scenarios(comm, *Arena::make(venue, comm, kArena), seed, count, 40 * kKiB,
+                                 tame);
+          const auto arena = Arena::make(venue, comm, kArena, Memory::allocated);
+          check_random_scenarios(comm, *arena, seed + 1, count / 2, 40 * kKiB, tame);
+          if (draw != 0 || base.calls < 1000) return;
+          check_every_reduction(comm, *arena, 2053, tame);
+          check_replicas(comm, *arena, 2, 3001, DataType::bf16);
+          check_batch(comm, *arena, 100, 700);
+        },
+        shrink_chunks);
   }
 }
 
@@ -85,13 +99,13 @@ TEST_P(Properties, ReproducibleBitsDoNotDependOnTheSize) {
   run_ranks(venue, 3, [&](Communicator& comm) {
     const auto arena = Arena::make(venue, comm, 10 * kMiB);
     for (const DataType type : {DataType::f32, DataType::bf16}) {
-      for (const size_t count : {7, 1'200'007}) check(comm, *arena, {.type = type, .op = Op::avg, .count = count, .seed = 1});
+      for (const size_t count : {7, 1'200'007})
+        check(comm, *arena, {.type = type, .op = Op::avg, .count = count, .seed = 1});
     }
   });
 }
 
 IN_EVERY_VENUE(Properties);
-
 
 TEST(Host, CountsBeyondTwoToThe32) {
   static constexpr size_t kCount = (size_t{1} << 32) + 4099;
@@ -99,10 +113,12 @@ TEST(Host, CountsBeyondTwoToThe32) {
     // One small segment, mapped again and again, but for the two ends.
     constexpr size_t kTile = 16 * kMiB;
     const size_t span = round_up(kCount, kTile);
-    auto* data = static_cast<uint8_t*>(mmap(nullptr, span, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    auto* data = static_cast<uint8_t*>(mmap(nullptr, span, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     const int segment = memfd_create("tile", 0);
     ASSERT_EQ(ftruncate(segment, kTile), 0);
-    for (size_t at = kTile; at + kTile < span; at += kTile) mmap(data + at, kTile, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment, 0);
+    for (size_t at = kTile; at + kTile < span; at += kTile)
+      mmap(data + at, kTile, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment, 0);
     const std::array places{size_t{0}, size_t{4098}, kCount - 4099, kCount - 1};
     for (const size_t i : places) data[i] = static_cast<uint8_t>(i % 61 + comm.rank());
     data[kCount] = 77;

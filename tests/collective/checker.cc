@@ -25,7 +25,10 @@ struct Symbol {
     const uint64_t weight = mix(mix(rank + 1, 0x5eed), index);
     return {weight, weight};
   }
-  void add(const Symbol& next) { *this = {inputs + next.inputs, mix(expression + 1, mix(next.expression, 1)), divisions + next.divisions}; }
+  void add(const Symbol& next) {
+    *this = {inputs + next.inputs, mix(expression + 1, mix(next.expression, 1)),
+             divisions + next.divisions};
+  }
 };
 
 struct Rank {
@@ -42,9 +45,11 @@ class Machine {
  public:
   Machine(const Geometry& geometry, const std::vector<Schedule>& schedules)
       : g_(geometry), schedules_(schedules), in_place_(g_.reduces() || g_.to == Party::all) {
-    const size_t size = g_.has_parts() ? g_.part(g_.ranks - 1).begin + g_.part(g_.ranks - 1).size : g_.bytes;
+    const size_t size =
+        g_.has_parts() ? g_.part(g_.ranks - 1).begin + g_.part(g_.ranks - 1).size : g_.bytes;
     for (int rank = 0; rank < g_.ranks; ++rank) {
-      Rank& state = ranks_.emplace_back(Rank{std::vector<Symbol>(size), std::vector<Symbol>(in_place_ ? 0 : size)});
+      Rank& state = ranks_.emplace_back(
+          Rank{std::vector<Symbol>(size), std::vector<Symbol>(in_place_ ? 0 : size)});
       for (size_t i = 0; i < size; ++i) state.in[i] = Symbol::input(rank, i);
       open_round(rank);
     }
@@ -60,16 +65,21 @@ class Machine {
 
   void check_results(bool in_rank_order) {
     for (int source = 0; source < g_.out_parts(); ++source) {
-      for (int target = 0; target < g_.in_parts(); ++target) check_piece(g_.from == Party::root ? g_.root : source, target, in_rank_order);
+      for (int target = 0; target < g_.in_parts(); ++target)
+        check_piece(g_.from == Party::root ? g_.root : source, target, in_rank_order);
     }
   }
 
  private:
   void require(bool holds, int rank, const char* fault) const {
-    if (!holds) throw std::logic_error(fmt::format("{} on rank {} in round {}", fault, rank, ranks_[rank].round));
+    if (!holds)
+      throw std::logic_error(
+          fmt::format("{} on rank {} in round {}", fault, rank, ranks_[rank].round));
   }
   bool is_done(int rank) const { return ranks_[rank].round == schedules_[rank].rounds(); }
-  std::span<const Step> steps(int rank) const { return is_done(rank) ? std::span<const Step>() : schedules_[rank][ranks_[rank].round]; }
+  std::span<const Step> steps(int rank) const {
+    return is_done(rank) ? std::span<const Step>() : schedules_[rank][ranks_[rank].round];
+  }
   std::vector<Symbol>& output(int rank) { return in_place_ ? ranks_[rank].in : ranks_[rank].out; }
 
   void open_round(int rank) {
@@ -85,23 +95,28 @@ class Machine {
       require(step.peer >= 0 && step.peer < g_.ranks && step.peer != rank, rank, "a bad peer");
       require(step.range.begin + step.range.size <= state.in.size(), rank, "a range out of bounds");
       state.by_peer.emplace_back(step.peer, step.kind == Kind::send, i);
-      if (step.kind == Kind::receive) landings.emplace_back(step.range.begin, step.range.begin + step.range.size);
+      if (step.kind == Kind::receive)
+        landings.emplace_back(step.range.begin, step.range.begin + step.range.size);
     }
     std::sort(state.by_peer.begin(), state.by_peer.end());
     // A receive writes at once, so nothing else in the round may touch its range.
     std::sort(landings.begin(), landings.end());
-    for (size_t i = 1; i < landings.size(); ++i) require(landings[i - 1].second <= landings[i].first, rank, "receives that overlap");
+    for (size_t i = 1; i < landings.size(); ++i)
+      require(landings[i - 1].second <= landings[i].first, rank, "receives that overlap");
     for (const Step& step : round) {
       if (step.kind == Kind::receive || !in_place_) continue;
-      const auto after = std::lower_bound(landings.begin(), landings.end(), std::pair(step.range.begin + step.range.size, size_t{0}));
-      require(after == landings.begin() || after[-1].second <= step.range.begin, rank, "a receive into a range in use");
+      const auto after = std::lower_bound(landings.begin(), landings.end(),
+                                          std::pair(step.range.begin + step.range.size, size_t{0}));
+      require(after == landings.begin() || after[-1].second <= step.range.begin, rank,
+              "a receive into a range in use");
     }
   }
 
   // The first step of `rank` that sends to `peer` and has not been met.
   std::optional<size_t> next_send(int rank, int peer) const {
     const Rank& state = ranks_[rank];
-    for (auto at = std::lower_bound(state.by_peer.begin(), state.by_peer.end(), std::tuple(peer, true, size_t{0}));
+    for (auto at = std::lower_bound(state.by_peer.begin(), state.by_peer.end(),
+                                    std::tuple(peer, true, size_t{0}));
          at != state.by_peer.end() && std::get<0>(*at) == peer; ++at) {
       if (!state.met[std::get<2>(*at)]) return std::get<2>(*at);
     }
@@ -116,8 +131,10 @@ class Machine {
       const auto send = sends || state.met[index] ? std::nullopt : next_send(peer, rank);
       if (!send) continue;
       const Range from = steps(peer)[*send].range;
-      require(from.size == steps(rank)[index].range.size, rank, "a send and a receive of different sizes");
-      state.arrivals[index].assign(ranks_[peer].in.data() + from.begin, ranks_[peer].in.data() + from.begin + from.size);
+      require(from.size == steps(rank)[index].range.size, rank,
+              "a send and a receive of different sizes");
+      state.arrivals[index].assign(ranks_[peer].in.data() + from.begin,
+                                   ranks_[peer].in.data() + from.begin + from.size);
       state.met[index] = ranks_[peer].met[*send] = true;
       --state.unmet;
       --ranks_[peer].unmet;
@@ -134,7 +151,8 @@ class Machine {
     const auto& arrivals = ranks_[rank].arrivals;
     std::vector<size_t> reduces;
     for (size_t i = 0; i < round.size(); ++i) {
-      if (round[i].kind == Kind::receive) std::copy(arrivals[i].begin(), arrivals[i].end(), &output(rank)[round[i].range.begin]);
+      if (round[i].kind == Kind::receive)
+        std::copy(arrivals[i].begin(), arrivals[i].end(), &output(rank)[round[i].range.begin]);
       if (round[i].kind == Kind::reduce) reduces.push_back(i);
     }
     for (auto next = reduces.begin(); next != reduces.end();) {
@@ -163,13 +181,16 @@ class Machine {
     const int first = g_.to == Party::all ? 0 : g_.to == Party::root ? g_.root : part;
     for (size_t i = 0; i < g_.length(source, part); ++i) {
       Symbol expected = Symbol::input(source, from + i);
-      for (int rank = 1; rank < g_.ranks && g_.reduces(); ++rank) expected.add(Symbol::input(rank, from + i));
+      for (int rank = 1; rank < g_.ranks && g_.reduces(); ++rank)
+        expected.add(Symbol::input(rank, from + i));
       for (int target = first; target < (g_.to == Party::all ? g_.ranks : first + 1); ++target) {
         if (!in_place_ && target == source) continue;  // The route copies that itself.
         const Symbol& got = output(target)[to + i];
         require(got.inputs == expected.inputs, target, "a contribution missing or repeated");
-        require(got.divisions == (g_.reduces() && g_.ranks > 1 ? 1 : 0), target, "an average not divided once");
-        require(got.expression == (in_rank_order ? expected : output(first)[to + i]).expression, target, "a different order of additions");
+        require(got.divisions == (g_.reduces() && g_.ranks > 1 ? 1 : 0), target,
+                "an average not divided once");
+        require(got.expression == (in_rank_order ? expected : output(first)[to + i]).expression,
+                target, "a different order of additions");
       }
     }
   }
@@ -182,7 +203,8 @@ class Machine {
 
 }  // namespace
 
-std::string find_fault(const Geometry& geometry, const std::vector<Schedule>& schedules, bool in_rank_order) {
+std::string find_fault(const Geometry& geometry, const std::vector<Schedule>& schedules,
+                       bool in_rank_order) {
   try {
     Machine machine(geometry, schedules);
     machine.run();

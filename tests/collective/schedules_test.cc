@@ -10,7 +10,8 @@ using enum Party;
 
 std::vector<Schedule> build_all(const Recipe& recipe, const Geometry& geometry) {
   std::vector<Schedule> schedules(geometry.ranks);
-  for (int rank = 0; rank < geometry.ranks; ++rank) build_schedule(schedules[rank], recipe, geometry, rank);
+  for (int rank = 0; rank < geometry.ranks; ++rank)
+    build_schedule(schedules[rank], recipe, geometry, rank);
   return schedules;
 }
 
@@ -20,10 +21,12 @@ void check_every_algorithm(const Geometry& geometry, size_t chunk) {
     // Everybody sends everybody everything; a few elements show as much as many.
     Geometry g = geometry;
     if (algorithm == Algorithm::one_shot) g.bytes = std::min<size_t>(g.bytes, 3);
-    for (const int base : algorithm == Algorithm::bcube ? std::vector{3, 4, 5, 7, 16, 70} : std::vector{0}) {
+    for (const int base :
+         algorithm == Algorithm::bcube ? std::vector{3, 4, 5, 7, 16, 70} : std::vector{0}) {
       const bool in_rank_order = std::count(ordered.begin(), ordered.end(), algorithm) > 0;
       ASSERT_EQ(find_fault(g, build_all({algorithm, base, chunk}, g), in_rank_order), "")
-          << name(algorithm) << ' ' << base << " from " << static_cast<int>(g.from) << " to " << static_cast<int>(g.to) << ", " << g.ranks << " ranks, " << g.bytes << " elements";
+          << name(algorithm) << ' ' << base << " from " << static_cast<int>(g.from) << " to "
+          << static_cast<int>(g.to) << ", " << g.ranks << " ranks, " << g.bytes << " elements";
     }
   }
 }
@@ -39,13 +42,15 @@ void check_every_collective(int ranks, const std::vector<size_t>& counts) {
         geometry.bytes = count;
         check_every_algorithm(geometry, count / 7 + 1);
       }
-      if (geometry.has_parts() && from != to && ranks < 100) check_every_algorithm({from, to, 1, ranks, ranks / 2, 2, bounds.data()}, 1);
+      if (geometry.has_parts() && from != to && ranks < 100)
+        check_every_algorithm({from, to, 1, ranks, ranks / 2, 2, bounds.data()}, 1);
     }
   }
 }
 
 TEST(Schedules, AreRightForOneTo65Ranks) {
-  for (int ranks = 1; ranks <= 65; ++ranks) check_every_collective(ranks, {1, ranks + size_t{0}, 3 * ranks - size_t{1}});
+  for (int ranks = 1; ranks <= 65; ++ranks)
+    check_every_collective(ranks, {1, ranks + size_t{0}, 3 * ranks - size_t{1}});
 }
 
 TEST(Schedules, AreRightForAThousandRanks) {
@@ -53,7 +58,8 @@ TEST(Schedules, AreRightForAThousandRanks) {
 }
 
 // Rebuilds the ring allreduce of 5 ranks, passing each step through `damage`.
-std::string fault_after(const std::function<void(int, size_t, Schedule&, Step)>& damage, bool in_rank_order = false) {
+std::string fault_after(const std::function<void(int, size_t, Schedule&, Step)>& damage,
+                        bool in_rank_order = false) {
   const Geometry geometry{all, all, 1, 5, 0, 10};
   const std::vector<Schedule> good = build_all({Algorithm::ring}, geometry);
   std::vector<Schedule> damaged(good.size());
@@ -78,18 +84,31 @@ TEST(Checker, CatchesBrokenSchedules) {
   using testing::IsSubstring;
   EXPECT_EQ(fault_after(keep), "");
   EXPECT_PRED_FORMAT2(IsSubstring, "order of additions", fault_after(keep, true));
-  EXPECT_PRED_FORMAT2(IsSubstring, "deadlock", fault_after([](int, size_t, Schedule& schedule, Step step) { schedule.round().add(step); }));
+  EXPECT_PRED_FORMAT2(
+      IsSubstring, "deadlock",
+      fault_after([](int, size_t, Schedule& schedule, Step step) { schedule.round().add(step); }));
   EXPECT_PRED_FORMAT2(IsSubstring, "deadlock", change([](Step& step) { step.peer = 0; }));
-  EXPECT_PRED_FORMAT2(IsSubstring, "different sizes", change([](Step& step) { step.range.size = 1; }));
-  EXPECT_PRED_FORMAT2(IsSubstring, "missing or repeated", change([](Step& step) { step.kind = step.kind == Step::Kind::send ? step.kind : Step::Kind::receive; }));
-  EXPECT_PRED_FORMAT2(IsSubstring, "already divided", change([](Step& step) { step.completes = true; }));
-  EXPECT_PRED_FORMAT2(IsSubstring, "range in use", change([](Step& step) { step = {step.kind == Step::Kind::send ? step.kind : Step::Kind::receive, false, step.peer, {0, 2}, 2}; }));
+  EXPECT_PRED_FORMAT2(IsSubstring, "different sizes",
+                      change([](Step& step) { step.range.size = 1; }));
+  EXPECT_PRED_FORMAT2(IsSubstring, "missing or repeated", change([](Step& step) {
+                        step.kind = step.kind == Step::Kind::send ? step.kind : Step::Kind::receive;
+                      }));
+  EXPECT_PRED_FORMAT2(IsSubstring, "already divided",
+                      change([](Step& step) { step.completes = true; }));
+  EXPECT_PRED_FORMAT2(IsSubstring, "range in use", change([](Step& step) {
+                        step = {step.kind == Step::Kind::send ? step.kind : Step::Kind::receive,
+                                false,
+                                step.peer,
+                                {0, 2},
+                                2};
+                      }));
 }
 
 TEST(CostModel, PicksFewRoundsForSmallCallsAndFewBytesForLarge) {
   const auto pick = [](Party from, int ranks, size_t bytes, const Config& config = {}) {
     const Settings settings = read_settings(config);
-    return choose_recipe({from, all, 4, ranks, 0, bytes}, settings, settings.reproducible).algorithm;
+    return choose_recipe({from, all, 4, ranks, 0, bytes}, settings, settings.reproducible)
+        .algorithm;
   };
   EXPECT_EQ(pick(all, 64, 8), Algorithm::recursive_doubling);
   EXPECT_EQ(pick(all, 6, 256 * kMiB), Algorithm::ring);

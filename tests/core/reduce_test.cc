@@ -17,11 +17,13 @@ using Column = std::vector<uint64_t>;
 void check_fold(DataType type, Op op, const std::vector<Column>& columns) {
   const size_t unit = size_of(type);
   const size_t count = columns[0].size();
-  std::vector<std::vector<std::byte>> buffers(columns.size(), std::vector<std::byte>((count + 1) * unit));
+  std::vector<std::vector<std::byte>> buffers(columns.size(),
+                                              std::vector<std::byte>((count + 1) * unit));
   std::vector<const std::byte*> sources;
   for (size_t s = 0; s < columns.size(); ++s) {
     sources.push_back(buffers[s].data() + s % 2 * unit);
-    for (size_t i = 0; i < count; ++i) std::memcpy(&buffers[s][(i + s % 2) * unit], &columns[s][i], unit);
+    for (size_t i = 0; i < count; ++i)
+      std::memcpy(&buffers[s][(i + s % 2) * unit], &columns[s][i], unit);
   }
   Column expected(count);
   Column terms(columns.size());
@@ -34,14 +36,18 @@ void check_fold(DataType type, Op op, const std::vector<Column>& columns) {
     std::vector first((count + 1) * unit, std::byte{0x5a});
     std::vector second = first;
     const std::array sinks{first.data(), second.data()};
-    reducer.run({make_reduction(type, op, static_cast<uint32_t>(columns.size())), sources.data(), sources.size(), sinks.data(), 2, count});
+    reducer.run({make_reduction(type, op, static_cast<uint32_t>(columns.size())), sources.data(),
+                 sources.size(), sinks.data(), 2, count});
     ASSERT_EQ(first, second);
     ASSERT_EQ(first[count * unit], std::byte{0x5a});
     for (size_t i = 0; i < count; ++i) {
       uint64_t got = 0;
       std::memcpy(&got, &first[i * unit], unit);
-      if (got == expected[i] || (std::isnan(decode(type, got)) && std::isnan(decode(type, expected[i])))) continue;
-      FAIL() << reducer.name << ' ' << name(type) << ' ' << name(op) << " of " << columns[0][i] << " and " << columns[1][i] << ": " << got << ", not " << expected[i];
+      if (got == expected[i] ||
+          (std::isnan(decode(type, got)) && std::isnan(decode(type, expected[i]))))
+        continue;
+      FAIL() << reducer.name << ' ' << name(type) << ' ' << name(op) << " of " << columns[0][i]
+             << " and " << columns[1][i] << ": " << got << ", not " << expected[i];
     }
   }
 }
@@ -96,7 +102,8 @@ TEST(Reduce, TheReferenceKnowsThePublishedLimits) {
   EXPECT_EQ(encode(DataType::f8e4m3, 1e9), 0x7e);
   EXPECT_EQ(encode(DataType::f8e5m2, 61440), 0x7c);
   EXPECT_EQ(encode(DataType::f16, 2049), encode(DataType::f16, 2048));
-  EXPECT_EQ(reference_fold(DataType::i8, Op::avg, Column{100, 100, 0}, 3), static_cast<uint8_t>(-56 / 3));
+  EXPECT_EQ(reference_fold(DataType::i8, Op::avg, Column{100, 100, 0}, 3),
+            static_cast<uint8_t>(-56 / 3));
 }
 
 }  // namespace

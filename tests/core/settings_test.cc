@@ -8,8 +8,14 @@ namespace {
 
 TEST(Settings, TakeValuesAsPeopleTypeThem) {
   in_child([] {
-    for (const auto& [text, time] : std::vector<std::pair<std::string, milliseconds>>{
-             {"90", 90s}, {"90s", 90s}, {"500ms", 500ms}, {"10m", 10min}, {" 1.5 H\r", 90min}, {"", 10min}, {"1e30", kLongestTimeout}}) {
+    for (const auto& [text, time] :
+         std::vector<std::pair<std::string, milliseconds>>{{"90", 90s},
+                                                           {"90s", 90s},
+                                                           {"500ms", 500ms},
+                                                           {"10m", 10min},
+                                                           {" 1.5 H\r", 90min},
+                                                           {"", 10min},
+                                                           {"1e30", kLongestTimeout}}) {
       set_variable("TUTTI_TIMEOUT", text);
       EXPECT_EQ(read_settings({}).timeout, time) << text;
     }
@@ -24,21 +30,29 @@ TEST(Settings, TakeValuesAsPeopleTypeThem) {
     EXPECT_EQ(settings.interfaces, (std::vector<std::string>{"eth0", "eth1"}));
 
     const Settings own = read_settings({.timeout = 3s, .reproducible = false, .route = "staged"});
-    EXPECT_EQ(std::tuple(own.timeout, own.reproducible, own.route), std::tuple(3000ms, false, RouteKind::staged));
+    EXPECT_EQ(std::tuple(own.timeout, own.reproducible, own.route),
+              std::tuple(3000ms, false, RouteKind::staged));
   });
 }
 
 TEST(Settings, ABadValueNamesItselfAndTheValidOnes) {
-  for (const auto& row : std::vector<std::array<std::string, 3>>{
-           {"TUTTI_TIMEOUT", "soon", "500ms"}, {"TUTTI_TIMEOUT", "-1", "above zero"}, {"TUTTI_TRANSPORT", "udp", "auto, shm, tcp"},
-           {"TUTTI_ROUTE", "{}\x1b", "\"{}\\x1b\""}, {"TUTTI_ALGORITHM", "bcube:1", "2 to"}, {"TUTTI_REPRODUCIBLE", "2", "true"},
-           {"TUTTI_LOG", "loud", "info"}, {"TUTTI_RANK", "0", "TUTTI_SIZE"}}) {
+  for (const auto& row :
+       std::vector<std::array<std::string, 3>>{{"TUTTI_TIMEOUT", "soon", "500ms"},
+                                               {"TUTTI_TIMEOUT", "-1", "above zero"},
+                                               {"TUTTI_TRANSPORT", "udp", "auto, shm, tcp"},
+                                               {"TUTTI_ROUTE", "{}\x1b", "\"{}\\x1b\""},
+                                               {"TUTTI_ALGORITHM", "bcube:1", "2 to"},
+                                               {"TUTTI_REPRODUCIBLE", "2", "true"},
+                                               {"TUTTI_LOG", "loud", "info"},
+                                               {"TUTTI_RANK", "0", "TUTTI_SIZE"}}) {
     in_child([&] {
       set_variable(row[0].c_str(), row[1]);
-      expect_error(ErrorCode::invalid_argument, {row[0], row[2]}, [] { Communicator::from_environment(); });
+      expect_error(ErrorCode::invalid_argument, {row[0], row[2]},
+                   [] { Communicator::from_environment(); });
     });
   }
-  expect_error(ErrorCode::invalid_argument, {"Config::max_scratch_bytes"}, [] { read_settings({.max_scratch_bytes = 100}); });
+  expect_error(ErrorCode::invalid_argument, {"Config::max_scratch_bytes"},
+               [] { read_settings({.max_scratch_bytes = 100}); });
 }
 
 TEST(Settings, AnUnknownNameIsOnlyAWarning) {
@@ -46,7 +60,8 @@ TEST(Settings, AnUnknownNameIsOnlyAWarning) {
     set_variable("TUTTI_TIMEOUTS", "5");
     testing::internal::CaptureStderr();
     EXPECT_EQ(Communicator::from_environment().size(), 1);
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, "warning: \"TUTTI_TIMEOUTS\"", testing::internal::GetCapturedStderr());
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "warning: \"TUTTI_TIMEOUTS\"",
+                        testing::internal::GetCapturedStderr());
   });
 }
 

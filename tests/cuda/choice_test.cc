@@ -11,16 +11,23 @@ namespace {
 using cuda::Site;
 using enum RouteKind;
 
-// A process on each of `gpus` of the server, on each host. With `by_socket`, there is no peer access
-// between the sockets.
+// A process on each of `gpus` of the server, on each host. With `by_socket`, there is no peer
+// access between the sockets.
 std::vector<Site> place(int hosts, const std::vector<int>& gpus, bool by_socket = false) {
   static const Topology server = eight_gpu_server();
   const std::vector<std::string> ids = server.gpus();
   std::vector<Site> sites;
   for (int host = 0; host < hosts; ++host) {
     for (const int gpu : gpus) {
-      const auto is_reachable = [&](int other) { return !by_socket || server.distance(ids[gpu], ids[other]) < Topology::kBetweenSockets; };
-      sites.push_back({host, sites.size(), {static_cast<char>(host), static_cast<char>(gpu)}, std::all_of(gpus.begin(), gpus.end(), is_reachable), true, true});
+      const auto is_reachable = [&](int other) {
+        return !by_socket || server.distance(ids[gpu], ids[other]) < Topology::kBetweenSockets;
+      };
+      sites.push_back({host,
+                       sites.size(),
+                       {static_cast<char>(host), static_cast<char>(gpu)},
+                       std::all_of(gpus.begin(), gpus.end(), is_reachable),
+                       true,
+                       true});
     }
   }
   return sites;
@@ -32,7 +39,9 @@ std::vector<Site> with(std::vector<Site> sites, Change change) {
   return sites;
 }
 
-RouteKind route(const std::vector<Site>& sites, const Config& config = {}) { return cuda::choose_route(sites, read_settings(config)).route; }
+RouteKind route(const std::vector<Site>& sites, const Config& config = {}) {
+  return cuda::choose_route(sites, read_settings(config)).route;
+}
 
 const std::vector kAll{0, 1, 2, 3, 4, 5, 6, 7};
 
@@ -47,7 +56,8 @@ TEST(Choice, TwoServers) {
   EXPECT_EQ(route(place(2, kAll, true)), nccl);
   EXPECT_EQ(route(place(2, kAll), {.reproducible = true}), staged);
   EXPECT_EQ(route(place(2, kAll), {.transport = "tcp"}), staged);
-  EXPECT_EQ(route(with(place(2, kAll), [](Site& site) { site.has_rdma = site.host == 0; })), staged);
+  EXPECT_EQ(route(with(place(2, kAll), [](Site& site) { site.has_rdma = site.host == 0; })),
+            staged);
   EXPECT_EQ(route(with(place(2, kAll), [](Site& site) { site.has_nccl = false; })), staged);
   EXPECT_EQ(route(place(2, {0, 0})), staged);
 }
@@ -56,6 +66,7 @@ TEST(Choice, RanksThatShareGpus) {
   const auto as_threads = [](Site& site) { site.process = 0; };
   EXPECT_EQ(route(place(1, {3, 3, 3})), shared_gpu);
   EXPECT_EQ(route(with(place(1, {3, 3, 3}), as_threads)), peer);
+  EXPECT_EQ(route(with(place(1, {3, 3, 3}), [](Site& site) { site.process /= 2; })), staged);
   EXPECT_EQ(route(place(1, {0, 0, 1, 1})), staged);
   EXPECT_EQ(route(with(place(1, {0, 0, 1, 1}), as_threads)), peer);
   EXPECT_EQ(route(with(place(1, std::vector(16, 0)), as_threads)), staged);
@@ -63,8 +74,11 @@ TEST(Choice, RanksThatShareGpus) {
 
 TEST(Choice, AForcedRouteIsTakenOrRefusedWithTheReason) {
   EXPECT_EQ(route(place(1, {0, 0}), {.route = "peer"}), peer);
-  expect_error(ErrorCode::invalid_argument, {"peer", "several hosts"}, [] { route(place(2, {0}), {.route = "peer"}); });
-  expect_error(ErrorCode::invalid_argument, {"shared-gpu", "several GPUs"}, [] { route(place(1, {0, 1}), {.route = "shared-gpu"}); });
+  expect_error(ErrorCode::invalid_argument, {"peer", "several hosts"},
+               [] { route(place(2, {0}), {.route = "peer"}); });
+  expect_error(ErrorCode::invalid_argument, {"shared-gpu", "several GPUs"}, [] {
+    route(place(1, {0, 1}), {.route = "shared-gpu"});
+  });
 }
 
 }  // namespace

@@ -10,7 +10,8 @@ namespace {
 
 class DeviceArena final : public Arena {
  public:
-  DeviceArena(Communicator& comm, int device, size_t bytes, Memory memory) : comm_(comm), scope_(device), stream_(device) {
+  DeviceArena(Communicator& comm, int device, size_t bytes, Memory memory, bool threads)
+      : comm_(comm), threads_(threads), scope_(device), stream_(device) {
     comm.barrier();  // Allocating can wait for another thread's kernel, and so for us.
     image_ = cuda::PinnedBuffer<std::byte>(bytes);
     void* address = nullptr;
@@ -23,8 +24,10 @@ class DeviceArena final : public Arena {
     } else if (memory == Memory::mapped) {
       address = mapped_.emplace(device, bytes).data();
     } else {
-      TUTTI_CHECK(memory == Memory::managed ? cudaMallocManaged(&address, bytes) : cudaMalloc(&address, bytes));
-      plain_ = cuda::DeviceBuffer<std::byte>::adopt(static_cast<std::byte*>(address), bytes, device);
+      TUTTI_CHECK(memory == Memory::managed ? cudaMallocManaged(&address, bytes)
+                                            : cudaMalloc(&address, bytes));
+      plain_ =
+          cuda::DeviceBuffer<std::byte>::adopt(static_cast<std::byte*>(address), bytes, device);
     }
     data = static_cast<std::byte*>(address);
     image = image_.data();
@@ -45,10 +48,13 @@ class DeviceArena final : public Arena {
   }
 
   void upload(size_t bytes, bool late) override {
-    if (late) TUTTI_CHECK(cudaLaunchHostFunc(stream_.get(), [](void*) { std::this_thread::sleep_for(1ms); }, nullptr));
+    if (late)
+      TUTTI_CHECK(cudaLaunchHostFunc(
+          stream_.get(), [](void*) { std::this_thread::sleep_for(1ms); }, nullptr));
     cuda::copy_to_device(data, image, bytes, stream_);
   }
   void download(size_t bytes) override {
+    if (threads_) stream_.synchronize();  // A copy that waits may hold up another thread's.
     cuda::copy_to_host(image, data, bytes, stream_);
     stream_.synchronize();
     comm_.check();
@@ -57,6 +63,7 @@ class DeviceArena final : public Arena {
 
  private:
   Communicator& comm_;
+  bool threads_;
   cuda::DeviceScope scope_;
   cuda::Stream stream_;
   cuda::PinnedBuffer<std::byte> image_;
@@ -68,9 +75,10 @@ class DeviceArena final : public Arena {
 
 }  // namespace
 
-std::unique_ptr<Arena> make_device_arena(const Venue& venue, Communicator& comm, size_t bytes, Memory memory) {
+std::unique_ptr<Arena> make_device_arena(const Venue& venue, Communicator& comm, size_t bytes,
+                                         Memory memory) {
   const int device = venue.config.route == "shared-gpu" ? 0 : comm.rank() % cuda::device_count();
-  return std::make_unique<DeviceArena>(comm, device, bytes, memory);
+  return std::make_unique<DeviceArena>(comm, device, bytes, memory, !venue.processes);
 }
 
 }  // namespace tutti::test

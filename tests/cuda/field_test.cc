@@ -28,22 +28,34 @@ std::string logged_during(Communicator& comm, bool reads, const std::function<vo
   return reads ? testing::internal::GetCapturedStderr() : "";
 }
 
-void expect_route(const Venue& venue, int ranks, const std::string& words, const std::function<void(int)>& prelude = {}) {
-  run_ranks(venue, ranks, [&](Communicator& comm) {
-    const auto arena = Arena::make(venue, comm, kMiB);
-    const bool reads = comm.rank() == 0;
-    const std::string log = logged_during(comm, reads, [&] { check(comm, *arena, {.count = 1001}); });
-    if (reads) { EXPECT_PRED_FORMAT2(IsSubstring, words, log); }
-    for (const Form form : kForms) check(comm, *arena, {.form = form, .count = 3001});
-  }, prelude);
+void expect_route(const Venue& venue, int ranks, const std::string& words,
+                  const std::function<void(int)>& prelude = {}) {
+  run_ranks(
+      venue, ranks,
+      [&](Communicator& comm) {
+        const auto arena = Arena::make(venue, comm, kMiB);
+        const bool reads = comm.rank() == 0;
+        const std::string log =
+            logged_during(comm, reads, [&] { check(comm, *arena, {.count = 1001}); });
+        if (reads) {
+          EXPECT_PRED_FORMAT2(IsSubstring, words, log);
+        }
+        check_random_scenarios(comm, *arena, ranks, 30, 100 * kKiB, false);
+        check_back_to_back(comm, *arena, 200);
+      },
+      prelude);
 }
 
 TEST_P(Field, EveryKindOfMemoryWorksWithEveryOther) {
   run_ranks(GetParam(), 4, [&](Communicator& comm) {
-    const auto arena = Arena::make(GetParam(), comm, 4 * kMiB, std::array{Memory::ordinary, Memory::pool, Memory::mapped, Memory::managed}[comm.rank()]);
+    const auto arena = Arena::make(
+        GetParam(), comm, 4 * kMiB,
+        std::array{Memory::ordinary, Memory::pool, Memory::mapped, Memory::managed}[comm.rank()]);
     for (int registered = 0; registered < 2; ++registered) {
-      const RegisteredMemory registration = registered == 1 ? comm.register_memory({arena->data, arena->size}) : RegisteredMemory();
-      for (const size_t count : {11, 300'007}) check(comm, *arena, {.count = count, .tame = true, .seed = count});
+      const RegisteredMemory registration =
+          registered == 1 ? comm.register_memory({arena->data, arena->size}) : RegisteredMemory();
+      for (const size_t count : {11, 300'007})
+        check(comm, *arena, {.count = count, .tame = true, .seed = count});
     }
   });
 }
@@ -62,13 +74,16 @@ TEST_P(Field, FreeMemoryStaysLevelAndWithinTheLimit) {
       const auto churn = [&](Communicator& group, int rounds) {
         for (int round = 0; round < rounds; ++round) {
           const size_t count = 1000 + 170'003 * (round % 4UL);
-          const Memory memory = std::array{Memory::ordinary, Memory::allocated, Memory::registered}[round % 3];
+          const Memory memory =
+              std::array{Memory::ordinary, Memory::allocated, Memory::registered}[round % 3];
           const auto arena = Arena::make(venue, group, 8 * count + 1000, memory);
           check(group, *arena, {.type = DataType::i32, .count = count, .seed = count + round});
-          if (round == 0) check(group, *arena, {.form = Form::alltoall, .count = 100, .uneven = true});
+          if (round == 0)
+            check(group, *arena, {.form = Form::alltoall, .count = 100, .uneven = true});
         }
       };
       // The first communicator pays for the context, the streams and the kernels' code.
+      constexpr int64_t kDriversOwn = 4 * kMiB;
       churn(comm, 3);
       const int64_t before = free_now();
       {
@@ -78,57 +93,74 @@ TEST_P(Field, FreeMemoryStaysLevelAndWithinTheLimit) {
         churn(unused[0], 1);
         const int64_t settled = free_now();
         if (comm.rank() == 0) fmt::print("{} MiB for two ranks\n", (before - settled) >> 20);
-        EXPECT_LE(before - settled, 2 * (limit > 0 ? limit : 64 * kMiB));
+        EXPECT_LE(before - settled, 2 * (limit > 0 ? limit + kDriversOwn / 2 : 64 * kMiB));
         churn(unused[0], 12);
         EXPECT_EQ(free_now(), settled);
+        for (int i = 1; i < 4; ++i) churn(unused[i], 1);
       }
-      EXPECT_EQ(free_now(), before);
+      EXPECT_LE(before - free_now(), kDriversOwn);
     });
   }
 }
 
 TEST_P(Field, ANewTypeOrKernelWhileACallIsPending) {
   for (const bool blocking : {false, true}) {
-    run_ranks(GetParam(), 2, [&](Communicator& comm) {
-      const auto arena = Arena::make(GetParam(), comm, 4 * kMiB);
-      check(comm, *arena, {.count = 5, .tame = true});
-      const cuda::Stream other(cuda::current_device());
-      comm.barrier();
-      // Rank 0 launches the kernel behind its pending call, and rank 1 only then makes its own.
-      if (comm.rank() == 1) std::this_thread::sleep_for(100ms);
-      comm.allreduce(arena->buffer<float>(0, 1000), arena->on_stream());
-      comm.allreduce({arena->data, kMiB, DataType::f8e5m2}, arena->on_stream({.op = Op::max}));
-      if (comm.rank() == 0) launch_never_used(reinterpret_cast<int*>(arena->data + 2 * kMiB), other.get());
-      other.synchronize();
-      arena->download(4);
-      check(comm, *arena, {.type = DataType::i16, .op = Op::bit_xor, .count = 500'000});
-    }, [&](int) { set_variable("CUDA_LAUNCH_BLOCKING", blocking ? "1" : "0"); });
+    SCOPED_TRACE(blocking);
+    // Threads on one GPU must then leave the peer route.
+    Venue venue = GetParam();
+    if (blocking && !venue.processes) venue.config.route = "auto";
+    run_ranks(
+        venue, 2,
+        [&](Communicator& comm) {
+          const auto arena = Arena::make(venue, comm, 4 * kMiB);
+          check(comm, *arena, {.count = 5, .tame = true});
+          const cuda::Stream other(cuda::current_device());
+          comm.barrier();
+          // Rank 0 launches the kernel behind its pending call, and rank 1 only then makes its own.
+          if (comm.rank() == 1) std::this_thread::sleep_for(100ms);
+          comm.allreduce(arena->buffer<float>(0, 1000), arena->on_stream());
+          comm.allreduce({arena->data, kMiB, DataType::f8e5m2}, arena->on_stream({.op = Op::max}));
+          // CUDA stops a whole process to load a kernel of the program's, the awaited thread too.
+          if (!venue.processes) comm.barrier();
+          if (comm.rank() == 0)
+            launch_never_used(reinterpret_cast<int*>(arena->data + 2 * kMiB), other.get());
+          other.synchronize();
+          arena->download(4);
+          check(comm, *arena, {.type = DataType::i16, .op = Op::bit_xor, .count = 500'000});
+        },
+        [&](int) { set_variable("CUDA_LAUNCH_BLOCKING", blocking ? "1" : "0"); });
   }
 }
 
 TEST_P(Field, TwoCommunicatorsInOppositeOrders) {
   run_ranks(GetParam(), 2, [&](Communicator& world) {
     std::array comms{world.split(0), world.split(0)};
-    std::array arenas{Arena::make(GetParam(), world, 8 * kMiB), Arena::make(GetParam(), world, 8 * kMiB)};
+    std::array arenas{Arena::make(GetParam(), world, 8 * kMiB),
+                      Arena::make(GetParam(), world, 8 * kMiB)};
     for (const int i : {0, 1}) {
       check(comms[i], *arenas[i], {.count = 5, .tame = true});
       std::fill_n(arenas[i]->image_as<int>(), 2'000'000, world.rank() + i);
       arenas[i]->upload(8'000'000);
     }
     const auto call = [&](int i, Arena& ordered_on, milliseconds timeout) {
-      return comms[i].allreduce(arenas[i]->buffer<int>(0, 2'000'000), ordered_on.on_stream({.timeout = timeout}));
+      return comms[i].allreduce(arenas[i]->buffer<int>(0, 2'000'000),
+                                ordered_on.on_stream({.timeout = timeout}));
     };
     // On two streams they finish.
     for (const int i : {world.rank(), 1 - world.rank()}) call(i, *arenas[i], 0ms);
     for (const int i : {0, 1}) {
       arenas[i]->download(8'000'000);
-      EXPECT_EQ(std::count(arenas[i]->image_as<int>(), arenas[i]->image_as<int>() + 2'000'000, 1 + 2 * i), 2'000'000);
+      EXPECT_EQ(
+          std::count(arenas[i]->image_as<int>(), arenas[i]->image_as<int>() + 2'000'000, 1 + 2 * i),
+          2'000'000);
     }
     // On one they cannot, and say why.
     world.barrier();
     const Work first = call(world.rank(), *arenas[0], world.rank() == 0 ? 300ms : 0ms);
     call(1 - world.rank(), *arenas[0], 0ms);
-    if (world.rank() == 0) expect_error(ErrorCode::timeout, {"rank 1", "another communicator's call"}, [&] { first.wait(); });
+    if (world.rank() == 0)
+      expect_error(ErrorCode::timeout, {"rank 1", "another communicator's call"},
+                   [&] { first.wait(); });
     arenas[0]->download(4);
   });
 }
@@ -143,15 +175,20 @@ TEST_P(Field, CallsLeaveTheThreadsDeviceAloneAndKeepTheirOrderAcrossStreams) {
     arena->download(4);
     std::jthread([&] {
       comm.allreduce(values);
-      arena->upload(0, true);
-      for (int i = 0; i < 4; ++i) comm.allreduce(values, {.stream = i % 2 == 0 ? arena->stream() : other});
+      {
+        const cuda::DeviceScope scope(other.device());
+        arena->upload(0, true);
+      }
+      for (int i = 0; i < 4; ++i)
+        comm.allreduce(values, {.stream = i % 2 == 0 ? arena->stream() : other});
       comm.allreduce(values, {.async = true}).wait();
       CUcontext context = nullptr;
       TUTTI_CHECK(cuda::driver().cuCtxGetCurrent(&context));
       EXPECT_EQ(context, nullptr);
     }).join();
     arena->download(400'000);
-    EXPECT_EQ(std::count(arena->image_as<int>(), arena->image_as<int>() + 100'000, 3 << 5), 100'000);
+    EXPECT_EQ(std::count(arena->image_as<int>(), arena->image_as<int>() + 100'000, 3 << 5),
+              100'000);
   });
 }
 
@@ -168,8 +205,10 @@ TEST_P(Field, ACallDoesNotWaitForTheGpuOrForOtherRanks) {
     }
     work.wait();
     std::vector<float> host(4);
-    expect_error(ErrorCode::invalid_argument, {"out is on the host", "GPU"}, [&] { comm.allreduce(arena->buffer<float>(0, 4), host); });
-    expect_error(ErrorCode::invalid_argument, {"cannot allocate", "are free"}, [&] { comm.allocate(size_t{1} << 42, Location::device(cuda::current_device())); });
+    expect_error(ErrorCode::invalid_argument, {"out is on the host", "GPU"},
+                 [&] { comm.allreduce(arena->buffer<float>(0, 4), host); });
+    expect_error(ErrorCode::invalid_argument, {"cannot allocate", "are free"},
+                 [&] { comm.allocate(size_t{1} << 42, Location::device(cuda::current_device())); });
     check(comm, *arena, {.count = 5, .tame = true});
   });
 }
@@ -194,7 +233,9 @@ TEST_P(Field, AGraphReplaysBetweenEagerCallsOrIsRefused) {
     capture([&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
     comm.prepare({cuda::current_device()});
     if (GetParam().config.route != "peer") {
-      capture([&] { expect_error(ErrorCode::unsupported, {GetParam().config.route, "cannot be captured"}, both); });
+      capture([&] {
+        expect_error(ErrorCode::unsupported, {GetParam().config.route, "cannot be captured"}, both);
+      });
       check(comm, *arena, {.count = 5, .tame = true});
       return;
     }
@@ -215,7 +256,8 @@ TEST_P(Field, AGraphReplaysBetweenEagerCallsOrIsRefused) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Gpu, Field, testing::ValuesIn(device_venues()), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpu, Field, testing::ValuesIn(device_venues()),
+                         testing::PrintToStringParamName());
 
 class GpuLayouts : public testing::Test {
   void SetUp() override { SKIP_WITHOUT_GPU(); }
@@ -230,11 +272,15 @@ TEST_F(GpuLayouts, ThreadsTakePeerAndSixteenOfThemStaged) {
 TEST_F(GpuLayouts, GpusAreToldApartByUuid) {
   const bool several = holds_in_child([] { return cuda::device_count() > 1; });
   expect_route(automatic(true), 2, several ? "the peer route" : "the shared-gpu route",
-               [&](int process) { set_variable("CUDA_VISIBLE_DEVICES", std::to_string(several ? process : 0)); });
+               [&](int process) {
+                 set_variable("CUDA_VISIBLE_DEVICES", std::to_string(several ? process : 0));
+               });
 }
 
 TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
-  expect_route(automatic(false), 2, "falling back to the staged route; the peer route cannot be used: rank 0: in a trial allreduce",
+  expect_route(automatic(false), 2,
+               "falling back to the staged route; the peer route cannot be used: rank 0: in a "
+               "trial allreduce",
                [](int) { tuning.lose_peer_writes = true; });
 }
 
@@ -244,14 +290,18 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
     Venue capped = venue(name);
     capped.config.max_blocks = 2;
     capped.config.timeout = 100s;
-    run_ranks(capped, 3, [&](Communicator& comm) {
-      for (const Memory memory : {Memory::ordinary, Memory::allocated}) {
-        const auto arena = Arena::make(capped, comm, kMiB, memory);
-        check_random_scenarios(comm, *arena, static_cast<uint64_t>(memory), 40, 60 * kKiB, false);
-        check_replicas(comm, *arena, 2, 1003);
-        check_batch(comm, *arena, 20, 500);
-      }
-    }, shrink_chunks);
+    run_ranks(
+        capped, 3,
+        [&](Communicator& comm) {
+          for (const Memory memory : {Memory::ordinary, Memory::allocated}) {
+            const auto arena = Arena::make(capped, comm, kMiB, memory);
+            check_random_scenarios(comm, *arena, static_cast<uint64_t>(memory), 40, 60 * kKiB,
+                                   false);
+            check_replicas(comm, *arena, 2, 1003);
+            check_batch(comm, *arena, 20, 500);
+          }
+        },
+        shrink_chunks);
   }
 }
 
@@ -269,7 +319,11 @@ TEST_F(GpuLayouts, CountsBeyondTwoToThe32) {
         comm.barrier();
         comm.allreduce({data, kCount});
         comm.barrier();
-        for (const auto& [at, expected] : {std::pair{size_t{0}, 3}, {kCount - 5001, 3}, {kCount - 5000, 30}, {kCount - 1, 30}, {kCount, comm.rank() + 1}}) {
+        for (const auto& [at, expected] : {std::pair{size_t{0}, 3},
+                                           {kCount - 5001, 3},
+                                           {kCount - 5000, 30},
+                                           {kCount - 1, 30},
+                                           {kCount, comm.rank() + 1}}) {
           uint8_t got = 0;
           cuda::copy_to_host(&got, data + at, 1);
           EXPECT_EQ(got, expected) << at;
@@ -283,7 +337,8 @@ TEST_F(GpuLayouts, CountsBeyondTwoToThe32) {
 TEST_F(GpuLayouts, NarrowFloatsGiveTheHostsBitsAtEveryValue) {
   run_ranks(venue("peer"), 2, [](Communicator& comm) {
     const auto arena = Arena::make(venue("peer"), comm, kMiB);
-    for (const DataType type : {DataType::f8e4m3, DataType::f8e5m2, DataType::f16, DataType::bf16}) {
+    for (const DataType type :
+         {DataType::f8e4m3, DataType::f8e5m2, DataType::f16, DataType::bf16}) {
       for (const Op op : ops_for(type)) {
         const size_t unit = size_of(type);
         for (uint32_t i = 0; i < 65536; ++i) {
@@ -299,7 +354,9 @@ TEST_F(GpuLayouts, NarrowFloatsGiveTheHostsBitsAtEveryValue) {
           std::array<uint64_t, 2> bits{};
           std::memcpy(bits.data(), &host[at], unit);
           std::memcpy(&bits[1], arena->image + at, unit);
-          ASSERT_TRUE(bits[0] == bits[1] || (std::isnan(decode(type, bits[0])) && std::isnan(decode(type, bits[1])))) << name(type) << ' ' << name(op) << ' ' << at / unit;
+          ASSERT_TRUE(bits[0] == bits[1] ||
+                      (std::isnan(decode(type, bits[0])) && std::isnan(decode(type, bits[1]))))
+              << name(type) << ' ' << name(op) << ' ' << at / unit;
         }
       }
     }

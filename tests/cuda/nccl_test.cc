@@ -1,7 +1,7 @@
 // The nccl route. On one GPU, NCCL before 2.30 takes ranks only as separate hosts.
 
-#include "core/tuning.h"
 #include "cuda/routes/nccl.h"
+#include "core/tuning.h"
 #include "tests/support/checks.h"
 
 namespace tutti::test {
@@ -25,25 +25,32 @@ class GpuNccl : public testing::Test {
 
 TEST_F(GpuNccl, MatchesTheReference) {
   for (const int ranks : {2, 3}) {
-    run_ranks(kNccl, ranks, [](Communicator& comm) {
-      const auto arena = Arena::make(kNccl, comm, 4 * kMiB);
-      check_edge_values(comm, *arena, 100'003, true);
-      check_random_scenarios(comm, *arena, comm.size(), 80, 100 * kKiB, true);
-      check_replicas(comm, *arena, 2, 1003);
-    }, as_separate_hosts);
+    run_ranks(
+        kNccl, ranks,
+        [](Communicator& comm) {
+          const auto arena = Arena::make(kNccl, comm, 4 * kMiB);
+          check_edge_values(comm, *arena, 100'003, true);
+          check_random_scenarios(comm, *arena, comm.size(), 80, 100 * kKiB, true);
+          check_replicas(comm, *arena, 2, 1003);
+        },
+        as_separate_hosts);
   }
 }
 
 TEST_F(GpuNccl, ADisagreementIsNamedAndTheStreamDrains) {
-  run_ranks(kNccl, 2, [](Communicator& comm) {
-    const auto arena = Arena::make(kNccl, comm, 4 * kMiB);
-    check(comm, *arena, {.count = 5, .tame = true});
-    expect_error(ErrorCode::mismatch, {"count"}, [&] {
-      comm.allreduce(arena->buffer<float>(0, 400'000 * (comm.rank() + 1UL)), arena->on_stream());
-      comm.barrier();
-    });
-    expect_error(ErrorCode::mismatch, {"count"}, [&] { arena->download(4); });
-  }, as_separate_hosts);
+  run_ranks(
+      kNccl, 2,
+      [](Communicator& comm) {
+        const auto arena = Arena::make(kNccl, comm, 4 * kMiB);
+        check(comm, *arena, {.count = 5, .tame = true});
+        expect_error(ErrorCode::mismatch, {"count"}, [&] {
+          comm.allreduce(arena->buffer<float>(0, 400'000 * (comm.rank() + 1UL)),
+                         arena->on_stream());
+          comm.barrier();
+        });
+        expect_error(ErrorCode::mismatch, {"count"}, [&] { arena->download(4); });
+      },
+      as_separate_hosts);
 }
 
 TEST_F(GpuNccl, CombinesOneRanksGpus) {
@@ -52,35 +59,44 @@ TEST_F(GpuNccl, CombinesOneRanksGpus) {
     SharedLibrary("libnccl.so.2", "this test").find<int(int*)>("ncclGetVersion")(&version);
     return version >= 23000;
   };
-  if (!holds_in_child(can_play_several_gpus)) GTEST_SKIP() << "several ranks on one GPU need NCCL 2.30";
+  if (!holds_in_child(can_play_several_gpus))
+    GTEST_SKIP() << "several ranks on one GPU need NCCL 2.30";
   Venue logged = kNccl;
   logged.config.log = "info";
-  run_ranks(logged, 1, [](Communicator& comm) {
-    constexpr size_t kCount = 100'003;
-    std::vector<cuda::Stream> streams;
-    std::vector<cuda::DeviceBuffer<float>> buffers;
-    std::vector<Replica> replicas;
-    while (replicas.size() < 3) replicas.push_back({buffers.emplace_back(kCount, 0), streams.emplace_back(0)});
-    std::vector<float> image(kCount);
-    testing::internal::CaptureStderr();
-    for (const bool broadcast : {false, true}) {
-      for (size_t i = 0; i < 3; ++i) {
-        for (size_t j = 0; j < kCount; ++j) image[j] = static_cast<float>(j * (i + 1));
-        cuda::copy_to_device(buffers[i].data(), image.data(), kCount);
-      }
-      (broadcast ? comm.broadcast_multi(replicas, 0, 2) : comm.allreduce_multi(replicas, {.op = Op::avg})).wait();
-      for (const auto& buffer : buffers) {
-        cuda::copy_to_host(image.data(), buffer.data(), kCount);
-        for (size_t j = 0; j < kCount; j += 97) ASSERT_EQ(image[j], static_cast<float>(j * (broadcast ? 3 : 2)));
-      }
-    }
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, "NCCL combines this rank's 3 replicas", testing::internal::GetCapturedStderr());
-  }, [](int) {
-    tuning.replicas_on_distinct_gpus = true;
-    set_variable("NCCL_MULTI_RANK_GPU_ENABLE", "1");
-    set_variable("NCCL_MAX_CTAS", "16");
-    set_variable("CUDA_MODULE_LOADING", "EAGER");
-  });
+  run_ranks(
+      logged, 1,
+      [](Communicator& comm) {
+        constexpr size_t kCount = 100'003;
+        std::vector<cuda::Stream> streams;
+        std::vector<cuda::DeviceBuffer<float>> buffers;
+        std::vector<Replica> replicas;
+        while (replicas.size() < 3)
+          replicas.push_back({buffers.emplace_back(kCount, 0), streams.emplace_back(0)});
+        std::vector<float> image(kCount);
+        testing::internal::CaptureStderr();
+        for (const bool broadcast : {false, true}) {
+          for (size_t i = 0; i < 3; ++i) {
+            for (size_t j = 0; j < kCount; ++j) image[j] = static_cast<float>(j * (i + 1));
+            cuda::copy_to_device(buffers[i].data(), image.data(), kCount);
+          }
+          (broadcast ? comm.broadcast_multi(replicas, 0, 2)
+                     : comm.allreduce_multi(replicas, {.op = Op::avg}))
+              .wait();
+          for (const auto& buffer : buffers) {
+            cuda::copy_to_host(image.data(), buffer.data(), kCount);
+            for (size_t j = 0; j < kCount; j += 97)
+              ASSERT_EQ(image[j], static_cast<float>(j * (broadcast ? 3 : 2)));
+          }
+        }
+        EXPECT_PRED_FORMAT2(testing::IsSubstring, "NCCL combines this rank's 3 replicas",
+                            testing::internal::GetCapturedStderr());
+      },
+      [](int) {
+        tuning.replicas_on_distinct_gpus = true;
+        set_variable("NCCL_MULTI_RANK_GPU_ENABLE", "1");
+        set_variable("NCCL_MAX_CTAS", "16");
+        set_variable("CUDA_MODULE_LOADING", "EAGER");
+      });
 }
 
 }  // namespace

@@ -19,8 +19,10 @@ TEST_F(GpuReplicas, AnyNumberOfAnyFloatType) {
   for (const int ranks : {1, 2}) {
     run_ranks(venue("peer"), ranks, [](Communicator& comm) {
       const auto arena = Arena::make(venue("peer"), comm, 8 * kMiB);
-      for (const int replicas : {1, 2, 8, 31, 32, 33, 70}) check_replicas(comm, *arena, replicas, 1003);
-      for (const DataType type : {DataType::f8e4m3, DataType::f8e5m2, DataType::f16, DataType::bf16, DataType::f32, DataType::f64}) {
+      for (const int replicas : {1, 2, 8, 31, 32, 33, 70})
+        check_replicas(comm, *arena, replicas, 1003);
+      for (const DataType type : {DataType::f8e4m3, DataType::f8e5m2, DataType::f16, DataType::bf16,
+                                  DataType::f32, DataType::f64}) {
         check_replicas(comm, *arena, 2, 50'001, type);
       }
     });
@@ -48,21 +50,29 @@ class CountingAllocator final : public cuda::Allocator {
 
 TEST_F(GpuReplicas, GoByCopiesFromTheUsersAllocatorWithoutPeerAccess) {
   const auto counting = std::make_shared<CountingAllocator>();
-  run_ranks(venue("shared_gpu"), 2, [&](Communicator& comm) {
-    check_replicas(comm, *Arena::make(venue("shared_gpu"), comm, 4 * kMiB), 3, 20'011);
-    EXPECT_GT(counting->calls, 0);
-    EXPECT_EQ(counting->held, 0);
-  }, [&](int) {
-    shrink_chunks();
-    tuning.without_peer_access = true;
-    cuda::set_allocator(counting);
-  });
+  run_ranks(
+      venue("shared_gpu"), 2,
+      [&](Communicator& comm) {
+        check_replicas(comm, *Arena::make(venue("shared_gpu"), comm, 4 * kMiB), 3, 20'011);
+        EXPECT_GT(counting->calls, 0);
+        EXPECT_EQ(counting->held, 0);
+      },
+      [&](int) {
+        shrink_chunks();
+        tuning.without_peer_access = true;
+        cuda::set_allocator(counting);
+      });
 }
 
 TEST_F(GpuReplicas, LeaveByEachCard) {
   Venue two_cards = venue("staged");
   two_cards.config.interface = "lo,lo";
-  run_ranks(two_cards, 3, [&](Communicator& comm) { check_replicas(comm, *Arena::make(two_cards, comm, kMiB), 2, 20'011); }, shrink_chunks);
+  run_ranks(
+      two_cards, 3,
+      [&](Communicator& comm) {
+        check_replicas(comm, *Arena::make(two_cards, comm, kMiB), 2, 20'011);
+      },
+      shrink_chunks);
 }
 
 // Each buffer is written late on its own stream and read straight after, eagerly and from a graph.
@@ -82,16 +92,22 @@ TEST_F(GpuReplicas, FollowEachBuffersStream) {
       }
       const auto round = [&](int salt, const std::function<void()>& call) {
         for (int i = 0; i < kReplicas; ++i) {
-          for (size_t j = 0; j < kCount; ++j) images[i][j] = static_cast<int>(j + salt) * (comm.rank() * kReplicas + i + 1);
-          if (i == salt % kReplicas) TUTTI_CHECK(cudaLaunchHostFunc(streams[i].get(), [](void*) { std::this_thread::sleep_for(5ms); }, nullptr));
+          for (size_t j = 0; j < kCount; ++j)
+            images[i][j] = static_cast<int>(j + salt) * (comm.rank() * kReplicas + i + 1);
+          if (i == salt % kReplicas)
+            TUTTI_CHECK(cudaLaunchHostFunc(
+                streams[i].get(), [](void*) { std::this_thread::sleep_for(5ms); }, nullptr));
           cuda::copy_to_device(buffers[i].data(), images[i].data(), kCount, streams[i]);
         }
         call();
         const int all = ranks * kReplicas;
-        for (int i = 0; i < kReplicas; ++i) cuda::copy_to_host(images[i].data(), buffers[i].data(), kCount, streams[i]);
+        comm.barrier();  // A copy that waits may hold up another thread's.
+        for (int i = 0; i < kReplicas; ++i)
+          cuda::copy_to_host(images[i].data(), buffers[i].data(), kCount, streams[i]);
         for (int i = 0; i < kReplicas; ++i) {
           streams[i].synchronize();
-          for (size_t j = 0; j < kCount; j += 1000) ASSERT_EQ(images[i][j], static_cast<int>(j + salt) * (all * (all + 1) / 2)) << salt;
+          for (size_t j = 0; j < kCount; j += 1000)
+            ASSERT_EQ(images[i][j], static_cast<int>(j + salt) * (all * (all + 1) / 2)) << salt;
         }
       };
       const auto settle = [&] {

@@ -26,7 +26,8 @@ CUcontext current_context() {
 bool has_context(int device) {
   unsigned flags = 0;
   int active = 0;
-  TUTTI_CHECK(driver().library.find<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState")(device, &flags, &active));
+  TUTTI_CHECK(driver().library.find<decltype(cuDevicePrimaryCtxGetState)>(
+      "cuDevicePrimaryCtxGetState")(device, &flags, &active));
   return active != 0;
 }
 
@@ -36,9 +37,12 @@ TEST(Runtime, WithoutGpusTheCountIsZeroAndErrorsSaySo) {
     EXPECT_EQ(device_count(), 0);
     const int local = 0;
     EXPECT_FALSE(device_of(&local));
-    expect_error(ErrorCode::invalid_argument, {"no device 0", "sees 0 GPUs"}, [] { DeviceBuffer<int>(1, 0); });
-    expect_error(ErrorCode::invalid_argument, {"more than memory can hold"}, [] { DeviceBuffer<double>(SIZE_MAX / 4, 0); });
-    expect_error(ErrorCode::invalid_argument, {"no device 0"}, [] { Communicator::from_environment().prepare({0}); });
+    expect_error(ErrorCode::invalid_argument, {"no device 0", "sees 0 GPUs"},
+                 [] { DeviceBuffer<int>(1, 0); });
+    expect_error(ErrorCode::invalid_argument, {"more than memory can hold"},
+                 [] { DeviceBuffer<double>(SIZE_MAX / 4, 0); });
+    expect_error(ErrorCode::invalid_argument, {"no device 0"},
+                 [] { Communicator::from_environment().prepare({0}); });
   });
 }
 
@@ -60,9 +64,11 @@ TEST(Runtime, ChecksExtendToAnyStatusAndToExceptions) {
   int built = 0;
   TUTTI_CHECK_WITH(Mood::fine, std::to_string(++built));
   EXPECT_EQ(built, 0);
-  expect_error(ErrorCode::cuda, {"Mood::grim failed at runtime_test.cc:", "it is grim (step {7})"}, [] { TUTTI_CHECK_WITH(Mood::grim, "step {7}"); });
+  expect_error(ErrorCode::cuda, {"Mood::grim failed at runtime_test.cc:", "it is grim (step {7})"},
+               [] { TUTTI_CHECK_WITH(Mood::grim, "step {7}"); });
   EXPECT_EQ(TUTTI_CHECK_THROWING(std::stoi("12")), 12);
-  expect_error(ErrorCode::cuda, {"std::stoi(\"x\") failed at"}, [] { TUTTI_CHECK_THROWING(std::stoi("x")); });
+  expect_error(ErrorCode::cuda, {"std::stoi(\"x\") failed at"},
+               [] { TUTTI_CHECK_THROWING(std::stoi("x")); });
 }
 
 class GpuRuntime : public testing::Test {
@@ -76,7 +82,8 @@ TEST_F(GpuRuntime, QueriesAndContainersMakeNoContextUntilAsked) {
     EXPECT_EQ(pci_bus_id(0).size(), 12);
     EXPECT_EQ(uuid(0).size(), 36);
     EXPECT_GE(shared_memory_limit(0), 48 * kKiB);
-    expect_error(ErrorCode::invalid_argument, {fmt::format("no device {}", count)}, [&] { DeviceScope{count}; });
+    expect_error(ErrorCode::invalid_argument, {fmt::format("no device {}", count)},
+                 [&] { DeviceScope{count}; });
     expect_error(ErrorCode::invalid_argument, {"no device -1"}, [] { DeviceStreams()[-1]; });
     DeviceStreams streams;
     streams.synchronize();
@@ -96,7 +103,8 @@ TEST_F(GpuRuntime, QueriesAndContainersMakeNoContextUntilAsked) {
     EXPECT_TRUE(enable_peer_access(0, 0));
     TUTTI_CHECK(cudaErrorPeerAccessAlreadyEnabled);
     TUTTI_CHECK(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
-    expect_error(ErrorCode::cuda, {"CUDA_ERROR_INVALID_VALUE"}, [] { TUTTI_CHECK(driver().cuCtxGetCurrent(nullptr)); });
+    expect_error(ErrorCode::cuda, {"CUDA_ERROR_INVALID_VALUE"},
+                 [] { TUTTI_CHECK(driver().cuCtxGetCurrent(nullptr)); });
   });
 }
 
@@ -105,7 +113,8 @@ TEST_F(GpuRuntime, BuffersOwnMoveCloneAndCopy) {
     std::list<int> values(100'000);
     std::iota(values.begin(), values.end(), 5);
     DeviceBuffer<int> first(values.size());
-    EXPECT_EQ(copy_range_to_device(first.data(), values.begin(), values.end()), first.data() + first.size());
+    EXPECT_EQ(copy_range_to_device(first.data(), values.begin(), values.end()),
+              first.data() + first.size());
     EXPECT_EQ(device_of(first.data() + 7), 0);
     DeviceBuffer<int> clone = first.clone();
     DeviceBuffer<int> moved = std::move(first);
@@ -116,7 +125,8 @@ TEST_F(GpuRuntime, BuffersOwnMoveCloneAndCopy) {
     Event event(0);
     PinnedBuffer<int> pinned(values.size());
     EXPECT_FALSE(device_of(pinned.data()));
-    TUTTI_CHECK(cudaLaunchHostFunc(producer.get(), [](void*) { std::this_thread::sleep_for(20ms); }, nullptr));
+    TUTTI_CHECK(cudaLaunchHostFunc(
+        producer.get(), [](void*) { std::this_thread::sleep_for(20ms); }, nullptr));
     launch_increment(moved.data(), moved.size(), producer.get());
     event.record(producer);
     const Event kept = std::move(event);
@@ -130,15 +140,20 @@ TEST_F(GpuRuntime, BuffersOwnMoveCloneAndCopy) {
     EXPECT_TRUE(back == values);
 
     int* raw = clone.release();
-    expect_error(ErrorCode::invalid_argument, {"is on GPU 0, not pinned"}, [&] { PinnedBuffer<int>::adopt(raw, 1); });
-    expect_error(ErrorCode::invalid_argument, {"pinned host memory, not on GPU 0"}, [&] { DeviceBuffer<int>::adopt(pinned.data(), 1, 0); });
-    expect_error(ErrorCode::invalid_argument, {"destination", "not on a GPU"}, [&] { copy_to_device(pinned.data(), raw, 1); });
+    expect_error(ErrorCode::invalid_argument, {"is on GPU 0, not pinned"},
+                 [&] { PinnedBuffer<int>::adopt(raw, 1); });
+    expect_error(ErrorCode::invalid_argument, {"pinned host memory, not on GPU 0"},
+                 [&] { DeviceBuffer<int>::adopt(pinned.data(), 1, 0); });
+    expect_error(ErrorCode::invalid_argument, {"destination", "not on a GPU"},
+                 [&] { copy_to_device(pinned.data(), raw, 1); });
     DeviceBuffer<int>::adopt(raw, values.size(), 0).reset();
     EXPECT_EQ(PinnedBuffer<int>::adopt(pinned.release(), 3).bytes(), 12);
 
     const size_t total = memory_info(0).total;
-    expect_error(ErrorCode::invalid_argument, {fmt::format("{} bytes on GPU 0", 2 * total), fmt::format("of its {} are free", total)},
-                 [&] { DeviceBuffer<char>(2 * total); });
+    expect_error(
+        ErrorCode::invalid_argument,
+        {fmt::format("{} bytes on GPU 0", 2 * total), fmt::format("of its {} are free", total)},
+        [&] { DeviceBuffer<char>(2 * total); });
     synchronize(0);
   });
 }
@@ -157,7 +172,8 @@ TEST_F(GpuRuntime, PinningGoesByBlocksAndUndoesAFailure) {
     }
     EXPECT_FALSE(is_pinned(100) || is_pinned(7 * kMiB));
     const PinnedRange obstacle(pages.data() + 5 * kMiB, 4096);
-    expect_error(ErrorCode::cuda, {"bytes 5242880 to"}, [&] { PinnedRange(pages.data(), pages.size(), 0, kMiB); });
+    expect_error(ErrorCode::cuda, {"bytes 5242880 to"},
+                 [&] { PinnedRange(pages.data(), pages.size(), 0, kMiB); });
     EXPECT_FALSE(is_pinned(0) || is_pinned(4 * kMiB));
     EXPECT_TRUE(is_pinned(5 * kMiB));
   });

@@ -25,7 +25,8 @@ struct Counts {
 };
 
 template <class T>
-void compare_all(Communicator& comm, MPI_Datatype type, Op op, MPI_Op their_op, std::mt19937& shared) {
+void compare_all(Communicator& comm, MPI_Datatype type, Op op, MPI_Op their_op,
+                 std::mt19937& shared) {
   const int rank = comm.rank();
   const size_t ranks = comm.size();
   const size_t n = shared() % (shared() % 4 == 0 ? 40'000 : 100);
@@ -58,35 +59,107 @@ void compare_all(Communicator& comm, MPI_Datatype type, Op op, MPI_Op their_op, 
     EXPECT_TRUE(a == b) << what << ", " << name(op) << ", count " << n << ", rank " << rank;
   };
 
-  compare("allreduce", [&](T* out) { comm.allreduce({in, n}, {out, n}, options); },
-          [&](T* out) { MPI_Allreduce(in, out, count, type, their_op, world); });
-  compare("broadcast", [&](T* out) { comm.broadcast({out, n}, root); }, [&](T* out) { MPI_Bcast(out, count, type, root, world); });
-  compare("reduce", [&](T* out) { comm.reduce({in, n}, {out, n}, root, options); },
-          [&](T* out) { MPI_Reduce(in, out, count, type, their_op, root, world); });
-  compare("allgather", [&](T* out) { comm.allgather({in, n}, {out, n * ranks}); },
-          [&](T* out) { MPI_Allgather(in, count, type, out, count, type, world); });
-  compare("reduce_scatter", [&](T* out) { comm.reduce_scatter({in, n * ranks}, {out, n}, options); },
-          [&](T* out) { MPI_Reduce_scatter_block(in, out, count, type, their_op, world); });
-  compare("alltoall", [&](T* out) { comm.alltoall({in, n * ranks}, {out, n * ranks}); },
-          [&](T* out) { MPI_Alltoall(in, count, type, out, count, type, world); });
-  compare("gather", [&](T* out) { comm.gather({in, n}, {out, n * ranks}, root); },
-          [&](T* out) { MPI_Gather(in, count, type, out, count, type, root, world); });
-  compare("scatter", [&](T* out) { comm.scatter({in, n * ranks}, {out, n}, root); },
-          [&](T* out) { MPI_Scatter(in, count, type, out, count, type, root, world); });
-  compare("allgatherv", [&](T* out) { comm.allgatherv({in, own}, {out, parts.total}, parts.ours); },
-          [&](T* out) { MPI_Allgatherv(in, parts.sizes[rank], type, out, parts.sizes.data(), parts.starts.data(), type, world); });
-  compare("reduce_scatterv", [&](T* out) { comm.reduce_scatterv({in, parts.total}, {out, own}, parts.ours, options); },
-          [&](T* out) { MPI_Reduce_scatter(in, out, parts.sizes.data(), type, their_op, world); });
-  compare("gatherv", [&](T* out) { comm.gatherv({in, own}, {out, parts.total}, parts.ours, root); },
-          [&](T* out) { MPI_Gatherv(in, parts.sizes[rank], type, out, parts.sizes.data(), parts.starts.data(), type, root, world); });
-  compare("scatterv", [&](T* out) { comm.scatterv({in, parts.total}, {out, own}, parts.ours, root); },
-          [&](T* out) { MPI_Scatterv(in, parts.sizes.data(), parts.starts.data(), type, out, parts.sizes[rank], type, root, world); });
-  compare("alltoallv", [&](T* out) { comm.alltoallv({in, sent.total}, {out, taken.total}, sent.ours, taken.ours); },
-          [&](T* out) { MPI_Alltoallv(in, sent.sizes.data(), sent.starts.data(), type, out, taken.sizes.data(), taken.starts.data(), type, world); });
+  compare(
+      "allreduce",
+      [&](T* out) {
+        comm.allreduce({in, n}, {out, n}, options);
+      },
+      [&](T* out) { MPI_Allreduce(in, out, count, type, their_op, world); });
+  compare(
+      "broadcast",
+      [&](T* out) {
+        comm.broadcast({out, n}, root);
+      },
+      [&](T* out) { MPI_Bcast(out, count, type, root, world); });
+  compare(
+      "reduce",
+      [&](T* out) {
+        comm.reduce({in, n}, {out, n}, root, options);
+      },
+      [&](T* out) { MPI_Reduce(in, out, count, type, their_op, root, world); });
+  compare(
+      "allgather",
+      [&](T* out) {
+        comm.allgather({in, n}, {out, n * ranks});
+      },
+      [&](T* out) { MPI_Allgather(in, count, type, out, count, type, world); });
+  compare(
+      "reduce_scatter",
+      [&](T* out) {
+        comm.reduce_scatter({in, n * ranks}, {out, n}, options);
+      },
+      [&](T* out) { MPI_Reduce_scatter_block(in, out, count, type, their_op, world); });
+  compare(
+      "alltoall",
+      [&](T* out) {
+        comm.alltoall({in, n * ranks}, {out, n * ranks});
+      },
+      [&](T* out) { MPI_Alltoall(in, count, type, out, count, type, world); });
+  compare(
+      "gather",
+      [&](T* out) {
+        comm.gather({in, n}, {out, n * ranks}, root);
+      },
+      [&](T* out) { MPI_Gather(in, count, type, out, count, type, root, world); });
+  compare(
+      "scatter",
+      [&](T* out) {
+        comm.scatter({in, n * ranks}, {out, n}, root);
+      },
+      [&](T* out) { MPI_Scatter(in, count, type, out, count, type, root, world); });
+  compare(
+      "allgatherv",
+      [&](T* out) {
+        comm.allgatherv({in, own}, {out, parts.total}, parts.ours);
+      },
+      [&](T* out) {
+        MPI_Allgatherv(in, parts.sizes[rank], type, out, parts.sizes.data(), parts.starts.data(),
+                       type, world);
+      });
+  compare(
+      "reduce_scatterv",
+      [&](T* out) {
+        comm.reduce_scatterv({in, parts.total}, {out, own}, parts.ours, options);
+      },
+      [&](T* out) { MPI_Reduce_scatter(in, out, parts.sizes.data(), type, their_op, world); });
+  compare(
+      "gatherv",
+      [&](T* out) {
+        comm.gatherv({in, own}, {out, parts.total}, parts.ours, root);
+      },
+      [&](T* out) {
+        MPI_Gatherv(in, parts.sizes[rank], type, out, parts.sizes.data(), parts.starts.data(), type,
+                    root, world);
+      });
+  compare(
+      "scatterv",
+      [&](T* out) {
+        comm.scatterv({in, parts.total}, {out, own}, parts.ours, root);
+      },
+      [&](T* out) {
+        MPI_Scatterv(in, parts.sizes.data(), parts.starts.data(), type, out, parts.sizes[rank],
+                     type, root, world);
+      });
+  compare(
+      "alltoallv",
+      [&](T* out) {
+        comm.alltoallv({in, sent.total}, {out, taken.total}, sent.ours, taken.ours);
+      },
+      [&](T* out) {
+        MPI_Alltoallv(in, sent.sizes.data(), sent.starts.data(), type, out, taken.sizes.data(),
+                      taken.starts.data(), type, world);
+      });
   const int next = (rank + 1) % comm.size();
   const int previous = (rank + comm.size() - 1) % comm.size();
-  compare("exchange", [&](T* out) { comm.exchange({{{in, n}, next}}, {{{out, n}, previous}}); },
-          [&](T* out) { MPI_Sendrecv(in, count, type, next, 0, out, count, type, previous, 0, world, MPI_STATUS_IGNORE); });
+  compare(
+      "exchange",
+      [&](T* out) {
+        comm.exchange({{{in, n}, next}}, {{{out, n}, previous}});
+      },
+      [&](T* out) {
+        MPI_Sendrecv(in, count, type, next, 0, out, count, type, previous, 0, world,
+                     MPI_STATUS_IGNORE);
+      });
 }
 
 TEST(Mpi, GivesTheSameResults) {
@@ -95,8 +168,9 @@ TEST(Mpi, GivesTheSameResults) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   ASSERT_EQ(comm.rank(), rank);
   std::mt19937 shared(comm.size());
-  const std::vector<std::pair<Op, MPI_Op>> ops{{Op::sum, MPI_SUM}, {Op::product, MPI_PROD}, {Op::min, MPI_MIN}, {Op::max, MPI_MAX},
-                                               {Op::bit_and, MPI_BAND}, {Op::bit_or, MPI_BOR}, {Op::bit_xor, MPI_BXOR}};
+  const std::vector<std::pair<Op, MPI_Op>> ops{
+      {Op::sum, MPI_SUM},      {Op::product, MPI_PROD}, {Op::min, MPI_MIN},     {Op::max, MPI_MAX},
+      {Op::bit_and, MPI_BAND}, {Op::bit_or, MPI_BOR},   {Op::bit_xor, MPI_BXOR}};
   for (const auto& [op, theirs] : ops) {
     compare_all<int32_t>(comm, MPI_INT32_T, op, theirs, shared);
     compare_all<uint64_t>(comm, MPI_UINT64_T, op, theirs, shared);

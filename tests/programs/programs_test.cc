@@ -36,15 +36,19 @@ std::string output_of(const std::string& command) {
   return output;
 }
 
-std::string mpirun(int ranks, const std::string& rest) { return fmt::format("mpirun --allow-run-as-root --oversubscribe -np {} {}", ranks, rest); }
+std::string mpirun(int ranks, const std::string& rest) {
+  return fmt::format("mpirun --allow-run-as-root --oversubscribe -np {} {}", ranks, rest);
+}
 
 bool has_gpu() { return output_of("tutti-info").find("GPUs: none") == std::string::npos; }
 
 TEST(Examples, AllreduceRunsAloneUnderMpirunAndFromVariables) {
   EXPECT_EQ(output_of("example-allreduce"), "rank 0: 1 ranks, whose numbers add up to 0\n");
-  EXPECT_PRED_FORMAT2(IsSubstring, "rank 4: 5 ranks, whose numbers add up to 10", output_of(mpirun(5, "example-allreduce")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 4: 5 ranks, whose numbers add up to 10",
+                      output_of(mpirun(5, "example-allreduce")));
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 1: 2 ranks, whose numbers add up to 1",
-                      output_of("d=$(mktemp -d); export TUTTI_SIZE=2 TUTTI_RENDEZVOUS=file://$d; TUTTI_RANK=0 example-allreduce & "
+                      output_of("d=$(mktemp -d); export TUTTI_SIZE=2 TUTTI_RENDEZVOUS=file://$d; "
+                                "TUTTI_RANK=0 example-allreduce & "
                                 "TUTTI_RANK=1 example-allreduce && wait $! && rm -r $d"));
 }
 
@@ -56,28 +60,37 @@ TEST(Examples, TheTrainerLearnsTheSameOnAnyNumberOfRanks) {
 }
 
 TEST(Examples, Collectives) {
-  EXPECT_PRED_FORMAT2(IsSubstring, "rank 0: average 1.5, after rank 3, largest -2", output_of(mpirun(4, "example-collectives")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 0: average 1.5, after rank 3, largest -2",
+                      output_of(mpirun(4, "example-collectives")));
 }
 
 TEST(GpuExamples, Run) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
-  EXPECT_PRED_FORMAT2(IsSubstring, "rank 2: the average rank is 1", output_of(mpirun(3, "example-streams")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 2: the average rank is 1",
+                      output_of(mpirun(3, "example-streams")));
   EXPECT_PRED_FORMAT2(IsSubstring, "buffers in all", output_of(mpirun(2, "example-replicas")));
-  EXPECT_PRED_FORMAT2(IsSubstring, "rank 1: 2 cubed is 8", output_of(mpirun(2, "-x TUTTI_ROUTE=peer example-graph")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 1: 2 cubed is 8",
+                      output_of(mpirun(2, "-x TUTTI_ROUTE=peer example-graph")));
   const std::string checks = output_of("example-checks");
-  for (const char* words : {"the median is 0.50", "cublasSetStream(nullptr, nullptr) failed at checks.cu:", "(with no handle)", "cusparseSetStream", "cuRAND status", "in Thrust"}) {
+  for (const char* words :
+       {"the median is 0.50", "cublasSetStream(nullptr, nullptr) failed at checks.cu:",
+        "(with no handle)", "cusparseSetStream", "cuRAND status", "in Thrust"}) {
     EXPECT_PRED_FORMAT2(IsSubstring, words, checks);
   }
 }
 
 TEST(Differential, AgreesWithMpi) {
-  for (const int ranks : {2, 3, 5}) EXPECT_PRED_FORMAT2(IsSubstring, "PASSED", output_of(mpirun(ranks, "tutti-mpi-test")));
-  EXPECT_PRED_FORMAT2(IsSubstring, "PASSED", output_of(mpirun(3, "-x TUTTI_TRANSPORT=tcp tutti-mpi-test")));
+  for (const int ranks : {2, 3, 5})
+    EXPECT_PRED_FORMAT2(IsSubstring, "PASSED", output_of(mpirun(ranks, "tutti-mpi-test")));
+  EXPECT_PRED_FORMAT2(IsSubstring, "PASSED",
+                      output_of(mpirun(3, "-x TUTTI_TRANSPORT=tcp tutti-mpi-test")));
 }
 
 TEST(Bench, ChecksEveryCollectiveBesideMpiAndWritesJson) {
   const std::string file = testing::TempDir() + fmt::format("tutti \"bench\" {}.json", getpid());
-  output_of(mpirun(3, "tutti-bench all --sizes 12,100K -n 2 --batches 1 -r 2 --compare mpi --json '" + file + "'"));
+  output_of(mpirun(
+      3,
+      "tutti-bench all --sizes 12,100K -n 2 --batches 1 -r 2 --compare mpi --json '" + file + "'"));
   const auto json = nlohmann::json::parse(std::ifstream(file));
   std::filesystem::remove(file);
   EXPECT_EQ(json["version"], 1);
@@ -89,15 +102,23 @@ TEST(Bench, ChecksEveryCollectiveBesideMpiAndWritesJson) {
 }
 
 TEST(Bench, ChecksEveryTypeAndOperationOnThreads) {
-  const std::string table = output_of("tutti-bench allreduce --ranks 5 -d all -o all -b 20K -e 20K -n 1 --batches 1 --registered");
+  const std::string table = output_of(
+      "tutti-bench allreduce --ranks 5 -d all -o all -b 20K -e 20K -n 1 --batches 1 --registered");
   EXPECT_PRED_FORMAT2(IsSubstring, "f8e5m2 product", table);
-  output_of("tutti-bench allreduce,broadcast --ranks 2 --buffers 3 -d half -o avg --sizes 1K -n 1 --rewrite");
+  output_of(
+      "tutti-bench allreduce,broadcast --ranks 2 --buffers 3 -d half -o avg --sizes 1K -n 1 "
+      "--rewrite");
 }
 
 TEST(Bench, RefusesBadFlags) {
   for (const auto& [flags, words] : std::vector<std::pair<std::string, std::string>>{
-           {"allgreduce", "allgreduce"}, {"allreduce -b 2M -e 1M", "-b"}, {"allreduce -d f33", "f33"}, {"allreduce -b lots", "lots"},
-           {"allreduce --ranks 2 --compare mpi", "needs mpirun"}, {"broadcast -r 3", "root is 3"}, {"allreduce --json /no/such/file", "cannot write"}}) {
+           {"allgreduce", "allgreduce"},
+           {"allreduce -b 2M -e 1M", "-b"},
+           {"allreduce -d f33", "f33"},
+           {"allreduce -b lots", "lots"},
+           {"allreduce --ranks 2 --compare mpi", "needs mpirun"},
+           {"broadcast -r 3", "root is 3"},
+           {"allreduce --json /no/such/file", "cannot write"}}) {
     const auto [status, output] = run("tutti-bench " + flags);
     EXPECT_NE(status, 0) << flags;
     EXPECT_PRED_FORMAT2(IsSubstring, words, output);

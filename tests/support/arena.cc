@@ -10,7 +10,8 @@ class HostArena final : public Arena {
   HostArena(Communicator& comm, size_t bytes, Memory memory) : data_(bytes), image_(bytes) {
     if (memory == Memory::allocated) registration_ = comm.allocate(bytes);
     if (memory == Memory::registered) registration_ = comm.register_memory(data_);
-    data = memory == Memory::ordinary ? data_.data() : static_cast<std::byte*>(registration_.data());
+    data =
+        memory == Memory::ordinary ? data_.data() : static_cast<std::byte*>(registration_.data());
     image = image_.data();
     size = bytes;
   }
@@ -29,7 +30,8 @@ class HostArena final : public Arena {
 
 }  // namespace
 
-std::unique_ptr<Arena> Arena::make([[maybe_unused]] const Venue& venue, Communicator& comm, size_t bytes, Memory memory) {
+std::unique_ptr<Arena> Arena::make([[maybe_unused]] const Venue& venue, Communicator& comm,
+                                   size_t bytes, Memory memory) {
 #ifdef TUTTI_HAVE_CUDA
   if (venue.device) return make_device_arena(venue, comm, bytes, memory);
 #endif

@@ -14,7 +14,8 @@ enum class Memory { ordinary, allocated, registered, pool, mapped, managed };
 class Arena {
  public:
   // Collective. On the device, ranks spread over all GPUs if the route allows it.
-  static std::unique_ptr<Arena> make(const Venue& venue, Communicator& comm, size_t bytes, Memory memory = Memory::ordinary);
+  static std::unique_ptr<Arena> make(const Venue& venue, Communicator& comm, size_t bytes,
+                                     Memory memory = Memory::ordinary);
   virtual ~Arena() = default;
 
   // Both are ordered on the stream. A `late` upload first holds the stream up, so that a call that
@@ -28,15 +29,20 @@ class Arena {
     return options;
   }
   template <class T>
-  Buffer buffer(size_t first, size_t count) const { return {reinterpret_cast<T*>(data) + first, count}; }
+  Buffer buffer(size_t first, size_t count) const {
+    return {reinterpret_cast<T*>(data) + first, count};
+  }
   template <class T>
-  T* image_as() const { return reinterpret_cast<T*>(image); }
+  T* image_as() const {
+    return reinterpret_cast<T*>(image);
+  }
 
   std::byte* data = nullptr;
   std::byte* image = nullptr;
   size_t size = 0;
 };
 
-std::unique_ptr<Arena> make_device_arena(const Venue& venue, Communicator& comm, size_t bytes, Memory memory);
+std::unique_ptr<Arena> make_device_arena(const Venue& venue, Communicator& comm, size_t bytes,
+                                         Memory memory);
 
 }  // namespace tutti::test

@@ -7,7 +7,8 @@
 
 namespace tutti::test {
 
-void check_random_scenarios(Communicator& comm, Arena& arena, uint64_t seed, int count, size_t most_bytes, bool tame) {
+void check_random_scenarios(Communicator& comm, Arena& arena, uint64_t seed, int count,
+                            size_t most_bytes, bool tame) {
   std::mt19937_64 random(seed);
   for (int i = 0; i < count; ++i) {
     if (i % 16 == 15) comm.barrier(arena.on_stream());
@@ -18,7 +19,14 @@ void check_random_scenarios(Communicator& comm, Arena& arena, uint64_t seed, int
 void check_every_reduction(Communicator& comm, Arena& arena, size_t count, bool tame) {
   uint64_t seed = 0;
   for (const DataType type : all_types()) {
-    for (const Op op : ops_for(type)) check(comm, arena, {.type = type, .op = op, .count = count, .in_place = ++seed % 2 == 0, .tame = tame, .seed = seed});
+    for (const Op op : ops_for(type))
+      check(comm, arena,
+            {.type = type,
+             .op = op,
+             .count = count,
+             .in_place = ++seed % 2 == 0,
+             .tame = tame,
+             .seed = seed});
   }
 }
 
@@ -30,7 +38,13 @@ void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, boo
   for (const size_t count : {size_t{1}, comm.size() - size_t{1}, large_prime}) {
     for (const Form form : kForms) {
       const size_t each = form > Form::reduce && count == large_prime ? 251 : count;
-      check(comm, arena, {.form = form, .count = each, .root = comm.size() - 1, .misaligned = true, .tame = tame, .seed = count});
+      check(comm, arena,
+            {.form = form,
+             .count = each,
+             .root = comm.size() - 1,
+             .misaligned = true,
+             .tame = tame,
+             .seed = count});
     }
   }
   if (comm.size() != 3) return;
@@ -42,7 +56,8 @@ void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, boo
   comm.reduce_scatter(arena.buffer<int>(0, 3), arena.buffer<int>(4, 1), average);
   comm.reduce(arena.buffer<int>(0, 1), arena.buffer<int>(5, 1), 2, average);
   arena.download(6 * sizeof(int));
-  EXPECT_EQ(std::vector(image + 3, image + 6), (std::vector{3, 3, comm.rank() == 2 ? 3 : image[0]}));
+  EXPECT_EQ(std::vector(image + 3, image + 6),
+            (std::vector{3, 3, comm.rank() == 2 ? 3 : image[0]}));
 }
 
 void check_back_to_back(Communicator& comm, Arena& arena, int calls) {
@@ -59,23 +74,28 @@ void check_back_to_back(Communicator& comm, Arena& arena, int calls) {
     std::vector<Step> steps;
     size_t used = 0;
     for (; done < calls && steps.size() < 1000 && used + 50'000 < arena.size / 4; ++done) {
-      const size_t count = 1 + random() % (random() % 200 == 0 ? 40'000 : random() % 10 == 0 ? 1500 : 60);
+      const size_t count = 1 + random() % (random() % 200 == 0  ? 40'000
+                                           : random() % 10 == 0 ? 1500
+                                                                : 60);
       steps.push_back({used, count, random() % 4 == 0 ? static_cast<int>(random() % ranks) : -1});
       used += random() % 2 == 0 ? count : (used + count + 3) / 4 * 4 - used;
     }
     for (size_t i = 0; i < used; ++i) image[i] = base(i) * (rank + 1);
     arena.upload(used * 4);
     for (const auto& [first, count, root] : steps) {
-      if (rank == ranks / 2 && base(first) % 300 == 0) std::this_thread::sleep_for(base(first) % 7 * 50us);
+      if (rank == ranks / 2 && base(first) % 300 == 0)
+        std::this_thread::sleep_for(base(first) % 7 * 50us);
       const Buffer buffer = arena.buffer<uint32_t>(first, count);
-      root < 0 ? comm.allreduce(buffer, arena.on_stream()) : comm.broadcast(buffer, root, arena.on_stream());
+      root < 0 ? comm.allreduce(buffer, arena.on_stream())
+               : comm.broadcast(buffer, root, arena.on_stream());
     }
     arena.download(used * 4);
     for (const auto& [first, count, root] : steps) {
       const uint32_t factor = root < 0 ? ranks * (ranks + 1) / 2 : root + 1;
       size_t i = first;
       while (i < first + count && image[i] == base(i) * factor) ++i;
-      ASSERT_EQ(i, first + count) << "in a call of " << count << " with root " << root << ", before call " << done;
+      ASSERT_EQ(i, first + count) << "in a call of " << count << " with root " << root
+                                  << ", before call " << done;
     }
   }
 }
@@ -87,9 +107,13 @@ void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count
     for (const bool broadcast : {false, true}) {
       if (broadcast && op != Op::sum) continue;
       // Only an average needs all ranks to have equally many.
-      const auto replicas_of = [&](int rank) { return op == Op::avg ? replicas : replicas + rank % 2; };
+      const auto replicas_of = [&](int rank) {
+        return op == Op::avg ? replicas : replicas + rank % 2;
+      };
       const int sources = comm.size() * (replicas + 1);
-      const auto input = [&](int rank, int replica, size_t i) { return sample(type, op, true, mix(count, i), rank * (replicas + 1) + replica, sources); };
+      const auto input = [&](int rank, int replica, size_t i) {
+        return sample(type, op, true, mix(count, i), rank * (replicas + 1) + replica, sources);
+      };
       std::vector<Replica> list;
       for (int replica = 0; replica < replicas_of(comm.rank()); ++replica) {
         list.push_back({{arena.data + replica * stride, count, type}, arena.stream()});
@@ -99,19 +123,24 @@ void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count
         }
       }
       arena.upload(list.size() * stride, true);
-      broadcast ? comm.broadcast_multi(list, comm.size() - 1, replicas - 1) : comm.allreduce_multi(list, {.op = op});
+      broadcast ? comm.broadcast_multi(list, comm.size() - 1, replicas - 1)
+                : comm.allreduce_multi(list, {.op = op});
       arena.download(list.size() * stride);
 
       std::vector<uint64_t> terms;
       for (size_t i = 0; i < count; ++i) {
         terms.clear();
         for (int rank = 0; rank < comm.size(); ++rank) {
-          for (int replica = 0; replica < replicas_of(rank); ++replica) terms.push_back(input(rank, replica, i));
+          for (int replica = 0; replica < replicas_of(rank); ++replica)
+            terms.push_back(input(rank, replica, i));
         }
-        const uint64_t expected = broadcast ? input(comm.size() - 1, replicas - 1, i) : reference_fold(type, op, terms, terms.size());
+        const uint64_t expected = broadcast ? input(comm.size() - 1, replicas - 1, i)
+                                            : reference_fold(type, op, terms, terms.size());
         for (size_t replica = 0; replica < list.size(); ++replica) {
-          if (std::memcmp(arena.image + replica * stride + i * unit, &expected, unit) == 0) continue;
-          FAIL() << "replica " << replica << " of " << list.size() << ", element " << i << ", " << name(type) << " " << (broadcast ? "broadcast" : name(op));
+          if (std::memcmp(arena.image + replica * stride + i * unit, &expected, unit) == 0)
+            continue;
+          FAIL() << "replica " << replica << " of " << list.size() << ", element " << i << ", "
+                 << name(type) << " " << (broadcast ? "broadcast" : name(op));
         }
       }
     }
@@ -129,7 +158,8 @@ void check_batch(Communicator& comm, Arena& arena, int buffers, size_t most_coun
     for (size_t j = 0; j <= count; ++j) {  // One more, as a guard.
       const auto base = static_cast<int64_t>(random());
       image[expected.size()] = base * (comm.rank() + 1);
-      expected.push_back(base * (j < count ? comm.size() * (comm.size() + 1) / 2 : comm.rank() + 1));
+      expected.push_back(base *
+                         (j < count ? comm.size() * (comm.size() + 1) / 2 : comm.rank() + 1));
     }
   }
   arena.upload(expected.size() * 8, true);

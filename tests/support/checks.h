@@ -6,13 +6,15 @@
 
 namespace tutti::test {
 
-void check_random_scenarios(Communicator& comm, Arena& arena, uint64_t seed, int count, size_t most_bytes, bool tame);
+void check_random_scenarios(Communicator& comm, Arena& arena, uint64_t seed, int count,
+                            size_t most_bytes, bool tame);
 void check_every_reduction(Communicator& comm, Arena& arena, size_t count, bool tame);
 // Empty calls, awkward counts, and the average of 1, 2 and 6.
 void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, bool tame);
 // With changing sizes and data, no wait in between, and one rank that stalls now and then.
 void check_back_to_back(Communicator& comm, Arena& arena, int calls);
-void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count, DataType type = DataType::i32);
+void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count,
+                    DataType type = DataType::i32);
 void check_batch(Communicator& comm, Arena& arena, int buffers, size_t most_count);
 
 }  // namespace tutti::test

@@ -44,7 +44,8 @@ void in_processes(int count, const std::function<void(int)>& body, int victim) {
   for (int index = 0; index < count; ++index) {
     int status = 0;
     while (waitpid(children[index], &status, WNOHANG) == 0) {
-      if (Clock::now() > deadline && kill(children[index], SIGKILL) == 0) ADD_FAILURE() << "process " << index << " hung";
+      if (Clock::now() > deadline && kill(children[index], SIGKILL) == 0)
+        ADD_FAILURE() << "process " << index << " hung";
       std::this_thread::sleep_for(Clock::now() > deadline ? 1000ms : 2ms);
     }
     EXPECT_EQ(status, index == victim ? SIGKILL : 0) << "process " << index;
@@ -53,7 +54,8 @@ void in_processes(int count, const std::function<void(int)>& body, int victim) {
 
 void in_threads(int count, const std::function<void(int)>& body) {
   std::vector<std::jthread> threads(count);
-  for (int index = 0; index < count; ++index) threads[index] = std::jthread([&, index] { reporting(body, index); });
+  for (int index = 0; index < count; ++index)
+    threads[index] = std::jthread([&, index] { reporting(body, index); });
 }
 
 TemporaryDirectory::TemporaryDirectory() {
@@ -82,7 +84,7 @@ const std::vector<Venue>& device_venues() {
       {"peer", false, true, {.route = "peer"}},
       {"peer_processes", true, true, {.route = "peer"}, 200},
       {"shared_gpu", true, true, {.route = "shared-gpu"}, 2000},
-      {"staged", false, true, {.transport = "tcp", .route = "staged"}, 2000, false},
+      {"staged", true, true, {.transport = "tcp", .route = "staged"}, 2000, false},
   };
   return venues;
 }
@@ -96,19 +98,25 @@ Venue venue(const std::string& name) {
   refuse("there is no venue {}", name);
 }
 
-void run_ranks(const Venue& venue, int ranks, const std::function<void(Communicator&)>& body, const std::function<void(int)>& prelude, int victim) {
+void run_ranks(const Venue& venue, int ranks, const std::function<void(Communicator&)>& body,
+               const std::function<void(int)>& prelude, int victim) {
   const TemporaryDirectory directory;
   Config config = venue.config;
-  if (config.timeout == 0ms) config.timeout = venue.device ? 20s : 100s;
+  if (config.timeout == 0ms) config.timeout = venue.device ? 8s : 100s;
   const auto run = [&](int rank) {
     SCOPED_TRACE(fmt::format("{}, rank {} of {}", venue.name, rank, ranks));
     Communicator comm = Communicator::connect(rank, ranks, directory.url(), config);
     body(comm);
   };
-  in_processes(venue.processes ? ranks : 1, [&](int process) {
-    if (prelude) prelude(process);
-    venue.processes ? run(process) : in_threads(ranks, run);
-  }, victim);
+  in_processes(
+      venue.processes ? ranks : 1,
+      [&](int process) {
+        // Ranks that are threads on one GPU need a hardware queue for each stream.
+        if (!venue.processes) set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+        if (prelude) prelude(process);
+        venue.processes ? run(process) : in_threads(ranks, run);
+      },
+      victim);
 }
 
 void shrink_chunks(int /*process*/) {
@@ -122,15 +130,20 @@ void shrink_chunks(int /*process*/) {
   tuning.staged_bytes = 8192;
 }
 
-void set_variable(const char* name, const std::string& value) { setenv(name, value.c_str(), 1); }  // NOLINT(concurrency-mt-unsafe)
+void set_variable(const char* name, const std::string& value) {
+  setenv(name, value.c_str(), 1);
+}  // NOLINT(concurrency-mt-unsafe)
 
-Error expect_error(ErrorCode code, const std::vector<std::string>& words, const std::function<void()>& call) {
+Error expect_error(ErrorCode code, const std::vector<std::string>& words,
+                   const std::function<void()>& call) {
   try {
     call();
   } catch (const Error& error) {
     const std::string message = error.what();
     EXPECT_STREQ(name(error.code()), name(code)) << message;
-    for (const std::string& word : words) EXPECT_NE(message.find(word), std::string::npos) << '"' << word << "\" is not in: " << message;
+    for (const std::string& word : words)
+      EXPECT_NE(message.find(word), std::string::npos)
+          << '"' << word << "\" is not in: " << message;
     return error;
   }
   ADD_FAILURE() << "no " << name(code) << " was thrown; expected " << testing::PrintToString(words);

@@ -44,7 +44,9 @@ struct Venue {
   int calls = 100'000;  // How many back-to-back calls it can afford. Other checks scale with it.
   bool in_rank_order = true;  // Whether it folds in rank order without being asked.
 
-  friend std::ostream& operator<<(std::ostream& out, const Venue& venue) { return out << venue.name; }
+  friend std::ostream& operator<<(std::ostream& out, const Venue& venue) {
+    return out << venue.name;
+  }
 };
 
 const std::vector<Venue>& host_venues();
@@ -61,7 +63,8 @@ void shrink_chunks(int process = 0);
 void set_variable(const char* name, const std::string& value);
 
 // The error that `call` throws. The test fails if that has another code, or lacks one of `words`.
-Error expect_error(ErrorCode code, const std::vector<std::string>& words, const std::function<void()>& call);
+Error expect_error(ErrorCode code, const std::vector<std::string>& words,
+                   const std::function<void()>& call);
 
 // Asks in a child, which may use CUDA.
 bool holds_in_child(const std::function<bool()>& condition);
@@ -73,11 +76,15 @@ bool has_gpu();
 class VenueTest : public testing::TestWithParam<Venue> {
  protected:
   void SetUp() override {
-    if (GetParam().device) { SKIP_WITHOUT_GPU(); }
+    if (GetParam().device) {
+      SKIP_WITHOUT_GPU();
+    }
   }
 };
-#define IN_EVERY_VENUE(Suite)                                                                                       \
-  INSTANTIATE_TEST_SUITE_P(Host, Suite, testing::ValuesIn(::tutti::test::host_venues()), testing::PrintToStringParamName()); \
-  INSTANTIATE_TEST_SUITE_P(Gpu, Suite, testing::ValuesIn(::tutti::test::device_venues()), testing::PrintToStringParamName())
+#define IN_EVERY_VENUE(Suite)                                                             \
+  INSTANTIATE_TEST_SUITE_P(Host, Suite, testing::ValuesIn(::tutti::test::host_venues()),  \
+                           testing::PrintToStringParamName());                            \
+  INSTANTIATE_TEST_SUITE_P(Gpu, Suite, testing::ValuesIn(::tutti::test::device_venues()), \
+                           testing::PrintToStringParamName())
 
 }  // namespace tutti::test

@@ -16,27 +16,37 @@ struct View : Scenario {
   int rank;
   int ranks;
 
-  bool reduces() const { return form == Form::allreduce || form == Form::reduce || form == Form::reduce_scatter; }
-  bool splits_input() const { return form == Form::reduce_scatter || form == Form::scatter || form == Form::alltoall; }
-  bool joins_output() const { return form == Form::allgather || form == Form::gather || form == Form::alltoall; }
+  bool reduces() const {
+    return form == Form::allreduce || form == Form::reduce || form == Form::reduce_scatter;
+  }
+  bool splits_input() const {
+    return form == Form::reduce_scatter || form == Form::scatter || form == Form::alltoall;
+  }
+  bool joins_output() const {
+    return form == Form::allgather || form == Form::gather || form == Form::alltoall;
+  }
   bool gives() const { return rank == root || (form != Form::broadcast && form != Form::scatter); }
   bool takes() const { return rank == root || (form != Form::reduce && form != Form::gather); }
 
   // The elements that go from `source` to `target`.
   size_t length(int source, int target) const {
     if (!uneven || (!splits_input() && !joins_output())) return count;
-    const int key = form != Form::alltoall ? (joins_output() ? source : target) : in_place ? source * target + source + target : source * ranks + target;
+    const int key = form != Form::alltoall ? (joins_output() ? source : target)
+                    : in_place             ? source * target + source + target
+                                           : source * ranks + target;
     const uint64_t random = mix(seed + 1, key) >> 8;
     return random % 4 == 0 ? 0 : random / 4 % (count + 1);
   }
   std::vector<size_t> in_counts(int source) const {
     std::vector<size_t> counts(splits_input() ? ranks : 1);
-    for (int target = 0; target < std::ssize(counts); ++target) counts[target] = length(source, target);
+    for (int target = 0; target < std::ssize(counts); ++target)
+      counts[target] = length(source, target);
     return counts;
   }
   std::vector<size_t> out_counts() const {
     std::vector<size_t> counts(joins_output() ? ranks : 1);
-    for (int source = 0; source < std::ssize(counts); ++source) counts[source] = length(source, rank);
+    for (int source = 0; source < std::ssize(counts); ++source)
+      counts[source] = length(source, rank);
     return counts;
   }
 
@@ -44,11 +54,15 @@ struct View : Scenario {
     if (!scaled || !reduces() || !is_float(type) || source % 3 == 2) return std::nullopt;
     return tame ? 1 + source % 2 : 0.3 + 0.17 * source;
   }
-  uint64_t input(int source, size_t index) const { return sample(type, op, tame, mix(seed, index), source, ranks); }
+  uint64_t input(int source, size_t index) const {
+    return sample(type, op, tame, mix(seed, index), source, ranks);
+  }
 };
 
 size_t sum(const std::vector<size_t>& counts, size_t first = SIZE_MAX) {
-  return std::accumulate(counts.begin(), counts.begin() + static_cast<ptrdiff_t>(std::min(first, counts.size())), size_t{0});
+  return std::accumulate(counts.begin(),
+                         counts.begin() + static_cast<ptrdiff_t>(std::min(first, counts.size())),
+                         size_t{0});
 }
 
 void write_expected(const View& view, std::byte* out) {
@@ -61,26 +75,41 @@ void write_expected(const View& view, std::byte* out) {
     for (size_t i = first; i < first + counts[part]; ++i, out += unit) {
       for (int source = 0; source < view.ranks && view.reduces(); ++source) {
         const auto factor = view.factor(source);
-        terms[source] = factor ? reference_scale(view.type, view.input(source, i), *factor) : view.input(source, i);
+        terms[source] = factor ? reference_scale(view.type, view.input(source, i), *factor)
+                               : view.input(source, i);
       }
-      const uint64_t bits = view.reduces() ? reference_fold(view.type, view.op, terms, view.ranks) : view.input(from, i);
+      const uint64_t bits = view.reduces() ? reference_fold(view.type, view.op, terms, view.ranks)
+                                           : view.input(from, i);
       std::memcpy(out, &bits, unit);
     }
   }
 }
 
 Work call(Communicator& comm, const View& view, Buffer in, Buffer out, const Options& options) {
-  const std::vector<size_t> counts = view.splits_input() ? view.in_counts(view.rank) : view.out_counts();
+  const std::vector<size_t> counts =
+      view.splits_input() ? view.in_counts(view.rank) : view.out_counts();
   const bool v = view.uneven;
   switch (view.form) {
-    case Form::allreduce: return view.in_place ? comm.allreduce(out, options) : comm.allreduce(in, out, options);
-    case Form::broadcast: return comm.broadcast(out, view.root, options);
-    case Form::reduce: return comm.reduce(in, out, view.root, options);
-    case Form::allgather: return v ? comm.allgatherv(in, out, counts, options) : comm.allgather(in, out, options);
-    case Form::reduce_scatter: return v ? comm.reduce_scatterv(in, out, counts, options) : comm.reduce_scatter(in, out, options);
-    case Form::gather: return v ? comm.gatherv(in, out, counts, view.root, options) : comm.gather(in, out, view.root, options);
-    case Form::scatter: return v ? comm.scatterv(in, out, counts, view.root, options) : comm.scatter(in, out, view.root, options);
-    default: return v ? comm.alltoallv(in, out, counts, view.out_counts(), options) : comm.alltoall(in, out, options);
+    case Form::allreduce:
+      return view.in_place ? comm.allreduce(out, options) : comm.allreduce(in, out, options);
+    case Form::broadcast:
+      return comm.broadcast(out, view.root, options);
+    case Form::reduce:
+      return comm.reduce(in, out, view.root, options);
+    case Form::allgather:
+      return v ? comm.allgatherv(in, out, counts, options) : comm.allgather(in, out, options);
+    case Form::reduce_scatter:
+      return v ? comm.reduce_scatterv(in, out, counts, options)
+               : comm.reduce_scatter(in, out, options);
+    case Form::gather:
+      return v ? comm.gatherv(in, out, counts, view.root, options)
+               : comm.gather(in, out, view.root, options);
+    case Form::scatter:
+      return v ? comm.scatterv(in, out, counts, view.root, options)
+               : comm.scatter(in, out, view.root, options);
+    default:
+      return v ? comm.alltoallv(in, out, counts, view.out_counts(), options)
+               : comm.alltoall(in, out, options);
   }
 }
 
@@ -118,8 +147,11 @@ bool check(Communicator& comm, Arena& arena, const Scenario& scenario) {
   size_t in_at = kGuard + shift(1);
   size_t out_at = round_up(in_at + in_count * unit + kGuard, 16) + shift(2);
   if (view.in_place) {
-    out_at = in_at + (view.splits_input() && !view.joins_output() ? sum(view.in_counts(view.rank), view.rank) * unit : 0);
-    in_at += view.joins_output() && !view.splits_input() ? sum(view.out_counts(), view.rank) * unit : 0;
+    out_at = in_at + (view.splits_input() && !view.joins_output()
+                          ? sum(view.in_counts(view.rank), view.rank) * unit
+                          : 0);
+    in_at +=
+        view.joins_output() && !view.splits_input() ? sum(view.out_counts(), view.rank) * unit : 0;
   }
   const size_t bytes = std::max(in_at + in_count * unit, out_at + out_count * unit) + kGuard;
   if (bytes > arena.size) throw std::length_error("the arena is too small");
@@ -133,16 +165,23 @@ bool check(Communicator& comm, Arena& arena, const Scenario& scenario) {
   if (view.takes()) write_expected(view, &expected[out_at]);
 
   arena.upload(bytes, mix(view.seed, view.rank) % 8 == 0);
-  const Work work = call(comm, view, {arena.data + in_at, in_count, view.type}, {arena.data + out_at, out_count, view.type},
-                         arena.on_stream({.op = view.op, .scale = view.factor(view.rank), .async = view.async}));
+  const Work work =
+      call(comm, view, {arena.data + in_at, in_count, view.type},
+           {arena.data + out_at, out_count, view.type},
+           arena.on_stream({.op = view.op, .scale = view.factor(view.rank), .async = view.async}));
   if (view.async) work.wait();
   arena.download(bytes);
 
-  const size_t wrong = std::mismatch(expected.begin(), expected.end(), arena.image).first - expected.begin();
+  const size_t wrong =
+      std::mismatch(expected.begin(), expected.end(), arena.image).first - expected.begin();
   if (wrong == bytes) return true;
-  ADD_FAILURE() << fmt::format("form {} of {} x {}, {}, root {}, in place {}, uneven {}, misaligned {}, scaled {}: byte {} of the output is {:#x}, not {:#x}",
-                               static_cast<int>(view.form), name(view.type), view.count, name(view.op), view.root, view.in_place, view.uneven,
-                               view.misaligned, view.scaled, static_cast<ptrdiff_t>(wrong - out_at), static_cast<int>(arena.image[wrong]), static_cast<int>(expected[wrong]));
+  ADD_FAILURE() << fmt::format(
+      "form {} of {} x {}, {}, root {}, in place {}, uneven {}, misaligned {}, scaled {}: byte {} "
+      "of the output is {:#x}, not {:#x}",
+      static_cast<int>(view.form), name(view.type), view.count, name(view.op), view.root,
+      view.in_place, view.uneven, view.misaligned, view.scaled,
+      static_cast<ptrdiff_t>(wrong - out_at), static_cast<int>(arena.image[wrong]),
+      static_cast<int>(expected[wrong]));
   comm.abort();  // One report is enough, and the others must not wait for this rank.
   return false;
 }

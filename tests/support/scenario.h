@@ -6,9 +6,19 @@
 
 namespace tutti::test {
 
-enum class Form { allreduce, broadcast, reduce, allgather, reduce_scatter, gather, scatter, alltoall };
-inline constexpr std::array kForms{Form::allreduce, Form::broadcast, Form::reduce, Form::allgather,
-                                   Form::reduce_scatter, Form::gather, Form::scatter, Form::alltoall};
+enum class Form {
+  allreduce,
+  broadcast,
+  reduce,
+  allgather,
+  reduce_scatter,
+  gather,
+  scatter,
+  alltoall
+};
+inline constexpr std::array kForms{Form::allreduce, Form::broadcast,      Form::reduce,
+                                   Form::allgather, Form::reduce_scatter, Form::gather,
+                                   Form::scatter,   Form::alltoall};
 
 // One collective call, the same on every rank.
 struct Scenario {

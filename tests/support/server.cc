@@ -7,23 +7,34 @@
 namespace tutti::test {
 namespace {
 
-std::string sets(int mask) { return fmt::format(R"(cpuset="{0:#x}" complete_cpuset="{0:#x}" nodeset="{0:#x}" complete_nodeset="{0:#x}")", mask); }
+std::string sets(int mask) {
+  return fmt::format(
+      R"(cpuset="{0:#x}" complete_cpuset="{0:#x}" nodeset="{0:#x}" complete_nodeset="{0:#x}")",
+      mask);
+}
 
 std::string pci_switch(int index) {
   const int bus = 0x10 + 0x20 * index;
   std::string xml = fmt::format(
       R"(<object type="Bridge" bridge_type="1-1" depth="1" bridge_pci="0000:[{0:02x}-{0:02x}]" pci_busid="0000:{1:02x}:{2:02x}.0" pci_type="0604 [1000:c010] [0000:0000] 00">)",
       bus, index / 2 * 0x40, index);
-  for (const int slot : {0, 1}) xml += fmt::format(R"(<object type="PCIDev" pci_busid="0000:{:02x}:{:02x}.0" pci_type="0302 [10de:2330] [0000:0000] a1"/>)", bus, slot);
-  return xml + fmt::format(R"(<object type="PCIDev" pci_busid="0000:{0:02x}:02.0" pci_type="0200 [15b3:1021] [0000:0000] 00">)"
-                           R"(<object type="OSDev" name="eth{1}" osdev_type="2"/><object type="OSDev" name="mlx5_{1}" osdev_type="3"/></object></object>)",
-                           bus, index);
+  for (const int slot : {0, 1})
+    xml += fmt::format(
+        R"(<object type="PCIDev" pci_busid="0000:{:02x}:{:02x}.0" pci_type="0302 [10de:2330] [0000:0000] a1"/>)",
+        bus, slot);
+  return xml +
+         fmt::format(
+             R"(<object type="PCIDev" pci_busid="0000:{0:02x}:02.0" pci_type="0200 [15b3:1021] [0000:0000] 00">)"
+             R"(<object type="OSDev" name="eth{1}" osdev_type="2"/><object type="OSDev" name="mlx5_{1}" osdev_type="3"/></object></object>)",
+             bus, index);
 }
 
 std::string socket(int index) {
-  return fmt::format(R"(<object type="Package" os_index="{0}" {1}><object type="NUMANode" os_index="{0}" {1} local_memory="1073741824"/>)"
-                     R"(<object type="PU" os_index="{0}" {1}/><object type="Bridge" bridge_type="0-1" depth="0" bridge_pci="0000:[{2:02x}-{3:02x}]">{4}{5}</object></object>)",
-                     index, sets(1 << index), index * 0x40, index * 0x40 + 0x3f, pci_switch(2 * index), pci_switch(2 * index + 1));
+  return fmt::format(
+      R"(<object type="Package" os_index="{0}" {1}><object type="NUMANode" os_index="{0}" {1} local_memory="1073741824"/>)"
+      R"(<object type="PU" os_index="{0}" {1}/><object type="Bridge" bridge_type="0-1" depth="0" bridge_pci="0000:[{2:02x}-{3:02x}]">{4}{5}</object></object>)",
+      index, sets(1 << index), index * 0x40, index * 0x40 + 0x3f, pci_switch(2 * index),
+      pci_switch(2 * index + 1));
 }
 
 }  // namespace
@@ -31,9 +42,13 @@ std::string socket(int index) {
 Topology eight_gpu_server() {
   const TemporaryDirectory directory;
   const std::string path = directory.path() / "server.xml";
-  std::ofstream(path) << "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<!DOCTYPE topology SYSTEM \"hwloc2.dtd\">\n<topology version=\"2.0\">\n"
-                      << fmt::format(R"(<object type="Machine" os_index="0" {} allowed_cpuset="0x3" allowed_nodeset="0x3">{}{}</object>)", sets(3), socket(0), socket(1))
-                      << "\n</topology>\n";
+  std::ofstream(path)
+      << "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<!DOCTYPE topology SYSTEM "
+         "\"hwloc2.dtd\">\n<topology version=\"2.0\">\n"
+      << fmt::format(
+             R"(<object type="Machine" os_index="0" {} allowed_cpuset="0x3" allowed_nodeset="0x3">{}{}</object>)",
+             sets(3), socket(0), socket(1))
+      << "\n</topology>\n";
   return Topology::from_file(path);
 }
 

@@ -25,16 +25,20 @@ class Conformance : public testing::TestWithParam<std::string> {
     for (int rank = 0; rank < kRanks; ++rank) {
       boards_[rank].join(rank, {1, 2}, contacts);
       const Lines lines{&boards_[rank], 7, {0, 1, 2}};
-      if (GetParam() == "shm") ends_[rank] = std::make_unique<ShmTransport>(lines, std::vector(kRanks, true));
-      else ends_[rank] = std::make_unique<TcpTransport>(lines, 0, "lo");
+      if (GetParam() == "shm")
+        ends_[rank] = std::make_unique<ShmTransport>(lines, std::vector(kRanks, true));
+      else
+        ends_[rank] = std::make_unique<TcpTransport>(lines, 0, "lo");
     }
   }
 
   // Links ranks 0 and 1, by passing a byte.
   void link() {
     char byte = 1;
-    while (ends_[0]->send(1, {&byte, 1}, {}) == 0) {}
-    while (ends_[1]->receive(0, &byte, 1) == 0) {}
+    while (ends_[0]->send(1, {&byte, 1}, {}) == 0) {
+    }
+    while (ends_[1]->receive(0, &byte, 1) == 0) {
+    }
   }
 
   static bool wakes(Transport::Wakeup wakeup, milliseconds time) {
@@ -50,7 +54,8 @@ TEST_P(Conformance, KeepsEveryStreamWholeAndInOrder) {
   constexpr size_t kBytes = 3 * kMiB + 17;
   const auto stream = [](int from, int to) {
     std::vector<char> bytes(kBytes);
-    for (size_t i = 0; i < kBytes; ++i) bytes[i] = static_cast<char>(mix(from * kRanks + to + 1, i) >> 20);
+    for (size_t i = 0; i < kBytes; ++i)
+      bytes[i] = static_cast<char>(mix(from * kRanks + to + 1, i) >> 20);
     return bytes;
   };
   in_threads(kRanks, [&](int rank) {
@@ -67,17 +72,22 @@ TEST_P(Conformance, KeepsEveryStreamWholeAndInOrder) {
     for (size_t moved = 0; moved < 2 * (kRanks - 1) * kBytes; std::this_thread::yield()) {
       const int peer = (rank + 1 + static_cast<int>(random() % (kRanks - 1))) % kRanks;
       const size_t head = std::min<size_t>(random() % 20, kBytes - sent[peer]);
-      const size_t body = std::min<size_t>(random() % (1U << random() % 20), kBytes - sent[peer] - head);
+      const size_t body =
+          std::min<size_t>(random() % (1U << random() % 20), kBytes - sent[peer] - head);
       const char* next = out[peer].data() + sent[peer];
-      const size_t gave = head + body == 0 ? 0 : ends_[rank]->send(peer, {next, head}, {next + head, body});
-      const size_t room = std::min<size_t>(random() % (1U << random() % 20), kBytes - received[peer]);
-      const size_t took = room == 0 ? 0 : ends_[rank]->receive(peer, &in[peer][received[peer]], room);
+      const size_t gave =
+          head + body == 0 ? 0 : ends_[rank]->send(peer, {next, head}, {next + head, body});
+      const size_t room =
+          std::min<size_t>(random() % (1U << random() % 20), kBytes - received[peer]);
+      const size_t took =
+          room == 0 ? 0 : ends_[rank]->receive(peer, &in[peer][received[peer]], room);
       ASSERT_TRUE(gave <= head + body && took <= room);
       sent[peer] += gave;
       received[peer] += took;
       moved += gave + took;
     }
-    for (int peer = 0; peer < kRanks; ++peer) EXPECT_TRUE(peer == rank || in[peer] == stream(peer, rank));
+    for (int peer = 0; peer < kRanks; ++peer)
+      EXPECT_TRUE(peer == rank || in[peer] == stream(peer, rank));
   });
 }
 
@@ -110,7 +120,8 @@ TEST_P(Conformance, GivesAPeersLastBytesAndThenItsLoss) {
   EXPECT_EQ(got, "last words");
 }
 
-INSTANTIATE_TEST_SUITE_P(Transports, Conformance, testing::Values("shm", "tcp"), [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Transports, Conformance, testing::Values("shm", "tcp"),
+                         [](const auto& info) { return info.param; });
 
 }  // namespace
 }  // namespace tutti::test

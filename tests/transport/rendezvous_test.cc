@@ -25,7 +25,8 @@ void expect_working(Communicator comm) {
 class Rendezvous : public testing::TestWithParam<std::string> {
  protected:
   TemporaryDirectory directory_;
-  std::string url_ = GetParam() == "file" ? directory_.url() + "/not yet there" : fmt::format("tcp://127.0.0.1:{}", free_port());
+  std::string url_ = GetParam() == "file" ? directory_.url() + "/not yet there"
+                                          : fmt::format("tcp://127.0.0.1:{}", free_port());
 };
 
 TEST_P(Rendezvous, ServesOneJobAfterAnotherWithRankZeroLate) {
@@ -39,14 +40,18 @@ TEST_P(Rendezvous, ServesOneJobAfterAnotherWithRankZeroLate) {
 
 TEST_P(Rendezvous, ListsTheAbsentRank) {
   in_processes(2, [&](int index) {
-    EXPECT_EQ(expect_error(ErrorCode::timeout, {"rank 1 of 3"}, [&] { Communicator::connect(2 * index, 3, url_, {.timeout = 1s}); }).ranks(), std::vector{1});
+    EXPECT_EQ(expect_error(ErrorCode::timeout, {"rank 1 of 3"},
+                           [&] { Communicator::connect(2 * index, 3, url_, {.timeout = 1s}); })
+                  .ranks(),
+              std::vector{1});
   });
 }
 
 TEST_P(Rendezvous, ShowsSettingsThatDiffer) {
   in_processes(3, [&](int rank) {
-    const Error error = expect_error(ErrorCode::mismatch, {"algorithm=ring", "algorithm=auto"},
-                                     [&] { Communicator::connect(rank, 3, url_, {.algorithm = rank == 0 ? "ring" : ""}); });
+    const Error error = expect_error(
+        ErrorCode::mismatch, {"algorithm=ring", "algorithm=auto"},
+        [&] { Communicator::connect(rank, 3, url_, {.algorithm = rank == 0 ? "ring" : ""}); });
     EXPECT_EQ(error.ranks(), std::vector{0});
   });
 }
@@ -54,33 +59,41 @@ TEST_P(Rendezvous, ShowsSettingsThatDiffer) {
 TEST_P(Rendezvous, ShowsVersionsThatDiffer) {
   in_processes(2, [&](int rank) {
     const Seat seat{rank, 2, 60s};
-    expect_error(ErrorCode::mismatch, {"protocol=1", "protocol=2"}, [&] { Job(seat, *open_rendezvous(seat, url_), {}, 1 + rank); });
+    expect_error(ErrorCode::mismatch, {"protocol=1", "protocol=2"},
+                 [&] { Job(seat, *open_rendezvous(seat, url_), {}, 1 + rank); });
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Urls, Rendezvous, testing::Values("file", "tcp"), [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Urls, Rendezvous, testing::Values("file", "tcp"),
+                         [](const auto& info) { return info.param; });
 
 TEST(Connect, IgnoresStrayClients) {
   const int port = free_port();
   in_processes(2, [&](int rank) {
     std::vector<Descriptor> strays;
     while (rank == 1 && strays.size() < 3) {
-      if (Descriptor socket = connect_to(Address::resolve("127.0.0.1", port)[0], Clock::now() + 1s)) strays.push_back(std::move(socket));
+      if (Descriptor socket = connect_to(Address::resolve("127.0.0.1", port)[0], Clock::now() + 1s))
+        strays.push_back(std::move(socket));
     }
     if (rank == 1) {
       EXPECT_GT(send(strays[0].get(), "GET / HTTP/1.1\r\n\r\n", 18, MSG_NOSIGNAL), 0);
       strays.pop_back();
     }
-    expect_working(Communicator::connect(rank, 2, fmt::format("tcp://127.0.0.1:{}", port), {.timeout = 60s}));
+    expect_working(
+        Communicator::connect(rank, 2, fmt::format("tcp://127.0.0.1:{}", port), {.timeout = 60s}));
   });
 }
 
 TEST(Connect, RefusesBadArguments) {
-  for (const char* url : {"", "localhost:5000", "tcp://localhost", "tcp://localhost:0", "tcp://localhost:http", "file://relative"}) {
-    expect_error(ErrorCode::invalid_argument, {"rendezvous"}, [&] { Communicator::connect(0, 2, url); });
+  for (const char* url : {"", "localhost:5000", "tcp://localhost", "tcp://localhost:0",
+                          "tcp://localhost:http", "file://relative"}) {
+    expect_error(ErrorCode::invalid_argument, {"rendezvous"},
+                 [&] { Communicator::connect(0, 2, url); });
   }
-  expect_error(ErrorCode::invalid_argument, {"rank is 2"}, [] { Communicator::connect(2, 2, "file:///tmp"); });
-  expect_error(ErrorCode::invalid_argument, {"size is 0"}, [] { Communicator::connect(0, 0, "file:///tmp"); });
+  expect_error(ErrorCode::invalid_argument, {"rank is 2"},
+               [] { Communicator::connect(2, 2, "file:///tmp"); });
+  expect_error(ErrorCode::invalid_argument, {"size is 0"},
+               [] { Communicator::connect(0, 0, "file:///tmp"); });
 }
 
 // Hands over a few bytes at a time, between threads.
@@ -98,13 +111,16 @@ class Trickle final : public Transport {
     const std::lock_guard lock(wires_.mutex);
     return own_ = std::string(++wires_.addresses, 'x');
   }
-  void connect(int /*rank*/, const std::vector<std::string>& addresses) override { all_ = addresses; }
+  void connect(int /*rank*/, const std::vector<std::string>& addresses) override {
+    all_ = addresses;
+  }
   bool reaches(int /*peer*/) const override { return true; }
   size_t send(int peer, Bytes head, Bytes body) override {
     const std::lock_guard lock(wires_.mutex);
     const Bytes part = head.size > 0 ? head : body;
     const size_t size = std::min<size_t>(part.size, head.size > 0 ? 7 : 997);
-    std::copy_n(static_cast<const char*>(part.data), size, std::back_inserter(wires_.bytes[{own_, all_[peer]}]));
+    std::copy_n(static_cast<const char*>(part.data), size,
+                std::back_inserter(wires_.bytes[{own_, all_[peer]}]));
     wires_.carried += size;
     return size;
   }
@@ -127,7 +143,8 @@ TEST(Connect, TakesTheUsersOwnStoreAndTransport) {
   bench::MemoryStore store;
   Trickle::Wires wires;
   in_threads(3, [&](int rank) {
-    Communicator comm = Communicator::connect(rank, 3, store, {.make_transport = [&] { return std::make_unique<Trickle>(wires); }});
+    Communicator comm = Communicator::connect(
+        rank, 3, store, {.make_transport = [&] { return std::make_unique<Trickle>(wires); }});
     check_random_scenarios(comm, *Arena::make({}, comm, kMiB), 1, 60, 20'000, true);
     const std::vector own(5000, rank);
     std::vector<int> theirs(5000);

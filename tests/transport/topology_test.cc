@@ -7,9 +7,11 @@ namespace {
 
 class Server : public testing::Test {
  protected:
-  std::vector<int> exits(const std::vector<std::string>& interfaces, const std::vector<std::string>& gpus, int local_rank) const {
+  std::vector<int> exits(const std::vector<std::string>& interfaces,
+                         const std::vector<std::string>& gpus, int local_rank) const {
     std::vector<std::string> cards(interfaces.size());
-    std::transform(interfaces.begin(), interfaces.end(), cards.begin(), [&](const std::string& name) { return topology_.bus_id_of(name); });
+    std::transform(interfaces.begin(), interfaces.end(), cards.begin(),
+                   [&](const std::string& name) { return topology_.bus_id_of(name); });
     return choose_exits(topology_, cards, gpus, local_rank);
   }
 
@@ -20,7 +22,9 @@ class Server : public testing::Test {
 TEST_F(Server, DistanceGrowsFromSwitchToSocketToMachine) {
   ASSERT_EQ(gpus_.size(), 8);
   EXPECT_EQ(topology_.cards().size(), 8);
-  const auto from_first_card = [&](int gpu) { return topology_.distance(topology_.bus_id_of("eth0"), gpus_[gpu]); };
+  const auto from_first_card = [&](int gpu) {
+    return topology_.distance(topology_.bus_id_of("eth0"), gpus_[gpu]);
+  };
   EXPECT_EQ(from_first_card(0), from_first_card(1));
   EXPECT_LT(from_first_card(1), from_first_card(2));
   EXPECT_LT(from_first_card(2), Topology::kBetweenSockets);

@@ -13,7 +13,8 @@ FileStore::FileStore(std::filesystem::path directory) : directory_(std::move(dir
   std::error_code error;
   std::filesystem::create_directories(directory_, error);
   if (error) {
-    refuse("cannot use {} as the rendezvous directory: {}", tutti::in_quotes(directory_.native()), error.message());
+    refuse("cannot use {} as the rendezvous directory: {}", tutti::in_quotes(directory_.native()),
+           error.message());
   }
 }
 

@@ -38,8 +38,10 @@ Placement placement_from_environment() {
     placement.rank = parse_integer(launcher.rank, *rank, 0, placement.size - 1);
     placement.rendezvous = variable("TUTTI_RENDEZVOUS");
     if (placement.size > 1 && !placement.rendezvous && !launcher.has_pmix) {
-      refuse("{} is {}, but the ranks have nowhere to meet: set TUTTI_RENDEZVOUS to tcp://host:port or file:///directory",
-             launcher.size, placement.size);
+      refuse(
+          "{} is {}, but the ranks have nowhere to meet: set TUTTI_RENDEZVOUS to tcp://host:port "
+          "or file:///directory",
+          launcher.size, placement.size);
     }
     return placement;
   }

@@ -58,8 +58,10 @@ class PmixRendezvous final : public Rendezvous {
     std::vector<int> absent;
     for (int rank = 0; rank < seat_.size; ++rank) {
       const auto found = rank == seat_.rank ? note : get(rank, key, met);
-      if (found) notes.push_back(*found);
-      else absent.push_back(rank);
+      if (found)
+        notes.push_back(*found);
+      else
+        absent.push_back(rank);
     }
     if (!absent.empty()) Absence::of(seat_, absent).raise_if_set();
     return notes;
@@ -67,7 +69,8 @@ class PmixRendezvous final : public Rendezvous {
 
  private:
   void check(pmix_status_t status, const char* call) const {
-    if (status != PMIX_SUCCESS) fail(ErrorCode::system, "{} failed: {}", call, pmix_.PMIx_Error_string(status));
+    if (status != PMIX_SUCCESS)
+      fail(ErrorCode::system, "{} failed: {}", call, pmix_.PMIx_Error_string(status));
   }
 
   // False at the deadline.
@@ -83,7 +86,8 @@ class PmixRendezvous final : public Rendezvous {
     if (status == PMIX_OPERATION_SUCCEEDED) return true;
     check(status, "PMIx_Fence_nb");
     (void)promise.release();  // NOLINT(bugprone-unused-return-value): the callback owns it now.
-    return result.wait_until(seat_.deadline) == std::future_status::ready && result.get() == PMIX_SUCCESS;
+    return result.wait_until(seat_.deadline) == std::future_status::ready &&
+           result.get() == PMIX_SUCCESS;
   }
 
   std::optional<std::string> get(int rank, const std::string& key, bool met) {
@@ -91,7 +95,8 @@ class PmixRendezvous final : public Rendezvous {
     peer.rank = static_cast<pmix_rank_t>(rank);
     const pmix_info_t no_waiting = flag(PMIX_IMMEDIATE);
     pmix_value_t* value = nullptr;
-    if (pmix_.PMIx_Get(&peer, key.c_str(), met ? nullptr : &no_waiting, met ? 0 : 1, &value) != PMIX_SUCCESS) {
+    if (pmix_.PMIx_Get(&peer, key.c_str(), met ? nullptr : &no_waiting, met ? 0 : 1, &value) !=
+        PMIX_SUCCESS) {
       return std::nullopt;
     }
     std::string note(value->data.bo.bytes, value->data.bo.size);
@@ -107,7 +112,9 @@ class PmixRendezvous final : public Rendezvous {
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> pmix_rendezvous(const Seat& seat) { return std::make_unique<PmixRendezvous>(seat); }
+std::unique_ptr<Rendezvous> pmix_rendezvous(const Seat& seat) {
+  return std::make_unique<PmixRendezvous>(seat);
+}
 
 }  // namespace tutti
 
@@ -115,7 +122,8 @@ std::unique_ptr<Rendezvous> pmix_rendezvous(const Seat& seat) { return std::make
 
 std::unique_ptr<tutti::Rendezvous> tutti::pmix_rendezvous(const Seat& /*seat*/) {
   fail(ErrorCode::unsupported,
-       "this build has no PMIx, which mpirun needs: rebuild with libpmix-dev, or set TUTTI_RENDEZVOUS");
+       "this build has no PMIx, which mpirun needs: rebuild with libpmix-dev, or set "
+       "TUTTI_RENDEZVOUS");
 }
 
 #endif

@@ -32,13 +32,15 @@ std::unique_ptr<Rendezvous> open_rendezvous(const Seat& seat, const std::string&
 }
 
 Absence Absence::of(const Seat& seat, std::vector<int> absent) {
-  std::string message = fmt::format("{} of {} did not connect within {}", describe_ranks(absent), seat.size, describe(seat.timeout));
+  std::string message = fmt::format("{} of {} did not connect within {}", describe_ranks(absent),
+                                    seat.size, describe(seat.timeout));
   return {static_cast<int32_t>(ErrorCode::timeout), std::move(message), std::move(absent)};
 }
 
 Absence Absence::wrong_size(const Seat& seat, int rank, int size) {
   return {static_cast<int32_t>(ErrorCode::mismatch),
-          fmt::format("ranks disagree on the size of the job: rank 0 says {}, rank {} says {}", seat.size, rank, size),
+          fmt::format("ranks disagree on the size of the job: rank 0 says {}, rank {} says {}",
+                      seat.size, rank, size),
           {rank}};
 }
 

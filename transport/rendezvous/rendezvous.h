@@ -49,7 +49,9 @@ struct Absence {
   void raise_if_set() const;
 
   template <class Archive>
-  void fields(Archive& archive) { archive(code, message, ranks); }
+  void fields(Archive& archive) {
+    archive(code, message, ranks);
+  }
 };
 
 }  // namespace tutti

@@ -21,7 +21,9 @@ struct Entry {
   std::string note;
 
   template <class Archive>
-  void fields(Archive& archive) { archive(session, nonce, size, note); }
+  void fields(Archive& archive) {
+    archive(session, nonce, size, note);
+  }
 };
 
 struct Table {
@@ -29,12 +31,15 @@ struct Table {
   Absence absence;
 
   template <class Archive>
-  void fields(Archive& archive) { archive(entries, absence); }
+  void fields(Archive& archive) {
+    archive(entries, absence);
+  }
 };
 
 class StoreRendezvous final : public Rendezvous {
  public:
-  StoreRendezvous(const Seat& seat, std::shared_ptr<Store> store) : seat_(seat), store_(std::move(store)) {}
+  StoreRendezvous(const Seat& seat, std::shared_ptr<Store> store)
+      : seat_(seat), store_(std::move(store)) {}
 
   std::vector<std::string> exchange(const std::string& note) override {
     ++round_;
@@ -82,10 +87,14 @@ class StoreRendezvous final : public Rendezvous {
     std::vector<int> absent;
     for (int rank = 1; rank < seat_.size; ++rank) {
       std::optional<Entry> entry;
-      while (!(entry = entry_of(rank)) && absent.empty() && pause()) {}
-      if (!entry) absent.push_back(rank);
-      else table.entries[rank] = *entry;
-      if (entry && entry->size != seat_.size) table.absence = Absence::wrong_size(seat_, rank, entry->size);
+      while (!(entry = entry_of(rank)) && absent.empty() && pause()) {
+      }
+      if (!entry)
+        absent.push_back(rank);
+      else
+        table.entries[rank] = *entry;
+      if (entry && entry->size != seat_.size)
+        table.absence = Absence::wrong_size(seat_, rank, entry->size);
     }
     if (!absent.empty() && table.absence.code < 0) table.absence = Absence::of(seat_, absent);
     store_->set(table_key(), encode(table));
@@ -101,7 +110,8 @@ class StoreRendezvous final : public Rendezvous {
         store_->set(entry_key(seat_.rank), encode(own_));
       }
       const auto table = get<Table>(table_key());
-      if (table && std::ssize(table->entries) > seat_.rank && table->entries[seat_.rank].nonce == own_.nonce) {
+      if (table && std::ssize(table->entries) > seat_.rank &&
+          table->entries[seat_.rank].nonce == own_.nonce) {
         return *table;
       }
     } while (pause());

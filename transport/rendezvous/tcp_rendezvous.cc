@@ -27,7 +27,9 @@ struct Request {
   std::string note;
 
   template <class Archive>
-  void fields(Archive& archive) { archive(magic, rank, size, patience, note); }
+  void fields(Archive& archive) {
+    archive(magic, rank, size, patience, note);
+  }
 };
 
 struct Reply {
@@ -35,7 +37,9 @@ struct Reply {
   Absence absence;
 
   template <class Archive>
-  void fields(Archive& archive) { archive(notes, absence); }
+  void fields(Archive& archive) {
+    archive(notes, absence);
+  }
 };
 
 class Host final : public Rendezvous {
@@ -50,7 +54,8 @@ class Host final : public Rendezvous {
         reason = message_of(error);
       }
     }
-    if (listeners_.empty()) fail(ErrorCode::system, "rank 0 hosts the rendezvous at port {}, but {}", port, reason);
+    if (listeners_.empty())
+      fail(ErrorCode::system, "rank 0 hosts the rendezvous at port {}, but {}", port, reason);
   }
 
   std::optional<Address> own_address() const override { return own_address_; }
@@ -61,8 +66,10 @@ class Host final : public Rendezvous {
     heard_.assign(seat_.size, false);
     heard_[0] = true;
     while (reply_.absence.code < 0 && !absent().empty()) {
-      if (Clock::now() < seat_.deadline) listen();
-      else reply_.absence = Absence::of(seat_, absent());
+      if (Clock::now() < seat_.deadline)
+        listen();
+      else
+        reply_.absence = Absence::of(seat_, absent());
     }
     // Free the port before any guest can go on to another connect at the same address.
     listeners_.clear();
@@ -106,7 +113,8 @@ class Host final : public Rendezvous {
     if (!frame) {
       if (!guest.socket.is_open() && guest.rank >= 0) {
         reply_.absence = {static_cast<int32_t>(ErrorCode::peer_lost),
-                          fmt::format("rank {} left while the ranks were connecting", guest.rank), {guest.rank}};
+                          fmt::format("rank {} left while the ranks were connecting", guest.rank),
+                          {guest.rank}};
       }
       return guest.socket.is_open();
     }
@@ -122,11 +130,13 @@ class Host final : public Rendezvous {
       reply_.absence = Absence::wrong_size(seat_, request.rank, request.size);
     } else if (heard_[request.rank]) {
       reply_.absence = {static_cast<int32_t>(ErrorCode::mismatch),
-                        fmt::format("two processes say that they are rank {}", request.rank), {request.rank}};
+                        fmt::format("two processes say that they are rank {}", request.rank),
+                        {request.rank}};
     } else {
       heard_[request.rank] = true;
       reply_.notes[request.rank] = request.note;
-      seat_.deadline = std::min(seat_.deadline, Clock::now() + std::clamp(request.patience, 0ms, kLongestTimeout));
+      seat_.deadline = std::min(seat_.deadline,
+                                Clock::now() + std::clamp(request.patience, 0ms, kLongestTimeout));
     }
     return true;
   }
@@ -166,8 +176,9 @@ class Visitor final : public Rendezvous {
       }
       if (Clock::now() >= seat.deadline) {
         throw Error(ErrorCode::timeout,
-                    fmt::format("rank 0 did not open the rendezvous at {} port {} within {}: {}", addresses.back().host(),
-                                port, describe(seat.timeout), std::generic_category().message(error)),
+                    fmt::format("rank 0 did not open the rendezvous at {} port {} within {}: {}",
+                                addresses.back().host(), port, describe(seat.timeout),
+                                std::generic_category().message(error)),
                     {0});
       }
       std::this_thread::sleep_for(pause);
@@ -180,7 +191,8 @@ class Visitor final : public Rendezvous {
     socket_.send(encode(Request{kMagic, seat_.rank, seat_.size, time_left(seat_.deadline), note}));
     std::optional<std::string> frame;
     while (!(frame = socket_.receive())) {
-      if (!socket_.is_open()) throw Error(ErrorCode::peer_lost, "rank 0 closed the rendezvous", {0});
+      if (!socket_.is_open())
+        throw Error(ErrorCode::peer_lost, "rank 0 closed the rendezvous", {0});
       if (Clock::now() > seat_.deadline + kGrace) Absence::of(seat_, {0}).raise_if_set();
       pollfd interest = socket_.interest();
       poll_for({&interest, 1}, time_left(seat_.deadline + kGrace));
@@ -188,7 +200,8 @@ class Visitor final : public Rendezvous {
     }
     const auto reply = decode<Reply>(*frame);
     reply.absence.raise_if_set();
-    if (std::ssize(reply.notes) != seat_.size) fail(ErrorCode::system, "the rendezvous is not tutti's");
+    if (std::ssize(reply.notes) != seat_.size)
+      fail(ErrorCode::system, "the rendezvous is not tutti's");
     return reply.notes;
   }
 

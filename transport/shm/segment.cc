@@ -22,14 +22,16 @@ Descriptor create_segment(size_t bytes) {
   struct sysinfo machine {};
   checked(sysinfo(&machine), "read the size of memory");
   const size_t total = (machine.totalram + machine.totalswap) * machine.mem_unit;
-  if (bytes > total) fail(ErrorCode::system, "cannot allocate {} bytes: this host has {}", bytes, total);
+  if (bytes > total)
+    fail(ErrorCode::system, "cannot allocate {} bytes: this host has {}", bytes, total);
 
   Descriptor segment(checked(memfd_create("tutti", MFD_CLOEXEC), "create shared memory"));
   checked(ftruncate(segment.get(), static_cast<off_t>(bytes)), "size shared memory");
   return segment;
 }
 
-Mapping::Mapping(const Descriptor& segment) : Mapping(size_of_segment(segment), MAP_SHARED, segment.get()) {}
+Mapping::Mapping(const Descriptor& segment)
+    : Mapping(size_of_segment(segment), MAP_SHARED, segment.get()) {}
 
 Mapping::Mapping(size_t bytes) : Mapping(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1) {}
 

@@ -23,7 +23,9 @@ class Mapping {
   std::byte* data() const { return data_.get(); }
   size_t size() const { return data_.get_deleter().bytes; }
   template <class T>
-  T* as() const { return reinterpret_cast<T*>(data()); }
+  T* as() const {
+    return reinterpret_cast<T*>(data());
+  }
 
  private:
   struct Unmap {

@@ -15,8 +15,8 @@ constexpr size_t kBurst = 32 * kKiB;
 }  // namespace
 
 struct ShmTransport::Ring {
-  alignas(128) std::atomic<uint64_t> written;  // Publishes the bytes before it.
-  alignas(128) std::atomic<uint64_t> read;     // Frees the bytes before it.
+  alignas(128) std::atomic<uint64_t> written;    // Publishes the bytes before it.
+  alignas(128) std::atomic<uint64_t> read;       // Frees the bytes before it.
   alignas(128) std::atomic<bool> reader_sleeps;  // For room in the other ring, too.
   alignas(128) std::byte data[kCapacity];
 
@@ -31,7 +31,9 @@ struct ShmTransport::Ring {
 };
 
 ShmTransport::ShmTransport(Lines lines, std::vector<bool> on_this_host)
-    : lines_(std::move(lines)), on_this_host_(std::move(on_this_host)), pairs_(on_this_host_.size()) {}
+    : lines_(std::move(lines)),
+      on_this_host_(std::move(on_this_host)),
+      pairs_(on_this_host_.size()) {}
 
 ShmTransport::Pair* ShmTransport::linked(int peer) {
   Pair& pair = pairs_[peer];
@@ -87,7 +89,8 @@ size_t ShmTransport::send(int peer, Bytes head, Bytes body) {
 size_t ShmTransport::receive(int peer, void* data, size_t size) {
   Pair* pair = linked(peer);
   if (pair == nullptr) return 0;
-  if (pair->peer_sent == pair->received) pair->peer_sent = pair->in->written.load(std::memory_order_acquire);
+  if (pair->peer_sent == pair->received)
+    pair->peer_sent = pair->in->written.load(std::memory_order_acquire);
   const size_t bytes = std::min({size, kBurst, pair->peer_sent - pair->received});
   if (bytes == 0 && pair->closed) fail(ErrorCode::peer_lost, "the connection was closed");
   if (bytes == 0) return 0;

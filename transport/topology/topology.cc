@@ -43,7 +43,8 @@ const Topology& Topology::of_this_host() {
     Topology topology;
     // These would start GPU runtimes, open displays, or move this thread from core to core.
     for (const char* component : {"cuda", "nvml", "opencl", "gl", "rsmi", "levelzero", "x86"}) {
-      hwloc_topology_set_components(topology.tree_.get(), HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
+      hwloc_topology_set_components(topology.tree_.get(), HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST,
+                                    component);
     }
     if (!topology.load()) fail_errno("read this machine's topology");
     return topology;
@@ -61,9 +62,11 @@ Topology Topology::from_file(const std::string& path) {
 
 std::vector<std::string> Topology::gpus() const {
   std::vector<std::string> result;
-  for (hwloc_obj* device = nullptr; (device = hwloc_get_next_pcidev(tree_.get(), device)) != nullptr;) {
+  for (hwloc_obj* device = nullptr;
+       (device = hwloc_get_next_pcidev(tree_.get(), device)) != nullptr;) {
     const auto& pci = device->attr->pcidev;
-    if (pci.vendor_id == kNvidia && pci.class_id >> 8 == kDisplayClass) result.push_back(bus_id(device));
+    if (pci.vendor_id == kNvidia && pci.class_id >> 8 == kDisplayClass)
+      result.push_back(bus_id(device));
   }
   std::sort(result.begin(), result.end());
   return result;
@@ -71,10 +74,12 @@ std::vector<std::string> Topology::gpus() const {
 
 std::vector<Topology::Card> Topology::cards() const {
   std::vector<Card> result;
-  for (hwloc_obj* device = nullptr; (device = hwloc_get_next_osdev(tree_.get(), device)) != nullptr;) {
+  for (hwloc_obj* device = nullptr;
+       (device = hwloc_get_next_osdev(tree_.get(), device)) != nullptr;) {
     const auto type = device->attr->osdev.type;
     const bool rdma = type == HWLOC_OBJ_OSDEV_OPENFABRICS;
-    if ((rdma || type == HWLOC_OBJ_OSDEV_NETWORK) && device->parent->type == HWLOC_OBJ_PCI_DEVICE && device->name != nullptr) {
+    if ((rdma || type == HWLOC_OBJ_OSDEV_NETWORK) && device->parent->type == HWLOC_OBJ_PCI_DEVICE &&
+        device->name != nullptr) {
       result.push_back({device->name, bus_id(device->parent), rdma});
     }
   }
@@ -99,7 +104,9 @@ int Topology::distance(const std::string& a, const std::string& b) const {
   int between = 0;
   if (from.back() != to.back()) {
     const auto socket = [&](hwloc_obj* object) {
-      return object->type == HWLOC_OBJ_PACKAGE ? object : hwloc_get_ancestor_obj_by_type(tree_.get(), HWLOC_OBJ_PACKAGE, object);
+      return object->type == HWLOC_OBJ_PACKAGE
+                 ? object
+                 : hwloc_get_ancestor_obj_by_type(tree_.get(), HWLOC_OBJ_PACKAGE, object);
     };
     between = socket(from.back()) == socket(to.back()) ? 0 : kBetweenSockets;
   }
@@ -113,8 +120,8 @@ int Topology::distance(const std::string& a, const std::string& b) const {
 void Topology::place_near(const std::string& bus_id, void* memory, size_t bytes) const {
   if (hwloc_obj* device = find(bus_id)) {
     // Only a wish: containers often forbid it.
-    hwloc_set_area_membind(tree_.get(), memory, bytes, path_up(device).back()->nodeset, HWLOC_MEMBIND_BIND,
-                           HWLOC_MEMBIND_BYNODESET);
+    hwloc_set_area_membind(tree_.get(), memory, bytes, path_up(device).back()->nodeset,
+                           HWLOC_MEMBIND_BIND, HWLOC_MEMBIND_BYNODESET);
   }
 }
 
@@ -138,7 +145,8 @@ std::vector<int> choose_exits(const Topology& topology, const std::vector<std::s
     std::vector<int> closest = closest_gpus(topology, card, gpus);
     std::rotate(closest.begin(), closest.begin() + local_rank % std::ssize(closest), closest.end());
     const auto uses = [&](int gpu) { return std::count(exits.begin(), exits.end(), gpu); };
-    exits.push_back(*std::min_element(closest.begin(), closest.end(), [&](int a, int b) { return uses(a) < uses(b); }));
+    exits.push_back(*std::min_element(closest.begin(), closest.end(),
+                                      [&](int a, int b) { return uses(a) < uses(b); }));
   }
   return exits;
 }

@@ -15,7 +15,8 @@ class TUTTI_API Allocator {
  public:
   virtual ~Allocator() = default;
   virtual void* allocate(std::size_t bytes, int device, StreamView stream) = 0;
-  virtual void deallocate(void* data, std::size_t bytes, int device, StreamView stream) noexcept = 0;
+  virtual void deallocate(void* data, std::size_t bytes, int device,
+                          StreamView stream) noexcept = 0;
 };
 
 /// The process's allocator. At first, and after setting null, that is cudaMallocAsync.
@@ -44,10 +45,15 @@ class ThrustAllocator {
  public:
   using value_type = char;
 
-  explicit ThrustAllocator(StreamView stream, int device = current_device()) : device_(device), stream_(stream) {}
+  explicit ThrustAllocator(StreamView stream, int device = current_device())
+      : device_(device), stream_(stream) {}
 
-  char* allocate(std::size_t bytes) { return static_cast<char*>(source_->allocate(bytes, device_, stream_)); }
-  void deallocate(char* data, std::size_t bytes) noexcept { source_->deallocate(data, bytes, device_, stream_); }
+  char* allocate(std::size_t bytes) {
+    return static_cast<char*>(source_->allocate(bytes, device_, stream_));
+  }
+  void deallocate(char* data, std::size_t bytes) noexcept {
+    source_->deallocate(data, bytes, device_, stream_);
+  }
 
  private:
   std::shared_ptr<Allocator> source_ = allocator();

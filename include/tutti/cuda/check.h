@@ -12,15 +12,18 @@
 #define TUTTI_CHECK(call) TUTTI_CHECK_WITH(call, "")
 
 /// The same, with a `context` string that is built only on failure.
-#define TUTTI_CHECK_WITH(call, context) \
-  ::tutti::cuda::detail::check((call), {#call, __FILE__, __LINE__}, [&] { return ::std::string(context); })
+#define TUTTI_CHECK_WITH(call, context)                             \
+  ::tutti::cuda::detail::check((call), {#call, __FILE__, __LINE__}, \
+                               [&] { return ::std::string(context); })
 
 /// Put after a kernel launch. Under TUTTI_LOG=debug it also waits for the kernel.
-#define TUTTI_CHECK_LAUNCH(stream) ::tutti::cuda::detail::check_launch(stream, {"a kernel launch", __FILE__, __LINE__})
+#define TUTTI_CHECK_LAUNCH(stream) \
+  ::tutti::cuda::detail::check_launch(stream, {"a kernel launch", __FILE__, __LINE__})
 
 /// For libraries that throw, such as Thrust: evaluates the expression, and reports alike.
-#define TUTTI_CHECK_THROWING(...) \
-  ::tutti::cuda::detail::check_throwing([&]() -> decltype(auto) { return __VA_ARGS__; }, {#__VA_ARGS__, __FILE__, __LINE__})
+#define TUTTI_CHECK_THROWING(...)                                                        \
+  ::tutti::cuda::detail::check_throwing([&]() -> decltype(auto) { return __VA_ARGS__; }, \
+                                        {#__VA_ARGS__, __FILE__, __LINE__})
 
 namespace tutti::cuda {
 
@@ -43,7 +46,9 @@ struct StatusTraits<cudaError_t> {
 
 template <>
 struct StatusTraits<CUresult> {
-  static bool ok(CUresult status) { return status == CUDA_SUCCESS || status == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED; }
+  static bool ok(CUresult status) {
+    return status == CUDA_SUCCESS || status == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+  }
   TUTTI_API static std::string describe(CUresult status);
 };
 
@@ -63,18 +68,21 @@ struct CallSite {
   int line;
 };
 
-[[noreturn]] TUTTI_API void raise(const CallSite& site, const std::string& reason, const std::string& context);
+[[noreturn]] TUTTI_API void raise(const CallSite& site, const std::string& reason,
+                                  const std::string& context);
 TUTTI_API bool waits_for_launches();
 
 template <class Status, class Context>
 void check(Status status, const CallSite& site, Context context) {
-  if (!StatusTraits<Status>::ok(status)) raise(site, StatusTraits<Status>::describe(status), context());
+  if (!StatusTraits<Status>::ok(status))
+    raise(site, StatusTraits<Status>::describe(status), context());
 }
 
 inline void check_launch(cudaStream_t stream, const CallSite& site) {
   check(cudaGetLastError(), site, [] { return ""; });
   auto capture = cudaStreamCaptureStatusNone;
-  if (waits_for_launches() && cudaStreamIsCapturing(stream, &capture) == cudaSuccess && capture == cudaStreamCaptureStatusNone) {
+  if (waits_for_launches() && cudaStreamIsCapturing(stream, &capture) == cudaSuccess &&
+      capture == cudaStreamCaptureStatusNone) {
     check(cudaStreamSynchronize(stream), site, [] { return "while it ran"; });
   }
 }

@@ -18,10 +18,12 @@ namespace detail {
 
 /// Throws if the product overflows.
 TUTTI_API std::size_t bytes_of(std::size_t count, std::size_t element);
-TUTTI_API void copy(void* to, bool to_device, const void* from, bool from_device, std::size_t bytes, StreamView stream);
+TUTTI_API void copy(void* to, bool to_device, const void* from, bool from_device, std::size_t bytes,
+                    StreamView stream);
 
 template <class T>
-void copy(T* to, bool to_device, const T* from, bool from_device, std::size_t count, StreamView stream) {
+void copy(T* to, bool to_device, const T* from, bool from_device, std::size_t count,
+          StreamView stream) {
   static_assert(std::is_trivially_copyable_v<T>);
   copy(static_cast<void*>(to), to_device, from, from_device, bytes_of(count, sizeof(T)), stream);
 }

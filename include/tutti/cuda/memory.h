@@ -26,7 +26,8 @@ class Owner {
 
  public:
   Owner() noexcept = default;
-  Owner(Owner&& other) noexcept : size_(std::exchange(other.size_, 0)), data_(std::move(other.data_)) {}
+  Owner(Owner&& other) noexcept
+      : size_(std::exchange(other.size_, 0)), data_(std::move(other.data_)) {}
   Owner& operator=(Owner&& other) noexcept {
     size_ = std::exchange(other.size_, 0);
     data_ = std::move(other.data_);
@@ -48,7 +49,8 @@ class Owner {
   }
 
  protected:
-  Owner(Location where, std::size_t size) : size_(size), data_(static_cast<T*>(allocate(where, bytes_of(size, sizeof(T))))) {}
+  Owner(Location where, std::size_t size)
+      : size_(size), data_(static_cast<T*>(allocate(where, bytes_of(size, sizeof(T))))) {}
   void take(Location where, T* data, std::size_t size) {
     if (bytes_of(size, sizeof(T)) > 0 || data != nullptr) require_location(data, where);
     data_.reset(data);
@@ -130,7 +132,8 @@ class TUTTI_API PinnedRange {
 
   PinnedRange() noexcept = default;
   /// `flags` are cudaHostRegister's.
-  PinnedRange(void* data, std::size_t bytes, unsigned flags = cudaHostRegisterDefault, std::size_t block = kDefaultBlock);
+  PinnedRange(void* data, std::size_t bytes, unsigned flags = cudaHostRegisterDefault,
+              std::size_t block = kDefaultBlock);
 
  private:
   struct Unpin {

@@ -1,0 +1,45 @@
+#pragma once
+
+// Siblings are ranks that are threads of one process on one GPU. CUDA cannot see that one's stream
+// waits for another's, and may put the awaited work behind the wait, or behind what follows it. So
+// siblings tell each other how much they have queued, and none runs ahead.
+
+#include "cuda/routes/route.h"
+
+namespace tutti::cuda {
+
+class Siblings {
+ public:
+  // Collective. The barrier that ends a set-up keeps each count alive until all have their share.
+  explicit Siblings(const Setup& setup) : health_(*setup.group.health()) {
+    const auto counts = setup.group.gather_all(setup.call, &own_);
+    const int own_rank = setup.group.rank();
+    for (int rank = 0; rank < setup.group.size(); ++rank) {
+      if (rank != own_rank && are_siblings(setup.sites[rank], setup.sites[own_rank]))
+        others_.emplace_back(rank, *counts[rank]);
+    }
+  }
+
+  uint64_t queued() const { return own_->value.load(std::memory_order_relaxed); }
+  void count_one() { own_->value.store(queued() + 1, std::memory_order_release); }
+
+  // Blocks until each has queued `count`. That waits for their threads, never for the GPU.
+  void await(const Call& call, uint64_t count) const {
+    for (const auto& [rank, theirs] : others_) {
+      for (Waiter waiter(health_, call); theirs->value.load(std::memory_order_acquire) < count;) {
+        std::this_thread::sleep_for(std::min(waiter.pause(rank), 1000us));
+      }
+    }
+  }
+
+ private:
+  struct alignas(2 * kCacheLine) Count {
+    std::atomic<uint64_t> value{0};
+  };
+
+  Health& health_;
+  std::shared_ptr<Count> own_ = std::make_shared<Count>();
+  std::vector<std::pair<int, std::shared_ptr<const Count>>> others_;
+};
+
+}  // namespace tutti::cuda
