@@ -18,6 +18,7 @@ bool run_reporting(const Flags& flags, const std::function<Communicator(const Co
     Communicator comm = connect({.max_blocks = flags.max_blocks});
     if (run_rank(flags, comm)) return true;
     if (comm.rank() == 0) fmt::print(stderr, "tutti-bench: some results were wrong\n");
+    comm.barrier();  // mpirun ends all ranks at the first exit.
   } catch (const std::exception& error) {
     fmt::print(stderr, "tutti-bench: {}\n", error.what());
   }

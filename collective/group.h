@@ -48,7 +48,7 @@ class Group final : public HostRoute {
   std::vector<T> gather_all(const Call& call, const T& own) {
     static_assert(std::is_trivially_copyable_v<T>);
     std::vector<T> all(size());
-    gather_bytes(call, &own, all.data(), sizeof own);
+    gather_bytes(call, &own, all.data(), sizeof(T));  // NOLINT(bugprone-sizeof-expression)
     return all;
   }
   void barrier(const Call& call) { gather_all(call, char{}); }

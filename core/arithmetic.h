@@ -113,9 +113,9 @@ TUTTI_INLINE V combine(V a, V b) {
   else if constexpr (O == Op::product)
     return static_cast<V>(a * b);
   else if constexpr (O == Op::min)
-    return (b < a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
+    return ((b < a) | (b != b)) ? b : a;  // NOLINT(misc-redundant-expression)
   else if constexpr (O == Op::max)
-    return (b > a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
+    return ((b > a) | (b != b)) ? b : a;  // NOLINT(misc-redundant-expression)
   else if constexpr (O == Op::bit_and)
     return static_cast<V>(a & b);
   else if constexpr (O == Op::bit_or)

@@ -25,10 +25,15 @@ class Backoff {
     const auto waited = std::chrono::duration_cast<microseconds>(now - start_);
     if (waited > (crowded_ ? 200us : 2000us))
       return std::min<microseconds>(waited / 4, kLongestSleep);
-    if (crowded_ || waited > 100us) {
-      phase_ = Phase::yield;
-      sched_yield();
-    }
+    if (!crowded_ && waited <= 100us) return 0us;
+
+    // A yield to a busy stranger costs its whole time slice, where a sleeper would be woken at
+    // once.
+    thread_local Deadline yield_again_at{};
+    phase_ = Phase::yield;
+    if (now < yield_again_at) return 200us;
+    sched_yield();
+    if (Clock::now() - now > 1ms) yield_again_at = now + 100ms;
     return 0us;
   }
 

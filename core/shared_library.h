@@ -13,25 +13,29 @@ class SharedLibrary {
   // `purpose` completes "... needs <file>".
   SharedLibrary(const char* file, const char* purpose) : handle_(dlopen(file, RTLD_NOW)) {
     if (handle_ == nullptr)
-      fail(ErrorCode::unsupported, "{} needs {}: {}", purpose, file, dlerror());
+      fail(ErrorCode::unsupported, "{} needs {}: {}", purpose, file, reason());
   }
 
   template <class Function>
   Function* find(const char* name) const {
     void* symbol = dlsym(handle_, name);
-    if (symbol == nullptr) fail(ErrorCode::unsupported, "{}", dlerror());
+    if (symbol == nullptr) fail(ErrorCode::unsupported, "{}", reason());
     return reinterpret_cast<Function*>(symbol);
   }
 
  private:
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps it per thread.
+  static const char* reason() { return dlerror(); }
+
   void* handle_;
 };
 
 // Declares a member that points to `function` in the SharedLibrary member `library`.
 // The second step lets a header's macro add a version to the name.
 #define TUTTI_IMPORT(function) TUTTI_IMPORT_SYMBOL(function)
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define TUTTI_IMPORT_SYMBOL(symbol) \
-  decltype(::symbol)* symbol =      \
-      library.find<decltype(::symbol)>(#symbol)  // NOLINT(bugprone-macro-parentheses)
+  decltype(::symbol)* symbol = library.find<decltype(::symbol)>(#symbol)
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace tutti

@@ -22,12 +22,13 @@ class CudaEngine final : public Engine {
 
   ~CudaEngine() override {
     if (!lane_) return;
-    // Memory that the GPU may yet touch is never given back.
-    if (!drained_)
-      new std::pair(std::move(parts_),
-                    lane_);  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks,bugprone-unused-raii)
+    if (!drained_) {
+      // The GPU may yet touch this memory, so it is never given back.
+      parts_.release()->lane = lane_;
+      return;
+    }
     parts_.reset();
-    if (drained_) lane_->retire();
+    lane_->retire();
   }
 
   void vet(std::optional<int> device, StreamView stream, bool between_pairs) override {
@@ -64,7 +65,10 @@ class CudaEngine final : public Engine {
   Work run(const Call& call, const Plan& plan, const Options& options) override {
     return submit(call, options, [&](const Slot& slot) {
       if (call.collective != Collective::barrier) return enqueue(call, plan, slot);
-      enqueue(call, in_place_on(plan, reinterpret_cast<std::byte*>(&slot.status->token), 1), slot);
+      // Rather on the device: a copy within the host would make this thread wait for the stream.
+      const auto& spare = parts_->agreement->spare;
+      std::byte* token = spare ? spare->data() : reinterpret_cast<std::byte*>(&slot.status->token);
+      enqueue(call, in_place_on(plan, token, 1), slot);
     });
   }
 
@@ -155,6 +159,7 @@ class CudaEngine final : public Engine {
   struct Parts {
     Parts(Group& group, Post& post, Lane& lane) : courier(group, post, lane) {}
 
+    std::shared_ptr<Lane> lane;  // Only to keep it, once abandoned.
     Courier courier;
     std::optional<Agreement> agreement;
     std::optional<Replicas> replicas;

@@ -73,16 +73,7 @@ void connect(Rendezvous& context, std::shared_ptr<gloo::rendezvous::Store> store
 
 class Gloo final : public Contender {
  public:
-  explicit Gloo(Communicator& comm)
-      : comm_(comm),
-        context_(std::make_shared<gloo::rendezvous::Context>(comm.rank(), comm.size())) {
-    const char* interface = std::getenv("GLOO_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
-    gloo::transport::tcp::attr attributes;
-    attributes.iface = interface != nullptr ? interface : "lo";
-    context_->setTimeout(std::chrono::minutes(5));
-    connect(*context_, std::make_shared<GatheringStore>(comm),
-            gloo::transport::tcp::CreateDevice(attributes));
-  }
+  explicit Gloo(Communicator& comm) : comm_(comm), context_(make_context()) {}
 
   std::string version() const override {
     return "Gloo " + std::to_string(GLOO_VERSION_MAJOR) + "." + std::to_string(GLOO_VERSION_MINOR) +
@@ -128,10 +119,25 @@ class Gloo final : public Contender {
   static constexpr bool kHasCuda = false;
 #endif
 
+  std::shared_ptr<gloo::Context> make_context() {
+    const char* interface = std::getenv("GLOO_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
+    gloo::transport::tcp::attr attributes;
+    attributes.iface = interface != nullptr ? interface : "lo";
+    const auto context = std::make_shared<gloo::rendezvous::Context>(comm_.rank(), comm_.size());
+    context->setTimeout(std::chrono::minutes(5));
+    connect(*context, std::make_shared<GatheringStore>(comm_),
+            gloo::transport::tcp::CreateDevice(attributes));
+    return context;
+  }
+
+  // Each class has connections of its own: it sizes their buffers for its messages, which would
+  // slow another algorithm to a crawl.
   template <class Algorithm, class... Arguments>
   Variant of(const char* name, const Arguments&... arguments) {
+    std::shared_ptr<gloo::Context>& context = class_contexts_[name];
+    if (!context) context = make_context();
     gloo::Algorithm* algorithm =
-        algorithms_.emplace_back(std::make_unique<Algorithm>(context_, arguments...)).get();
+        algorithms_.emplace_back(std::make_unique<Algorithm>(context, arguments...)).get();
     return {name, [algorithm] { algorithm->run(); }};
   }
 
@@ -186,7 +192,8 @@ class Gloo final : public Contender {
   }
 
   Communicator& comm_;
-  std::shared_ptr<gloo::rendezvous::Context> context_;
+  std::shared_ptr<gloo::Context> context_;
+  std::map<std::string, std::shared_ptr<gloo::Context>> class_contexts_;
   std::vector<std::unique_ptr<gloo::Algorithm>> algorithms_;
 };
 

@@ -140,8 +140,7 @@ void recursive_doubling(Schedule& schedule, Ring ring) {
 }
 
 // Reduce-scatters `range` along one dimension, recurses on this rank's piece, and allgathers.
-void bcube_level(Schedule& schedule, Ring ring, const Grid& grid, int depth,
-                 Range range) {  // NOLINT(misc-no-recursion)
+void bcube_level(Schedule& schedule, Ring ring, const Grid& grid, int depth, Range range) {
   if (depth == grid.depth) return;
   const Grid::Level level = grid.levels[depth];
   const auto piece = [&](int digit) { return range.share(digit, level.side, ring.geometry.unit); };

@@ -17,7 +17,7 @@ struct Agreement {
   std::vector<Site> sites;
   RouteKind kind = RouteKind::automatic;  // Stays so for a lone rank, which needs no route.
   std::unique_ptr<DeviceRoute> route;
-  std::optional<DeviceMemory> spare;  // For batches, if the budget has room.
+  std::optional<DeviceMemory> spare;  // For batches and barriers, if the budget has room.
 };
 
 // For each of the group's cards, the one of `devices` that traffic should leave from.

@@ -27,8 +27,7 @@ DeviceMemory::DeviceMemory(int device, size_t bytes) : DeviceMemory(device) {
 DeviceMemory::DeviceMemory(int device, size_t size, const Descriptor& exported)
     : DeviceMemory(device) {
   size_ = size;
-  void* number = reinterpret_cast<void*>(
-      static_cast<intptr_t>(exported.get()));  // NOLINT(performance-no-int-to-ptr)
+  void* number = reinterpret_cast<void*>(static_cast<intptr_t>(exported.get()));
   TUTTI_CHECK(driver().cuMemImportFromShareableHandle(&handle_, number,
                                                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR));
   map();

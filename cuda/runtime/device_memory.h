@@ -17,9 +17,7 @@ class DeviceMemory {
   DeviceMemory& operator=(const DeviceMemory&) = delete;
   ~DeviceMemory();
 
-  std::byte* data() const {
-    return reinterpret_cast<std::byte*>(address_);
-  }  // NOLINT(performance-no-int-to-ptr)
+  std::byte* data() const { return reinterpret_cast<std::byte*>(address_); }
   size_t size() const { return size_; }
   Descriptor share() const;
 

@@ -117,8 +117,10 @@ TEST(Host, CountsBeyondTwoToThe32) {
                                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     const int segment = memfd_create("tile", 0);
     ASSERT_EQ(ftruncate(segment, kTile), 0);
-    for (size_t at = kTile; at + kTile < span; at += kTile)
-      mmap(data + at, kTile, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment, 0);
+    for (size_t at = kTile; at + kTile < span; at += kTile) {
+      ASSERT_EQ(mmap(data + at, kTile, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment, 0),
+                data + at);
+    }
     const std::array places{size_t{0}, size_t{4098}, kCount - 4099, kCount - 1};
     for (const size_t i : places) data[i] = static_cast<uint8_t>(i % 61 + comm.rank());
     data[kCount] = 77;

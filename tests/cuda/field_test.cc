@@ -284,9 +284,9 @@ TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
                [](int) { tuning.lose_peer_writes = true; });
 }
 
-// Few enough blocks to run under compute-sanitizer too.
+// The test for compute-sanitizer, under which only separate processes run kernels side by side.
 TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
-  for (const char* name : {"peer", "shared_gpu"}) {
+  for (const char* name : {"peer_processes", "shared_gpu"}) {
     Venue capped = venue(name);
     capped.config.max_blocks = 2;
     capped.config.timeout = 100s;
@@ -295,7 +295,7 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
         [&](Communicator& comm) {
           for (const Memory memory : {Memory::ordinary, Memory::allocated}) {
             const auto arena = Arena::make(capped, comm, kMiB, memory);
-            check_random_scenarios(comm, *arena, static_cast<uint64_t>(memory), 40, 60 * kKiB,
+            check_random_scenarios(comm, *arena, static_cast<uint64_t>(memory), 40, 20 * kKiB,
                                    false);
             check_replicas(comm, *arena, 2, 1003);
             check_batch(comm, *arena, 20, 500);

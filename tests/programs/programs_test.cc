@@ -110,6 +110,17 @@ TEST(Bench, ChecksEveryTypeAndOperationOnThreads) {
       "--rewrite");
 }
 
+// Ranks may differ in their number of buffers, but the benchmark's expected sums assume they do
+// not.
+TEST(Bench, FailsOnAWrongValue) {
+  const auto [status, output] =
+      run(mpirun(1,
+                 "tutti-bench allreduce --sizes 1K -n 1 --buffers 2 : -np 1 tutti-bench allreduce "
+                 "--sizes 1K -n 1 --buffers 3"));
+  EXPECT_EQ(status, 1);
+  EXPECT_PRED_FORMAT2(IsSubstring, "some results were wrong", output);
+}
+
 TEST(Bench, RefusesBadFlags) {
   for (const auto& [flags, words] : std::vector<std::pair<std::string, std::string>>{
            {"allgreduce", "allgreduce"},

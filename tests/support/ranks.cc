@@ -131,8 +131,8 @@ void shrink_chunks(int /*process*/) {
 }
 
 void set_variable(const char* name, const std::string& value) {
-  setenv(name, value.c_str(), 1);
-}  // NOLINT(concurrency-mt-unsafe)
+  setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+}
 
 Error expect_error(ErrorCode code, const std::vector<std::string>& words,
                    const std::function<void()>& call) {

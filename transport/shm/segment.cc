@@ -37,7 +37,7 @@ Mapping::Mapping(size_t bytes) : Mapping(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1)
 
 Mapping::Mapping(size_t bytes, int flags, int descriptor) {
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
-  if (data == MAP_FAILED) fail_errno("map memory");  // NOLINT(performance-no-int-to-ptr)
+  if (data == MAP_FAILED) fail_errno("map memory");
   data_ = {static_cast<std::byte*>(data), Unmap{bytes}};
   madvise(data, bytes, MADV_HUGEPAGE);  // Only a wish.
 }

@@ -1,0 +1,54 @@
+// The hot path allocates nothing. This file replaces `new` for the whole test program, to count.
+
+#include <cstdlib>
+#include <new>
+
+#include "core/types.h"
+#include "tests/support/arena.h"
+
+namespace {
+thread_local size_t allocations = 0;
+}
+
+// Out of line, or the compiler sees `new` paired with `free`.
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(std::max<size_t>(bytes, 1))) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept {
+  std::free(memory);
+}
+
+namespace tutti::test {
+namespace {
+
+using HotPath = VenueTest;
+
+TEST_P(HotPath, AllocatesNothingOnceWarm) {
+  run_ranks(GetParam(), 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, 8 * kMiB);
+    const Options options = arena->on_stream();
+    const auto calls = [&] {
+      for (const size_t count : {3, 600'000}) {
+        const Buffer all = arena->buffer<int>(0, count);
+        const Buffer part = arena->buffer<int>(comm.rank() * count / 3, count / 3);
+        comm.allreduce(all, options);
+        comm.broadcast(all, 1, options);
+        comm.reduce_scatter(all, part, options);
+        comm.allgather(part, all, options);
+        comm.alltoall(all, all, options).wait();
+      }
+    };
+    calls();
+    const size_t before = allocations;
+    calls();
+    EXPECT_EQ(allocations, before);
+  });
+}
+
+IN_EVERY_VENUE(HotPath);
+
+}  // namespace
+}  // namespace tutti::test
