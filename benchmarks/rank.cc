@@ -145,7 +145,9 @@ class Rank {
       machine_->write(row.ins[i], row.in().bytes(),
                       [&](std::byte* data) { pattern.fill(static_cast<int>(i), data); });
     }
-    if (flags_.rewrite) pristine_.assign(row.ins[0], row.ins[0] + row.in().bytes());
+    pristine_.resize(flags_.rewrite ? row.ins.size() : 0);
+    for (size_t i = 0; i < pristine_.size(); ++i)
+      pristine_[i].assign(row.ins[i], row.ins[i] + row.in().bytes());
   }
 
   size_t count_wrong(const Case& row, const Pattern& pattern) {
@@ -161,8 +163,8 @@ class Rank {
     std::array<double, 1> total{};
     const int at_once = flags_.rewrite ? 1 : calls;
     for (int done = 0; done < calls; done += at_once) {
-      for (size_t i = 0; i < row.ins.size() && flags_.rewrite; ++i)
-        std::copy(pristine_.begin(), pristine_.end(), row.ins[i]);
+      for (size_t i = 0; i < pristine_.size(); ++i)
+        std::copy(pristine_[i].begin(), pristine_[i].end(), row.ins[i]);
       // The first wakes the ranks that slept, so that they leave the second together.
       comm_.barrier();
       comm_.barrier();
@@ -188,7 +190,7 @@ class Rank {
   std::unique_ptr<Contender> tutti_;
   std::vector<std::unique_ptr<Contender>> peers_;
   std::optional<Report> report_;
-  std::vector<std::byte> pristine_;
+  std::vector<std::vector<std::byte>> pristine_;
   unsigned calls_ = 0;
   bool all_right_ = true;
 };

@@ -148,7 +148,7 @@ void Watch::report(uint64_t sequence, bool closed) {
     if (const auto call = health_->recall(at)) own.calls.push_back(*call);
   }
   if (census_ && census_->sequence == sequence) {
-    census_->in_call = own.latest >= sequence;
+    census_->reported = own.latest;
     witnesses_[rank_].report = own;
   }
   tell({.kind = Notice::Kind::report, .sequence = sequence, .report = own});
@@ -156,7 +156,7 @@ void Watch::report(uint64_t sequence, bool closed) {
 
 void Watch::conclude() {
   const uint64_t sequence = census_->sequence;
-  if (!census_->in_call && health_->latest() >= sequence) report(sequence, false);
+  if (census_->reported < std::min(health_->latest(), sequence)) report(sequence, false);
 
   // Who is in the minority is known only once all have made the call.
   const std::optional<Error> disagreement = find_disagreement(witnesses_, sequence);

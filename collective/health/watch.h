@@ -57,7 +57,7 @@ class Watch {
   struct Census {
     uint64_t sequence;
     Deadline end;
-    bool in_call = false;  // Whether this rank had made the call when it last reported.
+    uint64_t reported = 0;  // This rank's latest call when it last answered.
   };
 
   void examine(const Stall& stall);
