@@ -43,7 +43,7 @@ void load_direct_kernel() { load(tutti_direct); }
 
 void launch_direct(const Task& task, const Peers& peers, const Views& views, unsigned blocks,
                    cudaStream_t stream) {
-  launch(tutti_direct, blocks, stream, task, peers, views);
+  launch<tutti_direct>(blocks, stream, task, peers, views);
 }
 
 }  // namespace tutti::cuda

@@ -16,7 +16,7 @@ TUTTI_KERNEL void tutti_flagged(const __grid_constant__ Task task,
 void load_flagged_kernel() { load(tutti_flagged); }
 
 void launch_flagged(const Task& task, const Peers& peers, unsigned blocks, cudaStream_t stream) {
-  launch(tutti_flagged, blocks, stream, task, peers);
+  launch<tutti_flagged>(blocks, stream, task, peers);
 }
 
 }  // namespace tutti::cuda

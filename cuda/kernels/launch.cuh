@@ -3,19 +3,19 @@
 #include <tutti/cuda/check.h>
 
 #include "cuda/kernels/kernels.h"
+#include "cuda/runtime/kernel_handle.h"
 
 // Two blocks fit on a multiprocessor, so a kernel that waits never fills one.
 #define TUTTI_KERNEL __global__ __launch_bounds__(kThreads, 2)
 
 namespace tutti::cuda {
 
-template <class... Parameters>
-void launch(void (*kernel)(Parameters...), unsigned blocks, cudaStream_t stream,
-            const Parameters&... arguments) {
+template <auto Kernel, class... Arguments>
+void launch(unsigned blocks, cudaStream_t stream, const Arguments&... arguments) {
+  static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>);
+  static const KernelHandle kernel(reinterpret_cast<const void*>(Kernel));
   const void* pointers[]{&arguments...};
-  TUTTI_CHECK(cudaLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, kThreads,
-                               const_cast<void**>(pointers), 0, stream));
-  if (detail::waits_for_launches()) TUTTI_CHECK_LAUNCH(stream);
+  kernel.launch(blocks, kThreads, const_cast<void**>(pointers), stream);
 }
 
 template <class... Kernels>

@@ -36,11 +36,11 @@ TUTTI_KERNEL void tutti_pack(const __grid_constant__ Pack pack) {
 void load_local_kernels() { load(tutti_fold, tutti_pack); }
 
 void launch_fold(const LocalFold& fold, unsigned blocks, cudaStream_t stream) {
-  launch(tutti_fold, blocks, stream, fold);
+  launch<tutti_fold>(blocks, stream, fold);
 }
 
 void launch_pack(const Pack& pack, unsigned blocks, cudaStream_t stream) {
-  launch(tutti_pack, blocks, stream, pack);
+  launch<tutti_pack>(blocks, stream, pack);
 }
 
 }  // namespace tutti::cuda

@@ -68,7 +68,7 @@ void load_service_kernel() { load(tutti_service); }
 
 void launch_service(const Task& task, const Service& service, const Views& views, unsigned blocks,
                     cudaStream_t stream) {
-  launch(tutti_service, blocks, stream, task, service, views);
+  launch<tutti_service>(blocks, stream, task, service, views);
 }
 
 }  // namespace tutti::cuda
