@@ -10,10 +10,7 @@ namespace tutti {
 
 Communicator Communicator::from_environment(const Config& config) {
   const Placement place = placement_from_environment();
-  return Communicator(Impl::connect(place.rank, place.size, config, [&](const Seat& seat) {
-    if (place.rendezvous) return open_rendezvous(seat, *place.rendezvous);
-    return place.size > 1 ? pmix_rendezvous(seat) : lone_rendezvous();
-  }));
+  return Communicator(Impl::connect(place.rank, place.size, config, place.meet));
 }
 
 Communicator Communicator::connect(int rank, int size, const std::string& rendezvous,
@@ -28,6 +25,12 @@ Communicator Communicator::connect(int rank, int size, Store& store, const Confi
   }));
 }
 
+Communicator detail::connect_through(int rank, int size, const Allgather& allgather,
+                                     const Config& config) {
+  return Communicator(Communicator::Impl::connect(
+      rank, size, config, [&](const Seat& seat) { return allgather_rendezvous(seat, allgather); }));
+}
+
 std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     int rank, int size, const Config& config,
     const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open) {
@@ -38,7 +41,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     Log{settings.log, rank}(LogLevel::warn, "{} is not a setting, and is ignored", in_quotes(name));
   }
   try {
-    const Seat seat{rank, size, settings.timeout};
+    const Seat seat{rank, size, settings.timeout, Key().derive(settings.secret)};
     auto job = std::make_shared<Job>(seat, *open(seat), settings);
     std::vector<int> everyone(size);
     std::iota(everyone.begin(), everyone.end(), 0);

@@ -1,9 +1,9 @@
 find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-add_executable(tutti-bench main.cc flags.cc pattern.cc rank.cc report.cc workspace.cc peers/tutti.cc)
-target_include_directories(tutti-bench PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(tutti-bench PRIVATE tutti fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
+add_executable(tutti-bench main.cc flags.cc pattern.cc rank.cc report.cc simulation.cc start_up.cc
+               workspace.cc peers/tutti.cc)
+target_link_libraries(tutti-bench PRIVATE tutti_static CLI11::CLI11 nlohmann_json::nlohmann_json)
 install(TARGETS tutti-bench)
 
 function(add_peer name)

@@ -72,7 +72,6 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
       "libraries.\nRun it under mpirun, or alone with --ranks.",
       "tutti-bench");
   kinds.add_to(app, "collective", flags.kinds, "One, or several with commas");
-  app.get_option("collective")->required();
   app.add_option("-b,--minbytes", least, "First size, as in 8, 64K or 1G")
       ->transform(size)
       ->capture_default_str();
@@ -110,8 +109,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
                "CUDA: run a small kernel before each call");
   app.add_option("--buffers", flags.buffers, "Allreduce and broadcast: buffers per rank")
       ->check(CLI::Range(1, 1024));
-  app.add_option("--ranks", flags.threads, "Run this many ranks as threads")
-      ->check(CLI::Range(1, 1024));
+  app.add_option("--ranks", flags.threads, "Run this many ranks as threads, or simulate them")
+      ->check(CLI::Range(1, 16384));
   app.add_option("--max-blocks", flags.max_blocks, "CUDA: the most blocks for tutti and for NCCL")
       ->check(positive);
   app.add_option("--compare", flags.peers,
@@ -120,9 +119,26 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
       ->allow_extra_args(false)
       ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "copy"}, CLI::ignore_case));
   app.add_option("--json", flags.json, "Also write the results to this file");
+  app.add_flag("--start-up", flags.start_up, "Instead, report what connecting takes")
+      ->excludes("collective", "--ranks", "--compare", "--json");
+  app.add_flag("--simulate", flags.simulate,
+               "Instead, time the schedules on a described network, a rank on each host")
+      ->needs("--ranks")
+      ->excludes("--compare", "--memory", "--buffers");
+  app.add_option("--latency", flags.latency, "Its latency, one way, in microseconds")
+      ->check(CLI::Range(0.0, 1e7))
+      ->needs("--simulate")
+      ->capture_default_str();
+  app.add_option("--bandwidth", flags.bandwidth, "Each host's link, each way, in Gbit/s")
+      ->check(CLI::Range(1e-3, 1e6))
+      ->needs("--simulate")
+      ->capture_default_str();
 
   try {
     app.parse(argc, argv);
+    if (flags.kinds.empty() && !flags.start_up) throw CLI::RequiredError("collective");
+    if (flags.threads > 1024 && !flags.simulate)
+      throw CLI::ValidationError("--ranks", "the most is 1024, or 16384 with --simulate");
     flags.cuda = memory == "cuda";
     if (app.count("-e") == 0) most = std::max(most, least);
     if (least == 0 || least > most) throw CLI::ValidationError("-b", "must be from 1 to -e");
@@ -135,7 +151,7 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
     if (flags.rewrite && flags.cuda) throw CLI::ValidationError("--rewrite", "needs --memory host");
     if (flags.kernel_between && !flags.cuda)
       throw CLI::ValidationError("--kernel-between", "needs --memory cuda");
-    if (flags.buffers > 1 &&
+    if (flags.buffers > 1 && !flags.start_up &&
         *std::max_element(flags.kinds.begin(), flags.kinds.end()) > Kind::broadcast) {
       throw CLI::ValidationError("--buffers", "needs allreduce or broadcast");
     }

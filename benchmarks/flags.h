@@ -47,6 +47,10 @@ struct Flags {
   int max_blocks = 0;
   std::vector<std::string> peers;
   std::string json;
+  bool start_up = false;
+  bool simulate = false;
+  double latency = 10;     // Of the simulated network: one way, in microseconds,
+  double bandwidth = 100;  // and in Gbit/s.
 };
 
 // Nothing, with the exit status in `status`, after --help or a bad flag.

@@ -8,6 +8,7 @@
 
 #include "benchmarks/case.h"
 #include "benchmarks/memory_store.h"
+#include "benchmarks/modes.h"
 #include "benchmarks/rank.h"
 
 namespace tutti::bench {
@@ -52,6 +53,15 @@ int main(int argc, char** argv) {
   int status = 0;
   const std::optional<Flags> flags = parse_flags(argc, argv, status);
   if (!flags) return status;
+  if (flags->simulate || flags->start_up) {
+    try {
+      flags->simulate ? simulate(*flags) : report_start_up();
+      return 0;
+    } catch (const std::exception& error) {
+      fmt::print(stderr, "tutti-bench: {}\n", error.what());
+      return 1;
+    }
+  }
   setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", 0);  // NOLINT(concurrency-mt-unsafe)
   if (flags->threads > 0) return run_threads(*flags) ? 0 : 1;
 #ifdef BENCH_MPI

@@ -1,11 +1,16 @@
-# libtutti. The tests and tutti-info link the same objects statically, to reach its insides.
+# libtutti. The tests and programs link the same objects statically, to reach its insides.
 
 add_library(tutti_internal INTERFACE)
 target_include_directories(tutti_internal INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(tutti_internal INTERFACE fmt::fmt PkgConfig::hwloc Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(tutti_internal INTERFACE fmt::fmt OpenSSL::SSL PkgConfig::hwloc Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cc transport/*.cc collective/*.cc api/*.cc)
 list(FILTER sources EXCLUDE REGEX "reduce_loops")
+if(TUTTI_UCX AND ucx_FOUND)
+  list(FILTER sources EXCLUDE REGEX "/ucx_absent.cc$")
+else()
+  list(FILTER sources EXCLUDE REGEX "/ucx_transport.cc$")
+endif()
 if(TUTTI_CUDA)
   file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
   list(FILTER device_sources EXCLUDE REGEX "/absent.cc$")
@@ -27,7 +32,8 @@ target_compile_options(tutti_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")
 set(objects $<TARGET_OBJECTS:tutti_objects>)
 
-# PMIx and NCCL are loaded at run time; the build needs only their headers.
+# PMIx, UCX and NCCL are loaded at run time; the build needs only their headers.
+target_include_directories(tutti_objects SYSTEM PRIVATE ${ucx_INCLUDE_DIRS})
 if(pmix_FOUND)
   target_compile_definitions(tutti_objects PRIVATE TUTTI_HAVE_PMIX)
   target_include_directories(tutti_objects SYSTEM PRIVATE ${pmix_INCLUDE_DIRS})

@@ -1,30 +1,59 @@
 #include "collective/group.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/error.h"
+#include "core/tuning.h"
+#include "transport/tcp/tcp_transport.h"
+#include "transport/topology/topology.h"
+#include "transport/ucx/ucx_transport.h"
 
 namespace tutti {
 namespace {
+
+// Purposes of lines. Those of device channels follow.
+constexpr uint64_t kCollectives = 1;
+constexpr uint64_t kPairs = 2;
+constexpr uint64_t kLocalGroup = 100;
 
 int index_of(const std::vector<int>& ranks, int rank) {
   return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
 }
 
+Hosts hosts_of(const Job& job, std::vector<int> ranks) {
+  for (int& rank : ranks) rank = job.members()[rank].host;
+  return Hosts(ranks);
+}
+
+std::vector<int> count_to(size_t size) {
+  std::vector<int> numbers(size);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
 }  // namespace
 
-Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks)
+Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
+             const Group* whole)
     : job_(std::move(job)),
       lines_{&job_->switchboard(), id, job_ranks},
       rank_(index_of(job_ranks, job_->rank())),
+      hosts_(hosts_of(*job_, job_ranks)),
+      names_(whole != nullptr ? whole->hosts_.around(whole->rank_) : count_to(job_ranks.size())),
       log_{settings().log, job_->rank()},
-      health_(std::make_shared<Health>(id, settings().timeout, job_->crowded())),
-      mesh_(make_mesh(1)),
-      pair_mesh_(make_mesh(2)),
-      network_(mesh_, *health_, settings(), rank_, size()),
-      progress_(std::make_shared<Progress>(health_, notifier_)) {
-  for (int peer = 0; peer < size(); ++peer) on_one_host_ &= shares_host(peer);
-  if (settings().route == RouteKind::memory && !on_one_host_) {
+      health_(whole != nullptr ? whole->health_
+                               : std::make_shared<Health>(id, settings().timeout, job_->crowded())),
+      notifier_(whole != nullptr ? whole->notifier_ : std::make_shared<Notifier>()),
+      pair_mesh_(make_mesh(kPairs, 0)),
+      network_([this](int stripe) { return make_mesh(kCollectives, stripe); }, count_stripes(),
+               health_, settings(), rank_, size()),
+      progress_(whole != nullptr ? whole->progress_
+                                 : std::make_shared<Progress>(health_, notifier_)) {}
+
+Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks)
+    : Group(std::move(job), id, job_ranks, nullptr) {
+  if (settings().route == RouteKind::memory && !on_one_host()) {
     refuse(
         "the route is memory, but the ranks are on several hosts, or the transport treats them so");
   }
@@ -50,24 +79,62 @@ void Group::leave() {
   if (std::exchange(watched_, false)) job_->monitor()->unwatch(*health_);
 }
 
-Mesh Group::make_mesh(uint64_t purpose) const {
+std::unique_ptr<Mesh> Group::make_mesh(uint64_t purpose, int stripe) const {
   std::vector<bool> on_this_host(size());
   for (int peer = 0; peer < size(); ++peer) on_this_host[peer] = shares_host(peer);
-  return {{lines_.switchboard, line_for(purpose), lines_.job_ranks}, on_this_host, job_->cards()};
+  const Lines lines{lines_.switchboard, mix(line_for(purpose), stripe), lines_.job_ranks};
+  return std::make_unique<Mesh>(lines, on_this_host,
+                                job_->fabric().ucx
+                                    ? make_ucx_transport(lines)
+                                    : std::make_unique<TcpTransport>(lines, job_->card_of(stripe)));
+}
+
+// Fewer in a large group, where a call may need a connection to every rank on each.
+int Group::count_stripes() const {
+  return on_one_host() ? 1 : std::clamp(256 / size(), 1, job_->fabric().stripes);
+}
+
+std::vector<std::string> Group::card_bus_ids() const {
+  if (const Transport* own = network_.first_mesh().own()) return {own->pci_bus_id()};
+  std::vector<std::string> ids(std::min<size_t>(stripes(), job_->cards().size()));
+  for (int stripe = 0; stripe < std::ssize(ids); ++stripe)
+    ids[stripe] = Topology::of_this_host().bus_id_of(job_->cards()[job_->card_of(stripe)]);
+  ids.resize(std::max<size_t>(ids.size(), 1));
+  return ids;
 }
 
 void Group::set_up(const Call& call) {
-  if (on_one_host_ && settings().route != RouteKind::network) {
-    memory_.emplace(share_segment(call, Board::segment_bytes(size())), rank_, size(), *health_,
-                    settings().algorithm);
+  const auto share_memory = [&](Group& group) {
+    group.memory_.emplace(group.share_segment(call, Board::segment_bytes(group.size())),
+                          group.rank_, group.names_, *health_, settings().algorithm);
+  };
+  if (on_one_host() && settings().route != RouteKind::network) share_memory(*this);
+  if (hosts_.are_tiered()) {
+    std::vector<int> neighbours = hosts_.around(rank_);
+    for (int& neighbour : neighbours) neighbour = job_ranks()[neighbour];
+    local_.reset(new Group(job_, line_for(kLocalGroup), neighbours, this));
+    if (local_->size() > 1) share_memory(*local_);
+    hierarchy_.emplace(hosts_, rank_, static_cast<Stages&>(*this),
+                       Hierarchy::Limits{tuning.share_bytes, 4 * tuning.share_bytes});
   }
   if (settings().make_transport) {
-    pair_mesh_.prefer(connect_own_transport(call));
-    mesh_.prefer(connect_own_transport(call));
+    pair_mesh_->prefer(connect_own_transport(call));
+    network_.first_mesh().prefer(connect_own_transport(call));
   }
-  if (rank_ == 0)
+  if (rank_ == 0 && on_one_host()) {
     log_(LogLevel::info, "{} ranks; host buffers take the {} route", size(),
          memory_ ? "memory" : "network");
+  } else if (rank_ == 0) {
+    log_(LogLevel::info, "{} ranks on {} hosts; host buffers take the network route, over {}",
+         size(), hosts_.count(),
+         job_->fabric().ucx ? "UCX"
+                            : fmt::format("TCP with up to {} connections to a peer", stripes()));
+  }
+}
+
+std::byte* Group::scratch(size_t bytes) {
+  if (scratch_.size() < bytes) scratch_.resize(bytes);
+  return scratch_.data();
 }
 
 std::unique_ptr<Transport> Group::connect_own_transport(const Call& call) {
@@ -91,6 +158,9 @@ void Group::run(const Call& call, const Plan& plan) {
     if (plan.reduction.divisor != 1) plan.fold({{plan.out}}, {{plan.out}}, plan.bytes);
   } else if (memory_ && plan.out_bounds == nullptr) {
     memory_->run(call, plan);
+  } else if (hierarchy_ && plan.team.ranks.empty() &&
+             Hierarchy::serves(plan, settings().reproducible)) {
+    hierarchy_->run(call, plan);
   } else {
     network_.run(call, plan);
   }
@@ -121,8 +191,9 @@ std::optional<Error> Group::attempt(const Call& call, const std::function<void()
   const std::vector<Outcome> all = gather_all(call, own);
   for (int rank = 0; rank < size(); ++rank) {
     if (all[rank].failed)
-      return Error(all[rank].code, fmt::format("rank {}: {}", rank, all[rank].message.data()),
-                   {rank});
+      return Error(all[rank].code,
+                   fmt::format("rank {}: {}", name_of(rank), all[rank].message.data()),
+                   {name_of(rank)});
   }
   return std::nullopt;
 }
@@ -130,12 +201,11 @@ std::optional<Error> Group::attempt(const Call& call, const std::function<void()
 void Group::give_descriptor(const Call& call, int peer, uint64_t purpose,
                             const Descriptor& own) const {
   try {
-    send_descriptor(
-        job_->switchboard().dial(job_ranks()[peer], line_for(purpose), Switchboard::kLocal),
-        own.get());
+    send_descriptor(job_->switchboard().dial_local(job_ranks()[peer], line_for(purpose)),
+                    own.get());
   } catch (const Error& error) {
     if (error.code() != ErrorCode::peer_lost) throw;
-    Waiter(*health_, call).lose(peer, error);
+    Waiter(*health_, call).lose(name_of(peer), error);
   }
 }
 
@@ -149,12 +219,12 @@ Descriptor Group::take_descriptor(const Call& call, int peer, uint64_t purpose) 
   Waiter waiter(*health_, call);
   Descriptor socket;
   while (true) {
-    if (!socket) socket = job_->switchboard().answer(job_ranks()[peer], line_for(purpose));
+    if (!socket) socket = job_->switchboard().answer_local(job_ranks()[peer], line_for(purpose));
     if (auto taken = socket ? receive_descriptor(socket) : std::nullopt) {
-      if (!*taken) waiter.lose(peer, {ErrorCode::peer_lost, "the connection was closed"});
+      if (!*taken) waiter.lose(name_of(peer), {ErrorCode::peer_lost, "the connection was closed"});
       return std::move(*taken);
     }
-    std::this_thread::sleep_for(waiter.pause(peer));
+    std::this_thread::sleep_for(waiter.pause(name_of(peer)));
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "collective/job.h"
 #include "collective/progress.h"
+#include "collective/routes/hierarchy.h"
 #include "collective/routes/memory_route.h"
 #include "collective/routes/network_route.h"
 
@@ -12,7 +13,7 @@ namespace tutti {
 
 // The host side of one communicator: some ranks of a job, their health and their host routes.
 // One thread at a time, but for what Health and Timeline allow.
-class Group final : public HostRoute {
+class Group final : public HostRoute, private Hierarchy::Stages {
  public:
   // Every member makes the same `id`, and no other group of the job has it.
   Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
@@ -27,15 +28,22 @@ class Group final : public HostRoute {
   const Member& member(int rank) const { return job_->members()[lines_.job_ranks[rank]]; }
   bool shares_host(int peer) const { return member(peer).host == member(rank_).host; }
   bool shares_process(int peer) const { return member(peer).process == member(rank_).process; }
-  bool on_one_host() const { return on_one_host_; }
+  const Hosts& hosts() const { return hosts_; }
+  bool on_one_host() const { return hosts_.count() == 1; }
+  // Where the hosts are tiered: the ranks of this one. They share this group's health and threads.
+  Group& local() const { return *local_; }
+  // A rank's number in the communicator, for errors.
+  int name_of(int rank) const { return names_[rank]; }
   const Settings& settings() const { return job_->settings(); }
   const Log& log() const { return log_; }
   const std::shared_ptr<Health>& health() const { return health_; }
   const std::shared_ptr<Notifier>& notifier() const { return notifier_; }
   Progress& progress() const { return *progress_; }
-  const Mesh& mesh() const { return mesh_; }
+  int stripes() const { return network_.most_stripes(); }
+  // The PCI bus IDs of the cards that this rank leaves by. Stripe s takes number s, in a circle.
+  std::vector<std::string> card_bus_ids() const;
   // Sends and receives have transports of their own, so that they never hold up a collective.
-  Mesh& pair_mesh() { return pair_mesh_; }
+  Mesh& pair_mesh() { return *pair_mesh_; }
   // A switchboard line of this group that nothing else uses, if `purpose` is new.
   uint64_t line_for(uint64_t purpose) const { return mix(lines_.line, purpose); }
 
@@ -63,24 +71,37 @@ class Group final : public HostRoute {
   Descriptor take_descriptor(const Call& call, int peer, uint64_t purpose) const;
 
  private:
-  Mesh make_mesh(uint64_t purpose) const;
+  Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
+        const Group* whole);
+  std::unique_ptr<Mesh> make_mesh(uint64_t purpose, int stripe) const;
+  int count_stripes() const;
   void set_up(const Call& call);
   std::unique_ptr<Transport> connect_own_transport(const Call& call);
   void gather_bytes(const Call& call, const void* own, void* all, size_t bytes);
   void give_to_all(const Call& call, const Descriptor& own);
 
+  void within(const Call& call, const Plan& plan) override { local_->run(call, plan); }
+  void between(const Call& call, const Plan& plan) override { network_.run(call, plan); }
+  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
+  std::byte* scratch(size_t bytes) override;
+
   std::shared_ptr<Job> job_;
   Lines lines_;
   int rank_;
-  bool on_one_host_ = true;
+  Hosts hosts_;
+  std::vector<int> names_;
   Log log_;
   std::shared_ptr<Health> health_;
   bool watched_ = false;
-  std::shared_ptr<Notifier> notifier_ = std::make_shared<Notifier>();
-  Mesh mesh_;
-  Mesh pair_mesh_;
+  std::shared_ptr<Notifier> notifier_;
+  std::unique_ptr<Mesh> pair_mesh_;
   NetworkRoute network_;
   std::optional<MemoryRoute> memory_;
+  std::unique_ptr<Group> local_;
+  std::optional<Hierarchy> hierarchy_;
+  std::vector<std::byte> scratch_;
   std::shared_ptr<Progress> progress_;
   uint64_t handovers_ = 0;
 };

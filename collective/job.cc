@@ -4,9 +4,13 @@
 #include <sys/utsname.h>
 
 #include <algorithm>
+#include <atomic>
+#include <fstream>
 #include <map>
 
+#include "core/tuning.h"
 #include "core/wire.h"
+#include "transport/ucx/ucx_transport.h"
 
 namespace tutti {
 namespace {
@@ -17,12 +21,14 @@ struct Introduction {
   std::string label;
   uint64_t process = 0;
   Address local;
-  JobKey key{};
+  Key seed;              // Rank 0's makes the job's key, with the secret.
+  uint64_t machine = 0;  // The same in all containers on one kernel.
+  bool has_rdma = false;
   cpu_set_t cores{};
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(terms, label, process, local, key, cores);
+    archive(terms, label, process, local, seed, machine, has_rdma, cores);
   }
 };
 
@@ -31,16 +37,41 @@ Introduction introduce(const Settings& settings, uint32_t protocol, const Addres
   static const uint64_t process = random_word();
   utsname system{};
   uname(&system);
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   Introduction own{fmt::format("protocol={} {}", protocol, settings.shared()),
                    fmt::format("{}, pid {}", system.nodename, getpid()),
                    mix(process, getpid()),
                    local,
-                   {random_word(), random_word()}};
+                   Key::random(),
+                   std::hash<std::string>()(boot),
+                   has_rdma_card()};
   sched_getaffinity(0, sizeof own.cores, &own.cores);
   return own;
 }
 
-void require_same_terms(const std::vector<std::string>& notes) {
+struct Whereabouts {
+  int host = 0;        // Its lowest rank.
+  std::string secret;  // Only a name for it.
+
+  template <class Archive>
+  void fields(Archive& archive) {
+    archive(secret, host);
+  }
+};
+
+struct Offer {
+  Contact contact;
+  Equipment equipment;
+
+  template <class Archive>
+  void fields(Archive& archive) {
+    archive(contact, equipment);
+  }
+};
+
+// Compares the text with which each note begins.
+void require_same(const std::vector<std::string>& notes, const char* what) {
   std::map<std::string, std::vector<int>> sides;
   for (int rank = 0; rank < std::ssize(notes); ++rank)
     sides[decode<std::string>(notes[rank])].push_back(rank);
@@ -50,7 +81,7 @@ void require_same_terms(const std::vector<std::string>& notes) {
       std::max_element(sides.begin(), sides.end(), [](const auto& a, const auto& b) {
         return std::pair(a.second.size(), -a.second[0]) < std::pair(b.second.size(), -b.second[0]);
       });
-  std::string message = "ranks have different versions or settings";
+  std::string message = fmt::format("ranks have different {}", what);
   std::vector<int> minority;
   for (const auto& [terms, ranks] : sides) {
     message += fmt::format("\n  {}   {}", describe_ranks(ranks), terms);
@@ -66,46 +97,75 @@ Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t p
     : settings_(std::move(settings)) {
   const auto notes =
       rendezvous.exchange(encode(introduce(settings_, protocol, switchboard_.contact().local)));
-  require_same_terms(notes);
+  require_same(notes, "versions or settings");
   const auto ranks = decode_each<Introduction>(notes);
+  const Introduction& own = ranks[seat.rank];
+  const Key key = seat.secret.derive(encode(ranks[0].seed));
 
-  // A host goes by its lowest rank.
-  int host = 0;
-  while (host < seat.rank && !is_on_this_host(ranks[host].local)) ++host;
-  const auto hosts = decode_each<int>(rendezvous.exchange(encode(host)));
-  const bool one_host = std::count(hosts.begin(), hosts.end(), 0) == seat.size;
-  if (!one_host && settings_.transport == TransportKind::shm) {
-    refuse("the transport is shm, but the ranks are on several hosts");
-  }
-  const bool kept_apart = settings_.transport == TransportKind::tcp || settings_.make_transport;
+  Whereabouts here{0, settings_.secret.empty()
+                          ? "none"
+                          : fmt::format("one, with the fingerprint {:04x}",
+                                        decode<uint16_t>(encode(key.derive("fingerprint"))))};
+  while (here.host < seat.rank && !is_on_this_host(ranks[here.host].local)) ++here.host;
+  const auto answers = rendezvous.exchange(encode(here));
+  require_same(answers, "secrets (TUTTI_SECRET)");
+  const auto places = decode_each<Whereabouts>(answers);
 
   std::vector<Contact> contacts;
   std::vector<std::string> labels;
   std::vector<bool> on_this_host;
   cpu_set_t cores{};
+  int neighbours = 0;
+  bool all_have_rdma = true;
   for (int rank = 0; rank < seat.size; ++rank) {
-    members_.push_back({kept_apart ? rank : hosts[rank], ranks[rank].process});
+    const int host = settings_.keeps_ranks_apart() ? rank
+                     : tuning.host_of != nullptr   ? tuning.host_of(rank)
+                                                   : places[rank].host;
+    members_.push_back({host, ranks[rank].process});
+    seat_ += rank < seat.rank && places[rank].host == here.host ? 1 : 0;
     contacts.push_back({ranks[rank].local, {}});
     labels.push_back(ranks[rank].label);
-    on_this_host.push_back(hosts[rank] == host);
-    if (on_this_host.back()) CPU_OR(&cores, &cores, &ranks[rank].cores);
+    on_this_host.push_back(places[rank].host == here.host);
+    all_have_rdma &= ranks[rank].has_rdma;
+    if (ranks[rank].machine != own.machine) continue;
+    CPU_OR(&cores, &cores, &ranks[rank].cores);
+    ++neighbours;
   }
-  crowded_ = std::count(hosts.begin(), hosts.end(), host) > CPU_COUNT(&cores);
-  if (!one_host || kept_apart) contacts = open_cards(rendezvous, one_host);
-  switchboard_.join(seat.rank, ranks[0].key, std::move(contacts));
+  crowded_ = neighbours > CPU_COUNT(&cores);
+  const bool one_host = std::count(on_this_host.begin(), on_this_host.end(), false) == 0;
+  if (!one_host && settings_.transport == TransportKind::shm)
+    refuse("the transport is shm, but the ranks are on several hosts");
+  if (std::any_of(members_.begin(), members_.end(),
+                  [&](const Member& other) { return other.host != members_[0].host; })) {
+    const int share = std::min(CPU_COUNT(&own.cores), CPU_COUNT(&cores) / neighbours);
+    contacts = open_cards(rendezvous, one_host, {own.has_rdma, share}, all_have_rdma);
+  }
+  static std::atomic_flag warned;
+  if (seat.rank == 0 && !fabric_.warning.empty() && !warned.test_and_set())
+    Log{settings_.log, 0}(LogLevel::warn, "{}", fabric_.warning);
+  switchboard_.join(seat.rank, key, std::move(contacts), settings_.tls);
   if (seat.size > 1) monitor_.emplace(switchboard_, std::move(labels), on_this_host, seat.timeout);
 }
 
-std::vector<Contact> Job::open_cards(Rendezvous& rendezvous, bool one_host) {
-  const std::vector<Interface> interfaces =
-      one_host && settings_.interfaces.empty()
-          ? std::vector{loopback_interface()}
-          : choose_interfaces(settings_.interfaces, rendezvous.own_address());
-  switchboard_.listen_on_cards(interfaces);
-  auto contacts = decode_each<Contact>(rendezvous.exchange(encode(switchboard_.contact())));
-  size_t common = interfaces.size();
-  for (const Contact& contact : contacts) common = std::min(common, contact.cards.size());
-  for (size_t card = 0; card < common; ++card) cards_.push_back(interfaces[card].name);
+std::vector<Contact> Job::open_cards(Rendezvous& rendezvous, bool one_host, Equipment own,
+                                     bool all_have_rdma) {
+  const Interfaces interfaces = one_host && settings_.interfaces.empty()
+                                    ? loopback_only()
+                                    : choose_interfaces(list_interfaces(), settings_.interfaces);
+  switchboard_.listen_on(interfaces, settings_.ports);
+  for (size_t card = 0; card < interfaces.cards; ++card)
+    cards_.push_back(interfaces.all[card].name);
+  own.cards = static_cast<int>(cards_.size());
+  if (wants_ucx(settings_, all_have_rdma)) own.ucx_obstacle = ucx_obstacle();
+
+  std::vector<Contact> contacts;
+  std::vector<Equipment> equipment;
+  for (Offer& offer :
+       decode_each<Offer>(rendezvous.exchange(encode(Offer{switchboard_.contact(), own})))) {
+    contacts.push_back(std::move(offer.contact));
+    equipment.push_back(std::move(offer.equipment));
+  }
+  fabric_ = choose_fabric(settings_, equipment);
   return contacts;
 }
 

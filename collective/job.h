@@ -7,6 +7,7 @@
 
 #include "collective/health/monitor.h"
 #include "core/settings.h"
+#include "transport/fabric.h"
 #include "transport/rendezvous/rendezvous.h"
 
 namespace tutti {
@@ -30,20 +31,28 @@ class Job {
   int rank() const { return switchboard_.rank(); }
   const Settings& settings() const { return settings_; }
   const std::vector<Member>& members() const { return members_; }
-  // The interfaces for TCP. All ranks have equally many.
+  const Fabric& fabric() const { return fabric_; }
+  // The interfaces that share this rank's traffic.
   const std::vector<std::string>& cards() const { return cards_; }
-  // Whether this host has more ranks than cores for them.
+  // The one that a stripe leaves by. The ranks of a host start at different ones.
+  int card_of(int stripe) const {
+    return cards_.empty() ? 0 : static_cast<int>((seat_ + stripe) % cards_.size());
+  }
+  // Whether this machine has more ranks than cores for them.
   bool crowded() const { return crowded_; }
   Switchboard& switchboard() { return switchboard_; }
   // Null for a lone rank.
   Monitor* monitor() { return monitor_ ? &*monitor_ : nullptr; }
 
  private:
-  std::vector<Contact> open_cards(Rendezvous& rendezvous, bool one_host);
+  std::vector<Contact> open_cards(Rendezvous& rendezvous, bool one_host, Equipment own,
+                                  bool all_have_rdma);
 
   Settings settings_;
   std::vector<Member> members_;
+  Fabric fabric_;
   std::vector<std::string> cards_;
+  int seat_ = 0;  // Among the ranks of its host.
   bool crowded_ = false;
   Switchboard switchboard_;
   std::optional<Monitor> monitor_;

@@ -32,6 +32,15 @@ struct Piece {
   size_t bytes;
 };
 
+// Some ranks of a group, which run a collective among themselves. Empty: all of them.
+struct Team {
+  std::span<const int> ranks{};
+  int index = 0;  // This rank's.
+
+  int rank_of(int member) const { return ranks.empty() ? member : ranks[member]; }
+  int index_or(int rank) const { return ranks.empty() ? rank : index; }
+};
+
 // One rank's side of a collective.
 struct Plan : Geometry {
   const std::byte* in = nullptr;
@@ -45,13 +54,27 @@ struct Plan : Geometry {
   // An uneven alltoall, where `bounds` cuts the input and only this rank knows it, has these for
   // its output.
   const size_t* out_bounds = nullptr;
-  int card = 0;                     // The network card to leave by.
+  int stripe = -1;  // The one stripe, and so the network card, to leave by. -1: any.
   std::span<const Piece> pieces{};  // In place of `in` and `out`: replicas, or a batch.
   int root_piece = 0;
+  Team team{};
 
   // The plan for `window`, once its input is packed at `packed_in`.
   Plan through(const Geometry& window, const std::byte* packed_in, std::byte* packed_out) const {
-    return {window, packed_in, packed_out, reduction, factor, function};
+    Plan result{window, packed_in, packed_out, reduction, factor, function};
+    result.stripe = stripe;
+    result.team = team;
+    return result;
+  }
+
+  // The same collective on some bytes of every part, where they lie.
+  Plan slice(Range range) const {
+    Plan result = through(*this, in != nullptr ? in + range.begin : in,
+                          out != nullptr ? out + range.begin : out);
+    if (bounds == nullptr && stride == 0) result.stride = bytes;
+    result.bytes = range.size;
+    result.skip = skip + range.begin;
+    return result;
   }
 
   // Host memory: copies `size` bytes of the input, scaled.

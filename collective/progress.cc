@@ -24,9 +24,9 @@ Progress::~Progress() {
 
 uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) {
   const uint64_t ticket = submitted_.load(std::memory_order_relaxed) + 1;
-  if (ticket > kMostQueued) await(ticket - kMostQueued);
-  if (tasks_.empty()) tasks_.resize(kMostQueued);
-  Task& task = tasks_[ticket % kMostQueued];
+  if (ticket > depth_) await(ticket - depth_);
+  if (tasks_.empty()) tasks_.resize(depth_);
+  Task& task = tasks_[ticket % depth_];
   task.route = &route;
   task.call = call;
   task.plan = plan;
@@ -34,6 +34,8 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   task.plan.out_bounds = keep(plan.out_bounds, plan.ranks, task.out_bounds);
   task.pieces.assign(plan.pieces.begin(), plan.pieces.end());
   task.plan.pieces = task.pieces;
+  task.team.assign(plan.team.ranks.begin(), plan.team.ranks.end());
+  task.plan.team.ranks = task.team;
   if (plan.function != nullptr) task.plan.function = &(task.function = *plan.function);
 
   const std::lock_guard lock(mutex_);
@@ -64,7 +66,7 @@ bool Progress::await_task(uint64_t ticket) {
 
 void Progress::run() {
   for (uint64_t ticket = finished_ + 1; await_task(ticket); ++ticket) {
-    Task& task = tasks_[ticket % kMostQueued];
+    Task& task = tasks_[ticket % depth_];
     try {
       if (!health().failed()) task.route->run(task.call, task.plan);
     } catch (...) {

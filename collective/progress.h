@@ -13,7 +13,9 @@ class Progress final : public Timeline {
   // The most calls that may be queued, here or on a stream. One more waits for the oldest.
   static constexpr uint64_t kMostQueued = 256;
 
-  using Timeline::Timeline;
+  Progress(std::shared_ptr<Health> health, std::shared_ptr<Notifier> notifier,
+           uint64_t depth = kMostQueued)
+      : Timeline(std::move(health), std::move(notifier)), depth_(depth) {}
   ~Progress() override;
 
   // Keeps copies of what `plan` points to, but for its buffers. One thread at a time.
@@ -33,6 +35,7 @@ class Progress final : public Timeline {
     std::vector<size_t> bounds;
     std::vector<size_t> out_bounds;
     std::vector<Piece> pieces;
+    std::vector<int> team;
     ReduceFunction function;
   };
 
@@ -40,6 +43,7 @@ class Progress final : public Timeline {
   void run();
   bool await_task(uint64_t ticket);
 
+  const uint64_t depth_;
   std::vector<Task> tasks_;
   std::atomic<uint64_t> submitted_{0};  // Publishes the task.
   std::atomic<uint64_t> finished_{0};   // Publishes its results, and frees its place.

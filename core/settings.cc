@@ -16,9 +16,10 @@
 namespace tutti {
 namespace {
 
-constexpr std::array<std::string_view, 10> kVariables{
+constexpr std::array<std::string_view, 13> kVariables{
     "TUTTI_RANK",  "TUTTI_SIZE",      "TUTTI_RENDEZVOUS", "TUTTI_TIMEOUT",      "TUTTI_TRANSPORT",
-    "TUTTI_ROUTE", "TUTTI_ALGORITHM", "TUTTI_INTERFACE",  "TUTTI_REPRODUCIBLE", "TUTTI_LOG"};
+    "TUTTI_ROUTE", "TUTTI_ALGORITHM", "TUTTI_INTERFACE",  "TUTTI_REPRODUCIBLE", "TUTTI_LOG",
+    "TUTTI_PORTS", "TUTTI_SECRET",    "TUTTI_TLS"};
 constexpr size_t kLeastScratch = 2 * kMiB;  // Device memory is mapped in pages of this size.
 
 std::string_view trim(std::string_view text) {
@@ -103,6 +104,42 @@ std::vector<std::string> parse_list(std::string_view text) {
   return items;
 }
 
+PortRange parse_ports(const Given& value) {
+  const std::string_view text = value.text;
+  const size_t dash = text.find_first_of("-:");
+  const auto port = [&](std::string_view part, int least) {
+    return parse_integer(fmt::format("a port in {} (a range, such as 50000-50100)", value.name),
+                         trim(part), least, 65535);
+  };
+  const int first = port(text.substr(0, dash), 1);
+  return {first, dash == std::string_view::npos ? first : port(text.substr(dash + 1), first)};
+}
+
+bool read_switch(std::optional<bool> member, const char* name) {
+  const auto value = from_variable(name);
+  return member ? *member : value && parse_switch(*value);
+}
+
+void read_network_settings(const Config& config, Settings& settings) {
+  if (const auto value = given(config.interface, "interface", "TUTTI_INTERFACE"))
+    settings.interfaces = parse_list(value->text);
+  if (const auto value = given(config.ports, "ports", "TUTTI_PORTS"))
+    settings.ports = parse_ports(*value);
+  if (const auto value = given(config.secret, "secret", "TUTTI_SECRET"))
+    settings.secret = trim(value->text);
+  settings.tls = read_switch(config.tls, "TUTTI_TLS");
+  if (!settings.tls) return;
+  if (settings.secret.empty())
+    refuse("TUTTI_TLS needs TUTTI_SECRET, the same on all ranks; `openssl rand -hex 32` makes one");
+  if (settings.transport == TransportKind::ucx || settings.route == RouteKind::nccl ||
+      config.make_transport) {
+    refuse("TUTTI_TLS encrypts tutti's own TCP, and cannot cover {}",
+           config.make_transport               ? "Config::make_transport"
+           : settings.route == RouteKind::nccl ? "the nccl route"
+                                               : "the ucx transport");
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> variable(const char* name) {
@@ -128,11 +165,7 @@ Settings read_settings(const Config& config) {
   } else if (const auto value = from_variable("TUTTI_TIMEOUT")) {
     settings.timeout = parse_duration(*value);
   }
-  if (config.reproducible) {
-    settings.reproducible = *config.reproducible;
-  } else if (const auto value = from_variable("TUTTI_REPRODUCIBLE")) {
-    settings.reproducible = parse_switch(*value);
-  }
+  settings.reproducible = read_switch(config.reproducible, "TUTTI_REPRODUCIBLE");
   if (const auto value = given(config.transport, "transport", "TUTTI_TRANSPORT")) {
     settings.transport = parse_choice<TransportKind>(*value, kTransportNames);
   }
@@ -142,9 +175,7 @@ Settings read_settings(const Config& config) {
   if (const auto value = given(config.algorithm, "algorithm", "TUTTI_ALGORITHM")) {
     parse_algorithm(*value, settings);
   }
-  if (const auto value = given(config.interface, "interface", "TUTTI_INTERFACE")) {
-    settings.interfaces = parse_list(value->text);
-  }
+  read_network_settings(config, settings);
   if (const auto value = given(config.log, "log", "TUTTI_LOG")) {
     settings.log = parse_choice<LogLevel>(*value, std::array{"off", "warn", "info", "debug"});
   }
@@ -166,8 +197,9 @@ Settings read_settings(const Config& config) {
 
 std::string Settings::shared() const {
   return fmt::format(
-      "transport={} route={} algorithm={}{} reproducible={} max_blocks={} max_scratch_bytes={}",
-      make_transport ? "custom" : name(transport), name(route), name(algorithm),
+      "transport={} tls={} route={} algorithm={}{} reproducible={} max_blocks={} "
+      "max_scratch_bytes={}",
+      make_transport ? "custom" : name(transport), tls, name(route), name(algorithm),
       algorithm == Algorithm::bcube ? fmt::format(":{}", bcube_base) : "", reproducible, max_blocks,
       max_scratch_bytes);
 }

@@ -14,8 +14,8 @@
 
 namespace tutti {
 
-enum class TransportKind : uint8_t { automatic, shm, tcp };
-inline constexpr std::array kTransportNames{"auto", "shm", "tcp"};
+enum class TransportKind : uint8_t { automatic, shm, tcp, ucx };
+inline constexpr std::array kTransportNames{"auto", "shm", "tcp", "ucx"};
 
 enum class RouteKind : uint8_t { automatic, memory, network, peer, shared_gpu, staged, nccl };
 inline constexpr std::array kRouteNames{"auto",       "memory", "network", "peer",
@@ -47,6 +47,12 @@ inline const char* name(Algorithm kind) { return kAlgorithmNames.at(static_cast<
 
 inline constexpr int kMaxRanks = 1 << 16;
 
+// From 0 to 0: any that the system picks.
+struct PortRange {
+  int first = 0;
+  int last = 0;
+};
+
 // A Config with every gap filled and every value checked.
 struct Settings {
   milliseconds timeout = 10min;
@@ -60,7 +66,12 @@ struct Settings {
   int max_blocks = 0;  // 0: as many as the route wants.
   size_t max_scratch_bytes = 56 * kMiB;
   std::function<std::unique_ptr<Transport>()> make_transport;
+  PortRange ports;
+  std::string secret;
+  bool tls = false;
 
+  // Whether each rank counts as a host of its own.
+  bool keeps_ranks_apart() const { return transport > TransportKind::shm || make_transport; }
   // The settings that all ranks must share, as text to compare and to show.
   std::string shared() const;
 };

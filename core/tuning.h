@@ -16,6 +16,14 @@ struct Tuning {
   // network: a ring's message, and the chunk of a pipelined tree or chain.
   size_t message_bytes = 1 * kMiB;
   size_t pipeline_bytes = 256 * kKiB;
+  // network: the least that is worth a stripe, and the most stripes (0: as the cores allow).
+  size_t stripe_bytes = 512 * kKiB;
+  int stripes = 0;
+  // network: what is received before it is reduced, so that it is still in the cache.
+  size_t slice_bytes = 256 * kKiB;
+  // Several ranks on each of several hosts: the least and the most that one carries at a time.
+  size_t least_share_bytes = 32 * kKiB;
+  size_t share_bytes = 4 * kMiB;
   // peer: the flag rides in the data while a rank receives at most this much.
   size_t flagged_bytes = 512 * kKiB;
   // peer: what one block sends in one step.
@@ -23,7 +31,8 @@ struct Tuning {
   // staged: one pinned chunk.
   size_t staged_bytes = 4 * kMiB;
 
-  // Machines that tests do not have, played on one GPU.
+  // Machines that tests do not have, played on one.
+  int (*host_of)(int rank) = nullptr;
   bool replicas_on_distinct_gpus = false;
   bool without_peer_access = false;
   bool lose_peer_writes = false;

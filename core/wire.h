@@ -4,10 +4,10 @@
 // `fields(archive)`, as those fields. All ranks have the same byte order.
 
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -20,18 +20,25 @@ class Writer {
   void operator()(const T&... values) {
     (put(values), ...);
   }
+  // `size` bytes, of which the reader has room for `room`.
+  void raw(const void* data, size_t size, size_t /*room*/) {
+    bytes_.append(static_cast<const char*>(data), size);
+  }
   std::string take() { return std::move(bytes_); }
 
  private:
   template <class T>
   void put(const T& value) {
-    if constexpr (std::is_trivially_copyable_v<T>) {
-      bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
-    } else if constexpr (requires { value.size(); }) {
-      put(static_cast<uint32_t>(value.size()));
-      for (const auto& item : value) put(item);
-    } else {
+    if constexpr (requires { const_cast<T&>(value).fields(*this); }) {
       const_cast<T&>(value).fields(*this);
+    } else if constexpr (std::is_trivially_copyable_v<T>) {
+      raw(&value, sizeof value, sizeof value);
+    } else {
+      put(static_cast<uint32_t>(value.size()));
+      if constexpr (std::is_same_v<T, std::string>)
+        bytes_ += value;
+      else
+        for (const auto& item : value) put(item);
     }
   }
 
@@ -47,6 +54,10 @@ class Reader {
   void operator()(T&... values) {
     (get(values), ...);
   }
+  void raw(void* data, size_t size, size_t room) {
+    if (size > room) fail(ErrorCode::system, "a control message has a field that is too long");
+    take(size).copy(static_cast<char*>(data), size);
+  }
   template <class T>
   T read() {
     T value{};
@@ -57,23 +68,28 @@ class Reader {
  private:
   template <class T>
   void get(T& value) {
-    if constexpr (std::is_trivially_copyable_v<T>) {
-      need(sizeof value);
-      std::memcpy(&value, bytes_.data(), sizeof value);
-      bytes_.remove_prefix(sizeof value);
-    } else if constexpr (requires { value.size(); }) {
+    if constexpr (requires { value.fields(*this); }) {
+      value.fields(*this);
+    } else if constexpr (std::is_same_v<T, bool>) {
+      value = read<char>() != 0;
+    } else if constexpr (std::is_trivially_copyable_v<T>) {
+      raw(&value, sizeof value, sizeof value);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      value = take(read<uint32_t>());
+    } else {
       // Growing item by item keeps a false length from allocating more than the message holds.
       value.clear();
-      for (auto left = read<uint32_t>(); left > 0; --left)
-        value.push_back(read<typename T::value_type>());
-    } else {
-      value.fields(*this);
+      const auto count = read<uint32_t>();
+      if (count > kLongestList) fail(ErrorCode::system, "a control message has too long a list");
+      while (value.size() < count) value.push_back(read<typename T::value_type>());
     }
   }
-  void need(size_t bytes) const {
+  std::string_view take(size_t bytes) {
     if (bytes > bytes_.size()) fail(ErrorCode::system, "a control message is cut short");
+    return std::exchange(bytes_, bytes_.substr(bytes)).substr(0, bytes);
   }
 
+  static constexpr uint32_t kLongestList = 1 << 16;  // An entry for each rank.
   std::string_view bytes_;
 };
 

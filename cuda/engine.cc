@@ -54,7 +54,7 @@ class CudaEngine final : public Engine {
     if (captured && agreement.kind != RouteKind::peer)
       fail(ErrorCode::unsupported, "the {} route cannot be captured in a graph",
            name(agreement.kind));
-    if (device_ != agreement.home() && agreement.kind != RouteKind::staged) {
+    if (device_ != agreement.home() && !agreement.leaves_from_anywhere) {
       refuse(
           "the buffer is on GPU {}, but this rank reaches the others from GPU {}: use a "
           "communicator for each GPU, or pass a replica on each",

@@ -8,6 +8,12 @@ foreach(source allreduce.cc collectives.cc trainer.cc)
   add_example(${source})
 endforeach()
 
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  add_example(with_mpi.cc MPI::MPI_CXX)
+endif()
+
 if(TUTTI_CUDA)
   foreach(source streams.cu replicas.cc graph.cc)
     add_example(${source} CUDA::cudart_static)

@@ -28,7 +28,7 @@ install_missing() {
 }
 
 install_build_tools() {
-  local packages=(pkg-config libfmt-dev libhwloc-dev libpmix-dev libcli11-dev nlohmann-json3-dev openmpi-bin libopenmpi-dev)
+  local packages=(pkg-config libfmt-dev libhwloc-dev libssl-dev libpmix-dev libucx-dev libcli11-dev nlohmann-json3-dev openmpi-bin libopenmpi-dev)
   command -v cmake >/dev/null || packages+=(cmake)
   command -v c++ >/dev/null || packages+=(g++)
   command -v make >/dev/null || packages+=(make)
@@ -40,6 +40,12 @@ configure() {
   local architecture=90-real
   nvidia-smi -L >/dev/null 2>&1 && architecture=native
   cmake -S . -B "$build" --log-level=WARNING -DCMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-$architecture}" "$@" >/dev/null
+}
+
+# The host side alone.
+configure_sanitized() {
+  cmake -S . -B "$build" --log-level=WARNING -DTUTTI_CUDA=OFF -DTUTTI_PROGRAMS=OFF -DTUTTI_SANITIZE="$1" \
+    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1" >/dev/null
 }
 
 compile() {

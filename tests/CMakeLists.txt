@@ -14,6 +14,10 @@ target_compile_options(tutti-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contra
 include(GoogleTest)
 gtest_discover_tests(tutti-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
+if(TUTTI_SANITIZE MATCHES fuzzer)
+  add_subdirectory(fuzz)
+endif()
+
 # The public headers are C++17.
 add_library(tutti_headers OBJECT programs/headers.cc)
 target_link_libraries(tutti_headers PRIVATE tutti $<TARGET_NAME_IF_EXISTS:CUDA::toolkit>)
@@ -28,5 +32,6 @@ if(MPI_CXX_FOUND AND TUTTI_PROGRAMS)
   target_link_libraries(tutti-mpi-test PRIVATE tutti MPI::MPI_CXX GTest::gtest)
   add_executable(tutti-program-tests programs/programs_test.cc)
   target_link_libraries(tutti-program-tests PRIVATE GTest::gtest_main fmt::fmt nlohmann_json::nlohmann_json)
+  target_compile_definitions(tutti-program-tests PRIVATE TUTTI_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   gtest_discover_tests(tutti-program-tests DISCOVERY_MODE PRE_TEST)
 endif()

@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "core/reduce.h"
 #include "cuda/routes/choice.h"
-#include "transport/interfaces.h"
+#include "transport/sockets/interfaces.h"
 #include "transport/topology/topology.h"
 
 #ifdef TUTTI_HAVE_CUDA
@@ -84,7 +84,7 @@ void print_closest(const Machine& machine, const std::string& interface) {
   if (std::count(names.begin(), names.end(), interface) == 0) {
     // One with no PCI device is no error: all GPUs are equally near.
     if (machine.is_this_host)
-      choose_interfaces({interface}, {});
+      choose_interfaces(list_interfaces(), {interface});
     else if (interface != "lo")
       refuse("there is no card {} in this topology; it has {}", in_quotes(interface),
              names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
@@ -113,8 +113,19 @@ void print_devices(const Machine& machine) {
   }
 }
 
+void print_interfaces(const Settings& settings) {
+  const Interfaces interfaces = choose_interfaces(list_interfaces(), settings.interfaces);
+  fmt::print("Interfaces, in the order that other hosts try them:\n");
+  for (size_t i = 0; i < interfaces.all.size(); ++i) {
+    std::string addresses;
+    for (const Address& address : interfaces.all[i].addresses) addresses += " " + address.host();
+    fmt::print("  {:<12} {:<7}{}\n", interfaces.all[i].name,
+               i < interfaces.cards ? "in use" : "spare", addresses);
+  }
+}
+
 void print_routes(const Machine& machine, const Settings& settings) {
-  const bool apart = settings.transport == TransportKind::tcp;
+  const bool apart = settings.keeps_ranks_apart();
   fmt::print("Routes:\n  {:<38} {}\n", "host buffers, one host",
              apart || settings.route == RouteKind::network ? "network: the settings say so"
                                                            : "memory: the ranks share memory");
@@ -135,7 +146,7 @@ void print_routes(const Machine& machine, const Settings& settings) {
     }
     try {
       const cuda::Choice choice = cuda::choose_route(sites, settings);
-      fmt::print("  {:<38} {}: {}\n", layout, name(choice.route), choice.reason);
+      fmt::print("  {:<38} {}: {}\n", layout, cuda::route_of(choice), choice.reason);
     } catch (const Error& error) {
       fmt::print("  {:<38} refused: {}\n", layout, message_of(error));
     }
@@ -169,6 +180,7 @@ int run(int argc, char** argv) {
   const Settings settings = read_settings({});
   if (machine.is_this_host) fmt::print("Host reductions: {}\n", available_reducers().front().name);
   print_devices(machine);
+  if (machine.is_this_host) print_interfaces(settings);
   print_routes(machine, settings);
   return 0;
 }

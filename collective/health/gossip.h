@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/switchboard.h"
+#include "transport/sockets/switchboard.h"
 
 namespace tutti {
 
@@ -13,7 +13,8 @@ namespace tutti {
 class Gossip {
  public:
   struct Listener {
-    std::function<void(std::string_view message)> hear;
+    // Returns what to do about a message. Throwing drops the link that it came by.
+    std::function<std::function<void()>(std::string_view message)> parse;
     std::function<void(int neighbour)> lose;
   };
 
@@ -30,7 +31,7 @@ class Gossip {
   std::vector<pollfd> interests() const;
 
  private:
-  struct Link {
+  struct Neighbour {
     int rank;
     FramedSocket socket;
   };
@@ -39,8 +40,10 @@ class Gossip {
     uint32_t serial;
   };
 
+  void take(const Neighbour& from, std::string_view frame, const Listener& listener);
+
   int rank_;
-  std::vector<Link> links_;
+  std::vector<Neighbour> neighbours_;
   std::vector<uint32_t> heard_;  // The latest serial from each origin.
 };
 

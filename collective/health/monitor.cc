@@ -59,14 +59,13 @@ void Monitor::unwatch(Health& health) {
   groups_.extract(health.group()).mapped().watch.close();
 }
 
-void Monitor::hear(std::string_view message) {
-  auto notice = decode<Notice>(message);
+void Monitor::hear(const Notice& notice) {
   if (notice.kind == Notice::Kind::lost) return lose(notice.rank);
   const auto group = groups_.find(notice.group);
   if (group != groups_.end())
     group->second.watch.hear(notice);
   else
-    early_.emplace_back(Clock::now() + kKeepEarlyNotices, std::move(notice));
+    early_.emplace_back(Clock::now() + kKeepEarlyNotices, notice);
 }
 
 void Monitor::lose(int job_rank) {
@@ -76,7 +75,9 @@ void Monitor::lose(int job_rank) {
 
 void Monitor::run() {
   const Gossip::Listener listener{
-      [this](std::string_view message) { hear(message); },
+      [this](std::string_view message) -> std::function<void()> {
+        return [this, notice = decode<Notice>(message)] { hear(notice); };
+      },
       [this](int neighbour) {
         if (!lost_.contains(neighbour))
           gossip_.spread(encode(Notice{.kind = Notice::Kind::lost, .rank = neighbour}));

@@ -33,7 +33,7 @@ class Monitor {
   };
 
   void run();
-  void hear(std::string_view message);
+  void hear(const Notice& notice);
   void lose(int job_rank);
   void wake() const;
 

@@ -27,6 +27,8 @@ void Watch::tell(Notice notice) {
 }
 
 void Watch::hear(const Notice& notice) {
+  if (notice.rank < 0 || std::max(notice.rank, notice.report.waits_for) >= std::ssize(witnesses_))
+    return;
   switch (notice.kind) {
     case Notice::Kind::query:
       queries_.push_back({notice.sequence, notice.stamp});
@@ -36,7 +38,7 @@ void Watch::hear(const Notice& notice) {
       break;
     case Notice::Kind::report:
       if (notice.report.closed || (census_ && census_->sequence == notice.sequence)) {
-        witnesses_.at(notice.rank).report = notice.report;
+        witnesses_[notice.rank].report = notice.report;
       }
       break;
     default:

@@ -15,14 +15,15 @@ size_t Board::segment_bytes(int ranks) {
   return ranks * (kSlots * slot_bytes_for(ranks) + sizeof(Desk));
 }
 
-Board::Board(Mapping segment, int rank, int ranks, Health& health)
+Board::Board(Mapping segment, int rank, std::vector<int> names, Health& health)
     : segment_(std::move(segment)),
       rank_(rank),
+      names_(std::move(names)),
       health_(health),
-      slot_bytes_(slot_bytes_for(ranks)),
+      slot_bytes_(slot_bytes_for(static_cast<int>(names_.size()))),
       slots_(segment_.data()),
-      desks_(reinterpret_cast<Desk*>(slots_ + ranks * kSlots * slot_bytes_)),
-      posted_(ranks) {}
+      desks_(reinterpret_cast<Desk*>(slots_ + names_.size() * kSlots * slot_bytes_)),
+      posted_(names_.size()) {}
 
 void Board::await_free_slot(const Call& call) {
   const uint64_t needed = step_ - kSlots + 1;
@@ -47,7 +48,7 @@ void Board::wait_for(const Call& call, int peer, uint64_t step) {
   };
   Waiter waiter(health_, call);
   while (!is_posted()) {
-    const microseconds time = waiter.pause(peer);
+    const microseconds time = waiter.pause(names_[peer]);
     if (time > 0us) desks_[peer].bell.sleep(time, is_posted);
   }
 }

@@ -16,7 +16,8 @@ class Board {
  public:
   static size_t segment_bytes(int ranks);
 
-  Board(Mapping segment, int rank, int ranks, Health& health);
+  // `names` has, for each rank here, its number in the group that `health` belongs to.
+  Board(Mapping segment, int rank, std::vector<int> names, Health& health);
 
   size_t slot_bytes() const { return slot_bytes_; }
 
@@ -40,7 +41,7 @@ class Board {
     const Flag& theirs = flag(peer, step_);
     if (theirs.step.load(std::memory_order_acquire) < step_) wait_for(call, peer, step_);
     if (theirs.stamp.load(std::memory_order_relaxed) != call.stamp)
-      Waiter(health_, call).dispute(peer);
+      Waiter(health_, call).dispute(names_[peer]);
     posted_[peer] = step_;
     return payload(peer);
   }
@@ -78,6 +79,7 @@ class Board {
 
   Mapping segment_;
   int rank_;
+  std::vector<int> names_;
   Health& health_;
   size_t slot_bytes_;
   std::byte* slots_;

@@ -10,12 +10,13 @@ namespace tutti {
 // order, so the result does not depend on which protocol ran.
 class MemoryRoute final : public HostRoute {
  public:
-  MemoryRoute(Mapping segment, int rank, int ranks, Health& health, Algorithm forced)
-      : board_(std::move(segment), rank, ranks, health),
+  MemoryRoute(Mapping segment, int rank, const std::vector<int>& names, Health& health,
+              Algorithm forced)
+      : board_(std::move(segment), rank, names, health),
         rank_(rank),
         forced_(forced),
-        sources_(ranks),
-        sinks_(ranks) {}
+        sources_(names.size()),
+        sinks_(names.size()) {}
 
   void run(const Call& call, const Plan& plan) override;
 

@@ -2,88 +2,53 @@
 
 #include <algorithm>
 
-#include "collective/schedules/cost_model.h"
+#include "core/error.h"
 #include "core/tuning.h"
 
 namespace tutti {
-namespace {
 
-size_t window_bytes(int ranks) { return std::min(ranks, 16) * tuning.message_bytes; }
+NetworkRoute::NetworkRoute(MakeMesh make_mesh, int most_stripes, std::shared_ptr<Health> health,
+                           const Settings& settings, int rank, int ranks)
+    : make_mesh_(std::move(make_mesh)),
+      health_(std::move(health)),
+      settings_(settings),
+      rank_(rank),
+      ranks_(ranks),
+      strands_(most_stripes) {
+  strand(0);
+}
 
-}  // namespace
-
-std::byte* NetworkRoute::scratch(size_t bytes) {
-  if (scratch_.size() < bytes) scratch_.resize(bytes);
-  return scratch_.data();
+NetworkRoute::Strand& NetworkRoute::strand(size_t index) {
+  Strand& found = strands_[index];
+  if (found.stripe) return found;
+  if (index > 0) found.helper = std::make_unique<Progress>(health_, nullptr, 1);
+  found.stripe = std::make_unique<Stripe>(make_mesh_(static_cast<int>(index)), *health_, settings_,
+                                          rank_, ranks_);
+  return found;
 }
 
 void NetworkRoute::run(const Call& call, const Plan& plan) {
-  if (plan.from == Party::owner && plan.to == Party::owner) return alltoall(call, plan);
-  const Recipe recipe =
-      choose_recipe(plan, settings_, settings_.reproducible || plan.function != nullptr);
-  if (plan.reduces() || !plan.has_parts()) return reduce_or_broadcast(call, plan, recipe);
+  // The user's function may not expect threads, and ranks know only their own uneven counts.
+  const bool stays_whole =
+      plan.function != nullptr || plan.out_bounds != nullptr || plan.stripe >= 0;
+  const size_t count =
+      stays_whole ? 1 : std::min(plan.bytes / tuning.stripe_bytes, strands_.size());
+  if (count <= 1) return strand(std::max(plan.stripe, 0)).stripe->run(call, plan);
 
-  // Allgather, gather and scatter need no scratch: each part goes straight to its place.
-  const size_t own = plan.is_source(rank_) && plan.is_target(rank_) ? plan.length(rank_, rank_) : 0;
-  if (own > 0) plan.load(plan.in_offset(rank_), plan.out + plan.out_offset(rank_), own);
-  build_schedule(schedule_, recipe, plan, rank_);
-  executor_.run(call, plan, schedule_, plan.to == Party::all ? plan.out : plan.in, plan.out);
-}
-
-void NetworkRoute::reduce_or_broadcast(const Call& call, const Plan& plan, const Recipe& recipe) {
-  const bool holds_all_inputs = plan.has_parts() || recipe.algorithm == Algorithm::one_shot;
-  const size_t piece =
-      Geometry::piece_for(window_bytes(plan.ranks), holds_all_inputs ? plan.ranks : 1);
-  // A schedule works in place: on the output where this rank has a whole one.
-  const bool on_output = !plan.has_parts() && plan.is_target(rank_);
-  for (size_t at = 0; at < plan.bytes; at += piece) {
-    const Geometry window = plan.window(at, piece);
-    std::byte* work = on_output ? plan.out + at : scratch(plan.in_parts() * window.stride);
-    plan.for_each_input(rank_, window, [&](size_t offset, size_t packed, size_t size, int) {
-      plan.load(offset, work + packed, size);
-    });
-    build_schedule(schedule_, recipe, window, rank_);
-    executor_.run(call, plan, schedule_, work, work);
-    if (on_output) continue;
-    plan.for_each_output(rank_, window, [&](size_t offset, size_t, size_t size, int) {
-      std::memcpy(plan.out + offset, work + window.in_offset(rank_), size);
-    });
-  }
-}
-
-// Goes by windows, so that a rank can work in place. With uneven counts only the two ranks of a
-// pair know their sizes, so the first window has a message, if only to say that there is nothing.
-void NetworkRoute::alltoall(const Call& call, const Plan& plan) {
-  const auto arriving = [&](int source) {
-    return plan.out_bounds == nullptr ? plan.part(source)
-                                      : Range{plan.out_bounds[source], plan.out_bounds[source + 1] -
-                                                                           plan.out_bounds[source]};
+  const auto part = [&](size_t index) {
+    return plan.slice(Range{0, plan.bytes}.share(index, count, kCacheLine));
   };
-  if (arriving(rank_).size > 0)
-    plan.load(plan.in_offset(rank_), plan.out + arriving(rank_).begin, arriving(rank_).size);
-  const size_t piece = Geometry::piece_for(window_bytes(plan.ranks), plan.ranks);
-  for (size_t at = 0; at == 0 || at < plan.bytes; at += piece) {
-    std::byte* copies =
-        plan.in == plan.out ? scratch(plan.ranks * std::min(piece, plan.bytes)) : nullptr;
-    schedule_.clear();
-    schedule_.round();
-    const auto add = [&](Step::Kind kind, int peer, Range whole) {
-      Range range{whole.begin + at, Range::clip(whole.size, at, piece)};
-      if (range.size == 0 && at > 0) return;
-      if (kind == Step::Kind::send && copies != nullptr) {
-        const size_t place = peer * std::min(piece, plan.bytes);
-        plan.load(std::exchange(range.begin, place), copies + place, range.size);
-      }
-      schedule_.add({kind, false, peer, range, whole.size});
-    };
-    for (int step = 1; step < plan.ranks; ++step) {
-      const int target = (rank_ + step) % plan.ranks;
-      const int source = (rank_ + plan.ranks - step) % plan.ranks;
-      add(Step::Kind::send, target, plan.part(target));
-      add(Step::Kind::receive, source, arriving(source));
-    }
-    executor_.run(call, plan, schedule_, copies != nullptr ? copies : plan.in, plan.out);
+  try {
+    for (size_t index = 1; index < count; ++index)
+      strand(index).helper->submit(*strand(index).stripe, call, part(index));
+    strand(0).stripe->run(call, part(0));
+  } catch (...) {
+    health_->fail(current_error());  // Which makes the helpers let go of the buffers.
   }
+  for (const Strand& one : strands_) {
+    if (one.helper) one.helper->drain();
+  }
+  health_->check();
 }
 
 }  // namespace tutti

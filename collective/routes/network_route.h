@@ -1,28 +1,37 @@
 #pragma once
 
-#include "collective/schedules/algorithms.h"
-#include "collective/schedules/executor.h"
+#include "collective/progress.h"
+#include "collective/routes/stripe.h"
 
 namespace tutti {
 
-// Host buffers over transports: picks a schedule, and runs it on windows of a bounded size.
+// Host buffers over transports. A large call is cut into stripes, each with connections and a
+// thread of its own, which are made when first needed.
 class NetworkRoute final : public HostRoute {
  public:
-  NetworkRoute(Mesh& mesh, Health& health, const Settings& settings, int rank, int ranks)
-      : executor_(mesh, health, rank, ranks), settings_(settings), rank_(rank) {}
+  using MakeMesh = std::function<std::unique_ptr<Mesh>(int stripe)>;
+
+  NetworkRoute(MakeMesh make_mesh, int most_stripes, std::shared_ptr<Health> health,
+               const Settings& settings, int rank, int ranks);
 
   void run(const Call& call, const Plan& plan) override;
+  int most_stripes() const { return static_cast<int>(strands_.size()); }
+  Mesh& first_mesh() const { return strands_[0].stripe->mesh(); }
 
  private:
-  void reduce_or_broadcast(const Call& call, const Plan& plan, const Recipe& recipe);
-  void alltoall(const Call& call, const Plan& plan);
-  std::byte* scratch(size_t bytes);
+  struct Strand {
+    std::unique_ptr<Stripe> stripe;
+    std::unique_ptr<Progress> helper;  // The first stripe runs on the caller's thread.
+  };
 
-  Executor executor_;
+  Strand& strand(size_t index);
+
+  MakeMesh make_mesh_;
+  std::shared_ptr<Health> health_;
   const Settings& settings_;
   int rank_;
-  Schedule schedule_;
-  std::vector<std::byte> scratch_;
+  int ranks_;
+  std::vector<Strand> strands_;
 };
 
 }  // namespace tutti

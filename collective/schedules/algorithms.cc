@@ -4,8 +4,12 @@
 #include <array>
 #include <bit>
 
+#include "core/tuning.h"
+
 namespace tutti {
 namespace {
+
+constexpr bool kFresh = true;
 
 // The ranks in a circle, as one of them sees it, and the vector that they work on.
 struct Ring {
@@ -32,7 +36,7 @@ void ring_reduce_scatter(Schedule& schedule, Ring ring) {
     schedule.round()
         .send(ring.next(), ring.share(ring.behind(step)))
         .receive_and_reduce(ring.previous(), ring.share(ring.behind(step + 1)),
-                            step + 1 == ring.size());
+                            step + 1 == ring.size(), kFresh);
   }
 }
 
@@ -187,6 +191,7 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk) {
       const auto mirror = [&](int node) { return tree == 0 ? node : ring.size() - 1 - node; };
       const int node = mirror(ring.rank);
       const int depth = depth_of(node);
+      const bool is_leaf = 2 * node + 1 >= ring.size();
       // What crosses the edge above a node of some depth, in this round.
       const auto rising = [&](int at) {
         return chunk_of(half(tree), round - (height - at), chunk);
@@ -195,10 +200,10 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk) {
         return chunk_of(half(tree), round - (height + at - 1), chunk);
       };
       if (node > 0)
-        schedule.send(mirror((node - 1) / 2), rising(depth))
+        schedule.send(mirror((node - 1) / 2), rising(depth), is_leaf)
             .receive(mirror((node - 1) / 2), falling(depth));
       for (int child = 2 * node + 1; child <= 2 * node + 2 && child < ring.size(); ++child) {
-        schedule.receive_and_reduce(mirror(child), rising(depth + 1), node == 0)
+        schedule.receive_and_reduce(mirror(child), rising(depth + 1), node == 0, kFresh)
             .send(mirror(child), falling(depth + 1));
       }
     }
@@ -297,6 +302,18 @@ std::span<const Algorithm> algorithms_for(const Geometry& geometry, bool in_rank
   }
   if (!geometry.has_parts()) return kBroadcast;
   return std::span(kByParts).first(geometry.to == Party::all ? 2 : 1);
+}
+
+size_t window_for(const Recipe& recipe, const Geometry& geometry) {
+  const size_t ranks = geometry.ranks;
+  const size_t message = tuning.message_bytes;
+  if (!geometry.reduces() && !geometry.has_parts()) return std::max<size_t>(ranks, 64) * message;
+  if (!geometry.reduces() && geometry.from != geometry.to) return SIZE_MAX;
+  const bool holds_all_inputs = geometry.has_parts() || recipe.algorithm == Algorithm::one_shot;
+  const bool needs_scratch = holds_all_inputs || geometry.to != Party::all ||
+                             recipe.algorithm == Algorithm::recursive_doubling;
+  return Geometry::piece_for((needs_scratch ? std::min<size_t>(ranks, 16) : ranks) * message,
+                             holds_all_inputs ? ranks : 1);
 }
 
 void build_schedule(Schedule& schedule, const Recipe& recipe, const Geometry& geometry, int rank) {

@@ -20,7 +20,10 @@ struct Recipe {
 // fold over all ranks.
 std::span<const Algorithm> algorithms_for(const Geometry& geometry, bool in_rank_order);
 
-// Replaces `schedule`. It works in place on the whole vector, in which parts lie where the geometry
+// How many bytes of each part one schedule takes, which bounds the scratch memory.
+size_t window_for(const Recipe& recipe, const Geometry& geometry);
+
+// Replaces `schedule`. It works on the whole vector, in which parts lie where the geometry
 // says. But gather, scatter and alltoall send from the input and receive into the output.
 void build_schedule(Schedule& schedule, const Recipe& recipe, const Geometry& geometry, int rank);
 

@@ -8,7 +8,9 @@
 
 namespace tutti {
 
-double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& costs) {
+namespace {
+
+double estimate_window(const Recipe& recipe, const Geometry& geometry, const Costs& costs) {
   const double ranks = geometry.ranks;
   const double bytes = static_cast<double>(geometry.bytes) * (geometry.has_parts() ? ranks : 1);
   const double share = bytes / ranks;
@@ -64,6 +66,17 @@ double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& cos
       if (geometry.has_parts()) return round(ranks - 1, share, reduces);
       return reduces ? there_and_back(ranks - 1, share) : round(ranks - 1, bytes, false);
   }
+}
+
+}  // namespace
+
+double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& costs) {
+  const size_t piece = window_for(recipe, geometry);
+  const size_t whole = geometry.bytes / piece;
+  const auto time_of = [&](size_t at) {
+    return at < geometry.bytes ? estimate_window(recipe, geometry.window(at, piece), costs) : 0;
+  };
+  return time_of(whole * piece) + (whole > 0 ? static_cast<double>(whole) * time_of(0) : 0);
 }
 
 Recipe choose_recipe(const Geometry& geometry, const Settings& settings, bool in_rank_order) {

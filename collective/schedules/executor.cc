@@ -3,74 +3,127 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/types.h"
+#include "core/tuning.h"
 
 namespace tutti {
 
 void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
-                   const std::byte* from, std::byte* to) {
+                   const Buffers& buffers) {
   for (size_t round = 0; round < schedule.rounds(); ++round) {
-    const auto landing = [](const Step& step) {
-      return step.kind == Step::Kind::reduce ? round_up(step.range.size, 16) : 0;
-    };
-    size_t needed = 0;
-    for (const Step& step : schedule[round]) needed += landing(step);
-    if (arrivals_.size() < needed) arrivals_.resize(needed);
-
-    transfers_.clear();
-    std::byte* free = arrivals_.data();
-    for (const Step& step : schedule[round]) {
-      std::byte* data = step.kind == Step::Kind::send
-                            ? const_cast<std::byte*>(from) + step.range.begin
-                        : step.kind == Step::Kind::receive ? to + step.range.begin
-                                                           : free;
-      free += landing(step);
-      transfers_.push_back(
-          {&step, &mesh_.to(step.peer, plan.card), data, {call.stamp, step.label}});
+    open_round(call, plan, schedule[round], buffers);
+    if (!folds_.empty()) place_arrivals(plan.team.index_or(rank_));
+    move_all(call, plan);
+    for (Fold& fold : folds_) {
+      if (fold.waits) fold_slice(plan, fold);
     }
-    move_all(call);
-    fold_arrivals(plan, to);
   }
 }
 
-void Executor::move_all(const Call& call) {
+void Executor::open_round(const Call& call, const Plan& plan, std::span<const Step> steps,
+                          const Buffers& buffers) {
+  const auto read = [&](const Step& step) -> const std::byte* {
+    const size_t at = step.range.begin;
+    if (!step.fresh) return buffers.work + at;
+    return buffers.in +
+           (buffers.stride == 0 ? at : plan.part(static_cast<int>(at / buffers.stride)).begin);
+  };
+  transfers_.clear();
+  transfers_.reserve(steps.size());
+  folds_.clear();
+  terms_.clear();
+  for (const Step& step : steps) {
+    std::byte* data = step.kind == Step::Kind::send ? const_cast<std::byte*>(read(step))
+                                                    : buffers.work + step.range.begin;
+    transfers_.push_back({&step,
+                          plan.team.rank_of(step.peer),
+                          data,
+                          {0, step.range.size},
+                          {call.stamp, step.label}});
+    if (step.kind != Step::Kind::reduce) continue;
+    if (folds_.empty() || folds_.back().sink != data) {
+      folds_.push_back({&step, read(step), data, {terms_.size(), 1}, false});
+      terms_.push_back(nullptr);
+    }
+    terms_.push_back(&transfers_.back());
+    ++folds_.back().terms.size;
+  }
+}
+
+void Executor::place_arrivals(int own_index) {
+  const size_t slice = Geometry::piece_for(16 * tuning.slice_bytes,
+                                           std::max<size_t>(terms_.size() - folds_.size(), 16));
+  size_t needed = 0;
+  for (Fold& fold : folds_) {
+    const size_t size = fold.step->range.size;
+    fold.waits = std::any_of(transfers_.begin(), transfers_.end(), [&](const Transfer& other) {
+      return other.sends() && other.data < fold.sink + size &&
+             fold.sink < other.data + other.open.size;
+    });
+    const auto terms = std::span(terms_).subspan(fold.terms.begin, fold.terms.size);
+    for (Transfer* term : terms.subspan(1)) {
+      term->open.size = fold.waits ? size : std::min(size, slice);
+      needed += round_up(term->open.size, kCacheLine);
+    }
+    const auto index = [&](const Transfer* term) {
+      return term != nullptr ? term->step->peer : own_index;
+    };
+    std::sort(terms.begin(), terms.end(),
+              [&](const Transfer* a, const Transfer* b) { return index(a) < index(b); });
+  }
+  if (arrivals_.size() < needed) arrivals_.resize(needed);
+  std::byte* free = arrivals_.data();
+  for (Transfer* term : terms_) {
+    if (term != nullptr)
+      term->data = std::exchange(free, free + round_up(term->open.size, kCacheLine));
+  }
+}
+
+void Executor::move_all(const Call& call, const Plan& plan) {
   Waiter waiter(health_, call);
   microseconds sleep = 0us;  // Above zero, a sweep arms the transports before it tries them.
   while (true) {
     ++sweep_;
     wakeups_.clear();
     bool moved = false;
+    bool finished = true;
     const Transfer* awaited = nullptr;
     for (Transfer& transfer : transfers_) {
-      uint64_t& busy = busy_[2 * transfer.step->peer + (transfer.sends() ? 1 : 0)];
+      uint64_t& busy = busy_[2 * transfer.peer + (transfer.sends() ? 1 : 0)];
       if (transfer.done() || busy == sweep_) continue;
-      if (sleep > 0us) {
+      const bool has_room = !transfer.is_full();
+      if (has_room && sleep > 0us) {
         const auto [descriptor, events] =
-            transfer.transport->arm(transfer.step->peer, transfer.sends());
+            mesh_.to(transfer.peer).arm(transfer.peer, transfer.sends());
         wakeups_.push_back({descriptor, events, 0});
         if (descriptor < 0) sleep = std::min(sleep, 1000us);
       }
-      moved |= advance(call, transfer, waiter);
+      if (has_room) moved |= advance(call, transfer, waiter);
       if (transfer.done()) continue;
       busy = sweep_;
-      if (awaited == nullptr || awaited->sends()) awaited = &transfer;
+      finished = false;
+      if (has_room && (awaited == nullptr || awaited->sends())) awaited = &transfer;
     }
-    if (awaited == nullptr) return;
+    for (Fold& fold : folds_) {
+      if (moved && !fold.waits) fold_slice(plan, fold);
+    }
+    if (finished) return;
     if (moved)
       waiter.progressed();
     else if (sleep > 0us)
       poll_for(wakeups_, sleep);
-    sleep = moved ? 0us : waiter.pause(awaited->step->peer);
+    sleep = moved ? 0us : waiter.pause(awaited->peer);
   }
 }
 
 bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
-  const int peer = transfer.step->peer;
+  const int peer = transfer.peer;
+  Transport& transport = mesh_.to(peer);
   const size_t before = transfer.moved;
   const size_t head = std::min(before, sizeof(Header));
   std::byte* header = reinterpret_cast<std::byte*>(&transfer.header) + head;
-  std::byte* data = transfer.data + (before - head);
-  const size_t size = transfer.step->range.size - (before - head);
+  const size_t filled = before - head - transfer.open.begin;
+  std::byte* data = transfer.data + filled;
+  const size_t size = transfer.open.size - filled;
   const auto attempt = [&](auto move) {
     try {
       transfer.moved += move();
@@ -81,48 +134,47 @@ bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
   };
 
   if (transfer.sends()) {
-    attempt([&] {
-      return transfer.transport->send(peer, {header, sizeof(Header) - head}, {data, size});
-    });
+    attempt([&] { return transport.send(peer, {header, sizeof(Header) - head}, {data, size}); });
     return transfer.moved > before;
   }
   if (head < sizeof(Header)) {
-    attempt([&] { return transfer.transport->receive(peer, header, sizeof(Header) - head); });
+    attempt([&] { return transport.receive(peer, header, sizeof(Header) - head); });
     if (transfer.moved < sizeof(Header)) return transfer.moved > before;
     check_header(call, transfer, waiter);
   }
-  if (size > 0) attempt([&] { return transfer.transport->receive(peer, data, size); });
+  if (size > 0) attempt([&] { return transport.receive(peer, data, size); });
   return transfer.moved > before;
 }
 
 void Executor::check_header(const Call& call, const Transfer& transfer, Waiter& waiter) {
   const Step& step = *transfer.step;
-  if (transfer.header.stamp != call.stamp) waiter.dispute(step.peer);
+  if (transfer.header.stamp != call.stamp) waiter.dispute(transfer.peer);
   if (transfer.header.label == step.label) return;
   const size_t unit = size_of(call.type);
   health_.raise(
       {ErrorCode::mismatch,
        fmt::format(
            "ranks disagree on call {} ({}): rank {} sends {} elements to rank {}, which expects {}",
-           call.sequence, name(call.collective), step.peer, transfer.header.label / unit, rank_,
+           call.sequence, name(call.collective), transfer.peer, transfer.header.label / unit, rank_,
            step.label / unit),
-       {std::min(step.peer, rank_), std::max(step.peer, rank_)}});
+       {std::min(transfer.peer, rank_), std::max(transfer.peer, rank_)}});
 }
 
-void Executor::fold_arrivals(const Plan& plan, std::byte* to) {
-  std::erase_if(transfers_,
-                [](const Transfer& transfer) { return transfer.step->kind != Step::Kind::reduce; });
-  for (auto next = transfers_.begin(); next != transfers_.end();) {
-    const Step& step = *next->step;
-    std::byte* own = to + step.range.begin;
-    terms_.assign(1, {rank_, own});
-    for (; next != transfers_.end() && next->step->range.begin == step.range.begin; ++next) {
-      terms_.emplace_back(next->step->peer, next->data);
-    }
-    std::sort(terms_.begin(), terms_.end());
-    sources_.clear();
-    for (const auto& [rank, data] : terms_) sources_.push_back(data);
-    plan.fold(sources_, {&own, 1}, step.range.size, step.completes);
+// If all of the slice has arrived.
+void Executor::fold_slice(const Plan& plan, Fold& fold) {
+  const auto terms = std::span(terms_).subspan(fold.terms.begin, fold.terms.size);
+  const auto is_there = [](const Transfer* term) { return term == nullptr || term->is_full(); };
+  if (fold.done || !std::all_of(terms.begin(), terms.end(), is_there)) return;
+  const Range slice = terms[terms[0] == nullptr ? 1 : 0]->open;
+  sources_.clear();
+  for (const Transfer* term : terms)
+    sources_.push_back(term != nullptr ? term->data : fold.own + slice.begin);
+  plan.fold(sources_, {{fold.sink + slice.begin}}, slice.size, fold.step->completes);
+
+  const size_t end = slice.begin + slice.size;
+  fold.done = end == fold.step->range.size;
+  for (Transfer* term : terms) {
+    if (term != nullptr) term->open = {end, Range::clip(fold.step->range.size, end, slice.size)};
   }
 }
 

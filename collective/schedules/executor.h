@@ -12,12 +12,18 @@ namespace tutti {
 // Runs any schedule over any transport.
 class Executor {
  public:
+  // Fresh steps read `in`; all else reads and writes `work`.
+  struct Buffers {
+    const std::byte* in;
+    std::byte* work;
+    size_t stride = 0;  // If set, `work` has its parts so far apart, and `in` as the plan has them.
+  };
+
   Executor(Mesh& mesh, Health& health, int rank, int ranks)
       : mesh_(mesh), health_(health), rank_(rank), busy_(2UL * ranks) {}
 
-  // Sends read `from`; receives and reduces work on `to`. `plan` says how to fold.
-  void run(const Call& call, const Plan& plan, const Schedule& schedule, const std::byte* from,
-           std::byte* to);
+  // `plan` says how to fold, and who the schedule's ranks are.
+  void run(const Call& call, const Plan& plan, const Schedule& schedule, const Buffers& buffers);
 
  private:
   struct Header {
@@ -26,31 +32,46 @@ class Executor {
   };
   struct Transfer {
     const Step* step;
-    Transport* transport;
+    int peer;  // In the group.
     std::byte* data;
+    Range open;  // The bytes of the message that `data` stands for at present.
     Header header;
     size_t moved = 0;  // Of the header, then of the data.
 
     bool sends() const { return step->kind == Step::Kind::send; }
+    bool is_full() const { return moved == sizeof header + open.begin + open.size; }
     bool done() const { return moved == sizeof header + step->range.size; }
   };
+  // The reduces on one range. They arrive, and are folded, a slice at a time.
+  struct Fold {
+    const Step* step;
+    const std::byte* own;
+    std::byte* sink;
+    Range terms;  // In `terms_`.
+    bool waits;   // For the round's end, since a send reads the sink.
+    bool done = false;
+  };
 
-  void move_all(const Call& call);
+  void open_round(const Call& call, const Plan& plan, std::span<const Step> steps,
+                  const Buffers& buffers);
+  void place_arrivals(int own_index);
+  void move_all(const Call& call, const Plan& plan);
   bool advance(const Call& call, Transfer& transfer, Waiter& waiter);
   void check_header(const Call& call, const Transfer& transfer, Waiter& waiter);
-  void fold_arrivals(const Plan& plan, std::byte* to);
+  void fold_slice(const Plan& plan, Fold& fold);
 
   Mesh& mesh_;
   Health& health_;
   int rank_;
   // These only grow, so that calls allocate nothing once warm.
   std::vector<Transfer> transfers_;
+  std::vector<Fold> folds_;
+  std::vector<Transfer*> terms_;  // Of each fold in rank order, with null for this rank's own.
   std::vector<std::byte> arrivals_;
-  std::vector<std::pair<int, const std::byte*>> terms_;
   std::vector<const std::byte*> sources_;
   std::vector<pollfd> wakeups_;
-  std::vector<uint64_t>
-      busy_;  // For each peer and direction, the last sweep that left it mid-message.
+  // For each peer and direction, the last sweep that left it mid-message.
+  std::vector<uint64_t> busy_;
   uint64_t sweep_ = 0;
 };
 

@@ -13,35 +13,39 @@ struct Step {
   bool completes;  // A reduce after which the range holds every rank's contribution.
   int peer;
   Range range;
-  size_t label;  // Both ends must have the same: the size of what the message is a piece of.
+  size_t label;        // Both ends must have the same: the size of what the message is a piece of.
+  bool fresh = false;  // No earlier step has written the range, so the rank's input can be read.
 };
 
 // What one rank does, in rounds. The steps of a round run at the same time, and messages between
 // two ranks keep their order. Sends read what the buffer held before the round. Reduces that follow
-// each other on one range are folded at the end of the round, with the rank's own, in rank order.
+// each other on one range are one fold, with the rank's own, in rank order.
 class Schedule {
  public:
   void clear() {
     steps_.clear();
     starts_.clear();
+    writes_ = written_ = false;
   }
 
   Schedule& round() {
     if (starts_.empty() || starts_.back() < steps_.size()) starts_.push_back(steps_.size());
+    written_ = writes_;
     return *this;
   }
-  // Both ends drop a step on an empty range.
-  Schedule& send(int peer, Range range) {
-    return add_unless_empty({Step::Kind::send, false, peer, range, range.size});
+  // Both ends drop a step on an empty range. `fresh` need only be given once a round has written.
+  Schedule& send(int peer, Range range, bool fresh = false) {
+    return add_unless_empty({Step::Kind::send, false, peer, range, range.size, fresh});
   }
   Schedule& receive(int peer, Range range) {
     return add_unless_empty({Step::Kind::receive, false, peer, range, range.size});
   }
-  Schedule& receive_and_reduce(int peer, Range range, bool completes) {
-    return add_unless_empty({Step::Kind::reduce, completes, peer, range, range.size});
+  Schedule& receive_and_reduce(int peer, Range range, bool completes, bool fresh = false) {
+    return add_unless_empty({Step::Kind::reduce, completes, peer, range, range.size, fresh});
   }
   Schedule& add(const Step& step) {
-    steps_.push_back(step);
+    steps_.emplace_back(step).fresh |= !written_;
+    writes_ |= step.kind != Step::Kind::send;
     return *this;
   }
 
@@ -56,6 +60,8 @@ class Schedule {
 
   std::vector<Step> steps_;
   std::vector<size_t> starts_;
+  bool writes_ = false;   // Whether any step so far does,
+  bool written_ = false;  // and any before this round.
 };
 
 }  // namespace tutti

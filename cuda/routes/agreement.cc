@@ -22,23 +22,23 @@ bool may_reach(int device, const Uuid& gpu) {
   return true;
 }
 
-std::vector<Site> survey(Group& group, const Call& call, int device) {
+std::vector<Site> survey(Group& group, const Call& call, const std::vector<int>& exits) {
+  const int device = exits[0];
   const Member& member = group.member(group.rank());
   Site own{member.host, member.process, std::bit_cast<Uuid>(uuid_bytes(device))};
   for (const Site& site : group.gather_all(call, own))
     own.reaches_all &= site.host != own.host || may_reach(device, site.gpu);
-  if (!group.on_one_host()) {
-    const auto cards = Topology::of_this_host().cards();
-    own.has_rdma = std::any_of(cards.begin(), cards.end(),
-                               [](const Topology::Card& card) { return card.rdma; });
-  }
+  own.has_rdma = !group.on_one_host() && has_rdma_card();
+  own.several_exits = std::count(exits.begin(), exits.end(), device) < std::ssize(exits);
   own.launches_block = variable("CUDA_LAUNCH_BLOCKING").value_or("0") != "0";
   own.has_nccl = (own.has_rdma || group.settings().route == RouteKind::nccl) && can_load_nccl();
   return group.gather_all(call, own);
 }
 
-std::unique_ptr<DeviceRoute> make_route(RouteKind kind, const Setup& setup) {
-  switch (kind) {
+std::unique_ptr<DeviceRoute> make_route(const Choice& choice, const Setup& setup) {
+  if (!choice.within.empty())
+    return make_tiered_route(setup, choice.within[setup.group.hosts().host_of(setup.group.rank())]);
+  switch (choice.route) {
     case RouteKind::peer:
       return make_peer_route(setup);
     case RouteKind::shared_gpu:
@@ -55,14 +55,12 @@ std::unique_ptr<DeviceRoute> make_route(RouteKind kind, const Setup& setup) {
 std::vector<int> find_exits(const Group& group, std::vector<int> devices) {
   std::sort(devices.begin(), devices.end());
   devices.erase(std::unique(devices.begin(), devices.end()), devices.end());
-  std::vector<int> exits(group.mesh().card_count(), devices[0]);
-  if (devices.size() == 1 || group.size() == 1) return exits;
+  if (devices.size() == 1 || group.size() == 1) return {devices[0]};
 
   std::vector<std::string> gpus(devices.size());
   std::transform(devices.begin(), devices.end(), gpus.begin(), pci_bus_id);
-  int local_rank = 0;
-  for (int peer = 0; peer < group.rank(); ++peer) local_rank += group.shares_host(peer) ? 1 : 0;
-  exits = choose_exits(Topology::of_this_host(), group.mesh().card_bus_ids(), gpus, local_rank);
+  std::vector<int> exits = choose_exits(Topology::of_this_host(), group.card_bus_ids(), gpus,
+                                        group.hosts().seat_of(group.rank()));
   for (int& exit : exits) exit = devices[exit];
   return exits;
 }
@@ -78,7 +76,7 @@ Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int
     load_local_kernels();
     return;
   }
-  sites = survey(group, call, home());
+  sites = survey(group, call, this->exits);
   Choice choice = choose_route(sites, group.settings());
   const Setup common = setup(group, call, lane);
   common.together([&] {
@@ -87,19 +85,22 @@ Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int
       spare.emplace(home(), bytes);
   });
   try {
-    route = make_route(choice.route, common);
+    route = make_route(choice, common);
   } catch (const Unusable& cause) {
+    const RouteKind forced = group.settings().route;
     const std::string reason =
-        fmt::format("the {} route cannot be used: {}", name(choice.route), message_of(cause));
-    if (choice.route == group.settings().route || choice.route == RouteKind::staged)
+        fmt::format("the {} route cannot be used: {}", route_of(choice), message_of(cause));
+    if (forced >= RouteKind::peer || (choice.route == RouteKind::staged && choice.within.empty()))
       throw Error(ErrorCode::cuda, reason, cause.ranks());
     group.log()(LogLevel::warn, "falling back to the staged route; {}", reason);
     choice = {RouteKind::staged, reason};
     route = make_staged_route(common);
   }
   kind = choice.route;
+  leaves_from_anywhere = kind == RouteKind::staged && choice.within.empty();
   if (group.rank() == 0)
-    group.log()(LogLevel::info, "device buffers take the {} route: {}", name(kind), choice.reason);
+    group.log()(LogLevel::info, "device buffers take the {} route: {}", route_of(choice),
+                choice.reason);
   // Setting up can wait for the GPU, so no rank may start a kernel that waits for one still at it.
   group.barrier(call);
 }

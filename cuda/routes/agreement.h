@@ -16,6 +16,7 @@ struct Agreement {
   std::vector<int> exits;  // For each network card, this rank's nearest GPU.
   std::vector<Site> sites;
   RouteKind kind = RouteKind::automatic;  // Stays so for a lone rank, which needs no route.
+  bool leaves_from_anywhere = false;      // Else buffers must be on the home GPU.
   std::unique_ptr<DeviceRoute> route;
   std::optional<DeviceMemory> spare;  // For batches and barriers, if the budget has room.
 };

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
+#include "collective/hosts.h"
 #include "core/error.h"
 
 namespace tutti::cuda {
@@ -46,6 +48,35 @@ std::string obstacle(RouteKind route, std::span<const Site> ranks) {
   return {};
 }
 
+// Why the GPUs of each host cannot combine their data before it leaves, or nothing.
+std::string obstacle_to_tiers(std::span<const Site> ranks, const Settings& settings) {
+  if (Budget(settings.max_scratch_bytes).route < 2 * Budget::kPage)
+    return "the limit on device memory is too low";
+  if (!all(ranks, [](const Site& site) { return !site.several_exits; }))
+    return "a rank reaches its network cards from several GPUs";
+  std::set<std::pair<uint64_t, std::array<char, 16>>> users;
+  if (!all(ranks, [&](const Site& site) { return users.emplace(site.process, site.gpu).second; }))
+    return "some ranks are threads on one GPU";
+  return {};
+}
+
+Choice choose_tiers(std::span<const Site> ranks, const Hosts& hosts, const Settings& settings) {
+  Choice choice{RouteKind::staged, "the ranks are on several hosts"};
+  std::string why_not = obstacle_to_tiers(ranks, settings);
+  for (int host = 0; host < hosts.count() && why_not.empty(); ++host) {
+    std::vector<Site> here;
+    for (const int rank : hosts[host]) here.push_back(ranks[rank]);
+    const Choice local =
+        here.size() > 1 ? choose_route(here, settings) : Choice{RouteKind::automatic, {}};
+    if (local.route == RouteKind::staged) why_not = local.reason;
+    choice.within.push_back(local.route);
+  }
+  if (why_not.empty()) return choice;
+  if (settings.route >= RouteKind::peer)
+    refuse("the route within hosts is {}, but {}", name(settings.route), why_not);
+  return {RouteKind::staged, fmt::format("{}, and {}", choice.reason, why_not)};
+}
+
 }  // namespace
 
 int most_on_one_gpu(std::span<const Site> ranks) {
@@ -55,8 +86,22 @@ int most_on_one_gpu(std::span<const Site> ranks) {
   return most;
 }
 
+std::string route_of(const Choice& choice) {
+  std::string text;
+  for (const RouteKind within : {RouteKind::peer, RouteKind::shared_gpu}) {
+    if (std::count(choice.within.begin(), choice.within.end(), within) > 0)
+      text += fmt::format("{} and ", name(within));
+  }
+  return text + name(choice.route);
+}
+
 Choice choose_route(std::span<const Site> ranks, const Settings& settings) {
   using enum RouteKind;
+  std::vector<int> labels;
+  for (const Site& site : ranks) labels.push_back(site.host);
+  const Hosts hosts(labels);
+  if (hosts.are_tiered() && (settings.route == peer || settings.route == shared_gpu))
+    return choose_tiers(ranks, hosts, settings);
   if (settings.route >= peer) {
     const std::string why_not = obstacle(settings.route, ranks);
     if (!why_not.empty()) refuse("the route is {}, but {}", name(settings.route), why_not);
@@ -64,12 +109,12 @@ Choice choose_route(std::span<const Site> ranks, const Settings& settings) {
   }
   if (settings.route == network) return {staged, "the route is forced to the network"};
 
-  const bool one_host = all(ranks, [&](const Site& site) { return site.host == ranks[0].host; });
-  if (!one_host && most_on_one_gpu(ranks) == 1 && !settings.reproducible &&
+  if (hosts.count() > 1 && most_on_one_gpu(ranks) == 1 && !settings.reproducible && !settings.tls &&
       settings.transport == TransportKind::automatic && !settings.make_transport &&
       all(ranks, [](const Site& site) { return site.has_rdma && site.has_nccl; })) {
     return {nccl, "each rank has its own GPU and an RDMA card"};
   }
+  if (hosts.are_tiered()) return choose_tiers(ranks, hosts, settings);
   if (std::string why_not = obstacle(peer, ranks); !why_not.empty())
     return {staged, std::move(why_not)};
   if (!processes_share_a_gpu(ranks))

@@ -21,6 +21,7 @@ struct Site {
   bool has_rdma = false;
   bool has_nccl = false;
   bool launches_block = false;  // CUDA_LAUNCH_BLOCKING
+  bool several_exits = false;   // Its network cards are nearest to different GPUs.
 };
 
 inline bool are_siblings(const Site& a, const Site& b) {
@@ -30,7 +31,13 @@ inline bool are_siblings(const Site& a, const Site& b) {
 struct Choice {
   RouteKind route;
   std::string reason;
+  // With `staged` between hosts: the route within each, in the order of Hosts, or `automatic` for
+  // a host with one rank. Empty if all data goes through host memory.
+  std::vector<RouteKind> within{};
 };
+
+// As in "staged", or "peer and staged".
+std::string route_of(const Choice& choice);
 
 // Throws `invalid_argument` if the settings force a route that these ranks cannot take.
 Choice choose_route(std::span<const Site> ranks, const Settings& settings);

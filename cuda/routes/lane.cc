@@ -6,7 +6,10 @@
 
 namespace tutti::cuda {
 
-Lane::Lane(Group& group, int device) : Timeline(group.health(), group.notifier()), device_(device) {
+Lane::Lane(Group& group, int device)
+    : Timeline(group.health(), group.notifier()),
+      device_(device),
+      neighbours_(group.hosts().around(group.rank())) {
   streams_[device];
   attachment_.emplace(health(), static_cast<Probe&>(*this));
 }
@@ -115,14 +118,14 @@ std::optional<Stall> Lane::stall() {
   const uint64_t word = expired != 0 ? expired : read(status_->stall);
   if (word == 0) return std::nullopt;
   const auto stall = std::bit_cast<StallWord>(word);
-  return Stall{stall.sequence, stall.step, static_cast<int>(stall.peer), stall.disputed != 0,
+  return Stall{stall.sequence, stall.step, neighbours_.at(stall.peer), stall.disputed != 0,
                expired != 0 ? 1ms : 0ms};
 }
 
 std::optional<Error> Lane::doubt() {
   const auto stall = std::bit_cast<StallWord>(read(status_->expired));
   return stall.sequence != 0
-             ? std::optional(unexplained_timeout(stall.sequence, static_cast<int>(stall.peer)))
+             ? std::optional(unexplained_timeout(stall.sequence, neighbours_.at(stall.peer)))
              : std::nullopt;
 }
 

@@ -89,6 +89,7 @@ class Lane final : public Timeline, private Probe {
   std::optional<Error> doubt() override;
 
   int device_;
+  std::vector<int> neighbours_;  // The ranks of this host, which is whom a kernel waits for.
   Pinned<Status> status_;
   DeviceStreams streams_;
   std::map<int, Event> events_;

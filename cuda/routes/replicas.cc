@@ -71,8 +71,7 @@ void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Place
   std::iota(all_.begin(), all_.end(), 0);
   // Only `staged` sends by card.
   exits_.assign(1, lead_);
-  for (size_t card = 1; card < agreement_.exits.size() && agreement_.kind == RouteKind::staged;
-       ++card) {
+  for (size_t card = 1; card < agreement_.exits.size() && agreement_.leaves_from_anywhere; ++card) {
     exits_.push_back(lead_of(placements, agreement_.exits[card]));
   }
 

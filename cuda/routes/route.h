@@ -38,6 +38,8 @@ std::unique_ptr<DeviceRoute> make_peer_route(const Setup& setup);
 std::unique_ptr<DeviceRoute> make_shared_gpu_route(const Setup& setup);
 std::unique_ptr<DeviceRoute> make_staged_route(const Setup& setup);
 std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& setup);
+// `within` on this host, and staged between hosts.
+std::unique_ptr<DeviceRoute> make_tiered_route(const Setup& setup, RouteKind within);
 
 // The kernel's form of a call.
 Task make_task(const Call& call, const Plan& plan, const Slot& slot);

@@ -11,7 +11,8 @@ namespace {
 class SharedGpuRoute final : public DeviceRoute, private Probe {
  public:
   explicit SharedGpuRoute(const Setup& setup)
-      : rank_(setup.group.rank()),
+      : group_(setup.group),
+        rank_(setup.group.rank()),
         ranks_(setup.group.size()),
         capacity_(setup.scratch_bytes),
         blocks_(most_blocks(setup.device, setup.group.settings(), 2)) {
@@ -110,7 +111,7 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
     int late = ranks_ - 1;
     while (late > 0 && read(lobby.arrived[late].value) >= step) --late;
     if (late == rank_) return std::nullopt;  // All are here, and the kernel is at work.
-    return Stall{read(sequences_[step % Lobby::kNotes]), step, late};
+    return Stall{read(sequences_[step % Lobby::kNotes]), step, group_.name_of(late)};
   }
 
   void release() override {
@@ -121,6 +122,7 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
       write(lobby.arrived[rank].value, kReleased);
   }
 
+  const Group& group_;
   int rank_;
   int ranks_;
   size_t capacity_;

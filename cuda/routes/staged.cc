@@ -4,6 +4,8 @@
 // between, so copies, network and reduction overlap. That thread makes no CUDA call: one could wait
 // for the very stream that waits for the thread.
 
+#include <algorithm>
+
 #include "core/tuning.h"
 #include "cuda/routes/siblings.h"
 #include "transport/topology/topology.h"
@@ -16,7 +18,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
   explicit StagedRoute(const Setup& setup)
       : group_(setup.group),
         capacity_(std::max(tuning.staged_bytes, 2 * Geometry::kAlignment * group_.size())),
-        cards_(group_.mesh().card_count()),
+        by_card_(std::any_of(setup.sites.begin(), setup.sites.end(),
+                             [](const Site& site) { return site.several_exits; })),
         siblings_(setup) {
     setup.together([&] {
       Mapping pages(kSlots * capacity_);
@@ -30,8 +33,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
 
   // With several cards, `plan.pieces` may name a copy of the input for each.
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
-    group_.progress().submit(*this, call,
-                             plan);  // First, since a full stream makes CUDA calls wait.
+    // First, since a full stream makes CUDA calls wait.
+    group_.progress().submit(*this, call, plan);
     const Cut cut(plan, capacity_);
     for (size_t next = 0; next < cut.count + kSlots; ++next) {
       if (next >= kSlots) copy_back(call, plan, cut, next - kSlots, slot.stream);
@@ -68,8 +71,11 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
 
   void copy_out(const Plan& plan, const Cut& cut, size_t index, cudaStream_t stream) {
     const uint64_t number = queued_ + index + 1;
-    const std::byte* in = plan.pieces.empty() ? plan.in : plan.pieces[index % cards_].data;
-    plan.for_each_input(group_.rank(), plan.window(index * cut.piece, cut.piece),
+    const std::byte* in = plan.pieces.empty()
+                              ? plan.in
+                              : plan.pieces[index % group_.stripes() % plan.pieces.size()].data;
+    plan.for_each_input(plan.team.index_or(group_.rank()),
+                        plan.window(index * cut.piece, cut.piece),
                         [&](size_t offset, size_t packed, size_t size, int) {
                           queue_copy(chunk(number) + packed, in + offset, size, stream);
                         });
@@ -82,12 +88,14 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
     const uint64_t number = queued_ + index + 1;
     siblings_.await(call, number);
     Signals().wait((*marks_)->reduced, number).queue(stream);
-    if (plan.from == Party::root && !plan.has_parts() && group_.rank() == plan.root) return;
-    plan.for_each_output(group_.rank(), plan.window(index * cut.piece, cut.piece),
-                         [&](size_t offset, size_t packed, size_t size, int) {
-                           queue_copy(plan.out + offset, chunk(number) + cut.out_offset + packed,
-                                      size, stream);
-                         });
+    if (plan.from == Party::root && !plan.has_parts() &&
+        plan.team.index_or(group_.rank()) == plan.root)
+      return;
+    plan.for_each_output(
+        plan.team.index_or(group_.rank()), plan.window(index * cut.piece, cut.piece),
+        [&](size_t offset, size_t packed, size_t size, int) {
+          queue_copy(plan.out + offset, chunk(number) + cut.out_offset + packed, size, stream);
+        });
   }
 
   // On the progress thread.
@@ -101,7 +109,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
       }
       Plan part = plan.through(plan.window(index * cut.piece, cut.piece), chunk(reduced_),
                                chunk(reduced_) + cut.out_offset);
-      part.card = static_cast<int>(index % cards_);
+      if (by_card_) part.stripe = static_cast<int>(index % group_.stripes());
       group_.run(call, part);
       write((*marks_)->reduced, reduced_);
     }
@@ -113,7 +121,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
 
   Group& group_;
   size_t capacity_;
-  size_t cards_;
+  bool by_card_;  // Whether a chunk keeps to the card of the GPU that it came from.
   uint64_t queued_ = 0;
   uint64_t reduced_ = 0;
   Siblings siblings_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/runtime/driver.h"
-#include "transport/descriptor.h"
+#include "transport/sockets/descriptor.h"
 
 namespace tutti::cuda {
 

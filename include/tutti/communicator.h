@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -34,6 +36,17 @@ struct Receive {
   int tag = 0;
 };
 
+class Communicator;
+
+/// For <tutti/mpi.h>. Not part of the API.
+namespace detail {
+/// Gathers `bytes` from every rank. False at the timeout.
+using Allgather = std::function<bool(const void* own, void* all, std::size_t bytes,
+                                     std::chrono::milliseconds timeout)>;
+TUTTI_API Communicator connect_through(int rank, int size, const Allgather& allgather,
+                                       const Config& config);
+}  // namespace detail
+
 /// One rank of a group. All ranks make the same collective calls in the same order.
 ///
 /// A call with no stream is done on return, unless it is `async`. A call with a stream is ordered
@@ -41,8 +54,8 @@ struct Receive {
 /// the communicator has failed, and every later call says why.
 class TUTTI_API Communicator {
  public:
-  /// Joins the job that mpirun or the TUTTI_RANK, TUTTI_SIZE and TUTTI_RENDEZVOUS variables
-  /// describe. With neither, this process is the only rank.
+  /// Joins the job of mpirun, torchrun, srun or Hydra, or the one that TUTTI_RANK, TUTTI_SIZE and
+  /// TUTTI_RENDEZVOUS describe. With none, this process is the only rank.
   static Communicator from_environment(const Config& config = {});
   /// `rendezvous` is "tcp://host:port", where rank 0 listens, or "file:///directory".
   static Communicator connect(int rank, int size, const std::string& rendezvous,
@@ -128,6 +141,7 @@ class TUTTI_API Communicator {
   void abort();
 
  private:
+  friend Communicator detail::connect_through(int, int, const detail::Allgather&, const Config&);
   class Impl;
   explicit Communicator(std::unique_ptr<Impl> impl) noexcept;
   Impl& impl() const;

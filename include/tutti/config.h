@@ -27,6 +27,9 @@ struct Config {
   std::size_t max_scratch_bytes = 0;
   /// Makes a transport of your own, which then carries all traffic to the ranks that it reaches.
   std::function<std::unique_ptr<Transport>()> make_transport{};
+  std::string ports{};        ///< TUTTI_PORTS
+  std::string secret{};       ///< TUTTI_SECRET
+  std::optional<bool> tls{};  ///< TUTTI_TLS
 };
 
 }  // namespace tutti

@@ -221,6 +221,7 @@ TEST(Host, AStoppedRankIsNamedAlone) {
 
 TEST(Host, ARankThatFinishesEarlyCostsTheOthersNothing) {
   for (const Venue& venue : host_venues()) {
+    if (!obstacle(venue).empty()) continue;  // The suites for that venue report the skip.
     run_ranks(venue, 3, [](Communicator& comm) {
       std::vector value{comm.rank() + 5};
       comm.broadcast(value, 0);

@@ -12,11 +12,7 @@ constexpr size_t kArena = 4 * kMiB;
 
 class Routes : public testing::TestWithParam<std::tuple<Venue, int>> {
  protected:
-  void SetUp() override {
-    if (venue_.device) {
-      SKIP_WITHOUT_GPU();
-    }
-  }
+  void SetUp() override { SKIP_WITHOUT(venue_); }
 
   const Venue& venue_ = std::get<0>(GetParam());
   const int ranks_ = std::get<1>(GetParam());
@@ -61,15 +57,20 @@ TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
   std::vector<std::string> algorithms{"auto", "one-shot", "two-shot"};
   if (networked) algorithms.assign(kAlgorithmNames.begin(), kAlgorithmNames.end() - 1);
   if (networked) algorithms.insert(algorithms.end(), {"bcube:3", "auto"});
-  if (base.calls < 1000) algorithms.resize(1);
+  if (base.calls < 10'000 && (base.device || base.hosts == Venue::Hosts::one) &&
+      base.name != "staged")
+    algorithms.resize(std::min<size_t>(algorithms.size(), 3));
+  if (base.calls < 1000) algorithms.resize(networked ? 2 : 1);
   std::mt19937_64 random(base.name.size());
   for (size_t draw = 0; draw < algorithms.size(); ++draw) {
     Venue venue = base;
     venue.config.algorithm = algorithms[draw];
     venue.config.reproducible = draw == 0;
-    if (venue.device) venue.config.max_scratch_bytes = 2 * kMiB;
-    const int ranks = base.calls < 1000
-                          ? 2
+    const bool tiered = base.hosts != Venue::Hosts::one;
+    if (venue.device) venue.config.max_scratch_bytes = (tiered ? 8 : 2) * kMiB;
+    const int ranks = base.hosts == Venue::Hosts::namespaces ? 8 - static_cast<int>(draw % 3 / 2)
+                      : base.calls < 1000
+                          ? (tiered ? 4 : 2)
                           : std::array{3, 5, 7, 6, 2, 4}[(draw + base.name.size()) %
                                                          (venue.device && venue.processes ? 2 : 6)];
     const uint64_t seed = random();

@@ -20,6 +20,7 @@ struct Symbol {
   uint64_t inputs = 0;
   uint64_t expression = 0;
   int divisions = 0;
+  bool written = false;
 
   static Symbol input(int rank, size_t index) {
     const uint64_t weight = mix(mix(rank + 1, 0x5eed), index);
@@ -27,7 +28,7 @@ struct Symbol {
   }
   void add(const Symbol& next) {
     *this = {inputs + next.inputs, mix(expression + 1, mix(next.expression, 1)),
-             divisions + next.divisions};
+             divisions + next.divisions, true};
   }
 };
 
@@ -94,6 +95,10 @@ class Machine {
       const Step& step = round[i];
       require(step.peer >= 0 && step.peer < g_.ranks && step.peer != rank, rank, "a bad peer");
       require(step.range.begin + step.range.size <= state.in.size(), rank, "a range out of bounds");
+      // The executor reads the input for a fresh step, and else what earlier steps wrote.
+      for (size_t at = 0; at < step.range.size && g_.reduces() && step.kind != Kind::receive; ++at)
+        require(step.fresh != state.in[step.range.begin + at].written, rank,
+                "a stale or unset range");
       state.by_peer.emplace_back(step.peer, step.kind == Kind::send, i);
       if (step.kind == Kind::receive)
         landings.emplace_back(step.range.begin, step.range.begin + step.range.size);

@@ -7,7 +7,7 @@
 #include <random>
 
 #include <gtest/gtest.h>
-#include <tutti/tutti.h>
+#include <tutti/mpi.h>
 
 namespace tutti {
 namespace {
@@ -178,6 +178,34 @@ TEST(Mpi, GivesTheSameResults) {
     compare_all<float>(comm, MPI_FLOAT, op, theirs, shared);
     compare_all<double>(comm, MPI_DOUBLE, op, theirs, shared);
   }
+}
+
+TEST(Mpi, ConnectDisturbsNoMessageOfTheProgram) {
+  int rank = 0;
+  int size = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  MPI_Comm reversed = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, 0, -rank, &reversed);
+  const int own = size - 1 - rank;
+  int got = -1;
+  MPI_Request anything = MPI_REQUEST_NULL;
+  MPI_Irecv(&got, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, reversed, &anything);
+
+  Communicator comm = mpi::connect(reversed);
+  EXPECT_EQ(comm.rank(), own);
+  int done = 0;
+  MPI_Test(&anything, &done, MPI_STATUS_IGNORE);
+  EXPECT_EQ(done, 0);
+  std::vector sum{own + 1};
+  comm.allreduce(sum);
+  EXPECT_EQ(sum[0], size * (size + 1) / 2);
+
+  MPI_Send(&own, 1, MPI_INT, (own + 1) % size, 5, reversed);
+  MPI_Wait(&anything, MPI_STATUS_IGNORE);
+  EXPECT_EQ(got, (own + size - 1) % size);
+  MPI_Comm_free(&reversed);
+  EXPECT_THROW(mpi::connect(MPI_COMM_NULL), Error);
 }
 
 }  // namespace

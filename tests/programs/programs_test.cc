@@ -64,6 +64,53 @@ TEST(Examples, Collectives) {
                       output_of(mpirun(4, "example-collectives")));
 }
 
+TEST(Examples, WithMpi) {
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 3: the odd ranks add up to 4",
+                      output_of(mpirun(5, "example-with_mpi")));
+}
+
+TEST(Examples, ATransportAndAStoreOnInstalledHeaders) {
+  EXPECT_PRED_FORMAT2(
+      IsSubstring, "rank 2: the sum is 6",
+      output_of(
+          "set -e; d=$(mktemp -d); trap 'rm -r $d' EXIT; cmake --install \"$BIN/..\" --prefix $d; "
+          "cmake -S '" TUTTI_SOURCE_DIR "/examples/plug_in' -B $d/build -DCMAKE_PREFIX_PATH=$d; "
+          "cmake --build $d/build; $d/build/plug_in $d 0 3 & a=$!; $d/build/plug_in $d 1 3 & b=$!; "
+          "$d/build/plug_in $d 2 3; wait $a; wait $b"));
+}
+
+// Each command starts three ranks.
+void expect_launch(const std::string& launcher, const std::string& command) {
+  if (run("command -v " + launcher).status != 0) GTEST_SKIP() << launcher << " is not installed";
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 2: 3 ranks, whose numbers add up to 3",
+                      output_of(command));
+}
+
+TEST(Launchers, Hydra) { expect_launch("mpiexec.hydra", "mpiexec.hydra -n 3 example-allreduce"); }
+
+TEST(Launchers, Torchrun) {
+  expect_launch("torchrun",
+                "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 --no-python "
+                "example-allreduce");
+}
+
+TEST(Launchers, TheVariablesOfSrunOnOneNode) {
+  expect_launch(
+      "sh",
+      "export SLURM_JOB_ID=$$ SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NUM_NODES=1; "
+      "for r in 0 1 2; do SLURM_PROCID=$r example-allreduce & done; wait");
+  EXPECT_PRED_FORMAT2(IsSubstring, "1 ranks",
+                      output_of("SLURM_PROCID=0 SLURM_NTASKS=4 example-allreduce"));
+}
+
+TEST(Launchers, OneWithNoWayToMeetSaysWhatToSet) {
+  for (const char* variables : {"RANK=0 WORLD_SIZE=2", "PMI_RANK=1 PMI_SIZE=2",
+                                "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2"}) {
+    EXPECT_PRED_FORMAT2(IsSubstring, "set TUTTI_RENDEZVOUS",
+                        run(fmt::format("{} tutti-bench barrier", variables)).output);
+  }
+}
+
 TEST(GpuExamples, Run) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 2: the average rank is 1",
@@ -121,11 +168,30 @@ TEST(Bench, FailsOnAWrongValue) {
   EXPECT_PRED_FORMAT2(IsSubstring, "some results were wrong", output);
 }
 
+TEST(Bench, SimulatesSixteenThousandRanksAndSaysSo) {
+  const std::string table =
+      output_of("tutti-bench allreduce,allgather --simulate --ranks 16384 --sizes 64K,1G");
+  EXPECT_PRED_FORMAT2(IsSubstring, "SIMULATION", table);
+  // Each rank sends the other half of 1 MiB twice, at 1 byte a nanosecond, and then it travels.
+  const std::string two = output_of(
+      "TUTTI_ALGORITHM=ring tutti-bench allreduce --simulate --ranks 2 --sizes 1M --latency 1000 "
+      "--bandwidth 8");
+  EXPECT_NEAR(std::stod(two.substr(two.rfind("ring") + 4)), 2 * 1000 + 1049, 60) << two;
+}
+
+TEST(Bench, ReportsStartUp) {
+  EXPECT_PRED_FORMAT2(IsSubstring, "3 ranks: connect",
+                      output_of(mpirun(3, "tutti-bench --start-up")));
+}
+
 TEST(Bench, RefusesBadFlags) {
   for (const auto& [flags, words] : std::vector<std::pair<std::string, std::string>>{
            {"allgreduce", "allgreduce"},
            {"allreduce -b 2M -e 1M", "-b"},
            {"allreduce -d f33", "f33"},
+           {"allreduce --simulate --ranks 16385", "16384"},
+           {"allreduce --latency 5", "--simulate"},
+           {"sendrecv --simulate --ranks 4", "no schedule"},
            {"allreduce -b lots", "lots"},
            {"allreduce --ranks 2 --compare mpi", "needs mpirun"},
            {"broadcast -r 3", "root is 3"},

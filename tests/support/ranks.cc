@@ -4,10 +4,13 @@
 #include <sys/wait.h>
 
 #include <csignal>
+#include <numeric>
 #include <thread>
 
 #include "core/error.h"
 #include "core/tuning.h"
+#include "tests/support/network.h"
+#include "transport/ucx/ucx_transport.h"
 
 #ifdef TUTTI_HAVE_CUDA
 #include <tutti/cuda/device.h>
@@ -74,7 +77,16 @@ const std::vector<Venue>& host_venues() {
       {"memory"},
       {"memory_processes", true},
       {"network_shm", true, false, {.route = "network"}, 100'000, false},
-      {"network_tcp", false, false, {.transport = "tcp"}, 100'000, false},
+      {"network_tcp", false, false, {.transport = "tcp"}, 30'000, false},
+      {"network_ucx", true, false, {.transport = "ucx"}, 2000, false},
+      {"played_hosts",
+       false,
+       false,
+       {.secret = "ours", .tls = true},
+       2000,
+       false,
+       Venue::Hosts::played},
+      {"namespaces", true, false, {}, 5000, false, Venue::Hosts::namespaces},
   };
   return venues;
 }
@@ -85,6 +97,8 @@ const std::vector<Venue>& device_venues() {
       {"peer_processes", true, true, {.route = "peer"}, 200},
       {"shared_gpu", true, true, {.route = "shared-gpu"}, 2000},
       {"staged", true, true, {.transport = "tcp", .route = "staged"}, 2000, false},
+      {"tiered", true, true, {}, 1000, false, Venue::Hosts::played},
+      {"tiered_peer", true, true, {.route = "peer"}, 100, false, Venue::Hosts::played},
   };
   return venues;
 }
@@ -108,15 +122,47 @@ void run_ranks(const Venue& venue, int ranks, const std::function<void(Communica
     Communicator comm = Communicator::connect(rank, ranks, directory.url(), config);
     body(comm);
   };
-  in_processes(
-      venue.processes ? ranks : 1,
-      [&](int process) {
-        // Ranks that are threads on one GPU need a hardware queue for each stream.
-        if (!venue.processes) set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
-        if (prelude) prelude(process);
-        venue.processes ? run(process) : in_threads(ranks, run);
-      },
-      victim);
+  std::optional<Network> network;
+  const auto run_process = [&](int process) {
+    // Ranks that are threads on one GPU need a hardware queue for each stream.
+    if (!venue.processes) set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    if (network) network->enter(process / 2);
+    if (venue.hosts == Venue::Hosts::played)
+      tuning.host_of = [](int rank) { return std::array{0, 1, 0, 1, 1, 2, 2, 0}[rank % 8]; };
+    if (venue.hosts != Venue::Hosts::one) tuning.stripes = 3;
+    if (venue.config.transport == "ucx") use_ucx_over(ranks % 2 == 0 ? "tcp" : "posix");
+    if (prelude) prelude(process);
+    venue.processes ? run(process) : in_threads(ranks, run);
+  };
+  if (venue.hosts != Venue::Hosts::namespaces)
+    return in_processes(venue.processes ? ranks : 1, run_process, victim);
+  in_child([&] {
+    network.emplace((ranks + 1) / 2);
+    in_processes(ranks, run_process, victim);
+  });
+}
+
+std::string obstacle(const Venue& venue) {
+  if (venue.device && !has_gpu()) return "there is no GPU";
+  if (venue.hosts == Venue::Hosts::namespaces && !has_namespaces())
+    return "network and mount namespaces are not allowed, or ip(8) is missing";
+  if (venue.config.transport == "ucx" && !holds_in_child([] { return ucx_obstacle().empty(); }))
+    return "there is no UCX";
+  return {};
+}
+
+void use_ucx_over(const std::string& back_end) {
+  set_variable("UCX_TLS", back_end);
+  if (back_end == "tcp") set_variable("UCX_NET_DEVICES", "lo");
+  set_variable("UCX_MM_ERROR_HANDLING", "y");
+}
+
+void expect_working(Communicator comm) {
+  std::vector<int> values(1001);
+  std::iota(values.begin(), values.end(), comm.rank());
+  comm.allreduce(values);
+  for (int i = 0; i < std::ssize(values); ++i)
+    ASSERT_EQ(values[i], comm.size() * i + comm.size() * (comm.size() - 1) / 2);
 }
 
 void shrink_chunks(int /*process*/) {
@@ -125,6 +171,10 @@ void shrink_chunks(int /*process*/) {
   tuning.host_direct_bytes = 64;
   tuning.message_bytes = 512;
   tuning.pipeline_bytes = 128;
+  tuning.stripe_bytes = 1500;
+  tuning.slice_bytes = 160;
+  tuning.least_share_bytes = 200;
+  tuning.share_bytes = 4096;
   tuning.flagged_bytes = 2048;
   tuning.block_step_bytes = 2048;
   tuning.staged_bytes = 8192;

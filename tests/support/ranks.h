@@ -43,6 +43,11 @@ struct Venue {
   Config config{};
   int calls = 100'000;  // How many back-to-back calls it can afford. Other checks scale with it.
   bool in_rank_order = true;  // Whether it folds in rank order without being asked.
+  enum class Hosts : uint8_t {
+    one,
+    played,      // Three, with different numbers of ranks, which are not in order.
+    namespaces,  // Two ranks on each.
+  } hosts = Hosts::one;
 
   friend std::ostream& operator<<(std::ostream& out, const Venue& venue) {
     return out << venue.name;
@@ -60,6 +65,11 @@ void run_ranks(const Venue& venue, int ranks, const std::function<void(Communica
 // Makes the routes' chunks so small that little buffers cross every boundary.
 void shrink_chunks(int process = 0);
 
+void use_ucx_over(const std::string& back_end);
+
+// Checks one allreduce.
+void expect_working(Communicator comm);
+
 void set_variable(const char* name, const std::string& value);
 
 // The error that `call` throws. The test fails if that has another code, or lacks one of `words`.
@@ -72,14 +82,15 @@ bool has_gpu();
 #define SKIP_WITHOUT_GPU() \
   if (!::tutti::test::has_gpu()) GTEST_SKIP() << "there is no GPU"
 
+// Why the venue cannot be had here, or nothing.
+std::string obstacle(const Venue& venue);
+#define SKIP_WITHOUT(venue) \
+  if (const std::string why = ::tutti::test::obstacle(venue); !why.empty()) GTEST_SKIP() << why
+
 // A suite that runs in every venue.
 class VenueTest : public testing::TestWithParam<Venue> {
  protected:
-  void SetUp() override {
-    if (GetParam().device) {
-      SKIP_WITHOUT_GPU();
-    }
-  }
+  void SetUp() override { SKIP_WITHOUT(GetParam()); }
 };
 #define IN_EVERY_VENUE(Suite)                                                             \
   INSTANTIATE_TEST_SUITE_P(Host, Suite, testing::ValuesIn(::tutti::test::host_venues()),  \

@@ -1,4 +1,5 @@
 #include <netinet/in.h>
+#include <sys/resource.h>
 
 #include <deque>
 #include <mutex>
@@ -12,14 +13,8 @@ namespace tutti::test {
 namespace {
 
 int free_port() {
-  const Address address = Address::of(listen_on(Address::resolve("127.0.0.1", 0)[0]));
+  const Address address = Address::of(listen_at(Address::resolve("127.0.0.1", 0)[0]));
   return ntohs(reinterpret_cast<const sockaddr_in*>(address.get())->sin_port);
-}
-
-void expect_working(Communicator comm) {
-  std::array value{comm.rank() + 1};
-  comm.allreduce(value);
-  EXPECT_EQ(value[0], comm.size() * (comm.size() + 1) / 2);
 }
 
 class Rendezvous : public testing::TestWithParam<std::string> {
@@ -82,6 +77,66 @@ TEST(Connect, IgnoresStrayClients) {
     expect_working(
         Communicator::connect(rank, 2, fmt::format("tcp://127.0.0.1:{}", port), {.timeout = 60s}));
   });
+}
+
+TEST(Connect, RefusesAnotherSecret) {
+  const std::string url = fmt::format("tcp://127.0.0.1:{}", free_port());
+  const TemporaryDirectory directory;
+  in_processes(2, [&](int rank) {
+    const Config config{.timeout = rank == 0 ? 2s : 60s, .secret = rank == 0 ? "ours" : "theirs"};
+    expect_error(rank == 0 ? ErrorCode::timeout : ErrorCode::mismatch, {"TUTTI_SECRET"},
+                 [&] { Communicator::connect(rank, 2, url, config); });
+    const Error error = expect_error(ErrorCode::mismatch, {"TUTTI_SECRET"}, [&] {
+      Communicator::connect(rank, 2, directory.url(), {.secret = config.secret});
+    });
+    EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "theirs", error.what());
+  });
+}
+
+// Takes a while over each operation, and counts them.
+class SlowStore final : public Store {
+ public:
+  void set(const std::string& key, const std::string& value) override {
+    dawdle();
+    store_.set(key, value);
+  }
+  std::optional<std::string> get(const std::string& key) override {
+    dawdle();
+    return store_.get(key);
+  }
+  std::atomic<int> operations{0};
+
+ private:
+  void dawdle() {
+    ++operations;
+    std::this_thread::sleep_for(10ms);
+  }
+  bench::MemoryStore store_;
+};
+
+TEST(Connect, StoreTrafficGrowsAboutLinearly) {
+  for (const int size : {4, 16, 64}) {
+    in_child([&] {
+      SlowStore store;
+      in_threads(size, [&](int rank) { expect_working(Communicator::connect(rank, size, store)); });
+      EXPECT_LT(store.operations, 40 * size);
+    });
+  }
+}
+
+TEST(Connect, TakesAHundredAndTwentyEightProcessesWithinTheUsualLimit) {
+  for (const char* transport : {"auto", "tcp"}) {
+    const std::string url = fmt::format("tcp://127.0.0.1:{}", free_port());
+    in_processes(128, [&](int rank) {
+      const rlimit limit{1024, 1024};
+      ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+      Communicator comm = Communicator::connect(rank, 128, url, {.transport = transport});
+      std::vector<int> parts(128, rank);
+      comm.alltoall(parts, parts);  // A connection to every other rank.
+      for (int peer = 0; peer < 128; ++peer) ASSERT_EQ(parts[peer], peer);
+      expect_working(std::move(comm));
+    });
+  }
 }
 
 TEST(Connect, RefusesBadArguments) {

@@ -5,7 +5,7 @@
 #include <iterator>
 
 #include "core/error.h"
-#include "transport/descriptor.h"
+#include "transport/rendezvous/rendezvous.h"
 
 namespace tutti {
 
@@ -28,7 +28,9 @@ void FileStore::set(const std::string& key, const std::string& value) {
 
 std::optional<std::string> FileStore::get(const std::string& key) {
   std::ifstream file(directory_ / key, std::ios::binary);
-  if (!file) return std::nullopt;
+  std::error_code missing;
+  if (!file || std::filesystem::file_size(directory_ / key, missing) > kLongestTable)
+    return std::nullopt;
   return std::string(std::istreambuf_iterator<char>(file), {});
 }
 

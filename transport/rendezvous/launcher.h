@@ -1,7 +1,6 @@
 #pragma once
 
-#include <optional>
-#include <string>
+#include "transport/rendezvous/rendezvous.h"
 
 namespace tutti {
 
@@ -9,7 +8,7 @@ namespace tutti {
 struct Placement {
   int rank = 0;
   int size = 1;
-  std::optional<std::string> rendezvous;  // Without one, a job of several ranks meets through PMIx.
+  std::function<std::unique_ptr<Rendezvous>(const Seat&)> meet;
 };
 
 // Throws `invalid_argument` when the variables are incomplete or wrong.

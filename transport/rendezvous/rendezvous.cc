@@ -1,7 +1,11 @@
 #include "transport/rendezvous/rendezvous.h"
 
-#include "core/error.h"
+#include <sys/utsname.h>
+
+#include <algorithm>
+
 #include "core/settings.h"
+#include "core/wire.h"
 #include "transport/rendezvous/file_store.h"
 
 namespace tutti {
@@ -11,7 +15,65 @@ class LoneRendezvous final : public Rendezvous {
   std::vector<std::string> exchange(const std::string& note) override { return {note}; }
 };
 
+class AllgatherRendezvous final : public Rendezvous {
+ public:
+  AllgatherRendezvous(const Seat& seat, detail::Allgather allgather)
+      : seat_(seat), allgather_(std::move(allgather)) {}
+
+  std::vector<std::string> exchange(const std::string& note) override {
+    std::string block = encode(note);
+    const auto lengths = decode_each<size_t>(gather(encode(block.size())));
+    block.resize(std::min(*std::max_element(lengths.begin(), lengths.end()), kLongestNote));
+    return decode_each<std::string>(gather(block));
+  }
+
+ private:
+  std::vector<std::string> gather(const std::string& own) {
+    std::string all(own.size() * seat_.size, '\0');
+    if (!allgather_(own.data(), all.data(), own.size(), time_left(seat_.deadline))) {
+      fail(ErrorCode::timeout, "not all of the {} ranks called connect within {}", seat_.size,
+           describe(seat_.timeout));
+    }
+    std::vector<std::string> blocks(seat_.size);
+    for (size_t rank = 0; rank < blocks.size(); ++rank)
+      blocks[rank] = all.substr(rank * own.size(), own.size());
+    return blocks;
+  }
+
+  Seat seat_;
+  detail::Allgather allgather_;
+};
+
+bool is_own_name(const std::string& host) {
+  utsname system{};
+  uname(&system);
+  const std::string_view own = system.nodename;
+  return host.substr(0, host.find('.')) == own.substr(0, own.find('.'));
+}
+
+// A host often knows its own name only as loopback, or not at all, while the others know better.
+std::vector<Address> addresses_of(const std::string& host, int port, bool to_listen) {
+  std::vector<Address> addresses;
+  try {
+    addresses = Address::resolve(host, port);
+  } catch (const Error&) {
+    if (!is_own_name(host)) throw;
+    addresses = Address::resolve("127.0.0.1", port);
+  }
+  const bool means_loopback = host.starts_with("localhost") || host.starts_with("127.") ||
+                              host.find(':') != std::string::npos;
+  if (!to_listen || means_loopback ||
+      !std::all_of(addresses.begin(), addresses.end(), std::mem_fn(&Address::is_loopback))) {
+    return addresses;
+  }
+  return {Address::resolve("0.0.0.0", port)[0], Address::resolve("::", port)[0]};
+}
+
 }  // namespace
+
+std::unique_ptr<Rendezvous> allgather_rendezvous(const Seat& seat, detail::Allgather allgather) {
+  return std::make_unique<AllgatherRendezvous>(seat, std::move(allgather));
+}
 
 std::unique_ptr<Rendezvous> lone_rendezvous() { return std::make_unique<LoneRendezvous>(); }
 
@@ -28,7 +90,8 @@ std::unique_ptr<Rendezvous> open_rendezvous(const Seat& seat, const std::string&
   if (host.front() == '[' && host.back() == ']') host = host.substr(1, host.size() - 2);
   const std::string port = url.substr(colon + 1, url.find('/', colon) - colon - 1);
   const int number = parse_integer("the port of the rendezvous", port, 1, 65535);
-  return seat.size == 1 ? lone_rendezvous() : tcp_rendezvous(seat, host, number);
+  if (seat.size == 1) return lone_rendezvous();
+  return socket_rendezvous(seat, addresses_of(host, number, seat.rank == 0));
 }
 
 Absence Absence::of(const Seat& seat, std::vector<int> absent) {

@@ -1,21 +1,28 @@
 #pragma once
 
+#include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include <tutti/store.h>
+#include <tutti/communicator.h>
 
-#include "transport/socket.h"
+#include "core/types.h"
+#include "transport/sockets/key.h"
+#include "transport/sockets/socket.h"
 
 namespace tutti {
+
+inline constexpr size_t kLongestNote = 4 * kKiB;
+// All ranks' notes, or any value in a store.
+inline constexpr size_t kLongestTable = 256 * kMiB;
 
 // Who we are, and how long the ranks have to meet.
 struct Seat {
   int rank;
   int size;
   milliseconds timeout;
+  Key secret{};  // From TUTTI_SECRET. Without one, it is known to all.
   Deadline deadline = Clock::now() + timeout;
 };
 
@@ -27,15 +34,19 @@ class Rendezvous {
   // Every rank gives a note and gets all of them, in rank order. Throws `timeout`, naming the
   // absent ranks, at the seat's deadline.
   virtual std::vector<std::string> exchange(const std::string& note) = 0;
-  // Our end of a connection that is known to reach the others.
-  virtual std::optional<Address> own_address() const { return std::nullopt; }
 };
 
 // From "tcp://host:port" or "file:///directory".
 std::unique_ptr<Rendezvous> open_rendezvous(const Seat& seat, const std::string& url);
-std::unique_ptr<Rendezvous> tcp_rendezvous(const Seat& seat, const std::string& host, int port);
+// Rank 0 listens at all of `addresses` that it has, and the others try them all.
+std::unique_ptr<Rendezvous> socket_rendezvous(const Seat& seat,
+                                              const std::vector<Address>& addresses);
 std::unique_ptr<Rendezvous> store_rendezvous(const Seat& seat, std::shared_ptr<Store> store);
 std::unique_ptr<Rendezvous> pmix_rendezvous(const Seat& seat);
+// Through the launcher's socket, as Hydra and `srun --mpi=pmi2` give one.
+std::unique_ptr<Rendezvous> pmi_rendezvous(const Seat& seat, int socket);
+// Through the program's own allgather.
+std::unique_ptr<Rendezvous> allgather_rendezvous(const Seat& seat, detail::Allgather allgather);
 std::unique_ptr<Rendezvous> lone_rendezvous();
 
 // Why the ranks did not meet, in a form that can be passed on to those that came.

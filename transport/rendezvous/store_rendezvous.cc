@@ -62,7 +62,8 @@ class StoreRendezvous final : public Rendezvous {
   std::optional<T> get(const std::string& key) {
     const auto value = store_->get(key);
     try {
-      return value ? std::optional(decode<T>(*value)) : std::nullopt;
+      return value && value->size() <= kLongestTable ? std::optional(decode<T>(*value))
+                                                     : std::nullopt;
     } catch (const Error&) {
       return std::nullopt;
     }
@@ -76,7 +77,7 @@ class StoreRendezvous final : public Rendezvous {
   // False at the deadline.
   bool pause() {
     std::this_thread::sleep_for(pause_);
-    pause_ = std::min<std::chrono::microseconds>(pause_ * 3 / 2, 100ms);
+    pause_ = std::min<std::chrono::microseconds>(pause_ * 3 / 2, 100ms + 1ms * seat_.size);
     return Clock::now() < seat_.deadline;
   }
 
@@ -101,17 +102,27 @@ class StoreRendezvous final : public Rendezvous {
     return table;
   }
 
+  // Rank 0 reads one entry after another, so asking much sooner only loads the store.
+  void post() {
+    const Deadline start = Clock::now();
+    store_->set(entry_key(seat_.rank), encode(own_));
+    const auto each = std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start);
+    pause_ = std::clamp<std::chrono::microseconds>(each * seat_.size / 4, pause_,
+                                                   100ms + 1ms * seat_.size);
+  }
+
   Table follow() {
-    if (round_ > 1) store_->set(entry_key(seat_.rank), encode(own_));
+    if (round_ > 1) post();
     do {
       const auto session = round_ == 1 ? get<uint64_t>(kSessionKey) : std::nullopt;
       if (session && *session != own_.session) {
         own_.session = *session;
-        store_->set(entry_key(seat_.rank), encode(own_));
+        post();
       }
       const auto table = get<Table>(table_key());
       if (table && std::ssize(table->entries) > seat_.rank &&
-          table->entries[seat_.rank].nonce == own_.nonce) {
+          table->entries[seat_.rank].nonce == own_.nonce &&
+          (std::ssize(table->entries) == seat_.size || table->absence.code >= 0)) {
         return *table;
       }
     } while (pause());

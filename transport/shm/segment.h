@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "transport/descriptor.h"
+#include "transport/sockets/descriptor.h"
 
 namespace tutti {
 

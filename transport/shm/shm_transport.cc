@@ -38,7 +38,7 @@ ShmTransport::ShmTransport(Lines lines, std::vector<bool> on_this_host)
 ShmTransport::Pair* ShmTransport::linked(int peer) {
   Pair& pair = pairs_[peer];
   if (pair.out != nullptr) return &pair;
-  if (!pair.doorbell) pair.doorbell = lines_.link(peer, Switchboard::kLocal);
+  if (!pair.doorbell) pair.doorbell = lines_.link(peer, Link::kLocal).advance().release();
   if (!pair.doorbell) return nullptr;
 
   const bool dials = lines_.dials(peer);

@@ -5,7 +5,7 @@
 #include <tutti/transport.h>
 
 #include "transport/shm/segment.h"
-#include "transport/switchboard.h"
+#include "transport/sockets/switchboard.h"
 
 namespace tutti {
 

@@ -1,20 +1,21 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include <tutti/transport.h>
 
-#include "transport/switchboard.h"
+#include "transport/sockets/switchboard.h"
 
 namespace tutti {
 
 // One connection per peer over one card, made when first needed.
 class TcpTransport final : public Transport {
  public:
-  TcpTransport(Lines lines, int card, std::string interface);
+  TcpTransport(Lines lines, int card)
+      : lines_(std::move(lines)), card_(card), connections_(lines_.job_ranks.size()) {}
 
   bool reaches(int /*peer*/) const override { return true; }
-  std::string pci_bus_id() const override;
   size_t send(int peer, Bytes head, Bytes body) override;
   size_t receive(int peer, void* data, size_t size) override;
   Wakeup arm(int peer, bool sending) override;
@@ -24,8 +25,8 @@ class TcpTransport final : public Transport {
 
   Lines lines_;
   int card_;
-  std::string interface_;
-  std::vector<Descriptor> sockets_;
+  std::vector<Connection> connections_;
+  std::map<int, Link> in_the_making_;
 };
 
 }  // namespace tutti

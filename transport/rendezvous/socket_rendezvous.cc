@@ -1,26 +1,22 @@
-// Meeting at a TCP port. Rank 0 listens there, gathers the notes and sends them all back.
+// Meeting at a socket. Rank 0 listens there, gathers the notes and sends them all back. It is
+// always encrypted, since the notes carry the job's key.
 
-#include <cerrno>
 #include <list>
-#include <system_error>
 #include <thread>
 
-#include "core/types.h"
 #include "core/wire.h"
-#include "transport/framed_socket.h"
 #include "transport/rendezvous/rendezvous.h"
+#include "transport/sockets/dial.h"
+#include "transport/sockets/framed_socket.h"
+#include "transport/sockets/reception.h"
 
 namespace tutti {
 namespace {
 
-constexpr uint64_t kMagic = 0x7a76'2d69'7474'7574;  // "tutti-vz"
-constexpr size_t kRequestLimit = 64 * kKiB;
-constexpr size_t kReplyLimit = 256 * kMiB;
 // How long after its own deadline a guest listens for rank 0 to say who is missing.
 constexpr auto kGrace = 1s;
 
 struct Request {
-  uint64_t magic = kMagic;
   int rank = 0;
   int size = 0;
   milliseconds patience{};
@@ -28,7 +24,7 @@ struct Request {
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(magic, rank, size, patience, note);
+    archive(rank, size, patience, note);
   }
 };
 
@@ -44,21 +40,20 @@ struct Reply {
 
 class Host final : public Rendezvous {
  public:
-  Host(const Seat& seat, const std::vector<Address>& addresses, int port) : seat_(seat) {
+  Host(const Seat& seat, const std::vector<Address>& addresses) : seat_(seat) {
     // A name can have addresses that this host lacks, such as ::1 where IPv6 is off.
+    std::vector<Descriptor> listeners;
     std::string reason;
     for (const Address& address : addresses) {
       try {
-        listeners_.push_back(listen_on(address));
+        listeners.push_back(listen_at(address));
       } catch (const Error& error) {
         reason = message_of(error);
       }
     }
-    if (listeners_.empty())
-      fail(ErrorCode::system, "rank 0 hosts the rendezvous at port {}, but {}", port, reason);
+    if (listeners.empty()) fail(ErrorCode::system, "rank 0 hosts the rendezvous, but {}", reason);
+    reception_.emplace(std::move(listeners), seat.secret);
   }
-
-  std::optional<Address> own_address() const override { return own_address_; }
 
   std::vector<std::string> exchange(const std::string& note) override {
     reply_ = {std::vector<std::string>(seat_.size), {}};
@@ -69,10 +64,10 @@ class Host final : public Rendezvous {
       if (Clock::now() < seat_.deadline)
         listen();
       else
-        reply_.absence = Absence::of(seat_, absent());
+        give_up();
     }
     // Free the port before any guest can go on to another connect at the same address.
-    listeners_.clear();
+    reception_.reset();
     guests_.remove_if([](const Guest& guest) { return guest.rank < 0; });
     answer();
     reply_.absence.raise_if_set();
@@ -93,16 +88,24 @@ class Host final : public Rendezvous {
     return ranks;
   }
 
+  void give_up() {
+    reply_.absence = Absence::of(seat_, absent());
+    if (reception_ && reception_->refused() > 0) {
+      reply_.absence.message +=
+          fmt::format("; {} caller(s) were refused, as strangers or for another TUTTI_SECRET",
+                      reception_->refused());
+    }
+  }
+
   void listen() {
     std::vector<pollfd> interests;
-    for (const Descriptor& listener : listeners_) interests.push_back({listener.get(), POLLIN, 0});
+    if (reception_) reception_->add_interests(interests);
     for (const Guest& guest : guests_) interests.push_back(guest.socket.interest());
-    poll_for(interests, time_left(seat_.deadline));
-    for (const Descriptor& listener : listeners_) {
-      while (Descriptor socket = accept_from(listener)) {
-        if (!own_address_ || own_address_->is_loopback()) own_address_ = Address::of(socket);
-        guests_.push_back({FramedSocket(std::move(socket), kRequestLimit)});
-      }
+    poll_for(interests, std::min(time_left(seat_.deadline), Reception::kLongestSleep));
+    if (reception_) {
+      reception_->serve([&](Connection connection) {
+        guests_.push_back({FramedSocket(std::move(connection), 2 * kLongestNote)});
+      });
     }
     guests_.remove_if([&](Guest& guest) { return !hear(guest); });
   }
@@ -124,7 +127,7 @@ class Host final : public Rendezvous {
     } catch (const Error&) {
       return false;
     }
-    if (request.magic != kMagic || request.rank <= 0 || request.rank >= request.size) return false;
+    if (request.rank <= 0 || request.rank >= request.size) return false;
     guest.rank = request.rank;
     if (request.size != seat_.size) {
       reply_.absence = Absence::wrong_size(seat_, request.rank, request.size);
@@ -154,41 +157,43 @@ class Host final : public Rendezvous {
   }
 
   Seat seat_;
-  std::vector<Descriptor> listeners_;
+  std::optional<Reception> reception_;
   std::list<Guest> guests_;
-  std::optional<Address> own_address_;
   Reply reply_;
   std::vector<bool> heard_;
 };
 
 class Visitor final : public Rendezvous {
  public:
-  Visitor(const Seat& seat, const std::vector<Address>& addresses, int port) : seat_(seat) {
-    for (auto pause = 1ms;; pause = std::min(pause * 2, 100ms)) {
-      int error = 0;
-      for (const Address& address : addresses) {
-        if (Descriptor socket = connect_to(address, std::min(seat.deadline, Clock::now() + 5s))) {
-          own_address_ = Address::of(socket);
-          socket_ = FramedSocket(std::move(socket), kReplyLimit);
-          return;
+  Visitor(const Seat& seat, const std::vector<Address>& addresses) : seat_(seat) {
+    std::string reasons;
+    for (auto pause = 1ms; Clock::now() < seat.deadline; pause = std::min(pause * 2, 100ms)) {
+      try {
+        for (Dial dial(addresses, seat.secret, "rendezvous"); Clock::now() < seat.deadline;
+             dial.sleep(time_left(seat.deadline))) {
+          socket_ = FramedSocket(dial.advance(), kLongestTable);
+          if (socket_.is_open()) return;
         }
-        error = errno;
-      }
-      if (Clock::now() >= seat.deadline) {
-        throw Error(ErrorCode::timeout,
-                    fmt::format("rank 0 did not open the rendezvous at {} port {} within {}: {}",
-                                addresses.back().host(), port, describe(seat.timeout),
-                                std::generic_category().message(error)),
-                    {0});
+      } catch (const Error& error) {
+        if (error.code() == ErrorCode::system) throw;
+        reasons = message_of(error);
+        if (error.code() == ErrorCode::mismatch) {
+          fail(ErrorCode::mismatch,
+               "the rendezvous refused rank {}: rank 0 has another TUTTI_SECRET, or another "
+               "program has that port{}",
+               seat.rank, reasons);
+        }
       }
       std::this_thread::sleep_for(pause);
     }
+    throw Error(ErrorCode::timeout,
+                fmt::format("rank 0 did not open the rendezvous at {} within {}{}",
+                            addresses[0].describe(), describe(seat.timeout), reasons),
+                {0});
   }
 
-  std::optional<Address> own_address() const override { return own_address_; }
-
   std::vector<std::string> exchange(const std::string& note) override {
-    socket_.send(encode(Request{kMagic, seat_.rank, seat_.size, time_left(seat_.deadline), note}));
+    socket_.send(encode(Request{seat_.rank, seat_.size, time_left(seat_.deadline), note}));
     std::optional<std::string> frame;
     while (!(frame = socket_.receive())) {
       if (!socket_.is_open())
@@ -208,15 +213,14 @@ class Visitor final : public Rendezvous {
  private:
   Seat seat_;
   FramedSocket socket_;
-  Address own_address_;
 };
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> tcp_rendezvous(const Seat& seat, const std::string& host, int port) {
-  const std::vector<Address> addresses = Address::resolve(host, port);
-  if (seat.rank == 0) return std::make_unique<Host>(seat, addresses, port);
-  return std::make_unique<Visitor>(seat, addresses, port);
+std::unique_ptr<Rendezvous> socket_rendezvous(const Seat& seat,
+                                              const std::vector<Address>& addresses) {
+  if (seat.rank == 0) return std::make_unique<Host>(seat, addresses);
+  return std::make_unique<Visitor>(seat, addresses);
 }
 
 }  // namespace tutti

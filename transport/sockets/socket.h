@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "core/clock.h"
-#include "transport/descriptor.h"
+#include "core/settings.h"
+#include "transport/sockets/descriptor.h"
 
 namespace tutti {
 
@@ -19,7 +19,6 @@ namespace tutti {
 struct Address {
   sockaddr_storage storage{};
   socklen_t length = 0;
-  uint32_t padding = 0;
 
   // A name in the abstract Unix namespace: it leaves no file, and exists on one host only.
   static Address local(uint64_t name);
@@ -32,13 +31,27 @@ struct Address {
   int family() const { return storage.ss_family; }
   bool is_loopback() const;
   std::string host() const;
+  int port() const;
+  Address with_port(int port) const;
+  // As in "10.0.0.2 port 5000".
+  std::string describe() const;
+
+  template <class Archive>
+  void fields(Archive& archive) {
+    archive(length);
+    archive.raw(&storage, length, sizeof storage);
+  }
 };
 
-Descriptor listen_on(const Address& address);
+Descriptor listen_at(const Address& address);
+// At a free one of `ports`. Empty if the address cannot be used, as an IPv6 one at first.
+Descriptor listen_within(const Address& address, PortRange ports);
 
 // Empty when no connection is waiting. Local connections from other users are dropped.
 Descriptor accept_from(const Descriptor& listener);
 
+// The socket takes no bytes until it is connected. Throws `peer_lost` where that fails at once.
+Descriptor start_connecting(const Address& address);
 // Empty, with errno set, when nobody answers by the deadline.
 Descriptor connect_to(const Address& address, Deadline deadline);
 
@@ -53,5 +66,7 @@ std::optional<Descriptor> receive_descriptor(const Descriptor& socket);
 
 // Whether a failed send or receive only has to be tried again.
 bool would_block();
+// Throws `peer_lost` for an errno, or with 0 for the end of the stream.
+[[noreturn]] void fail_broken_stream(int error);
 
 }  // namespace tutti

@@ -1,4 +1,4 @@
-#include "transport/socket.h"
+#include "transport/sockets/socket.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -8,23 +8,24 @@
 #include <cerrno>
 #include <cstring>
 #include <memory>
+#include <system_error>
 #include <thread>
 
 #include "core/error.h"
+#include "core/hash.h"
 
 namespace tutti {
 namespace {
 
-void enable(const Descriptor& socket, int level, int option) {
-  const int on = 1;
-  checked(setsockopt(socket.get(), level, option, &on, sizeof on), "set a socket option");
+void set_option(const Descriptor& socket, int level, int option, int value = 1) {
+  checked(setsockopt(socket.get(), level, option, &value, sizeof value), "set a socket option");
 }
 
 Descriptor open_socket(const Address& address) {
   Descriptor result(checked(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
                             "open a socket"));
   // Accepted sockets inherit this from their listener.
-  if (address.family() != AF_UNIX) enable(result, IPPROTO_TCP, TCP_NODELAY);
+  if (address.family() != AF_UNIX) set_option(result, IPPROTO_TCP, TCP_NODELAY);
   return result;
 }
 
@@ -41,6 +42,21 @@ bool is_stranger(const Descriptor& socket) {
 bool is_self(const Descriptor& socket, const Address& remote) {
   const Address own = Address::of(socket);
   return own.length == remote.length && std::memcmp(own.get(), remote.get(), own.length) == 0;
+}
+
+// Empty, with errno set, on failure.
+Descriptor try_listening(const Address& address) {
+  Descriptor listener = open_socket(address);
+  set_option(listener, SOL_SOCKET, SO_REUSEADDR);
+  if (address.family() == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY);
+  if (bind(listener.get(), address.get(), address.length) == 0 &&
+      listen(listener.get(), SOMAXCONN) == 0) {
+    return listener;
+  }
+  const int error = errno;
+  listener = Descriptor();
+  errno = error;
+  return {};
 }
 
 // One byte with room for one descriptor.
@@ -101,13 +117,38 @@ std::string Address::host() const {
   return text;
 }
 
-Descriptor listen_on(const Address& address) {
-  Descriptor listener = open_socket(address);
-  enable(listener, SOL_SOCKET, SO_REUSEADDR);
-  const std::string action = "listen on " + address.host();
-  checked(bind(listener.get(), address.get(), address.length), action);
-  checked(listen(listener.get(), SOMAXCONN), action);
+// The port lies at the same place in both families.
+int Address::port() const { return ntohs(reinterpret_cast<const sockaddr_in&>(storage).sin_port); }
+
+Address Address::with_port(int port) const {
+  Address result = *this;
+  reinterpret_cast<sockaddr_in&>(result.storage).sin_port = htons(static_cast<uint16_t>(port));
+  return result;
+}
+
+std::string Address::describe() const {
+  return family() == AF_UNIX ? "a local socket" : fmt::format("{} port {}", host(), port());
+}
+
+Descriptor listen_at(const Address& address) {
+  const std::string action = "listen on " + address.describe();
+  Descriptor listener = try_listening(address);
+  if (!listener) fail_errno(action);
   return listener;
+}
+
+Descriptor listen_within(const Address& address, PortRange ports) {
+  const int count = ports.last - ports.first + 1;
+  const uint64_t start = random_word() % count;  // So that a host's ranks rarely collide.
+  for (int i = 0; i < count; ++i) {
+    const int port = ports.first + static_cast<int>((start + i) % count);
+    if (Descriptor listener = try_listening(address.with_port(port))) return listener;
+    if (errno == EADDRNOTAVAIL) return {};
+    if (errno != EADDRINUSE && errno != EACCES) fail_errno("listen for other ranks");
+  }
+  fail(ErrorCode::system,
+       "no port from {} to {} is free on {}: TUTTI_PORTS needs one for each rank of a host",
+       ports.first, ports.last, address.host());
 }
 
 Descriptor accept_from(const Descriptor& listener) {
@@ -117,6 +158,22 @@ Descriptor accept_from(const Descriptor& listener) {
     if (!socket && would_block()) return {};
     if (!socket && errno != ECONNABORTED) fail_errno("accept a connection");
   }
+}
+
+Descriptor start_connecting(const Address& address) {
+  Descriptor socket;
+  try {
+    socket = open_socket(address);
+  } catch (const Error&) {
+    if (errno == EAFNOSUPPORT) fail_broken_stream(errno);
+    throw;
+  }
+  // A dead address then fails within 15 seconds, not 2 minutes.
+  if (address.family() != AF_UNIX) set_option(socket, IPPROTO_TCP, TCP_SYNCNT, 3);
+  if (connect(socket.get(), address.get(), address.length) < 0 && errno != EINPROGRESS)
+    fail_broken_stream(errno);
+  if (is_stranger(socket) || is_self(socket, address)) fail_broken_stream(ECONNREFUSED);
+  return socket;
 }
 
 Descriptor connect_to(const Address& address, Deadline deadline) {
@@ -182,5 +239,10 @@ std::optional<Descriptor> receive_descriptor(const Descriptor& socket) {
 }
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+void fail_broken_stream(int error) {
+  fail(ErrorCode::peer_lost, "{}",
+       error == 0 ? "the connection was closed" : std::generic_category().message(error));
+}
 
 }  // namespace tutti

@@ -4,16 +4,17 @@
 #include <string>
 #include <string_view>
 
-#include "transport/socket.h"
+#include "transport/sockets/connection.h"
 
 namespace tutti {
 
-// Control messages with a length in front, over a socket. Nothing here blocks.
+// Control messages with a length in front, over a connection. Nothing here blocks.
 class FramedSocket {
  public:
   FramedSocket() = default;
   // A frame longer than `limit` closes the socket.
-  FramedSocket(Descriptor socket, size_t limit) : socket_(std::move(socket)), limit_(limit) {}
+  FramedSocket(Connection connection, size_t limit)
+      : connection_(std::move(connection)), limit_(limit) {}
 
   // Queues the frame and sends what the socket takes.
   void send(std::string_view frame);
@@ -21,18 +22,20 @@ class FramedSocket {
   bool flush();
   // The next whole frame. Reads nothing beyond it.
   std::optional<std::string> receive();
+  void close() { connection_ = Connection(); }
 
   // False once `receive` has met the end of the stream.
-  bool is_open() const { return static_cast<bool>(socket_); }
+  bool is_open() const { return static_cast<bool>(connection_); }
   pollfd interest() const {
-    return {socket_.get(), static_cast<short>(outgoing_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
+    return {connection_.socket().get(),
+            static_cast<short>(outgoing_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
   }
-  Descriptor release() { return std::move(socket_); }
+  Descriptor release() { return connection_.release(); }
 
  private:
   bool read_up_to(size_t bytes);
 
-  Descriptor socket_;
+  Connection connection_;
   size_t limit_ = 0;
   std::string incoming_;
   std::string outgoing_;

@@ -1,0 +1,83 @@
+#include <fstream>
+
+#include <fmt/core.h>
+#include <nlohmann/json.hpp>
+
+#include "benchmarks/modes.h"
+#include "collective/schedules/simulator.h"
+#include "core/error.h"
+
+namespace tutti::bench {
+namespace {
+
+std::pair<Party, Party> parties_of(Kind kind) {
+  using enum Party;
+  switch (kind) {
+    case Kind::allreduce:
+      return {all, all};
+    case Kind::broadcast:
+      return {root, all};
+    case Kind::reduce:
+      return {all, root};
+    case Kind::allgather:
+      return {owner, all};
+    case Kind::reduce_scatter:
+      return {all, owner};
+    case Kind::alltoall:
+      return {owner, owner};
+    case Kind::gather:
+      return {owner, root};
+    case Kind::scatter:
+      return {root, owner};
+    default:
+      refuse("{} has no schedule to simulate", kKindNames.at(static_cast<size_t>(kind)));
+  }
+}
+
+}  // namespace
+
+void simulate(const Flags& flags) {
+  const int ranks = flags.threads;
+  if (ranks < 2) refuse("--simulate needs two ranks or more");
+  if (flags.root >= ranks) refuse("the root is {}, but there are {} ranks", flags.root, ranks);
+  const Settings settings = read_settings({});
+  const Costs costs{.latency = flags.latency, .byte = 8e-3 / flags.bandwidth};
+  const size_t unit = size_of(flags.types[0]);
+  nlohmann::json rows = nlohmann::json::array();
+  fmt::print("# SIMULATION, not a measurement: {} hosts with a rank each, {} us, {} Gbit/s\n",
+             ranks, flags.latency, flags.bandwidth);
+  fmt::print("# {:<14} {:>13} {:>19} {:>14} {:>14}\n", "collective", "bytes", "algorithm",
+             "simulated, us", "cost model, us");
+  for (const Kind kind : flags.kinds) {
+    const auto [from, to] = parties_of(kind);
+    Geometry geometry{from, to, static_cast<uint8_t>(unit), ranks, flags.root};
+    const size_t parts = geometry.has_parts() ? ranks : 1;
+    for (const size_t size : flags.sizes) {
+      geometry.bytes = std::max<size_t>(size / parts / unit, 1) * unit;
+      // As a job chooses: it does not know its network.
+      const Recipe recipe = choose_recipe(geometry, settings, settings.reproducible);
+      const Simulated time = tutti::simulate(recipe, geometry, costs);
+      const double model = estimate(recipe, geometry, costs);
+      const char* collective = kKindNames.at(static_cast<size_t>(kind));
+      fmt::print("  {:<14} {:>13} {:>19} {:>14.1f} {:>14.1f}{}\n", collective,
+                 geometry.bytes * parts, name(recipe.algorithm), time.microseconds, model,
+                 time.sampled ? "  (sampled ranks)" : "");
+      rows.push_back({{"collective", collective},
+                      {"bytes", geometry.bytes * parts},
+                      {"algorithm", name(recipe.algorithm)},
+                      {"simulated_us", time.microseconds},
+                      {"model_us", model},
+                      {"sampled", time.sampled}});
+    }
+  }
+  const nlohmann::json all{{"version", 1},
+                           {"simulation", true},
+                           {"ranks", ranks},
+                           {"latency_us", flags.latency},
+                           {"bandwidth_gbit_s", flags.bandwidth},
+                           {"rows", rows}};
+  if (!flags.json.empty() && !(std::ofstream(flags.json) << all.dump(1) << std::endl))
+    fail_errno("write " + in_quotes(flags.json));
+}
+
+}  // namespace tutti::bench

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <span>
+#include <vector>
+
+namespace tutti {
+
+// The ranks of a group by host. Hosts, and the ranks on each, are numbered in rank order.
+class Hosts {
+ public:
+  // Ranks with equal `labels` share a host.
+  explicit Hosts(std::span<const int> labels) {
+    std::map<int, int> numbers;
+    for (int rank = 0; rank < std::ssize(labels); ++rank) {
+      const int host = numbers.try_emplace(labels[rank], count()).first->second;
+      if (host == count()) ranks_.emplace_back();
+      places_.push_back({host, static_cast<int>(ranks_[host].size())});
+      ranks_[host].push_back(rank);
+    }
+    const auto [least, most] =
+        std::minmax_element(ranks_.begin(), ranks_.end(),
+                            [](const auto& a, const auto& b) { return a.size() < b.size(); });
+    fewest_ = static_cast<int>(least->size());
+    most_ = static_cast<int>(most->size());
+  }
+
+  int count() const { return static_cast<int>(ranks_.size()); }
+  const std::vector<int>& operator[](int host) const { return ranks_[host]; }
+  int host_of(int rank) const { return places_[rank].host; }
+  int seat_of(int rank) const { return places_[rank].seat; }
+  const std::vector<int>& around(int rank) const { return ranks_[host_of(rank)]; }
+  // Ranks on one host.
+  int fewest() const { return fewest_; }
+  int most() const { return most_; }
+  // Whether a collective has work both within hosts and between them.
+  bool are_tiered() const { return count() > 1 && most_ > 1; }
+
+ private:
+  struct Place {
+    int host;
+    int seat;
+  };
+  std::vector<std::vector<int>> ranks_;
+  std::vector<Place> places_;
+  int fewest_ = 0;
+  int most_ = 0;
+};
+
+}  // namespace tutti

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "collective/schedules/cost_model.h"
+
+namespace tutti {
+
+struct Simulated {
+  double microseconds = 0;
+  // With too many steps to play them all, a few ranks ran theirs against peers that are never late.
+  bool sampled = false;
+};
+
+// Plays every rank's schedule on a network in which each has a link of its own to a switch that
+// never blocks.
+Simulated simulate(const Recipe& recipe, const Geometry& geometry, const Costs& costs);
+
+}  // namespace tutti

@@ -1,0 +1,106 @@
+#pragma once
+
+// For programs that use MPI. It is all inline, so it works with whichever MPI the program has.
+
+#include <mpi.h>
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include <tutti/tutti.h>
+
+namespace tutti::mpi {
+namespace detail {
+
+/// Allgathers on a duplicate of a communicator, where they meet no message of the program's.
+class Meeting {
+ public:
+  explicit Meeting(MPI_Comm comm) : original_(comm) {}
+  Meeting(const Meeting&) = delete;
+  Meeting& operator=(const Meeting&) = delete;
+  ~Meeting() {
+    // MPI cannot cancel a collective, and may yet write what it was given.
+    if (request_ != MPI_REQUEST_NULL)
+      static_cast<void>(held_.release());  // NOLINT(bugprone-unused-return-value)
+    else if (held_->comm != MPI_COMM_NULL)
+      MPI_Comm_free(&held_->comm);
+  }
+
+  bool allgather(const void* own, void* all, std::size_t bytes, int ranks,
+                 std::chrono::milliseconds timeout) {
+    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    if (held_->comm == MPI_COMM_NULL) {
+      check(MPI_Comm_idup(original_, &held_->comm, &request_), "MPI_Comm_idup");
+      if (!finish(deadline)) return false;
+    }
+    held_->own.assign(static_cast<const char*>(own), bytes);
+    held_->all.resize(bytes * ranks);
+    const int count = static_cast<int>(bytes);
+    check(MPI_Iallgather(held_->own.data(), count, MPI_BYTE, held_->all.data(), count, MPI_BYTE,
+                         held_->comm, &request_),
+          "MPI_Iallgather");
+    if (!finish(deadline)) return false;
+    held_->all.copy(static_cast<char*>(all), held_->all.size());
+    return true;
+  }
+
+  static void check(int status, const std::string& call) {
+    if (status == MPI_SUCCESS) return;
+    char text[MPI_MAX_ERROR_STRING] = "";
+    int length = 0;
+    MPI_Error_string(status, text, &length);
+    throw Error(ErrorCode::system, call + " failed: " + text);
+  }
+
+ private:
+  struct Held {
+    MPI_Comm comm = MPI_COMM_NULL;
+    std::string own;
+    std::string all;
+  };
+
+  bool finish(std::chrono::steady_clock::time_point deadline) {
+    for (int done = 0;; std::this_thread::sleep_for(std::chrono::microseconds(50))) {
+      check(MPI_Test(&request_, &done, MPI_STATUS_IGNORE), "MPI_Test");
+      if (done != 0 || std::chrono::steady_clock::now() > deadline) return done != 0;
+    }
+  }
+
+  MPI_Comm original_;
+  MPI_Request request_ = MPI_REQUEST_NULL;
+  std::unique_ptr<Held> held_ = std::make_unique<Held>();
+};
+
+}  // namespace detail
+
+/// Collective over `comm`, whose ranks it keeps. The result makes no MPI call, and may outlive MPI.
+inline Communicator connect(MPI_Comm comm, const Config& config = {}) {
+  const auto require = [](bool holds, const char* otherwise) {
+    if (!holds) throw Error(ErrorCode::invalid_argument, otherwise);
+  };
+  int started = 0;
+  int ended = 0;
+  MPI_Initialized(&started);
+  MPI_Finalized(&ended);
+  require(started != 0 && ended == 0, "mpi::connect must come between MPI_Init and MPI_Finalize");
+  require(comm != MPI_COMM_NULL, "comm is MPI_COMM_NULL");
+  int inter = 0;
+  int rank = 0;
+  int size = 0;
+  detail::Meeting::check(MPI_Comm_test_inter(comm, &inter), "MPI_Comm_test_inter");
+  require(inter == 0, "comm is an intercommunicator; merge it first");
+  MPI_Comm_rank(comm, &rank);
+  MPI_Comm_size(comm, &size);
+
+  detail::Meeting meeting(comm);
+  return tutti::detail::connect_through(
+      rank, size,
+      [&](const void* own, void* all, std::size_t bytes, std::chrono::milliseconds timeout) {
+        return meeting.allgather(own, all, bytes, size, timeout);
+      },
+      config);
+}
+
+}  // namespace tutti::mpi

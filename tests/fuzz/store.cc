@@ -1,0 +1,50 @@
+// What a rendezvous reads: a store's values, the ranks' notes, and a launcher's answers.
+
+#include "collective/job.h"
+#include "core/wire.h"
+#include "tests/fuzz/feed.h"
+#include "transport/rendezvous/pmi_client.h"
+#include "transport/rendezvous/torch_store.h"
+
+namespace tutti::fuzz {
+namespace {
+
+class JunkStore final : public Store {
+ public:
+  explicit JunkStore(std::string_view bytes) : bytes_(bytes) {}
+  void set(const std::string& /*key*/, const std::string& /*value*/) override {}
+  std::optional<std::string> get(const std::string& /*key*/) override {
+    return std::string(bytes_);
+  }
+
+ private:
+  std::string_view bytes_;
+};
+
+void run(char kind, std::string_view bytes) {
+  auto ends = socket_pair();
+  feed(ends[1], bytes);
+  const Deadline deadline = Clock::now() + 1s;
+  switch (kind & 7) {
+    case 0:
+    case 1:
+      store_rendezvous({kind & 1, 2, 0ms}, std::make_shared<JunkStore>(bytes))->exchange("note");
+      break;
+    case 2:
+      for (TorchStore store(std::move(ends[0]), deadline);;) store.get("key");
+    case 3:
+      for (PmiClient client(std::move(ends[0]), deadline);;) client.get("key", deadline);
+    default:
+      for (const auto& interface : decode<Contact>(bytes).interfaces) {
+        for (const Address& address : interface) address.describe();
+      }
+  }
+}
+
+}  // namespace
+}  // namespace tutti::fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  if (size > 0) tutti::fuzz::survive([&] { tutti::fuzz::run(data[0], {data + 1, size - 1}); });
+  return 0;
+}

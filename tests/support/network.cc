@@ -1,0 +1,112 @@
+#include "tests/support/network.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mount.h>
+
+#include <fstream>
+
+#include "core/error.h"
+#include "tests/support/ranks.h"
+
+namespace tutti::test {
+namespace {
+
+Descriptor this_namespace() {
+  return Descriptor(checked(open("/proc/self/ns/net", O_RDONLY), "open a namespace"));
+}
+
+void become_root() {
+  const uid_t user = geteuid();
+  const gid_t group = getegid();
+  if (unshare(CLONE_NEWNET) == 0) return;
+  checked(unshare(CLONE_NEWUSER | CLONE_NEWNET), "make a namespace");
+  std::ofstream("/proc/self/setgroups") << "deny";
+  std::ofstream("/proc/self/uid_map") << "0 " << user << " 1";
+  std::ofstream("/proc/self/gid_map") << "0 " << group << " 1";
+}
+
+}  // namespace
+
+void shell(const std::string& commands) {
+  const std::string script = "set -e; PATH=$PATH:/usr/sbin:/sbin; " + commands;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe,cert-env33-c)
+  if (std::system(script.c_str()) != 0) fail(ErrorCode::system, "this failed: {}", commands);
+}
+
+Network::Network(int hosts, int cards, bool addressed) {
+  become_root();
+  const Descriptor switches = this_namespace();
+  for (int card = 0; card < cards; ++card)
+    shell(
+        fmt::format("ip link add switch{0} up type bridge forward_delay 0 mcast_snooping 0", card));
+  for (int host = 0; host < hosts; ++host) {
+    checked(unshare(CLONE_NEWNET), "make a namespace");
+    hosts_.push_back(this_namespace());
+    std::string inside = "ip link set lo up";
+    std::string outside = "true";
+    for (int card = 0; card < cards; ++card) {
+      inside += fmt::format(
+          "; ip link add eth{0} type veth peer name port{1}-{0} netns /proc/self/fd/{2}"
+          "; ip link set eth{0} up",
+          card, host, switches.get());
+      if (addressed)
+        inside += fmt::format("; ip address add 10.{0}.0.{1}/24 dev eth{0}", card, host + 1);
+      outside += fmt::format("; ip link set port{1}-{0} master switch{0} up", card, host);
+    }
+    shell(inside);
+    checked(setns(switches.get(), CLONE_NEWNET), "enter a namespace");
+    shell(outside);
+    // The kernel takes a moment to notice the cable.
+    for (int card = 0; card < cards; ++card) {
+      run(host, fmt::format("for i in $(seq 300); do ip -o link show eth{} | grep -q 'state UP' && "
+                            "break; sleep 0.01; done",
+                            card));
+    }
+  }
+}
+
+void Network::enter(int host) const {
+  checked(setns(hosts_[host].get(), CLONE_NEWNET), "enter a namespace");
+  checked(unshare(CLONE_NEWNS | CLONE_NEWUTS), "make a namespace");
+  checked(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "keep mounts private");
+}
+
+void Network::run(int host, const std::string& commands) const {
+  const Descriptor home = this_namespace();
+  checked(setns(hosts_[host].get(), CLONE_NEWNET), "enter a namespace");
+  shell(commands);
+  checked(setns(home.get(), CLONE_NEWNET), "enter a namespace");
+}
+
+void Network::on_each_host(const std::function<void(int)>& body) const {
+  in_processes(static_cast<int>(hosts_.size()), [&](int host) {
+    enter(host);
+    body(host);
+  });
+}
+
+size_t bytes_sent(const std::string& interface) {
+  std::ifstream table("/proc/self/net/dev");
+  for (std::string word; table >> word;) {
+    if (word != interface + ":") continue;
+    size_t value = 0;
+    for (int column = 0; column < 9; ++column) table >> value;
+    return value;
+  }
+  refuse("there is no interface {}", interface);
+}
+
+bool has_namespaces() {
+  static const bool allowed = holds_in_child([] {
+    try {
+      Network(1).enter(0);
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  });
+  return allowed;
+}
+
+}  // namespace tutti::test

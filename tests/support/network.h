@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "transport/sockets/descriptor.h"
+
+namespace tutti::test {
+
+// Hosts as network namespaces, which reach each other and nothing else. Host h has the interfaces
+// eth0, eth1, ..., each on a switch of its own. It takes over the process that makes it, which must
+// have one thread.
+class Network {
+ public:
+  // With `addressed`, host h has 10.<card>.0.<h + 1> on each card.
+  explicit Network(int hosts, int cards = 1, bool addressed = true);
+
+  // Moves this process, which must have one thread, to the host. It gets its own mounts and name.
+  void enter(int host) const;
+  // Runs shell commands there.
+  void run(int host, const std::string& commands) const;
+  // Runs `body(host)` in a process on each.
+  void on_each_host(const std::function<void(int)>& body) const;
+
+ private:
+  std::vector<Descriptor> hosts_;
+};
+
+// What an interface of this process's host has sent, headers included.
+size_t bytes_sent(const std::string& interface);
+void shell(const std::string& commands);
+
+bool has_namespaces();
+
+}  // namespace tutti::test

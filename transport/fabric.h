@@ -1,0 +1,37 @@
+#pragma once
+
+// What carries bytes between hosts. A pure function of what the ranks have.
+
+#include <span>
+#include <string>
+
+#include "core/settings.h"
+
+namespace tutti {
+
+// What one rank brings.
+struct Equipment {
+  bool has_rdma = false;
+  int cores = 1;  // Its share of its machine's.
+  int cards = 1;
+  std::string ucx_obstacle{};  // Why it cannot load UCX. Empty too if it has not tried.
+
+  template <class Archive>
+  void fields(Archive& archive) {
+    archive(has_rdma, cores, cards, ucx_obstacle);
+  }
+};
+
+struct Fabric {
+  bool ucx = false;
+  int stripes = 1;  // How many connections, each with a thread, share a large transfer.
+  std::string warning{};
+};
+
+// Whether to try loading UCX, which has side effects.
+bool wants_ucx(const Settings& settings, bool all_have_rdma);
+
+// Throws `unsupported` if UCX is forced and some rank lacks it.
+Fabric choose_fabric(const Settings& settings, std::span<const Equipment> ranks);
+
+}  // namespace tutti

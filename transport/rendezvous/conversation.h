@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "transport/rendezvous/rendezvous.h"
+#include "transport/sockets/connection.h"
+
+namespace tutti {
+
+// Blocking requests to a launcher's server, within the seat's deadline.
+class Conversation {
+ public:
+  // `server` names it in errors.
+  Conversation(Descriptor socket, std::string server)
+      : connection_(std::move(socket)), server_(std::move(server)) {}
+
+  void say(std::string_view bytes, Deadline deadline);
+  std::string hear(size_t bytes, Deadline deadline);
+  // Up to a newline, which is dropped. Reads nothing beyond it.
+  std::string hear_line(size_t limit, Deadline deadline);
+  [[noreturn]] void reject(std::string_view what) const;
+
+ private:
+  template <class Move>
+  size_t persist(short event, Deadline deadline, Move move);
+
+  Connection connection_;
+  std::string server_;
+};
+
+}  // namespace tutti

@@ -1,0 +1,131 @@
+#include "transport/rendezvous/pmi_client.h"
+
+#include <fcntl.h>
+
+#include <charconv>
+#include <mutex>
+
+#include <fmt/format.h>
+
+#include "core/error.h"
+
+namespace tutti {
+namespace {
+
+constexpr size_t kLongestLine = 4 * kKiB;
+// A value is text of under 1,024 characters. Ours are hexadecimal, and a longer one takes several.
+constexpr size_t kPartBytes = 448;
+
+std::string field_of(const std::string& line, std::string_view name) {
+  const size_t at = line.find(fmt::format(" {}=", name));
+  if (at == std::string::npos) return {};
+  const size_t begin = at + name.size() + 2;
+  return line.substr(begin, line.find(' ', begin) - begin);
+}
+
+// One client serves the process, since the launcher has one socket for it.
+class PmiRendezvous final : public Rendezvous {
+ public:
+  PmiRendezvous(const Seat& seat, int socket) : seat_(seat), lock_(shared().mutex) {
+    if (shared().client) return;
+    Descriptor copy(checked(fcntl(socket, F_DUPFD_CLOEXEC, 0),
+                            "use the launcher's PMI_FD (set TUTTI_RENDEZVOUS to meet elsewhere)"));
+    shared().client.emplace(std::move(copy), seat.deadline);
+  }
+
+  std::vector<std::string> exchange(const std::string& note) override {
+    PmiClient& client = *shared().client;
+    const auto key = [round = ++shared().rounds](int rank) {
+      return fmt::format("tutti-{}-{}", round, rank);
+    };
+    client.put(key(seat_.rank), note, seat_.deadline);
+    client.barrier(seat_.deadline);
+    std::vector<std::string> notes(seat_.size);
+    for (int rank = 0; rank < seat_.size; ++rank)
+      notes[rank] = client.get(key(rank), seat_.deadline);
+    return notes;
+  }
+
+ private:
+  struct Shared {
+    ~Shared() {
+      if (client && process == getpid()) client->finalize();
+    }
+    std::mutex mutex;
+    std::optional<PmiClient> client;
+    int rounds = 0;
+    pid_t process = getpid();
+  };
+  static Shared& shared() {
+    static Shared instance;
+    return instance;
+  }
+
+  Seat seat_;
+  std::lock_guard<std::mutex> lock_;
+};
+
+}  // namespace
+
+PmiClient::PmiClient(Descriptor socket, Deadline deadline)
+    : launcher_(std::move(socket), "the launcher's PMI server") {
+  ask("init pmi_version=1 pmi_subversion=1", "rc", deadline);
+  space_ = ask("get_my_kvsname", "kvsname", deadline);
+}
+
+std::string PmiClient::ask(const std::string& request, std::string_view field, Deadline deadline) {
+  launcher_.say("cmd=" + request + "\n", deadline);
+  const std::string line = launcher_.hear_line(kLongestLine, deadline);
+  const std::string code = field_of(line, "rc");
+  if (!code.empty() && code != "0") launcher_.reject(in_quotes(line));
+  return field_of(line, field);
+}
+
+// Each part starts with "+" if another follows, else with ".".
+void PmiClient::put(const std::string& key, const std::string& value, Deadline deadline) {
+  const std::basic_string_view bytes(reinterpret_cast<const unsigned char*>(value.data()),
+                                     value.size());
+  for (size_t at = 0; at == 0 || at < bytes.size(); at += kPartBytes) {
+    ask(fmt::format("put kvsname={} key={}-{} value={}{:02x}", space_, key, at,
+                    at + kPartBytes < bytes.size() ? '+' : '.',
+                    fmt::join(bytes.substr(at, kPartBytes), "")),
+        "rc", deadline);
+  }
+}
+
+std::string PmiClient::get(const std::string& key, Deadline deadline) {
+  std::string value;
+  for (size_t at = 0; at <= kLongestNote; at += kPartBytes) {
+    const std::string part =
+        ask(fmt::format("get kvsname={} key={}-{}", space_, key, at), "value", deadline);
+    for (size_t i = 1; i + 1 < part.size(); i += 2) {
+      unsigned char byte = 0;
+      std::from_chars(&part[i], &part[i] + 2, byte, 16);
+      value += static_cast<char>(byte);
+    }
+    if (!part.starts_with('+')) return value;
+  }
+  launcher_.reject("a value that is too long");
+}
+
+void PmiClient::barrier(Deadline deadline) {
+  try {
+    ask("barrier_in", "rc", deadline);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::timeout) throw;
+    fail(ErrorCode::timeout, "not all ranks connected in time; the launcher does not say which");
+  }
+}
+
+void PmiClient::finalize() {
+  try {
+    ask("finalize", "rc", Clock::now() + 1s);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): MPI_Finalize has done it.
+  }
+}
+
+std::unique_ptr<Rendezvous> pmi_rendezvous(const Seat& seat, int socket) {
+  return std::make_unique<PmiRendezvous>(seat, socket);
+}
+
+}  // namespace tutti

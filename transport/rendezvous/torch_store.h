@@ -1,0 +1,23 @@
+#pragma once
+
+#include <tutti/store.h>
+
+#include "transport/rendezvous/conversation.h"
+
+namespace tutti {
+
+// A client of the store that torchrun's agent serves at MASTER_PORT, in PyTorch 2.2 and later.
+class TorchStore final : public Store {
+ public:
+  TorchStore(Descriptor socket, Deadline deadline);
+  static std::shared_ptr<Store> connect(const Seat& seat, const std::string& host, int port);
+
+  void set(const std::string& key, const std::string& value) override;
+  std::optional<std::string> get(const std::string& key) override;
+
+ private:
+  Conversation agent_;
+  Deadline deadline_;
+};
+
+}  // namespace tutti

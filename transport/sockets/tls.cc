@@ -1,0 +1,176 @@
+#include "transport/sockets/tls.h"
+
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "core/error.h"
+#include "core/types.h"
+#include "transport/sockets/socket.h"
+
+namespace tutti {
+namespace {
+
+constexpr size_t kRecord = SSL3_RT_MAX_PLAIN_LENGTH;
+// The most that one call moves, so that the other direction gets its turn.
+constexpr size_t kBurst = 256 * kKiB;
+constexpr long kLongestHandshakeMessage = 4 * kKiB;
+
+const char* last_reason() {
+  const char* reason = ERR_reason_error_string(ERR_peek_last_error());
+  return reason != nullptr ? reason : "no reason given";
+}
+
+// OpenSSL judges a result by the thread's error queue and by errno, so each call clears both first.
+void clear_errors() {
+  ERR_clear_error();
+  errno = 0;
+}
+
+template <class T>
+T* made(T* object) {
+  if (object == nullptr) fail(ErrorCode::system, "OpenSSL cannot start TLS: {}", last_reason());
+  return object;
+}
+
+}  // namespace
+
+struct Tls::Callbacks {
+  static Tls& of(SSL* ssl) { return *static_cast<Tls*>(SSL_get_app_data(ssl)); }
+  static int socket_of(BIO* bio) { return static_cast<Tls*>(BIO_get_data(bio))->socket_; }
+
+  static unsigned copy_key(SSL* ssl, unsigned char* key) {
+    std::memcpy(key, &of(ssl).key_, sizeof(Key));
+    return sizeof(Key);
+  }
+  static unsigned call(SSL* ssl, const char* /*hint*/, char* identity, unsigned room,
+                       unsigned char* key, unsigned /*key_room*/) {
+    identity[of(ssl).identity_.copy(identity, room - 1)] = '\0';
+    return copy_key(ssl, key);
+  }
+  static unsigned answer(SSL* ssl, const char* identity, unsigned char* key, unsigned /*room*/) {
+    if (std::strlen(identity) > kLongestIdentity) return 0;
+    of(ssl).identity_ = identity;
+    return copy_key(ssl, key);
+  }
+
+  static int note_retry(BIO* bio, ssize_t result, int direction) {
+    BIO_clear_retry_flags(bio);
+    if (result < 0 && would_block()) BIO_set_flags(bio, BIO_FLAGS_SHOULD_RETRY | direction);
+    return static_cast<int>(result);
+  }
+
+  // OpenSSL's own socket BIO would raise SIGPIPE.
+  static BIO_METHOD* make_method() {
+    BIO_METHOD* method = made(BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "tutti"));
+    BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
+      return note_retry(bio, ::send(socket_of(bio), data, size, MSG_NOSIGNAL), BIO_FLAGS_WRITE);
+    });
+    BIO_meth_set_read(method, [](BIO* bio, char* data, int size) {
+      return note_retry(bio, recv(socket_of(bio), data, size, 0), BIO_FLAGS_READ);
+    });
+    BIO_meth_set_ctrl(
+        method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
+    return method;
+  }
+
+  static SSL_CTX* make_context() {
+    SSL_CTX* context = made(SSL_CTX_new(TLS_method()));
+    SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
+    SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
+    SSL_CTX_set_max_cert_list(context, kLongestHandshakeMessage);
+    // Nothing may follow the handshake: the stream may go on in the clear.
+    SSL_CTX_set_num_tickets(context, 0);
+    SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
+    SSL_CTX_set_mode(context, SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER | SSL_MODE_RELEASE_BUFFERS);
+    SSL_CTX_set_psk_client_callback(context, call);
+    SSL_CTX_set_psk_server_callback(context, answer);
+    return context;
+  }
+};
+
+Tls::Tls(int socket, const Key& key, std::string identity)
+    : socket_(socket), key_(key), identity_(std::move(identity)), ssl_(nullptr, SSL_free) {
+  static SSL_CTX* const context = Callbacks::make_context();
+  static const BIO_METHOD* const method = Callbacks::make_method();
+  ssl_.reset(made(SSL_new(context)));
+  SSL_set_app_data(ssl_.get(), this);
+  BIO* bio = made(BIO_new(method));
+  BIO_set_data(bio, this);
+  BIO_set_init(bio, 1);
+  SSL_set_bio(ssl_.get(), bio, bio);
+  // No authority is trusted, so a certificate cannot stand in for the key.
+  if (!identity_.empty()) SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER, nullptr);
+  identity_.empty() ? SSL_set_accept_state(ssl_.get()) : SSL_set_connect_state(ssl_.get());
+}
+
+void Tls::require_only_a_wait(int result) const {
+  const int kind = SSL_get_error(ssl_.get(), result);
+  if (kind == SSL_ERROR_WANT_READ || kind == SSL_ERROR_WANT_WRITE) return;
+  if (kind != SSL_ERROR_SSL) fail_broken_stream(errno);
+  const char* reason = last_reason();
+  ERR_clear_error();  // The program may use OpenSSL too.
+  fail(SSL_is_init_finished(ssl_.get()) != 0 ? ErrorCode::peer_lost : ErrorCode::mismatch,
+       "TLS failed: {}", reason);
+}
+
+bool Tls::shake_hands() {
+  clear_errors();
+  const int result = SSL_do_handshake(ssl_.get());
+  if (result != 1) {
+    require_only_a_wait(result);
+    return false;
+  }
+  if (!has_seen_key()) fail(ErrorCode::mismatch, "the other end did not use the key");
+  SSL_set_read_ahead(ssl_.get(), 1);
+  return true;
+}
+
+bool Tls::has_seen_key() const { return SSL_session_reused(ssl_.get()) == 1; }
+bool Tls::wants_to_write() const { return SSL_want_write(ssl_.get()); }
+
+// A record that did not leave whole is offered again by the caller, as OpenSSL needs.
+size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
+  const size_t total = std::min(head.size + body.size, kBurst);
+  const auto* first = static_cast<const char*>(head.data);
+  const auto* second = static_cast<const char*>(body.data);
+  char joined[kRecord];
+  size_t sent = 0;
+  while (sent < total) {
+    const size_t size = std::min(total - sent, kRecord);
+    if (sent < head.size) {
+      const size_t lead = std::min(head.size - sent, size);
+      std::copy_n(second, size - lead, std::copy_n(first + sent, lead, joined));
+    }
+    clear_errors();
+    const int result =
+        SSL_write(ssl_.get(), sent < head.size ? joined : second + (sent - head.size),
+                  static_cast<int>(size));
+    if (result <= 0) {
+      require_only_a_wait(result);
+      break;
+    }
+    sent += size;
+  }
+  return sent;
+}
+
+size_t Tls::receive(void* data, size_t size) {
+  size_t got = 0;
+  while (got < std::min(size, kBurst)) {
+    clear_errors();
+    const int result = SSL_read(ssl_.get(), static_cast<char*>(data) + got,
+                                static_cast<int>(std::min(size - got, kRecord)));
+    if (result > 0) {
+      got += result;
+      continue;
+    }
+    if (got == 0) require_only_a_wait(result);  // Else the next call meets it again.
+    break;
+  }
+  return got;
+}
+
+}  // namespace tutti
