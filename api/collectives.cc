@@ -83,6 +83,7 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
                       plan.out_bounds != nullptr);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
+    group_.health()->recorder().count_bytes(std::max(arguments.in.bytes(), arguments.out.bytes()));
     if (is_empty()) return Work();
     if (!call.on_device) return run_on_host(group_, call, plan, options);
     return plan.out_bounds != nullptr ? alltoallv_on_device(call, plan, options)

@@ -6,16 +6,31 @@ namespace tutti {
 
 Communicator::Communicator(std::unique_ptr<Impl> impl) noexcept : impl_(std::move(impl)) {}
 Communicator::Communicator(Communicator&&) noexcept = default;
-Communicator& Communicator::operator=(Communicator&&) noexcept = default;
-Communicator::~Communicator() = default;
 
-Communicator::Impl& Communicator::impl() const {
+Communicator& Communicator::operator=(Communicator&& other) noexcept {
+  const Communicator old(std::exchange(impl_, std::move(other.impl_)));
+  return *this;
+}
+
+Communicator::~Communicator() {
+  // In a forked child, closing would speak for the parent, and wait for threads that are not there.
+  if (impl_ && impl_->birth().is_inherited()) std::ignore = impl_.release();
+}
+
+const Communicator::Impl& Communicator::view() const {
   if (!impl_) refuse("the communicator has been moved from");
   return *impl_;
 }
 
-int Communicator::rank() const { return impl().group().rank(); }
-int Communicator::size() const { return impl().group().size(); }
+Communicator::Impl& Communicator::impl() const {
+  view().birth().refuse_a_child();
+  return *impl_;
+}
+
+int Communicator::rank() const { return view().group().rank(); }
+int Communicator::size() const { return view().group().size(); }
+std::vector<int> Communicator::parent_ranks() const { return view().parent_ranks(); }
+Counters Communicator::counters() const { return view().group().health()->recorder().counters(); }
 
 Work Communicator::allreduce(Buffer inout, const Options& options) {
   return allreduce(inout, inout, options);
@@ -127,11 +142,9 @@ Communicator Communicator::subgroup(const std::vector<int>& ranks) {
   return Communicator(impl().subgroup(ranks));
 }
 
-void Communicator::check() const { impl().check(); }
+Communicator Communicator::shrink() { return Communicator(impl().shrink()); }
 
-void Communicator::abort() {
-  impl().group().health()->fail(
-      {ErrorCode::aborted, fmt::format("rank {} aborted the communicator", rank()), {rank()}});
-}
+void Communicator::check() const { impl().check(); }
+void Communicator::abort() { impl().abort(); }
 
 }  // namespace tutti

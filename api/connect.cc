@@ -1,6 +1,5 @@
-// Making communicators.
+// Making the first communicator of a job.
 
-#include <algorithm>
 #include <numeric>
 
 #include "api/impl.h"
@@ -45,53 +44,8 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     auto job = std::make_shared<Job>(seat, *open(seat), settings);
     std::vector<int> everyone(size);
     std::iota(everyone.begin(), everyone.end(), 0);
-    return std::make_unique<Impl>(std::move(job), 1, everyone);
-  } catch (...) {
-    throw current_error();
-  }
-}
-
-std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key) {
-  struct Wish {
-    int color;
-    int key;
-    int job_rank;
-  };
-  const auto describe = [](Call& call) { call.collective = Collective::split; };
-  return issue({}, describe, [&](const Call& call) {
-    std::vector<Wish> wishes = group_.gather_all(call, Wish{color, key, group_.job()->rank()});
-    std::erase_if(wishes, [&](const Wish& wish) { return wish.color != color; });
-    std::stable_sort(wishes.begin(), wishes.end(),
-                     [](const Wish& a, const Wish& b) { return a.key < b.key; });
-    std::vector<int> members(wishes.size());
-    std::transform(wishes.begin(), wishes.end(), members.begin(),
-                   [](const Wish& wish) { return wish.job_rank; });
-    return std::make_unique<Impl>(group_.job(), mix(call.stamp, static_cast<uint64_t>(color)),
-                                  members);
-  });
-}
-
-std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vector<int>& ranks) {
-  check();
-  std::vector<int> members;
-  std::vector<bool> listed(group_.size());
-  uint64_t list = group_.line_for(0);
-  for (const int rank : ranks) {
-    check_rank(rank, group_.size(), "an entry of ranks");
-    if (listed[rank]) refuse("ranks lists rank {} twice", rank);
-    listed[rank] = true;
-    members.push_back(group_.job_ranks()[rank]);
-    list = mix(list + 1, rank);
-  }
-  if (!listed[group_.rank()])
-    refuse("ranks does not list this rank ({}); only the members call subgroup", group_.rank());
-
-  std::unique_lock lock(mutex_);
-  const uint64_t id = mix(list, ++subgroups_[list]);
-  lock.unlock();
-  try {
-    auto made = std::make_unique<Impl>(group_.job(), id, members);
-    made->barrier({});  // Nothing else has shown that all members came with this list.
+    auto made = std::make_unique<Impl>(std::move(job), 1, everyone, everyone);
+    made->group_.open(true);  // So that no rank leaves before all monitors are linked.
     return made;
   } catch (...) {
     throw current_error();

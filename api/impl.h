@@ -5,6 +5,7 @@
 
 #include "api/arguments.h"
 #include "api/registry.h"
+#include "api/span.h"
 #include "collective/routes/piece_routes.h"
 #include "core/error.h"
 #include "cuda/engine.h"
@@ -13,14 +14,17 @@ namespace tutti {
 
 class Communicator::Impl {
  public:
-  Impl(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks)
+  // Of no use until its group is opened.
+  Impl(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
+       std::vector<int> parent_ranks)
       : group_(std::move(job), id, job_ranks),
+        parent_ranks_(std::move(parent_ranks)),
         post_(group_),
         describer_(group_.rank(), group_.size()) {}
   // The others hear that this rank has left before it frees anything, which can take long.
   ~Impl() {
-    if (engine_) engine_->finish();
-    post_.finish();
+    group_.health()->begin_closing();
+    finish_queued_calls();
     group_.leave();
   }
 
@@ -28,8 +32,12 @@ class Communicator::Impl {
   static std::unique_ptr<Impl> connect(
       int rank, int size, const Config& config,
       const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open);
+
+  // api/offspring.cc
   std::unique_ptr<Impl> split(int color, int key);
   std::unique_ptr<Impl> subgroup(const std::vector<int>& ranks);
+  std::unique_ptr<Impl> shrink();
+  void abort();
 
   // api/collectives.cc
   Work run(const Arguments& arguments, const Options& options);
@@ -50,6 +58,8 @@ class Communicator::Impl {
   void prepare(const std::vector<int>& devices);
 
   const Group& group() const { return group_; }
+  const Birth& birth() const { return group_.health()->birth(); }
+  const std::vector<int>& parent_ranks() const { return parent_ranks_; }
   void check() const { group_.health()->check_thoroughly(); }
 
  private:
@@ -70,6 +80,7 @@ class Communicator::Impl {
       fail_unless_refused();
     }
     health.number(call);
+    const Span span(group_, name(call.collective), [&] { return tutti::describe(call); });
     try {
       return act(call);
     } catch (...) {
@@ -87,12 +98,19 @@ class Communicator::Impl {
   Work alltoallv_on_device(const Call& call, const Plan& plan, const Options& options);
   std::shared_ptr<Region> add_region(const Call& call, Region region, bool allocate);
   cuda::Engine& engine();
+  void finish_queued_calls();
+  std::unique_ptr<Impl> make_child(uint64_t id, const std::vector<int>& ranks) const;
+  std::unique_ptr<Impl> open_child(uint64_t id, const std::vector<int>& ranks, bool meet) const;
 
   Group group_;
+  std::vector<int> parent_ranks_;
   Post post_;
   ReplicaRoute replica_route_{group_, group_.rank()};
   BatchRoute batch_route_{group_};
   std::unique_ptr<cuda::Engine> engine_;
+
+  std::mutex shrink_mutex_;
+  std::unique_ptr<Health> shrinking_;  // What `abort` fails to end a shrink.
 
   std::mutex mutex_;  // The order in which threads take it is the order of their calls.
   Describer describer_;

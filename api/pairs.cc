@@ -17,6 +17,11 @@ void check_overlaps(std::span<const Parcel> parcels) {
   }
 }
 
+Errand errand_of(const Parcel& parcel) {
+  return {parcel.bytes / size_of(parcel.type), parcel.peer, parcel.tag, parcel.type,
+          static_cast<uint8_t>(parcel.sending)};
+}
+
 }  // namespace
 
 Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const Receive> receives,
@@ -42,6 +47,16 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
   for (const auto& [in, peer, tag] : sends) add(true, in, peer, tag);
   check_overlaps(parcels);
 
+  for (const Parcel& parcel : parcels) group_.health()->recorder().note(errand_of(parcel));
+  const Span span(group_,
+                  parcels.size() != 1 ? "exchange"
+                  : sends.empty()     ? "recv"
+                                      : "send",
+                  [&] {
+                    return parcels.size() == 1 ? describe(errand_of(parcels[0]))
+                                               : fmt::format("{} sends, {} receives", sends.size(),
+                                                             receives.size());
+                  });
   try {
     if (!(location ? location->is_device() : options.stream.is_set())) {
       check_host_options(options);

@@ -53,6 +53,7 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
     if (call.on_device) engine().vet_replicas(placements_);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
+    group_.health()->recorder().count_bytes(plan.bytes * replicas.size());
     return call.on_device ? engine_->run_replicas(call, plan, placements_, options)
                           : run_on_host(replica_route_, call, plan, options);
   });
@@ -84,6 +85,7 @@ Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Opt
     if (location) settle_location(location, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
+    group_.health()->recorder().count_bytes(call.count * plan.unit);
     return call.on_device ? engine_->run_batch(call, plan, options)
                           : run_on_host(batch_route_, call, plan, options);
   });

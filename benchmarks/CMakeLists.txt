@@ -1,7 +1,6 @@
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
 
-add_executable(tutti-bench main.cc flags.cc pattern.cc rank.cc report.cc simulation.cc start_up.cc
+add_executable(tutti-bench main.cc failures.cc flags.cc pattern.cc rank.cc report.cc simulation.cc start_up.cc
                workspace.cc peers/tutti.cc)
 target_link_libraries(tutti-bench PRIVATE tutti_static CLI11::CLI11 nlohmann_json::nlohmann_json)
 install(TARGETS tutti-bench)

@@ -121,10 +121,14 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
   app.add_option("--json", flags.json, "Also write the results to this file");
   app.add_flag("--start-up", flags.start_up, "Instead, report what connecting takes")
       ->excludes("collective", "--ranks", "--compare", "--json");
+  app.add_flag("--failures", flags.failures,
+               "Instead, time errors and recovery, with --ranks as processes")
+      ->needs("--ranks")
+      ->excludes("collective", "--start-up", "--compare", "--json", "--buffers");
   app.add_flag("--simulate", flags.simulate,
                "Instead, time the schedules on a described network, a rank on each host")
       ->needs("--ranks")
-      ->excludes("--compare", "--memory", "--buffers");
+      ->excludes("--compare", "--memory", "--buffers", "--failures");
   app.add_option("--latency", flags.latency, "Its latency, one way, in microseconds")
       ->check(CLI::Range(0.0, 1e7))
       ->needs("--simulate")
@@ -136,7 +140,10 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
 
   try {
     app.parse(argc, argv);
-    if (flags.kinds.empty() && !flags.start_up) throw CLI::RequiredError("collective");
+    if (flags.kinds.empty() && !flags.start_up && !flags.failures)
+      throw CLI::RequiredError("collective");
+    if (flags.failures && flags.threads < 3)
+      throw CLI::ValidationError("--failures", "needs 3 ranks or more");
     if (flags.threads > 1024 && !flags.simulate)
       throw CLI::ValidationError("--ranks", "the most is 1024, or 16384 with --simulate");
     flags.cuda = memory == "cuda";

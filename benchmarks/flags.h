@@ -48,6 +48,7 @@ struct Flags {
   std::vector<std::string> peers;
   std::string json;
   bool start_up = false;
+  bool failures = false;
   bool simulate = false;
   double latency = 10;     // Of the simulated network: one way, in microseconds,
   double bandwidth = 100;  // and in Gbit/s.

@@ -53,9 +53,11 @@ int main(int argc, char** argv) {
   int status = 0;
   const std::optional<Flags> flags = parse_flags(argc, argv, status);
   if (!flags) return status;
-  if (flags->simulate || flags->start_up) {
+  if (flags->simulate || flags->start_up || flags->failures) {
     try {
-      flags->simulate ? simulate(*flags) : report_start_up();
+      flags->simulate   ? simulate(*flags)
+      : flags->failures ? report_failures(*flags)
+                        : report_start_up();
       return 0;
     } catch (const std::exception& error) {
       fmt::print(stderr, "tutti-bench: {}\n", error.what());

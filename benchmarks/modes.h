@@ -1,6 +1,6 @@
 #pragma once
 
-// What tutti-bench can do instead of timing calls. Both throw on a failure.
+// What tutti-bench can do instead of timing calls. All throw on a failure.
 
 #include "benchmarks/flags.h"
 
@@ -8,5 +8,6 @@ namespace tutti::bench {
 
 void simulate(const Flags& flags);
 void report_start_up();
+void report_failures(const Flags& flags);
 
 }  // namespace tutti::bench

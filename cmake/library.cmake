@@ -2,7 +2,7 @@
 
 add_library(tutti_internal INTERFACE)
 target_include_directories(tutti_internal INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(tutti_internal INTERFACE fmt::fmt OpenSSL::SSL PkgConfig::hwloc Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(tutti_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json OpenSSL::SSL PkgConfig::hwloc Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cc transport/*.cc collective/*.cc api/*.cc)
 list(FILTER sources EXCLUDE REGEX "reduce_loops")

@@ -31,7 +31,8 @@ const Traits& traits(Collective collective) {
       {"split"},
       {"connect"},
   }};
-  return kTraits.at(static_cast<size_t>(collective));
+  const auto index = static_cast<size_t>(collective);
+  return kTraits[index < kTraits.size() ? index : 0];
 }
 
 }  // namespace
@@ -51,6 +52,18 @@ std::string describe_arguments(const Call& call) {
   if (call.in_region != 0) add(fmt::format("input registered by call {}", call.in_region));
   if (call.out_region != 0) add(fmt::format("output registered by call {}", call.out_region));
   return text;
+}
+
+std::string describe(const Call& call) {
+  const std::string arguments = describe_arguments(call);
+  return fmt::format("call {} ({}{}{})", call.sequence, name(call.collective),
+                     arguments.empty() ? "" : ": ", arguments);
+}
+
+bool needs_every_rank(const Call& call) {
+  // With per-rank counts a rank may have nothing to wait for, and a split's groups have no barrier.
+  return !traits(call.collective).has_root && call.collective != Collective::connect &&
+         (call.counts == 0 || call.collective == Collective::allreduce_batch);
 }
 
 const char* first_difference(const Call& a, const Call& b) {

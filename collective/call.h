@@ -63,6 +63,12 @@ struct Call {
 // The arguments, as in "f32 x 1024, sum".
 std::string describe_arguments(const Call& call);
 
+// As in "call 7 (allreduce: f32 x 1024, sum)".
+std::string describe(const Call& call);
+
+// Whether no rank can finish the call before every rank has made it.
+bool needs_every_rank(const Call& call);
+
 // The name of the first field that differs, or null.
 const char* first_difference(const Call& a, const Call& b);
 

@@ -42,8 +42,9 @@ Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_
       hosts_(hosts_of(*job_, job_ranks)),
       names_(whole != nullptr ? whole->hosts_.around(whole->rank_) : count_to(job_ranks.size())),
       log_{settings().log, job_->rank()},
-      health_(whole != nullptr ? whole->health_
-                               : std::make_shared<Health>(id, settings().timeout, job_->crowded())),
+      health_(whole != nullptr
+                  ? whole->health_
+                  : std::make_shared<Health>(id, size(), settings().timeout, job_->crowded())),
       notifier_(whole != nullptr ? whole->notifier_ : std::make_shared<Notifier>()),
       pair_mesh_(make_mesh(kPairs, 0)),
       network_([this](int stripe) { return make_mesh(kCollectives, stripe); }, count_stripes(),
@@ -57,17 +58,19 @@ Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_
     refuse(
         "the route is memory, but the ranks are on several hosts, or the transport treats them so");
   }
-  if (size() == 1) return;
-  job_->monitor()->watch(health_, rank_, job_ranks, log_);
-  watched_ = true;
+}
+
+void Group::open(bool meet) {
   Call call{Collective::connect};
   health_->number(call);
+  if (size() == 1) return;
+  job_->monitor()->watch(health_, rank_, job_ranks(), log_);
+  watched_ = true;
   try {
     set_up(call);
+    if (meet) barrier(call);
   } catch (...) {
-    health_->fail(current_error());
-    leave();
-    health_->check();
+    health_->raise(current_error());
   }
 }
 

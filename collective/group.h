@@ -18,6 +18,8 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   // Every member makes the same `id`, and no other group of the job has it.
   Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
   ~Group() override;
+  // Comes before any call. With `meet`, it returns only once all members have come.
+  void open(bool meet);
   // Waits for the queued calls and their callbacks, and tells the others that no more will come.
   void leave();
 

@@ -100,6 +100,8 @@ Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t p
   require_same(notes, "versions or settings");
   const auto ranks = decode_each<Introduction>(notes);
   const Introduction& own = ranks[seat.rank];
+  if (!settings_.trace.empty())
+    trace_.emplace(settings_.trace, seat.rank, own.label, Log{settings_.log, seat.rank});
   const Key key = seat.secret.derive(encode(ranks[0].seed));
 
   Whereabouts here{0, settings_.secret.empty()
@@ -113,7 +115,7 @@ Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t p
 
   std::vector<Contact> contacts;
   std::vector<std::string> labels;
-  std::vector<bool> on_this_host;
+  std::vector<int> real_hosts;
   cpu_set_t cores{};
   int neighbours = 0;
   bool all_have_rdma = true;
@@ -125,14 +127,14 @@ Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t p
     seat_ += rank < seat.rank && places[rank].host == here.host ? 1 : 0;
     contacts.push_back({ranks[rank].local, {}});
     labels.push_back(ranks[rank].label);
-    on_this_host.push_back(places[rank].host == here.host);
+    real_hosts.push_back(places[rank].host);
     all_have_rdma &= ranks[rank].has_rdma;
     if (ranks[rank].machine != own.machine) continue;
     CPU_OR(&cores, &cores, &ranks[rank].cores);
     ++neighbours;
   }
   crowded_ = neighbours > CPU_COUNT(&cores);
-  const bool one_host = std::count(on_this_host.begin(), on_this_host.end(), false) == 0;
+  const bool one_host = std::count(real_hosts.begin(), real_hosts.end(), here.host) == seat.size;
   if (!one_host && settings_.transport == TransportKind::shm)
     refuse("the transport is shm, but the ranks are on several hosts");
   if (std::any_of(members_.begin(), members_.end(),
@@ -144,7 +146,8 @@ Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t p
   if (seat.rank == 0 && !fabric_.warning.empty() && !warned.test_and_set())
     Log{settings_.log, 0}(LogLevel::warn, "{}", fabric_.warning);
   switchboard_.join(seat.rank, key, std::move(contacts), settings_.tls);
-  if (seat.size > 1) monitor_.emplace(switchboard_, std::move(labels), on_this_host, seat.timeout);
+  if (seat.size > 1)
+    monitor_.emplace(switchboard_, std::move(labels), std::move(real_hosts), settings_);
 }
 
 std::vector<Contact> Job::open_cards(Rendezvous& rendezvous, bool one_host, Equipment own,

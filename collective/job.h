@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collective/health/monitor.h"
+#include "collective/trace.h"
 #include "core/settings.h"
 #include "transport/fabric.h"
 #include "transport/rendezvous/rendezvous.h"
@@ -43,6 +44,8 @@ class Job {
   Switchboard& switchboard() { return switchboard_; }
   // Null for a lone rank.
   Monitor* monitor() { return monitor_ ? &*monitor_ : nullptr; }
+  // Null unless the settings ask for one.
+  Trace* trace() { return trace_ ? &*trace_ : nullptr; }
 
  private:
   std::vector<Contact> open_cards(Rendezvous& rendezvous, bool one_host, Equipment own,
@@ -54,6 +57,7 @@ class Job {
   std::vector<std::string> cards_;
   int seat_ = 0;  // Among the ranks of its host.
   bool crowded_ = false;
+  std::optional<Trace> trace_;
   Switchboard switchboard_;
   std::optional<Monitor> monitor_;
 };

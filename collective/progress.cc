@@ -41,7 +41,7 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   const std::lock_guard lock(mutex_);
   if (!running_) {
     if (thread_.joinable()) thread_.join();
-    thread_ = std::thread([this] { run(); });
+    thread_ = start_thread([this] { run(); });
     running_ = true;
   }
   submitted_.store(ticket, std::memory_order_release);

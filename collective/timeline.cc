@@ -26,12 +26,14 @@ bool settle(const Work& work, const Notifier::Callback& callback) {
 
 void Work::wait() const {
   if (!timeline_) return;
+  timeline_->health_->birth().refuse_a_child();
   timeline_->await(ticket_);
   timeline_->health_->check_thoroughly();
 }
 
 bool Work::test() const {
   if (!timeline_) return true;
+  timeline_->health_->birth().refuse_a_child();
   if (!timeline_->reached(ticket_)) return false;
   timeline_->health_->check_thoroughly();
   return true;
@@ -57,11 +59,12 @@ void Timeline::await(uint64_t ticket) {
 
 void Notifier::add(Work work, Callback callback) {
   const std::lock_guard lock(mutex_);
+  if (thread_ == std::thread::id()) {
+    std::thread thread = start_thread([self = shared_from_this()] { self->run(); });
+    thread_ = thread.get_id();
+    thread.detach();  // A callback may destroy the communicator, so that cannot join it.
+  }
   added_.emplace_back(std::move(work), std::move(callback));
-  if (thread_ != std::thread::id()) return;
-  std::thread thread([self = shared_from_this()] { self->run(); });
-  thread_ = thread.get_id();
-  thread.detach();  // A callback may destroy the communicator, so that cannot join it.
 }
 
 void Notifier::drain() {

@@ -22,6 +22,7 @@ class Backoff {
     }
     const Deadline now = Clock::now();
     if (start_ == Deadline()) start_ = now;
+    looked_ = now;
     const auto waited = std::chrono::duration_cast<microseconds>(now - start_);
     if (waited > (crowded_ ? 200us : 2000us))
       return std::min<microseconds>(waited / 4, kLongestSleep);
@@ -37,6 +38,8 @@ class Backoff {
     return 0us;
   }
 
+  // How long the wait has been. Unless `exact`, as of the last look at the clock.
+  Clock::duration waited(bool exact) const { return (exact ? Clock::now() : looked_) - start_; }
   void reset() { *this = Backoff(crowded_); }
 
  private:
@@ -57,6 +60,7 @@ class Backoff {
   Phase phase_ = Phase::spin;
   unsigned spins_ = 0;
   Deadline start_{};
+  Deadline looked_{};
 };
 
 }  // namespace tutti

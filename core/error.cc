@@ -1,7 +1,10 @@
 #include "core/error.h"
 
+#include <sys/resource.h>
+
 #include <array>
 #include <cerrno>
+#include <new>
 #include <system_error>
 
 #include <fmt/format.h>
@@ -9,7 +12,29 @@
 namespace tutti {
 namespace {
 constexpr std::string_view kPrefix = "tutti: ";
+
+std::string limit_of(int resource, rlim_t unit = 1) {
+  rlimit limit{};
+  getrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &limit);
+  return limit.rlim_cur == RLIM_INFINITY ? "unlimited" : std::to_string(limit.rlim_cur / unit);
 }
+
+std::string limits_behind(int error) {
+  switch (error) {
+    case EMFILE:
+      return fmt::format(" (raise ulimit -n, which is {})", limit_of(RLIMIT_NOFILE));
+    case ENFILE:
+      return " (raise sysctl fs.file-max)";
+    case ENOMEM:
+      return fmt::format(
+          " (the limits are ulimit -v, which is {}, sysctl vm.max_map_count, and free memory)",
+          limit_of(RLIMIT_AS, 1024));
+    default:
+      return {};
+  }
+}
+
+}  // namespace
 
 const char* name(ErrorCode code) noexcept {
   static constexpr std::array kNames{"invalid_argument", "mismatch", "peer_lost", "timeout",
@@ -24,7 +49,18 @@ Error::Error(ErrorCode code, const std::string& message, std::vector<int> ranks)
 void fail_errno(std::string_view action) {
   const int number = errno;
   fail(ErrorCode::system, "cannot {}: {}{}", action, std::generic_category().message(number),
-       number == EMFILE ? " (raise ulimit -n)" : "");
+       limits_behind(number));
+}
+
+std::thread start_thread(std::function<void()> body) {
+  try {
+    return std::thread(std::move(body));
+  } catch (const std::system_error& error) {
+    fail(ErrorCode::system,
+         "cannot start a thread: {} (the limits are ulimit -u, which is {}, ulimit -v, which is "
+         "{}, and the container's pids.max)",
+         error.what(), limit_of(RLIMIT_NPROC), limit_of(RLIMIT_AS, 1024));
+  }
 }
 
 std::string message_of(const Error& error) { return error.what() + kPrefix.size(); }
@@ -34,6 +70,8 @@ Error current_error() {
     throw;
   } catch (const Error& error) {
     return error;
+  } catch (const std::bad_alloc&) {
+    return {ErrorCode::system, "out of memory" + limits_behind(ENOMEM)};
   } catch (const std::exception& error) {
     return {ErrorCode::system, error.what()};
   } catch (...) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 
 #include <fmt/core.h>
@@ -29,6 +31,9 @@ Result checked(Result result, std::string_view action) {
   if (result < 0) fail_errno(action);
   return result;
 }
+
+// Throws a `system` error that names the limits.
+std::thread start_thread(std::function<void()> body);
 
 // `what()` without the library's prefix, to pass on or wrap.
 std::string message_of(const Error& error);

@@ -16,10 +16,10 @@
 namespace tutti {
 namespace {
 
-constexpr std::array<std::string_view, 13> kVariables{
+constexpr std::array<std::string_view, 15> kVariables{
     "TUTTI_RANK",  "TUTTI_SIZE",      "TUTTI_RENDEZVOUS", "TUTTI_TIMEOUT",      "TUTTI_TRANSPORT",
     "TUTTI_ROUTE", "TUTTI_ALGORITHM", "TUTTI_INTERFACE",  "TUTTI_REPRODUCIBLE", "TUTTI_LOG",
-    "TUTTI_PORTS", "TUTTI_SECRET",    "TUTTI_TLS"};
+    "TUTTI_PORTS", "TUTTI_SECRET",    "TUTTI_TLS",        "TUTTI_SILENCE",      "TUTTI_TRACE"};
 constexpr size_t kLeastScratch = 2 * kMiB;  // Device memory is mapped in pages of this size.
 
 std::string_view trim(std::string_view text) {
@@ -120,6 +120,15 @@ bool read_switch(std::optional<bool> member, const char* name) {
   return member ? *member : value && parse_switch(*value);
 }
 
+void read_time(milliseconds member, const char* member_name, const char* name, milliseconds& time) {
+  if (member < 0ms) refuse("Config::{} is negative ({})", member_name, describe(member));
+  if (member > 0ms) {
+    time = std::min(member, kLongestTimeout);
+  } else if (const auto value = from_variable(name)) {
+    time = parse_duration(*value);
+  }
+}
+
 void read_network_settings(const Config& config, Settings& settings) {
   if (const auto value = given(config.interface, "interface", "TUTTI_INTERFACE"))
     settings.interfaces = parse_list(value->text);
@@ -159,12 +168,9 @@ int parse_integer(std::string_view what, std::string_view text, int least, int m
 
 Settings read_settings(const Config& config) {
   Settings settings;
-  if (config.timeout < 0ms) refuse("Config::timeout is negative ({})", describe(config.timeout));
-  if (config.timeout > 0ms) {
-    settings.timeout = std::min(config.timeout, kLongestTimeout);
-  } else if (const auto value = from_variable("TUTTI_TIMEOUT")) {
-    settings.timeout = parse_duration(*value);
-  }
+  read_time(config.timeout, "timeout", "TUTTI_TIMEOUT", settings.timeout);
+  read_time(config.silence, "silence", "TUTTI_SILENCE", settings.silence);
+  if (const auto value = given(config.trace, "trace", "TUTTI_TRACE")) settings.trace = value->text;
   settings.reproducible = read_switch(config.reproducible, "TUTTI_REPRODUCIBLE");
   if (const auto value = given(config.transport, "transport", "TUTTI_TRANSPORT")) {
     settings.transport = parse_choice<TransportKind>(*value, kTransportNames);

@@ -69,6 +69,8 @@ struct Settings {
   PortRange ports;
   std::string secret;
   bool tls = false;
+  milliseconds silence = 30s;
+  std::string trace;
 
   // Whether each rank counts as a host of its own.
   bool keeps_ranks_apart() const { return transport > TransportKind::shm || make_transport; }

@@ -7,6 +7,9 @@ namespace tutti::cuda {
 
 Location locate(const void* /*pointer*/) { return Location::host(); }
 
+void push_range(const char* /*name*/) {}
+void pop_range() {}
+
 std::unique_ptr<Engine> Engine::make(Group& /*group*/, Post& /*post*/) {
   fail(ErrorCode::unsupported, "this build of tutti has no CUDA");
 }

@@ -13,6 +13,10 @@ namespace tutti::cuda {
 // Where `pointer` points. Costs next to nothing in a process that does not use CUDA.
 Location locate(const void* pointer);
 
+// NVTX ranges, which nest. They need no GPU, and cost next to nothing without a profiler.
+void push_range(const char* name);
+void pop_range();
+
 // The GPU and stream of one of a rank's several buffers.
 struct Placement {
   int device;
@@ -25,7 +29,7 @@ class Engine {
   // Throws `unsupported` in a build without CUDA.
   static std::unique_ptr<Engine> make(Group& group, Post& post);
   virtual ~Engine() = default;
-  // Waits for the queued calls. Only the destructor may follow, which can wait for the whole GPU.
+  // Waits for the queued calls. No call may follow. The destructor can wait for the whole GPU.
   virtual void finish() = 0;
 
   // Each call is vetted first: that throws `invalid_argument` or `unsupported` if it cannot run,

@@ -4,7 +4,7 @@ function(add_example source)
   target_link_libraries(example-${name} PRIVATE tutti::tutti ${ARGN})
 endfunction()
 
-foreach(source allreduce.cc collectives.cc trainer.cc)
+foreach(source allreduce.cc collectives.cc trainer.cc elastic_trainer.cc)
   add_example(${source})
 endforeach()
 

@@ -11,6 +11,8 @@ target_link_libraries(tutti-tests PRIVATE tutti_static GTest::gtest)
 # The references must round as written. Less optimisation builds faster.
 target_compile_options(tutti-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -O1>)
 
+target_compile_definitions(tutti-tests PRIVATE $<$<BOOL:${TUTTI_SANITIZE}>:TUTTI_SANITIZED>)
+
 include(GoogleTest)
 gtest_discover_tests(tutti-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
@@ -27,7 +29,6 @@ set_target_properties(tutti_headers PROPERTIES CXX_STANDARD 17)
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI COMPONENTS CXX)
 if(MPI_CXX_FOUND AND TUTTI_PROGRAMS)
-  find_package(nlohmann_json REQUIRED)
   add_executable(tutti-mpi-test programs/mpi_test.cc)
   target_link_libraries(tutti-mpi-test PRIVATE tutti MPI::MPI_CXX GTest::gtest)
   add_executable(tutti-program-tests programs/programs_test.cc)

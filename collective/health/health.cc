@@ -1,28 +1,14 @@
 #include "collective/health/health.h"
 
-#include <bit>
 #include <thread>
 
 namespace tutti {
 
-void Health::number(Call& call) {
-  call.sequence = latest_.load(std::memory_order_relaxed) + 1;
-  call.stamp = stamp_ = call.stamp_after(stamp_);
-  call.timeout = timeout_or_default(call.timeout);
-  const auto words = std::bit_cast<Words>(call);
-  auto& record = records_[call.sequence % kRemembered];
-  for (size_t i = 0; i < words.size(); ++i) record[i].store(words[i], std::memory_order_release);
-  latest_.store(call.sequence, std::memory_order_release);
-}
-
-std::optional<Call> Health::recall(uint64_t sequence) const {
-  if (sequence == 0 || sequence > latest()) return std::nullopt;
-  Words words{};
-  const auto& record = records_[sequence % kRemembered];
-  for (size_t i = 0; i < words.size(); ++i) words[i] = record[i].load(std::memory_order_acquire);
-  // The writer may have come round to this record meanwhile.
-  if (latest() + 1 >= sequence + kRemembered) return std::nullopt;
-  return std::bit_cast<Call>(words);
+// The program may exit on the error. Unless the others hear the cause first, they blame this rank.
+void Health::throw_error() const {
+  for (const Deadline end = Clock::now() + 500ms; unannounced_ && Clock::now() < end;)
+    std::this_thread::sleep_for(100us);
+  throw Error(*error_);
 }
 
 void Health::check_thoroughly() {
@@ -39,23 +25,26 @@ void Health::check_thoroughly() {
   check();
 }
 
-void Health::fail(const Error& error) {
+bool Health::fail(const Error& error) {
   const std::lock_guard lock(mutex_);
-  if (failed()) return;
+  if (failed()) return false;
   error_ = error;
+  unannounced_ = static_cast<bool>(alarm_);
   failed_.store(true, std::memory_order_release);
   for (const Watched& watched : probes_) watched.probe->release();
   if (alarm_) alarm_();
+  return true;
 }
 
 void Health::raise(const Error& error) {
   fail(error);
-  throw Error(*error_);
+  throw_error();
 }
 
 void Health::attach(Probe* probe) {
   const std::lock_guard lock(mutex_);
   probes_.push_back({probe, {}, {}});
+  if (failed()) probe->release();
 }
 
 void Health::detach(Probe* probe) {
@@ -66,6 +55,7 @@ void Health::detach(Probe* probe) {
 std::vector<Stall> Health::stalls() {
   const std::lock_guard lock(mutex_);
   const Deadline now = Clock::now();
+  const Clock::duration period = now - std::exchange(sampled_, now);
   std::vector<Stall> found;
   for (auto& [probe, last, since] : probes_) {
     if (failed()) probe->release();
@@ -74,9 +64,11 @@ std::vector<Stall> Health::stalls() {
       since = now;
     last = stall;
     if (!stall) continue;
+    if (!probe->times_itself()) recorder_.count_wait(stall->peer, period);
     stall->age = std::chrono::duration_cast<milliseconds>(now - since);
     if (stall->timeout == 0ms)
-      stall->timeout = timeout_or_default(recall(stall->sequence).value_or(Call{}).timeout);
+      stall->timeout =
+          timeout_or_default(recorder_.recall(stall->sequence).value_or(Call{}).timeout);
     found.push_back(*stall);
   }
   return found;
@@ -85,6 +77,7 @@ std::vector<Stall> Health::stalls() {
 void Health::set_alarm(std::function<void()> alarm) {
   const std::lock_guard lock(mutex_);
   alarm_ = std::move(alarm);
+  unannounced_ = false;
 }
 
 void Health::raise_alarm() {

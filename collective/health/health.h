@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <functional>
 #include <mutex>
@@ -9,7 +8,8 @@
 
 #include <tutti/error.h>
 
-#include "collective/call.h"
+#include "collective/health/recorder.h"
+#include "core/fork.h"
 
 namespace tutti {
 
@@ -20,6 +20,7 @@ struct Stall {
   int peer = -1;           // Who is awaited, if that is known.
   bool disputed = false;   // The peer's flag or header had another stamp.
   milliseconds timeout{};  // Zero: that of call `sequence`.
+  bool broken = false;     // Its connection has ended, so nothing more will come.
   milliseconds age{};      // Filled in by Health.
 };
 
@@ -32,6 +33,8 @@ class Probe {
   virtual void release() {}
   // Why work that has finished may be wrong, although the group has not failed yet.
   virtual std::optional<Error> doubt() { return std::nullopt; }
+  // Whether it tells the recorder how long it waits. If not, its stalls are sampled.
+  virtual bool times_itself() const { return false; }
 
  protected:
   ~Probe() = default;
@@ -40,36 +43,41 @@ class Probe {
 // One rank's state in one group: the calls it made, what it waits for, and why it failed.
 class Health {
  public:
-  // How many calls are remembered. Fewer than this may be queued.
-  static constexpr uint64_t kRemembered = 1024;
-
-  Health(uint64_t group, milliseconds timeout, bool crowded)
-      : group_(group), timeout_(timeout), crowded_(crowded) {
+  Health(uint64_t group, int ranks, milliseconds timeout, bool crowded)
+      : group_(group), timeout_(timeout), crowded_(crowded), recorder_(group, ranks) {
     probes_.reserve(8);
   }
 
+  const Birth& birth() const { return birth_; }
   uint64_t group() const { return group_; }
   bool crowded() const { return crowded_; }
   milliseconds timeout_or_default(milliseconds timeout) const {
     return timeout > 0ms ? std::min(timeout, kLongestTimeout) : timeout_;
   }
 
-  // Gives `call` its sequence number and stamp, and records it. One thread at a time.
-  void number(Call& call);
-  uint64_t latest() const { return latest_.load(std::memory_order_acquire); }
-  std::optional<Call> recall(uint64_t sequence) const;
+  void number(Call& call) {
+    call.timeout = timeout_or_default(call.timeout);
+    recorder_.number(call);
+  }
+  Recorder& recorder() { return recorder_; }
+
+  // The communicator is being destroyed, and will make no more calls.
+  void begin_closing() { closing_ = true; }
+  bool is_closing() const { return closing_; }
 
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   void check() const {
-    if (failed()) throw Error(*error_);
+    if (failed()) throw_error();
   }
   // Also asks the probes. For the end of device work.
   void check_thoroughly();
-  // The first failure is the one that stays.
-  void fail(const Error& error);
+  // The first failure is the one that stays. Returns whether this is it.
+  bool fail(const Error& error);
   // Fails, and throws whichever failure came first.
   [[noreturn]] void raise(const Error& error);
   const Error& error() const { return *error_; }
+  // The other ranks have been told of the failure.
+  void mark_announced() { unannounced_ = false; }
 
   void attach(Probe* probe);
   void detach(Probe* probe);
@@ -85,7 +93,7 @@ class Health {
     std::optional<Stall> last;
     Deadline since;
   };
-  using Words = std::array<uint64_t, sizeof(Call) / sizeof(uint64_t)>;
+  [[noreturn]] void throw_error() const;
 
   const uint64_t group_;
   const milliseconds timeout_;
@@ -93,13 +101,30 @@ class Health {
   std::atomic<bool> failed_{false};  // Publishes error_, which then never changes.
   std::optional<Error> error_;
 
-  uint64_t stamp_ = group_;
-  std::atomic<uint64_t> latest_{0};  // Publishes the record of that call.
-  std::array<std::array<std::atomic<uint64_t>, std::tuple_size_v<Words>>, kRemembered> records_{};
+  std::atomic<bool> unannounced_{false};  // These two publish nothing.
+  std::atomic<bool> closing_{false};
+  Birth birth_;
+  Recorder recorder_;
 
   std::mutex mutex_;
   std::vector<Watched> probes_;
+  Deadline sampled_ = Clock::now();
   std::function<void()> alarm_;
+};
+
+// Keeps a Probe attached. It must be the last member of its owner.
+class Attachment {
+ public:
+  Attachment(Health& health, Probe& probe) : health_(health), probe_(probe) {
+    health.attach(&probe);
+  }
+  Attachment(const Attachment&) = delete;
+  Attachment& operator=(const Attachment&) = delete;
+  ~Attachment() { health_.detach(&probe_); }
+
+ private:
+  Health& health_;
+  Probe& probe_;
 };
 
 }  // namespace tutti

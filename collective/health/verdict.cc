@@ -1,6 +1,7 @@
 #include "collective/health/verdict.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/error.h"
 
@@ -20,13 +21,18 @@ std::optional<Call> call_of(const Report& report, uint64_t sequence) {
   return std::nullopt;
 }
 
-std::string name_ranks(const std::vector<Witness>& witnesses, const std::vector<int>& ranks) {
-  return describe_ranks(ranks) +
-         (ranks.size() == 1 ? fmt::format(" ({})", witnesses[ranks[0]].label) : "");
-}
-
 std::string name_call(uint64_t sequence) {
   return sequence == 0 ? "a send or receive" : fmt::format("call {}", sequence);
+}
+
+// A line for each of the rank's last sends and receives.
+std::string list_errands(const std::vector<Witness>& ranks, int rank) {
+  if (!ranks[rank].report) return {};
+  const std::vector<Errand>& errands = ranks[rank].report->errands;
+  std::string text = fmt::format("\n  rank {} {}", rank,
+                                 errands.empty() ? "has made no send or receive" : "last called");
+  for (const Errand& errand : errands) text += "\n    " + describe(errand);
+  return text;
 }
 
 std::vector<Side> sides_at(const std::vector<Witness>& ranks, uint64_t sequence) {
@@ -74,6 +80,8 @@ Error describe_disagreement(const std::vector<Witness>& ranks, const std::vector
     if (&side != sides.data())
       minority.insert(minority.end(), side.ranks.begin(), side.ranks.end());
   }
+  if (const auto before = call_of(*ranks[sides[0].ranks[0]].report, sequence - 1))
+    message += "\n  before it   " + describe(*before);
   std::sort(minority.begin(), minority.end());
   return {ErrorCode::mismatch, message, minority};
 }
@@ -90,6 +98,11 @@ int follow_waits(const std::vector<Witness>& ranks, int peer) {
 
 }  // namespace
 
+std::string name_ranks(const std::vector<Witness>& witnesses, const std::vector<int>& ranks) {
+  return describe_ranks(ranks) +
+         (ranks.size() == 1 ? fmt::format(" ({})", witnesses[ranks[0]].label) : "");
+}
+
 std::optional<Error> find_disagreement(const std::vector<Witness>& ranks, uint64_t sequence) {
   for (uint64_t at = sequence - std::min(sequence, Report::kCalls) + 1; at <= sequence; ++at) {
     const std::vector<Side> sides = sides_at(ranks, at);
@@ -98,28 +111,33 @@ std::optional<Error> find_disagreement(const std::vector<Witness>& ranks, uint64
   return std::nullopt;
 }
 
-Error explain_delay(const std::vector<Witness>& ranks, const Stall& stall) {
-  std::vector<int> silent;
-  std::vector<int> late;
+Error explain_delay(const std::vector<Witness>& ranks, int rank, const Stall& stall) {
+  std::vector<int> mute;
+  std::map<uint64_t, std::vector<int>> late;  // By their latest call.
   std::vector<int> suspects;
-  std::string collective;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const auto& report = ranks[rank].report;
-    if (!report || report->latest < stall.sequence) {
-      (report ? late : silent).push_back(rank);
-      suspects.push_back(rank);
-    } else if (const auto call = call_of(*report, stall.sequence)) {
-      collective = fmt::format(" ({})", name(call->collective));
-    }
+  // A send or receive needs only the rank at the end of its chain.
+  const int last = stall.peer < 0 ? -1 : follow_waits(ranks, stall.peer);
+  for (int other = 0; other < std::ssize(ranks); ++other) {
+    const auto& report = ranks[other].report;
+    const bool matters = stall.sequence != 0 || stall.peer < 0 || other == last;
+    if (!matters || ranks[other].fate != Fate::alive ||
+        (report && report->latest >= stall.sequence))
+      continue;
+    (report ? late[report->latest] : mute).push_back(other);
+    suspects.push_back(other);
   }
-  std::string message = fmt::format("{}{} has waited {}", name_call(stall.sequence), collective,
+  const auto call = call_of(ranks[rank].report.value_or(Report()), stall.sequence);
+  std::string message = fmt::format("{}{} has waited {}", name_call(stall.sequence),
+                                    call ? fmt::format(" ({})", name(call->collective)) : "",
                                     describe(std::min(stall.age, stall.timeout)));
-  if (!silent.empty())
-    message += fmt::format("\n  {}   no answer: stopped, or cut off", name_ranks(ranks, silent));
-  if (!late.empty())
-    message += fmt::format("\n  {}   not yet in this call", name_ranks(ranks, late));
+  if (!mute.empty())
+    message += fmt::format("\n  {}   no answer: stopped, or cut off", name_ranks(ranks, mute));
+  for (const auto& [latest, those] : late) {
+    message += fmt::format("\n  {}   not yet in this call", name_ranks(ranks, those));
+    if (const auto made = call_of(*ranks[those[0]].report, latest))
+      message += "; the last was " + describe(*made);
+  }
   if (suspects.empty() && stall.peer >= 0) {
-    const int last = follow_waits(ranks, stall.peer);
     suspects = {last < 0 ? stall.peer : last};
     message += fmt::format("\n  {}   {}", name_ranks(ranks, suspects),
                            last < 0 ? "waiting too: the ranks wait for each other"
@@ -128,7 +146,43 @@ Error explain_delay(const std::vector<Witness>& ranks, const Stall& stall) {
                                : "made the call, but its stream has not reached it: other work, or "
                                  "another communicator's call, is ahead of it");
   }
+  if (stall.sequence == 0) {
+    message += list_errands(ranks, rank);
+    if (stall.peer >= 0 && stall.peer != rank) message += list_errands(ranks, stall.peer);
+  }
   return {ErrorCode::timeout, message, suspects};
+}
+
+std::optional<Error> find_deadlock(const std::vector<Witness>& ranks, int rank, Deadline now) {
+  std::vector<int> stuck;
+  std::vector<bool> can_act(ranks.size());
+  for (int other = 0; other < std::ssize(ranks); ++other) {
+    const auto& report = ranks[other].report;
+    if (ranks[other].has_closed() || ranks[other].is_lost()) {
+      can_act[other] = now - ranks[other].since < 500ms;  // Its last message may be on the way.
+    } else {
+      can_act[other] = !report || !report->closing || report->waits_for == Report::kNobody;
+      if (!can_act[other]) stuck.push_back(other);
+    }
+  }
+  const auto is_freed = [&](int other) {
+    const int peer = ranks[other].report->waits_for;
+    can_act[other] =
+        peer >= 0 ? can_act[peer] : std::count(can_act.begin(), can_act.end(), true) > 0;
+    return static_cast<bool>(can_act[other]);
+  };
+  while (std::erase_if(stuck, is_freed) > 0) {
+  }
+  if (can_act[rank]) return std::nullopt;
+  return Error(
+      ErrorCode::mismatch,
+      fmt::format("{} closed the communicator with a send or receive open that nobody will match{}",
+                  describe_ranks(stuck), list_errands(ranks, rank)),
+      stuck);
+}
+
+Error called_shrink(int rank) {
+  return {ErrorCode::aborted, fmt::format("rank {} called shrink", rank), {rank}};
 }
 
 Error unexplained_timeout(uint64_t sequence, int peer) {

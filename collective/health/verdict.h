@@ -7,35 +7,23 @@
 #include <vector>
 
 #include "collective/health/health.h"
+#include "collective/health/notice.h"
 
 namespace tutti {
 
-// A rank's answer to "what are you in?".
-struct Report {
-  static constexpr uint64_t kCalls = 16;
-  static constexpr int kNobody = -2;
-
-  uint64_t latest = 0;
-  int waits_for = kNobody;
-  bool closed = false;
-  std::vector<Call> calls;  // Up to the one in question.
-
-  template <class Archive>
-  void fields(Archive& archive) {
-    archive(latest, waits_for, closed, calls);
-  }
-};
-
-struct Witness {
-  std::string label;             // "node-b, pid 8812"
-  std::optional<Report> report;  // None from a rank that does not answer.
-};
+// "ranks 0-2", or "rank 3 (node-b, pid 8812)".
+std::string name_ranks(const std::vector<Witness>& witnesses, const std::vector<int>& ranks);
 
 // The first call up to `sequence` on which the ranks differ. The minority is at fault.
 std::optional<Error> find_disagreement(const std::vector<Witness>& ranks, uint64_t sequence);
 
-// Why `stall` has lasted so long, as a `timeout`.
-Error explain_delay(const std::vector<Witness>& ranks, const Stall& stall);
+// Why this `rank`'s `stall` has lasted so long, as a `timeout`.
+Error explain_delay(const std::vector<Witness>& ranks, int rank, const Stall& stall);
+
+// Whether `rank` waits only for ranks that are closing too, and that wait in turn.
+std::optional<Error> find_deadlock(const std::vector<Witness>& ranks, int rank, Deadline now);
+
+Error called_shrink(int rank);
 
 // For when the other ranks' answers say nothing.
 Error unexplained_timeout(uint64_t sequence, int peer);

@@ -8,17 +8,21 @@
 namespace tutti {
 
 std::optional<Stall> Waiter::stall() {
-  return Stall{call_.sequence, 0, peer_, disputed_, call_.timeout};
+  return Stall{call_.sequence, 0, peer_, disputed_, call_.timeout, broken_};
 }
 
 void Waiter::stalled(int peer) {
   health_.check();
   peer_ = peer;
   if (!std::exchange(attached_, true)) {
-    deadline_ = Clock::now() + call_.timeout + kGrace;
+    deadline_ = Clock::now() + call_.timeout;
+    overdue_ = false;
     health_.attach(this);
   }
-  if (Clock::now() > deadline_) health_.raise(unexplained_timeout(call_.sequence, peer));
+  if (Clock::now() < deadline_) return;
+  // The grace starts now: this process may have been stopped, and its monitor with it.
+  if (std::exchange(overdue_, true)) health_.raise(unexplained_timeout(call_.sequence, peer));
+  deadline_ = Clock::now() + kGrace;
 }
 
 void Waiter::dispute(int peer) {
@@ -27,6 +31,8 @@ void Waiter::dispute(int peer) {
 }
 
 void Waiter::lose(int peer, const Error& cause) {
+  peer_ = peer;
+  broken_ = true;
   await_verdict(
       peer,
       {ErrorCode::peer_lost, fmt::format("lost rank {}: {}", peer, message_of(cause)), {peer}});

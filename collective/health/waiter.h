@@ -22,12 +22,15 @@ class Waiter final : private Probe {
 
   // Returns how long the caller may sleep before it looks again. Throws if the group has failed.
   microseconds pause(int peer) {
+    peer_.store(peer, std::memory_order_relaxed);
     const microseconds sleep = backoff_.next();
     if (sleep > 0us) stalled(peer);
     return sleep;
   }
 
   void progressed() {
+    if (const auto time = backoff_.waited(attached_); time > 0us && !has_given_up())
+      health_.recorder().count_wait(peer_.load(std::memory_order_relaxed), time);
     backoff_.reset();
     if (std::exchange(attached_, false)) health_.detach(this);
   }
@@ -39,6 +42,8 @@ class Waiter final : private Probe {
 
  private:
   std::optional<Stall> stall() override;
+  bool times_itself() const override { return true; }
+  bool has_given_up() const { return disputed_ || broken_; }
   void stalled(int peer);
   [[noreturn]] void await_verdict(int peer, const Error& otherwise);
 
@@ -46,9 +51,11 @@ class Waiter final : private Probe {
   const Call& call_;
   Backoff backoff_;
   bool attached_ = false;
+  bool overdue_ = false;
   Deadline deadline_{};
   std::atomic<int> peer_{-1};
   std::atomic<bool> disputed_{false};
+  std::atomic<bool> broken_{false};
 };
 
 }  // namespace tutti

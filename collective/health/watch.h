@@ -1,53 +1,31 @@
 #pragma once
 
 #include <deque>
-#include <functional>
 #include <memory>
 
-#include "collective/health/verdict.h"
+#include "collective/health/health.h"
+#include "collective/health/regroup.h"
 #include "core/log.h"
 
 namespace tutti {
 
-// What monitors tell each other.
-struct Notice {
-  enum class Kind : uint8_t {
-    query,    // I am waiting in call `sequence`, with this `stamp`. Do you have another?
-    census,   // Everybody report on call `sequence`.
-    report,   // The answer, or, with `report.closed`, a rank's last word.
-    failure,  // The group has failed.
-    lost,     // The link to job rank `rank` broke. This one belongs to no group.
-  };
-  Kind kind = Kind::query;
-  uint64_t group = 0;
-  int rank = 0;  // The sender, in the group.
-  uint64_t sequence = 0;
-  uint64_t stamp = 0;
-  Report report{};
-  ErrorCode code = ErrorCode::system;
-  std::string message{};
-  std::vector<int> ranks{};
-
-  template <class Archive>
-  void fields(Archive& archive) {
-    archive(kind, group, rank, sequence, stamp, report, code, message, ranks);
-  }
-};
-
 // The monitor's work for one group: turns stalls into questions, and answers into failures.
 class Watch {
  public:
-  using Tell = std::function<void(const Notice&)>;
-
-  // `labels` has an entry for each rank. `tell` reaches all the others.
+  // `labels` has an entry for each rank.
   Watch(std::shared_ptr<Health> health, int rank, const std::vector<std::string>& labels, Log log,
-        Tell tell);
+        const Tell& tell);
 
   void hear(const Notice& notice);
-  void lose(int rank);
+  void lose(int rank, Fate fate, const std::string& cause);
   void tick();
   // This rank is leaving the group.
   void close();
+
+  // Fails the group, if need be. The outcome comes with a later tick.
+  void begin_shrinking(int rivals);
+  void stop_shrinking(const Error& reason) { regroup_.withdraw(reason, tell_); }
+  const std::optional<Regroup::Outcome>& shrunk() const { return regroup_.outcome(); }
 
  private:
   struct Query {
@@ -58,32 +36,40 @@ class Watch {
     uint64_t sequence;
     Deadline end;
     uint64_t reported = 0;  // This rank's latest call when it last answered.
+    bool predates_a_loss = false;
+  };
+
+  struct Parting {
+    int rank;
+    uint64_t sequence;
+    Deadline since;
   };
 
   void examine(const Stall& stall);
-  bool blame_the_departed(const Stall& stall);
+  bool wants_census(const Stall& stall, const std::optional<Call>& call);
   void compare_queries();
   void call_census(uint64_t sequence);
   void join_census(uint64_t sequence);
   void report(uint64_t sequence, bool closed);
   void conclude();
+  void judge(const Stall& stall, bool reports_are_current);
+  void follow_parting();
   void announce_failure();
-  void tell(Notice notice);
-  bool has_closed(int rank) const {
-    return witnesses_[rank].report && witnesses_[rank].report->closed;
-  }
 
   std::shared_ptr<Health> health_;
+  Recorder& recorder_;
   int rank_;
   Log log_;
   Tell tell_;
   std::vector<Witness> witnesses_;
-  std::vector<int> lost_;
   std::vector<Stall> stalls_;
   std::deque<Query> queries_;  // Recent ones, this rank's too.
   std::optional<Census> census_;
+  std::optional<Parting> parting_;
+  Deadline next_routine_census_{};
   std::optional<uint64_t> warned_;  // The call that the last warning was about.
   bool failure_is_known_ = false;
+  Regroup regroup_;
 };
 
 }  // namespace tutti

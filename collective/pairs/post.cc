@@ -79,7 +79,7 @@ Work Post::deliver(std::span<const Parcel> parcels, milliseconds timeout, bool a
   } else if (!delivery->reached(0)) {
     if (!running_) {
       if (thread_.joinable()) thread_.join();
-      thread_ = std::thread([this] { run(); });
+      thread_ = start_thread([this] { run(); });
       running_ = true;
     }
     news_.notify_one();

@@ -55,7 +55,7 @@ void Courier::connect(std::span<const Parcel> parcels, int device, milliseconds 
   }
   for (auto& [peer, meeting] : meetings) {
     std::unique_ptr<Channel> channel = meeting.get();
-    if (channel->is_relayed() && !relay_.joinable()) relay_ = std::thread([this] { relay(); });
+    if (channel->is_relayed() && !relay_.joinable()) relay_ = start_thread([this] { relay(); });
     const std::lock_guard lock(mutex_);
     channels_[peer] = std::move(channel);
   }

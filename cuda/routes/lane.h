@@ -24,21 +24,6 @@ struct Slot {
   }
 };
 
-// Keeps a Probe attached. It must be the last member of its owner.
-class Attachment {
- public:
-  Attachment(Health& health, Probe& probe) : health_(health), probe_(probe) {
-    health.attach(&probe);
-  }
-  Attachment(const Attachment&) = delete;
-  Attachment& operator=(const Attachment&) = delete;
-  ~Attachment() { health_.detach(&probe_); }
-
- private:
-  Health& health_;
-  Probe& probe_;
-};
-
 // Keeps a communicator's device calls in the order of issue, whatever their streams, and tells when
 // they are done. It needs no event per call: the calls write tickets to a page that the host reads.
 class Lane final : public Timeline, private Probe {

@@ -158,7 +158,7 @@ class NcclRoute final : public DeviceRoute, private Probe {
 
   void release() override {
     if (aborter_.joinable()) return;
-    aborter_ = std::thread([this] {
+    aborter_ = start_thread([this] {
       const std::lock_guard lock(mutex_);
       comm_.reset();
     });

@@ -3,6 +3,8 @@
 // Words in pinned host memory, through which streams, kernels and threads tell each other how far
 // they are. A stream's wait has no timeout, but a thread can always end it by writing the word.
 
+#include <sys/mman.h>
+
 #include <array>
 #include <atomic>
 
@@ -31,6 +33,8 @@ class Pinned {
   explicit Pinned(Mapping pages = Mapping(sizeof(T)))
       : pages_(std::move(pages)),
         pinned_(pages_.data(), pages_.size(), cudaHostRegisterPortable | cudaHostRegisterMapped) {
+    // After a fork, a write could otherwise move this process to a copy that the GPU does not see.
+    madvise(pages_.data(), pages_.size(), MADV_DONTFORK);
     void* seen = nullptr;
     TUTTI_CHECK(cudaHostGetDevicePointer(&seen, pages_.data(), 0));
     if (seen != pages_.data())

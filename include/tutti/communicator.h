@@ -9,6 +9,7 @@
 
 #include <tutti/buffer.h>
 #include <tutti/config.h>
+#include <tutti/counters.h>
 #include <tutti/export.h>
 #include <tutti/memory.h>
 #include <tutti/options.h>
@@ -64,7 +65,7 @@ class TUTTI_API Communicator {
 
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;
-  /// Waits for this rank's own queued calls.
+  /// Waits for this rank's own queued calls, until their deadlines. `abort()` first ends that wait.
   ~Communicator();
 
   int rank() const;
@@ -135,6 +136,16 @@ class TUTTI_API Communicator {
   /// A new communicator of `ranks`, in that order. Only they call it, all with the same list.
   Communicator subgroup(const std::vector<int>& ranks);
 
+  /// A working communicator of the ranks that are left, in their old order. All of them call it,
+  /// once, usually after an error; otherwise this one finishes its calls and fails. Throws if this
+  /// rank was left out, or if those that came are no majority of the ranks not known to be dead.
+  Communicator shrink();
+  /// For each rank, its number in the communicator that `shrink`, `split` or `subgroup` was called
+  /// on. Otherwise 0, 1, 2, ...
+  std::vector<int> parent_ranks() const;
+
+  /// Any thread may ask, also after a failure.
+  Counters counters() const;
   /// Throws if the communicator has failed.
   void check() const;
   /// Fails the communicator on every rank. Any thread may call it; it returns at once.
@@ -145,6 +156,7 @@ class TUTTI_API Communicator {
   class Impl;
   explicit Communicator(std::unique_ptr<Impl> impl) noexcept;
   Impl& impl() const;
+  const Impl& view() const;
 
   std::unique_ptr<Impl> impl_;
 };

@@ -27,9 +27,11 @@ struct Config {
   std::size_t max_scratch_bytes = 0;
   /// Makes a transport of your own, which then carries all traffic to the ranks that it reaches.
   std::function<std::unique_ptr<Transport>()> make_transport{};
-  std::string ports{};        ///< TUTTI_PORTS
-  std::string secret{};       ///< TUTTI_SECRET
-  std::optional<bool> tls{};  ///< TUTTI_TLS
+  std::string ports{};                   ///< TUTTI_PORTS
+  std::string secret{};                  ///< TUTTI_SECRET
+  std::optional<bool> tls{};             ///< TUTTI_TLS
+  std::chrono::milliseconds silence{0};  ///< TUTTI_SILENCE
+  std::string trace{};                   ///< TUTTI_TRACE
 };
 
 }  // namespace tutti

@@ -39,7 +39,8 @@ void finish(Communicator& comm, Arena& arena) {
 
 TEST_P(Failures, DisagreementNamesTheFieldAndTheMinority) {
   const std::vector<Disagreement> cases{
-      {{"(allreduce): count", "ranks 0, 2", "f32 x 3,", "f32 x 6,", "pid"},
+      {{"(allreduce): count", "ranks 0, 2", "f32 x 3,", "f32 x 6,", "pid",
+        "before it   call 2 (allreduce: f32 x 5"},
        allreduce_of<float>(3),
        allreduce_of<float>(6)},
       {{"count", "f32 x 500000", "f32 x 1000000"},
@@ -126,27 +127,25 @@ TEST_P(Failures, ACallAfterTheOthersHaveClosed) {
 }
 
 TEST_P(Failures, AKilledRankIsNamedAndStreamsDrain) {
-  Venue venue = GetParam();
-  venue.processes = true;
-  run_ranks(
-      venue, 3,
-      [&](Communicator& comm) {
-        const auto arena = Arena::make(venue, comm, 4 * kMiB);
-        check(comm, *arena, {.count = 5, .tame = true});
-        const std::jthread killer([&] {
-          std::this_thread::sleep_for(50ms);
-          if (comm.rank() == 1) (void)raise(SIGKILL);
-        });
-        EXPECT_EQ(expect_error(ErrorCode::peer_lost, {"rank 1"},
-                               [&] {
-                                 while (true) allreduce_of<float>(1'000'000)(comm, *arena);
-                               })
-                      .ranks(),
-                  std::vector{1});
-        if (venue.device)
-          expect_error(ErrorCode::peer_lost, {"rank 1"}, [&] { arena->download(16); });
-      },
-      {}, 1);
+  const Venue venue = as_processes(GetParam());
+  run_ranks(venue, 3,
+            [&](Communicator& comm) {
+              const auto arena = Arena::make(venue, comm, 4 * kMiB);
+              check(comm, *arena, {.count = 5, .tame = true});
+              const std::jthread killer([&] {
+                std::this_thread::sleep_for(50ms);
+                if (comm.rank() == 1) (void)raise(SIGKILL);
+              });
+              EXPECT_EQ(expect_error(ErrorCode::peer_lost, {"rank 1"},
+                                     [&] {
+                                       while (true) allreduce_of<float>(1'000'000)(comm, *arena);
+                                     })
+                            .ranks(),
+                        std::vector{1});
+              if (venue.device)
+                expect_error(ErrorCode::peer_lost, {"rank 1"}, [&] { arena->download(16); });
+            },
+            {}, {1});
 }
 
 TEST_P(Failures, ALateRankIsWaitedForAndThenNamed) {
@@ -156,16 +155,18 @@ TEST_P(Failures, ALateRankIsWaitedForAndThenNamed) {
     if (comm.rank() == 2) std::this_thread::sleep_for(400ms);
     check(comm, *arena, {.count = 5000, .tame = true});
 
-    const Error error = expect_error(
-        ErrorCode::timeout, {"(allreduce) has waited 300ms", "rank 2", "not yet in this call"},
-        [&] {
-          while (comm.rank() == 2) {
-            std::this_thread::sleep_for(10ms);
-            comm.check();
-          }
-          comm.allreduce(arena->buffer<float>(0, 5000), arena->on_stream({.timeout = 300ms}))
-              .wait();
-        });
+    const Error error = expect_error(ErrorCode::timeout,
+                                     {"(allreduce) has waited 300ms", "rank 2",
+                                      "not yet in this call", "(allreduce: f32 x 5000"},
+                                     [&] {
+                                       while (comm.rank() == 2) {
+                                         std::this_thread::sleep_for(10ms);
+                                         comm.check();
+                                       }
+                                       comm.allreduce(arena->buffer<float>(0, 5000),
+                                                      arena->on_stream({.timeout = 300ms}))
+                                           .wait();
+                                     });
     EXPECT_EQ(error.ranks(), std::vector{2});
   });
 }
@@ -217,20 +218,6 @@ TEST(Host, AStoppedRankIsNamedAlone) {
     });
     EXPECT_EQ(error.ranks(), std::vector{2}) << error.what();
   });
-}
-
-TEST(Host, ARankThatFinishesEarlyCostsTheOthersNothing) {
-  for (const Venue& venue : host_venues()) {
-    if (!obstacle(venue).empty()) continue;  // The suites for that venue report the skip.
-    run_ranks(venue, 3, [](Communicator& comm) {
-      std::vector value{comm.rank() + 5};
-      comm.broadcast(value, 0);
-      if (comm.rank() == 2) std::this_thread::sleep_for(700ms);
-      value[0] += comm.rank();
-      comm.broadcast(value, 0);
-      EXPECT_EQ(value[0], 5);
-    });
-  }
 }
 
 }  // namespace

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "core/types.h"
 #include "tests/support/checks.h"
 
@@ -59,16 +61,14 @@ TEST(Host, AFailedGroupLeavesTheOthersWorking) {
 
 TEST(Host, AHundredGroupsTakeNoThreadAndNoDescriptor) {
   run_ranks(venue("memory_processes"), 3, [](Communicator& world) {
-    const auto count = [](const char* folder) {
-      return std::distance(std::filesystem::directory_iterator(folder), {});
-    };
-    const auto threads = count("/proc/self/task");
-    const auto descriptors = count("/proc/self/fd");
+    std::this_thread::sleep_for(200ms);  // Until the monitors have taken their links.
+    const auto threads = count_entries("/proc/self/task");
+    const auto descriptors = count_entries("/proc/self/fd");
     std::vector<Communicator> groups;
     while (groups.size() < 100)
       EXPECT_EQ(members(groups.emplace_back(world.split(0)), world.rank()), (std::vector{0, 1, 2}));
-    EXPECT_EQ(count("/proc/self/task"), threads);
-    EXPECT_LE(count("/proc/self/fd"), descriptors);
+    EXPECT_EQ(count_entries("/proc/self/task"), threads);
+    EXPECT_LE(count_entries("/proc/self/fd"), descriptors);
   });
 }
 

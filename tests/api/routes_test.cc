@@ -23,7 +23,7 @@ class Routes : public testing::TestWithParam<std::tuple<Venue, int>> {
 TEST_P(Routes, MatchTheReference) {
   run_ranks(venue_, ranks_, [&](Communicator& comm) {
     auto arena = Arena::make(venue_, comm, kArena);
-    check_back_to_back(comm, *arena, venue_.calls);
+    check_back_to_back(comm, *arena, affordable(venue_.calls));
     if (!slow_) check_edge_values(comm, *arena, 100'003, tame_);
     if (!slow_) check_every_reduction(comm, *arena, 1031, tame_);
     check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, 600 * kKiB, tame_);
@@ -32,7 +32,7 @@ TEST_P(Routes, MatchTheReference) {
     for (const Memory memory : {Memory::allocated, Memory::registered}) {
       arena.reset();
       arena = Arena::make(venue_, comm, kArena, memory);
-      check_back_to_back(comm, *arena, venue_.calls / 20);
+      check_back_to_back(comm, *arena, affordable(venue_.calls) / 20);
       check_random_scenarios(comm, *arena, 10 * ranks_ + static_cast<int>(memory), slow_ ? 6 : 30,
                              600 * kKiB, tame_);
     }

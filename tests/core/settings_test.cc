@@ -23,7 +23,14 @@ TEST(Settings, TakeValuesAsPeopleTypeThem) {
     set_variable("TUTTI_ALGORITHM", "bcube:3");
     set_variable("TUTTI_REPRODUCIBLE", "True");
     set_variable("TUTTI_INTERFACE", "eth0, eth1");
+    set_variable("TUTTI_PORTS", "5000 : 5010");
+    set_variable("TUTTI_SECRET", "ours\r\n");
+    set_variable("TUTTI_TLS", "ON");
+    set_variable("TUTTI_SILENCE", "2 min");
     const Settings settings = read_settings({});
+    EXPECT_EQ(std::tuple(settings.ports.first, settings.ports.last, settings.secret, settings.tls,
+                         settings.silence),
+              std::tuple(5000, 5010, "ours", true, 2min));
     EXPECT_EQ(settings.route, RouteKind::shared_gpu);
     EXPECT_EQ(settings.bcube_base, 3);
     EXPECT_TRUE(settings.reproducible);
@@ -44,6 +51,9 @@ TEST(Settings, ABadValueNamesItselfAndTheValidOnes) {
                                                {"TUTTI_ALGORITHM", "bcube:1", "2 to"},
                                                {"TUTTI_REPRODUCIBLE", "2", "true"},
                                                {"TUTTI_LOG", "loud", "info"},
+                                               {"TUTTI_PORTS", "6000-5000", "6000 to 65535"},
+                                               {"TUTTI_TLS", "1", "needs TUTTI_SECRET"},
+                                               {"TUTTI_SILENCE", "0", "above zero"},
                                                {"TUTTI_RANK", "0", "TUTTI_SIZE"}}) {
     in_child([&] {
       set_variable(row[0].c_str(), row[1]);

@@ -62,6 +62,20 @@ TEST(Choice, TwoServers) {
   EXPECT_EQ(route(place(2, {0, 0})), staged);
 }
 
+TEST(Choice, GpusCombineWithinEachHostWhereTheyCan) {
+  const auto tiers = [](const std::vector<Site>& sites, Config config = {}) {
+    config.reproducible = true;
+    return cuda::route_of(cuda::choose_route(sites, read_settings(config)));
+  };
+  EXPECT_EQ(tiers(place(2, kAll)), "peer and staged");
+  EXPECT_EQ(tiers(place(2, {0, 0})), "shared-gpu and staged");
+  EXPECT_EQ(tiers(place(2, {0})), "staged");
+  EXPECT_EQ(tiers(place(2, kAll, true)), "staged");
+  EXPECT_EQ(tiers(place(2, kAll), {.max_scratch_bytes = 2 * kMiB}), "staged");
+  expect_error(ErrorCode::invalid_argument, {"peer", "peer access"},
+               [&] { tiers(place(2, kAll, true), {.route = "peer"}); });
+}
+
 TEST(Choice, RanksThatShareGpus) {
   const auto as_threads = [](Site& site) { site.process = 0; };
   EXPECT_EQ(route(place(1, {3, 3, 3})), shared_gpu);

@@ -9,10 +9,14 @@ namespace tutti::fuzz {
 namespace {
 
 void hear_notices(std::string_view bytes, bool framed) {
-  const auto health = std::make_shared<Health>(1, 1s, false);
+  const auto health = std::make_shared<Health>(1, 3, 1s, false);
   Call call{Collective::allreduce};
   health->number(call);
-  Watch watch(health, 0, {"a", "b", "c"}, {LogLevel::error}, [](const Notice&) {});
+  Watch watch(health, 0, {"a", "b", "c"}, {LogLevel::off}, [](const Notice&) {});
+  if (bytes.size() % 4 == 0) {
+    health->fail({ErrorCode::timeout, "", {1}});
+    watch.begin_shrinking(0);
+  }
   if (!framed) {
     for (Reader reader(bytes);; watch.tick()) watch.hear(reader.read<Notice>());
   }

@@ -59,6 +59,23 @@ TEST(Examples, TheTrainerLearnsTheSameOnAnyNumberOfRanks) {
   for (const int ranks : {3, 4}) EXPECT_EQ(output_of(mpirun(ranks, "example-trainer")), alone);
 }
 
+TEST(Examples, TheElasticTrainerLosesARankAndReachesTheSameLoss) {
+  const std::string alone = output_of("example-trainer");
+  for (const std::string& launcher :
+       {mpirun(4, "--enable-recovery"), std::string("mpiexec.hydra -disable-auto-cleanup -n 4")}) {
+    const std::string output = run(launcher + " example-elastic_trainer").output;
+    for (const std::string& words :
+         {std::string("lost rank 0"), std::string("going on with 3 ranks"),
+          alone.substr(alone.rfind("step"))})
+      EXPECT_PRED_FORMAT2(IsSubstring, words, output);
+  }
+}
+
+TEST(Bench, TimesFailures) {
+  EXPECT_PRED_FORMAT2(IsSubstring, "shrink after the kill",
+                      output_of("tutti-bench --failures --ranks 3 --batches 1"));
+}
+
 TEST(Examples, Collectives) {
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 0: average 1.5, after rank 3, largest -2",
                       output_of(mpirun(4, "example-collectives")));

@@ -31,7 +31,7 @@ void reporting(const std::function<void(int)>& body, int index) {
 
 }  // namespace
 
-void in_processes(int count, const std::function<void(int)>& body, int victim) {
+void in_processes(int count, const std::function<void(int)>& body, const std::set<int>& victims) {
   (void)std::fflush(nullptr);
   const bool had_failure = testing::Test::HasFailure();
   std::vector<pid_t> children(count);
@@ -51,7 +51,7 @@ void in_processes(int count, const std::function<void(int)>& body, int victim) {
         ADD_FAILURE() << "process " << index << " hung";
       std::this_thread::sleep_for(Clock::now() > deadline ? 1000ms : 2ms);
     }
-    EXPECT_EQ(status, index == victim ? SIGKILL : 0) << "process " << index;
+    EXPECT_EQ(status, victims.contains(index) ? SIGKILL : 0) << "process " << index;
   }
 }
 
@@ -113,7 +113,7 @@ Venue venue(const std::string& name) {
 }
 
 void run_ranks(const Venue& venue, int ranks, const std::function<void(Communicator&)>& body,
-               const std::function<void(int)>& prelude, int victim) {
+               const std::function<void(int)>& prelude, const std::set<int>& victims) {
   const TemporaryDirectory directory;
   Config config = venue.config;
   if (config.timeout == 0ms) config.timeout = venue.device ? 8s : 100s;
@@ -135,10 +135,10 @@ void run_ranks(const Venue& venue, int ranks, const std::function<void(Communica
     venue.processes ? run(process) : in_threads(ranks, run);
   };
   if (venue.hosts != Venue::Hosts::namespaces)
-    return in_processes(venue.processes ? ranks : 1, run_process, victim);
+    return in_processes(venue.processes ? ranks : 1, run_process, victims);
   in_child([&] {
     network.emplace((ranks + 1) / 2);
-    in_processes(ranks, run_process, victim);
+    in_processes(ranks, run_process, victims);
   });
 }
 
@@ -178,6 +178,17 @@ void shrink_chunks(int /*process*/) {
   tuning.flagged_bytes = 2048;
   tuning.block_step_bytes = 2048;
   tuning.staged_bytes = 8192;
+}
+
+void die() {
+  std::this_thread::sleep_for(200ms);
+  (void)raise(SIGKILL);
+}
+
+int free_port() { return Address::of(listen_at(Address::resolve("127.0.0.1", 0)[0])).port(); }
+
+size_t count_entries(const char* directory) {
+  return std::distance(std::filesystem::directory_iterator(directory), {});
 }
 
 void set_variable(const char* name, const std::string& value) {

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <set>
 #include <string>
 
 #include <gtest/gtest.h>
@@ -14,8 +15,17 @@
 
 namespace tutti::test {
 
-// A child may end by SIGKILL only if it is number `victim`.
-void in_processes(int count, const std::function<void(int)>& body, int victim = -1);
+#ifdef TUTTI_SANITIZED
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
+// Fewer repeats under a sanitizer.
+constexpr int affordable(int repeats) { return kSanitized ? repeats / 20 : repeats; }
+
+// A child may end by SIGKILL only if it is one of `victims`.
+void in_processes(int count, const std::function<void(int)>& body,
+                  const std::set<int>& victims = {});
 inline void in_child(const std::function<void()>& body) {
   in_processes(1, [&](int) { body(); });
 }
@@ -57,10 +67,15 @@ struct Venue {
 const std::vector<Venue>& host_venues();
 const std::vector<Venue>& device_venues();
 Venue venue(const std::string& name);
+inline Venue as_processes(Venue venue) {
+  venue.processes = true;
+  return venue;
+}
 
 // `prelude` runs in each process before it connects.
 void run_ranks(const Venue& venue, int ranks, const std::function<void(Communicator&)>& body,
-               const std::function<void(int process)>& prelude = {}, int victim = -1);
+               const std::function<void(int process)>& prelude = {},
+               const std::set<int>& victims = {});
 
 // Makes the routes' chunks so small that little buffers cross every boundary.
 void shrink_chunks(int process = 0);
@@ -69,6 +84,15 @@ void use_ucx_over(const std::string& back_end);
 
 // Checks one allreduce.
 void expect_working(Communicator comm);
+
+// By SIGKILL, once the other ranks have had time to leave the call before.
+void die();
+
+// On loopback.
+int free_port();
+
+// How many entries a directory has, such as /proc/self/fd.
+size_t count_entries(const char* directory);
 
 void set_variable(const char* name, const std::string& value);
 

@@ -34,6 +34,7 @@ struct Scenario {
   bool tame = false;
   bool async = false;
   uint64_t seed = 0;
+  milliseconds timeout{};
 
   // Of at most `most_bytes` for each buffer.
   static Scenario random(std::mt19937_64& random, int ranks, size_t most_bytes, bool tame);

@@ -12,11 +12,6 @@
 namespace tutti::test {
 namespace {
 
-int free_port() {
-  const Address address = Address::of(listen_at(Address::resolve("127.0.0.1", 0)[0]));
-  return ntohs(reinterpret_cast<const sockaddr_in*>(address.get())->sin_port);
-}
-
 class Rendezvous : public testing::TestWithParam<std::string> {
  protected:
   TemporaryDirectory directory_;

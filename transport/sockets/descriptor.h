@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <functional>
 #include <utility>
 
 namespace tutti {
@@ -11,20 +12,24 @@ class Descriptor {
  public:
   Descriptor() = default;
   explicit Descriptor(int number) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  // One that a forked child does not get: its copy of a socket would hide this process's death.
+  // Empty, with errno set, if `open` fails.
+  static Descriptor unshared(const std::function<int()>& open);
+
+  Descriptor(Descriptor&& other) noexcept { *this = std::move(other); }
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(number_, other.number_);
+    std::swap(unshared_, other.unshared_);
     return *this;
   }
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
+  ~Descriptor();
 
   int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
 
  private:
   int number_ = -1;
+  bool unshared_ = false;
 };
 
 }  // namespace tutti

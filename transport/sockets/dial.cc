@@ -1,6 +1,7 @@
 #include "transport/sockets/dial.h"
 
 #include <algorithm>
+#include <system_error>
 
 #include "core/error.h"
 
@@ -22,6 +23,8 @@ bool Dial::should_try_another() const {
 void Dial::note_failure(size_t address, const Error& error) {
   if (error.code() == ErrorCode::system) throw Error(error);
   if (error.code() == ErrorCode::mismatch) failure_ = error.code();
+  for (const int unanswered : {ETIMEDOUT, EHOSTUNREACH, ENETUNREACH, EHOSTDOWN, ENETDOWN})
+    refused_ &= message_of(error) != std::generic_category().message(unanswered);
   reasons_ += fmt::format("\n  {}   {}", addresses_[address].describe(), message_of(error));
 }
 

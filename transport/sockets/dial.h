@@ -21,6 +21,8 @@ class Dial {
   Connection advance();
   // The addresses before the winner.
   std::span<const Address> losers() const { return std::span(addresses_).first(winner_); }
+  // After a failure: whether every address answered, and so nobody is there any more.
+  bool was_refused() const { return refused_; }
   // Sleeps until `advance` may have news, for at most `time`.
   void sleep(milliseconds time) const;
 
@@ -40,6 +42,7 @@ class Dial {
   size_t winner_ = 0;
   std::list<Attempt> attempts_;
   ErrorCode failure_ = ErrorCode::peer_lost;
+  bool refused_ = true;
   std::string reasons_;
 };
 

@@ -26,6 +26,7 @@ class FramedSocket {
 
   // False once `receive` has met the end of the stream.
   bool is_open() const { return static_cast<bool>(connection_); }
+  const Descriptor& socket() const { return connection_.socket(); }
   pollfd interest() const {
     return {connection_.socket().get(),
             static_cast<short>(outgoing_.empty() ? POLLIN : POLLIN | POLLOUT), 0};

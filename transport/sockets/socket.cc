@@ -22,8 +22,9 @@ void set_option(const Descriptor& socket, int level, int option, int value = 1) 
 }
 
 Descriptor open_socket(const Address& address) {
-  Descriptor result(checked(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
-                            "open a socket"));
+  Descriptor result = Descriptor::unshared(
+      [&] { return socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (!result) fail_errno("open a socket");
   // Accepted sockets inherit this from their listener.
   if (address.family() != AF_UNIX) set_option(result, IPPROTO_TCP, TCP_NODELAY);
   return result;
@@ -153,7 +154,8 @@ Descriptor listen_within(const Address& address, PortRange ports) {
 
 Descriptor accept_from(const Descriptor& listener) {
   while (true) {
-    Descriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    Descriptor socket = Descriptor::unshared(
+        [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
     if (socket && !is_stranger(socket)) return socket;
     if (!socket && would_block()) return {};
     if (!socket && errno != ECONNABORTED) fail_errno("accept a connection");
@@ -198,6 +200,24 @@ Descriptor connect_to(const Address& address, Deadline deadline) {
   socket = Descriptor();
   errno = error;
   return {};
+}
+
+void keep_alive(const Descriptor& socket, milliseconds silence) {
+  if (Address::of(socket).family() == AF_UNIX) return;
+  const int seconds = static_cast<int>(std::clamp<int64_t>(silence / 10s, 1, 60));
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, seconds);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT,
+             127);  // The most: the caller judges, not the kernel.
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE);
+}
+
+milliseconds time_unanswered(const Descriptor& socket) {
+  tcp_info info{};  // Stays zero for a local socket.
+  socklen_t length = sizeof info;
+  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
+  return milliseconds(info.tcpi_probes >= 2 || info.tcpi_retransmits >= 3 ? info.tcpi_last_ack_recv
+                                                                          : 0);
 }
 
 bool poll_for(std::span<pollfd> descriptors, std::chrono::microseconds time) {

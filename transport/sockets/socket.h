@@ -1,6 +1,6 @@
 #pragma once
 
-// Stream sockets. Every one made here is non-blocking and closes on exec.
+// Stream sockets. Every one made here is non-blocking, and is left to no child process.
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -54,6 +54,12 @@ Descriptor accept_from(const Descriptor& listener);
 Descriptor start_connecting(const Address& address);
 // Empty, with errno set, when nobody answers by the deadline.
 Descriptor connect_to(const Address& address, Deadline deadline);
+
+// Has the kernel probe the other host often enough to notice `silence`. That host's kernel answers
+// for a stopped process too.
+void keep_alive(const Descriptor& socket, milliseconds silence);
+// How long the other host has said nothing, if several packets to it are unanswered. Else zero.
+milliseconds time_unanswered(const Descriptor& socket);
 
 // Sleeps until one of `descriptors` is ready, for at most `time`.
 bool poll_for(std::span<pollfd> descriptors, std::chrono::microseconds time);

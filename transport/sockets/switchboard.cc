@@ -53,10 +53,8 @@ void Switchboard::join(int rank, const Key& key, std::vector<Contact> contacts, 
   encrypt_ = encrypt;
   if (listeners_.empty()) return;
   stop_ = Descriptor(checked(eventfd(0, EFD_CLOEXEC), "create an event descriptor"));
-  thread_ =
-      std::thread([this, reception = Reception(std::move(listeners_), key_of(rank))]() mutable {
-        take_calls(reception);
-      });
+  const auto reception = std::make_shared<Reception>(std::move(listeners_), key_of(rank));
+  thread_ = start_thread([this, reception] { take_calls(*reception); });
 }
 
 // Each rank has its own, so a call that reaches the wrong one fails.
@@ -140,6 +138,18 @@ Connection Switchboard::answer(int peer, uint64_t line) {
   if (auto call = on_hold_.extract({peer, line})) return std::move(call.mapped());
   if (trouble_) throw Error(*trouble_);
   return {};
+}
+
+std::vector<std::pair<int, Connection>> Switchboard::answer_all(uint64_t line) {
+  const std::lock_guard lock(mutex_);
+  take_local_calls();
+  std::vector<std::pair<int, Connection>> calls;
+  for (auto& [caller, connection] : on_hold_) {
+    if (caller.second == line && caller.first >= 0 && caller.first < std::ssize(contacts_))
+      calls.emplace_back(caller.first, std::move(connection));
+  }
+  std::erase_if(on_hold_, [&](const auto& call) { return call.first.second == line; });
+  return calls;
 }
 
 void Switchboard::take_calls(Reception& reception) {

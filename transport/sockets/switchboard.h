@@ -49,6 +49,9 @@ class Switchboard {
   Connection advance(Dial& dial, int peer);
   Connection answer(int peer, uint64_t line);
 
+  // Whoever has dialled `line`, in either way, with their ranks.
+  std::vector<std::pair<int, Connection>> answer_all(uint64_t line);
+
  private:
   using Caller = std::pair<int, uint64_t>;  // Its rank and line.
   Key key_of(int callee) const;

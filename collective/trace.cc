@@ -1,0 +1,139 @@
+#include "collective/trace.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <filesystem>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/types.h"
+
+namespace tutti {
+namespace {
+
+// Each event is a line that starts with a comma.
+constexpr std::string_view kHead =
+    "[\n{\"name\":\"tutti-trace\",\"ph\":\"M\",\"pid\":0,\"args\":{\"version\":1}}\n";
+constexpr size_t kLongestText = 8 * kKiB;
+constexpr size_t kMostPending = 256 * kMiB;
+
+std::string as_json(const std::string& text) {
+  return nlohmann::json(text.substr(0, kLongestText))
+      .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+std::string read_at(const Descriptor& file, off_t offset, size_t bytes) {
+  std::string text(bytes, '\0');
+  text.resize(checked(pread(file.get(), text.data(), bytes, offset), "read it"));
+  return text;
+}
+
+// After the last whole event: a writer may have been killed.
+off_t end_of_events(const Descriptor& file) {
+  const off_t size = checked(lseek(file.get(), 0, SEEK_END), "seek in it");
+  const off_t from = std::max<off_t>(0, size - 8 * kLongestText);
+  const size_t last = read_at(file, from, size - from).rfind("}\n");
+  return last == std::string::npos ? from : from + static_cast<off_t>(last) + 2;
+}
+
+}  // namespace
+
+Trace::Trace(const std::string& path, int rank, const std::string& label, Log log)
+    : path_(path), rank_(rank), log_(log) {
+  try {
+    if (std::error_code unknown; std::filesystem::is_directory(path, unknown))
+      path_ += "/tutti-trace.json";
+    file_ = Descriptor::unshared(
+        [&] { return open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666); });
+    if (!file_) fail_errno("open it");
+    if (!kHead.starts_with(read_at(file_, 0, kHead.size())))
+      refuse("it exists, and is not a trace of version 1; name another file");
+  } catch (const Error& error) {
+    refuse("TUTTI_TRACE names {}: {}", in_quotes(path_), message_of(error));
+  }
+  add("M", fmt::format(R"(,"name":"process_name","args":{{"name":{}}})",
+                       as_json(fmt::format("rank {} ({})", rank, label))));
+  thread_ = start_thread([this] { run(); });
+}
+
+Trace::~Trace() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  stop_.notify_one();
+  thread_.join();
+}
+
+void Trace::begin(const char* name, uint64_t group, const std::string& details) {
+  add("B", fmt::format(R"(,"name":"{}","args":{{"communicator":"{:x}","call":{}}})", name, group,
+                       as_json(details)));
+}
+
+void Trace::end(const Error* error) {
+  add("E",
+      error != nullptr ? fmt::format(R"(,"args":{{"error":{}}})", as_json(error->what())) : "");
+}
+
+void Trace::add(const char* phase, const std::string& members) {
+  const int64_t now = std::chrono::system_clock::now().time_since_epoch() / 1ns;
+  // Perfetto takes process 0 for the kernel.
+  const std::string event =
+      fmt::format(R"(,{{"ph":"{}","pid":{},"tid":{},"ts":{}.{:03}{}}})"
+                  "\n",
+                  phase, rank_ + 1, gettid(), now / 1000, now % 1000, members);
+  const std::lock_guard lock(mutex_);
+  if (!given_up_) pending_ += event;
+}
+
+// False if another rank has the lock.
+bool Trace::append(const std::string& events) const {
+  if (flock(file_.get(), LOCK_EX | LOCK_NB) < 0) {
+    if (errno != EWOULDBLOCK) fail_errno("lock it");
+    return false;
+  }
+  const std::unique_ptr<const Descriptor, void (*)(const Descriptor*)> unlock(
+      &file_, [](const Descriptor* file) { flock(file->get(), LOCK_UN); });
+  off_t at = end_of_events(file_);
+  const std::string text = (at == 0 ? std::string(kHead) : "") + events + "]\n";
+  for (std::string_view rest = text; !rest.empty();) {
+    const ssize_t written =
+        checked(pwrite(file_.get(), rest.data(), rest.size(), at), "write to it");
+    rest.remove_prefix(written);
+    at += written;
+  }
+  checked(ftruncate(file_.get(), at), "write to it");
+  return true;
+}
+
+void Trace::run() {
+  std::string events;
+  try {
+    for (Deadline last_chance = Deadline::max();
+         last_chance == Deadline::max() || !events.empty();) {
+      std::unique_lock lock(mutex_);
+      if (!stop_.wait_for(lock, events.empty() ? 100ms : 2ms, [&] { return stopping_; })) {
+        events += std::exchange(pending_, {});
+      } else if (last_chance == Deadline::max()) {
+        events += pending_;
+        last_chance = Clock::now() + 2s;
+      }
+      lock.unlock();
+      if (events.empty() || append(events))
+        events.clear();
+      else if (events.size() > kMostPending || Clock::now() > last_chance)
+        fail(ErrorCode::system, "another process keeps it locked");
+      else
+        std::this_thread::sleep_for(1ms);
+    }
+  } catch (...) {
+    log_(LogLevel::warn, "the trace {} ends here: {}", in_quotes(path_),
+         message_of(current_error()));
+    const std::lock_guard lock(mutex_);
+    given_up_ = true;
+  }
+}
+
+}  // namespace tutti

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include <tutti/error.h>
+
+#include "core/clock.h"
+#include "core/log.h"
+#include "transport/sockets/descriptor.h"
+
+namespace tutti {
+
+// One rank's part of a trace in Chrome's JSON array format, which Perfetto opens. All ranks add to
+// one file, under a lock, and it is whole after each addition. A thread of its own writes, so the
+// call in which a rank hangs or is killed is there too. Thread-safe.
+class Trace {
+ public:
+  // Throws `invalid_argument` if `path` cannot be written, or holds anything but a trace.
+  Trace(const std::string& path, int rank, const std::string& label, Log log);
+  ~Trace();
+
+  // A slice on the calling thread's track.
+  void begin(const char* name, uint64_t group, const std::string& details);
+  void end(const Error* error);
+
+ private:
+  void add(const char* phase, const std::string& members);
+  void run();
+  bool append(const std::string& events) const;
+
+  std::string path_;
+  int rank_;
+  Log log_;
+  Descriptor file_;
+
+  std::mutex mutex_;
+  std::condition_variable stop_;
+  std::string pending_;
+  bool stopping_ = false;
+  bool given_up_ = false;
+  std::thread thread_;
+};
+
+}  // namespace tutti

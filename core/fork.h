@@ -1,0 +1,25 @@
+#pragma once
+
+#include <atomic>
+
+#include "core/error.h"
+
+namespace tutti {
+
+// Goes up in each forked child. It publishes nothing.
+inline std::atomic<unsigned> forks{0};
+
+// Tells the process that made an object from a child, which has a copy but none of its threads.
+class Birth {
+ public:
+  bool is_inherited() const { return forks.load(std::memory_order_relaxed) != forks_; }
+  void refuse_a_child() const {
+    if (is_inherited())
+      fail(ErrorCode::unsupported, "a forked child cannot use its parent's communicator");
+  }
+
+ private:
+  unsigned forks_ = forks.load(std::memory_order_relaxed);
+};
+
+}  // namespace tutti

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <vector>
+
+namespace tutti {
+
+/// What one rank has done on one communicator.
+struct Counters {
+  /// Collectives, sends and receives.
+  std::uint64_t calls = 0;
+  /// The sizes of those calls: for each, the larger of its input and output.
+  std::uint64_t bytes = 0;
+  /// For each rank, how long this one has waited for it. The waits of GPUs, sends and receives are
+  /// sampled, about 20 times a second.
+  std::vector<std::chrono::nanoseconds> waited;
+};
+
+}  // namespace tutti

@@ -1,0 +1,107 @@
+// What the library takes from its process, and what it does when there is no more.
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <fstream>
+#include <thread>
+
+#include "core/types.h"
+#include "tests/support/checks.h"
+
+namespace tutti::test {
+namespace {
+
+// The allocator's own come and go, and hold what has been freed.
+size_t count_shared_mappings() {
+  std::ifstream maps("/proc/self/maps");
+  size_t count = 0;
+  for (std::string line; std::getline(maps, line);)
+    count += line.find("memfd:tutti") != std::string::npos ? 1 : 0;
+  return count;
+}
+
+size_t virtual_bytes() {
+  size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  return pages * getpagesize();
+}
+
+TEST(Guest, AThousandConnectsLeaveNothing) {
+  const TemporaryDirectory directory;
+  const int connects = affordable(1000);
+  in_processes(2, [&](int rank) {
+    const auto cycle = [&](int i) {
+      Communicator comm = Communicator::connect(
+          rank, 2, directory.url(), {.timeout = 60s, .transport = i % 4 == 0 ? "tcp" : "auto"});
+      std::vector<int> values(100);
+      std::vector<int> theirs(100);
+      comm.allreduce(values, {.async = true});
+      comm.barrier();
+      comm.exchange({{values, 1 - rank}}, {{theirs, 1 - rank}});
+      expect_working(i % 10 == 0 ? comm.shrink() : comm.split(0));
+    };
+    const auto held = [] {
+      std::this_thread::sleep_for(
+          50ms);  // A thread that has been joined is listed a little longer.
+      return std::array{count_entries("/proc/self/fd"), count_entries("/proc/self/task"),
+                        count_shared_mappings()};
+    };
+    for (int i = 0; i < 10; ++i) cycle(i);
+    const auto before = held();
+    const size_t bytes = virtual_bytes();
+    for (int i = 0; i < connects; ++i) cycle(i);
+    EXPECT_EQ(held(), before);
+    if (!kSanitized) {
+      EXPECT_LT(virtual_bytes(), bytes + 256 * kMiB);
+    }
+  });
+}
+
+TEST(Guest, TheMonitorsLinksGrowWithTheLogarithm) {
+  run_ranks(venue("memory_processes"), 32,
+            [before = count_entries("/proc/self/fd")](Communicator& comm) {
+              std::this_thread::sleep_for(200ms);
+              EXPECT_LE(count_entries("/proc/self/fd"), before + 2 * 5 + 2);
+              comm.barrier();
+            });
+}
+
+// Lowers a limit on rank 1 alone.
+void expect_limit_named(int resource, const std::function<rlim_t()>& limit,
+                        const std::string& words, const std::function<void(Communicator&)>& call) {
+  run_ranks(venue("memory_processes"), 3, [&](Communicator& comm) {
+    std::this_thread::sleep_for(100ms);  // Until the monitors have taken their links.
+    rlimit old{};
+    getrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &old);
+    const rlimit low{limit(), old.rlim_max};
+    if (comm.rank() == 1) setrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &low);
+    const Error error = expect_error(ErrorCode::system, {words}, [&] {
+      call(comm);
+      comm.barrier();
+    });
+    setrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &old);
+    if (comm.rank() != 1) {
+      EXPECT_EQ(error.ranks(), std::vector{1});
+    }
+  });
+}
+
+TEST(Guest, RunningOutOfDescriptorsNamesTheLimit) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers need descriptors of their own";
+  expect_limit_named(
+      RLIMIT_NOFILE, [] { return 3; }, "ulimit -n, which is 3",
+      [](Communicator& comm) { comm.split(0).barrier(); });
+}
+
+TEST(Guest, RunningOutOfMappingsOrThreadsNamesTheLimits) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers need address space of their own";
+  const auto little_more = [] { return virtual_bytes() + kMiB; };
+  expect_limit_named(RLIMIT_AS, little_more, "vm.max_map_count",
+                     [](Communicator& comm) { comm.split(0).barrier(); });
+  expect_limit_named(RLIMIT_AS, little_more, "cannot start a thread",
+                     [](Communicator& comm) { comm.barrier({.async = true}); });
+}
+
+}  // namespace
+}  // namespace tutti::test

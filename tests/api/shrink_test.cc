@@ -1,0 +1,242 @@
+// Going on without a rank.
+
+#include <csignal>
+#include <numeric>
+#include <thread>
+
+#include "core/types.h"
+#include "tests/support/checks.h"
+#include "tests/support/network.h"
+
+namespace tutti::test {
+namespace {
+
+using Shrinking = VenueTest;
+
+void expect_failure(Communicator& comm) { EXPECT_THROW(comm.barrier({.timeout = 1s}), Error); }
+
+TEST_P(Shrinking, SurvivorsOfRankZeroGoOnWithTheirInputIntact) {
+  const Venue venue = as_processes(GetParam());
+  run_ranks(venue, 4,
+            [&](Communicator& comm) {
+              constexpr size_t kCount = 300'007;
+              auto arena = Arena::make(venue, comm, 8 * kCount);
+              std::iota(arena->image_as<int>(), arena->image_as<int>() + kCount, comm.rank());
+              arena->upload(4 * kCount);
+              const auto sum = [&] {
+                comm.allreduce(arena->buffer<int>(0, kCount), arena->buffer<int>(kCount, kCount),
+                               arena->on_stream())
+                    .wait();
+              };
+              sum();
+              const std::jthread killer([rank = comm.rank()] {
+                std::this_thread::sleep_for(50ms);
+                if (rank == 0) (void)raise(SIGKILL);
+              });
+              expect_error(ErrorCode::peer_lost, {"rank 0"}, [&] {
+                while (true) sum();
+              });
+
+              comm = comm.shrink();
+              EXPECT_EQ(comm.parent_ranks(), (std::vector{1, 2, 3}));
+              sum();
+              arena->download(8 * kCount);
+              for (int i = 0; i < static_cast<int>(kCount); ++i)
+                ASSERT_EQ(arena->image_as<int>()[kCount + i], 3 * i + 6);
+            },
+            {}, {0});
+}
+
+IN_EVERY_VENUE(Shrinking);
+
+TEST(Shrink, TheRendezvousHostDiesAndANewcomerJoins) {
+  const TemporaryDirectory next;
+  const std::string url = fmt::format("tcp://127.0.0.1:{}", free_port());
+  in_processes(
+      5,
+      [&](int process) {
+        if (process == 4)
+          return expect_working(Communicator::connect(3, 4, next.url(), {.timeout = 100s}));
+        Communicator comm = Communicator::connect(process, 4, url, {.timeout = 100s});
+        if (process == 0) die();
+        expect_error(ErrorCode::peer_lost, {"rank 0"}, [&] { comm.barrier(); });
+        comm = comm.shrink();
+        expect_working(comm.split(0));
+        expect_working(Communicator::connect(comm.rank(), 4, next.url(), {.timeout = 100s}));
+      },
+      {0});
+}
+
+TEST(Shrink, AnotherDiesMeanwhile) {
+  for (const auto delay : {0us, 300us, 1000us, 3000us, 20'000us}) {
+    run_ranks(venue("memory_processes"), 5,
+              [&](Communicator& comm) {
+                const int rank = comm.rank();
+                if (rank == 1) die();
+                expect_failure(comm);
+                const std::jthread killer([&] {
+                  std::this_thread::sleep_for(delay);
+                  if (rank == 3) (void)raise(SIGKILL);
+                });
+                for (comm = comm.shrink(); comm.size() > 3; comm = comm.shrink()) {
+                  expect_error(ErrorCode::peer_lost, {}, [&] {
+                    while (true) comm.barrier();
+                  });
+                }
+                std::array<int, 3> all{};
+                comm.allgather({&rank, 1}, all);
+                EXPECT_EQ(all, (std::array{0, 2, 4}));
+              },
+              {}, {1, 3});
+  }
+}
+
+// None of them is a power of two places from another.
+TEST(Shrink, SurvivorsWhoseNeighboursAllDiedFindEachOther) {
+  const std::set<int> dead{1, 2, 4, 5, 7, 8, 10, 11};
+  for (const Venue& venue : {venue("memory_processes"), venue("namespaces")}) {
+    SKIP_WITHOUT(venue);
+    run_ranks(
+        venue, 12,
+        [&](Communicator& comm) {
+          if (dead.contains(comm.rank())) die();
+          expect_failure(comm);
+          for (comm = comm.shrink(); comm.size() > 4; comm = comm.shrink()) expect_failure(comm);
+          expect_working(std::move(comm));
+        },
+        {}, dead);
+  }
+}
+
+TEST(Shrink, OneSurvivorOfTwoGoesOnAndCanShrinkAgain) {
+  run_ranks(venue("memory_processes"), 2,
+            [](Communicator& comm) {
+              if (comm.rank() == 0) die();
+              expect_failure(comm);
+              Communicator alone = comm.shrink();
+              EXPECT_EQ(alone.parent_ranks(), std::vector{1});
+              expect_error(ErrorCode::invalid_argument, {"already"}, [&] { comm.shrink(); });
+              expect_working(alone.shrink());
+            },
+            {}, {0});
+}
+
+TEST(Shrink, AllComeBackFromAMismatch) {
+  run_ranks(venue("network_tcp"), 3, [](Communicator& comm) {
+    std::vector<int> values(comm.rank() == 1 ? 4 : 5);
+    expect_error(ErrorCode::mismatch, {}, [&] { comm.allreduce(values); });
+    comm = comm.shrink();
+    EXPECT_EQ(comm.size(), 3);
+    expect_working(std::move(comm));
+  });
+}
+
+TEST(Shrink, WithNoFailureEarlierCallsFinishAndLaterOnesFail) {
+  run_ranks(venue("memory"), 3, [](Communicator& comm) {
+    std::vector value{comm.rank() + 5};
+    if (comm.rank() == 1) std::this_thread::sleep_for(700ms);
+    comm.broadcast(value, 0, {.async = comm.rank() == 0});
+    EXPECT_EQ(value[0], 5);
+    if (comm.rank() == 1)
+      expect_error(ErrorCode::aborted, {"called shrink"}, [&] { comm.barrier(); });
+    expect_working(comm.shrink());
+  });
+}
+
+TEST(Shrink, ALateRankIsLeftOutAndToldSo) {
+  run_ranks(venue("memory_processes"), 2, [](Communicator& world) {
+    Communicator comm = world.split(0);
+    if (comm.rank() == 0) {
+      expect_failure(comm);
+      EXPECT_EQ(comm.shrink().size(), 1);
+    }
+    world.barrier();
+    if (comm.rank() == 1)
+      expect_error(ErrorCode::timeout, {"without rank 1"}, [&] { comm.shrink(); });
+  });
+}
+
+TEST(Shrink, OneOfTwoIsNoMajorityWhileTheOtherIsOnlyStopped) {
+  run_ranks(venue("memory_processes"), 2, [](Communicator& comm) {
+    std::array pid{getpid()};
+    comm.broadcast(pid, 1);
+    if (comm.rank() == 1) return void(raise(SIGSTOP));
+    expect_failure(comm);
+    EXPECT_EQ(expect_error(ErrorCode::peer_lost, {"no majority"}, [&] { comm.shrink(); }).ranks(),
+              std::vector{1});
+    kill(pid[0], SIGCONT);
+  });
+}
+
+TEST(Shrink, AbortEndsIt) {
+  run_ranks(venue("memory"), 2, [](Communicator& world) {
+    Communicator comm = world.split(0);
+    world.barrier();
+    if (comm.rank() == 0) {
+      const std::jthread aborter([&](const std::stop_token& stop) {
+        for (; !stop.stop_requested(); std::this_thread::sleep_for(50ms)) comm.abort();
+      });
+      expect_error(ErrorCode::aborted, {}, [&] { comm.shrink(); });
+    }
+    world.barrier();
+  });
+}
+
+// Ranks 0 to 3 are on hosts 0 and 1, and the rest on hosts 2 and 3, whose cables are pulled.
+void partition(int ranks, const std::function<void(Communicator&)>& then) {
+  SKIP_WITHOUT(venue("namespaces"));
+  Venue venue = test::venue("namespaces");
+  venue.config.silence = 2s;
+  run_ranks(venue, ranks, [&](Communicator& comm) {
+    comm.barrier();
+    if (comm.rank() >= 4 && comm.rank() % 2 == 0) {
+      std::this_thread::sleep_for(200ms);
+      // Nothing leaves, and what comes is for another card.
+      shell(
+          "tc qdisc add dev eth0 root tbf rate 8bit burst 1 limit 1; ip link set eth0 address "
+          "02:00:00:00:00:01");
+    }
+    std::vector<int> values(1000);
+    const Error error = expect_error(ErrorCode::peer_lost, {"has not answered", "2s"}, [&] {
+      while (true) comm.allreduce(values);
+    });
+    for (const int blamed : error.ranks())
+      EXPECT_TRUE(comm.rank() < 4 ? blamed >= 4 : blamed / 2 != comm.rank() / 2) << error.what();
+    then(comm);
+  });
+}
+
+TEST(Partition, OnlyTheMajorityGoesOn) {
+  partition(6, [](Communicator& comm) {
+    if (comm.rank() >= 4)
+      return void(expect_error(ErrorCode::peer_lost, {"no majority"}, [&] { comm.shrink(); }));
+    comm = comm.shrink();
+    EXPECT_EQ(comm.parent_ranks(), (std::vector{0, 1, 2, 3}));
+    expect_working(std::move(comm));
+  });
+}
+
+TEST(Partition, HalfIsNoMajority) {
+  partition(8, [](Communicator& comm) {
+    expect_error(ErrorCode::peer_lost, {"no majority"}, [&] { comm.shrink(); });
+  });
+}
+
+TEST(Partition, AStoppedProcessIsNotASilentHost) {
+  SKIP_WITHOUT(venue("namespaces"));
+  Venue venue = test::venue("namespaces");
+  venue.config.silence = 1s;
+  run_ranks(venue, 3, [](Communicator& comm) {
+    const pid_t own = getpid();
+    if (comm.rank() == 2 && fork() == 0) {
+      kill(own, SIGSTOP);
+      std::this_thread::sleep_for(5s);
+      _exit(kill(own, SIGCONT));
+    }
+    std::this_thread::sleep_for(100ms);
+    expect_working(std::move(comm));
+  });
+}
+
+}  // namespace
+}  // namespace tutti::test
