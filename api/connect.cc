@@ -24,6 +24,12 @@ Communicator Communicator::connect(int rank, int size, Store& store, const Confi
   }));
 }
 
+std::string Communicator::invite(const Config& config) try {
+  return make_invitation(read_settings(config));
+} catch (...) {
+  throw current_error();
+}
+
 Communicator detail::connect_through(int rank, int size, const Allgather& allgather,
                                      const Config& config) {
   return Communicator(Communicator::Impl::connect(

@@ -65,10 +65,13 @@ void Notifier::add(Work work, Callback callback) {
     thread.detach();  // A callback may destroy the communicator, so that cannot join it.
   }
   added_.emplace_back(std::move(work), std::move(callback));
+  idle_.notify_all();
 }
 
 void Notifier::drain() {
   std::unique_lock lock(mutex_);
+  draining_ = true;
+  idle_.notify_all();
   idle_.wait(lock,
              [&] { return thread_ == std::thread::id() || thread_ == std::this_thread::get_id(); });
 }
@@ -78,7 +81,9 @@ void Notifier::run() {
   Backoff backoff(true);
   while (true) {
     {
-      const std::lock_guard lock(mutex_);
+      std::unique_lock lock(mutex_);
+      // Staying a moment saves a thread for each call.
+      if (pending.empty()) idle_.wait_for(lock, 1s, [&] { return draining_ || !added_.empty(); });
       pending.splice(pending.end(), added_);
       if (pending.empty()) {
         thread_ = {};

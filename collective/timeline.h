@@ -12,7 +12,7 @@
 
 namespace tutti {
 
-// Runs the callbacks of one communicator, on a thread that lives only while there are any.
+// Runs the callbacks of one communicator, on a thread that ends when there are none.
 class Notifier : public std::enable_shared_from_this<Notifier> {
  public:
   using Callback = std::function<void(const Error*)>;
@@ -27,6 +27,7 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 
   std::mutex mutex_;
   std::condition_variable idle_;
+  bool draining_ = false;
   Entries added_;
   std::thread::id thread_;  // None while no thread runs.
 };

@@ -16,6 +16,8 @@ class SharedLibrary {
       fail(ErrorCode::unsupported, "{} needs {}: {}", purpose, file, reason());
   }
 
+  bool has(const char* name) const { return dlsym(handle_, name) != nullptr; }
+
   template <class Function>
   Function* find(const char* name) const {
     void* symbol = dlsym(handle_, name);

@@ -23,3 +23,8 @@ if(TUTTI_CUDA)
     add_example(checks.cu CUDA::cudart_static CUDA::cublas CUDA::cusparse CUDA::curand)
   endif()
 endif()
+
+if(TARGET tutti::nccl)
+  add_example(from_c.c tutti::nccl)
+  target_include_directories(example-from_c SYSTEM PRIVATE ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+endif()

@@ -120,12 +120,17 @@ Error explain_delay(const std::vector<Witness>& ranks, int rank, const Stall& st
   for (int other = 0; other < std::ssize(ranks); ++other) {
     const auto& report = ranks[other].report;
     const bool matters = stall.sequence != 0 || stall.peer < 0 || other == last;
-    if (!matters || ranks[other].fate != Fate::alive ||
-        (report && report->latest >= stall.sequence))
-      continue;
-    (report ? late[report->latest] : mute).push_back(other);
-    suspects.push_back(other);
+    if (matters && ranks[other].fate == Fate::alive && (!report || report->latest < stall.sequence))
+      suspects.push_back(other);
   }
+  // A rank that is held up in an earlier call is late only because another is.
+  const auto is_held_up = [&](int other) {
+    return ranks[other].report && ranks[other].report->waits_for != Report::kNobody;
+  };
+  if (!std::all_of(suspects.begin(), suspects.end(), is_held_up))
+    std::erase_if(suspects, is_held_up);
+  for (const int other : suspects)
+    (ranks[other].report ? late[ranks[other].report->latest] : mute).push_back(other);
   const auto call = call_of(ranks[rank].report.value_or(Report()), stall.sequence);
   std::string message = fmt::format("{}{} has waited {}", name_call(stall.sequence),
                                     call ? fmt::format(" ({})", name(call->collective)) : "",

@@ -26,7 +26,7 @@ bool processes_share_a_gpu(std::span<const Site> ranks) {
 // Why `route` cannot work at all, or nothing.
 std::string obstacle(RouteKind route, std::span<const Site> ranks) {
   if (route == RouteKind::nccl && !all(ranks, [](const Site& site) { return site.has_nccl; }))
-    return "NCCL (libnccl.so.2) cannot be loaded on every rank";
+    return "NCCL (libnccl.so.2) cannot be loaded on every rank, or libtutti-nccl stands in for it";
   if (route != RouteKind::peer && route != RouteKind::shared_gpu) return {};
   if (!all(ranks, [&](const Site& site) { return site.host == ranks[0].host; }))
     return "the ranks are on several hosts";

@@ -12,6 +12,13 @@
 namespace tutti::cuda {
 
 struct Nccl {
+  // NCCL calls its own functions by name, and would reach libtutti-nccl's, and so tutti again.
+  Nccl() {
+    constexpr const char* kMark = "tutti_stands_in_for_nccl";
+    if (dlsym(RTLD_DEFAULT, kMark) != nullptr || library.has(kMark))
+      fail(ErrorCode::unsupported, "libtutti-nccl stands in for NCCL in this process");
+  }
+
   SharedLibrary library{"libnccl.so.2", "the nccl route"};
   TUTTI_IMPORT(ncclAllGather);
   TUTTI_IMPORT(ncclAllReduce);

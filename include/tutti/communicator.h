@@ -58,10 +58,14 @@ class TUTTI_API Communicator {
   /// Joins the job of mpirun, torchrun, srun or Hydra, or the one that TUTTI_RANK, TUTTI_SIZE and
   /// TUTTI_RENDEZVOUS describe. With none, this process is the only rank.
   static Communicator from_environment(const Config& config = {});
-  /// `rendezvous` is "tcp://host:port", where rank 0 listens, or "file:///directory".
+  /// `rendezvous` is "tcp://host:port", where rank 0 listens, "file:///directory", or what `invite`
+  /// returned.
   static Communicator connect(int rank, int size, const std::string& rendezvous,
                               const Config& config = {});
   static Communicator connect(int rank, int size, Store& store, const Config& config = {});
+  /// Opens a rendezvous for one job in this process, until the timeout. Pass the result, a secret
+  /// of at most 127 characters, to all ranks by any means.
+  static std::string invite(const Config& config = {});
 
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;

@@ -62,6 +62,18 @@ TEST_P(Departures, ADeathIsNamedWhileTheCallWaitsForALateRank) {
             {}, {3});
 }
 
+TEST_P(Departures, ARankHeldUpByTheLateOneIsNotNamed) {
+  run_ranks(GetParam(), 3, [](Communicator& comm) {
+    std::vector<int> value(1);
+    const Error error = expect_error(ErrorCode::timeout, {"rank 0"}, [&] {
+      for (; comm.rank() == 0; comm.check()) std::this_thread::sleep_for(10ms);
+      if (comm.rank() == 1) comm.recv(value, 0);
+      comm.barrier({.timeout = 1s});
+    });
+    EXPECT_EQ(error.ranks(), std::vector{0}) << error.what();
+  });
+}
+
 TEST_P(Departures, ARankThatGaveUpIsNotBlamedInAnotherGroup) {
   run_ranks(as_processes(GetParam()), 3,
             [](Communicator& world) {

@@ -60,6 +60,25 @@ TEST_P(Field, EveryKindOfMemoryWorksWithEveryOther) {
   });
 }
 
+TEST(GpuGuest, FreeMemoryStaysLevelOverManyCommunicators) {
+  SKIP_WITHOUT_GPU();
+  run_ranks(venue("peer"), 2, [](Communicator& comm) {
+    const auto held_after = [&](int cycles) {
+      for (int i = 0; i < cycles; ++i) {
+        Communicator child = comm.split(0);
+        child.prepare({0});
+        child.barrier();
+      }
+      comm.barrier();
+      const std::pair held(cuda::memory_info(0).free >> 22, count_entries("/proc/self/fd"));
+      comm.barrier();
+      return held;
+    };
+    const auto before = held_after(3);
+    EXPECT_EQ(held_after(100), before);
+  });
+}
+
 TEST_P(Field, FreeMemoryStaysLevelAndWithinTheLimit) {
   for (const size_t limit : {size_t{0}, 8 * kMiB}) {
     Venue venue = GetParam();

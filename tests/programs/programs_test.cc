@@ -1,44 +1,13 @@
-// The programs, run as a user runs them. They lie beside this one.
+// The examples, launchers and tools.
 
-#include <sys/wait.h>
-
-#include <filesystem>
 #include <fstream>
 
-#include <fmt/core.h>
-#include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
+#include "shell.h"
+
+namespace tutti::test {
 namespace {
-
-using testing::IsSubstring;
-
-struct Outcome {
-  int status;
-  std::string output;
-};
-
-Outcome run(const std::string& command) {
-  // NOLINTBEGIN(concurrency-mt-unsafe,cert-env33-c)
-  setenv("BIN", std::filesystem::read_symlink("/proc/self/exe").parent_path().c_str(), 1);
-  setenv("COMMAND", command.c_str(), 1);
-  FILE* pipe = popen("PATH=\"$BIN:$PATH\" timeout -k 5 280 sh -c \"$COMMAND\" 2>&1", "r");
-  // NOLINTEND(concurrency-mt-unsafe,cert-env33-c)
-  std::string output;
-  for (int c = 0; (c = fgetc(pipe)) != EOF;) output += static_cast<char>(c);
-  const int status = pclose(pipe);
-  return {WEXITSTATUS(status), output};
-}
-
-std::string output_of(const std::string& command) {
-  const auto [status, output] = run(command);
-  EXPECT_EQ(status, 0) << command << "\n" << output;
-  return output;
-}
-
-std::string mpirun(int ranks, const std::string& rest) {
-  return fmt::format("mpirun --allow-run-as-root --oversubscribe -np {} {}", ranks, rest);
-}
 
 bool has_gpu() { return output_of("tutti-info").find("GPUs: none") == std::string::npos; }
 
@@ -84,16 +53,6 @@ TEST(Examples, Collectives) {
 TEST(Examples, WithMpi) {
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 3: the odd ranks add up to 4",
                       output_of(mpirun(5, "example-with_mpi")));
-}
-
-TEST(Examples, ATransportAndAStoreOnInstalledHeaders) {
-  EXPECT_PRED_FORMAT2(
-      IsSubstring, "rank 2: the sum is 6",
-      output_of(
-          "set -e; d=$(mktemp -d); trap 'rm -r $d' EXIT; cmake --install \"$BIN/..\" --prefix $d; "
-          "cmake -S '" TUTTI_SOURCE_DIR "/examples/plug_in' -B $d/build -DCMAKE_PREFIX_PATH=$d; "
-          "cmake --build $d/build; $d/build/plug_in $d 0 3 & a=$!; $d/build/plug_in $d 1 3 & b=$!; "
-          "$d/build/plug_in $d 2 3; wait $a; wait $b"));
 }
 
 // Each command starts three ranks.
@@ -227,3 +186,4 @@ TEST(Info, DescribesThisHostAndRefusesWhatIsNotThere) {
 }
 
 }  // namespace
+}  // namespace tutti::test

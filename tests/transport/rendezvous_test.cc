@@ -28,6 +28,35 @@ TEST_P(Rendezvous, ServesOneJobAfterAnotherWithRankZeroLate) {
   }
 }
 
+TEST(Invitation, ServesOneJob) {
+  in_child([] {
+    const Config config{.timeout = 60s, .interface = "lo"};
+    const std::string invitation = Communicator::invite(config);
+    EXPECT_LE(invitation.size(), 127);
+    std::string forged = invitation;
+    forged[20] = forged[20] == '0' ? '1' : '0';
+    expect_error(ErrorCode::mismatch, {"invitation"},
+                 [&] { Communicator::connect(0, 3, forged, config); });
+    for (const size_t cut : {invitation.find('@'), invitation.find('@') + 1}) {
+      expect_error(ErrorCode::invalid_argument, {"damaged"},
+                   [&] { Communicator::connect(0, 3, invitation.substr(0, cut), config); });
+    }
+    in_threads(3, [&](int r) { expect_working(Communicator::connect(r, 3, invitation, config)); });
+    expect_error(ErrorCode::peer_lost, {"used up"},
+                 [&] { Communicator::connect(0, 3, invitation, config); });
+  });
+}
+
+TEST(Invitation, ListsTheAbsentRank) {
+  in_child([] {
+    const std::string invitation = Communicator::invite({.interface = "lo"});
+    in_threads(2, [&](int index) {
+      expect_error(ErrorCode::timeout, {"rank 0 of 3"},
+                   [&] { Communicator::connect(index + 1, 3, invitation, {.timeout = 1s}); });
+    });
+  });
+}
+
 TEST_P(Rendezvous, ListsTheAbsentRank) {
   in_processes(2, [&](int index) {
     EXPECT_EQ(expect_error(ErrorCode::timeout, {"rank 1 of 3"},

@@ -3,10 +3,12 @@
 #include <sys/utsname.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "core/settings.h"
 #include "core/wire.h"
 #include "transport/rendezvous/file_store.h"
+#include "transport/sockets/interfaces.h"
 
 namespace tutti {
 namespace {
@@ -69,7 +71,48 @@ std::vector<Address> addresses_of(const std::string& host, int port, bool to_lis
   return {Address::resolve("0.0.0.0", port)[0], Address::resolve("::", port)[0]};
 }
 
+constexpr std::string_view kInvitation = "invitation://";
+constexpr size_t kLongestInvitation = 127;
+
+std::unique_ptr<Rendezvous> accept_invitation(Seat seat, const std::string& url) {
+  const size_t at = url.find('@');
+  if (at == std::string::npos || url.size() > kLongestInvitation)
+    refuse("the invitation is damaged");
+  seat.secret = seat.secret.derive(url.substr(0, at));
+  std::vector<Address> addresses;
+  std::istringstream places(url.substr(at + 1));
+  for (std::string place; std::getline(places, place, ',');) {
+    const size_t colon = place.rfind(':');
+    const int port = parse_integer("a port of the invitation", place.substr(colon + 1), 1, 65535);
+    addresses.push_back(Address::resolve(place.substr(0, colon), port)[0]);
+  }
+  if (addresses.empty()) refuse("the invitation is damaged");
+  return visit_rendezvous(seat, addresses);
+}
+
 }  // namespace
+
+std::string make_invitation(const Settings& settings) {
+  const auto words = decode<std::array<uint64_t, 2>>(encode(Key::random()));
+  const std::string head = fmt::format("{}{:016x}{:016x}", kInvitation, words[0], words[1]);
+  std::string url = head;
+  std::vector<Descriptor> listeners;
+  for (const Interface& card : choose_interfaces(list_interfaces(), settings.interfaces).all) {
+    for (const Address& address : card.addresses) {
+      Descriptor listener = listen_within(address, settings.ports);
+      if (!listener) continue;
+      const std::string place = fmt::format("{}{}:{}", listeners.empty() ? '@' : ',',
+                                            address.host(), Address::of(listener).port());
+      if (url.size() + place.size() > kLongestInvitation) continue;
+      url += place;
+      listeners.push_back(std::move(listener));
+    }
+  }
+  if (listeners.empty()) fail(ErrorCode::system, "no interface has an address to listen at");
+  host_rendezvous(std::move(listeners), Key().derive(settings.secret).derive(head),
+                  settings.timeout);
+  return url;
+}
 
 std::unique_ptr<Rendezvous> allgather_rendezvous(const Seat& seat, detail::Allgather allgather) {
   return std::make_unique<AllgatherRendezvous>(seat, std::move(allgather));
@@ -78,6 +121,7 @@ std::unique_ptr<Rendezvous> allgather_rendezvous(const Seat& seat, detail::Allga
 std::unique_ptr<Rendezvous> lone_rendezvous() { return std::make_unique<LoneRendezvous>(); }
 
 std::unique_ptr<Rendezvous> open_rendezvous(const Seat& seat, const std::string& url) {
+  if (url.starts_with(kInvitation)) return accept_invitation(seat, url);
   if (url.starts_with("file:///")) {
     if (seat.size == 1) return lone_rendezvous();
     return store_rendezvous(seat, std::make_shared<FileStore>(url.substr(7)));
@@ -102,7 +146,7 @@ Absence Absence::of(const Seat& seat, std::vector<int> absent) {
 
 Absence Absence::wrong_size(const Seat& seat, int rank, int size) {
   return {static_cast<int32_t>(ErrorCode::mismatch),
-          fmt::format("ranks disagree on the size of the job: rank 0 says {}, rank {} says {}",
+          fmt::format("ranks disagree on the size of the job: others say {}, rank {} says {}",
                       seat.size, rank, size),
           {rank}};
 }

@@ -36,11 +36,17 @@ class Rendezvous {
   virtual std::vector<std::string> exchange(const std::string& note) = 0;
 };
 
-// From "tcp://host:port" or "file:///directory".
+// Hosts a rendezvous, and returns its URL: "invitation://key@host:port,host:port".
+std::string make_invitation(const Settings& settings);
+// From such a URL, "tcp://host:port" or "file:///directory".
 std::unique_ptr<Rendezvous> open_rendezvous(const Seat& seat, const std::string& url);
 // Rank 0 listens at all of `addresses` that it has, and the others try them all.
 std::unique_ptr<Rendezvous> socket_rendezvous(const Seat& seat,
                                               const std::vector<Address>& addresses);
+// The same, served by a thread of any process, until the ranks have met or the time is up.
+void host_rendezvous(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout);
+std::unique_ptr<Rendezvous> visit_rendezvous(const Seat& seat,
+                                             const std::vector<Address>& addresses);
 std::unique_ptr<Rendezvous> store_rendezvous(const Seat& seat, std::shared_ptr<Store> store);
 std::unique_ptr<Rendezvous> pmix_rendezvous(const Seat& seat);
 // Through the launcher's socket, as Hydra and `srun --mpi=pmi2` give one.

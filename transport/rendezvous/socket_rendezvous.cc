@@ -1,5 +1,5 @@
-// Meeting at a socket. Rank 0 listens there, gathers the notes and sends them all back. It is
-// always encrypted, since the notes carry the job's key.
+// Meeting at a socket. Rank 0, or whoever made the invitation, listens there, gathers the notes and
+// sends them all back. It is always encrypted, since the notes carry the job's key.
 
 #include <list>
 #include <thread>
@@ -40,26 +40,15 @@ struct Reply {
 
 class Host final : public Rendezvous {
  public:
-  Host(const Seat& seat, const std::vector<Address>& addresses) : seat_(seat) {
-    // A name can have addresses that this host lacks, such as ::1 where IPv6 is off.
-    std::vector<Descriptor> listeners;
-    std::string reason;
-    for (const Address& address : addresses) {
-      try {
-        listeners.push_back(listen_at(address));
-      } catch (const Error& error) {
-        reason = message_of(error);
-      }
-    }
-    if (listeners.empty()) fail(ErrorCode::system, "rank 0 hosts the rendezvous, but {}", reason);
-    reception_.emplace(std::move(listeners), seat.secret);
-  }
+  // A host that is no rank has a seat of rank -1, and learns the size from its first guest.
+  Host(const Seat& seat, std::vector<Descriptor> listeners)
+      : seat_(seat), reception_(std::in_place, std::move(listeners), seat.secret) {}
 
   std::vector<std::string> exchange(const std::string& note) override {
     reply_ = {std::vector<std::string>(seat_.size), {}};
     reply_.notes[0] = note;
     heard_.assign(seat_.size, false);
-    heard_[0] = true;
+    heard_[0] = seat_.rank == 0;
     while (reply_.absence.code < 0 && !absent().empty()) {
       if (Clock::now() < seat_.deadline)
         listen();
@@ -127,7 +116,13 @@ class Host final : public Rendezvous {
     } catch (const Error&) {
       return false;
     }
-    if (request.rank <= 0 || request.rank >= request.size) return false;
+    if (request.rank <= seat_.rank || request.rank >= request.size || request.size > kMaxRanks)
+      return false;
+    if (seat_.rank < 0 && !std::exchange(has_size_, true)) {
+      seat_.size = request.size;
+      reply_.notes.resize(seat_.size);
+      heard_.resize(seat_.size);
+    }
     guest.rank = request.rank;
     if (request.size != seat_.size) {
       reply_.absence = Absence::wrong_size(seat_, request.rank, request.size);
@@ -161,11 +156,13 @@ class Host final : public Rendezvous {
   std::list<Guest> guests_;
   Reply reply_;
   std::vector<bool> heard_;
+  bool has_size_ = false;
 };
 
 class Visitor final : public Rendezvous {
  public:
-  Visitor(const Seat& seat, const std::vector<Address>& addresses) : seat_(seat) {
+  Visitor(const Seat& seat, const std::vector<Address>& addresses, bool invited)
+      : seat_(seat), invited_(invited) {
     std::string reasons;
     for (auto pause = 1ms; Clock::now() < seat.deadline; pause = std::min(pause * 2, 100ms)) {
       try {
@@ -177,6 +174,12 @@ class Visitor final : public Rendezvous {
       } catch (const Error& error) {
         if (error.code() == ErrorCode::system) throw;
         reasons = message_of(error);
+        if (invited) {
+          fail(error.code(),
+               "the invitation is used up, or its maker is gone, out of reach or has another "
+               "TUTTI_SECRET{}",
+               reasons);
+        }
         if (error.code() == ErrorCode::mismatch) {
           fail(ErrorCode::mismatch,
                "the rendezvous refused rank {}: rank 0 has another TUTTI_SECRET, or another "
@@ -186,19 +189,18 @@ class Visitor final : public Rendezvous {
       }
       std::this_thread::sleep_for(pause);
     }
-    throw Error(ErrorCode::timeout,
-                fmt::format("rank 0 did not open the rendezvous at {} within {}{}",
-                            addresses[0].describe(), describe(seat.timeout), reasons),
-                {0});
+    blame_host(ErrorCode::timeout,
+               fmt::format("did not open the rendezvous at {} within {}{}", addresses[0].describe(),
+                           describe(seat.timeout), reasons));
   }
 
   std::vector<std::string> exchange(const std::string& note) override {
     socket_.send(encode(Request{seat_.rank, seat_.size, time_left(seat_.deadline), note}));
     std::optional<std::string> frame;
     while (!(frame = socket_.receive())) {
-      if (!socket_.is_open())
-        throw Error(ErrorCode::peer_lost, "rank 0 closed the rendezvous", {0});
-      if (Clock::now() > seat_.deadline + kGrace) Absence::of(seat_, {0}).raise_if_set();
+      if (!socket_.is_open()) blame_host(ErrorCode::peer_lost, "closed the rendezvous");
+      if (Clock::now() > seat_.deadline + kGrace)
+        blame_host(ErrorCode::timeout, "did not answer within " + describe(seat_.timeout));
       pollfd interest = socket_.interest();
       poll_for({&interest, 1}, time_left(seat_.deadline + kGrace));
       socket_.flush();
@@ -211,7 +213,13 @@ class Visitor final : public Rendezvous {
   }
 
  private:
+  [[noreturn]] void blame_host(ErrorCode code, const std::string& deed) const {
+    if (invited_) fail(code, "the maker of the invitation {}", deed);
+    throw Error(code, "rank 0 " + deed, {0});
+  }
+
   Seat seat_;
+  bool invited_;
   FramedSocket socket_;
 };
 
@@ -219,8 +227,35 @@ class Visitor final : public Rendezvous {
 
 std::unique_ptr<Rendezvous> socket_rendezvous(const Seat& seat,
                                               const std::vector<Address>& addresses) {
-  if (seat.rank == 0) return std::make_unique<Host>(seat, addresses);
-  return std::make_unique<Visitor>(seat, addresses);
+  if (seat.rank != 0) return std::make_unique<Visitor>(seat, addresses, false);
+  // A name can have addresses that this host lacks, such as ::1 where IPv6 is off.
+  std::vector<Descriptor> listeners;
+  std::string reason;
+  for (const Address& address : addresses) {
+    try {
+      listeners.push_back(listen_at(address));
+    } catch (const Error& error) {
+      reason = message_of(error);
+    }
+  }
+  if (listeners.empty()) fail(ErrorCode::system, "rank 0 hosts the rendezvous, but {}", reason);
+  return std::make_unique<Host>(seat, std::move(listeners));
+}
+
+void host_rendezvous(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout) {
+  const auto host = std::make_shared<Host>(Seat{-1, 1, timeout, secret}, std::move(listeners));
+  start_thread([host] {
+    try {
+      while (true) host->exchange({});
+    } catch (const std::exception&) {
+      // The guests have left, or have been told why they did not meet.
+    }
+  }).detach();
+}
+
+std::unique_ptr<Rendezvous> visit_rendezvous(const Seat& seat,
+                                             const std::vector<Address>& addresses) {
+  return std::make_unique<Visitor>(seat, addresses, true);
 }
 
 }  // namespace tutti

@@ -1,0 +1,185 @@
+// Collectives, sends and receives.
+
+#include <array>
+
+#include "group.h"
+#include "placement.h"
+
+namespace tutti::nccl {
+namespace {
+
+// What is out of range stays so, for tutti to refuse: only then does the call take its number.
+DataType type_of(ncclDataType_t type) {
+  using enum DataType;
+  constexpr std::array types{i8, u8, i32, u32, i64, u64, f16, f32, f64, bf16, f8e4m3, f8e5m2};
+  return static_cast<size_t>(type) < types.size() ? types[type] : static_cast<DataType>(255);
+}
+
+Op op_of(ncclRedOp_t op) {
+  constexpr std::array ops{Op::sum, Op::product, Op::max, Op::min, Op::avg};
+  return static_cast<size_t>(op) < ops.size() ? ops[op] : static_cast<Op>(255);
+}
+
+// Whether the library may touch the buffer before tutti has checked it.
+bool is_usable(const ConstBuffer& buffer) {
+  return buffer.data() != nullptr && buffer.count() > 0 && buffer.count() <= size_t{1} << 47 &&
+         buffer.type() <= DataType::boolean;
+}
+
+// Submits `call(comm, place)`. `data` is a buffer that every rank has.
+template <class Call>
+ncclResult_t collective(ncclComm_t handle, const void* data, cudaStream_t stream, Call call) {
+  return guarded([&] {
+    const auto rank = Rank::find(handle);
+    const bool on_device = Placement::is_on_device(*rank, data);
+    const auto run = [=, &rank = *rank] {
+      Placement place(rank, on_device, stream);
+      rank.note(call(rank.comm(), place));
+    };
+    submit({rank, run, stream, on_device});
+  });
+}
+
+// Submits `call(comm, in, options)`, on an input of `in.count()` for each rank if `scatters`.
+template <class Call>
+ncclResult_t reduction(ConstBuffer part, bool scatters, ncclRedOp_t op, ncclComm_t handle,
+                       cudaStream_t stream, Call call) {
+  std::optional<Factor> factor;  // Copied now: the op may be destroyed before its group ends.
+  if (const auto result = guarded([&] { factor = Rank::find(handle)->factor(op); })) return result;
+  return collective(handle, part.data(), stream, [=](Communicator& comm, Placement& place) {
+    ConstBuffer in{part.data(), part.count() * (scatters ? comm.size() : 1), part.type()};
+    Options options{.op = op_of(op), .stream = place.stream()};
+    if (factor && factor->type == in.type()) {
+      options.op = Op::sum;
+      options.scale = as_scale(*factor);
+      if (!options.scale && is_usable(in)) {
+        if (factor->on_device != nullptr && !place.stream().is_set())
+          refuse("the scalar is on a GPU, but the buffers are on the host");
+        void* product = place.temporary(in.bytes());
+        premultiply(in, product, *factor, place.stream());
+        in = {product, in.count(), in.type()};
+      }
+    }
+    return call(comm, in, options);
+  });
+}
+
+ncclResult_t message(const Message& message, ncclComm_t handle, cudaStream_t stream) {
+  return guarded([&] {
+    const auto rank = Rank::find(handle);
+    if (message.peer < 0) refuse("peer is " + std::to_string(message.peer));
+    if (message.buffer.type() > DataType::boolean) refuse("datatype is unknown");
+    const void* data = message.buffer.count() > 0 ? message.buffer.data() : nullptr;
+    submit({rank, message, stream, Placement::is_on_device(*rank, data)});
+  });
+}
+
+}  // namespace
+}  // namespace tutti::nccl
+
+using namespace tutti;
+using namespace tutti::nccl;
+
+extern "C" {
+
+ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t handle, cudaStream_t stream) {
+  return reduction({in, count, type_of(type)}, false, op, handle, stream,
+                   [=](Communicator& comm, ConstBuffer from, const Options& options) {
+                     return comm.allreduce(from, {out, count, from.type()}, options);
+                   });
+}
+
+ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t handle, cudaStream_t stream) {
+  return reduction({in, count, type_of(type)}, false, op, handle, stream,
+                   [=](Communicator& comm, ConstBuffer from, const Options& options) {
+                     return comm.reduce(from, {out, count, from.type()}, root, options);
+                   });
+}
+
+ncclResult_t ncclReduceScatter(const void* in, void* out, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t handle, cudaStream_t stream) {
+  return reduction({in, count, type_of(type)}, true, op, handle, stream,
+                   [=](Communicator& comm, ConstBuffer from, const Options& options) {
+                     return comm.reduce_scatter(from, {out, count, from.type()}, options);
+                   });
+}
+
+ncclResult_t ncclBroadcast(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t handle, cudaStream_t stream) {
+  return collective(handle, out, stream, [=](Communicator& comm, Placement& place) {
+    const bool copies = comm.rank() == root && in != out;
+    const Buffer buffer{copies && in == nullptr ? nullptr : out, count, type_of(type)};
+    if (copies && is_usable(buffer)) place.copy(out, {in, count, buffer.type()});
+    return comm.broadcast(buffer, root, {.stream = place.stream()});
+  });
+}
+
+ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t handle,
+                       cudaStream_t stream) {
+  return ncclBroadcast(data, data, count, type, root, handle, stream);
+}
+
+ncclResult_t ncclAllGather(const void* in, void* out, size_t count, ncclDataType_t type,
+                           ncclComm_t handle, cudaStream_t stream) {
+  return collective(handle, in, stream, [=](Communicator& comm, Placement& place) {
+    return comm.allgather({in, count, type_of(type)}, {out, count * comm.size(), type_of(type)},
+                          {.stream = place.stream()});
+  });
+}
+
+ncclResult_t ncclGather(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                        ncclComm_t handle, cudaStream_t stream) {
+  return collective(handle, in, stream, [=](Communicator& comm, Placement& place) {
+    return comm.gather({in, count, type_of(type)}, {out, count * comm.size(), type_of(type)}, root,
+                       {.stream = place.stream()});
+  });
+}
+
+ncclResult_t ncclScatter(const void* in, void* out, size_t count, ncclDataType_t type, int root,
+                         ncclComm_t handle, cudaStream_t stream) {
+  return collective(handle, out, stream, [=](Communicator& comm, Placement& place) {
+    return comm.scatter({in, count * comm.size(), type_of(type)}, {out, count, type_of(type)}, root,
+                        {.stream = place.stream()});
+  });
+}
+
+ncclResult_t ncclAlltoAll(const void* in, void* out, size_t count, ncclDataType_t type,
+                          ncclComm_t handle, cudaStream_t stream) {
+  return collective(handle, in, stream, [=](Communicator& comm, Placement& place) {
+    const size_t total = count * comm.size();
+    return comm.alltoall({in, total, type_of(type)}, {out, total, type_of(type)},
+                         {.stream = place.stream()});
+  });
+}
+
+ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t handle, cudaStream_t stream) {
+  return message({{const_cast<void*>(in), count, type_of(type)}, peer, true}, handle, stream);
+}
+
+ncclResult_t ncclRecv(void* out, size_t count, ncclDataType_t type, int peer, ncclComm_t handle,
+                      cudaStream_t stream) {
+  return message({{out, count, type_of(type)}, peer, false}, handle, stream);
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t handle) {
+  return guarded([&] {
+    Factor factor{type_of(type)};
+    if (factor.type > DataType::boolean) refuse("datatype is unknown");
+    if (scalar == nullptr) refuse("scalar is null");
+    if (residence == ncclScalarDevice)
+      factor.on_device = scalar;
+    else
+      std::memcpy(&factor.bits, scalar, size_of(factor.type));
+    required(op, "op") = Rank::find(handle)->add(factor);
+  });
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t handle) {
+  return guarded([&] { Rank::find(handle)->remove(op); });
+}
+
+}  // extern "C"

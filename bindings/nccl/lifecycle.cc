@@ -1,0 +1,232 @@
+// Making, asking and ending communicators, and their memory.
+
+#include <tutti/cuda/check.h>
+#include <tutti/cuda/device.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "group.h"
+
+namespace tutti::nccl {
+namespace {
+
+std::optional<int> own_device() {
+  return cuda::device_count() > 0 ? std::optional(cuda::current_device()) : std::nullopt;
+}
+
+// Gives `*handle` the communicator that `make` returns, or null if it returns none or throws.
+void start(ncclComm_t* handle, std::optional<int> device, const std::shared_ptr<Rank>& parent,
+           const std::function<std::optional<Communicator>()>& make) {
+  const auto rank = Rank::make(device, handle);
+  const auto run = [=] {
+    const auto withdraw = [&] { Rank::remove(std::exchange(*handle, nullptr)); };
+    try {
+      std::optional<cuda::DeviceScope> scope;
+      if (device) scope.emplace(*device);
+      if (device) prepare_premultiply();
+      if (auto comm = make()) return rank->connect(std::move(*comm));
+    } catch (...) {
+      withdraw();
+      throw;
+    }
+    withdraw();
+  };
+  submit({parent ? parent : rank, run});
+}
+
+void join(ncclComm_t* handle, std::optional<int> device, int size, const std::string& invitation,
+          int rank, const ncclConfig_t* wishes) {
+  if (!invitation.starts_with("invitation://"))
+    refuse("the unique ID is not from libtutti-nccl: every rank needs that library");
+  const Config config{.max_blocks = wishes != nullptr ? std::max(wishes->maxCTAs, 0) : 0};
+  start(handle, device, nullptr,
+        [=] { return Communicator::connect(rank, size, invitation, config); });
+}
+
+// After a failure the excluded ranks may be dead, so the others first find out who is left.
+Communicator without(Communicator& comm, const std::vector<int>& excluded, bool after_failure) {
+  std::optional<Communicator> survivors;
+  if (after_failure) survivors = comm.shrink();
+  Communicator& from = survivors ? *survivors : comm;
+  const std::vector<int> old = from.parent_ranks();
+  std::vector<int> kept;
+  for (int rank = 0; rank < from.size(); ++rank) {
+    if (!std::binary_search(excluded.begin(), excluded.end(), survivors ? old[rank] : rank))
+      kept.push_back(rank);
+  }
+  if (kept.size() + excluded.size() != static_cast<size_t>(comm.size()))
+    throw Error(ErrorCode::peer_lost, "a rank that is not excluded is gone");
+  return from.subgroup(kept);
+}
+
+bool has_failed(Communicator& comm) try {
+  comm.check();
+  return false;
+} catch (const Error&) {
+  return true;
+}
+
+}  // namespace
+}  // namespace tutti::nccl
+
+using namespace tutti;
+using namespace tutti::nccl;
+
+extern "C" {
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  return guarded([&] {
+    required(id, "uniqueId") = {};
+    Communicator::invite().copy(id->internal, sizeof id->internal);
+  });
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  return guarded([&] {
+    join(handle, own_device(), size, {id.internal, strnlen(id.internal, sizeof id.internal)}, rank,
+         config);
+  });
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* handle, int size, ncclUniqueId id, int rank) {
+  return ncclCommInitRankConfig(handle, size, id, rank, nullptr);
+}
+
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* handle, int size, int rank, int count,
+                                      ncclUniqueId* ids, ncclConfig_t* config) {
+  if (count < 1 || ids == nullptr) return guarded([] { refuse("commIds is empty"); });
+  return ncclCommInitRankConfig(handle, size, ids[0], rank, config);
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t* handles, int size, const int* devices) {
+  ncclGroupStart();
+  const ncclResult_t result = guarded([&] {
+    if (size < 1 || size > 1024) refuse("ndev is " + std::to_string(size) + "; give 1 to 1024");
+    const bool has_gpu = cuda::device_count() > 0;
+    const auto device = [&](int rank) { return devices != nullptr ? devices[rank] : rank; };
+    // Throws for a device that is not there, before any rank waits for it.
+    for (int rank = 0; has_gpu && rank < size; ++rank) cuda::uuid(device(rank));
+    const std::string invitation = Communicator::invite({.interface = "lo"});
+    for (int rank = 0; rank < size; ++rank) {
+      join(&required(handles, "comm") + rank, has_gpu ? std::optional(device(rank)) : std::nullopt,
+           size, invitation, rank, nullptr);
+    }
+  });
+  const ncclResult_t end = ncclGroupEnd();
+  return result != ncclSuccess ? result : end;
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* child,
+                           ncclConfig_t* /*config*/) {
+  return guarded([&] {
+    const auto parent = Rank::find(handle);
+    start(child, parent->device(), parent, [=] {
+      std::optional<Communicator> comm = parent->comm().split(color, key);
+      if (color == NCCL_SPLIT_NOCOLOR) comm.reset();
+      return comm;
+    });
+  });
+}
+
+ncclResult_t ncclCommShrink(ncclComm_t handle, int* list, int count, ncclComm_t* child,
+                            ncclConfig_t* /*config*/, int flags) {
+  return guarded([&] {
+    const auto parent = Rank::find(handle);
+    Communicator& comm = parent->comm();
+    if (count < 1 || count >= comm.size()) refuse("excludeRanksCount is " + std::to_string(count));
+    std::vector<int> excluded(&required(list, "excludeRanksList"), list + count);
+    std::sort(excluded.begin(), excluded.end());
+    if (excluded[0] < 0 || excluded.back() >= comm.size() ||
+        std::adjacent_find(excluded.begin(), excluded.end()) != excluded.end())
+      refuse("excludeRanksList has a rank twice, or one out of range");
+    if ((flags & NCCL_SHRINK_ABORT) != 0) comm.abort();
+    start(child, parent->device(), parent,
+          [=, &comm] { return without(comm, excluded, has_failed(comm)); });
+  });
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t handle) {
+  return guarded([&] { Rank::find(handle)->last().wait(); });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+  return handle == nullptr ? ncclSuccess : guarded([&] { Rank::remove(handle); });
+}
+
+// Programs also abort to end in a hurry. A rank with nothing open only leaves, so that slower ones
+// can finish their last call.
+ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  return handle == nullptr ? ncclSuccess : guarded([&] {
+    const auto rank = Rank::remove(handle);
+    try {
+      if (rank.use_count() > 1 || !rank->last().test()) rank->comm().abort();
+    } catch (const Error&) {
+      // It has failed already, or never connected.
+    }
+  });
+}
+
+ncclResult_t ncclCommRevoke(ncclComm_t handle, int /*flags*/) {
+  return guarded([&] { Rank::find(handle)->comm().abort(); });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* error) {
+  return guarded([&] {
+    const auto rank = Rank::find(handle);
+    required(error, "asyncError") = guarded([&] { rank->comm().check(); });
+  });
+}
+
+ncclResult_t ncclCommCount(ncclComm_t handle, int* count) {
+  return guarded([&] { required(count, "count") = Rank::find(handle)->comm().size(); });
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t handle, int* rank) {
+  return guarded([&] { required(rank, "rank") = Rank::find(handle)->comm().rank(); });
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t handle, int* device) {
+  return guarded([&] { required(device, "device") = Rank::find(handle)->device().value_or(-1); });
+}
+
+// Plain memory, as that is what other processes can map.
+ncclResult_t ncclMemAlloc(void** data, size_t bytes) {
+  return guarded([&] { TUTTI_CHECK(cudaMalloc(&required(data, "ptr"), bytes)); });
+}
+
+ncclResult_t ncclMemFree(void* data) {
+  return guarded([&] { TUTTI_CHECK(cudaFree(data)); });
+}
+
+// Only a hint, and one rank's alone; tutti registers collectively. The memory works as it is.
+ncclResult_t ncclCommRegister(ncclComm_t handle, void* data, size_t /*bytes*/, void** ticket) {
+  return guarded([&] {
+    Rank::find(handle);
+    required(ticket, "handle") = data;
+  });
+}
+
+ncclResult_t ncclCommDeregister(ncclComm_t handle, void* /*ticket*/) {
+  return guarded([&] { Rank::find(handle); });
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t handle, void* data, size_t bytes,
+                                    ncclWindow_t* window, int /*flags*/) {
+  return guarded([&] {
+    const auto rank = Rank::find(handle);
+    required(window, "win") = nullptr;
+    submit({rank, [=] {
+              *window = rank->add(rank->comm().register_memory({data, bytes, DataType::u8}));
+            }});
+  });
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t handle, ncclWindow_t window) {
+  return guarded([&] {
+    if (window != nullptr) Rank::find(handle)->remove(window);
+  });
+}
+
+}  // extern "C"

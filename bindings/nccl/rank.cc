@@ -1,0 +1,90 @@
+#include "rank.h"
+
+namespace tutti::nccl {
+namespace {
+
+struct Handles {
+  std::mutex mutex;
+  std::map<ncclComm_t, std::shared_ptr<Rank>> ranks;
+
+  auto find(ncclComm_t handle) {
+    const auto found = ranks.find(handle);
+    if (found == ranks.end()) refuse("comm is null, destroyed, or not from libtutti-nccl");
+    return found;
+  }
+};
+Handles& handles = *new Handles;  // At exit, CUDA may be gone before a communicator could end.
+
+}  // namespace
+
+std::shared_ptr<Rank> Rank::make(std::optional<int> device, ncclComm_t* handle) {
+  auto rank = std::make_shared<Rank>();
+  rank->device_ = device;
+  required(handle, "comm") = reinterpret_cast<ncclComm_t>(rank.get());
+  const std::lock_guard lock(handles.mutex);
+  return handles.ranks[*handle] = rank;
+}
+
+std::shared_ptr<Rank> Rank::find(ncclComm_t handle) {
+  const std::lock_guard lock(handles.mutex);
+  return handles.find(handle)->second;
+}
+
+std::shared_ptr<Rank> Rank::remove(ncclComm_t handle) {
+  const std::lock_guard lock(handles.mutex);
+  return std::move(handles.ranks.extract(handles.find(handle)).mapped());
+}
+
+void Rank::connect(Communicator comm) {
+  if (device_) comm.prepare({*device_});
+  const std::lock_guard lock(mutex_);
+  comm_ = std::move(comm);
+}
+
+Communicator& Rank::comm() {
+  const std::lock_guard lock(mutex_);
+  if (!comm_) refuse("comm is not connected yet: that takes the end of its group");
+  return *comm_;
+}
+
+void Rank::note(Work work) {
+  if (work.test()) return;  // As an empty or captured call is at once.
+  const std::lock_guard lock(mutex_);
+  last_ = std::move(work);
+}
+
+Work Rank::last() const {
+  const std::lock_guard lock(mutex_);
+  return last_;
+}
+
+ncclRedOp_t Rank::add(const Factor& factor) {
+  const std::lock_guard lock(mutex_);
+  const int op = factors_.empty() ? ncclNumOps : factors_.rbegin()->first + 1;
+  factors_.emplace(op, factor);
+  return static_cast<ncclRedOp_t>(op);
+}
+
+std::optional<Factor> Rank::factor(ncclRedOp_t op) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = factors_.find(op);
+  return found == factors_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Rank::remove(ncclRedOp_t op) {
+  const std::lock_guard lock(mutex_);
+  if (factors_.erase(op) == 0) refuse("op is not from ncclRedOpCreatePreMulSum on this comm");
+}
+
+ncclWindow_t Rank::add(RegisteredMemory memory) {
+  const std::lock_guard lock(mutex_);
+  return reinterpret_cast<ncclWindow_t>(&windows_.emplace_back(std::move(memory)));
+}
+
+void Rank::remove(ncclWindow_t window) {
+  const std::lock_guard lock(mutex_);
+  const auto is_it = [&](RegisteredMemory& one) { return &one == static_cast<void*>(window); };
+  if (windows_.remove_if(is_it) == 0) refuse("win is not registered with this comm");
+}
+
+}  // namespace tutti::nccl

@@ -1,0 +1,95 @@
+// Errors and the version.
+
+#include "status.h"
+
+#include <tutti/export.h>
+
+#include <array>
+#include <cstdio>
+#include <mutex>
+
+namespace tutti::nccl {
+namespace {
+
+// Programs ask from any thread, a watchdog's too.
+struct LastError {
+  std::mutex mutex;
+  std::string text;
+};
+LastError& last_error = *new LastError;  // Outlives the program's own destructors.
+
+ncclResult_t result_of(ErrorCode code) {
+  switch (code) {
+    case ErrorCode::invalid_argument:
+      return ncclInvalidArgument;
+    case ErrorCode::mismatch:
+    case ErrorCode::unsupported:
+      return ncclInvalidUsage;
+    case ErrorCode::system:
+      return ncclSystemError;
+    case ErrorCode::cuda:
+      return ncclUnhandledCudaError;
+    default:
+      return ncclRemoteError;
+  }
+}
+
+}  // namespace
+
+ncclResult_t record_failure() noexcept {
+  try {
+    throw;
+  } catch (const std::exception& failure) {
+    const std::lock_guard lock(last_error.mutex);
+    // Most programs print only the code.
+    if (last_error.text != failure.what())
+      std::ignore = std::fprintf(stderr, "%s\n", failure.what());
+    last_error.text = failure.what();
+    const auto* error = dynamic_cast<const Error*>(&failure);
+    return error != nullptr ? result_of(error->code()) : ncclSystemError;
+  }
+}
+
+int report_unsupported(const char* function) noexcept {
+  return guarded([&] {
+    throw Error(ErrorCode::unsupported, std::string("libtutti-nccl does not have ") + function);
+  });
+}
+
+}  // namespace tutti::nccl
+
+using namespace tutti::nccl;
+
+extern "C" {
+
+// libtutti looks for this name, and then leaves NCCL alone.
+TUTTI_API void tutti_stands_in_for_nccl() {}
+
+ncclResult_t ncclGetVersion(int* version) {
+  return guarded([&] { required(version, "version") = NCCL_VERSION(2, 28, 9); });
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  constexpr std::array texts{"success",
+                             "CUDA failed (see ncclGetLastError)",
+                             "the system refused something (see ncclGetLastError)",
+                             "internal error",
+                             "an argument is invalid (see ncclGetLastError)",
+                             "the ranks disagree, or tutti cannot do that (see ncclGetLastError)",
+                             "a rank died, was late or aborted (see ncclGetLastError)",
+                             "in progress"};
+  return static_cast<size_t>(result) < texts.size() ? texts[result] : "unknown result";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) {
+  thread_local std::string copy;
+  const std::lock_guard lock(last_error.mutex);
+  copy = last_error.text;
+  return copy.c_str();
+}
+
+// tutti reads TUTTI_LOG at each connect, so there is nothing to reset.
+TUTTI_API void ncclResetDebugInitInternal() {}
+void ncclResetDebugInit() {}
+
+}  // extern "C"

@@ -1,0 +1,68 @@
+// What tutti cannot do: the device-side API, and what NCCL added after 2.28. Each name must be
+// here, or it would resolve to the real NCCL, which would then get a handle of ours. C names carry
+// no signature, so these ignore their arguments, and this file leaves NCCL's declarations out.
+
+#include <tutti/export.h>
+
+namespace tutti::nccl {
+int report_unsupported(const char* function) noexcept;
+}
+
+namespace {
+
+struct Team {
+  int ranks;
+  int rank;
+  int stride;
+};
+
+}  // namespace
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define UNSUPPORTED(name) \
+  extern "C" TUTTI_API int name() { return tutti::nccl::report_unsupported(#name); }
+// These have no result code, so they return what no team or rank can be.
+#define WITHOUT_CODE(Type, name, ...)       \
+  extern "C" TUTTI_API Type name() {        \
+    tutti::nccl::report_unsupported(#name); \
+    return __VA_ARGS__;                     \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+UNSUPPORTED(ncclDevCommCreate)
+UNSUPPORTED(ncclDevCommDestroy)
+UNSUPPORTED(ncclGinBarrierCreateRequirement)
+UNSUPPORTED(ncclLLA2ACreateRequirement)
+UNSUPPORTED(ncclLsaBarrierCreateRequirement)
+WITHOUT_CODE(int, ncclLLA2ACalcSlots, -1)
+WITHOUT_CODE(int, ncclTeamRankToLsa, -1)
+WITHOUT_CODE(int, ncclTeamRankToWorld, -1)
+WITHOUT_CODE(Team, ncclTeamLsa, {0, -1, 0})
+WITHOUT_CODE(Team, ncclTeamRail, {0, -1, 0})
+WITHOUT_CODE(Team, ncclTeamWorld, {0, -1, 0})
+
+UNSUPPORTED(ncclCommGetUniqueId)
+UNSUPPORTED(ncclCommGrow)
+UNSUPPORTED(ncclCommMemStats)
+UNSUPPORTED(ncclCommQueryProperties)
+UNSUPPORTED(ncclCommResume)
+UNSUPPORTED(ncclCommSuspend)
+UNSUPPORTED(ncclGetLsaDevicePointer)
+UNSUPPORTED(ncclGetLsaMultimemDevicePointer)
+UNSUPPORTED(ncclGetMultimemDevicePointer)
+UNSUPPORTED(ncclGetPeerDevicePointer)
+UNSUPPORTED(ncclPutSignal)
+UNSUPPORTED(ncclSignal)
+UNSUPPORTED(ncclWaitSignal)
+UNSUPPORTED(ncclWinGetUserPtr)
+UNSUPPORTED(ncclAllGatherConfig)
+UNSUPPORTED(ncclAllReduceConfig)
+UNSUPPORTED(ncclAlltoAllConfig)
+UNSUPPORTED(ncclBroadcastConfig)
+UNSUPPORTED(ncclGatherConfig)
+UNSUPPORTED(ncclScatterConfig)
+UNSUPPORTED(ncclGetMultimemDeviceLeInfo)
+UNSUPPORTED(ncclGetPeerDeviceLeInfo)
+UNSUPPORTED(ncclReduceConfig)
+UNSUPPORTED(ncclReduceScatterConfig)
+UNSUPPORTED(ncclSetEncryption)

@@ -1,0 +1,36 @@
+# The extension of tutti-torch, as pip builds it.
+cmake_minimum_required(VERSION 3.24)
+project(tutti_torch CXX)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+# The torch that will load it. -E looks past pip's build isolation, which would fetch another.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -E -c "import torch; print(torch.__version__, torch.__path__[0], sep=';', end='')"
+  OUTPUT_VARIABLE torch RESULT_VARIABLE failed)
+if(failed)
+  message(FATAL_ERROR "Install torch first: tutti-torch is built for it. With uv, pass --no-build-isolation.")
+endif()
+list(POP_FRONT torch torch_version torch_dir)
+if(torch_version VERSION_LESS 2.11)
+  message(FATAL_ERROR "tutti-torch needs torch 2.11 or later, not ${torch_version}")
+endif()
+
+if(tutti_ROOT)
+  find_package(tutti REQUIRED)
+else()
+  add_subdirectory(../.. tutti EXCLUDE_FROM_ALL)
+endif()
+
+Python_add_library(_native MODULE WITH_SOABI backend.cc collectives.cc link.cc messages.cc module.cc operands.cc request.cc)
+target_compile_features(_native PRIVATE cxx_std_20)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_include_directories(_native SYSTEM PRIVATE ${torch_dir}/include)
+target_link_directories(_native PRIVATE ${torch_dir}/lib)
+target_link_libraries(_native PRIVATE tutti::tutti c10 torch_cpu torch_python)
+# As one file, so that PyTorch's headers are read once.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON CXX_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN)
+
+file(WRITE ${PROJECT_BINARY_DIR}/torch_version.txt ${torch_version})
+install(TARGETS _native DESTINATION tutti_torch)
+install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION tutti_torch)
+install(PROGRAMS $<TARGET_FILE:tutti::tutti> DESTINATION tutti_torch RENAME $<TARGET_SONAME_FILE_NAME:tutti::tutti>)

@@ -1,0 +1,119 @@
+// A process group's life, and what all of its calls have in common.
+
+#include "backend.h"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace tutti::pytorch {
+
+Backend::Backend(Communicator comm, std::chrono::milliseconds timeout)
+    : c10d::Backend(comm.rank(), comm.size()),
+      link_(Link::make(std::move(comm))),
+      timeout_(timeout) {
+  init();
+}
+
+Backend::~Backend() {
+  try {
+    link_->close();
+  } catch (const std::exception&) {
+    link_->close();  // Ctrl-C has aborted the calls, so this time it does not wait.
+  }
+}
+
+c10::intrusive_ptr<Backend::Options> Backend::getBackendOptions() {
+  return c10::make_intrusive<Options>("tutti", timeout_);
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                                 const std::vector<int>& ranks,
+                                                 const c10::intrusive_ptr<Options>& opts) try {
+  if (std::find(ranks.begin(), ranks.end(), rank_) == ranks.end()) return nullptr;
+  c10::intrusive_ptr<c10d::Backend> child;
+  link_->run_interruptibly(
+      [&] { child = c10::make_intrusive<Backend>(link_->comm()->subgroup(ranks), opts->timeout); });
+  return child;
+} catch (const Error& error) {
+  link_->report(error);
+}
+
+void Backend::eagerConnectSingleDevice(at::Device device) try {
+  if (device.is_cuda()) link_->run_interruptibly([&] { link_->comm()->prepare({device.index()}); });
+} catch (const Error& error) {
+  link_->report(error);
+}
+
+c10d::ErrorType Backend::getError() try {
+  link_->comm()->check();
+  return c10d::ErrorType::SUCCESS;
+} catch (const Error& error) {
+  return error.code() == ErrorCode::timeout ? c10d::ErrorType::TIMEOUT
+                                            : c10d::ErrorType::COMM_ERROR;
+}
+
+// An asynchronous call has a stream of its own, so that it overlaps the caller's work.
+c10::Stream Backend::stream_for(c10::Device device, bool async) {
+  const c10::impl::VirtualGuardImpl runtime(device.type());
+  if (!async) return runtime.getStream(device);
+  std::unique_lock lock(mutex_);
+  auto found = streams_.find(device.index());
+  if (found == streams_.end())
+    found = streams_.emplace(device.index(), runtime.getStreamFromGlobalPool(device, true)).first;
+  const c10::Stream own = found->second;
+  lock.unlock();
+  c10::Event ready(device.type());
+  ready.record(runtime.getStream(device));
+  ready.block(own);
+  return own;
+}
+
+Backend::Handle Backend::launch(Launch launch, const std::function<void(Context&)>& body) try {
+  const auto comm = link_->comm();
+  const auto request = c10::make_intrusive<Request>(link_, rank_, launch.type, launch.title,
+                                                    launch.device, std::move(launch.outputs));
+  Context context{*comm, *request, request->operands(), {}};
+  context.options.timeout =
+      launch.timeout == c10d::kUnsetTimeout ? timeout_.load() : launch.timeout;
+  const auto queue = [&] {
+    try {
+      body(context);
+    } catch (...) {
+      request->abandon();
+      throw;
+    }
+  };
+  if (launch.device.is_cpu()) {
+    context.options.async = true;
+    queue();
+    request->start_on_host(!launch.async);
+    return request;
+  }
+  const c10::Stream stream = stream_for(launch.device, launch.async);
+  const c10::StreamGuard guard(stream);
+  context.options.stream = static_cast<CUstream_st*>(stream.native_handle());
+  queue();
+  request->start_on_device(stream, launch.async);
+  const std::lock_guard lock(mutex_);
+  last_on_device_ = request->last();
+  return request;
+} catch (const Error& error) {
+  link_->report(error);
+}
+
+void Backend::meeting(const Context& context, const std::vector<int>& peers,
+                      const std::function<void()>& call) {
+  bool is_first = false;
+  if (context.options.stream.is_set()) {
+    const std::lock_guard lock(mutex_);
+    for (const int peer : peers) is_first |= met_.insert(peer).second;
+  }
+  if (!is_first) return call();
+  const c10::Stream stream = stream_for(context.request.device(), false);
+  link_->run_interruptibly([&] {
+    const c10::StreamGuard guard(stream);
+    call();
+  });
+}
+
+}  // namespace tutti::pytorch

@@ -1,0 +1,139 @@
+#include "request.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace tutti::pytorch {
+namespace {
+
+thread_local bool in_callback = false;
+
+}  // namespace
+
+Request::Request(std::shared_ptr<Link> link, int rank, c10d::OpType type, const char* title,
+                 c10::Device device, Tensors outputs)
+    : c10d::Work(rank, type, title),
+      link_(std::move(link)),
+      device_(device),
+      outputs_(std::move(outputs)),
+      operands_(device),
+      // Without its device, a future would not make its readers' streams wait.
+      future_(c10::make_intrusive<c10::ivalue::Future>(
+          c10::ListType::ofTensors(),
+          device.is_cpu() ? std::vector<c10::Device>() : std::vector{device})) {}
+
+bool Request::is_in_callback() { return in_callback; }
+
+void Request::include(const c10::intrusive_ptr<Request>& other) {
+  if (!other->device_.is_cpu()) return other->synchronize();
+  works_.insert(works_.end(), other->works_.begin(), other->works_.end());
+  included_.push_back(other);
+}
+
+void Request::start_on_host(bool wait_here) {
+  if (wait_here || works_.empty()) {
+    try {
+      return await({});
+    } catch (...) {
+      abandon();
+      throw;
+    }
+  }
+  open_ = works_.size();
+  const auto self = c10::intrusive_ptr<Request>::reclaim_copy(this);
+  for (const tutti::Work& work : works_) {
+    link_->follow(work, [self](const Error* error) {
+      if (--self->open_ == 0 || error != nullptr) self->settle(error);
+    });
+  }
+}
+
+void Request::abandon() {
+  for (const tutti::Work& work : works_)
+    link_->follow(work, [held = c10::intrusive_ptr<Request>::reclaim_copy(this)](const Error*) {});
+}
+
+void Request::start_on_device(c10::Stream stream, bool hold_tensors) {
+  operands_.finish(hold_tensors ? std::optional(stream) : std::nullopt);
+  queued_.emplace(device_.type()).record(stream);
+  future_->markCompleted(outputs_);
+  finish();
+  // On the caller's own stream a call is like any kernel. On another, its tensors must outlast it.
+  const auto held = hold_tensors ? c10::intrusive_ptr<Request>::reclaim_copy(this) : nullptr;
+  for (const tutti::Work& work : works_) {
+    link_->follow(work, [link = link_, held](const Error* error) {
+      if (error != nullptr) link->report_late(*error);
+    });
+  }
+}
+
+// By the first to see the end: a waiting thread, or tutti's thread for callbacks.
+void Request::settle(const Error* error) {
+  bool is_first = false;
+  std::exception_ptr failure;
+  std::call_once(settled_, [&] {
+    is_first = true;
+    try {
+      if (error != nullptr) link_->report(*error);
+      for (const auto& other : included_) other->settle(nullptr);
+      operands_.finish();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    finish(failure);
+  });
+  if (!is_first) return;
+  const bool outer = std::exchange(in_callback, true);
+  if (failure)
+    future_->setError(failure);
+  else
+    future_->markCompleted(outputs_);
+  in_callback = outer;
+}
+
+bool Request::test() const {
+  return std::all_of(works_.begin(), works_.end(), std::mem_fn(&tutti::Work::test));
+}
+
+void Request::await(std::chrono::milliseconds timeout) {
+  try {
+    if (!link_->poll([&] { return test(); }, timeout))
+      throw_backend_error(c10::str("tutti: the call is not done after ", timeout.count(), " ms"));
+    if (device_.is_cpu()) settle(nullptr);
+  } catch (const Error& error) {
+    if (device_.is_cpu()) settle(&error);
+    link_->report(error);
+  }
+  if (const std::exception_ptr failure = exception()) std::rethrow_exception(failure);
+}
+
+bool Request::isCompleted() {
+  if (device_.is_cpu()) return c10d::Work::isCompleted();
+  try {
+    return test() && queued_->query();
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+int Request::sourceRank() const { return source_ != any_source ? source_ : works_.at(0).source(); }
+
+bool Request::wait(std::chrono::milliseconds timeout) {
+  try {
+    if (device_.is_cpu() && c10d::Work::isCompleted()) return c10d::Work::wait(kNoTimeout);
+    if (device_.is_cpu() || timeout != kNoTimeout)
+      await(timeout);
+    else
+      test();
+  } catch (const Error& error) {
+    link_->report(error);
+  }
+  synchronize();
+  return true;
+}
+
+void Request::synchronize() {
+  if (queued_) queued_->block(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+  c10d::Work::synchronize();
+}
+
+}  // namespace tutti::pytorch

@@ -1,0 +1,42 @@
+"""Makes `init_process_group("tutti")` work. `import torch` loads this package by itself."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib
+import sys
+from datetime import timedelta
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+__all__: list[str] = []
+
+
+@functools.cache
+def _extension() -> ModuleType:
+    import torch
+
+    built_for = Path(__file__).with_name("torch_version.txt").read_text().strip()
+    if torch.__version__.split(".")[:2] != built_for.split(".")[:2]:
+        raise ImportError(
+            f"tutti-torch was built for torch {built_for}, but this is torch {torch.__version__}. "
+            "Install it again, with pip's --force-reinstall --no-deps --no-cache-dir."
+        )
+    extension = importlib.import_module("tutti_torch._native")
+    # After an uncaught exception, the other ranks may never finish this one's calls.
+    atexit.register(lambda: extension.close_all(hasattr(sys, "last_value")))
+    return extension
+
+
+def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    return _extension().connect(store, rank, size, timeout)
+
+
+def _register() -> None:
+    """Runs inside `import torch`, which an exception would break, so it loads nothing."""
+    import torch.distributed as dist
+
+    if dist.is_available():
+        dist.Backend.register_backend("tutti", _connect, devices=["cpu", "cuda"])

@@ -1,0 +1,324 @@
+// libtutti-nccl, through nccl.h alone. One thread drives three ranks, in groups.
+
+#include <dlfcn.h>
+#include <nccl.h>
+
+#include <array>
+#include <cstring>
+#include <deque>
+#include <thread>
+
+#include <gtest/gtest.h>
+#include <tutti/cuda.h>
+#include <tutti/tutti.h>
+
+namespace {
+
+using namespace tutti;
+using testing::IsSubstring;
+using Values = std::vector<int>;
+
+#define OK(call) EXPECT_EQ(call, ncclSuccess) << ncclGetLastError(nullptr)
+
+constexpr int kRanks = 3;
+constexpr size_t kCount = 1001;
+constexpr size_t kAll = kRanks * kCount;
+
+int value(int rank, size_t index, int call) {
+  return static_cast<int>((rank * 37 + index * 11 + static_cast<size_t>(call) * 5) % 23) - 9;
+}
+
+class Nccl : public testing::TestWithParam<bool> {
+ protected:
+  struct Rank {
+    int number;
+    ncclComm_t comm;
+    cudaStream_t stream;
+    int* in;
+    int* out;
+  };
+
+  void SetUp() override {
+    // NOLINTBEGIN(concurrency-mt-unsafe)
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    setenv("TUTTI_INTERFACE", "lo", 1);
+    setenv("TUTTI_TIMEOUT", "30", 1);
+    // NOLINTEND(concurrency-mt-unsafe)
+    if (GetParam() && cuda::device_count() == 0) GTEST_SKIP() << "there is no GPU";
+    std::array<ncclComm_t, kRanks> comms{};
+    const std::array<int, kRanks> devices{};
+    ASSERT_EQ(ncclCommInitAll(comms.data(), kRanks, devices.data()), ncclSuccess);
+    for (int r = 0; r < kRanks; ++r) {
+      int* data = GetParam() ? on_device_.emplace_back(2 * kAll, 0).data()
+                             : on_host_.emplace_back(2 * kAll).data();
+      ranks_.push_back(
+          {r, comms[r], GetParam() ? streams_.emplace_back(0).get() : nullptr, data, data + kAll});
+    }
+  }
+  void TearDown() override {
+    for (const Rank& rank : ranks_) OK(ncclCommDestroy(rank.comm));
+  }
+
+  void copy(void* to, const void* from, size_t count) {
+    if (!GetParam()) return void(std::memcpy(to, from, count * sizeof(int)));
+    TUTTI_CHECK(cudaDeviceSynchronize());
+    TUTTI_CHECK(cudaMemcpy(to, from, count * sizeof(int), cudaMemcpyDefault));
+    TUTTI_CHECK(cudaDeviceSynchronize());
+  }
+
+  ncclResult_t together(const std::function<void(Rank&)>& call) {
+    OK(ncclGroupStart());
+    for (Rank& rank : ranks_) call(rank);
+    return ncclGroupEnd();
+  }
+
+  void fill() {
+    ++calls_;
+    for (const Rank& rank : ranks_) {
+      Values values(2 * kAll, -77);
+      for (size_t i = 0; i < kAll; ++i) values[i] = input(rank.number, i);
+      copy(rank.in, values.data(), values.size());
+    }
+  }
+
+  using Reference = std::function<int(int rank, size_t index)>;
+  void expect_outputs(size_t count, const Reference& reference, int* Rank::*where = &Rank::out) {
+    for (const Rank& rank : ranks_) {
+      Values found(count);
+      Values expected(count);
+      copy(found.data(), rank.*where, count);
+      for (size_t i = 0; i < count; ++i) expected[i] = reference(rank.number, i);
+      EXPECT_EQ(found, expected) << "call " << calls_ << ", rank " << rank.number;
+    }
+  }
+
+  void expect(const std::function<ncclResult_t(Rank&)>& call, size_t count,
+              const Reference& reference, int* Rank::*where = &Rank::out) {
+    fill();
+    OK(together([&](Rank& rank) { OK(call(rank)); }));
+    expect_outputs(count, reference, where);
+  }
+
+  static ncclResult_t allreduce(Rank& r, ncclRedOp_t op = ncclSum, size_t count = kCount) {
+    return ncclAllReduce(r.in, r.out, count, ncclInt, op, r.comm, r.stream);
+  }
+  void expect_a_sum() {
+    expect([](Rank& r) { return allreduce(r); }, kCount, [&](int, size_t i) { return sum(i); });
+  }
+
+  int input(int rank, size_t index) const { return value(rank, index, calls_); }
+  int sum(size_t index) const { return input(0, index) + input(1, index) + input(2, index); }
+
+  std::vector<Rank> ranks_;
+
+ private:
+  int calls_ = 0;
+  std::deque<Values> on_host_;
+  std::deque<cuda::DeviceBuffer<int>> on_device_;
+  std::deque<cuda::Stream> streams_;
+};
+
+TEST_P(Nccl, Reduces) {
+  expect_a_sum();
+  expect([](Rank& r) { return allreduce(r, ncclAvg); }, kCount,
+         [&](int, size_t i) { return sum(i) / kRanks; });
+  expect([](Rank& r) { return allreduce(r, ncclProd); }, kCount,
+         [&](int, size_t i) { return input(0, i) * input(1, i) * input(2, i); });
+  expect([](Rank& r) { return allreduce(r, ncclMin); }, kCount,
+         [&](int, size_t i) {
+           return std::min({input(0, i), input(1, i), input(2, i)});
+         });
+  expect(
+      [](Rank& r) {
+        return ncclReduce(r.in, r.number == 1 ? r.out : nullptr, kCount, ncclInt, ncclSum, 1,
+                          r.comm, r.stream);
+      },
+      kCount, [&](int rank, size_t i) { return rank == 1 ? sum(i) : -77; });
+  expect(
+      [](Rank& r) {
+        return ncclReduceScatter(r.in, r.out, kCount, ncclInt, ncclSum, r.comm, r.stream);
+      },
+      kCount, [&](int rank, size_t i) { return sum(rank * kCount + i); });
+}
+
+TEST_P(Nccl, Moves) {
+  const auto gathered = [&](int, size_t i) { return input(i / kCount, i % kCount); };
+  const auto swapped = [&](int rank, size_t i) {
+    return input(i / kCount, rank * kCount + i % kCount);
+  };
+  expect([](Rank& r) { return ncclBroadcast(r.in, r.out, kCount, ncclInt, 2, r.comm, r.stream); },
+         kCount, [&](int, size_t i) { return input(2, i); });
+  expect([](Rank& r) { return ncclAllGather(r.in, r.out, kCount, ncclInt, r.comm, r.stream); },
+         kAll, gathered);
+  expect([](Rank& r) { return ncclGather(r.in, r.out, kCount, ncclInt, 1, r.comm, r.stream); },
+         kAll, [&](int rank, size_t i) { return rank == 1 ? gathered(rank, i) : -77; });
+  expect([](Rank& r) { return ncclScatter(r.in, r.out, kCount, ncclInt, 1, r.comm, r.stream); },
+         kCount, [&](int rank, size_t i) { return input(1, rank * kCount + i); });
+  expect([](Rank& r) { return ncclAlltoAll(r.in, r.in, kCount, ncclInt, r.comm, r.stream); }, kAll,
+         swapped, &Rank::in);
+  for (const auto where : {&Rank::out, &Rank::in}) {
+    expect(
+        [&](Rank& r) {
+          ncclGroupStart();
+          for (int peer = 0; peer < kRanks; ++peer) {
+            OK(ncclSend(r.in + peer * kCount, kCount, ncclInt, peer, r.comm, r.stream));
+            OK(ncclRecv(r.*where + peer * kCount, kCount, ncclInt, peer, r.comm, r.stream));
+          }
+          return ncclGroupEnd();
+        },
+        kAll, swapped, where);
+  }
+}
+
+TEST_P(Nccl, CopiesEachRanksScalarAtTheCall) {
+  expect(
+      [](Rank& r) {
+        int scalar = r.number - 2;
+        ncclRedOp_t op{};
+        OK(ncclRedOpCreatePreMulSum(&op, &scalar, ncclInt, ncclScalarHostImmediate, r.comm));
+        OK(allreduce(r, op));
+        return ncclRedOpDestroy(op, r.comm);
+      },
+      kCount, [&](int, size_t i) { return -2 * input(0, i) - input(1, i); });
+  if (!GetParam()) return;
+  expect(
+      [](Rank& r) {
+        ncclRedOp_t op{};
+        OK(ncclRedOpCreatePreMulSum(&op, r.in + 1, ncclInt, ncclScalarDevice, r.comm));
+        return allreduce(r, op);
+      },
+      kCount,
+      [&](int, size_t i) {
+        return input(0, 1) * input(0, i) + input(1, 1) * input(1, i) + input(2, 1) * input(2, i);
+      });
+}
+
+TEST_P(Nccl, WorksInWindows) {
+  std::array<ncclWindow_t, kRanks> windows{};
+  OK(together([&](Rank& r) {
+    OK(ncclCommWindowRegister(r.comm, r.in, 2 * kAll * sizeof(int), &windows[r.number], 0));
+  }));
+  expect_a_sum();
+  for (Rank& r : ranks_) OK(ncclCommWindowDeregister(r.comm, windows[r.number]));
+  expect_a_sum();
+}
+
+TEST_P(Nccl, SplitsAndShrinks) {
+  std::array<ncclComm_t, kRanks> children{};
+  const auto expect_children = [&](int first, int second) {
+    int number = -1;
+    OK(ncclCommUserRank(children[second], &number));
+    EXPECT_EQ(number, 1);
+    expect(
+        [&](Rank r) {
+          r.comm = children[r.number];
+          return r.comm == nullptr ? ncclSuccess : allreduce(r);
+        },
+        kCount,
+        [&](int rank, size_t i) {
+          return rank == first || rank == second ? input(first, i) + input(second, i) : -77;
+        });
+    for (ncclComm_t& child : children) OK(ncclCommDestroy(std::exchange(child, nullptr)));
+  };
+  OK(together([&](Rank& r) {
+    OK(ncclCommSplit(r.comm, r.number == 1 ? NCCL_SPLIT_NOCOLOR : 4, -r.number, &children[r.number],
+                     nullptr));
+  }));
+  expect_children(2, 0);
+  for (const int flags : {NCCL_SHRINK_DEFAULT, NCCL_SHRINK_ABORT}) {
+    if (flags == NCCL_SHRINK_ABORT) {
+      OK(ncclCommAbort(std::exchange(ranks_[0].comm, nullptr)));
+    }
+    OK(together([&](Rank& r) {
+      int excluded = 0;
+      if (r.number == excluded) return;
+      OK(ncclCommShrink(r.comm, &excluded, 1, &children[r.number], nullptr, flags));
+    }));
+    expect_children(1, 2);
+  }
+}
+
+TEST_P(Nccl, RefusesBadCallsAndGoesOn) {
+  OK(together([](Rank&) {}));
+  OK(together([](Rank& r) { OK(allreduce(r, ncclSum, 0)); }));
+  EXPECT_EQ(ncclGroupEnd(), ncclInvalidUsage);
+  EXPECT_EQ(together([](Rank& r) { allreduce(r, static_cast<ncclRedOp_t>(9)); }),
+            ncclInvalidArgument);
+  EXPECT_PRED_FORMAT2(IsSubstring, "op is unknown", ncclGetLastError(nullptr));
+  int count = 0;
+  EXPECT_EQ(ncclCommCount(reinterpret_cast<ncclComm_t>(&count), &count), ncclInvalidArgument);
+  ncclComm_t comm = nullptr;
+  EXPECT_EQ(ncclCommInitRank(&comm, 1, ncclUniqueId{"theirs"}, 0), ncclInvalidArgument);
+  const auto create =
+      reinterpret_cast<ncclResult_t (*)()>(dlsym(RTLD_DEFAULT, "ncclDevCommCreate"));
+  EXPECT_EQ(create(), ncclInvalidUsage);
+  EXPECT_PRED_FORMAT2(IsSubstring, "does not have ncclDevCommCreate", ncclGetLastError(nullptr));
+  expect_a_sum();
+}
+
+TEST_P(Nccl, ReportsWhoDisagrees) {
+  together([](Rank& r) { allreduce(r, ncclSum, r.number == 1 ? 7 : 8); });
+  ncclCommFinalize(ranks_[0].comm);  // Waits for the stream.
+  ncclResult_t error = ncclSuccess;
+  OK(ncclCommGetAsyncError(ranks_[0].comm, &error));
+  EXPECT_EQ(error, ncclInvalidUsage);
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 1 (", ncclGetLastError(nullptr));
+}
+
+TEST_P(Nccl, AnAbortEndsAnotherThreadsWait) {
+  std::thread waiting([rank = ranks_[0], other = ranks_[1].comm]() mutable {
+    allreduce(rank);
+    for (ncclResult_t error = ncclSuccess; error != ncclRemoteError;)
+      OK(ncclCommGetAsyncError(other, &error));
+  });
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  OK(ncclCommAbort(std::exchange(ranks_[0].comm, nullptr)));
+  waiting.join();
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 0 aborted", ncclGetLastError(nullptr));
+}
+
+TEST_P(Nccl, StartsRanksFromAUniqueIdInAGroup) {
+  ncclUniqueId id;
+  OK(ncclGetUniqueId(&id));
+  OK(together([&](Rank& r) {
+    OK(ncclCommDestroy(r.comm));
+    OK(ncclCommInitRank(&r.comm, kRanks, id, r.number));
+  }));
+  expect_a_sum();
+}
+
+using GpuNcclAbi = Nccl;
+
+TEST_P(GpuNcclAbi, ReplaysGraphs) {
+  for (Rank& r : ranks_) TUTTI_CHECK(cudaStreamBeginCapture(r.stream, cudaStreamCaptureModeGlobal));
+  OK(together([](Rank& r) { OK(allreduce(r)); }));
+  std::array<cudaGraph_t, kRanks> graphs{};
+  std::array<cudaGraphExec_t, kRanks> replays{};
+  for (Rank& r : ranks_) TUTTI_CHECK(cudaStreamEndCapture(r.stream, &graphs[r.number]));
+  for (Rank& r : ranks_) TUTTI_CHECK(cudaGraphInstantiate(&replays[r.number], graphs[r.number]));
+  for (int replay = 0; replay < 5; ++replay) {
+    fill();
+    for (Rank& r : ranks_) TUTTI_CHECK(cudaGraphLaunch(replays[r.number], r.stream));
+    expect_outputs(kCount, [&](int, size_t i) { return sum(i); });
+  }
+}
+
+TEST_P(GpuNcclAbi, NeverTakesTheNcclRoute) {
+  const std::string invitation = Communicator::invite();
+  const auto rank = [&](int number) {
+    try {
+      Communicator::connect(number, 2, invitation, {.route = "nccl"}).prepare({0});
+      ADD_FAILURE() << "it took the route";
+    } catch (const Error& error) {
+      EXPECT_PRED_FORMAT2(IsSubstring, "libtutti-nccl stands in", error.what());
+    }
+  };
+  const std::jthread other(rank, 1);
+  rank(0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Host, Nccl, testing::Values(false));
+INSTANTIATE_TEST_SUITE_P(Gpu, Nccl, testing::Values(true));
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuNcclAbi, testing::Values(true));
+
+}  // namespace

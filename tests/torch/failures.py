@@ -1,0 +1,77 @@
+"""Errors name the rank at fault. Each check fails a group of its own."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from job import run
+
+
+def blaming(words):
+    return pytest.raises(dist.DistBackendError, match=words)
+
+
+def finish(group, count, device):
+    dist.all_reduce(torch.ones(count, device=device), group=group)
+    dist.barrier(group)
+
+
+def fresh(device, seconds=60):
+    group = dist.new_group(timeout=timedelta(seconds=seconds))
+    finish(group, 1, device)
+    dist.barrier()
+    return group
+
+
+def check_mismatch(device, rank, size):
+    with blaming(r"disagree.*count[^$]*rank 1 \("):
+        finish(fresh(device), 5 + (rank == 1), device)
+
+
+def check_a_refusal_on_one_rank(device, rank, size):
+    group = fresh(device)
+    if rank == 2:
+        with pytest.raises(ValueError):
+            dist.all_reduce(torch.ones(1, device=device).expand(5), group=group)
+    with blaming(r"rank 2 \(.*refused"):
+        finish(group, 5, device)
+
+
+def check_timeout(device, rank, size):
+    group = fresh(device, 3)
+    if rank != 1:
+        with blaming(r"rank 1 \(.*not yet in this call"):
+            dist.all_reduce(torch.ones(5, device=device), group=group, async_op=True).wait()
+            # A stream has gone on, so the error comes unasked.
+            for _ in range(3000):
+                time.sleep(0.01)
+    dist.barrier()
+
+
+def check_ctrl_c(device, rank, size):
+    group = dist.new_group()
+    if rank == 0:
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            finish(group, 5, device)
+    dist.barrier()
+    with blaming("rank 0 aborted"):
+        finish(group, 5, device)
+
+
+def check_a_rank_that_ends(device, rank, size):
+    dist.barrier()
+    if rank == 2:
+        time.sleep(0.5)
+        os._exit(0)  # Any other status would have torchrun end the rest.
+    with blaming("lost rank 2"):
+        finish(None, 5, device)
+
+
+if __name__ == "__main__":
+    run(globals())

@@ -1,0 +1,21 @@
+"""PyTorch's own suite for backends: BACKEND=tutti WORLD_SIZE=3 pytest tests/torch/suite.py."""
+
+import os
+import tempfile
+
+import torch.distributed as dist
+from torch.testing._internal.common_distributed import DistTestCases
+
+os.environ.setdefault("BACKEND", "tutti")
+os.environ.setdefault("WORLD_SIZE", "3")
+os.environ.setdefault("TEMP_DIR", tempfile.mkdtemp())
+for feature in ("cuda", "ddp", "gpu", "plugin", "subgroup"):
+    DistTestCases.backend_feature[feature].add(dist.Backend.TUTTI)
+
+from torch.testing._internal.distributed import distributed_test as theirs  # noqa: E402
+
+
+class TestBackend(theirs.TestDistBackend, theirs.DistributedTest._DistTestBase):
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()

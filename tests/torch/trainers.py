@@ -1,0 +1,90 @@
+"""Each kind of parallelism ends with the loss and parameters of one process."""
+
+import copy
+
+import torch
+from job import run
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+STEPS = 4
+
+
+def make(device):
+    torch.manual_seed(1)
+    # The last layer has fewer rows than there are ranks, so some shards are empty.
+    layers = [nn.Linear(13, 24), nn.Tanh(), nn.Linear(24, 13), nn.Tanh(), nn.Linear(13, 1)]
+    batches = [(torch.randn(24, 13), torch.randn(24, 1)) for _ in range(STEPS)]
+    model = nn.Sequential(*layers).to(device, torch.float64)
+    return model, [[part.to(device, torch.float64) for part in batch] for batch in batches]
+
+
+def train(model, batches, part=slice(None)):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, foreach=False)
+    for x, y in batches:
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x[part]), y[part]).backward()
+        optimizer.step()
+    return nn.functional.mse_loss(model(batches[0][0]), batches[0][1])
+
+
+def compare(device, parallelize, part=slice(None)):
+    alone, batches = make(device)
+    model = parallelize(copy.deepcopy(alone))
+    torch.testing.assert_close(train(model, batches, part), train(alone, batches))
+    found = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+    torch.testing.assert_close(found, list(alone.parameters()))
+
+
+def sharded_over(mesh):
+    def shard(model):
+        for layer in model[::2]:
+            fully_shard(layer, mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    return shard
+
+
+def check_ddp(device, rank, size):
+    def wrap(model):
+        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
+
+    compare(device, wrap, slice(rank, None, size))
+
+
+def check_fsdp(device, rank, size):
+    compare(device, sharded_over(init_device_mesh(device.type, (size,))), slice(rank, None, size))
+
+
+def check_hsdp(device, rank, size):
+    mesh = init_device_mesh(device.type, (2, size // 2), mesh_dim_names=("copies", "shards"))
+    compare(device, sharded_over(mesh), slice(rank, None, size))
+
+
+def check_tensor_parallel(device, rank, size):
+    mesh = init_device_mesh(device.type, (size,))
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    compare(device, lambda model: parallelize_module(model, mesh, plan))
+
+
+def check_pipeline(device, rank, size):
+    alone, batches = make(device)
+    own = slice(rank, rank + 1 if rank < size - 1 else None)
+    model = copy.deepcopy(alone)[own]
+    stage = PipelineStage(model, rank, size, device)
+    schedule = Schedule1F1B(stage, 6, loss_fn=nn.functional.mse_loss)
+    optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.1, momentum=0.5)
+    for x, y in batches:
+        optimizer.zero_grad()
+        schedule.step(*[x][: rank == 0], target=y if rank == size - 1 else None)
+        optimizer.step()
+    train(alone, batches)
+    torch.testing.assert_close(list(model.parameters()), list(alone[own].parameters()))
+
+
+if __name__ == "__main__":
+    run(globals())
