@@ -38,7 +38,7 @@ void check_count(size_t count, std::string_view name) {
     refuse("{} has a count of {}; the most is 2^47", name, static_cast<int64_t>(count));
 }
 
-std::string describe(Location location) {
+std::string name_place(Location location) {
   return location.is_device() ? fmt::format("GPU {}", location.index()) : "the host";
 }
 
@@ -88,7 +88,8 @@ void check_disjoint(std::span<const Piece> pieces, std::string_view name,
 
 void check_location(std::optional<Location>& known, Location next, std::string_view name) {
   if (known && *known != next)
-    refuse("{} is on {}, but the call has a buffer on {}", name, describe(next), describe(*known));
+    refuse("{} is on {}, but the call has a buffer on {}", name, name_place(next),
+           name_place(*known));
   known = next;
 }
 

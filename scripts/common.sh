@@ -42,13 +42,26 @@ configure() {
   cmake -S . -B "$build" --log-level=WARNING -DCMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-$architecture}" "$@" >/dev/null
 }
 
-# The host side alone.
+# The host side alone, with Clang. The fuzzers share the first build.
 configure_sanitized() {
-  cmake -S . -B "$build" --log-level=WARNING -DTUTTI_CUDA=OFF -DTUTTI_PROGRAMS=OFF -DTUTTI_SANITIZE="$1" \
-    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1" >/dev/null
+  install_build_tools libgtest-dev iproute2 nftables clang-14 libclang-rt-14-dev
+  local sanitizers=$1
+  [[ $1 == address ]] && sanitizers=address,undefined,fuzzer-no-link
+  build=${BUILD_DIR:-build}/$1
+  CC=clang-14 CXX=clang++-14 cmake -S . -B "$build" --log-level=WARNING -DTUTTI_CUDA=OFF -DTUTTI_PROGRAMS=OFF \
+    -DTUTTI_SANITIZE="$sanitizers" -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1" \
+    -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 >/dev/null
 }
 
 compile() {
   echo "Building in $build"
   cmake --build "$build" --parallel "$(nproc)" "$@"
+}
+
+# Many tests wait for a deadline, so three run at a time. Those on a GPU need it to themselves.
+run_tests() {
+  local shards=3
+  nvidia-smi -L >/dev/null 2>&1 && shards=1
+  seq 0 $((shards - 1)) | GTEST_TOTAL_SHARDS=$shards xargs -P $shards -I {} \
+    env GTEST_SHARD_INDEX={} "$build/bin/$1" --gtest_brief=1 "${@:2}"
 }

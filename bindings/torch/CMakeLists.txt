@@ -15,6 +15,7 @@ if(torch_version VERSION_LESS 2.11)
   message(FATAL_ERROR "tutti-torch needs torch 2.11 or later, not ${torch_version}")
 endif()
 
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(tutti_ROOT)
   find_package(tutti REQUIRED)
 else()

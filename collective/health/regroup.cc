@@ -8,7 +8,7 @@
 namespace tutti {
 namespace {
 constexpr auto kSecondChance = 1s;
-constexpr auto kTimeToAnswer = 1500ms;
+constexpr auto kTimeToReply = 1500ms;
 }  // namespace
 
 void Regroup::begin(std::vector<int> suspects, int rivals, milliseconds timeout, Deadline now) {
@@ -57,7 +57,7 @@ void Regroup::tick(const std::vector<Witness>& witnesses, const Tell& tell, Dead
   leave_out_the_late(now);
   const std::vector<int> out = left_out();
   if (std::exchange(members_[rank_].proposal, out) != out) {
-    settled_ = now + kTimeToAnswer;
+    settled_ = now + kTimeToReply;
     tell({.kind = Notice::Kind::proposal, .ranks = out});
   }
   const auto agrees = [&](const Member& member) {

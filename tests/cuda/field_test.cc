@@ -17,7 +17,7 @@ namespace {
 using testing::IsSubstring;
 using Field = VenueTest;
 
-Venue automatic(bool processes) { return {"auto", processes, true, {.log = "info"}}; }
+Venue by_default(bool processes) { return {"auto", processes, true, {.log = "info"}}; }
 
 // What this process logs while the ranks run `body`. For ranks that are threads, rank 0 reads it.
 std::string logged_during(Communicator& comm, bool reads, const std::function<void()>& body) {
@@ -283,21 +283,21 @@ class GpuLayouts : public testing::Test {
 };
 
 TEST_F(GpuLayouts, ThreadsTakePeerAndSixteenOfThemStaged) {
-  expect_route(automatic(false), 3, "the peer route");
-  expect_route(automatic(false), 16, "the staged route: the kernels take at most 8 ranks");
+  expect_route(by_default(false), 3, "the peer route");
+  expect_route(by_default(false), 16, "the staged route: the kernels take at most 8 ranks");
 }
 
 // Each process sees one GPU, as device 0. Whether that is the same one, only the UUID tells.
 TEST_F(GpuLayouts, GpusAreToldApartByUuid) {
   const bool several = holds_in_child([] { return cuda::device_count() > 1; });
-  expect_route(automatic(true), 2, several ? "the peer route" : "the shared-gpu route",
+  expect_route(by_default(true), 2, several ? "the peer route" : "the shared-gpu route",
                [&](int process) {
                  set_variable("CUDA_VISIBLE_DEVICES", std::to_string(several ? process : 0));
                });
 }
 
 TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
-  expect_route(automatic(false), 2,
+  expect_route(by_default(false), 2,
                "falling back to the staged route; the peer route cannot be used: rank 0: in a "
                "trial allreduce",
                [](int) { tuning.lose_peer_writes = true; });

@@ -29,7 +29,7 @@ std::string pci_switch(int index) {
              bus, index);
 }
 
-std::string socket(int index) {
+std::string package(int index) {
   return fmt::format(
       R"(<object type="Package" os_index="{0}" {1}><object type="NUMANode" os_index="{0}" {1} local_memory="1073741824"/>)"
       R"(<object type="PU" os_index="{0}" {1}/><object type="Bridge" bridge_type="0-1" depth="0" bridge_pci="0000:[{2:02x}-{3:02x}]">{4}{5}</object></object>)",
@@ -47,7 +47,7 @@ Topology eight_gpu_server() {
          "\"hwloc2.dtd\">\n<topology version=\"2.0\">\n"
       << fmt::format(
              R"(<object type="Machine" os_index="0" {} allowed_cpuset="0x3" allowed_nodeset="0x3">{}{}</object>)",
-             sets(3), socket(0), socket(1))
+             sets(3), package(0), package(1))
       << "\n</topology>\n";
   return Topology::from_file(path);
 }

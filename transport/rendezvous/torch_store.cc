@@ -6,7 +6,7 @@ namespace tutti {
 namespace {
 
 // A request is one of these, and then its arguments.
-enum class Request : uint8_t { validate = 0, set = 1, get = 3, check = 5 };
+enum class Command : uint8_t { validate = 0, set = 1, get = 3, check = 5 };
 constexpr uint32_t kMagic = 0x3c85f7ce;
 constexpr char kKeysExist = 0;
 
@@ -17,7 +17,7 @@ std::string with_length(const std::string& bytes) { return encode(uint64_t{bytes
 // The rendezvous asks who is absent after its own deadline.
 TorchStore::TorchStore(Descriptor socket, Deadline deadline)
     : agent_(std::move(socket), "torchrun's store"), deadline_(deadline + 5s) {
-  agent_.say(encode(Request::validate, kMagic), deadline_);
+  agent_.say(encode(Command::validate, kMagic), deadline_);
 }
 
 std::shared_ptr<Store> TorchStore::connect(const Seat& seat, const std::string& host, int port) {
@@ -30,16 +30,16 @@ std::shared_ptr<Store> TorchStore::connect(const Seat& seat, const std::string& 
 }
 
 void TorchStore::set(const std::string& key, const std::string& value) {
-  agent_.say(encode(Request::set) + with_length(key) + with_length(value), deadline_);
+  agent_.say(encode(Command::set) + with_length(key) + with_length(value), deadline_);
   // A set has no answer. This one shows that it has arrived, should the connection end next.
   get("tutti-none");
 }
 
 std::optional<std::string> TorchStore::get(const std::string& key) {
   // To get a missing key is an error there.
-  agent_.say(encode(Request::check, uint64_t{1}) + with_length(key), deadline_);
+  agent_.say(encode(Command::check, uint64_t{1}) + with_length(key), deadline_);
   if (agent_.hear(1, deadline_)[0] != kKeysExist) return std::nullopt;
-  agent_.say(encode(Request::get) + with_length(key), deadline_);
+  agent_.say(encode(Command::get) + with_length(key), deadline_);
   const auto length = decode<uint64_t>(agent_.hear(sizeof(uint64_t), deadline_));
   if (length > kLongestTable) agent_.reject("a value that is too long");
   return agent_.hear(length, deadline_);

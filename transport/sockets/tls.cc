@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kRecord = SSL3_RT_MAX_PLAIN_LENGTH;
 // The most that one call moves, so that the other direction gets its turn.
-constexpr size_t kBurst = 256 * kKiB;
+constexpr size_t kMostAtOnce = 256 * kKiB;
 constexpr long kLongestHandshakeMessage = 4 * kKiB;
 
 const char* last_reason() {
@@ -133,7 +133,7 @@ bool Tls::wants_to_write() const { return SSL_want_write(ssl_.get()); }
 
 // A record that did not leave whole is offered again by the caller, as OpenSSL needs.
 size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
-  const size_t total = std::min(head.size + body.size, kBurst);
+  const size_t total = std::min(head.size + body.size, kMostAtOnce);
   const auto* first = static_cast<const char*>(head.data);
   const auto* second = static_cast<const char*>(body.data);
   char joined[kRecord];
@@ -159,7 +159,7 @@ size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
 
 size_t Tls::receive(void* data, size_t size) {
   size_t got = 0;
-  while (got < std::min(size, kBurst)) {
+  while (got < std::min(size, kMostAtOnce)) {
     clear_errors();
     const int result = SSL_read(ssl_.get(), static_cast<char*>(data) + got,
                                 static_cast<int>(std::min(size - got, kRecord)));

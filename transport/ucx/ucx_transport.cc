@@ -16,19 +16,19 @@
 namespace tutti {
 namespace {
 
-constexpr size_t kLongestMessage = 512 * kKiB;
+constexpr size_t kLongestTagged = 512 * kKiB;
 constexpr size_t kLongestJoined = 8 * kKiB;  // A head takes this much of its body along.
 constexpr size_t kLongestIntroduction = 64 * kKiB;
 // UCX's messages may arrive after the end of the other connection.
 constexpr auto kLastBytesTime = 200ms;
 
-// One operation of UCX's.
-class Request {
+// A send, receive or close that UCX has begun.
+class Operation {
  public:
-  Request() = default;
-  Request(const Request&) = delete;
-  Request& operator=(const Request&) = delete;
-  ~Request() { start(nullptr); }
+  Operation() = default;
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  ~Operation() { start(nullptr); }
 
   void start(ucs_status_ptr_t handle) {
     if (UCS_PTR_IS_PTR(handle_)) Ucx::get().ucp_request_free(handle_);
@@ -60,7 +60,7 @@ class UcxTransport final : public Transport {
     at_once.flags = UCP_EP_CLOSE_FLAG_FORCE;
     const Deadline deadline = Clock::now() + 1s;
     for (auto& [peer, pair] : pairs_) {
-      Request closing;
+      Operation closing;
       // Force could lose our last bytes, so it is only for a call that has failed.
       const bool is_stuck = pair.in_flight > 0 || pair.receiving.status() == UCS_INPROGRESS;
       if (pair.endpoint != nullptr)
@@ -135,12 +135,12 @@ class UcxTransport final : public Transport {
     ucp_tag_t their_tag = 0;
 
     std::vector<char> joined;
-    Request sending;
+    Operation sending;
     size_t in_flight = 0;
     bool flushing = false;
 
     std::vector<char> landing;
-    Request receiving;
+    Operation receiving;
     size_t arriving = 0;
     size_t taken = 0;
   };
@@ -213,7 +213,7 @@ class UcxTransport final : public Transport {
   }
 
   void start_sending(Pair& pair, Bytes head, Bytes body) {
-    Bytes message{body.data, std::min(body.size, kLongestMessage)};
+    Bytes message{body.data, std::min(body.size, kLongestTagged)};
     if (head.size > 0) {
       pair.joined.resize(kLongestJoined);
       const size_t lead = std::min(head.size, kLongestJoined);
@@ -232,7 +232,7 @@ class UcxTransport final : public Transport {
         ucx_.ucp_tag_probe_nb(worker_, pair.own_tag, ~ucp_tag_t{0}, 1, &info);
     if (message == nullptr) return;
     // UCX fails the receive of a longer one.
-    pair.arriving = std::min(info.length, kLongestMessage);
+    pair.arriving = std::min(info.length, kLongestTagged);
     pair.taken = 0;
     if (pair.landing.size() < pair.arriving) pair.landing.resize(pair.arriving);
     pair.receiving.start(
