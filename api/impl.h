@@ -12,7 +12,8 @@
 
 namespace tutti {
 
-class Communicator::Impl {
+// A nested class would otherwise be exported with its owner.
+class __attribute__((visibility("hidden"))) Communicator::Impl {
  public:
   // Of no use until its group is opened.
   Impl(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,

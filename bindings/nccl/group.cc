@@ -80,8 +80,15 @@ void exchange(const Tasks& tasks) {
   std::vector<Receive> receives;
   for (const Task* task : tasks) {
     if (lead.on_device) order(*rank.device(), task->stream, lead.stream);
-    const auto& [buffer, peer, sending] = std::get<Message>(task->what);
-    if (!sending) receives.push_back({buffer, peer});
+    auto [buffer, peer, sending] = std::get<Message>(task->what);
+    if (sending) continue;
+    // PyTorch's pipelines take two messages into one buffer. As in NCCL, either may stay.
+    for (const Receive& other : receives) {
+      if (overlap(other.out, buffer) && other.out.data() == buffer.data() &&
+          other.out.bytes() == buffer.bytes())
+        buffer = {place.temporary(buffer.bytes()), buffer.count(), buffer.type()};
+    }
+    receives.push_back({buffer, peer});
   }
   std::vector<Send> sends;
   for (const Task* task : tasks) {

@@ -59,11 +59,14 @@ Backend::Handle Backend::exchange(const std::vector<Message>& messages, c10::Dev
   return launch({type, title, device, tensors}, [&](Context& c) {
     std::vector<Send> sends;
     std::vector<Receive> receives;
+    std::set<const void*> taken;
     for (const auto& [tensor, sending, peer, tag] : messages) {
       if (sending)
         sends.push_back({c.operands.read(tensor), peer, tag});
-      else
+      else if (tensor.layout() != at::kStrided || taken.insert(tensor.data_ptr()).second)
         receives.push_back({c.operands.write(tensor), peer, tag});
+      else  // PyTorch's pipelines take two messages into one tensor. The later one stays.
+        receives.push_back({c.operands.write(Tensors{tensor}, tensor), peer, tag});
     }
     if (alone) c.request.set_source(messages[0].peer);
     if (!messages.empty())

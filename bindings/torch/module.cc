@@ -44,21 +44,22 @@ c10::intrusive_ptr<Backend> connect(const c10::intrusive_ptr<c10d::Store>& their
 }
 
 // PyTorch deep-copies a backend's options for a split.
-struct Options final : c10d::Backend::Options {
-  explicit Options(const c10d::Backend::Options& plain) : c10d::Backend::Options(plain) {}
+struct Copyable final : c10d::Backend::Options {
+  explicit Copyable(const c10d::Backend::Options& plain) : c10d::Backend::Options(plain) {}
 };
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
-  py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
-      .def("__deepcopy__",
-           [](const Options& self, const py::dict&) { return c10::make_intrusive<Options>(self); });
+  py::class_<Copyable, c10d::Backend::Options, c10::intrusive_ptr<Copyable>>(module, "Options")
+      .def("__deepcopy__", [](const Copyable& self, const py::dict&) {
+        return c10::make_intrusive<Copyable>(self);
+      });
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly(
           "options",
-          [](Backend& self) { return c10::make_intrusive<Options>(*self.getBackendOptions()); })
+          [](Backend& self) { return c10::make_intrusive<Copyable>(*self.getBackendOptions()); })
       .def("_set_default_timeout", &Backend::setTimeout)
       // Only its members make a group.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {});

@@ -170,6 +170,19 @@ TEST_P(Nccl, Moves) {
   }
 }
 
+TEST_P(Nccl, TakesTwoMessagesIntoOneBuffer) {
+  const auto after = [](int rank, int step) { return (rank + step) % kRanks; };
+  expect(
+      [&](Rank& r) {
+        for (const int step : {1, 2}) {
+          OK(ncclSend(r.in, kCount, ncclInt, after(r.number, step), r.comm, r.stream));
+          OK(ncclRecv(r.out, kCount, ncclInt, after(r.number, step), r.comm, r.stream));
+        }
+        return ncclSuccess;
+      },
+      kCount, [&](int rank, size_t i) { return input(after(rank, 1), i); });
+}
+
 TEST_P(Nccl, CopiesEachRanksScalarAtTheCall) {
   expect(
       [](Rank& r) {

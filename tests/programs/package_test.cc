@@ -47,7 +47,7 @@ TEST(Package, HasASonameAndExportsThePublicApiAlone) {
                       output_of("objdump -p \"$BIN/../lib/libtutti.so\" | grep SONAME"));
   // Every word of every exported name is in the public headers.
   EXPECT_EQ(elsewhere("nm -DC --defined-only \"$BIN/../lib/libtutti.so\" | cut -d' ' -f3- | "
-                      "sed 's/^[a-z ]* for //; s/[[(].*//; s/operator.*//' | tr -s ':~' '\\n' | "
+                      "sed 's/^[a-z ]* for //; s/[[(<].*//; s/operator.*//' | tr -s ':~' '\\n' | "
                       "sort -u >words; grep -q allreduce words; while read -r word; do "
                       "grep -rqw -- \"$word\" \"$SOURCE/include\" || echo \"$word\"; done <words"),
             "");
