@@ -7,7 +7,6 @@
 #include "model.h"
 
 int main() {
-  (void)std::signal(SIGUSR1, SIG_IGN);  // Hydra sends it to the survivors.
   auto comm = tutti::Communicator::from_environment();
   const bool doomed = comm.rank() == 0 && comm.size() > 1;
   std::vector<double> weights = draw_weights(comm.rank());

@@ -44,7 +44,7 @@ configure() {
 
 # The host side alone, with Clang. The fuzzers share the first build.
 configure_sanitized() {
-  install_build_tools libgtest-dev iproute2 nftables clang-14 libclang-rt-14-dev
+  install_build_tools libgtest-dev iproute2 clang-14 libclang-rt-14-dev
   local sanitizers=$1
   [[ $1 == address ]] && sanitizers=address,undefined,fuzzer-no-link
   build=${BUILD_DIR:-build}/$1

@@ -30,9 +30,11 @@ TEST(Examples, TheTrainerLearnsTheSameOnAnyNumberOfRanks) {
 
 TEST(Examples, TheElasticTrainerLosesARankAndReachesTheSameLoss) {
   const std::string alone = output_of("example-trainer");
-  for (const std::string& launcher :
-       {mpirun(4, "--enable-recovery"), std::string("mpiexec.hydra -disable-auto-cleanup -n 4")}) {
-    const std::string output = run(launcher + " example-elastic_trainer").output;
+  const std::string hydra =
+      R"(mpiexec.hydra -disable-auto-cleanup -n 4 sh -c 'trap "" USR1; example-elastic_trainer; exit')";
+  for (const std::string& command :
+       {mpirun(4, "--enable-recovery example-elastic_trainer"), hydra}) {
+    const std::string output = run(command).output;
     for (const std::string& words :
          {std::string("lost rank 0"), std::string("going on with 3 ranks"),
           alone.substr(alone.rfind("step"))})
