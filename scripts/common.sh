@@ -46,7 +46,7 @@ configure() {
 configure_sanitized() {
   install_build_tools libgtest-dev iproute2 clang-14 libclang-rt-14-dev
   local sanitizers=$1
-  [[ $1 == address ]] && sanitizers=address,undefined,fuzzer-no-link
+  [[ $1 == address ]] && sanitizers=address,undefined
   build=${BUILD_DIR:-build}/$1
   CC=clang-14 CXX=clang++-14 cmake -S . -B "$build" --log-level=WARNING -DTUTTI_CUDA=OFF -DTUTTI_PROGRAMS=OFF \
     -DTUTTI_SANITIZE="$sanitizers" -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="-O1 -g1" \

@@ -10,13 +10,14 @@ add_executable(tutti-tests ${sources} ${device_sources})
 target_link_libraries(tutti-tests PRIVATE tutti_static GTest::gtest)
 # The references must round as written. Less optimisation builds faster.
 target_compile_options(tutti-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -O1>)
-
-target_compile_definitions(tutti-tests PRIVATE $<$<BOOL:${TUTTI_SANITIZE}>:TUTTI_SANITIZED>)
+if(TUTTI_SANITIZE)
+  target_compile_definitions(tutti-tests PRIVATE TUTTI_SANITIZED)
+endif()
 
 include(GoogleTest)
 gtest_discover_tests(tutti-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
-if(TUTTI_SANITIZE MATCHES fuzzer)
+if(TUTTI_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   add_subdirectory(fuzz)
 endif()
 

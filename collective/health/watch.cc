@@ -68,7 +68,8 @@ void Watch::lose(int rank, Fate fate, const std::string& cause) {
 void Watch::tick() {
   stalls_ = health_->stalls();
   if (!health_->failed()) {
-    for (const Stall& stall : stalls_) examine(stall);
+    // A copy, since a census reads them anew.
+    for (const Stall& stall : std::vector(stalls_)) examine(stall);
     compare_queries();
     if (parting_) follow_parting();
     if (census_) conclude();

@@ -10,6 +10,7 @@ namespace {
 thread_local size_t allocations = 0;
 }
 
+#ifndef TUTTI_SANITIZED
 // Out of line, or the compiler sees `new` paired with `free`.
 [[gnu::noinline]] void* operator new(size_t bytes) {
   ++allocations;
@@ -20,6 +21,7 @@ thread_local size_t allocations = 0;
 [[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept {
   std::free(memory);
 }
+#endif
 
 namespace tutti::test {
 namespace {
@@ -27,6 +29,7 @@ namespace {
 using HotPath = VenueTest;
 
 TEST_P(HotPath, AllocatesNothingOnceWarm) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers have a `new` of their own";
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, 8 * kMiB);
     const Options options = arena->on_stream();
