@@ -29,6 +29,7 @@ void Executor::open_round(const Call& call, const Plan& plan, std::span<const St
   };
   transfers_.clear();
   transfers_.reserve(steps.size());
+  wakeups_.reserve(steps.size());
   folds_.clear();
   terms_.clear();
   for (const Step& step : steps) {
