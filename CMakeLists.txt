@@ -44,6 +44,7 @@ endif()
 if(TUTTI_SANITIZE)
   add_compile_options(-fsanitize=${TUTTI_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${TUTTI_SANITIZE})
+  add_compile_definitions($<$<STREQUAL:${TUTTI_SANITIZE},thread>:TUTTI_THREAD_SANITIZER>)
 endif()
 
 find_package(Threads REQUIRED)

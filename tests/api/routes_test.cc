@@ -24,9 +24,9 @@ TEST_P(Routes, MatchTheReference) {
   run_ranks(venue_, ranks_, [&](Communicator& comm) {
     auto arena = Arena::make(venue_, comm, kArena);
     check_back_to_back(comm, *arena, affordable(venue_.calls));
-    if (!slow_) check_edge_values(comm, *arena, 100'003, tame_);
-    if (!slow_) check_every_reduction(comm, *arena, 1031, tame_);
-    check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, 600 * kKiB, tame_);
+    if (!slow_) check_edge_values(comm, *arena, kSanitized ? 5003 : 100'003, tame_);
+    if (!slow_) check_every_reduction(comm, *arena, affordable(1031), tame_);
+    check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, affordable(600 * kKiB), tame_);
     if (!slow_) check_replicas(comm, *arena, 3, 5003);
     check_batch(comm, *arena, slow_ ? 10 : 300, 2000);
     for (const Memory memory : {Memory::allocated, Memory::registered}) {
@@ -34,7 +34,7 @@ TEST_P(Routes, MatchTheReference) {
       arena = Arena::make(venue_, comm, kArena, memory);
       check_back_to_back(comm, *arena, affordable(venue_.calls) / 20);
       check_random_scenarios(comm, *arena, 10 * ranks_ + static_cast<int>(memory), slow_ ? 6 : 30,
-                             600 * kKiB, tame_);
+                             affordable(600 * kKiB), tame_);
     }
   });
 }
@@ -79,13 +79,13 @@ TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
         venue, ranks,
         [&](Communicator& comm) {
           const bool tame = networked && draw != 0;
-          const int count = base.calls < 1000 ? 10 : base.calls < 10'000 ? 60 : 200;
+          const int count = affordable(base.calls < 1000 ? 10 : base.calls < 10'000 ? 60 : 200);
           check_random_scenarios(comm, *Arena::make(venue, comm, kArena), seed, count, 40 * kKiB,
                                  tame);
           const auto arena = Arena::make(venue, comm, kArena, Memory::allocated);
           check_random_scenarios(comm, *arena, seed + 1, count / 2, 40 * kKiB, tame);
           if (draw != 0 || base.calls < 1000) return;
-          check_every_reduction(comm, *arena, 2053, tame);
+          check_every_reduction(comm, *arena, affordable(2053), tame);
           check_replicas(comm, *arena, 2, 3001, DataType::bf16);
           check_batch(comm, *arena, 100, 700);
         },

@@ -20,8 +20,8 @@ inline constexpr bool kSanitized = true;
 #else
 inline constexpr bool kSanitized = false;
 #endif
-// Fewer repeats under a sanitizer.
-constexpr int affordable(int repeats) { return kSanitized ? repeats / 20 : repeats; }
+// Fewer repeats or elements under a sanitizer.
+constexpr int affordable(int amount) { return kSanitized ? amount / 20 : amount; }
 
 // A child may end by SIGKILL only if it is one of `victims`.
 void in_processes(int count, const std::function<void(int)>& body,

@@ -100,7 +100,9 @@ TEST_F(Containers, SharingIsDecidedByTryingIt) {
 TEST(Container, EightRanksOnTwoCores) {
   run_ranks(
       venue("memory_processes"), 8,
-      [](Communicator& comm) { check_back_to_back(comm, *Arena::make({}, comm, kMiB), 100'000); },
+      [](Communicator& comm) {
+        check_back_to_back(comm, *Arena::make({}, comm, kMiB), affordable(100'000));
+      },
       [](int) {
         cpu_set_t cores{};
         sched_getaffinity(0, sizeof cores, &cores);

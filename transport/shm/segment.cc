@@ -4,16 +4,56 @@
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
 
+#include <algorithm>
+#include <map>
+#include <mutex>
+
 #include "core/error.h"
 
 namespace tutti {
 namespace {
 
-size_t size_of_segment(const Descriptor& segment) {
+struct stat status_of(int segment) {
   struct stat status {};
-  checked(fstat(segment.get(), &status), "read the size of shared memory");
-  return static_cast<size_t>(status.st_size);
+  checked(fstat(segment, &status), "read the size of shared memory");
+  return status;
 }
+
+#ifdef TUTTI_THREAD_SANITIZER
+// ThreadSanitizer knows memory by its address, so ranks that are threads must share one mapping.
+struct View {
+  void* data;
+  int users;
+};
+std::mutex views_mutex;
+auto& views = *new std::map<ino_t, View>;
+
+void* map(size_t bytes, int flags, int descriptor) {
+  const auto anew = [&] {
+    return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
+  };
+  if (descriptor < 0) return anew();
+  const std::lock_guard lock(views_mutex);
+  View& view = views[status_of(descriptor).st_ino];
+  if (view.users == 0) view.data = anew();
+  if (view.data != MAP_FAILED) ++view.users;
+  return view.data;
+}
+
+void unmap(void* data, size_t bytes) {
+  const std::lock_guard lock(views_mutex);
+  const auto view = std::find_if(views.begin(), views.end(),
+                                 [&](auto& entry) { return entry.second.data == data; });
+  if (view != views.end() && --view->second.users > 0) return;
+  if (view != views.end()) views.erase(view);
+  munmap(data, bytes);
+}
+#else
+void* map(size_t bytes, int flags, int descriptor) {
+  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
+}
+void unmap(void* data, size_t bytes) { munmap(data, bytes); }
+#endif
 
 }  // namespace
 
@@ -31,17 +71,17 @@ Descriptor create_segment(size_t bytes) {
 }
 
 Mapping::Mapping(const Descriptor& segment)
-    : Mapping(size_of_segment(segment), MAP_SHARED, segment.get()) {}
+    : Mapping(status_of(segment.get()).st_size, MAP_SHARED, segment.get()) {}
 
 Mapping::Mapping(size_t bytes) : Mapping(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1) {}
 
 Mapping::Mapping(size_t bytes, int flags, int descriptor) {
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
+  void* data = map(bytes, flags, descriptor);
   if (data == MAP_FAILED) fail_errno("map memory");
   data_ = {static_cast<std::byte*>(data), Unmap{bytes}};
   madvise(data, bytes, MADV_HUGEPAGE);  // Only a wish.
 }
 
-void Mapping::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }
+void Mapping::Unmap::operator()(std::byte* data) const { unmap(data, bytes); }
 
 }  // namespace tutti
