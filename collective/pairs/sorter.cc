@@ -169,6 +169,10 @@ void Sorter::pull(int peer) {
 void Sorter::open_frame(int peer) {
   Pair& pair = pairs_[peer];
   Frame& frame = pair.incoming;
+  if (frame.header.kind > Kind::data || frame.header.type > DataType::boolean ||
+      (frame.header.kind == Kind::eager && frame.header.bytes > kEagerBytes)) {
+    fail(ErrorCode::system, "rank {} sent a damaged header", peer);
+  }
   if (frame.header.kind == Kind::data) {
     const auto entry = take_first(
         pair.accepted, [&](const auto& known) { return known.first == frame.header.id; });
@@ -176,8 +180,6 @@ void Sorter::open_frame(int peer) {
       fail(ErrorCode::system, "rank {} sent data that was not asked for", peer);
     frame.item = entry->second;
   } else if (frame.header.kind == Kind::eager) {
-    if (frame.header.bytes > kEagerBytes)
-      fail(ErrorCode::system, "rank {} sent a damaged header", peer);
     frame.item = claim_receive(peer, frame.header);
     if (frame.item != nullptr) return match(*frame.item, peer, frame.header);
     if (!spare_.empty()) {

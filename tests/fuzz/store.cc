@@ -9,6 +9,8 @@
 namespace tutti::fuzz {
 namespace {
 
+constexpr int kRequests = 8;  // Nobody reads them, so they must fit in the socket.
+
 class JunkStore final : public Store {
  public:
   explicit JunkStore(std::string_view bytes) : bytes_(bytes) {}
@@ -30,10 +32,16 @@ void run(char kind, std::string_view bytes) {
     case 1:
       store_rendezvous({kind & 1, 2, 0ms}, std::make_shared<JunkStore>(bytes))->exchange("note");
       break;
-    case 2:
-      for (TorchStore store(std::move(ends[0]), deadline);;) store.get("key");
-    case 3:
-      for (PmiClient client(std::move(ends[0]), deadline);;) client.get("key", deadline);
+    case 2: {
+      TorchStore store(std::move(ends[0]), deadline);
+      for (int i = 0; i < kRequests; ++i) store.get("key");
+      break;
+    }
+    case 3: {
+      PmiClient client(std::move(ends[0]), deadline);
+      for (int i = 0; i < kRequests; ++i) client.get("key", deadline);
+      break;
+    }
     default:
       for (const auto& interface : decode<Contact>(bytes).interfaces) {
         for (const Address& address : interface) address.describe();
