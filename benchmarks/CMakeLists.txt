@@ -36,5 +36,7 @@ if(TUTTI_CUDA)
   if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
     target_include_directories(tutti-bench SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
     add_peer(nccl ${NCCL_LIBRARY})
+    # It must include nccl.h before tutti's headers.
+    set_source_files_properties(peers/nccl.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   endif()
 endif()

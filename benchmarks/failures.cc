@@ -22,9 +22,9 @@ struct Results {
   std::array<std::array<double, 1024>, kRows> values;
 };
 
-class Rank {
+class Sufferer {
  public:
-  Rank(const Flags& flags, int rank, const std::string& url, Results& results)
+  Sufferer(const Flags& flags, int rank, const std::string& url, Results& results)
       : results_(results),
         rank_(rank),
         is_culprit_(rank == flags.threads / 2),
@@ -87,7 +87,7 @@ void run_job(const Flags& flags, Results& results) {
   for (int rank = 0; rank < flags.threads; ++rank) {
     if (checked(fork(), "start a rank") != 0) continue;
     try {
-      Rank(flags, rank, "file://" + directory, results).run();
+      Sufferer(flags, rank, "file://" + directory, results).run();
       _exit(0);
     } catch (const Error& error) {
       fmt::print(stderr, "tutti-bench: rank {}: {}\n", rank, error.what());

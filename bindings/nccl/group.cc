@@ -158,6 +158,7 @@ void run_all(std::span<const Task> tasks) {
   }
   workers.resize(std::max(workers.size(), lanes.size()));
   std::vector<std::future<void>> results;
+  results.reserve(lanes.size());
   for (auto worker = workers.begin(); const Tasks& lane : lanes)
     results.push_back((worker++)->run(std::packaged_task<void()>([&] { run(lane); })));
   for (const auto& result : results) result.wait();

@@ -5,7 +5,7 @@
 #include <tutti/export.h>
 
 namespace tutti::nccl {
-int report_unsupported(const char* function) noexcept;
+int report_unsupported(const char* function) noexcept;  // NOLINT(readability-redundant-declaration)
 }
 
 namespace {

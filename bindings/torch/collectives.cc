@@ -56,15 +56,15 @@ Backend::Handle Backend::collective(OpType type, const char* title, const at::Te
   // An alltoall may be sends and receives.
   std::vector<int> peers(type == OpType::ALLTOALL ? size_ + 1 : 1);
   std::iota(peers.begin(), peers.end(), kEverybody);
-  const Handle work = launch({type, title, first.device(), std::move(outputs), opts.timeout, async},
-                             [&](Context& context) {
-                               try {
-                                 meeting(context, peers, [&] { body(context); });
-                               } catch (const c10::Error&) {
-                                 take_a_number(context.comm);
-                                 throw;
-                               }
-                             });
+  Handle work = launch({type, title, first.device(), std::move(outputs), opts.timeout, async},
+                       [&](Context& context) {
+                         try {
+                           meeting(context, peers, [&] { body(context); });
+                         } catch (const c10::Error&) {
+                           take_a_number(context.comm);
+                           throw;
+                         }
+                       });
   const std::lock_guard lock(mutex_);
   if (const auto batch = batches_.find(std::this_thread::get_id()); batch != batches_.end())
     batch->second.collectives.push_back(c10::static_intrusive_pointer_cast<Request>(work));

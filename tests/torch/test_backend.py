@@ -34,7 +34,7 @@ def test_the_nccl_backend_trains_on_libtutti_nccl(torchrun):
 
 
 def test_a_quick_part_of_pytorchs_suite():
-    names = ["all_gather_coalesced_group", "send_recv_any_source", "DistributedDataParallelCPU"]
+    names = ["all_gather_coalesced_simple", "send_recv_any_source", "DistributedDataParallelCPU"]
     suite = Path(__file__).with_name("suite.py")
     tests = [f"{suite}::TestBackend::test_{name}" for name in names]
     result = subprocess.run(

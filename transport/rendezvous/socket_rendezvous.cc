@@ -14,7 +14,7 @@ namespace tutti {
 namespace {
 
 // How long after its own deadline a guest listens for rank 0 to say who is missing.
-constexpr auto kGrace = 1s;
+constexpr auto kLastWord = 1s;
 
 struct Request {
   int rank = 0;
@@ -141,7 +141,7 @@ class Host final : public Rendezvous {
 
   void answer() {
     const std::string frame = encode(reply_);
-    const Deadline deadline = std::max(seat_.deadline, Clock::now() + kGrace);
+    const Deadline deadline = std::max(seat_.deadline, Clock::now() + kLastWord);
     for (Guest& guest : guests_) {
       guest.socket.send(frame);
       while (!guest.socket.flush() && Clock::now() < deadline) {
@@ -199,10 +199,10 @@ class Visitor final : public Rendezvous {
     std::optional<std::string> frame;
     while (!(frame = socket_.receive())) {
       if (!socket_.is_open()) blame_host(ErrorCode::peer_lost, "closed the rendezvous");
-      if (Clock::now() > seat_.deadline + kGrace)
+      if (Clock::now() > seat_.deadline + kLastWord)
         blame_host(ErrorCode::timeout, "did not answer within " + describe(seat_.timeout));
       pollfd interest = socket_.interest();
-      poll_for({&interest, 1}, time_left(seat_.deadline + kGrace));
+      poll_for({&interest, 1}, time_left(seat_.deadline + kLastWord));
       socket_.flush();
     }
     const auto reply = decode<Reply>(*frame);
