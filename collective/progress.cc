@@ -27,6 +27,14 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   if (ticket > depth_) await(ticket - depth_);
   if (tasks_.empty()) tasks_.resize(depth_);
   Task& task = tasks_[ticket % depth_];
+  // All places at once, so that later calls allocate nothing. Teams have one size, so this moves no
+  // copy that is in use.
+  if (const size_t hosts = plan.team.ranks.size(); task.team.capacity() < hosts) {
+    for (Task& any : tasks_) {
+      any.team.reserve(hosts);
+      any.bounds.reserve(hosts + 1);
+    }
+  }
   task.route = &route;
   task.call = call;
   task.plan = plan;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "collective/progress.h"
 #include "core/types.h"
 #include "tests/support/arena.h"
 
@@ -52,6 +53,29 @@ TEST_P(HotPath, AllocatesNothingOnceWarm) {
 }
 
 IN_EVERY_VENUE(HotPath);
+
+// As the stages between hosts are queued for device buffers.
+TEST(ProgressThread, KeepsTeamsWithoutAllocating) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers have a `new` of their own";
+  struct Adder final : HostRoute {
+    void run(const Call& /*call*/, const Plan& plan) override {
+      total += plan.team.ranks[1] + (plan.bounds != nullptr ? plan.bounds[2] : 0);
+    }
+    size_t total = 0;
+  } adder;
+  Progress progress(std::make_shared<Health>(0, 3, 60s, false), nullptr);
+  std::array team{0, 0};
+  const std::array<size_t, 3> bounds{0, 4, 1000};
+  Plan plan{{.ranks = 2}};
+  plan.team = {team, 0};
+  progress.submit(adder, {}, plan);
+  const size_t before = allocations;
+  plan.bounds = bounds.data();
+  for (team[1] = 1; team[1] <= 100; ++team[1]) progress.submit(adder, {}, plan);
+  EXPECT_EQ(allocations, before);
+  progress.drain();
+  EXPECT_EQ(adder.total, 100 * 1000 + 5050);
+}
 
 }  // namespace
 }  // namespace tutti::test
