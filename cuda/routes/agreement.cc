@@ -77,7 +77,8 @@ Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int
     return;
   }
   sites = survey(group, call, this->exits);
-  Choice choice = choose_route(sites, group.settings());
+  Choice choice =
+      choose_route(sites, group.settings(), group.size() == std::ssize(group.job()->members()));
   const Setup common = setup(group, call, lane);
   common.together([&] {
     load_local_kernels();

@@ -95,13 +95,15 @@ std::string route_of(const Choice& choice) {
   return text + name(choice.route);
 }
 
-Choice choose_route(std::span<const Site> ranks, const Settings& settings) {
+Choice choose_route(std::span<const Site> ranks, const Settings& settings, bool whole_job) {
   using enum RouteKind;
   std::vector<int> labels;
   for (const Site& site : ranks) labels.push_back(site.host);
   const Hosts hosts(labels);
-  if (hosts.are_tiered() && (settings.route == peer || settings.route == shared_gpu))
-    return choose_tiers(ranks, hosts, settings);
+  if (hosts.count() > 1 && (settings.route == peer || settings.route == shared_gpu)) {
+    if (hosts.are_tiered()) return choose_tiers(ranks, hosts, settings);
+    if (!whole_job) return {staged, "each rank is on a host of its own"};
+  }
   if (settings.route >= peer) {
     const std::string why_not = obstacle(settings.route, ranks);
     if (!why_not.empty()) refuse("the route is {}, but {}", name(settings.route), why_not);

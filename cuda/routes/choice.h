@@ -39,8 +39,9 @@ struct Choice {
 // As in "staged", or "peer and staged".
 std::string route_of(const Choice& choice);
 
-// Throws `invalid_argument` if the settings force a route that these ranks cannot take.
-Choice choose_route(std::span<const Site> ranks, const Settings& settings);
+// Throws `invalid_argument` if the settings force a route that these ranks cannot take. A part of a
+// job may have one rank on each host, and then has no use for a forced route within hosts.
+Choice choose_route(std::span<const Site> ranks, const Settings& settings, bool whole_job = true);
 
 // The most ranks that share one GPU.
 int most_on_one_gpu(std::span<const Site> ranks);

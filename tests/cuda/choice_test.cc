@@ -90,6 +90,9 @@ TEST(Choice, AForcedRouteIsTakenOrRefusedWithTheReason) {
   EXPECT_EQ(route(place(1, {0, 0}), {.route = "peer"}), peer);
   expect_error(ErrorCode::invalid_argument, {"peer", "several hosts"},
                [] { route(place(2, {0}), {.route = "peer"}); });
+  // The same ranks as a subgroup, or as survivors.
+  EXPECT_EQ(cuda::choose_route(place(2, {0}), read_settings({.route = "peer"}), false).route,
+            staged);
   expect_error(ErrorCode::invalid_argument, {"shared-gpu", "several GPUs"}, [] {
     route(place(1, {0, 1}), {.route = "shared-gpu"});
   });
