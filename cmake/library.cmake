@@ -54,6 +54,10 @@ foreach(set IN LISTS instruction_sets)
   target_link_libraries(tutti_fold_${set} PRIVATE tutti_internal)
   target_compile_definitions(tutti_fold_${set} PRIVATE TUTTI_FOLD=fold_${set})
   target_compile_options(tutti_fold_${set} PRIVATE ${${set}_flags} -ffp-contract=off)
+  if(TUTTI_SANITIZE)
+    # Optimising the instrumented loops takes minutes.
+    target_compile_options(tutti_fold_${set} PRIVATE -O0)
+  endif()
   list(APPEND objects $<TARGET_OBJECTS:tutti_fold_${set}>)
 endforeach()
 

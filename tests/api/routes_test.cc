@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <thread>
+
 #include "core/settings.h"
 #include "tests/support/checks.h"
 
@@ -18,12 +20,15 @@ class Routes : public testing::TestWithParam<std::tuple<Venue, int>> {
   const int ranks_ = std::get<1>(GetParam());
   const bool tame_ = !venue_.in_rank_order;
   const bool slow_ = venue_.calls < 1000;
+  // Ranks that take turns on a core are slow, so there only three make the full number of calls.
+  const bool crowded_ = ranks_ > std::max<int>(3, std::thread::hardware_concurrency());
+  const int calls_ = affordable(venue_.calls) / (crowded_ && !venue_.device ? 10 : 1);
 };
 
 TEST_P(Routes, MatchTheReference) {
   run_ranks(venue_, ranks_, [&](Communicator& comm) {
     auto arena = Arena::make(venue_, comm, kArena);
-    check_back_to_back(comm, *arena, affordable(venue_.calls));
+    check_back_to_back(comm, *arena, calls_);
     if (!slow_) check_edge_values(comm, *arena, kSanitized ? 5003 : 100'003, tame_);
     if (!slow_) check_every_reduction(comm, *arena, affordable(1031), tame_);
     check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, affordable(600 * kKiB), tame_);
@@ -32,7 +37,7 @@ TEST_P(Routes, MatchTheReference) {
     for (const Memory memory : {Memory::allocated, Memory::registered}) {
       arena.reset();
       arena = Arena::make(venue_, comm, kArena, memory);
-      check_back_to_back(comm, *arena, affordable(venue_.calls) / 20);
+      check_back_to_back(comm, *arena, calls_ / 20);
       check_random_scenarios(comm, *arena, 10 * ranks_ + static_cast<int>(memory), slow_ ? 6 : 30,
                              affordable(600 * kKiB), tame_);
     }

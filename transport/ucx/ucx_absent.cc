@@ -7,7 +7,6 @@ namespace tutti {
 
 std::string ucx_obstacle() { return "this build has no UCX: rebuild with libucx-dev"; }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param)
 std::unique_ptr<Transport> make_ucx_transport(Lines /*lines*/) {
   fail(ErrorCode::unsupported, "{}", ucx_obstacle());
 }
