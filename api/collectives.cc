@@ -85,6 +85,7 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
   return issue(options.timeout, describe, [&](const Call& call) {
     group_.health()->recorder().count_bytes(std::max(arguments.in.bytes(), arguments.out.bytes()));
     if (is_empty()) return Work();
+    group_.choices().apply(call, plan);
     if (!call.on_device) return run_on_host(group_, call, plan, options);
     return plan.out_bounds != nullptr ? alltoallv_on_device(call, plan, options)
                                       : engine_->run(call, plan, options);

@@ -36,6 +36,8 @@ Communicator detail::connect_through(int rank, int size, const Allgather& allgat
       rank, size, config, [&](const Seat& seat) { return allgather_rendezvous(seat, allgather); }));
 }
 
+int detail::count_hosts(const Communicator& comm) { return comm.view().group().hosts().count(); }
+
 std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     int rank, int size, const Config& config,
     const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open) {
@@ -52,6 +54,10 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     std::iota(everyone.begin(), everyone.end(), 0);
     auto made = std::make_unique<Impl>(std::move(job), 1, everyone, everyone);
     made->group_.open(true);  // So that no rank leaves before all monitors are linked.
+    if (rank == 0 && size > 1 && settings.table && made->group_.choices().empty()) {
+      made->group_.log()(LogLevel::warn, "the tuning table has no rule for {} ranks on {} host(s)",
+                         size, made->group_.hosts().count());
+    }
     return made;
   } catch (...) {
     throw current_error();

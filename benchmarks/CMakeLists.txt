@@ -1,7 +1,7 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(tutti-bench main.cc failures.cc flags.cc pattern.cc rank.cc report.cc simulation.cc start_up.cc
-               workspace.cc peers/tutti.cc)
+add_executable(tutti-bench main.cc describe.cc failures.cc flags.cc meter.cc pattern.cc rank.cc report.cc
+               simulation.cc start_up.cc tune.cc workspace.cc peers/tutti.cc)
 target_link_libraries(tutti-bench PRIVATE tutti_static CLI11::CLI11 nlohmann_json::nlohmann_json)
 install(TARGETS tutti-bench)
 
@@ -29,7 +29,7 @@ if(TARGET gloo)
 endif()
 
 if(TUTTI_CUDA)
-  target_sources(tutti-bench PRIVATE touch.cu)
+  target_sources(tutti-bench PRIVATE matmul.cc touch.cu)
   target_compile_definitions(tutti-bench PRIVATE BENCH_CUDA)
   target_link_libraries(tutti-bench PRIVATE CUDA::cudart_static)
   find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})

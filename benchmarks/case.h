@@ -39,6 +39,17 @@ struct Case {
   }
   size_t part_bytes() const { return count * size_of(type); }
   size_t bytes() const { return part_bytes() * std::max(in_parts(), out_parts()); }
+  void resize(size_t bytes) {
+    const size_t elements = bytes / size_of(type) / std::max(in_parts(), out_parts());
+    count = kind == Kind::barrier ? 0 : std::max<size_t>(elements, 1);
+  }
+  bool is_only_in_place() const {
+    return kind == Kind::broadcast || kind == Kind::allreduce_batch || kind == Kind::barrier;
+  }
+  // The libraries differ on what "in place" means for these, or have no such form.
+  bool is_only_out_of_place() const {
+    return kind >= Kind::reduce_scatter && kind <= Kind::sendrecv;
+  }
   Buffer in() const { return {ins[0], count * in_parts(), type}; }
   Buffer out() const { return {outs[0], count * out_parts(), type}; }
 };
@@ -69,7 +80,11 @@ std::unique_ptr<Contender> make_mpi(const Context& context);
 std::unique_ptr<Contender> make_gloo(const Context& context);
 std::unique_ptr<Contender> make_nccl(const Context& context);
 
+// The 64 tensors of an allreduce_batch, as offsets and counts of elements.
+std::vector<std::pair<size_t, size_t>> cut_batch(const Case& row);
+
 // Starts MPI, and ends it when the result goes.
 std::shared_ptr<void> start_mpi();
+Communicator connect_over_mpi(const Config& config);
 
 }  // namespace tutti::bench

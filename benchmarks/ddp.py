@@ -5,10 +5,12 @@ torchrun --nproc-per-node 2 benchmarks/ddp.py
 
 import argparse
 import contextlib
+import json
 import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,21 +68,53 @@ def time_steps(model: Any, loss: Loss, backend: str, steps: int) -> list[float]:
     return times[1:]
 
 
+def to_row(name: str, model: Any, times: dict[str, list[float]]) -> dict[str, Any]:
+    timings = {
+        backend: {
+            "time_us": statistics.median(each) * 1000,
+            "least_us": min(each) * 1000,
+            "most_us": max(each) * 1000,
+        }
+        for backend, each in times.items()
+    }
+    return {
+        "collective": "step",
+        "model": name,
+        "type": "f32",
+        "bytes": sum(p.nbytes for p in model.parameters()),
+        "in_place": timings.pop("tutti", None),
+        "out_of_place": None,
+        "peers": timings,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", default=["no_sync", "tutti", "gloo"])
     parser.add_argument("--steps", type=int, default=10, help="in each batch")
+    parser.add_argument("--json", type=Path, help="also write the times here, as tutti-bench does")
     flags = parser.parse_args()
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("tutti")
+    rows = []
     for name, make in (("ResNet-50", resnet), ("GPT-2", gpt2)):
         with torch.device("cuda"):
             model, loss = make()
+        times = {}
         for backend in flags.backends:
-            times = time_steps(model, loss, backend, flags.steps)
+            each = times[backend] = time_steps(model, loss, backend, flags.steps)
             if dist.get_rank() == 0:
-                spread = f"{min(times):.1f} to {max(times):.1f}"
-                print(f"{name:10} {backend:8} {statistics.median(times):7.1f} ms ({spread})")
+                spread = f"{min(each):.1f} to {max(each):.1f}"
+                print(f"{name:10} {backend:8} {statistics.median(each):7.1f} ms ({spread})")
+        rows.append(to_row(name, model, times))
+    if flags.json and dist.get_rank() == 0:
+        report = {
+            "version": 1,
+            "machine": torch.cuda.get_device_name(),
+            "libraries": [f"PyTorch {torch.__version__}"],
+            "rows": rows,
+        }
+        flags.json.write_text(json.dumps(report))
     dist.destroy_process_group()
 
 

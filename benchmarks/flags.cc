@@ -107,6 +107,11 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
                "Host: rewrite the input before each call, outside the timing");
   app.add_flag("--kernel-between", flags.kernel_between,
                "CUDA: run a small kernel before each call");
+  app.add_flag("--beside-matmul", flags.beside_matmul,
+               "CUDA: time each call together with a matrix product on another stream, and the "
+               "product alone");
+  app.add_flag("--one-by-one", flags.one_by_one,
+               "Time 1000 or -n single calls, for their median and 99th percentile");
   app.add_option("--buffers", flags.buffers, "Allreduce and broadcast: buffers per rank")
       ->check(CLI::Range(1, 1024));
   app.add_option("--ranks", flags.threads, "Run this many ranks as threads, or simulate them")
@@ -114,21 +119,29 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
   app.add_option("--max-blocks", flags.max_blocks, "CUDA: the most blocks for tutti and for NCCL")
       ->check(positive);
   app.add_option("--compare", flags.peers,
-                 "Peers, with commas. \"copy\" is one plain copy of each buffer on the GPU")
+                 "Peers, with commas. \"copy\" is one plain copy of each buffer on the GPU, and "
+                 "\"ordinary\" is tutti without --registered")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "copy"}, CLI::ignore_case));
+      ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "copy", "ordinary"}, CLI::ignore_case));
   app.add_option("--json", flags.json, "Also write the results to this file");
+  app.add_option(
+         "--tune", flags.tune,
+         "Instead, time every route and algorithm, and add the best to this table for TUTTI_TUNING")
+      ->check([](const std::string& path) { return path.empty() ? "give a file" : ""; })
+      ->excludes("--compare", "--json", "--buffers", "--registered", "--beside-matmul");
+  app.add_flag("--describe", flags.describe, "Instead, list the peers and the GPUs, as JSON")
+      ->excludes("collective");
   app.add_flag("--start-up", flags.start_up, "Instead, report what connecting takes")
-      ->excludes("collective", "--ranks", "--compare", "--json");
+      ->excludes("--tune", "collective", "--ranks", "--compare", "--json");
   app.add_flag("--failures", flags.failures,
                "Instead, time errors and recovery, with --ranks as processes")
       ->needs("--ranks")
-      ->excludes("collective", "--start-up", "--compare", "--json", "--buffers");
+      ->excludes("--tune", "collective", "--start-up", "--compare", "--json", "--buffers");
   app.add_flag("--simulate", flags.simulate,
                "Instead, time the schedules on a described network, a rank on each host")
       ->needs("--ranks")
-      ->excludes("--compare", "--memory", "--buffers", "--failures");
+      ->excludes("--tune", "--compare", "--memory", "--buffers", "--failures");
   app.add_option("--latency", flags.latency, "Its latency, one way, in microseconds")
       ->check(CLI::Range(0.0, 1e7))
       ->needs("--simulate")
@@ -140,7 +153,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
 
   try {
     app.parse(argc, argv);
-    if (flags.kinds.empty() && !flags.start_up && !flags.failures)
+    if (flags.kinds.empty() && !flags.tune.empty()) flags.kinds = {Kind::allreduce};
+    if (flags.kinds.empty() && !flags.start_up && !flags.failures && !flags.describe)
       throw CLI::RequiredError("collective");
     if (flags.failures && flags.threads < 3)
       throw CLI::ValidationError("--failures", "needs 3 ranks or more");
@@ -158,6 +172,9 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
     if (flags.rewrite && flags.cuda) throw CLI::ValidationError("--rewrite", "needs --memory host");
     if (flags.kernel_between && !flags.cuda)
       throw CLI::ValidationError("--kernel-between", "needs --memory cuda");
+    if (flags.beside_matmul && !flags.cuda)
+      throw CLI::ValidationError("--beside-matmul", "needs --memory cuda");
+    if (flags.beside_matmul) flags.peers.emplace_back("alone");
     if (flags.buffers > 1 && !flags.start_up &&
         *std::max_element(flags.kinds.begin(), flags.kinds.end()) > Kind::broadcast) {
       throw CLI::ValidationError("--buffers", "needs allreduce or broadcast");

@@ -42,11 +42,15 @@ struct Flags {
   bool registered = false;
   bool rewrite = false;
   bool kernel_between = false;
+  bool beside_matmul = false;
+  bool one_by_one = false;
   int buffers = 1;
   int threads = 0;  // 0: the launcher makes the ranks.
   int max_blocks = 0;
   std::vector<std::string> peers;
   std::string json;
+  std::string tune;
+  bool describe = false;
   bool start_up = false;
   bool failures = false;
   bool simulate = false;

@@ -6,6 +6,7 @@
 
 namespace tutti::bench {
 
+void describe();
 void simulate(const Flags& flags);
 void report_start_up();
 void report_failures(const Flags& flags);

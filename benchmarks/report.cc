@@ -14,6 +14,10 @@ constexpr int kJsonVersion = 1;
 
 const char* name(Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); }
 
+bool is_library(const std::string& peer) {
+  return peer == "mpi" || peer == "gloo" || peer == "nccl";
+}
+
 double algorithm_bandwidth(const Case& row, const Timing& timing) {
   return static_cast<double>(row.bytes()) / timing.microseconds / 1e3;
 }
@@ -36,6 +40,8 @@ std::string columns(const Case& row, const std::optional<Timing>& timing) {
 nlohmann::json to_json(const Case& row, const std::optional<Timing>& timing) {
   if (!timing) return nullptr;
   return {{"time_us", timing->microseconds},
+          {"least_us", timing->least},
+          {"most_us", timing->most},
           {"algbw_gb_s", algorithm_bandwidth(row, *timing)},
           {"busbw_gb_s", bus_bandwidth(row, *timing)},
           {"wrong", timing->wrong ? nlohmann::json(*timing->wrong) : nullptr},
@@ -78,12 +84,12 @@ void Report::begin(Kind kind) {
   fmt::print("#{:>11} {:>11} {:>20} {} {}{}\n", "(B)", "(elements)", "", units, units, peer_units);
 }
 
-// Over the fastest library. The copy bound is none.
+// Over the fastest other library.
 std::optional<double> Report::speedup(const Row& row) const {
   std::optional<double> best;
   for (size_t i = 0; i < row.peers.size(); ++i) {
     const auto& peer = row.peers[i];
-    if (peer && flags_.peers[i] != "copy")
+    if (peer && is_library(flags_.peers[i]))
       best = std::min(best.value_or(INFINITY), peer->microseconds / row.ours().microseconds);
   }
   return best;
@@ -101,6 +107,15 @@ void Report::add(Row row) {
                               : fmt::format("{:.2f}", peer->microseconds));
   const auto ratio = speedup(row);
   fmt::print("{}\n", ratio ? fmt::format(" {:>7.2f}x", *ratio) : "");
+  if (flags_.one_by_one) {
+    fmt::print(
+        "#{:<44} {:>11} {:>22} {:>11.2f} {:>22}", " 99th percentile",
+        row.out_of_place && row.in_place ? fmt::format("{:.2f}", row.out_of_place->most) : "", "",
+        row.ours().most, "");
+    for (const auto& peer : row.peers)
+      fmt::print(" {:>11}", peer ? fmt::format("{:.2f}", peer->most) : "-");
+    fmt::print("\n");
+  }
   (void)std::fflush(stdout);
   rows_.push_back(std::move(row));
 }
@@ -127,6 +142,7 @@ void Report::write_json() const {
                      {"machine", machine_},
                      {"memory", flags_.cuda ? "cuda" : "host"},
                      {"registered", flags_.registered},
+                     {"one_by_one", flags_.one_by_one},
                      {"buffers", flags_.buffers},
                      {"libraries", versions_},
                      {"rows", nlohmann::json::array()}};

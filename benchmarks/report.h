@@ -2,15 +2,9 @@
 
 #include <fstream>
 
-#include "benchmarks/case.h"
+#include "benchmarks/meter.h"
 
 namespace tutti::bench {
-
-struct Timing {
-  double microseconds;
-  std::optional<size_t> wrong;  // Elements, over all ranks. None if unchecked.
-  std::string variant;
-};
 
 struct Row {
   Case what;

@@ -4,37 +4,11 @@
 #include <nlohmann/json.hpp>
 
 #include "benchmarks/modes.h"
+#include "benchmarks/parties.h"
 #include "collective/schedules/simulator.h"
 #include "core/error.h"
 
 namespace tutti::bench {
-namespace {
-
-std::pair<Party, Party> parties_of(Kind kind) {
-  using enum Party;
-  switch (kind) {
-    case Kind::allreduce:
-      return {all, all};
-    case Kind::broadcast:
-      return {root, all};
-    case Kind::reduce:
-      return {all, root};
-    case Kind::allgather:
-      return {owner, all};
-    case Kind::reduce_scatter:
-      return {all, owner};
-    case Kind::alltoall:
-      return {owner, owner};
-    case Kind::gather:
-      return {owner, root};
-    case Kind::scatter:
-      return {root, owner};
-    default:
-      refuse("{} has no schedule to simulate", kKindNames.at(static_cast<size_t>(kind)));
-  }
-}
-
-}  // namespace
 
 void simulate(const Flags& flags) {
   const int ranks = flags.threads;
@@ -49,7 +23,9 @@ void simulate(const Flags& flags) {
   fmt::print("# {:<14} {:>13} {:>19} {:>14} {:>14}\n", "collective", "bytes", "algorithm",
              "simulated, us", "cost model, us");
   for (const Kind kind : flags.kinds) {
-    const auto [from, to] = parties_of(kind);
+    const char* collective = kKindNames.at(static_cast<size_t>(kind));
+    if (!parties_of(kind)) refuse("{} has no schedule to simulate", collective);
+    const auto [from, to] = *parties_of(kind);
     Geometry geometry{from, to, static_cast<uint8_t>(unit), ranks, flags.root};
     const size_t parts = geometry.has_parts() ? ranks : 1;
     for (const size_t size : flags.sizes) {
@@ -58,7 +34,6 @@ void simulate(const Flags& flags) {
       const Recipe recipe = choose_recipe(geometry, settings, settings.reproducible);
       const Simulated time = tutti::simulate(recipe, geometry, costs);
       const double model = estimate(recipe, geometry, costs);
-      const char* collective = kKindNames.at(static_cast<size_t>(kind));
       fmt::print("  {:<14} {:>13} {:>19} {:>14.1f} {:>14.1f}{}\n", collective,
                  geometry.bytes * parts, name(recipe.algorithm), time.microseconds, model,
                  time.sampled ? "  (sampled ranks)" : "");

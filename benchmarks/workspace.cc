@@ -1,5 +1,8 @@
 #include "benchmarks/workspace.h"
 
+#include <sys/utsname.h>
+
+#include <algorithm>
 #include <cstdlib>
 #include <thread>
 
@@ -7,6 +10,8 @@
 
 #ifdef BENCH_CUDA
 #include <tutti/cuda.h>
+
+#include "benchmarks/matmul.h"
 #endif
 
 namespace tutti::bench {
@@ -32,8 +37,6 @@ class Host final : public Machine {
 };
 
 }  // namespace
-
-std::unique_ptr<Machine> Machine::host() { return std::make_unique<Host>(); }
 
 #ifdef BENCH_CUDA
 
@@ -62,12 +65,13 @@ class CopyBound final : public Contender {
 
 class Gpu final : public Machine {
  public:
-  Gpu(int local_rank, int local_ranks, int gpus)
+  Gpu(int local_rank, int local_ranks, int gpus, bool multiplies)
       : device_(local_rank % gpus),
         gpus_(gpus),
         first_on_gpu_(local_rank < gpus),
         sharers_((local_ranks - device_ + gpus - 1) / gpus) {
     touch(word_.data(), stream_.get());  // Loads the kernel before another can be waiting.
+    if (multiplies && first_on_gpu_) matmul_ = make_matmul(device_);
   }
 
   std::string describe() const override {
@@ -93,7 +97,13 @@ class Gpu final : public Machine {
 
   int ranks_on_gpu() const override { return sharers_; }
   StreamView stream() const override { return stream_; }
-  void synchronize() override { stream_.synchronize(); }
+  void synchronize() override {
+    stream_.synchronize();
+    if (matmul_) matmul_->synchronize();
+  }
+  void multiply() override {
+    if (matmul_) matmul_->queue();
+  }
   void run_a_kernel() override { touch(word_.data(), stream_.get()); }
   // One rank copies for all on its GPU, since processes would take turns.
   std::unique_ptr<Contender> copy_bound() override {
@@ -110,22 +120,35 @@ class Gpu final : public Machine {
   cuda::DeviceBuffer<int> word_{1, device_};
   std::vector<cuda::DeviceBuffer<std::byte>> memory_;
   std::vector<std::byte> staging_;
+  std::unique_ptr<Matmul> matmul_;
 };
 
 }  // namespace
 
-std::unique_ptr<Machine> Machine::gpu(int local_rank, int local_ranks) {
-  if (cuda::device_count() == 0) throw std::runtime_error("--memory cuda: there is no GPU");
-  return std::make_unique<Gpu>(local_rank, local_ranks, cuda::device_count());
-}
-
-#else
-
-std::unique_ptr<Machine> Machine::gpu(int /*local_rank*/, int /*local_ranks*/) {
-  throw std::runtime_error("--memory cuda: this build has no CUDA");
-}
-
 #endif
+
+std::unique_ptr<Machine> Machine::make(const Flags& flags, [[maybe_unused]] Communicator& comm) {
+  if (!flags.cuda) return std::make_unique<Host>();
+#ifdef BENCH_CUDA
+  if (cuda::device_count() == 0) throw std::runtime_error("--memory cuda: there is no GPU");
+  utsname system{};
+  uname(&system);
+  std::array own{std::hash<std::string>()(system.nodename)};
+  std::vector<size_t> hosts(comm.size());
+  comm.allgather(own, hosts);
+  const auto before = [&](int rank) {
+    return static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, own[0]));
+  };
+  return std::make_unique<Gpu>(before(comm.rank()), before(comm.size()), cuda::device_count(),
+                               flags.beside_matmul);
+#else
+  throw std::runtime_error("--memory cuda: this build has no CUDA");
+#endif
+}
+
+size_t Workspace::bytes_for(const Flags& flags, int ranks) {
+  return std::max<size_t>(*std::max_element(flags.sizes.begin(), flags.sizes.end()), 8UL * ranks);
+}
 
 Workspace::Workspace(Machine& machine, size_t bytes, int buffers, Communicator* comm) {
   for (int buffer = 0; buffer < buffers; ++buffer) {

@@ -7,9 +7,8 @@ namespace tutti::bench {
 // Host memory or one GPU, behind the few operations that a benchmark needs.
 class Machine {
  public:
-  static std::unique_ptr<Machine> host();
-  // Spreads a host's ranks over its GPUs.
-  static std::unique_ptr<Machine> gpu(int local_rank, int local_ranks);
+  // Collective. Spreads a host's ranks over its GPUs.
+  static std::unique_ptr<Machine> make(const Flags& flags, Communicator& comm);
   virtual ~Machine() = default;
 
   virtual std::string describe() const = 0;
@@ -24,6 +23,8 @@ class Machine {
   virtual StreamView stream() const { return {}; }
   virtual void synchronize() {}
   virtual void run_a_kernel() {}
+  // Queues a matrix product on another stream, if this is the first rank on its GPU.
+  virtual void multiply() {}
   // The least that an allreduce on one GPU can take: a copy of each buffer.
   virtual std::unique_ptr<Contender> copy_bound() { return nullptr; }
 };
@@ -31,6 +32,7 @@ class Machine {
 // A rank's inputs and outputs, each large enough for every case.
 class Workspace {
  public:
+  static size_t bytes_for(const Flags& flags, int ranks);
   // With `comm`, they come from its `allocate`.
   Workspace(Machine& machine, size_t bytes, int buffers, Communicator* comm);
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 
+#include "collective/choices.h"
 #include "collective/job.h"
 #include "collective/progress.h"
 #include "collective/routes/hierarchy.h"
@@ -37,6 +38,7 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   // A rank's number in the communicator, for errors.
   int name_of(int rank) const { return names_[rank]; }
   const Settings& settings() const { return job_->settings(); }
+  const Choices& choices() const { return choices_; }
   const Log& log() const { return log_; }
   const std::shared_ptr<Health>& health() const { return health_; }
   const std::shared_ptr<Notifier>& notifier() const { return notifier_; }
@@ -93,6 +95,7 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   Lines lines_;
   int rank_;
   Hosts hosts_;
+  Choices choices_{settings(), size(), hosts_.count()};
   std::vector<int> names_;
   Log log_;
   std::shared_ptr<Health> health_;

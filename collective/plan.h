@@ -10,6 +10,7 @@
 #include "collective/call.h"
 #include "collective/geometry.h"
 #include "core/reduce.h"
+#include "core/settings.h"
 
 namespace tutti {
 
@@ -58,12 +59,20 @@ struct Plan : Geometry {
   std::span<const Piece> pieces{};  // In place of `in` and `out`: replicas, or a batch.
   int root_piece = 0;
   Team team{};
+  // From the tuning table. The route is that of the whole call, and not of its steps.
+  RouteKind route = RouteKind::automatic;
+  Algorithm algorithm = Algorithm::automatic;
+
+  Algorithm algorithm_or(Algorithm otherwise) const {
+    return algorithm != Algorithm::automatic ? algorithm : otherwise;
+  }
 
   // The plan for `window`, once its input is packed at `packed_in`.
   Plan through(const Geometry& window, const std::byte* packed_in, std::byte* packed_out) const {
     Plan result{window, packed_in, packed_out, reduction, factor, function};
     result.stripe = stripe;
     result.team = team;
+    result.algorithm = algorithm;
     return result;
   }
 

@@ -12,14 +12,17 @@
 #include <fmt/format.h>
 
 #include "core/error.h"
+#include "core/hash.h"
+#include "core/tuning_table.h"
 
 namespace tutti {
 namespace {
 
-constexpr std::array<std::string_view, 15> kVariables{
-    "TUTTI_RANK",  "TUTTI_SIZE",      "TUTTI_RENDEZVOUS", "TUTTI_TIMEOUT",      "TUTTI_TRANSPORT",
-    "TUTTI_ROUTE", "TUTTI_ALGORITHM", "TUTTI_INTERFACE",  "TUTTI_REPRODUCIBLE", "TUTTI_LOG",
-    "TUTTI_PORTS", "TUTTI_SECRET",    "TUTTI_TLS",        "TUTTI_SILENCE",      "TUTTI_TRACE"};
+constexpr std::array<std::string_view, 16> kVariables{
+    "TUTTI_RANK",         "TUTTI_SIZE",    "TUTTI_RENDEZVOUS", "TUTTI_TIMEOUT",
+    "TUTTI_TRANSPORT",    "TUTTI_ROUTE",   "TUTTI_ALGORITHM",  "TUTTI_INTERFACE",
+    "TUTTI_REPRODUCIBLE", "TUTTI_LOG",     "TUTTI_PORTS",      "TUTTI_SECRET",
+    "TUTTI_TLS",          "TUTTI_SILENCE", "TUTTI_TRACE",      "TUTTI_TUNING"};
 constexpr size_t kLeastScratch = 2 * kMiB;  // Device memory is mapped in pages of this size.
 
 std::string_view trim(std::string_view text) {
@@ -149,6 +152,12 @@ void read_network_settings(const Config& config, Settings& settings) {
   }
 }
 
+std::string fingerprint_of(const TuningTable& table) {
+  uint64_t hash = 1;
+  for (const char c : table.to_json()) hash = mix(hash, c);
+  return fmt::format("{:016x}", hash);
+}
+
 }  // namespace
 
 std::optional<std::string> variable(const char* name) {
@@ -181,6 +190,8 @@ Settings read_settings(const Config& config) {
   if (const auto value = given(config.algorithm, "algorithm", "TUTTI_ALGORITHM")) {
     parse_algorithm(*value, settings);
   }
+  if (const auto value = given(config.tuning, "tuning", "TUTTI_TUNING"))
+    settings.table = std::make_shared<TuningTable>(TuningTable::read(value->text, value->name));
   read_network_settings(config, settings);
   if (const auto value = given(config.log, "log", "TUTTI_LOG")) {
     settings.log = parse_choice<LogLevel>(*value, std::array{"off", "warn", "info", "debug"});
@@ -204,10 +215,10 @@ Settings read_settings(const Config& config) {
 std::string Settings::shared() const {
   return fmt::format(
       "transport={} tls={} route={} algorithm={}{} reproducible={} max_blocks={} "
-      "max_scratch_bytes={}",
+      "max_scratch_bytes={} tuning={}",
       make_transport ? "custom" : name(transport), tls, name(route), name(algorithm),
       algorithm == Algorithm::bcube ? fmt::format(":{}", bcube_base) : "", reproducible, max_blocks,
-      max_scratch_bytes);
+      max_scratch_bytes, table ? fingerprint_of(*table) : "none");
 }
 
 std::vector<std::string> unknown_variables() {

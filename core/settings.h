@@ -53,6 +53,8 @@ struct PortRange {
   int last = 0;
 };
 
+struct TuningTable;
+
 // A Config with every gap filled and every value checked.
 struct Settings {
   milliseconds timeout = 10min;
@@ -71,6 +73,7 @@ struct Settings {
   bool tls = false;
   milliseconds silence = 30s;
   std::string trace;
+  std::shared_ptr<const TuningTable> table;
 
   // Whether each rank counts as a host of its own.
   bool keeps_ranks_apart() const { return transport > TransportKind::shm || make_transport; }

@@ -26,6 +26,9 @@ struct Tuning {
   size_t share_bytes = 4 * kMiB;
   // peer: the flag rides in the data while a rank receives at most this much.
   size_t flagged_bytes = 512 * kKiB;
+  // peer: and in an allreduce of up to this size, in two shots.
+  size_t flagged_shares_bytes = 2 * kMiB;
+  int xp = 0;  // XP
   // peer: what one block sends in one step.
   size_t block_step_bytes = 256 * kKiB;
   // staged: one pinned chunk.

@@ -41,10 +41,7 @@ class CudaEngine final : public Engine {
       parts_ = std::make_unique<Parts>(group_, post_, *lane_);
     }
     const bool captured = lane_->vet(device_, stream);
-    if (captured && between_pairs)
-      fail(ErrorCode::unsupported,
-           "a send, a receive or an alltoallv cannot be captured in a graph");
-    if (captured && !agreed)
+    if (captured && !agreed && !between_pairs)
       fail(ErrorCode::unsupported,
            "the first device call sets up the GPUs, and cannot be captured in a graph: call "
            "prepare() first");
@@ -76,7 +73,7 @@ class CudaEngine final : public Engine {
     return submit(call, options, [&](const Slot& slot) {
       const auto& spare = parts_->agreement->spare;
       const bool packs = spare && device_ == parts_->agreement->home();
-      const Packing limits{packs ? Budget::kPage / 8 : 0, Budget::kPage, Pack::kMostPieces,
+      const Packing limits{packs ? Budget::kPage / 2 : 0, Budget::kPage, Pack::kMostPieces,
                            Geometry::kAlignment};
       for_each_pack(plan.pieces, limits, [&](std::span<const Piece> pieces, size_t bytes) {
         if (pieces.size() == 1)
@@ -192,6 +189,8 @@ class CudaEngine final : public Engine {
   }
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) {
+    if (plan.route != RouteKind::automatic && !lane_->is_capturing())
+      return parts_->agreement->tuned.at(plan.route)->enqueue(call, plan, slot);
     if (group_.size() > 1) return parts_->agreement->route->enqueue(call, plan, slot);
     queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_,
                         slot.stream);
@@ -208,7 +207,8 @@ class CudaEngine final : public Engine {
       pack.offsets[pack.count++] =
           std::exchange(offset, offset + round_up(piece.bytes, Geometry::kAlignment));
     }
-    const unsigned blocks = std::min<unsigned>(pack.count, blocks_);
+    const unsigned blocks = std::min<size_t>(
+        pack.count * divide_up(packed.bytes / pack.count + 1, kTileBytes), blocks_);
     launch_pack(pack, blocks, slot.stream);
     enqueue(call, packed, slot);
     pack.unpack = true;

@@ -1,9 +1,11 @@
-// Open MPI. Device buffers go through pinned host memory, as they must where MPI knows no CUDA.
+// MPI. Device buffers go through pinned host memory, as they must where MPI knows no CUDA.
 
 #include <mpi.h>
 
 #include <climits>
 #include <map>
+
+#include <tutti/mpi.h>
 
 #include "benchmarks/case.h"
 
@@ -104,6 +106,8 @@ std::shared_ptr<void> start_mpi() {
   MPI_Init(nullptr, nullptr);
   return {nullptr, [](void*) { MPI_Finalize(); }};
 }
+
+Communicator connect_over_mpi(const Config& config) { return mpi::connect(MPI_COMM_WORLD, config); }
 
 std::unique_ptr<Contender> make_mpi(const Context& /*context*/) { return std::make_unique<Mpi>(); }
 

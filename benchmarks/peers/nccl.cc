@@ -66,6 +66,14 @@ class Nccl final : public Contender {
     std::byte* in = row.ins[0];
     std::byte* out = row.outs[0];
     cudaStream_t stream = row.stream.get();
+    if (row.kind == Kind::allreduce_batch) {
+      TUTTI_CHECK(ncclGroupStart());
+      for (const auto& [first, count] : cut_batch(row)) {
+        std::byte* piece = in + first * size_of(row.type);
+        TUTTI_CHECK(ncclAllReduce(piece, piece, count, type, op, comm, stream));
+      }
+      return ncclGroupEnd();
+    }
     if (row.is_allreduce() || row.kind == Kind::barrier)
       return ncclAllReduce(in, out, std::max<size_t>(row.count, 1), type, op, comm, stream);
     if (row.kind == Kind::broadcast)

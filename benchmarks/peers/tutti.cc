@@ -1,6 +1,8 @@
 #include <tutti/cuda/device.h>
 
+#include <sstream>  //XP
 #include "benchmarks/case.h"
+#include "core/tuning.h"  //XP
 
 namespace tutti::bench {
 namespace {
@@ -10,6 +12,17 @@ class Tutti final : public Contender {
   explicit Tutti(Communicator& comm) : comm_(comm) {}
 
   std::vector<Variant> variants(const Case& row) override {
+    if (const char* xp = getenv("XP")) {
+      std::vector<Variant> all;
+      std::istringstream s(xp);
+      for (int v; s >> v;)
+        all.push_back(
+            {std::to_string(v), [v, f = row.ins.size() > 1 ? on_replicas(row) : on_one(row)] {
+               if (tuning.xp != v) tuning.xp = v;
+               f();
+             }});
+      return all;
+    }  // XP
     return {{"", row.ins.size() > 1 ? on_replicas(row) : on_one(row)}};
   }
 
@@ -65,13 +78,9 @@ class Tutti final : public Contender {
           comm_.exchange(sends, receives, options);
         };
       case Kind::allreduce_batch: {
-        // The buffer as 64 tensors. The peers get it as one, which is the best that they could do.
         std::vector<Buffer> pieces;
-        for (size_t i = 0; i < 64; ++i) {
-          const size_t begin = row.count * i / 64;
-          pieces.emplace_back(row.ins[0] + begin * size_of(row.type),
-                              row.count * (i + 1) / 64 - begin, row.type);
-        }
+        for (const auto& [first, count] : cut_batch(row))
+          pieces.emplace_back(row.ins[0] + first * size_of(row.type), count, row.type);
         return [=, this] { comm_.allreduce_batch(pieces, options); };
       }
       default:
@@ -83,6 +92,15 @@ class Tutti final : public Contender {
 };
 
 }  // namespace
+
+std::vector<std::pair<size_t, size_t>> cut_batch(const Case& row) {
+  std::vector<std::pair<size_t, size_t>> pieces(64);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const size_t first = row.count * i / pieces.size();
+    pieces[i] = {first, row.count * (i + 1) / pieces.size() - first};
+  }
+  return pieces;
+}
 
 std::unique_ptr<Contender> make_tutti(const Context& context) {
   return std::make_unique<Tutti>(context.comm);

@@ -8,7 +8,8 @@ void MemoryRoute::run(const Call& call, const Plan& plan) {
   if (plan.in_region != nullptr && plan.bytes >= tuning.host_direct_bytes && direct(call, plan))
     return;
   const bool large = plan.bytes > tuning.one_shot_bytes / (plan.ranks - 1) / (plan.ranks - 1);
-  const bool split = forced_ == Algorithm::two_shot || (large && forced_ != Algorithm::one_shot);
+  const Algorithm forced = plan.algorithm_or(forced_);
+  const bool split = forced == Algorithm::two_shot || (large && forced != Algorithm::one_shot);
   if (plan.reduces() && !plan.has_parts() && split)
     two_shot(call, plan);
   else

@@ -13,8 +13,8 @@ std::byte* Stripe::scratch(size_t bytes) {
 
 void Stripe::run(const Call& call, const Plan& plan) {
   if (plan.from == Party::owner && plan.to == Party::owner) return alltoall(call, plan);
-  const Recipe recipe =
-      choose_recipe(plan, settings_, settings_.reproducible || plan.function != nullptr);
+  const Recipe recipe = choose_recipe(
+      plan, settings_, settings_.reproducible || plan.function != nullptr, plan.algorithm);
   if (plan.reduces() || !plan.has_parts()) return reduce_or_broadcast(call, plan, recipe);
 
   // Allgather, gather and scatter need no scratch: each part goes straight to its place.

@@ -79,12 +79,14 @@ double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& cos
   return time_of(whole * piece) + (whole > 0 ? static_cast<double>(whole) * time_of(0) : 0);
 }
 
-Recipe choose_recipe(const Geometry& geometry, const Settings& settings, bool in_rank_order) {
+Recipe choose_recipe(const Geometry& geometry, const Settings& settings, bool in_rank_order,
+                     Algorithm tuned) {
+  const Algorithm wanted = tuned != Algorithm::automatic ? tuned : settings.algorithm;
   Recipe best;
   double least = std::numeric_limits<double>::infinity();
   for (const Algorithm algorithm : algorithms_for(geometry, in_rank_order)) {
     const Recipe recipe{algorithm, settings.bcube_base, tuning.pipeline_bytes};
-    if (algorithm == settings.algorithm) return recipe;
+    if (algorithm == wanted) return recipe;
     const double time = estimate(recipe, geometry);
     if (time < least) {
       least = time;

@@ -17,7 +17,8 @@ struct Costs {
 // The time that the busiest rank takes.
 double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& costs = {});
 
-// The forced algorithm if it can run `geometry`, else the cheapest that can.
-Recipe choose_recipe(const Geometry& geometry, const Settings& settings, bool in_rank_order);
+// The tuned or forced algorithm if it can run `geometry`, else the cheapest that can.
+Recipe choose_recipe(const Geometry& geometry, const Settings& settings, bool in_rank_order,
+                     Algorithm tuned = Algorithm::automatic);
 
 }  // namespace tutti

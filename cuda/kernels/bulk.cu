@@ -6,6 +6,7 @@ namespace {
 
 TUTTI_KERNEL void tutti_bulk(const __grid_constant__ Task task, const __grid_constant__ Peers peers,
                              const bool two_shot) {
+  await_previous_kernel();
   Link link(task, peers);
   run_bulk(task, peers, two_shot, link);
   link.finish();

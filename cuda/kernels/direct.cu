@@ -13,6 +13,7 @@ TUTTI_KERNEL void tutti_direct(const __grid_constant__ Task task,
   __shared__ Buffers buffers;
   const int rank = peers.rank;
   const int peer = threadIdx.x;
+  await_previous_kernel();
   Link link(task, peers);
   link.begin_step();
   if (link.serves_a_peer()) {

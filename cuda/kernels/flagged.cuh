@@ -1,10 +1,12 @@
 #pragma once
 
-// Small calls on the `peer` route, in one shot and with no fence: every 4 bytes of data travel with
-// the step's flag in one 8-byte store, which arrives whole.
+// Small calls on the `peer` route, with no fence: every 4 bytes of data travel with the step's flag
+// in one 8-byte store, which arrives whole.
 //
-// Per step, each thread: loads 8 bytes, and stores them to every target; the block checks the
-// others' stamps; the thread polls its word from each source, and folds or copies.
+// One shot:  each thread loads 8 bytes, and stores them to every target; the block checks the
+//            others' stamps; the thread polls its word from each source, and folds or copies.
+// Two shots: an allreduce in two such steps. Each thread sends every rank a word of that rank's
+//            share, folds a word of its own share, and sends the result to all.
 
 #include "cuda/kernels/link.cuh"
 
@@ -49,8 +51,8 @@ __device__ __noinline__ inline uint64_t scale_word(uint64_t word, DataType type,
 }
 
 // `words` are a block apart.
-__device__ __forceinline__ uint64_t fold_words(const uint64_t* words, int count,
-                                               const Reduction& reduction) {
+__device__ __noinline__ inline uint64_t fold_words(const uint64_t* words, int count,
+                                                   const Reduction& reduction) {
   return with_element(reduction.type, [&](auto element) {
     using E = decltype(element);
     auto total = widen<E>(words[0]);
@@ -85,11 +87,9 @@ __device__ __forceinline__ bool receive_words(const Link& link, int rank, unsign
   return true;
 }
 
-__device__ __forceinline__ void run_flagged(const Task& task, const Peers& peers, Link& link) {
-  __shared__ uint64_t arrived[kMostLocalRanks * kThreads];
-  uint64_t* words = arrived + threadIdx.x;
+__device__ __forceinline__ void flagged_one_shot(const Task& task, int rank, Link& link,
+                                                 uint64_t* words) {
   const Geometry g = geometry_of(task);
-  const int rank = peers.rank;
 
   for (size_t start = blockIdx.x * kThreads * 8; start < g.bytes;
        start += gridDim.x * kThreads * 8) {
@@ -119,6 +119,7 @@ __device__ __forceinline__ void run_flagged(const Task& task, const Peers& peers
         send_word(link.words(peer, rank) + threadIdx.x, word, link.flag());
     }
     if (!link.meet(false)) return;
+    admit_next_kernel();
     // A thread that gives up here goes on with the block, which gives up at its next meeting.
     if (!receive_words(link, rank, awaited, words)) continue;
 
@@ -131,6 +132,47 @@ __device__ __forceinline__ void run_flagged(const Task& task, const Peers& peers
                    size(source, rank));
       }
     }
+  }
+}
+
+// The second step needs no meeting. Every thread trades words with every rank, past the end of the
+// data too, and so learns that its place in their lanes is free.
+__device__ __forceinline__ void flagged_two_shot(const Task& task, int rank, Link& link,
+                                                 uint64_t* words) {
+  const int ranks = task.geometry.ranks;
+  const unsigned others = ((1U << ranks) - 1) & ~(1U << rank);
+  for (size_t start = blockIdx.x * ranks * kThreads * 8; start < task.geometry.bytes;
+       start += gridDim.x * ranks * kThreads * 8) {
+    const auto at = [&](int owner) { return start + (owner * kThreads + threadIdx.x) * 8; };
+    const auto size = [&](int owner) { return Range::clip(task.geometry.bytes, at(owner), 8); };
+    link.begin_step();
+    uint64_t inputs[kMostLocalRanks];
+#pragma unroll
+    for (int owner = 0; owner < kMostLocalRanks; ++owner)
+      inputs[owner] = owner < ranks ? load_word(task.in + at(owner), size(owner)) : 0;
+#pragma unroll
+    for (int owner = 0; owner < kMostLocalRanks; ++owner) words[owner * kThreads] = inputs[owner];
+#pragma unroll 1
+    for (int owner = 0; owner < ranks; ++owner) {
+      uint64_t& word = words[owner * kThreads];
+      if (task.factor != 1) word = scale_word(word, task.reduction.type, task.factor);
+      if (owner != rank) send_word(link.words(owner, rank) + threadIdx.x, word, link.flag());
+    }
+    if (!link.meet(false)) return;
+    admit_next_kernel();
+    const bool complete = receive_words(link, rank, others, words);
+
+    link.begin_step();
+    if (!complete) continue;
+    const uint64_t total = words[rank * kThreads] = fold_words(words, ranks, task.reduction);
+#pragma unroll 1
+    for (int peer = 0; peer < ranks; ++peer) {
+      if (peer != rank) send_word(link.words(peer, rank) + threadIdx.x, total, link.flag());
+    }
+    if (!receive_words(link, rank, others, words)) continue;
+#pragma unroll 1
+    for (int owner = 0; owner < ranks; ++owner)
+      store_word(task.out + at(owner), words[owner * kThreads], size(owner));
   }
 }
 

@@ -32,19 +32,23 @@ struct Status {
   alignas(64) uint64_t token;  // What a barrier reduces.
 };
 
-// One rank's side of one call.
-struct Task {
+// What a kernel that waits for other ranks owes its host.
+struct Duty {
+  uint64_t sequence;  // 0 for sends and receives.
+  uint64_t ticket;    // Written to `status->done` at the end, unless it is 0.
+  uint64_t patience_ns;
+  Status* status;
+};
+
+// One rank's side of one collective.
+struct Task : Duty {
   Geometry geometry;  // A non-null `bounds` stands for the array below.
   size_t bounds[kMostLocalRanks + 1];
   const std::byte* in;
   std::byte* out;
   Reduction reduction;
   double factor;
-  uint64_t sequence;
   uint64_t stamp;
-  uint64_t ticket;  // Written to `status->done` at the end, unless it is 0.
-  uint64_t patience_ns;
-  Status* status;
 };
 
 // What one block posts to the same block of another rank.
@@ -55,12 +59,16 @@ struct alignas(32) Mail {
   double factor;
 };
 
-// The start of a rank's scratch memory. Counters live here, since a graph replays its arguments.
-struct Control {
+// What the blocks of a kernel share, in device memory.
+struct Tally {
   uint32_t finished_blocks;
   uint64_t gave_up;  // Spares most blocks asking the host, where reads of one word queue up.
-  uint64_t
-      opened;  // shared-gpu: the step whose notes block 0 has fetched. Publishes them, or gave_up.
+};
+
+// The start of a rank's scratch memory. Counters live here, since a graph replays its arguments.
+struct Control : Tally {
+  // shared-gpu: the step whose notes block 0 has fetched. Publishes them, or gave_up.
+  uint64_t opened;
   uint32_t steps[kMostBlocks];
   Mail mail[kMostBlocks][2][kMostLocalRanks];  // By block, parity of the step, and sender.
 };
@@ -135,7 +143,8 @@ void load_direct_kernel();
 void load_service_kernel();
 void load_local_kernels();
 
-void launch_flagged(const Task& task, const Peers& peers, unsigned blocks, cudaStream_t stream);
+void launch_flagged(const Task& task, const Peers& peers, bool two_shot, unsigned blocks,
+                    cudaStream_t stream);
 void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks,
                  cudaStream_t stream);
 void launch_direct(const Task& task, const Peers& peers, const Views& views, unsigned blocks,

@@ -10,6 +10,22 @@
 
 namespace tutti::cuda {
 
+// From Hopper on, a launch overlaps the end of the kernel before it. So every kernel begins with
+// this.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+// Not before the other ranks' blocks are running: on a shared GPU, the next kernel could take their
+// places.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 template <auto Kernel, class... Arguments>
 void launch(unsigned blocks, cudaStream_t stream, const Arguments&... arguments) {
   static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>);

@@ -77,8 +77,7 @@ class Link {
     Control& own = control(peers_.rank);
     __syncthreads();
     if (threadIdx.x == 0) own.steps[blockIdx.x] = step_ - kFirstStep;
-    if (task_.ticket != 0 && is_last_to_finish(own))
-      shared(task_.status->done).store(task_.ticket, memory_order_release);
+    hand_in_ticket(task_, own);
   }
 
  private:

@@ -17,16 +17,22 @@ TUTTI_KERNEL void tutti_fold(const __grid_constant__ LocalFold fold) {
             true};
   }
   __syncthreads();
+  await_previous_kernel();
   Turns turns;
   run(move, fold.reduction, turns);
 }
 
+// Each piece has an equal number of blocks, or else blocks take several.
 TUTTI_KERNEL void tutti_pack(const __grid_constant__ Pack pack) {
-  for (int piece = blockIdx.x; piece < pack.count; piece += gridDim.x) {
-    const Ends own = Ends::user(pack.pieces[piece]);
-    const Ends packed = Ends::one(&pack.packed, pack.offsets[piece]);
-    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, pack.sizes[piece], nullptr, false,
-          false},
+  await_previous_kernel();
+  admit_next_kernel();
+  const unsigned parts = max(gridDim.x / pack.count, 1U);
+  for (unsigned item = blockIdx.x; item < pack.count * parts; item += gridDim.x) {
+    const unsigned piece = item / parts;
+    const Range part = Range{0, pack.sizes[piece]}.share(item % parts, parts, 128);
+    const Ends own = Ends::user(pack.pieces[piece] + part.begin);
+    const Ends packed = Ends::one(&pack.packed, pack.offsets[piece] + part.begin);
+    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, part.size, nullptr, false, false},
          threadIdx.x / kLanes);
   }
 }

@@ -38,6 +38,7 @@ TUTTI_KERNEL void tutti_service(const __grid_constant__ Task task,
   __shared__ Buffers buffers;
   Control& control = *service.control;
   const int peer = threadIdx.x;
+  await_previous_kernel();
   if (blockIdx.x == 0) open_step(task, service);
   while (peer == 0 && on_this_gpu(control.opened).load(memory_order_acquire) != service.step) {
   }

@@ -3,7 +3,7 @@
 #include <cuda/atomic>
 
 #include "cuda/kernels/elements.cuh"
-#include "cuda/kernels/kernels.h"
+#include "cuda/kernels/launch.cuh"
 
 namespace tutti::cuda {
 
@@ -20,10 +20,16 @@ __device__ __forceinline__ auto shared(uint64_t& word) {
 // the host be stopped, at its own deadline.
 class Patience {
  public:
-  __device__ Patience(const Task& task, Control& control, uint32_t step)
-      : task_(task), control_(control), step_(step) {}
-  __device__ ~Patience() {
-    if (announced_) shared(task_.status->stall).store(0, memory_order_relaxed);
+  __device__ Patience(const Duty& duty, Tally& tally, uint32_t step)
+      : duty_(duty), tally_(tally), step_(step) {}
+  __device__ ~Patience() { restart(0); }
+
+  // The wait is over, and the next is for `step`.
+  __device__ void restart(uint32_t step) {
+    if (announced_) shared(duty_.status->stall).store(0, memory_order_relaxed);
+    announced_ = false;
+    start_ = 0;
+    step_ = step;
   }
 
   // False when it is time to give up.
@@ -36,29 +42,29 @@ class Patience {
     uint64_t now = 0;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     if (start_ == 0) start_ = looked_ = now;
-    if (shared(control_.gave_up).load(memory_order_relaxed) != 0) return false;
+    if (shared(tally_.gave_up).load(memory_order_relaxed) != 0) return false;
     // Block 0 normally speaks for all, but it may have finished.
     if (now - looked_ < (blockIdx.x == 0 ? 1'000'000 : 40'000'000)) return true;
     looked_ = now;
 
-    Status& status = *task_.status;
+    Status& status = *duty_.status;
     const auto word =
-        bits_as<uint64_t>(StallWord{static_cast<uint64_t>(peer), disputed, step_, task_.sequence});
+        bits_as<uint64_t>(StallWord{static_cast<uint64_t>(peer), disputed, step_, duty_.sequence});
     if (shared(status.abort).load(memory_order_relaxed) == 0) {
       // Of many waiting threads the first speaks, so that the word stays the same.
       if (disputed || shared(status.stall).load(memory_order_relaxed) == 0) {
         shared(status.stall).store(word, memory_order_relaxed);
         announced_ = true;
       }
-      if (now - start_ < task_.patience_ns) return true;
+      if (now - start_ < duty_.patience_ns) return true;
       shared(status.expired).store(word, memory_order_release);
     }
-    shared(control_.gave_up).store(1, memory_order_release);
+    shared(tally_.gave_up).store(1, memory_order_release);
     return false;
   }
 
-  const Task& task_;
-  Control& control_;
+  const Duty& duty_;
+  Tally& tally_;
   uint32_t step_;
   uint32_t spins_ = 0;
   uint64_t start_ = 0;
@@ -68,12 +74,19 @@ class Patience {
 
 // All threads call it last. True in one thread of the grid, which then sees all that the grid
 // wrote.
-__device__ __forceinline__ bool is_last_to_finish(Control& control) {
+__device__ __forceinline__ bool is_last_to_finish(Tally& tally) {
   __syncthreads();
   if (threadIdx.x != 0) return false;
   if (gridDim.x == 1) return true;
   __threadfence();
-  return atomicInc(&control.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+  return atomicInc(&tally.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+}
+
+// All threads call it last.
+__device__ __forceinline__ void hand_in_ticket(const Duty& duty, Tally& tally) {
+  admit_next_kernel();
+  if (duty.ticket != 0 && is_last_to_finish(tally))
+    shared(duty.status->done).store(duty.ticket, memory_order_release);
 }
 
 __device__ __forceinline__ Geometry geometry_of(const Task& task) {

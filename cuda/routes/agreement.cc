@@ -24,14 +24,14 @@ bool may_reach(int device, const Uuid& gpu) {
 
 std::vector<Site> survey(Group& group, const Call& call, const std::vector<int>& exits) {
   const int device = exits[0];
-  const Member& member = group.member(group.rank());
-  Site own{member.host, member.process, std::bit_cast<Uuid>(uuid_bytes(device))};
+  Site own = site_of(group, device);
   for (const Site& site : group.gather_all(call, own))
     own.reaches_all &= site.host != own.host || may_reach(device, site.gpu);
   own.has_rdma = !group.on_one_host() && has_rdma_card();
   own.several_exits = std::count(exits.begin(), exits.end(), device) < std::ssize(exits);
-  own.launches_block = variable("CUDA_LAUNCH_BLOCKING").value_or("0") != "0";
-  own.has_nccl = (own.has_rdma || group.settings().route == RouteKind::nccl) && can_load_nccl();
+  own.has_nccl = (own.has_rdma || group.settings().route == RouteKind::nccl ||
+                  group.choices().names(RouteKind::nccl)) &&
+                 can_load_nccl();
   return group.gather_all(call, own);
 }
 
@@ -50,7 +50,26 @@ std::unique_ptr<DeviceRoute> make_route(const Choice& choice, const Setup& setup
   }
 }
 
+std::unique_ptr<DeviceRoute> make_tuned_route(RouteKind kind, const Setup& setup) try {
+  Settings settings = setup.group.settings();
+  settings.route = kind;
+  return make_route(choose_route(setup.sites, settings), setup);
+} catch (const Error& error) {
+  if (setup.group.health()->failed()) throw;
+  throw Error(
+      ErrorCode::cuda,
+      fmt::format("the tuning table names a route that cannot be used: {}", message_of(error)),
+      error.ranks());
+}
+
 }  // namespace
+
+Site site_of(const Group& group, int device) {
+  const Member& member = group.member(group.rank());
+  Site site{member.host, member.process, std::bit_cast<Uuid>(uuid_bytes(device))};
+  site.launches_block = variable("CUDA_LAUNCH_BLOCKING").value_or("0") != "0";
+  return site;
+}
 
 std::vector<int> find_exits(const Group& group, std::vector<int> devices) {
   std::sort(devices.begin(), devices.end());
@@ -102,6 +121,9 @@ Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int
   if (group.rank() == 0)
     group.log()(LogLevel::info, "device buffers take the {} route: {}", route_of(choice),
                 choice.reason);
+  for (const RouteKind other : {RouteKind::staged, RouteKind::nccl}) {
+    if (group.choices().names(other)) tuned[other] = make_tuned_route(other, common);
+  }
   // Setting up can wait for the GPU, so no rank may start a kernel that waits for one still at it.
   group.barrier(call);
 }

@@ -18,8 +18,12 @@ struct Agreement {
   RouteKind kind = RouteKind::automatic;  // Stays so for a lone rank, which needs no route.
   bool leaves_from_anywhere = false;      // Else buffers must be on the home GPU.
   std::unique_ptr<DeviceRoute> route;
+  std::map<RouteKind, std::unique_ptr<DeviceRoute>> tuned;  // Those that a tuning table names.
   std::optional<DeviceMemory> spare;  // For batches and barriers, if the budget has room.
 };
+
+// What this rank can say without asking the others.
+Site site_of(const Group& group, int device);
 
 // For each of the group's cards, the one of `devices` that traffic should leave from.
 std::vector<int> find_exits(const Group& group, std::vector<int> devices);

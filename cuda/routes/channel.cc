@@ -2,6 +2,8 @@
 
 #include <climits>
 
+#include "cuda/routes/agreement.h"
+
 namespace tutti::cuda {
 namespace {
 constexpr int kHandshakeTag = -1;
@@ -25,9 +27,14 @@ T Channel::swap(T own) {
 
 Channel::Channel(Group& group, Post& post, int peer, int device, bool may_use_device_memory,
                  milliseconds timeout)
-    : group_(group), post_(post), peer_(peer), timeout_(timeout) {
+    : group_(group), post_(post), peer_(peer), device_(device), timeout_(timeout) {
   if (group.shares_process(peer) && swap(device) == device) sibling_ = *swap(&counts_);
-  if (map_inboxes(device, may_use_device_memory && group.shares_host(peer))) {
+  if (map_inboxes(may_use_device_memory && group.shares_host(peer))) {
+    const Site own = site_of(group, device);
+    if (sends_by_kernel(own, swap(own), group.hosts().around(peer).size(), group.settings())) {
+      open_lanes();
+      return;  // A kernel's waits speak through the Lane.
+    }
     const bool lower = group.rank() < peer;
     out_ = {&(**pipes_)[lower ? 0 : 1], {outbox_->data(), outbox_->data() + Pipe::kSlotBytes}};
     in_ = {&(**pipes_)[lower ? 1 : 0], {inbox_->data(), inbox_->data() + Pipe::kSlotBytes}};
@@ -58,10 +65,10 @@ void Channel::queue_chunk(bool sending, std::byte* data, size_t bytes, uint32_t 
                           cudaStream_t stream) {
   sending ? out_.queue_send(data, bytes, hash, stream)
           : in_.queue_receive(data, bytes, hash, stream);
-  ++(sending ? counts_->sent : counts_->received);
+  count_chunks(sending, 1);
 }
 
-bool Channel::map_inboxes(int device, bool willing) {
+bool Channel::map_inboxes(bool willing) {
   const auto works = [&](auto step) {
     try {
       step();
@@ -74,7 +81,7 @@ bool Channel::map_inboxes(int device, bool willing) {
   };
   Descriptor inbox;
   if (!agree(willing) ||
-      !agree(works([&] { inbox = inbox_.emplace(device, 2 * Pipe::kSlotBytes).share(); })))
+      !agree(works([&] { inbox = inbox_.emplace(device_, 2 * Pipe::kSlotBytes).share(); })))
     return false;
 
   const Call call{.timeout = timeout_};
@@ -86,8 +93,30 @@ bool Channel::map_inboxes(int device, bool willing) {
   const Descriptor outbox = group_.take_descriptor(call, peer_, kInboxPurpose);
   return agree(works([&] {
     pipes_.emplace(Mapping(pipes));
-    outbox_.emplace(device, inbox_->size(), outbox);
+    outbox_.emplace(device_, inbox_->size(), outbox);
   }));
+}
+
+void Channel::open_lanes() {
+  load_exchange_kernels();
+  const Stream stream(device_);
+  TUTTI_CHECK(cudaMemsetAsync(inbox_->data(), 0, sizeof(Inbox), stream.get()));
+  stream.synchronize();
+  // The blocks of all ranks that may share this GPU must fit on it at once.
+  int sharers = 0;
+  for (int rank = 0; rank < group_.size(); ++rank) sharers += group_.shares_process(rank) ? 1 : 0;
+  const unsigned fitting = most_blocks(device_, group_.settings(), 1.0 / sharers);
+  const unsigned lanes = std::min({fitting, swap(fitting), Inbox::kMostLanes});
+  const size_t slot_bytes = (2 * Pipe::kSlotBytes - sizeof(Inbox)) / lanes / 2 / 512 * 512;
+  leg_ = {.own = reinterpret_cast<Inbox*>(inbox_->data()),
+          .theirs = reinterpret_cast<Inbox*>(outbox_->data()),
+          .slot_bytes = static_cast<uint32_t>(slot_bytes),
+          .first = 0,
+          .end = 0,
+          .lanes = static_cast<uint8_t>(lanes),
+          .peer = static_cast<uint8_t>(group_.hosts().seat_of(peer_)),
+          .sending = false,
+          .trails = -1};
 }
 
 bool Channel::relay() {

@@ -1,14 +1,16 @@
 #pragma once
 
 #include "collective/pairs/post.h"
+#include "cuda/kernels/exchange.h"
 #include "cuda/routes/lane.h"
 #include "cuda/routes/pipe.h"
 #include "cuda/runtime/device_memory.h"
 
 namespace tutti::cuda {
 
-// The pipes to and from one peer. Their slots are in the receiver's device memory where the sender
-// can map that. Otherwise each rank has pinned slots, and `relay` carries chunks as host messages.
+// The way to and from one peer. Its slots are in the receiver's device memory where the sender can
+// map that: kernels fill them if they can run at the same time, and else copies do. Otherwise each
+// rank has pinned slots, and `relay` carries chunks as host messages.
 class Channel final : private Probe {
  public:
   // Blocks until the peer makes its own. `device` must be current.
@@ -18,11 +20,18 @@ class Channel final : private Probe {
   // Host messages use the pinned slots until they end, even if the group has failed.
   ~Channel();
 
-  // False while the peer is a sibling (see siblings.h) that has yet to queue what the next chunk
-  // would wait for.
-  bool can_queue(bool sending) const {
-    return !sibling_ ||
-           (sending ? sibling_->received + 2 > out_.chunks : sibling_->sent > in_.chunks);
+  int device() const { return device_; }
+  // For a kernel, with no messages yet. None if the channel works by copies.
+  const std::optional<Leg>& leg() const { return leg_; }
+
+  void count_chunks(bool sending, uint64_t chunks) {
+    (sending ? counts_->sent : counts_->received) += chunks;
+  }
+  // False while the peer is a sibling (see siblings.h) that has yet to queue what our chunks so
+  // far, and `more`, would wait for.
+  bool is_matched(bool sending, uint64_t more) const {
+    return !sibling_ || (sending ? sibling_->received + 2 >= counts_->sent + more
+                                 : sibling_->sent >= counts_->received + more);
   }
   void queue_chunk(bool sending, std::byte* data, size_t bytes, uint32_t hash, cudaStream_t stream);
   bool is_relayed() const { return relayed_.has_value(); }
@@ -51,7 +60,8 @@ class Channel final : private Probe {
   T swap(T own);
   // Whether both ranks say yes.
   bool agree(bool own);
-  bool map_inboxes(int device, bool willing);
+  bool map_inboxes(bool willing);
+  void open_lanes();
 
   std::optional<Stall> stall() override;
   void release() override;
@@ -60,11 +70,13 @@ class Channel final : private Probe {
   Group& group_;
   Post& post_;
   int peer_;
+  int device_;
   std::atomic<milliseconds> timeout_;
   std::optional<Pinned<Pipes>> pipes_;
   std::optional<DeviceMemory> inbox_;
   std::optional<DeviceMemory> outbox_;
   std::optional<Pinned<std::array<Cargo, 4>>> relayed_;  // Two out, then two in.
+  std::optional<Leg> leg_;
   PipeEnd out_;
   PipeEnd in_;
   std::shared_ptr<Counts> counts_ = std::make_shared<Counts>();

@@ -86,6 +86,14 @@ int most_on_one_gpu(std::span<const Site> ranks) {
   return most;
 }
 
+bool sends_by_kernel(const Site& a, const Site& b, size_t ranks_on_host, const Settings& settings) {
+  using enum RouteKind;
+  const std::array pair{a, b};
+  if (ranks_on_host > kMostLocalRanks || !obstacle(peer, pair).empty()) return false;
+  return settings.route == peer ||
+         ((settings.route == automatic || settings.route == nccl) && !processes_share_a_gpu(pair));
+}
+
 std::string route_of(const Choice& choice) {
   std::string text;
   for (const RouteKind within : {RouteKind::peer, RouteKind::shared_gpu}) {

@@ -43,6 +43,9 @@ std::string route_of(const Choice& choice);
 // job may have one rank on each host, and then has no use for a forced route within hosts.
 Choice choose_route(std::span<const Site> ranks, const Settings& settings, bool whole_job = true);
 
+// Whether two ranks that reach each other's memory send by kernels, rather than by copies.
+bool sends_by_kernel(const Site& a, const Site& b, size_t ranks_on_host, const Settings& settings);
+
 // The most ranks that share one GPU.
 int most_on_one_gpu(std::span<const Site> ranks);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <future>
 
-#include "cuda/routes/choice.h"
+#include "cuda/routes/route.h"
 
 namespace tutti::cuda {
 
@@ -35,8 +35,33 @@ void Courier::for_each_own_pair(std::span<const Parcel> parcels, Visit visit) co
   }
 }
 
-void Courier::connect(std::span<const Parcel> parcels, int device, milliseconds timeout) {
+void Courier::vet(std::span<const Parcel> parcels, int device) const {
   for_each_own_pair(parcels, [](const Parcel&, const Parcel&) {});
+  if (parcels.size() > kMostConsignments && parcels[0].tag >= 0)
+    refuse("the exchange has {} messages; on the device, the most is {}", parcels.size(),
+           kMostConsignments);
+  for (const Parcel& parcel : parcels) {
+    if (parcel.peer == group_.rank()) continue;
+    const auto found = channels_.find(parcel.peer);
+    const bool is_new = found == channels_.end();
+    const bool by_kernel = !is_new && found->second->leg();
+    if (lane_.is_capturing() && !by_kernel) {
+      fail(ErrorCode::unsupported, "a message to or from rank {} cannot be captured in a graph: {}",
+           parcel.peer,
+           is_new ? "the first sets up the pair, so make one before the capture"
+                  : "that needs ranks whose kernels run at the same time, as on the peer route");
+    }
+    if (by_kernel && found->second->device() != device) {
+      refuse(
+          "the buffer is on GPU {}, but this rank reaches rank {} from GPU {}: use a communicator "
+          "for each GPU",
+          device, parcel.peer, found->second->device());
+    }
+  }
+}
+
+void Courier::connect(std::span<const Parcel> parcels, int device, milliseconds timeout) {
+  vet(parcels, device);
   // A thread for each new peer: they may come in any order, and one only after we have met another.
   std::map<int, std::future<std::unique_ptr<Channel>>> meetings;
   for (const Parcel& parcel : parcels) {
@@ -66,42 +91,58 @@ void Courier::connect(std::span<const Parcel> parcels, int device, milliseconds 
 
 void Courier::enqueue(std::span<const Parcel> parcels, int device, milliseconds timeout,
                       const Slot& slot) {
+  sort(parcels, slot.stream);
   for_each_own_pair(parcels, [&](const Parcel& send, const Parcel& receive) {
-    queue_copy(receive.data, send.data, send.bytes, slot.stream);
+    if (!manifest_.add_own(send, receive))
+      queue_copy(receive.data, send.data, send.bytes, slot.stream);
   });
-  runs_.clear();
-  for (const bool sending : {true, false}) {
-    for (size_t i = 0; i < parcels.size(); ++i) {
-      const int peer = parcels[i].peer;
-      const auto is_this_pipe = [&](const Run& run) {
-        return run.peer == peer && run.sending == sending;
-      };
-      if (parcels[i].sending == sending && peer != group_.rank() &&
-          std::none_of(runs_.begin(), runs_.end(), is_this_pipe)) {
-        runs_.push_back({peer, sending, i, 0, slot.stream});
-      }
-    }
-  }
-  // Each pipe gets a stream, so that none holds up another. An alltoallv needs none: all ranks
-  // queue it in the same turns, and in place it depends on that order.
-  for (size_t i = 1; i < runs_.size() && parcels[0].tag >= 0; ++i) {
+  // The kernel and each pipe get a stream, so that none holds up another. An alltoallv needs none:
+  // all ranks queue it in the same turns, and in place it depends on that order.
+  for (size_t i = manifest_.empty() ? 1 : 0; i < runs_.size() && parcels[0].tag >= 0; ++i) {
     runs_[i].stream = streams_.try_emplace({device, i}, device).first->second.get();
     lane_.order(device, slot.stream, runs_[i].stream);
   }
+  const Call call{.timeout = timeout};
+  const bool kernel_is_last = !manifest_.empty() && runs_.empty();
+  lane_.set_message_timeout(timeout);
+  if (!manifest_.empty())
+    manifest_.launch(make_duty(call, kernel_is_last ? slot : slot.without_ticket()), slot.stream);
   try {
-    queue_in_turns(parcels, timeout);
+    Waiter waiter(*group_.health(), call);
+    queue_in_turns(parcels, waiter);
+    while (const auto laggard = lane_.is_capturing() ? std::nullopt : manifest_.find_laggard())
+      std::this_thread::sleep_for(std::min(waiter.pause(*laggard), 1000us));
   } catch (...) {
     group_.health()->fail(current_error());  // What is queued must still be joined to the ticket.
   }
   for (const Run& run : runs_) lane_.order(device, run.stream, slot.stream);
-  slot.finish();
+  if (!kernel_is_last) slot.finish();
+}
+
+// Into the kernel's manifest, and a run for each other pipe.
+void Courier::sort(std::span<const Parcel> parcels, cudaStream_t stream) {
+  runs_.clear();
+  manifest_.clear();
+  for (const bool sending : {true, false}) {
+    for (size_t i = 0; i < parcels.size(); ++i) {
+      const int peer = parcels[i].peer;
+      const auto goes_this_way = [&](const Parcel& other) {
+        return other.peer == peer && other.sending == sending;
+      };
+      if (parcels[i].sending != sending || peer == group_.rank() ||
+          std::any_of(parcels.begin(), parcels.begin() + static_cast<ptrdiff_t>(i), goes_this_way))
+        continue;
+      if (Channel& channel = *channels_.at(peer); channel.leg())
+        manifest_.add_leg(channel, parcels.subspan(i));
+      else
+        runs_.push_back({peer, sending, i, 0, stream});
+    }
+  }
 }
 
 // A chunk of each pipe, sends first: streams that share a hardware queue run in the order of
 // queueing.
-void Courier::queue_in_turns(std::span<const Parcel> parcels, milliseconds timeout) {
-  const Call call{.timeout = timeout};
-  Waiter waiter(*group_.health(), call);
+void Courier::queue_in_turns(std::span<const Parcel> parcels, Waiter& waiter) {
   const auto is_done = [&](const Run& run) { return run.parcel == parcels.size(); };
   const auto pause = [&](const Run& run) {
     std::this_thread::sleep_for(std::min(waiter.pause(run.peer), 1000us));
@@ -110,8 +151,8 @@ void Courier::queue_in_turns(std::span<const Parcel> parcels, milliseconds timeo
     for (Run& run : runs_) {
       if (is_done(run)) continue;
       const Channel& channel = *channels_.at(run.peer);
-      while (parcels[0].tag < 0 && !channel.can_queue(run.sending)) pause(run);
-      if (!channel.can_queue(run.sending)) {
+      while (parcels[0].tag < 0 && !channel.is_matched(run.sending, 1)) pause(run);
+      if (!channel.is_matched(run.sending, 1)) {
         pause(run);
         continue;
       }
@@ -123,10 +164,9 @@ void Courier::queue_in_turns(std::span<const Parcel> parcels, milliseconds timeo
 
 void Courier::queue_chunk(std::span<const Parcel> parcels, Run& run) {
   const Parcel& parcel = parcels[run.parcel];
-  const auto hash = static_cast<uint32_t>(
-      mix(mix(parcel.bytes + 1, static_cast<uint64_t>(parcel.type)), parcel.tag) >> 32);
   const size_t bytes = Range::clip(parcel.bytes, run.at, Pipe::kSlotBytes);
-  channels_.at(run.peer)->queue_chunk(run.sending, parcel.data + run.at, bytes, hash, run.stream);
+  channels_.at(run.peer)->queue_chunk(run.sending, parcel.data + run.at, bytes, hash_of(parcel),
+                                      run.stream);
   run.at += bytes;
   if (run.at < parcel.bytes) return;
   run.at = 0;

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "cuda/routes/channel.h"
+#include "cuda/routes/manifest.h"
 
 namespace tutti::cuda {
 
-// Sends and receives on device memory. They are copies and stream waits, with no kernel, so one
-// way serves every layout, and only the two ranks of a pair are involved.
+// Sends and receives on device memory, which involve only the two ranks of a pair. One kernel
+// carries what it can. The rest are copies and stream waits, which serve every layout.
 class Courier {
  public:
   Courier(Group& group, Post& post, Lane& lane) : group_(group), post_(post), lane_(lane) {}
@@ -13,8 +13,7 @@ class Courier {
 
   // Ends the relay, once it has passed on what it holds.
   void stop();
-  // Refuses messages to this rank itself that do not pair up. Then blocks until each new peer
-  // comes.
+  // Refuses what cannot be queued, and blocks until each new peer comes.
   void connect(std::span<const Parcel> parcels, int device, milliseconds timeout);
   void enqueue(std::span<const Parcel> parcels, int device, milliseconds timeout, const Slot& slot);
 
@@ -30,7 +29,9 @@ class Courier {
 
   template <class Visit>
   void for_each_own_pair(std::span<const Parcel> parcels, Visit visit) const;
-  void queue_in_turns(std::span<const Parcel> parcels, milliseconds timeout);
+  void vet(std::span<const Parcel> parcels, int device) const;
+  void sort(std::span<const Parcel> parcels, cudaStream_t stream);
+  void queue_in_turns(std::span<const Parcel> parcels, Waiter& waiter);
   void queue_chunk(std::span<const Parcel> parcels, Run& run);
   void relay();
 
@@ -39,6 +40,7 @@ class Courier {
   Lane& lane_;
   std::map<std::pair<int, size_t>, Stream> streams_;  // By device.
   std::vector<Run> runs_;
+  Manifest manifest_;
 
   std::mutex mutex_;  // Between additions to `channels_` and the relay thread.
   std::map<int, std::unique_ptr<Channel>> channels_;

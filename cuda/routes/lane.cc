@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "collective/health/verdict.h"
+#include "core/tuning.h"  //XP
 
 namespace tutti::cuda {
 
@@ -16,6 +17,7 @@ Lane::Lane(Group& group, int device)
 
 bool Lane::vet(int device, StreamView stream) {
   vetted_capture_ = 0;
+  if ((tuning.xp & 64) && vetted_stream_ != 0) return false;  // XP
   cudaStream_t handle = stream.is_set() ? stream.get() : streams_[device].get();
   auto capture = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
@@ -119,14 +121,16 @@ std::optional<Stall> Lane::stall() {
   if (word == 0) return std::nullopt;
   const auto stall = std::bit_cast<StallWord>(word);
   return Stall{stall.sequence, stall.step, neighbours_.at(stall.peer), stall.disputed != 0,
-               expired != 0 ? 1ms : 0ms};
+               expired != 0          ? 1ms
+               : stall.sequence == 0 ? message_timeout_.load()
+                                     : 0ms};
 }
 
 std::optional<Error> Lane::doubt() {
-  const auto stall = std::bit_cast<StallWord>(read(status_->expired));
-  return stall.sequence != 0
-             ? std::optional(unexplained_timeout(stall.sequence, neighbours_.at(stall.peer)))
-             : std::nullopt;
+  const uint64_t expired = read(status_->expired);
+  if (expired == 0) return std::nullopt;
+  const auto stall = std::bit_cast<StallWord>(expired);
+  return unexplained_timeout(stall.sequence, neighbours_.at(stall.peer));
 }
 
 }  // namespace tutti::cuda

@@ -34,11 +34,14 @@ class Lane final : public Timeline, private Probe {
   // Refuses a stream of another device. Returns whether the stream is being captured. `device` must
   // be current, here and below.
   bool vet(int device, StreamView stream);
+  bool is_capturing() const { return vetted_capture_ != 0; }
   // The communicator's own stream if none is given, behind CUDA's default stream.
   cudaStream_t resolve(int device, StreamView stream);
   // Makes later work on `follower` wait for what is on `leader`, a stream of `device`.
   void order(int device, cudaStream_t leader, cudaStream_t follower);
   const Stream& own_stream(int device) { return streams_[device]; }
+  // For kernels that send and receive, which have no call to take it from.
+  void set_message_timeout(milliseconds timeout) { message_timeout_ = timeout; }
 
   // Calls `enqueue(slot)` for the stream that was vetted last.
   template <class Enqueue>
@@ -79,6 +82,7 @@ class Lane final : public Timeline, private Probe {
   DeviceStreams streams_;
   std::map<int, Event> events_;
   uint64_t tickets_ = 0;
+  std::atomic<milliseconds> message_timeout_{0ms};
 
   unsigned long long vetted_stream_ = 0;  // CUDA's IDs, which unlike handles are never reused.
   int vetted_device_ = -1;

@@ -5,6 +5,7 @@
 #include <tutti/cuda/grid.h>
 
 #include "core/tuning.h"
+#include "cuda/kernels/exchange.h"
 #include "cuda/routes/siblings.h"
 
 namespace tutti::cuda {
@@ -25,6 +26,7 @@ class PeerRoute final : public DeviceRoute {
       load_flagged_kernel();
       load_bulk_kernel();
       load_direct_kernel();
+      load_exchange_kernels();  // A first message may come while a collective waits.
       own = std::make_shared<DeviceMemory>(setup.device, bytes_);
       trial.emplace();
       const Stream& stream = setup.lane.own_stream(setup.device);
@@ -44,8 +46,11 @@ class PeerRoute final : public DeviceRoute {
   }
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
-    siblings_.await(call, siblings_.queued());
-    launch(make_task(call, plan, slot), plan, slot.stream);
+    if (!(tuning.xp & 4))  // XP
+      siblings_.await(call, siblings_.queued());
+    launch(
+        make_task(call, plan, (tuning.xp & 8) && slot.ticket % 16 ? slot.without_ticket() : slot),
+        plan, slot.stream);
     siblings_.count_one();
   }
 
@@ -56,10 +61,19 @@ class PeerRoute final : public DeviceRoute {
   };
 
   void launch(const Task& task, const Plan& plan, cudaStream_t stream) const {
+    const Algorithm forced = plan.algorithm_or(forced_);
     const size_t arriving = (plan.ranks - 1) * plan.bytes;
-    const bool must_split = !plan.has_parts() && forced_ == Algorithm::two_shot;
-    if (!must_split && arriving <= tuning.flagged_bytes) {
-      return launch_flagged(task, peers_, blocks_for(plan.bytes, kThreads * 8UL, peers_.blocks),
+    const bool must_split = !plan.has_parts() && forced == Algorithm::two_shot;
+    const bool may_split = !plan.has_parts() && forced != Algorithm::one_shot;
+    if (!must_split && arriving <= tuning.flagged_bytes && !(tuning.xp & 32)) {
+      return launch_flagged(task, peers_, false,
+                            blocks_for(plan.bytes, kThreads * 8UL, peers_.blocks), stream);
+    }
+    if (may_split && plan.reduces() && plan.to == Party::all && !(tuning.xp & 16) &&
+        ((tuning.xp & 32) ||
+         ((must_split || plan.ranks > 2) && plan.bytes <= tuning.flagged_shares_bytes))) {
+      return launch_flagged(task, peers_, true,
+                            blocks_for(plan.bytes, kThreads * 8UL * plan.ranks, peers_.blocks),
                             stream);
     }
     const unsigned blocks = blocks_for(plan.bytes, kTileBytes, peers_.blocks);
@@ -68,9 +82,7 @@ class PeerRoute final : public DeviceRoute {
     // Shares cost a step. They save nothing where two ranks only copy.
     const bool pays = plan.ranks > 2 ? arriving > 4 * tuning.flagged_bytes
                                      : plan.reduces() && plan.bytes > blocks * peers_.bulk_lane;
-    launch_bulk(task, peers_,
-                must_split || (!plan.has_parts() && pays && forced_ != Algorithm::one_shot), blocks,
-                stream);
+    launch_bulk(task, peers_, must_split || (may_split && pays), blocks, stream);
   }
 
   // All ranks' blocks must fit on their GPUs at once, and their lanes in the scratch memory.
@@ -109,7 +121,7 @@ class PeerRoute final : public DeviceRoute {
     Task task = make_task(setup.call, plan, {stream.get(), &trial.status, 1});
     task.patience_ns = std::chrono::nanoseconds(kTrialTime).count();
     if (flagged)
-      launch_flagged(task, peers_, 1, stream.get());
+      launch_flagged(task, peers_, false, 1, stream.get());
     else
       launch_bulk(task, peers_, true, 1, stream.get());
     stream.synchronize();

@@ -27,14 +27,14 @@ std::vector<std::shared_ptr<DeviceMemory>> Setup::share(
   return all;
 }
 
-Task make_task(const Call& call, const Plan& plan, const Slot& slot) {
+Duty make_duty(const Call& call, const Slot& slot) {
   const auto patience = std::chrono::nanoseconds(call.timeout + kGrace).count();
-  Task task{plan,           {},
-            plan.in,        plan.out,
-            plan.reduction, plan.factor,
-            call.sequence,  call.stamp,
-            slot.ticket,    static_cast<uint64_t>(patience),
-            slot.status};
+  return {call.sequence, slot.ticket, static_cast<uint64_t>(patience), slot.status};
+}
+
+Task make_task(const Call& call, const Plan& plan, const Slot& slot) {
+  Task task{make_duty(call, slot), plan,        {},        plan.in, plan.out,
+            plan.reduction,        plan.factor, call.stamp};
   if (plan.bounds != nullptr) std::copy_n(plan.bounds, plan.ranks + 1, task.bounds);
   return task;
 }

@@ -15,7 +15,7 @@ struct Driver {
   TUTTI_IMPORT(cuDeviceGetUuid_v2);
   TUTTI_IMPORT(cuGetErrorName);
   TUTTI_IMPORT(cuGetErrorString);
-  TUTTI_IMPORT(cuLaunchKernel);
+  TUTTI_IMPORT(cuLaunchKernelEx);
   TUTTI_IMPORT(cuMemAddressFree);
   TUTTI_IMPORT(cuMemAddressReserve);
   TUTTI_IMPORT(cuMemCreate);

@@ -13,6 +13,7 @@ class KernelHandle {
 
  private:
   cudaKernel_t kernel_ = nullptr;
+  bool starts_early_ = false;  // See await_previous_kernel.
 };
 
 }  // namespace tutti::cuda

@@ -39,8 +39,9 @@ struct Receive {
 
 class Communicator;
 
-/// For <tutti/mpi.h>. Not part of the API.
+/// For <tutti/mpi.h> and tutti's own programs. Not part of the API.
 namespace detail {
+int count_hosts(const Communicator& comm);
 /// Gathers `bytes` from every rank. False at the timeout.
 using Allgather = std::function<bool(const void* own, void* all, std::size_t bytes,
                                      std::chrono::milliseconds timeout)>;
@@ -157,6 +158,7 @@ class TUTTI_API Communicator {
 
  private:
   friend Communicator detail::connect_through(int, int, const detail::Allgather&, const Config&);
+  friend int detail::count_hosts(const Communicator&);
   class Impl;
   explicit Communicator(std::unique_ptr<Impl> impl) noexcept;
   Impl& impl() const;

@@ -32,6 +32,7 @@ struct Config {
   std::optional<bool> tls{};             ///< TUTTI_TLS
   std::chrono::milliseconds silence{0};  ///< TUTTI_SILENCE
   std::string trace{};                   ///< TUTTI_TRACE
+  std::string tuning{};                  ///< TUTTI_TUNING
 };
 
 }  // namespace tutti

@@ -64,6 +64,17 @@ TEST_P(Pairs, PassMessagesOfAnySize) {
   });
 }
 
+TEST_P(Pairs, PassManyUnevenMessagesAmongAllRanks) {
+  const bool slow = GetParam().calls < 10'000;
+  const int ranks = slow ? 3 : GetParam().device ? 8 : 5;
+  run_ranks(GetParam(), ranks, [&](Communicator& comm) {
+    constexpr size_t kMost = affordable(1'000'000);
+    const auto arena = Arena::make(GetParam(), comm, 8 * kMost * ranks + 4);
+    check_messages(comm, *arena, slow ? 12 : 60, 3000);
+    check_messages(comm, *arena, 6, kMost);
+  });
+}
+
 TEST_P(Pairs, AReceiveOfAnotherSizeIsAMismatch) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
@@ -135,7 +146,8 @@ TEST_P(LargePairs, BothSendAGibibyteFirst) {
 INSTANTIATE_TEST_SUITE_P(Host, LargePairs,
                          testing::Values(venue("memory_processes"), venue("network_tcp")),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Gpu, LargePairs, testing::Values(venue("shared_gpu"), venue("staged")),
+INSTANTIATE_TEST_SUITE_P(Gpu, LargePairs,
+                         testing::Values(venue("peer"), venue("shared_gpu"), venue("staged")),
                          testing::PrintToStringParamName());
 
 TEST(Host, TagsAndAnySourceMatchOutOfOrder) {

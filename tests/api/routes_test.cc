@@ -32,6 +32,10 @@ TEST_P(Routes, MatchTheReference) {
     if (!slow_) check_edge_values(comm, *arena, kSanitized ? 5003 : 100'003, tame_);
     if (!slow_) check_every_reduction(comm, *arena, affordable(1031), tame_);
     check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, affordable(600 * kKiB), tame_);
+    if (venue_.device) {
+      check(comm, *arena, {.count = 400'003, .in_place = true, .scaled = true, .tame = tame_});
+      check_batch(comm, *arena, 40, 60'001);
+    }
     if (!slow_) check_replicas(comm, *arena, 3, 5003);
     check_batch(comm, *arena, slow_ ? 10 : 300, 2000);
     for (const Memory memory : {Memory::allocated, Memory::registered}) {

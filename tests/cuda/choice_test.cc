@@ -98,5 +98,23 @@ TEST(Choice, AForcedRouteIsTakenOrRefusedWithTheReason) {
   });
 }
 
+TEST(Choice, MessagesTakeKernelsOnlyWhereThoseRunAtTheSameTime) {
+  const auto by_kernel = [](const std::vector<Site>& pair, const Settings& settings = {},
+                            size_t ranks = 8) {
+    return cuda::sends_by_kernel(pair[0], pair[1], ranks, settings);
+  };
+  const auto threads = with(place(1, {0, 0}), [](Site& site) { site.process = 0; });
+  Settings forced;
+  EXPECT_TRUE(by_kernel(place(1, {0, 1})));
+  EXPECT_TRUE(by_kernel(threads));
+  EXPECT_FALSE(by_kernel(with(threads, [](Site& site) { site.launches_block = true; })));
+  EXPECT_FALSE(by_kernel(place(1, {0, 0})));
+  EXPECT_FALSE(by_kernel(place(1, {0, 1}), {}, 9));
+  forced.route = peer;
+  EXPECT_TRUE(by_kernel(place(1, {0, 0}), forced));
+  forced.route = staged;
+  EXPECT_FALSE(by_kernel(place(1, {0, 1}), forced));
+}
+
 }  // namespace
 }  // namespace tutti::test

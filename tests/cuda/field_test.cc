@@ -1,6 +1,7 @@
 // Faults that users of other libraries have met on GPUs.
 
 #include <cmath>
+#include <numeric>
 #include <thread>
 
 #include <tutti/cuda.h>
@@ -232,34 +233,75 @@ TEST_P(Field, ACallDoesNotWaitForTheGpuOrForOtherRanks) {
   });
 }
 
+std::shared_ptr<CUgraph_st> capture(cudaStream_t stream, const std::function<void()>& calls) {
+  cudaGraph_t graph = nullptr;
+  TUTTI_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  calls();
+  TUTTI_CHECK(cudaStreamEndCapture(stream, &graph));
+  return {graph, cudaGraphDestroy};
+}
+
+TEST_P(Field, MessagesReplayInAGraphOrAreRefused) {
+  run_ranks(GetParam(), 2, [&](Communicator& comm) {
+    constexpr size_t kCount = 600'001;
+    const auto arena = Arena::make(GetParam(), comm, 8 * kCount);
+    cudaStream_t stream = arena->stream().get();
+    const int peer = 1 - comm.rank();
+    const auto trade = [&] {
+      comm.exchange({{arena->buffer<int>(0, kCount), peer}},
+                    {{arena->buffer<int>(kCount, kCount), peer}}, arena->on_stream());
+    };
+    capture(stream, [&] { expect_error(ErrorCode::unsupported, {"before the capture"}, trade); });
+    trade();
+    arena->download(4);
+    expect_error(ErrorCode::invalid_argument, {"1025 messages", "1024"}, [&] {
+      comm.exchange(std::vector<Send>(1025, {arena->buffer<int>(0, 1), peer}), {},
+                    arena->on_stream());
+    });
+    if (GetParam().config.route != "peer" || GetParam().hosts != Venue::Hosts::one) {
+      capture(stream, [&] { expect_error(ErrorCode::unsupported, {"at the same time"}, trade); });
+      return;
+    }
+    cudaGraphExec_t replay = nullptr;
+    TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(stream, trade).get()));
+    comm.barrier();
+    int* image = arena->image_as<int>();
+    for (int round = 0; round < 10; ++round) {
+      std::iota(image, image + 2 * kCount, 2 * round + comm.rank());
+      arena->upload(8 * kCount);
+      if (round % 3 == 2)
+        trade();
+      else
+        TUTTI_CHECK(cudaGraphLaunch(replay, stream));
+      arena->download(8 * kCount);
+      size_t i = 0;
+      while (i < kCount && image[kCount + i] == static_cast<int>(i) + 2 * round + peer) ++i;
+      ASSERT_EQ(i, kCount) << "round " << round;
+    }
+  });
+}
+
 TEST_P(Field, AGraphReplaysBetweenEagerCallsOrIsRefused) {
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, 2 * kMiB);
     cudaStream_t stream = arena->stream().get();
-    const auto capture = [&](const std::function<void()>& calls) {
-      cudaGraph_t graph = nullptr;
-      TUTTI_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-      calls();
-      TUTTI_CHECK(cudaStreamEndCapture(stream, &graph));
-      return std::shared_ptr<CUgraph_st>(graph, cudaGraphDestroy);
-    };
     constexpr size_t kSmall = 100;
     constexpr size_t kAll = 100'000;
     const auto both = [&] {
       comm.allreduce(arena->buffer<int>(0, kSmall), arena->on_stream());
       comm.allreduce(arena->buffer<int>(kSmall, kAll - kSmall), arena->on_stream());
     };
-    capture([&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
+    capture(stream, [&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
     comm.prepare({cuda::current_device()});
     if (GetParam().config.route != "peer") {
-      capture([&] {
+      capture(stream, [&] {
         expect_error(ErrorCode::unsupported, {GetParam().config.route, "cannot be captured"}, both);
       });
       check(comm, *arena, {.count = 5, .tame = true});
       return;
     }
     cudaGraphExec_t replay = nullptr;
-    TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(both).get()));
+    TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(stream, both).get()));
     comm.barrier();
     int* image = arena->image_as<int>();
     for (int round = 0; round < std::min(1000, GetParam().calls / 20); ++round) {
@@ -318,6 +360,7 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
                                    false);
             check_replicas(comm, *arena, 2, 1003);
             check_batch(comm, *arena, 20, 500);
+            check_messages(comm, *arena, 6, 20'000);
           }
         },
         shrink_chunks);

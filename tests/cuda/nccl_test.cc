@@ -1,7 +1,11 @@
 // The nccl route. On one GPU, NCCL before 2.30 takes ranks only as separate hosts.
 
 #include "cuda/routes/nccl.h"
+
+#include <fstream>
+
 #include "core/tuning.h"
+#include "core/tuning_table.h"
 #include "tests/support/checks.h"
 
 namespace tutti::test {
@@ -35,6 +39,19 @@ TEST_F(GpuNccl, MatchesTheReference) {
         },
         as_separate_hosts);
   }
+}
+
+TEST_F(GpuNccl, ATuningTableSendsSomeSizesToIt) {
+  const TemporaryDirectory directory;
+  const Venue tuned{"tuned", true, true, {.tuning = directory.path() / "table.json"}};
+  std::ofstream(tuned.config.tuning)
+      << TuningTable{{{2, 1, true, "allreduce", 100, RouteKind::nccl}}}.to_json();
+  run_ranks(
+      tuned, 2,
+      [&](Communicator& comm) {
+        check_back_to_back(comm, *Arena::make(tuned, comm, 4 * kMiB), 100);
+      },
+      as_separate_hosts);
 }
 
 TEST_F(GpuNccl, ADisagreementIsNamedAndTheStreamDrains) {

@@ -1,6 +1,7 @@
 // The examples, launchers and tools.
 
 #include <fstream>
+#include <set>
 
 #include <nlohmann/json.hpp>
 
@@ -157,6 +158,37 @@ TEST(Bench, SimulatesSixteenThousandRanksAndSaysSo) {
   EXPECT_NEAR(std::stod(two.substr(two.rfind("ring") + 4)), 2 * 1000 + 1049, 60) << two;
 }
 
+TEST(Bench, TimesSingleCalls) {
+  EXPECT_PRED_FORMAT2(IsSubstring, "99th percentile",
+                      output_of("tutti-bench allreduce --ranks 2 --sizes 8 --one-by-one"));
+}
+
+TEST(Bench, TuningAddsToATableThatJobsThenReadAndKeepsADamagedOne) {
+  const std::string file = testing::TempDir() + fmt::format("tutti table {}.json", getpid());
+  const std::string tune =
+      fmt::format("tutti-bench all --sizes 8,20K -n 2 --batches 1 --tune '{}'", file);
+  output_of(mpirun(3, tune));
+  output_of("TUTTI_TRANSPORT=tcp " + tune + " --ranks 2");
+  const auto table = nlohmann::json::parse(std::ifstream(file));
+  std::set<std::string> subjects;
+  for (const auto& rule : table["rules"])
+    subjects.insert(rule["ranks"].dump() + rule["hosts"].dump() + rule["collective"].dump());
+  EXPECT_EQ(subjects.size(), 16);
+  EXPECT_TRUE(subjects.contains(R"(22"allreduce")"));
+
+  const auto with_table = [&](int ranks) {
+    return output_of(
+        fmt::format("TUTTI_TUNING='{}' tutti-bench all -n 1 -e 64K -f 8 --ranks {}", file, ranks));
+  };
+  EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "no rule", with_table(3));
+  EXPECT_PRED_FORMAT2(IsSubstring, "no rule for 2 ranks on 1 host", with_table(2));
+
+  std::filesystem::resize_file(file, 100);
+  EXPECT_PRED_FORMAT2(IsSubstring, "not JSON", run(tune + " --ranks 2").output);
+  EXPECT_EQ(std::filesystem::file_size(file), 100);
+  std::filesystem::remove(file);
+}
+
 TEST(Bench, ReportsStartUp) {
   EXPECT_PRED_FORMAT2(IsSubstring, "3 ranks: connect",
                       output_of(mpirun(3, "tutti-bench --start-up")));
@@ -172,6 +204,8 @@ TEST(Bench, RefusesBadFlags) {
            {"sendrecv --simulate --ranks 4", "no schedule"},
            {"allreduce -b lots", "lots"},
            {"allreduce --ranks 2 --compare mpi", "needs mpirun"},
+           {"--tune /no/such/file --ranks 2", "cannot write"},
+           {"barrier --tune table --ranks 2", "no choices"},
            {"broadcast -r 3", "root is 3"},
            {"allreduce --json /no/such/file", "cannot write"}}) {
     const auto [status, output] = run("tutti-bench " + flags);

@@ -147,6 +147,51 @@ void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count
   }
 }
 
+void check_messages(Communicator& comm, Arena& arena, int rounds, size_t most_count) {
+  const int rank = comm.rank();
+  auto* image = arena.image_as<uint32_t>();
+  for (int round = 0; round < rounds; ++round) {
+    const bool exchanges = round % 3 == 0;
+    const bool in_place = round % 3 == 1;
+    const int each = exchanges ? 1 + round % 2 * 6 : 1;
+    const auto count_of = [&](int source, int target, int message) -> size_t {
+      const uint64_t pair = in_place ? (source + 1) * (target + 1) : source * 100 + target;
+      const uint64_t draw = mix(mix(round + 1, pair), message) >> 8;
+      return draw % 7 == 0 ? 0 : draw / 7 % (draw % 7 < 3 ? 50 : most_count / each);
+    };
+    const auto value = [&](int source, int target, int message, size_t i) {
+      return static_cast<uint32_t>(mix(round + 1, source * 10'000 + target * 10 + message) + i);
+    };
+    std::vector<Send> sends;
+    std::vector<Receive> receives;
+    std::array<std::vector<size_t>, 2> counts;
+    std::vector<uint32_t> expected;
+    for (int i = 0; i < comm.size() * each; ++i) {
+      const size_t count = counts[0].emplace_back(count_of(rank, i / each, i % each));
+      sends.push_back({arena.buffer<uint32_t>(expected.size(), count), i / each, i % each});
+      for (size_t j = 0; j < count; ++j) expected.push_back(value(rank, i / each, i % each, j));
+    }
+    const Buffer in = arena.buffer<uint32_t>(0, expected.size());
+    std::copy(expected.begin(), expected.end(), image);
+    if (in_place) expected.clear();
+    const size_t first = expected.size();
+    for (int i = 0; i < comm.size() * each; ++i) {
+      const size_t count = counts[1].emplace_back(count_of(i / each, rank, i % each));
+      receives.push_back({arena.buffer<uint32_t>(expected.size(), count), i / each, i % each});
+      for (size_t j = 0; j < count; ++j) expected.push_back(value(i / each, rank, i % each, j));
+    }
+    const Buffer out = arena.buffer<uint32_t>(first, expected.size() - first);
+    image[expected.size()] = round;  // A guard.
+    expected.push_back(round);
+
+    arena.upload(4 * expected.size(), rank == round % 16);
+    exchanges ? comm.exchange(sends, receives, arena.on_stream())
+              : comm.alltoallv(in, out, counts[0], counts[1], arena.on_stream());
+    arena.download(4 * expected.size());
+    ASSERT_TRUE(std::equal(expected.begin(), expected.end(), image)) << "round " << round;
+  }
+}
+
 void check_batch(Communicator& comm, Arena& arena, int buffers, size_t most_count) {
   std::mt19937 random(buffers);
   std::vector<Buffer> batch;

@@ -15,6 +15,8 @@ void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, boo
 void check_back_to_back(Communicator& comm, Arena& arena, int calls);
 void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count,
                     DataType type = DataType::i32);
+// Exchanges of many messages with all ranks, and alltoallv with uneven counts, in place and not.
+void check_messages(Communicator& comm, Arena& arena, int rounds, size_t most_count);
 void check_batch(Communicator& comm, Arena& arena, int buffers, size_t most_count);
 
 }  // namespace tutti::test

@@ -176,6 +176,7 @@ void shrink_chunks(int /*process*/) {
   tuning.least_share_bytes = 200;
   tuning.share_bytes = 4096;
   tuning.flagged_bytes = 2048;
+  tuning.flagged_shares_bytes = 12 * kKiB;
   tuning.block_step_bytes = 2048;
   tuning.staged_bytes = 8192;
 }

@@ -1,5 +1,6 @@
 """PyTorch's own suite for backends: BACKEND=tutti WORLD_SIZE=3 pytest tests/torch/suite.py."""
 
+import multiprocessing
 import os
 import tempfile
 
@@ -14,8 +15,12 @@ for feature in ("cuda", "ddp", "gpu", "plugin", "subgroup"):
 
 from torch.testing._internal.distributed import distributed_test as theirs  # noqa: E402
 
+# Importing takes longer than most tests, so the ranks are forks of one process that has done it.
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload([theirs.__name__])
+
 
 class TestBackend(theirs.TestDistBackend, theirs.DistributedTest._DistTestBase):
     def setUp(self):
         super().setUp()
-        self._spawn_processes()
+        self._start_processes(context.Process)

@@ -1,0 +1,1 @@
+"""Times tutti beside its peers on this machine, and sets the results against its targets."""

@@ -1,0 +1,132 @@
+"""The runs of a comparison."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+OTHERS = (
+    "broadcast,reduce,allgather,reduce_scatter,alltoall,alltoallv,gather,scatter,sendrecv,"
+    "allreduce_batch,barrier"
+)
+OVER_TCP = {
+    "TUTTI_TRANSPORT": "tcp",
+    "TUTTI_INTERFACE": "lo",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,tcp",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@dataclass
+class Run:
+    name: str
+    ranks: int
+    command: list[str]  # Takes --json FILE at its end.
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return shlex.join([*(f"{k}={v}" for k, v in self.variables.items()), *self.command])
+
+
+@dataclass
+class Matrix:
+    bench: str
+    peers: list[str]  # Those that the benchmark was built with.
+    ranks: list[int]
+    cores: int
+    gpus: int
+    largest: int
+    other_mpi: tuple[str, str] | None  # Its launcher, and a benchmark built with it.
+
+    def runs(self) -> Iterator[Run]:
+        for ranks in self.ranks:
+            yield from self._on_host(ranks)
+            if self.gpus:
+                yield from self._on_gpus(ranks)
+        yield from self._odd_cases()
+        if self.gpus:
+            script = str(Path(__file__).parents[1] / "ddp.py")
+            ranks = max(2, self.gpus)
+            launcher = ["torchrun", "--nnodes=1", f"--nproc-per-node={ranks}"]
+            yield Run("ddp", ranks, [*launcher, script])
+
+    def _on_host(self, n: int) -> Iterator[Run]:
+        every = [8 << shift for shift in range(0, 28, 3)]
+        yield Run("host", n, mpirun(n) + self._bench(every, "mpi,gloo"))
+        if self.other_mpi:
+            launcher, bench = self.other_mpi
+            arguments = self._bench(every[:-1], "mpi")[1:]
+            yield Run("other-mpi", n, [launcher, "-n", str(n), bench, *arguments])
+        sizes = [256 * KIB, 4 * MIB, 64 * MIB]
+        registered = self._bench(sizes, "mpi,gloo", "--registered --rewrite")
+        yield Run("host-registered", n, mpirun(n) + registered)
+        sizes = [32, KIB, 16 * KIB, 256 * KIB, 4 * MIB, 25 * MIB, 128 * MIB]
+        yield Run("tcp", n, mpirun(n) + self._bench(sizes, "mpi,gloo"), OVER_TCP)
+        sizes = [KIB, 128 * KIB, 16 * MIB]
+        yield Run("host-others", n, mpirun(n) + self._bench(sizes, "mpi,gloo", of=OTHERS))
+
+    def _on_gpus(self, n: int) -> Iterator[Run]:
+        threads = f"--memory cuda --ranks {n}"
+        sizes = [KIB, 16 * KIB, 128 * KIB, MIB, 4 * MIB, 25 * MIB, 256 * MIB]
+        yield Run("threads", n, self._bench(sizes, "nccl,copy,ordinary", f"{threads} --registered"))
+        few = f"{threads} --max-blocks {min(16, 128 // n)}"
+        yield Run("few-blocks", n, self._bench(sizes[-3:], "nccl", few))
+        if n <= self.gpus:
+            yield Run("processes", n, mpirun(n) + self._bench(sizes, "nccl", "--memory cuda"))
+        some = [KIB, 128 * KIB, 16 * MIB]
+        yield Run("gpu-others", n, self._bench(some, "nccl", threads, of=OTHERS))
+
+        one_gpu = {"CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+        sizes = [MIB, 25 * MIB, 256 * MIB]
+        flags = "--memory cuda --registered"
+        shared = self._bench(sizes, "mpi,gloo,nccl,copy,ordinary", flags)
+        yield Run("shared-gpu", n, mpirun(n) + shared, one_gpu)
+        if n == self.ranks[0]:
+            between = self._bench(sizes, "mpi,nccl", f"{flags} --kernel-between")
+            yield Run("kernel-between", n, mpirun(n) + between, one_gpu)
+        staged = self._bench([25 * MIB, 128 * MIB], "gloo,nccl", "--memory cuda")
+        yield Run("staged", n, mpirun(n) + staged, OVER_TCP | {"TUTTI_ROUTE": "staged"})
+        flags = f"--memory cuda --ranks 1 --buffers {n} -d f8e4m3,f8e5m2,f16,bf16,f32,f64"
+        yield Run("buffers", n, self._bench([256 * MIB], "copy", flags), one_gpu)
+
+    def _odd_cases(self) -> Iterator[Run]:
+        n = self.ranks[-1]
+        sizes = [KIB, MIB, 25 * MIB]
+        yield Run("host-single", n, mpirun(n) + self._bench([8, KIB], "mpi", "--one-by-one"))
+        yield Run("host-bound", n, mpirun(n, bound=True) + self._bench(sizes, "mpi"))
+        yield Run("host-bf16", n, mpirun(n) + self._bench(sizes, "", "-d f32,bf16"))
+        crowd = 2 * self.cores
+        yield Run("host-crowded", crowd, mpirun(crowd) + self._bench([KIB, MIB], "mpi"))
+        # Close enough to show a cliff where the algorithm changes.
+        dense = [4 * int(25 * 1.5**step) for step in range(30)]
+        yield Run("host-odd", 5, mpirun(5) + self._bench(dense, "mpi"))
+        if not self.gpus:
+            return
+        yield Run("gpu-odd", 5, self._bench(dense, "nccl", "--memory cuda --ranks 5"))
+        threads = f"--memory cuda --ranks {n}"
+        yield Run("gpu-single", n, self._bench([KIB, MIB], "nccl", f"{threads} --one-by-one"))
+        yield Run("gpu-bf16", n, self._bench(sizes, "nccl", f"{threads} -d bf16"))
+        n = max(2, self.gpus)
+        flags = f"--memory cuda --ranks {n} --beside-matmul"
+        yield Run("matmul", n, self._bench([25 * MIB, 256 * MIB], "nccl", flags))
+
+    def _bench(
+        self, sizes: list[int], peers: str, flags: str = "", of: str = "allreduce"
+    ) -> list[str]:
+        kept = [size for size in sizes if size <= self.largest] or [self.largest]
+        command = [self.bench, of, "--in-place-only", "--batches", "3", *flags.split()]
+        command += ["--sizes", ",".join(map(str, kept))]
+        present = [peer for peer in peers.split(",") if peer in [*self.peers, "copy", "ordinary"]]
+        return command + ["--compare", ",".join(present)] if present else command
+
+
+def mpirun(ranks: int, bound: bool = False) -> list[str]:
+    binding = [] if bound else ["--bind-to", "none"]
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", *binding, "-np", str(ranks)]

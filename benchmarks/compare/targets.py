@@ -1,0 +1,128 @@
+"""tutti's targets, and the tables that set results against them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .ratios import Json, Ratio, geometric_mean, ratio, size_name, timing
+from .runs import KIB, MIB
+
+
+@dataclass
+class Target:
+    """The time of `over` by that of `under`: at the worst size, or else the `mean` of all."""
+
+    name: str
+    text: str
+    run: str
+    goal: float
+    over: str = "best"
+    under: str = "tutti"
+    least: int = 0
+    most: int = 1 << 40
+    mean: bool = False
+    over_run: str | None = None  # Where `over` was timed in another run.
+
+
+LARGE = 256 * MIB
+TARGETS = [
+    Target("H1", "host, worst size", "host", 1),
+    Target("H1", "host, mean", "host", 2, mean=True),
+    Target("H1", "against the other MPI, worst size", "other-mpi", 1),
+    Target("H1", "against the other MPI, mean", "other-mpi", 1, mean=True),
+    Target("H2", "host, registered, from 256 KiB", "host-registered", 3, least=256 * KIB),
+    Target("N1", "TCP, worst size", "tcp", 1),
+    Target("N1", "TCP, from 25 MiB", "tcp", 1.5, least=25 * MIB),
+    Target("G1", "threads, registered, worst size", "threads", 1.5),
+    Target("G1", "share of the copy bound", "threads", 0.9, "copy", least=LARGE),
+    Target("G2", "threads, to 1 MiB", "threads", 1.5, under="ordinary", most=MIB),
+    Target("G2", "threads, above 1 MiB", "threads", 1, under="ordinary", least=MIB + 1),
+    Target("G2", "the same with 16 blocks each", "few-blocks", 1),
+    Target("G2", "a process on each GPU, worst size", "processes", 1),
+    Target("G3", "processes on one GPU, registered", "shared-gpu", 10),
+    Target("G3", "share of the copy bound", "shared-gpu", 0.9, "copy", least=LARGE),
+    Target("G4", "processes on one GPU", "shared-gpu", 1, under="ordinary"),
+    Target("G4", "the same at 25 MiB", "shared-gpu", 5, "best", "ordinary", 25 * MIB, 25 * MIB),
+    Target("G5", "staged over TCP, from 25 MiB", "staged", 1.5, least=25 * MIB),
+    Target("G5", "share of our host speed", "staged", 1 / 1.15, "tutti", over_run="tcp"),
+    Target("G6", "one rank's buffers, copy bound", "buffers", 0.95, "copy", least=LARGE),
+    Target("T1", "DDP, share of the speed of no_sync", "ddp", 1 / 1.3, "no_sync"),
+    Target("O1", "other collectives, host, worst mean", "host-others", 1, mean=True),
+    Target("O1", "other collectives, GPU, worst mean", "gpu-others", 1, mean=True),
+]
+
+
+def rows_of(runs: list[Json], name: str, ranks: int) -> list[Json]:
+    chosen = (run for run in runs if (run["name"], run["ranks"]) == (name, ranks))
+    return [row for run in chosen for row in run.get("report", {}).get("rows", [])]
+
+
+def measure(target: Target, runs: list[Json], ranks: int) -> Ratio | None:
+    elsewhere = {row["bytes"]: row for row in rows_of(runs, target.over_run or "", ranks)}
+    by_collective: dict[str, list[Ratio]] = {}
+    for row in rows_of(runs, target.run, ranks):
+        source = elsewhere.get(row["bytes"]) if target.over_run else row
+        if source is None or not target.least <= row["bytes"] <= target.most:
+            continue
+        where = row.get("model") or (row["type"] if target.run == "buffers" else "")
+        found = ratio(timing(source, target.over), timing(row, target.under))
+        if found:
+            found.where = where or size_name(row["bytes"])
+            by_collective.setdefault(row["collective"], []).append(found)
+    if not target.mean:
+        return min((each for ratios in by_collective.values() for each in ratios), default=None)
+    means = {name: geometric_mean(ratios) for name, ratios in by_collective.items()}
+    for name, mean in means.items():
+        mean.where = name if len(means) > 1 else ""
+    return min(means.values(), default=None)
+
+
+def cell(found: Ratio | None, goal: float) -> str:
+    if found is None:
+        return ""
+    value = f"{found.value:.2f}" if found.value >= goal else f"**{found.value:.2f}**"
+    return f"{value} ({found.least:.2f}–{found.most:.2f}) {found.where}".strip()
+
+
+def table(header: list[str], lines: list[list[str]]) -> Iterator[str]:
+    for line in (header, ["---"] * len(header), *lines):
+        yield "| " + " | ".join(line) + " |"
+    yield ""
+
+
+def summary(results: Json) -> Iterator[str]:
+    yield "Speed over the fastest peer's, unless the row names another. Misses are bold.\n"
+    named = {target.run for target in TARGETS}
+    counts = sorted({run["ranks"] for run in results["runs"] if run["name"] in named})
+    lines = []
+    for target in TARGETS:
+        cells = [cell(measure(target, results["runs"], n), target.goal) for n in counts]
+        if any(cells):
+            lines.append([target.name, target.text, f"{target.goal:.2g}", *cells])
+    yield from table(["", "case", "target", *(f"{n} ranks" for n in counts)], lines)
+    for run in results["runs"]:
+        if "error" in run:
+            yield f"- {run['name']} with {run['ranks']} ranks failed: its output is below."
+
+
+def details(run: Json) -> Iterator[str]:
+    yield f"## {run['name']}, {run['ranks']} ranks\n\n    {run['command']}\n"
+    if "error" in run:
+        yield from (f"    {line}" for line in [*run["error"].splitlines(), ""])
+        return
+    report = run["report"]
+    yield ", ".join(filter(None, [report["machine"], *report["libraries"]])) + "\n"
+    names = ["tutti", *report["rows"][0]["peers"]]
+
+    def time(found: Json | None) -> str:
+        if found is None:
+            return ""
+        tail = f" / {found['most_us']:,.2f}" if report.get("one_by_one") else ""
+        return f"{found['time_us']:,.2f}{tail}"
+
+    lines = [
+        [row.get("model") or row["collective"], row["type"], size_name(row["bytes"])]
+        + [time(timing(row, name)) for name in names]
+        + [cell(ratio(timing(row, "best"), timing(row, "tutti")), 1)]
+        for row in report["rows"]
+    ]
+    yield from table(["", "type", "size", *(f"{name}, µs" for name in names), "speedup"], lines)

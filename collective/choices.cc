@@ -1,0 +1,39 @@
+#include "collective/choices.h"
+
+#include <algorithm>
+
+namespace tutti {
+
+Choices::Choices(const Settings& settings, int ranks, int hosts) {
+  if (!settings.table) return;
+  for (const Rule& rule : settings.table->rules) {
+    if (rule.ranks != ranks || rule.hosts != hosts) continue;
+    auto collective = Collective::allreduce;
+    while (name(collective) != rule.collective)
+      collective = static_cast<Collective>(static_cast<int>(collective) + 1);
+    const bool overruled =
+        settings.route != RouteKind::automatic ||
+        (rule.route == RouteKind::nccl && (settings.reproducible || settings.tls));
+    entries_.push_back(
+        {collective, rule.on_device, rule.from_bytes, overruled ? RouteKind::automatic : rule.route,
+         settings.algorithm != Algorithm::automatic ? settings.algorithm : rule.algorithm});
+  }
+}
+
+bool Choices::names(RouteKind route) const {
+  return std::any_of(entries_.begin(), entries_.end(),
+                     [&](const Entry& entry) { return entry.route == route; });
+}
+
+void Choices::apply(const Call& call, Plan& plan) const {
+  if (plan.out_bounds != nullptr) return;  // Only this rank knows the sizes.
+  for (const Entry& entry : entries_) {
+    if (entry.collective != call.collective || entry.on_device != call.on_device ||
+        entry.from_bytes > plan.bytes)
+      continue;
+    plan.route = entry.route;
+    plan.algorithm = entry.algorithm;
+  }
+}
+
+}  // namespace tutti

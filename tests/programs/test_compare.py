@@ -1,0 +1,74 @@
+"""benchmarks/compare, with the tutti-bench that is on PATH."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from compare import targets
+
+
+def compare(directory, *flags):
+    return subprocess.run(
+        [sys.executable, "-m", "compare", *flags],
+        cwd=directory,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+
+
+def test_writes_results_tables_and_plots_and_keeps_them(tmp_path):
+    flags = ["--ranks", "3", "--largest", "1 KiB", "--only", "host, tcp", "--out", "my results"]
+    done = compare(tmp_path, *flags)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "[2/2] tcp, 3 ranks" in done.stdout and "| N1 |" in done.stdout
+    out = tmp_path / "my results"
+    text = (out / "results.json").read_text()
+    assert [row["bytes"] for row in json.loads(text)["runs"][0]["report"]["rows"]] == [8, 64, 512]
+    assert "-np 3 tutti-bench allreduce" in (out / "tables.md").read_text()
+    assert (out / "3-ranks.png").read_bytes().startswith(b"\x89PNG")
+
+    again = compare(tmp_path, *flags)
+    assert again.returncode == 2 and "File exists" in again.stderr
+    assert (out / "results.json").read_text() == text
+
+
+def test_a_failed_run_is_reported_and_the_others_go_on(tmp_path):
+    flags = ["--ranks", "2", "--largest", "8", "--only", "other-mpi,tcp"]
+    done = compare(tmp_path, *flags, "--other-mpi", "no-such-mpirun", "tutti-bench")
+    assert done.returncode == 1 and "other-mpi with 2 ranks failed" in done.stdout
+    tables = (tmp_path / "comparison" / "tables.md").read_text()
+    assert "no-such-mpirun" in tables and "| N1 |" in tables
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        (["--only", "hots"], "no run 'hots'"),
+        (["--ranks", "1"], "from 2"),
+        (["--largest", "big"], "big"),
+        (["--bench", "./none"], "--bench"),
+    ],
+)
+def test_refuses_bad_flags(tmp_path, flags, words):
+    done = compare(tmp_path, *flags)
+    assert done.returncode == 2 and words in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_ratios_are_over_the_fastest_library_at_each_size():
+    def timing(time):
+        return {"time_us": time, "least_us": time / 2, "most_us": time * 2}
+
+    def row(size, ours, **peers):
+        peers = {name: timing(time) for name, time in peers.items()}
+        return {"collective": "allreduce", "bytes": size, "in_place": timing(ours), "peers": peers}
+
+    rows = [row(8, 1, mpi=8, gloo=100, copy=0.1), row(2048, 10, mpi=40, gloo=5)]
+    results = {"runs": [{"name": "host", "ranks": 2, "report": {"rows": rows}}]}
+    lines = list(targets.summary(results))
+    assert "| H1 | host, worst size | 1 | **0.50** (0.12–2.00) 2 KiB |" in lines
+    assert "| H1 | host, mean | 2 | 2.00 (0.50–8.00) |" in lines
