@@ -16,14 +16,16 @@ cuda::Engine& Communicator::Impl::engine() {
   return *engine_;
 }
 
-std::optional<Location> Communicator::Impl::locate_buffers(const Arguments& arguments, Call& call,
+std::optional<Location> Communicator::Impl::locate_buffers(const Arguments& arguments,
+                                                           StreamView stream, Call& call,
                                                            Plan& plan) const {
   std::optional<Location> location;
   const auto place = [&](const void* data, size_t bytes, const char* name) {
     const Region* region = data == nullptr ? nullptr : registry_.find(data, bytes);
     // An empty buffer may point anywhere, so it only counts where nothing else tells.
     if (data != nullptr && (bytes > 0 || !location))
-      check_location(location, region != nullptr ? region->where : cuda::locate(data), name);
+      check_location(location, region != nullptr ? region->where : cuda::locate(data, stream),
+                     name);
     return region;
   };
   const bool one_buffer = plan.in == plan.out && !plan.has_parts();
@@ -79,7 +81,7 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
   const auto describe = [&](Call& call) {
     describer_.describe(arguments, options, call, plan);
     if (!is_empty())
-      settle_location(locate_buffers(arguments, call, plan), options, call,
+      settle_location(locate_buffers(arguments, options.stream, call, plan), options, call,
                       plan.out_bounds != nullptr);
   };
   return issue(options.timeout, describe, [&](const Call& call) {

@@ -95,7 +95,8 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   // Vets a call for the place that its buffers are in, and writes that into `call`.
   void settle_location(std::optional<Location> location, const Options& options, Call& call,
                        bool between_pairs = false);
-  std::optional<Location> locate_buffers(const Arguments& arguments, Call& call, Plan& plan) const;
+  std::optional<Location> locate_buffers(const Arguments& arguments, StreamView stream, Call& call,
+                                         Plan& plan) const;
   Work alltoallv_on_device(const Call& call, const Plan& plan, const Options& options);
   std::shared_ptr<Region> add_region(const Call& call, Region region, bool allocate);
   cuda::Engine& engine();

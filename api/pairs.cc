@@ -39,7 +39,7 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
     if (sending || peer != any_source) check_rank(peer, group_.size(), "peer");
     if (tag < 0) refuse("tag is negative ({})", tag);
     if (buffer.count() > 0)
-      check_location(location, cuda::locate(buffer.data()), sending ? "in" : "out");
+      check_location(location, cuda::locate(buffer.data(), options.stream), sending ? "in" : "out");
     parcels.push_back({sending, static_cast<std::byte*>(const_cast<void*>(buffer.data())),
                        buffer.bytes(), buffer.type(), peer, tag});
   };

@@ -25,11 +25,13 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
         refuse("replica {} is {} x {}, but replica 0 is {} x {}", pieces_.size(),
                name(buffer.type()), buffer.count(), name(first.type()), first.count());
       }
-      const Location location = buffer.count() > 0 ? cuda::locate(buffer.data()) : Location::host();
+      const StreamView own = stream.is_set() ? stream : options.stream;
+      const Location location =
+          buffer.count() > 0 ? cuda::locate(buffer.data(), own) : Location::host();
       if (location.is_device())
-        placements_.push_back({location.index(), stream.is_set() ? stream : options.stream});
+        placements_.push_back({location.index(), own});
       else if (buffer.count() > 0)
-        check_host_options({.stream = stream.is_set() ? stream : options.stream});
+        check_host_options({.stream = own});
       pieces_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
     }
     call.on_device = !placements_.empty();
@@ -66,14 +68,14 @@ Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Opt
     call.collective = Collective::allreduce_batch;
     call.type = buffers.empty() ? DataType::f32 : buffers[0].type();
     std::optional<Location> location;
+    cuda::Locator locate(options.stream);
     pieces_.clear();
     for (const Buffer& buffer : buffers) {
       check_buffer(buffer, "one of the buffers");
       if (buffer.type() != call.type)
         refuse("buffer {} is {}, but buffer 0 is {}", pieces_.size(), name(buffer.type()),
                name(call.type));
-      if (buffer.count() > 0)
-        check_location(location, cuda::locate(buffer.data()), "one of the buffers");
+      if (buffer.count() > 0) check_location(location, locate(buffer.data()), "one of the buffers");
       pieces_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
       call.count += buffer.count();
       call.counts = mix(call.counts + 1, buffer.count());

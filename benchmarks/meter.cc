@@ -15,8 +15,6 @@ std::optional<Timing> Meter::measure(Contender& contender, const Case& row, bool
   std::optional<Timing> best;
   for (const Variant& variant : contender.variants(row)) {
     const Timing timing = measure(variant, row, check, best);
-    if (getenv("XP") && comm_.rank() == 0)
-      printf("[%s %.1f] ", variant.name.substr(0, 6).c_str(), timing.microseconds);  // XP
     if (!best || timing.wrong > 0U ||
         (timing.microseconds < best->microseconds && best->wrong <= 0U))
       best = timing;

@@ -159,7 +159,7 @@ void Group::run(const Call& call, const Plan& plan) {
   if (size() == 1) {
     if (plan.bytes > 0) plan.load(0, plan.out, plan.bytes);
     if (plan.reduction.divisor != 1) plan.fold({{plan.out}}, {{plan.out}}, plan.bytes);
-  } else if (memory_ && plan.out_bounds == nullptr && plan.route != RouteKind::network) {
+  } else if (memory_ && plan.route != RouteKind::network) {
     memory_->run(call, plan);
   } else if (hierarchy_ && plan.team.ranks.empty() &&
              Hierarchy::serves(plan, settings().reproducible)) {

@@ -27,8 +27,7 @@ struct Tuning {
   // peer: the flag rides in the data while a rank receives at most this much.
   size_t flagged_bytes = 512 * kKiB;
   // peer: and in an allreduce of up to this size, in two shots.
-  size_t flagged_shares_bytes = 2 * kMiB;
-  int xp = 0;  // XP
+  size_t flagged_shares_bytes = 512 * kKiB;
   // peer: what one block sends in one step.
   size_t block_step_bytes = 256 * kKiB;
   // staged: one pinned chunk.

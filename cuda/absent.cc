@@ -5,7 +5,12 @@
 
 namespace tutti::cuda {
 
-Location locate(const void* /*pointer*/) { return Location::host(); }
+Location locate(const void* /*pointer*/, StreamView /*stream*/) { return Location::host(); }
+
+Location Locator::locate_allocation(const void* /*pointer*/, StreamView /*stream*/,
+                                    Range& /*extent*/) {
+  return Location::host();
+}
 
 void push_range(const char* /*name*/) {}
 void pop_range() {}

@@ -1,8 +1,7 @@
 """Ratios of times, from the reports that the benchmarks write."""
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import Any
 
 Json = dict[str, Any]
@@ -43,11 +42,12 @@ def ratio(over: Json | None, under: Json | None, where: str = "") -> Ratio | Non
     )
 
 
-def geometric_mean(ratios: list[Ratio]) -> Ratio:
-    def mean(values: Iterable[float]) -> float:
-        return math.exp(sum(map(math.log, values)) / len(ratios))
-
-    return Ratio(*map(mean, zip(*((r.value, r.least, r.most) for r in ratios), strict=True)))
+def mean_of(ratios: list[Ratio]) -> Ratio:
+    return Ratio(
+        geometric_mean(each.value for each in ratios),
+        geometric_mean(each.least for each in ratios),
+        geometric_mean(each.most for each in ratios),
+    )
 
 
 def size_name(size: int) -> str:

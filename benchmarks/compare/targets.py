@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .ratios import Json, Ratio, geometric_mean, ratio, size_name, timing
+from .ratios import Json, Ratio, mean_of, ratio, size_name, timing
 from .runs import KIB, MIB
 
 
@@ -70,7 +70,7 @@ def measure(target: Target, runs: list[Json], ranks: int) -> Ratio | None:
             by_collective.setdefault(row["collective"], []).append(found)
     if not target.mean:
         return min((each for ratios in by_collective.values() for each in ratios), default=None)
-    means = {name: geometric_mean(ratios) for name, ratios in by_collective.items()}
+    means = {name: mean_of(ratios) for name, ratios in by_collective.items()}
     for name, mean in means.items():
         mean.where = name if len(means) > 1 else ""
     return min(means.values(), default=None)

@@ -1,8 +1,6 @@
 #include <tutti/cuda/device.h>
 
-#include <sstream>  //XP
 #include "benchmarks/case.h"
-#include "core/tuning.h"  //XP
 
 namespace tutti::bench {
 namespace {
@@ -12,17 +10,6 @@ class Tutti final : public Contender {
   explicit Tutti(Communicator& comm) : comm_(comm) {}
 
   std::vector<Variant> variants(const Case& row) override {
-    if (const char* xp = getenv("XP")) {
-      std::vector<Variant> all;
-      std::istringstream s(xp);
-      for (int v; s >> v;)
-        all.push_back(
-            {std::to_string(v), [v, f = row.ins.size() > 1 ? on_replicas(row) : on_one(row)] {
-               if (tuning.xp != v) tuning.xp = v;
-               f();
-             }});
-      return all;
-    }  // XP
     return {{"", row.ins.size() > 1 ? on_replicas(row) : on_one(row)}};
   }
 

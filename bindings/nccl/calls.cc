@@ -31,7 +31,7 @@ template <class Call>
 ncclResult_t collective(ncclComm_t handle, const void* data, cudaStream_t stream, Call call) {
   return guarded([&] {
     const auto rank = Rank::find(handle);
-    const bool on_device = Placement::is_on_device(*rank, data);
+    const bool on_device = Placement::is_on_device(*rank, data, stream);
     const auto run = [=, &rank = *rank] {
       Placement place(rank, on_device, stream);
       rank.note(call(rank.comm(), place));
@@ -70,7 +70,7 @@ ncclResult_t message(const Message& message, ncclComm_t handle, cudaStream_t str
     if (message.peer < 0) refuse("peer is " + std::to_string(message.peer));
     if (message.buffer.type() > DataType::boolean) refuse("datatype is unknown");
     const void* data = message.buffer.count() > 0 ? message.buffer.data() : nullptr;
-    submit({rank, message, stream, Placement::is_on_device(*rank, data)});
+    submit({rank, message, stream, Placement::is_on_device(*rank, data, stream)});
   });
 }
 

@@ -21,9 +21,14 @@ class Placement {
       cuda::synchronize(StreamView(stream));
   }
 
-  // Without data, a call goes where the rank lives.
-  static bool is_on_device(const Rank& rank, const void* data) {
-    return rank.device() && (data == nullptr || cuda::device_of(data));
+  // Without data, a call goes where the rank lives. So does a captured one, whose memory may be the
+  // graph's own.
+  static bool is_on_device(const Rank& rank, const void* data, cudaStream_t stream) {
+    if (!rank.device()) return false;
+    if (data == nullptr || cuda::device_of(data)) return true;
+    auto capture = cudaStreamCaptureStatusNone;
+    TUTTI_CHECK(cudaStreamIsCapturing(stream, &capture));
+    return capture != cudaStreamCaptureStatusNone;
   }
 
   StreamView stream() const { return stream_; }

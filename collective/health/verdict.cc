@@ -197,6 +197,16 @@ Error unexplained_timeout(uint64_t sequence, int peer) {
           {peer}};
 }
 
+Error unpaired_counts(const Call& call, int source, size_t sent, int target, size_t expected) {
+  const size_t unit = size_of(call.type);
+  return {
+      ErrorCode::mismatch,
+      fmt::format(
+          "ranks disagree on call {} ({}): rank {} sends {} elements to rank {}, which expects {}",
+          call.sequence, name(call.collective), source, sent / unit, target, expected / unit),
+      {std::min(source, target), std::max(source, target)}};
+}
+
 Error unexplained_mismatch(uint64_t sequence, int peer) {
   if (sequence == 0) {
     return {ErrorCode::mismatch,

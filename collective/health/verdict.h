@@ -28,5 +28,7 @@ Error called_shrink(int rank);
 // For when the other ranks' answers say nothing.
 Error unexplained_timeout(uint64_t sequence, int peer);
 Error unexplained_mismatch(uint64_t sequence, int peer);
+// Two ranks of an alltoallv differ on these bytes.
+Error unpaired_counts(const Call& call, int source, size_t sent, int target, size_t expected);
 
 }  // namespace tutti

@@ -12,7 +12,7 @@ size_t Board::slot_bytes_for(int ranks) {
 }
 
 size_t Board::segment_bytes(int ranks) {
-  return ranks * (kSlots * slot_bytes_for(ranks) + sizeof(Desk));
+  return ranks * ((kSlots + 1) * slot_bytes_for(ranks) + sizeof(Desk));
 }
 
 Board::Board(Mapping segment, int rank, std::vector<int> names, Health& health)
@@ -22,7 +22,7 @@ Board::Board(Mapping segment, int rank, std::vector<int> names, Health& health)
       health_(health),
       slot_bytes_(slot_bytes_for(static_cast<int>(names_.size()))),
       slots_(segment_.data()),
-      desks_(reinterpret_cast<Desk*>(slots_ + names_.size() * kSlots * slot_bytes_)),
+      desks_(reinterpret_cast<Desk*>(slots_ + names_.size() * (kSlots + 1) * slot_bytes_)),
       posted_(names_.size()) {}
 
 void Board::await_free_slot(const Call& call) {

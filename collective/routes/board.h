@@ -46,6 +46,10 @@ class Board {
     return payload(peer);
   }
 
+  // A rank's tray has a slot's size. Others write there too, so its owner must see their posts
+  // before it fills it again.
+  std::byte* tray(int rank) const { return slot(rank, kSlots); }
+
   // A rank that works on other threads' own buffers does so between `enter`, which may refuse, and
   // `leave`. A rank that has failed calls `evict` before it hands its buffer back to the program.
   bool enter();
@@ -70,9 +74,11 @@ class Board {
 
   static size_t slot_bytes_for(int ranks);
   Flag& flag(int rank, uint64_t step) const { return desks_[rank].flags[step % kSlots]; }
+  std::byte* slot(int rank, uint64_t index) const {
+    return slots_ + (rank * (kSlots + 1) + index) * slot_bytes_;
+  }
   std::byte* payload(int rank) const {
-    return in_flag_ ? flag(rank, step_).payload
-                    : slots_ + (rank * kSlots + step_ % kSlots) * slot_bytes_;
+    return in_flag_ ? flag(rank, step_).payload : slot(rank, step_ % kSlots);
   }
   void await_free_slot(const Call& call);
   void wait_for(const Call& call, int peer, uint64_t step);

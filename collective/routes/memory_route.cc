@@ -1,10 +1,12 @@
 #include "collective/routes/memory_route.h"
 
+#include "collective/health/verdict.h"
 #include "core/tuning.h"
 
 namespace tutti {
 
 void MemoryRoute::run(const Call& call, const Plan& plan) {
+  if (plan.out_bounds != nullptr) return alltoallv(call, plan);
   if (plan.in_region != nullptr && plan.bytes >= tuning.host_direct_bytes && direct(call, plan))
     return;
   const bool large = plan.bytes > tuning.one_shot_bytes / (plan.ranks - 1) / (plan.ranks - 1);
@@ -51,32 +53,75 @@ void MemoryRoute::one_shot(const Call& call, const Plan& plan) {
   }
 }
 
-// Two steps per window: ranks post the others' shares, then each posts the sum of its own.
+// Two steps per window: ranks lay the others' shares on their trays, and each rank replaces its
+// share there with the sum. So a cache line carries data on both of its ways between two cores.
 void MemoryRoute::two_shot(const Call& call, const Plan& plan) {
   const bool scaled = plan.factor != 1;
+  std::byte* tray = board_.tray(rank_);
   for (size_t at = 0; at < plan.bytes; at += board_.slot_bytes()) {
     const Range window{0, Range::clip(plan.bytes, at, board_.slot_bytes())};
-    const auto share = [&](int rank) { return window.share(rank, plan.ranks, kCacheLine); };
-    const Range own = share(rank_);
+    const Range own = window.share(rank_, plan.ranks, kCacheLine);
     const size_t end = own.begin + own.size;
 
-    std::byte* slot = board_.begin(call, window.size);
-    plan.load(at, slot, scaled ? end : own.begin);
-    plan.load(at + end, slot + end, window.size - end);
+    board_.begin(call, 0);
+    plan.load(at, tray, scaled ? end : own.begin);
+    plan.load(at + end, tray + end, window.size - end);
     board_.post(call);
-    for (int source = 0; source < plan.ranks; ++source) {
-      sources_[source] =
-          (source == rank_ && !scaled ? plan.in + at : board_.await(call, source)) + own.begin;
+    size_t sinks = 0;
+    for (int rank = 0; rank < plan.ranks; ++rank) {
+      board_.await(call, rank);
+      std::byte* share = board_.tray(rank) + own.begin;
+      sources_[rank] = rank == rank_ && !scaled ? plan.in + at + own.begin : share;
+      if (plan.is_target(rank)) sinks_[sinks++] = rank == rank_ ? plan.out + at + own.begin : share;
     }
 
-    sinks_[0] = board_.begin(call, share(0).size);
-    if (plan.is_target(rank_)) sinks_[1] = plan.out + at + own.begin;
-    plan.fold(sources_, std::span(sinks_).first(plan.is_target(rank_) ? 2 : 1), own.size);
+    board_.begin(call, 0);
+    plan.fold(sources_, std::span(sinks_).first(sinks), own.size);
     board_.post(call);
-    for (int step = 1; step < plan.ranks && plan.is_target(rank_); ++step) {
+    for (int step = 1; step < plan.ranks; ++step) {
       const int source = (rank_ + step) % plan.ranks;
-      const Range theirs = share(source);
-      std::memcpy(plan.out + at + theirs.begin, board_.await(call, source), theirs.size);
+      const Range theirs = window.share(source, plan.ranks, kCacheLine);
+      board_.await(call, source);
+      if (plan.is_target(rank_))
+        std::memcpy(plan.out + at + theirs.begin, tray + theirs.begin, theirs.size);
+    }
+  }
+}
+
+// Only the two ranks of a pair know their count, so each target's cell of a slot has a heading.
+void MemoryRoute::alltoallv(const Call& call, const Plan& plan) {
+  struct Heading {
+    size_t bytes;    // For this target.
+    size_t longest;  // Of the source's parts, so that all take the same number of steps.
+  };
+  const size_t cell = board_.slot_bytes() / plan.ranks / kCacheLine * kCacheLine;
+  const size_t piece = cell - sizeof(Heading);
+  size_t longest = plan.bytes;
+  for (size_t at = 0; at == 0 || at < longest; at += piece) {
+    std::byte* slot = board_.begin(call, board_.slot_bytes());
+    for (int target = 0; target < plan.ranks; ++target) {
+      const Heading heading{plan.part(target).size, plan.bytes};
+      std::memcpy(slot + target * cell, &heading, sizeof heading);
+      if (const size_t size = Range::clip(heading.bytes, at, piece); size > 0 && target != rank_)
+        plan.load(plan.in_offset(target) + at, slot + target * cell + sizeof heading, size);
+    }
+    board_.post(call);
+    for (int step = 0; step < plan.ranks; ++step) {
+      const int source = (rank_ + step) % plan.ranks;
+      const std::byte* from = board_.await(call, source) + rank_ * cell;
+      Heading heading{};
+      std::memcpy(&heading, from, sizeof heading);
+      const size_t expected = plan.out_bounds[source + 1] - plan.out_bounds[source];
+      if (heading.bytes != expected)
+        throw unpaired_counts(call, source, heading.bytes, rank_, expected);
+      longest = std::max(longest, heading.longest);
+      const size_t size = Range::clip(expected, at, piece);
+      if (size == 0) continue;
+      std::byte* to = plan.out + plan.out_bounds[source] + at;
+      if (source == rank_)
+        plan.load(plan.in_offset(rank_) + at, to, size);
+      else
+        std::memcpy(to, from + sizeof heading, size);
     }
   }
 }

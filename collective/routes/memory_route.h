@@ -23,6 +23,7 @@ class MemoryRoute final : public HostRoute {
  private:
   void one_shot(const Call& call, const Plan& plan);
   void two_shot(const Call& call, const Plan& plan);
+  void alltoallv(const Call& call, const Plan& plan);
   bool direct(const Call& call, const Plan& plan);
   bool locate_buffers(const Call& call, const Plan& plan);
   void work_in_place(const Plan& plan);

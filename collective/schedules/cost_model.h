@@ -6,8 +6,8 @@ namespace tutti {
 
 // A network, in microseconds.
 struct Costs {
-  double latency = 8;         // Of a round.
-  double message = 3;         // What sending and receiving one message takes of a rank's time.
+  double latency = 5;         // Of a round.
+  double message = 8;         // What sending and receiving one message takes of a rank's time.
   double byte = 1 / 3000.0;   // On the wire, in each direction at once.
   double reduced = 1 / 12e3;  // To fold one received byte.
   // How much each further peer in a round slows the bytes: their flows collide.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "collective/health/verdict.h"
 #include "core/error.h"
 #include "core/tuning.h"
 
@@ -150,15 +151,8 @@ bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
 void Executor::check_header(const Call& call, const Transfer& transfer, Waiter& waiter) {
   const Step& step = *transfer.step;
   if (transfer.header.stamp != call.stamp) waiter.dispute(transfer.peer);
-  if (transfer.header.label == step.label) return;
-  const size_t unit = size_of(call.type);
-  health_.raise(
-      {ErrorCode::mismatch,
-       fmt::format(
-           "ranks disagree on call {} ({}): rank {} sends {} elements to rank {}, which expects {}",
-           call.sequence, name(call.collective), transfer.peer, transfer.header.label / unit, rank_,
-           step.label / unit),
-       {std::min(transfer.peer, rank_), std::max(transfer.peer, rank_)}});
+  if (transfer.header.label != step.label)
+    health_.raise(unpaired_counts(call, transfer.peer, transfer.header.label, rank_, step.label));
 }
 
 // If all of the slice has arrived.

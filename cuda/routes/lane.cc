@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "collective/health/verdict.h"
-#include "core/tuning.h"  //XP
 
 namespace tutti::cuda {
 
@@ -17,7 +16,6 @@ Lane::Lane(Group& group, int device)
 
 bool Lane::vet(int device, StreamView stream) {
   vetted_capture_ = 0;
-  if ((tuning.xp & 64) && vetted_stream_ != 0) return false;  // XP
   cudaStream_t handle = stream.is_set() ? stream.get() : streams_[device].get();
   auto capture = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;

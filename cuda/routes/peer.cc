@@ -46,11 +46,8 @@ class PeerRoute final : public DeviceRoute {
   }
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
-    if (!(tuning.xp & 4))  // XP
-      siblings_.await(call, siblings_.queued());
-    launch(
-        make_task(call, plan, (tuning.xp & 8) && slot.ticket % 16 ? slot.without_ticket() : slot),
-        plan, slot.stream);
+    siblings_.await(call, siblings_.queued());
+    launch(make_task(call, plan, slot), plan, slot.stream);
     siblings_.count_one();
   }
 
@@ -65,13 +62,12 @@ class PeerRoute final : public DeviceRoute {
     const size_t arriving = (plan.ranks - 1) * plan.bytes;
     const bool must_split = !plan.has_parts() && forced == Algorithm::two_shot;
     const bool may_split = !plan.has_parts() && forced != Algorithm::one_shot;
-    if (!must_split && arriving <= tuning.flagged_bytes && !(tuning.xp & 32)) {
+    if (!must_split && arriving <= tuning.flagged_bytes) {
       return launch_flagged(task, peers_, false,
                             blocks_for(plan.bytes, kThreads * 8UL, peers_.blocks), stream);
     }
-    if (may_split && plan.reduces() && plan.to == Party::all && !(tuning.xp & 16) &&
-        ((tuning.xp & 32) ||
-         ((must_split || plan.ranks > 2) && plan.bytes <= tuning.flagged_shares_bytes))) {
+    if (may_split && plan.reduces() && plan.to == Party::all && (must_split || plan.ranks > 2) &&
+        plan.bytes <= tuning.flagged_shares_bytes) {
       return launch_flagged(task, peers_, true,
                             blocks_for(plan.bytes, kThreads * 8UL * plan.ranks, peers_.blocks),
                             stream);

@@ -178,11 +178,7 @@ void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const s
          sinks = sinks.subspan(1)) {
       if (sinks[0] != first) fold.buffers[kMost + fold.sinks++] = addresses_[sinks[0]];
     }
-    if (fold.sinks > 0)
-      launch_fold(
-          fold,
-          blocks_for(bytes, kTileBytes, tuning.xp >> 8 ? 264 << ((tuning.xp >> 8) - 1) : blocks_),
-          streams_[lead_]);
+    if (fold.sinks > 0) launch_fold(fold, blocks_for(bytes, kTileBytes, blocks_), streams_[lead_]);
   }
 }
 

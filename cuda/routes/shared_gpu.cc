@@ -3,7 +3,6 @@
 
 #include <tutti/cuda/grid.h>
 
-#include "core/tuning.h"  //XP
 #include "cuda/routes/route.h"
 
 namespace tutti::cuda {
@@ -81,7 +80,7 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
       views.in[rank] = views.out[rank] = scratch_[rank]->data();
     launch_service(make_task(call, plan, slot), service,
                    service.piece == 0 ? views_of(plan) : views,
-                   blocks_for(plan.bytes, kTileBytes, blocks_ << (tuning.xp >> 8)), slot.stream);
+                   blocks_for(plan.bytes, kTileBytes, blocks_), slot.stream);
   }
 
   void await_service(const Slot& slot, uint64_t step) {

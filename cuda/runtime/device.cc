@@ -1,10 +1,7 @@
 #include <tutti/cuda/device.h>
 
-#include <link.h>
-
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <bit>
 #include <cctype>
 
@@ -14,41 +11,6 @@
 #include "cuda/runtime/driver.h"
 
 namespace tutti::cuda {
-namespace {
-
-// Whether anybody has loaded the driver. If not, no pointer is a device's, and a host-only program
-// must not pay for loading it. The answer changes only when the loader's count of objects does.
-bool driver_is_loaded() {
-  static std::atomic<bool> loaded{false};
-  static std::atomic<unsigned long long> absent_at{0};
-  if (loaded.load(std::memory_order_relaxed)) return true;
-  unsigned long long adds = 0;
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t, void* count) {
-        *static_cast<unsigned long long*>(count) = info->dlpi_adds;
-        return 1;
-      },
-      &adds);
-  if (adds == absent_at.load(std::memory_order_relaxed)) return false;
-  if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) != nullptr) return loaded = true;
-  absent_at = adds;
-  return false;
-}
-
-}  // namespace
-
-Location locate(const void* pointer) {
-  if (!driver_is_loaded()) return Location::host();
-  unsigned type = 0;
-  int device = 0;
-  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
-  std::array<void*, 2> values{&type, &device};
-  // It fails before the driver is initialised, and so before there is device memory.
-  const bool known =
-      driver().cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(),
-                                      address_of(pointer)) == CUDA_SUCCESS;
-  return known && type == CU_MEMORYTYPE_DEVICE ? Location::device(device) : Location::host();
-}
 
 std::optional<int> device_of(const void* pointer) {
   const Location location = locate(pointer);

@@ -31,6 +31,10 @@ struct Driver {
   TUTTI_IMPORT(cuStreamBatchMemOp);
 };
 
+// Whether anybody has loaded the driver. If not, no pointer is a device's, and a host-only program
+// must not pay for loading it.
+bool driver_is_loaded();
+
 // Loads the driver.
 inline const Driver& driver() {
   static const Driver loaded;

@@ -1,8 +1,6 @@
 #include "cuda/runtime/kernel_handle.h"
 
 #include <tutti/cuda/device.h>
-#include <atomic>         //XP
-#include "core/tuning.h"  //XP
 
 #include "cuda/runtime/driver.h"
 
@@ -25,15 +23,10 @@ void KernelHandle::launch(unsigned blocks, unsigned threads, void** arguments,
   CUlaunchAttribute early{};
   early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   early.value.programmaticStreamSerializationAllowed = 1;
-  const CUlaunchConfig config{
-      blocks, 1, 1, threads, 1, 1, 0, stream, &early, starts_early_ && !(tuning.xp & 1) ? 1U : 0U};
-  static std::atomic<bool> busy;     // XP
-  const bool xlock = tuning.xp & 2;  // XP
-  while (xlock && (busy.load(std::memory_order_relaxed) || busy.exchange(true)))
-    __builtin_ia32_pause();  // XP
+  const CUlaunchConfig config{blocks, 1, 1,      threads, 1,
+                              1,      0, stream, &early,  starts_early_ ? 1U : 0U};
   TUTTI_CHECK(driver().cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(kernel_), arguments,
                                         nullptr));
-  if (xlock) busy = false;  // XP
   if (detail::waits_for_launches()) TUTTI_CHECK_LAUNCH(stream);
 }
 

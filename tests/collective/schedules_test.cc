@@ -110,7 +110,7 @@ TEST(CostModel, PicksFewRoundsForSmallCallsAndFewBytesForLarge) {
     return choose_recipe({from, all, 4, ranks, 0, bytes}, settings, settings.reproducible)
         .algorithm;
   };
-  EXPECT_EQ(pick(all, 64, 8), Algorithm::recursive_doubling);
+  for (const int ranks : {4, 8, 64}) EXPECT_EQ(pick(all, ranks, 8), Algorithm::recursive_doubling);
   EXPECT_EQ(pick(all, 6, 256 * kMiB), Algorithm::ring);
   EXPECT_NE(pick(all, 1024, kMiB), Algorithm::ring);
   EXPECT_EQ(pick(root, 64, 8), Algorithm::binomial);

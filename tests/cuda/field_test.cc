@@ -263,7 +263,19 @@ TEST_P(Field, MessagesReplayInAGraphOrAreRefused) {
       return;
     }
     cudaGraphExec_t replay = nullptr;
-    TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(stream, trade).get()));
+    const auto from_the_graphs_memory = [&] {
+      std::vector<int> on_host(kCount);
+      expect_error(ErrorCode::invalid_argument, {"host"},
+                   [&] { comm.send(on_host, peer, arena->on_stream()); });
+      const auto copy = cuda::allocate_temporary<int>(kCount, cuda::current_device(), stream);
+      TUTTI_CHECK(cudaMemcpyAsync(copy.get(), arena->data, 4 * kCount, cudaMemcpyDefault, stream));
+      comm.exchange({{{copy.get(), kCount}, peer}}, {{arena->buffer<int>(kCount, kCount), peer}},
+                    arena->on_stream());
+    };
+    // Threads on one GPU could wait for each other while a graph's memory is mapped.
+    const auto graph =
+        GetParam().processes ? capture(stream, from_the_graphs_memory) : capture(stream, trade);
+    TUTTI_CHECK(cudaGraphInstantiate(&replay, graph.get()));
     comm.barrier();
     int* image = arena->image_as<int>();
     for (int round = 0; round < 10; ++round) {

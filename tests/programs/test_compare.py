@@ -67,8 +67,8 @@ def test_ratios_are_over_the_fastest_library_at_each_size():
         peers = {name: timing(time) for name, time in peers.items()}
         return {"collective": "allreduce", "bytes": size, "in_place": timing(ours), "peers": peers}
 
-    rows = [row(8, 1, mpi=8, gloo=100, copy=0.1), row(2048, 10, mpi=40, gloo=5)]
+    rows = [row(8, 1, mpi=32, gloo=100, copy=0.1), row(2048, 10, mpi=40, gloo=5)]
     results = {"runs": [{"name": "host", "ranks": 2, "report": {"rows": rows}}]}
     lines = list(targets.summary(results))
     assert "| H1 | host, worst size | 1 | **0.50** (0.12–2.00) 2 KiB |" in lines
-    assert "| H1 | host, mean | 2 | 2.00 (0.50–8.00) |" in lines
+    assert "| H1 | host, mean | 2 | 4.00 (1.00–16.00) |" in lines

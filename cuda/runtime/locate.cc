@@ -1,0 +1,77 @@
+// Where a pointer points.
+
+#include <link.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+
+#include <tutti/cuda/device.h>
+
+#include "cuda/engine.h"
+#include "cuda/runtime/driver.h"
+
+namespace tutti::cuda {
+namespace {
+
+// What is allocated in a capture is unknown to the driver until the graph runs. Unlike host memory,
+// it cannot be read.
+Location locate_unknown(const void* pointer, StreamView stream) {
+  auto capture = cudaStreamCaptureStatusNone;
+  if (!stream.is_set() || cudaStreamIsCapturing(stream.get(), &capture) != cudaSuccess ||
+      capture == cudaStreamCaptureStatusNone)
+    return Location::host();
+  const auto* page = static_cast<const char*>(pointer) - address_of(pointer) % getpagesize();
+  return madvise(const_cast<char*>(page), 1, MADV_POPULATE_READ) == 0
+             ? Location::host()
+             : Location::device(current_device());
+}
+
+Location ask_driver(const void* pointer, StreamView stream, Range* extent) {
+  unsigned type = 0;
+  int device = 0;
+  Range allocation;
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  std::array<void*, 4> values{&type, &device, &allocation.begin, &allocation.size};
+  // It fails before the driver is initialised, and so before there is device memory.
+  if (driver().cuPointerGetAttributes(extent != nullptr ? 4 : 2, attributes.data(), values.data(),
+                                      address_of(pointer)) != CUDA_SUCCESS ||
+      type == 0)
+    return locate_unknown(pointer, stream);
+  if (extent != nullptr) *extent = allocation;
+  return type == CU_MEMORYTYPE_DEVICE ? Location::device(device) : Location::host();
+}
+
+}  // namespace
+
+// The answer changes only when the loader's count of objects does.
+bool driver_is_loaded() {
+  static std::atomic<bool> loaded{false};
+  static std::atomic<unsigned long long> absent_at{0};
+  if (loaded.load(std::memory_order_relaxed)) return true;
+  unsigned long long adds = 0;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* count) {
+        *static_cast<unsigned long long*>(count) = info->dlpi_adds;
+        return 1;
+      },
+      &adds);
+  if (adds == absent_at.load(std::memory_order_relaxed)) return false;
+  if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) != nullptr) return loaded = true;
+  absent_at = adds;
+  return false;
+}
+
+Location locate(const void* pointer, StreamView stream) {
+  return driver_is_loaded() ? ask_driver(pointer, stream, nullptr) : Location::host();
+}
+
+Location Locator::locate_allocation(const void* pointer, StreamView stream, Range& extent) {
+  const bool may_be_on_device = driver_is_loaded();
+  extent = {0, may_be_on_device ? 0 : SIZE_MAX};
+  return may_be_on_device ? ask_driver(pointer, stream, &extent) : Location::host();
+}
+
+}  // namespace tutti::cuda
