@@ -9,9 +9,10 @@
 
 namespace tutti {
 namespace {
-constexpr size_t kCapacity = 256 * kKiB;
+// Writing is slow while the reader still has the lines in its cache, as it has in a small ring.
+constexpr size_t kCapacity = 1 * kMiB;
 // The most that one call moves, so that the reader starts while the writer goes on.
-constexpr size_t kBurst = 32 * kKiB;
+constexpr size_t kBurst = 128 * kKiB;
 }  // namespace
 
 struct ShmTransport::Ring {
