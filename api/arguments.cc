@@ -12,27 +12,6 @@ namespace {
 // More than any address space holds, and far from overflow. A negative count lands beyond it.
 constexpr size_t kMostElements = size_t{1} << 47;
 
-Geometry geometry_of(Collective collective) {
-  switch (collective) {
-    case Collective::broadcast:
-      return {Party::root, Party::all};
-    case Collective::reduce:
-      return {Party::all, Party::root};
-    case Collective::allgather:
-      return {Party::owner, Party::all};
-    case Collective::reduce_scatter:
-      return {Party::all, Party::owner};
-    case Collective::gather:
-      return {Party::owner, Party::root};
-    case Collective::scatter:
-      return {Party::root, Party::owner};
-    case Collective::alltoall:
-      return {Party::owner, Party::owner};
-    default:
-      return {Party::all, Party::all};
-  }
-}
-
 void check_count(size_t count, std::string_view name) {
   if (count > kMostElements)
     refuse("{} has a count of {}; the most is 2^47", name, static_cast<int64_t>(count));
@@ -42,13 +21,13 @@ std::string name_place(Location location) {
   return location.is_device() ? fmt::format("GPU {}", location.index()) : "the host";
 }
 
+}  // namespace
+
 bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
   const auto first = reinterpret_cast<uintptr_t>(a);
   const auto second = reinterpret_cast<uintptr_t>(b);
   return a_bytes > 0 && b_bytes > 0 && first < second + b_bytes && second < first + a_bytes;
 }
-
-}  // namespace
 
 void check_buffer(const ConstBuffer& buffer, std::string_view name) {
   if (buffer.type() > DataType::boolean)

@@ -16,6 +16,7 @@ void check_rank(int rank, int size, std::string_view name);
 void check_options(const Options& options);
 void check_host_options(const Options& options);
 
+bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes);
 // Refuses pieces that overlap. `name` is the list's, and `sorted` is working space.
 void check_disjoint(std::span<const Piece> pieces, std::string_view name,
                     std::vector<Piece>& sorted);

@@ -23,7 +23,7 @@ std::optional<Location> Communicator::Impl::locate_buffers(const Arguments& argu
   const auto place = [&](const void* data, size_t bytes, const char* name) {
     const Region* region = data == nullptr ? nullptr : registry_.find(data, bytes);
     // An empty buffer may point anywhere, so it only counts where nothing else tells.
-    if (data != nullptr && (bytes > 0 || !location))
+    if (data != nullptr && (bytes > 0 || (!location && !stream.is_set())))
       check_location(location, region != nullptr ? region->where : cuda::locate(data, stream),
                      name);
     return region;
@@ -80,16 +80,18 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
   const auto is_empty = [&] { return plan.bytes == 0 && plan.out_bounds == nullptr; };
   const auto describe = [&](Call& call) {
     describer_.describe(arguments, options, call, plan);
-    if (!is_empty())
-      settle_location(locate_buffers(arguments, options.stream, call, plan), options, call,
-                      plan.out_bounds != nullptr);
+    if (is_empty()) return;
+    const bool between_pairs = plan.out_bounds != nullptr;
+    settle_location(locate_buffers(arguments, options.stream, call, plan), options, call,
+                    between_pairs);
+    if (between_pairs && call.on_device) vet_alltoallv_on_device(call, plan);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     group_.health()->recorder().count_bytes(std::max(arguments.in.bytes(), arguments.out.bytes()));
     if (is_empty()) return Work();
     group_.choices().apply(call, plan);
     if (!call.on_device) return run_on_host(group_, call, plan, options);
-    return plan.out_bounds != nullptr ? alltoallv_on_device(call, plan, options)
+    return plan.out_bounds != nullptr ? alltoallv_on_device(call, options)
                                       : engine_->run(call, plan, options);
   });
 }

@@ -97,7 +97,8 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
                        bool between_pairs = false);
   std::optional<Location> locate_buffers(const Arguments& arguments, StreamView stream, Call& call,
                                          Plan& plan) const;
-  Work alltoallv_on_device(const Call& call, const Plan& plan, const Options& options);
+  void vet_alltoallv_on_device(const Call& call, const Plan& plan);
+  Work alltoallv_on_device(const Call& call, const Options& options);
   std::shared_ptr<Region> add_region(const Call& call, Region region, bool allocate);
   cuda::Engine& engine();
   void finish_queued_calls();

@@ -9,9 +9,7 @@ namespace {
 void check_overlaps(std::span<const Parcel> parcels) {
   for (const Parcel& a : parcels) {
     for (const Parcel& b : a.sending ? std::span<const Parcel>() : parcels) {
-      const bool apart =
-          !std::less()(a.data, b.data + b.bytes) || !std::less()(b.data, a.data + a.bytes);
-      if (&a != &b && a.bytes > 0 && b.bytes > 0 && !apart)
+      if (&a != &b && overlap(a.data, a.bytes, b.data, b.bytes))
         refuse("the receive from rank {} overlaps another buffer of the exchange", a.peer);
     }
   }
@@ -68,6 +66,7 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
     const std::lock_guard lock(mutex_);
     Call unused;
     settle_location(location, options, unused, true);
+    engine_->vet_parcels(parcels);
     return engine_->exchange(parcels, options);
   } catch (...) {
     fail_unless_refused();
@@ -75,16 +74,19 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
 }
 
 // Only the two ranks of a pair know their count, so these are sends and receives.
-Work Communicator::Impl::alltoallv_on_device(const Call& call, const Plan& plan,
-                                             const Options& options) {
-  const int tag = -2 - static_cast<int>(call.stamp >> 34);
+void Communicator::Impl::vet_alltoallv_on_device(const Call& call, const Plan& plan) {
   parcels_.clear();
   for (int peer = 0; peer < group_.size(); ++peer) {
+    const Range out = plan.out_part(peer);
     parcels_.push_back({true, const_cast<std::byte*>(plan.in) + plan.bounds[peer],
-                        plan.part(peer).size, call.type, peer, tag});
-    parcels_.push_back({false, plan.out + plan.out_bounds[peer],
-                        plan.out_bounds[peer + 1] - plan.out_bounds[peer], call.type, peer, tag});
+                        plan.part(peer).size, call.type, peer, -1});
+    parcels_.push_back({false, plan.out + out.begin, out.size, call.type, peer, -1});
   }
+  engine_->vet_parcels(parcels_);
+}
+
+Work Communicator::Impl::alltoallv_on_device(const Call& call, const Options& options) {
+  for (Parcel& parcel : parcels_) parcel.tag = -2 - static_cast<int>(call.stamp >> 34);
   return engine_->exchange(parcels_, options);
 }
 

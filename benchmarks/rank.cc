@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "benchmarks/report.h"
+#include "core/types.h"
 
 namespace tutti::bench {
 namespace {
@@ -31,12 +32,6 @@ std::unique_ptr<Contender> make_peer(const std::string& name,
   throw std::runtime_error("--compare " + name + ": this build does not have it");
 }
 
-bool makes_sense(const Case& row) {
-  const bool is_float = row.type >= DataType::f8e4m3 && row.type <= DataType::f64;
-  return !(is_float && row.op >= Op::bit_and) &&
-         !(row.type == DataType::boolean && row.op == Op::avg);
-}
-
 class Rank {
  public:
   Rank(const Flags& flags, Communicator& comm)
@@ -58,7 +53,7 @@ class Rank {
       for (const DataType type : flags_.types) {
         for (const Op op : flags_.ops) {
           const Case row{kind, type, op, flags_.root, comm_.rank(), comm_.size(), 0};
-          if (row.reduces() ? makes_sense(row) : op == flags_.ops[0]) run_sizes(row);
+          if (row.reduces() ? makes_sense(type, op) : op == flags_.ops[0]) run_sizes(row);
         }
       }
       if (report_) report_->end();

@@ -25,8 +25,8 @@ void simulate(const Flags& flags) {
   for (const Kind kind : flags.kinds) {
     const char* collective = kKindNames.at(static_cast<size_t>(kind));
     if (!parties_of(kind)) refuse("{} has no schedule to simulate", collective);
-    const auto [from, to] = *parties_of(kind);
-    Geometry geometry{from, to, static_cast<uint8_t>(unit), ranks, flags.root};
+    const Geometry parties = parties_of(kind).value();
+    Geometry geometry{parties.from, parties.to, static_cast<uint8_t>(unit), ranks, flags.root};
     const size_t parts = geometry.has_parts() ? ranks : 1;
     for (const size_t size : flags.sizes) {
       geometry.bytes = std::max<size_t>(size / parts / unit, 1) * unit;

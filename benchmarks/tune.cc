@@ -65,8 +65,8 @@ class Tuner {
 
   std::vector<Option> options_for(Kind kind) const {
     using enum RouteKind;
-    const auto [from, to] = parties_of(kind).value();
-    const Geometry geometry{from, to, 1, comm_.size()};
+    Geometry geometry = parties_of(kind).value();
+    geometry.ranks = comm_.size();
     std::vector<Option> options{kDefault};
     if (hosts_ == 1 && !geometry.has_parts())
       options.insert(options.end(),
@@ -116,24 +116,26 @@ class Tuner {
 
     std::vector<size_t> sizes = flags_.sizes;
     std::sort(sizes.begin(), sizes.end());
+    // What wins at one size may be ruinous far from it, so rules reach a factor of 2 beyond the
+    // sizes.
     std::optional<Option> previous;
     size_t previous_bytes = 0;
+    const auto add = [&](size_t from_bytes, Option option) {
+      rule.from_bytes = from_bytes;
+      std::tie(rule.route, rule.algorithm) = option;
+      if (std::exchange(previous, option) != option) table_.rules.push_back(rule);
+    };
     for (const size_t size : sizes) {
       row.resize(size);
-      if (row.part_bytes() == previous_bytes) continue;
-      const Option best = find_best(workspace_.place(row, !row.is_only_out_of_place()), options);
-      // A rule starts halfway between two measured sizes.
+      const size_t bytes = row.part_bytes();
+      if (bytes == previous_bytes) continue;
       const double halfway =
-          std::sqrt(static_cast<double>(previous_bytes) * static_cast<double>(row.part_bytes()));
-      rule.from_bytes = static_cast<size_t>(std::ceil(halfway));
-      std::tie(rule.route, rule.algorithm) = best;
-      if (std::exchange(previous, best) != best) table_.rules.push_back(rule);
-      previous_bytes = row.part_bytes();
+          std::sqrt(static_cast<double>(previous_bytes) * static_cast<double>(bytes));
+      add(previous ? static_cast<size_t>(std::ceil(halfway)) : bytes / 2,
+          find_best(workspace_.place(row, !row.is_only_out_of_place()), options));
+      previous_bytes = bytes;
     }
-    // What wins at the largest size may be ruinous far beyond it.
-    rule.from_bytes = 2 * previous_bytes;
-    rule.algorithm = Algorithm::automatic;
-    if (previous.value().second != Algorithm::automatic) table_.rules.push_back(rule);
+    add(2 * previous_bytes + 1, kDefault);
   }
 
   Option find_best(const Case& row, const std::vector<Option>& options) {

@@ -39,6 +39,33 @@ const Traits& traits(Collective collective) {
 
 const char* name(Collective collective) { return traits(collective).name; }
 
+Geometry geometry_of(Collective collective) {
+  switch (collective) {
+    case Collective::broadcast:
+      return {Party::root, Party::all};
+    case Collective::reduce:
+      return {Party::all, Party::root};
+    case Collective::allgather:
+      return {Party::owner, Party::all};
+    case Collective::reduce_scatter:
+      return {Party::all, Party::owner};
+    case Collective::gather:
+      return {Party::owner, Party::root};
+    case Collective::scatter:
+      return {Party::root, Party::owner};
+    case Collective::alltoall:
+      return {Party::owner, Party::owner};
+    default:
+      return {Party::all, Party::all};
+  }
+}
+
+Collective collective_named(std::string_view text) {
+  auto index = static_cast<int>(Collective::connect);
+  while (index > 0 && name(static_cast<Collective>(index)) != text) --index;
+  return static_cast<Collective>(index);
+}
+
 std::string describe_arguments(const Call& call) {
   const Traits& has = traits(call.collective);
   std::string text;

@@ -5,6 +5,7 @@
 
 #include <tutti/types.h>
 
+#include "collective/geometry.h"
 #include "core/clock.h"
 #include "core/hash.h"
 
@@ -29,6 +30,10 @@ enum class Collective : uint8_t {
   connect
 };
 const char* name(Collective collective);
+// A refused call's if there is no such name.
+Collective collective_named(std::string_view text);
+// Who gives and who takes.
+Geometry geometry_of(Collective collective);
 
 // Stands for the user's ReduceFunction.
 inline constexpr Op kUserOp = static_cast<Op>(0xff);

@@ -8,15 +8,15 @@ Choices::Choices(const Settings& settings, int ranks, int hosts) {
   if (!settings.table) return;
   for (const Rule& rule : settings.table->rules) {
     if (rule.ranks != ranks || rule.hosts != hosts) continue;
-    auto collective = Collective::allreduce;
-    while (name(collective) != rule.collective)
-      collective = static_cast<Collective>(static_cast<int>(collective) + 1);
     const bool overruled =
-        settings.route != RouteKind::automatic ||
-        (rule.route == RouteKind::nccl && (settings.reproducible || settings.tls));
+        rule.route != RouteKind::automatic && rule.route != settings.route &&
+        (settings.route != RouteKind::automatic ||
+         (rule.route == RouteKind::nccl && (settings.reproducible || settings.tls)));
     entries_.push_back(
-        {collective, rule.on_device, rule.from_bytes, overruled ? RouteKind::automatic : rule.route,
-         settings.algorithm != Algorithm::automatic ? settings.algorithm : rule.algorithm});
+        {collective_named(rule.collective), rule.on_device, rule.from_bytes,
+         overruled || settings.route != RouteKind::automatic ? RouteKind::automatic : rule.route,
+         overruled || settings.algorithm != Algorithm::automatic ? settings.algorithm
+                                                                 : rule.algorithm});
   }
 }
 
@@ -26,7 +26,8 @@ bool Choices::names(RouteKind route) const {
 }
 
 void Choices::apply(const Call& call, Plan& plan) const {
-  if (plan.out_bounds != nullptr) return;  // Only this rank knows the sizes.
+  // Only this rank knows the sizes of an alltoallv, and tables are measured on ordinary memory.
+  if (plan.out_bounds != nullptr || plan.in_region != nullptr) return;
   for (const Entry& entry : entries_) {
     if (entry.collective != call.collective || entry.on_device != call.on_device ||
         entry.from_bytes > plan.bytes)

@@ -63,6 +63,12 @@ struct Plan : Geometry {
   RouteKind route = RouteKind::automatic;
   Algorithm algorithm = Algorithm::automatic;
 
+  // In an alltoall, the part of the output that comes from `source`.
+  Range out_part(int source) const {
+    if (out_bounds == nullptr) return part(source);
+    return {out_bounds[source], out_bounds[source + 1] - out_bounds[source]};
+  }
+
   Algorithm algorithm_or(Algorithm otherwise) const {
     return algorithm != Algorithm::automatic ? algorithm : otherwise;
   }

@@ -85,6 +85,10 @@ class CudaEngine final : public Engine {
     });
   }
 
+  void vet_parcels(std::span<const Parcel> parcels) override {
+    parts_->courier.vet(parcels, device_);
+  }
+
   Work exchange(std::span<const Parcel> parcels, const Options& options) override {
     const DeviceScope scope(device_);
     const milliseconds timeout = group_.health()->timeout_or_default(options.timeout);

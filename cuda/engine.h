@@ -58,6 +58,7 @@ class Engine {
   virtual void vet(std::optional<int> device, StreamView stream, bool between_pairs) = 0;
   virtual Work run(const Call& call, const Plan& plan, const Options& options) = 0;
   virtual Work run_batch(const Call& call, const Plan& plan, const Options& options) = 0;
+  virtual void vet_parcels(std::span<const Parcel> parcels) = 0;
   virtual Work exchange(std::span<const Parcel> parcels, const Options& options) = 0;
 
   virtual void vet_replicas(std::span<const Placement> placements) = 0;

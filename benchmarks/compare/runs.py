@@ -55,7 +55,8 @@ class Matrix:
             script = str(Path(__file__).parents[1] / "ddp.py")
             ranks = max(2, self.gpus)
             launcher = ["torchrun", "--nnodes=1", f"--nproc-per-node={ranks}"]
-            yield Run("ddp", ranks, [*launcher, script])
+            backends = ["no_sync", "tutti", "nccl" if self.gpus > 1 else "gloo"]
+            yield Run("ddp", ranks, [*launcher, script, "--backends", *backends])
 
     def _on_host(self, n: int) -> Iterator[Run]:
         every = [8 << shift for shift in range(0, 28, 3)]
@@ -75,7 +76,8 @@ class Matrix:
     def _on_gpus(self, n: int) -> Iterator[Run]:
         threads = f"--memory cuda --ranks {n}"
         sizes = [KIB, 16 * KIB, 128 * KIB, MIB, 4 * MIB, 25 * MIB, 256 * MIB]
-        yield Run("threads", n, self._bench(sizes, "nccl,copy,ordinary", f"{threads} --registered"))
+        peers = "nccl,ordinary" if self.gpus > 1 else "nccl,copy,ordinary"
+        yield Run("threads", n, self._bench(sizes, peers, f"{threads} --registered"))
         few = f"{threads} --max-blocks {min(16, 128 // n)}"
         yield Run("few-blocks", n, self._bench(sizes[-3:], "nccl", few))
         if n <= self.gpus:

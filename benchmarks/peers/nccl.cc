@@ -16,9 +16,11 @@ namespace {
 class Nccl final : public Contender {
  public:
   explicit Nccl(const Context& context) {
-    const int fitting = std::clamp(128 / context.ranks_on_gpu, 1, 64);
+    std::array sharers{context.ranks_on_gpu};
+    context.comm.allreduce(sharers, {.op = Op::max});
+    const int fitting = std::clamp(128 / sharers[0], 1, 64);
     const int most = context.flags.max_blocks > 0 ? context.flags.max_blocks
-                     : context.ranks_on_gpu > 1   ? fitting
+                     : sharers[0] > 1             ? fitting
                                                   : 0;
     join(context.comm, "its own choice of blocks", 0, most);
     if (most > 0 && context.flags.threads > 0)

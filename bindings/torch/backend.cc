@@ -95,7 +95,7 @@ Backend::Handle Backend::launch(Launch launch, const std::function<void(Context&
   queue();
   request->start_on_device(stream, launch.async);
   const std::lock_guard lock(mutex_);
-  last_on_device_ = request->last();
+  if (const tutti::Work last = request->last(); !last.test()) last_on_device_ = last;
   return request;
 } catch (const Error& error) {
   link_->report(error);
@@ -106,7 +106,7 @@ void Backend::meeting(const Context& context, const std::vector<int>& peers,
   bool is_first = false;
   if (context.options.stream.is_set()) {
     const std::lock_guard lock(mutex_);
-    for (const int peer : peers) is_first |= met_.insert(peer).second;
+    for (const int peer : peers) is_first |= !met_.contains(peer);
   }
   if (!is_first) return call();
   const c10::Stream stream = stream_for(context.request.device(), false);
@@ -114,6 +114,8 @@ void Backend::meeting(const Context& context, const std::vector<int>& peers,
     const c10::StreamGuard guard(stream);
     call();
   });
+  const std::lock_guard lock(mutex_);
+  met_.insert(peers.begin(), peers.end());
 }
 
 }  // namespace tutti::pytorch

@@ -22,6 +22,9 @@ class Backend final : public c10d::Backend {
   // collectives.cc
   Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
   Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
+    return allreduce(tensors, opts);  // Which refuses them.
+  }
   Handle allreduce_coalesced(Tensors& tensors,
                              const c10d::AllreduceCoalescedOptions& opts) override;
   Handle reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;

@@ -111,13 +111,13 @@ void MemoryRoute::alltoallv(const Call& call, const Plan& plan) {
       const std::byte* from = board_.await(call, source) + rank_ * cell;
       Heading heading{};
       std::memcpy(&heading, from, sizeof heading);
-      const size_t expected = plan.out_bounds[source + 1] - plan.out_bounds[source];
+      const auto [place, expected] = plan.out_part(source);
       if (heading.bytes != expected)
         throw unpaired_counts(call, source, heading.bytes, rank_, expected);
       longest = std::max(longest, heading.longest);
       const size_t size = Range::clip(expected, at, piece);
       if (size == 0) continue;
-      std::byte* to = plan.out + plan.out_bounds[source] + at;
+      std::byte* to = plan.out + place + at;
       if (source == rank_)
         plan.load(plan.in_offset(rank_) + at, to, size);
       else

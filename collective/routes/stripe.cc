@@ -52,13 +52,8 @@ void Stripe::reduce_or_broadcast(const Call& call, const Plan& plan, const Recip
 // Goes by windows, so that a rank can work in place. With uneven counts only the two ranks of a
 // pair know their sizes, so the first window has a message, if only to say that there is nothing.
 void Stripe::alltoall(const Call& call, const Plan& plan) {
-  const auto arriving = [&](int source) {
-    return plan.out_bounds == nullptr ? plan.part(source)
-                                      : Range{plan.out_bounds[source], plan.out_bounds[source + 1] -
-                                                                           plan.out_bounds[source]};
-  };
-  if (arriving(rank_).size > 0)
-    plan.load(plan.in_offset(rank_), plan.out + arriving(rank_).begin, arriving(rank_).size);
+  if (const Range own = plan.out_part(rank_); own.size > 0)
+    plan.load(plan.in_offset(rank_), plan.out + own.begin, own.size);
   const size_t piece = window_for({}, plan);
   for (size_t at = 0; at == 0 || at < plan.bytes; at += piece) {
     std::byte* copies =
@@ -78,7 +73,7 @@ void Stripe::alltoall(const Call& call, const Plan& plan) {
       const int target = (rank_ + step) % plan.ranks;
       const int source = (rank_ + plan.ranks - step) % plan.ranks;
       add(Step::Kind::send, target, plan.part(target));
-      add(Step::Kind::receive, source, arriving(source));
+      add(Step::Kind::receive, source, plan.out_part(source));
     }
     executor_.run(call, plan, schedule_, {copies != nullptr ? copies : plan.in, plan.out});
   }

@@ -112,12 +112,12 @@ struct Service {
   size_t piece;
 };
 
-// Buffers of one rank: folds `sources` of them from `first_source` on, into the sinks.
+// Buffers of one rank: folds the first `sources` of them into the sinks.
 struct LocalFold {
   static constexpr int kMostBuffers = 64;
 
   std::byte* buffers[kMostBuffers];
-  int first_source, sources;
+  int sources;
   int first_sink, sinks;
   size_t bytes;
   Reduction reduction;

@@ -9,7 +9,7 @@ namespace {
 TUTTI_KERNEL void tutti_fold(const __grid_constant__ LocalFold fold) {
   __shared__ Move move;
   if (threadIdx.x == 0) {
-    move = {{fold.buffers + fold.first_source, 0, nullptr, fold.sources, -1},
+    move = {{fold.buffers, 0, nullptr, fold.sources, -1},
             {fold.buffers + fold.first_sink, 0, nullptr, fold.sinks, -1},
             fold.bytes,
             fold.factor != 1 ? &fold.factor : nullptr,

@@ -117,7 +117,8 @@ Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int
     route = make_staged_route(common);
   }
   kind = choice.route;
-  leaves_from_anywhere = kind == RouteKind::staged && choice.within.empty();
+  leaves_from_anywhere =
+      kind == RouteKind::staged && choice.within.empty() && !group.choices().names(RouteKind::nccl);
   if (group.rank() == 0)
     group.log()(LogLevel::info, "device buffers take the {} route: {}", route_of(choice),
                 choice.reason);

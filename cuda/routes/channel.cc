@@ -2,6 +2,7 @@
 
 #include <climits>
 
+#include "core/tuning.h"
 #include "cuda/routes/agreement.h"
 
 namespace tutti::cuda {
@@ -29,9 +30,11 @@ Channel::Channel(Group& group, Post& post, int peer, int device, bool may_use_de
                  milliseconds timeout)
     : group_(group), post_(post), peer_(peer), device_(device), timeout_(timeout) {
   if (group.shares_process(peer) && swap(device) == device) sibling_ = *swap(&counts_);
-  if (map_inboxes(may_use_device_memory && group.shares_host(peer))) {
-    const Site own = site_of(group, device);
-    if (sends_by_kernel(own, swap(own), group.hosts().around(peer).size(), group.settings())) {
+  const Site own = site_of(group, device);
+  const Site theirs = swap(own);
+  if (map_inboxes(may_use_device_memory && group.shares_host(peer)) &&
+      ((own.gpu == theirs.gpu && !tuning.lose_peer_writes) || writes_arrive())) {
+    if (sends_by_kernel(own, theirs, group.hosts().around(peer).size(), group.settings())) {
       open_lanes();
       return;  // A kernel's waits speak through the Lane.
     }
@@ -95,6 +98,24 @@ bool Channel::map_inboxes(bool willing) {
     pipes_.emplace(Mapping(pipes));
     outbox_.emplace(device_, inbox_->size(), outbox);
   }));
+}
+
+// Between GPUs, a mapping can succeed and still lose what is written to it.
+bool Channel::writes_arrive() {
+  const Stream stream(device_);
+  const auto copy = [&](void* to, const void* from) {
+    TUTTI_CHECK(cudaMemcpyAsync(to, from, sizeof(uint64_t), cudaMemcpyDefault, stream.get()));
+    stream.synchronize();
+  };
+  const uint64_t word = mix(Clock::now().time_since_epoch().count(), peer_);
+  if (!tuning.lose_peer_writes) copy(outbox_->data(), &word);
+  const uint64_t expected = swap(word);
+  uint64_t found = 0;
+  copy(&found, inbox_->data());
+  if (found != expected)
+    group_.log()(LogLevel::warn,
+                 "writes from rank {} are lost, so its device messages go through the host", peer_);
+  return agree(found == expected);
 }
 
 void Channel::open_lanes() {

@@ -61,6 +61,7 @@ class Channel final : private Probe {
   // Whether both ranks say yes.
   bool agree(bool own);
   bool map_inboxes(bool willing);
+  bool writes_arrive();
   void open_lanes();
 
   std::optional<Stall> stall() override;

@@ -58,7 +58,7 @@ struct Budget {
         spare(limit > kPage ? kPage : 0),
         route(limit - pairs - spare) {}
 
-  size_t pairs;  // A page for each rank that this one receives from.
+  size_t pairs;  // A page for each peer on this host.
   size_t spare;  // Packs small buffers of a batch.
   size_t route;
 };

@@ -61,7 +61,6 @@ void Courier::vet(std::span<const Parcel> parcels, int device) const {
 }
 
 void Courier::connect(std::span<const Parcel> parcels, int device, milliseconds timeout) {
-  vet(parcels, device);
   // A thread for each new peer: they may come in any order, and one only after we have met another.
   std::map<int, std::future<std::unique_ptr<Channel>>> meetings;
   for (const Parcel& parcel : parcels) {
@@ -84,8 +83,9 @@ void Courier::connect(std::span<const Parcel> parcels, int device, milliseconds 
     const std::lock_guard lock(mutex_);
     channels_[peer] = std::move(channel);
   }
+  const milliseconds longest = lane_.note_message_timeout(timeout);
   for (const Parcel& parcel : parcels) {
-    if (parcel.peer != group_.rank()) channels_.at(parcel.peer)->set_timeout(timeout);
+    if (parcel.peer != group_.rank()) channels_.at(parcel.peer)->set_timeout(longest);
   }
 }
 
@@ -100,11 +100,10 @@ void Courier::enqueue(std::span<const Parcel> parcels, int device, milliseconds 
   // all ranks queue it in the same turns, and in place it depends on that order.
   for (size_t i = manifest_.empty() ? 1 : 0; i < runs_.size() && parcels[0].tag >= 0; ++i) {
     runs_[i].stream = streams_.try_emplace({device, i}, device).first->second.get();
-    lane_.order(device, slot.stream, runs_[i].stream);
+    lane_.order({device, slot.stream}, {device, runs_[i].stream});
   }
   const Call call{.timeout = timeout};
   const bool kernel_is_last = !manifest_.empty() && runs_.empty();
-  lane_.set_message_timeout(timeout);
   if (!manifest_.empty())
     manifest_.launch(make_duty(call, kernel_is_last ? slot : slot.without_ticket()), slot.stream);
   try {
@@ -115,7 +114,7 @@ void Courier::enqueue(std::span<const Parcel> parcels, int device, milliseconds 
   } catch (...) {
     group_.health()->fail(current_error());  // What is queued must still be joined to the ticket.
   }
-  for (const Run& run : runs_) lane_.order(device, run.stream, slot.stream);
+  for (const Run& run : runs_) lane_.order({device, run.stream}, {device, slot.stream});
   if (!kernel_is_last) slot.finish();
 }
 

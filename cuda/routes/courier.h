@@ -13,7 +13,9 @@ class Courier {
 
   // Ends the relay, once it has passed on what it holds.
   void stop();
-  // Refuses what cannot be queued, and blocks until each new peer comes.
+  // Refuses what cannot be queued.
+  void vet(std::span<const Parcel> parcels, int device) const;
+  // Blocks until each new peer comes.
   void connect(std::span<const Parcel> parcels, int device, milliseconds timeout);
   void enqueue(std::span<const Parcel> parcels, int device, milliseconds timeout, const Slot& slot);
 
@@ -29,7 +31,6 @@ class Courier {
 
   template <class Visit>
   void for_each_own_pair(std::span<const Parcel> parcels, Visit visit) const;
-  void vet(std::span<const Parcel> parcels, int device) const;
   void sort(std::span<const Parcel> parcels, cudaStream_t stream);
   void queue_in_turns(std::span<const Parcel> parcels, Waiter& waiter);
   void queue_chunk(std::span<const Parcel> parcels, Run& run);

@@ -37,16 +37,23 @@ bool Lane::vet(int device, StreamView stream) {
 
 const Event& Lane::event(int device) { return events_.try_emplace(device, device).first->second; }
 
-void Lane::order(int device, cudaStream_t leader, cudaStream_t follower) {
+void Lane::order(DeviceStream leader, DeviceStream follower) {
   if (leader == follower) return;
-  const DeviceScope scope(device);
-  event(device).record(leader);
-  wait(follower, event(device));
+  const DeviceScope leading(leader.device);
+  event(leader.device).record(leader.stream);
+  const DeviceScope following(follower.device);
+  wait(follower.stream, event(leader.device));
+}
+
+milliseconds Lane::note_message_timeout(milliseconds timeout) {
+  if (read(status_->done) < last_message_) timeout = std::max(timeout, message_timeout_.load());
+  last_message_ = is_capturing() ? tickets_ : tickets_ + 1;
+  return message_timeout_ = timeout;
 }
 
 cudaStream_t Lane::resolve(int device, StreamView stream) {
   if (stream.is_set()) return stream.get();
-  order(device, cudaStreamLegacy, streams_[device].get());
+  order({device, cudaStreamLegacy}, {device, streams_[device].get()});
   return streams_[device].get();
 }
 

@@ -24,6 +24,14 @@ struct Slot {
   }
 };
 
+// A default stream has the same handle on every GPU.
+struct DeviceStream {
+  int device;
+  cudaStream_t stream;
+
+  bool operator==(const DeviceStream&) const = default;
+};
+
 // Keeps a communicator's device calls in the order of issue, whatever their streams, and tells when
 // they are done. It needs no event per call: the calls write tickets to a page that the host reads.
 class Lane final : public Timeline, private Probe {
@@ -37,11 +45,12 @@ class Lane final : public Timeline, private Probe {
   bool is_capturing() const { return vetted_capture_ != 0; }
   // The communicator's own stream if none is given, behind CUDA's default stream.
   cudaStream_t resolve(int device, StreamView stream);
-  // Makes later work on `follower` wait for what is on `leader`, a stream of `device`.
-  void order(int device, cudaStream_t leader, cudaStream_t follower);
+  // Makes later work on `follower` wait for what is on `leader`.
+  void order(DeviceStream leader, DeviceStream follower);
   const Stream& own_stream(int device) { return streams_[device]; }
-  // For kernels that send and receive, which have no call to take it from.
-  void set_message_timeout(milliseconds timeout) { message_timeout_ = timeout; }
+  // The monitor cannot tell which message waits, so it takes the longest timeout of those that may
+  // be open. Returns that.
+  milliseconds note_message_timeout(milliseconds timeout);
 
   // Calls `enqueue(slot)` for the stream that was vetted last.
   template <class Enqueue>
@@ -83,6 +92,7 @@ class Lane final : public Timeline, private Probe {
   std::map<int, Event> events_;
   uint64_t tickets_ = 0;
   std::atomic<milliseconds> message_timeout_{0ms};
+  uint64_t last_message_ = 0;  // Its ticket.
 
   unsigned long long vetted_stream_ = 0;  // CUDA's IDs, which unlike handles are never reused.
   int vetted_device_ = -1;

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <tutti/cuda/check.h>
-// After check.h, which would otherwise call NCCL directly.
 #include <nccl.h>
+#include <tutti/cuda/check.h>
 
 #include <optional>
 
@@ -44,26 +43,35 @@ inline const Nccl& nccl() {
   return loaded;
 }
 
+// A type of its own, since the public check of an ncclResult_t needs NCCL at link time.
+struct NcclStatus {
+  ncclResult_t code;
+};
+
 template <>
-struct StatusTraits<ncclResult_t> {
-  static bool ok(ncclResult_t status) { return status == ncclSuccess || status == ncclInProgress; }
-  static std::string describe(ncclResult_t status) {
-    return fmt::format("{}: {}", nccl().ncclGetErrorString(status),
+struct StatusTraits<NcclStatus> {
+  static bool ok(NcclStatus status) {
+    return status.code == ncclSuccess || status.code == ncclInProgress;
+  }
+  static std::string describe(NcclStatus status) {
+    return fmt::format("{}: {}", nccl().ncclGetErrorString(status.code),
                        nccl().ncclGetLastError(nullptr));
   }
 };
 
+#define TUTTI_CHECK_NCCL(call) TUTTI_CHECK(NcclStatus{call})
+
 // Queues the calls that `calls` makes as one group, which is closed even if it throws.
 template <class Calls>
 void nccl_group(Calls calls) {
-  TUTTI_CHECK(nccl().ncclGroupStart());
+  TUTTI_CHECK_NCCL(nccl().ncclGroupStart());
   try {
     calls();
   } catch (...) {
     nccl().ncclGroupEnd();
     throw;
   }
-  TUTTI_CHECK(nccl().ncclGroupEnd());
+  TUTTI_CHECK_NCCL(nccl().ncclGroupEnd());
 }
 
 struct NcclReduction {

@@ -7,7 +7,7 @@ namespace {
 class Clique final : public LocalNccl {
  public:
   explicit Clique(const std::vector<int>& devices) : comms_(devices.size()) {
-    TUTTI_CHECK(
+    TUTTI_CHECK_NCCL(
         nccl().ncclCommInitAll(comms_.data(), static_cast<int>(devices.size()), devices.data()));
   }
   // All work is done by now, and unlike ncclCommDestroy this waits for nothing.
@@ -35,7 +35,7 @@ class Clique final : public LocalNccl {
   template <class Queue>
   void for_each(const Plan& plan, Queue queue) {
     nccl_group([&] {
-      for (size_t i = 0; i < comms_.size(); ++i) TUTTI_CHECK(queue(i, plan.pieces[i].data));
+      for (size_t i = 0; i < comms_.size(); ++i) TUTTI_CHECK_NCCL(queue(i, plan.pieces[i].data));
     });
   }
 

@@ -19,7 +19,7 @@ class NcclRoute final : public DeviceRoute, private Probe {
     ncclUniqueId id{};
     setup.together([&] {
       marks_.emplace();
-      if (group_.rank() == 0) TUTTI_CHECK(nccl().ncclGetUniqueId(&id));
+      if (group_.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
     });
     id = group_.gather_all(setup.call, id)[0];
     setup.together([&] {
@@ -30,7 +30,7 @@ class NcclRoute final : public DeviceRoute, private Probe {
       const ncclResult_t status =
           nccl().ncclCommInitRankConfig(&comm, group_.size(), id, group_.rank(), &config);
       comm_.reset(comm);
-      TUTTI_CHECK_WITH(status, "joining NCCL's communicator");
+      TUTTI_CHECK_WITH(NcclStatus{status}, "joining NCCL's communicator");
       settle(setup.call);
     });
     attachment_.emplace(*group_.health(), static_cast<Probe&>(*this));
@@ -95,19 +95,19 @@ class NcclRoute final : public DeviceRoute, private Probe {
     const size_t count = plan.bytes / plan.unit;
     ncclComm_t comm = comm_.get();
     if (plan.to == Party::all)
-      return TUTTI_CHECK(
+      return TUTTI_CHECK_NCCL(
           nccl().ncclAllReduce(plan.in, plan.out, count, how.type, how.op, comm, stream));
     if (plan.to == Party::root)
-      return TUTTI_CHECK(
+      return TUTTI_CHECK_NCCL(
           nccl().ncclReduce(plan.in, plan.out, count, how.type, how.op, plan.root, comm, stream));
     if (plan.bounds == nullptr)
-      return TUTTI_CHECK(
+      return TUTTI_CHECK_NCCL(
           nccl().ncclReduceScatter(plan.in, plan.out, count, how.type, how.op, comm, stream));
     for (int owner = 0; owner < plan.ranks; ++owner) {
       const Range part = plan.part(owner);
       if (part.size > 0)
-        TUTTI_CHECK(nccl().ncclReduce(plan.in + part.begin, plan.out, part.size / plan.unit,
-                                      how.type, how.op, owner, comm, stream));
+        TUTTI_CHECK_NCCL(nccl().ncclReduce(plan.in + part.begin, plan.out, part.size / plan.unit,
+                                           how.type, how.op, owner, comm, stream));
     }
   }
 
@@ -115,10 +115,10 @@ class NcclRoute final : public DeviceRoute, private Probe {
     const int rank = group_.rank();
     ncclComm_t comm = comm_.get();
     if (!plan.has_parts())
-      return TUTTI_CHECK(
+      return TUTTI_CHECK_NCCL(
           nccl().ncclBroadcast(plan.out, plan.out, plan.bytes, ncclUint8, plan.root, comm, stream));
     if (plan.to == Party::all && plan.bounds == nullptr)
-      return TUTTI_CHECK(
+      return TUTTI_CHECK_NCCL(
           nccl().ncclAllGather(plan.in, plan.out, plan.bytes, ncclUint8, comm, stream));
     for (int peer = 0; peer < plan.ranks; ++peer) {
       const size_t giving =
@@ -132,11 +132,11 @@ class NcclRoute final : public DeviceRoute, private Probe {
         continue;
       }
       if (giving > 0)
-        TUTTI_CHECK(
+        TUTTI_CHECK_NCCL(
             nccl().ncclSend(plan.in + plan.in_offset(peer), giving, ncclUint8, peer, comm, stream));
       if (taking > 0)
-        TUTTI_CHECK(nccl().ncclRecv(plan.out + plan.out_offset(peer), taking, ncclUint8, peer, comm,
-                                    stream));
+        TUTTI_CHECK_NCCL(nccl().ncclRecv(plan.out + plan.out_offset(peer), taking, ncclUint8, peer,
+                                         comm, stream));
     }
   }
 
@@ -145,8 +145,8 @@ class NcclRoute final : public DeviceRoute, private Probe {
     Waiter waiter(*group_.health(), call);
     ncclResult_t state = ncclInProgress;
     while (true) {
-      TUTTI_CHECK(nccl().ncclCommGetAsyncError(comm_.get(), &state));
-      if (state != ncclInProgress) return TUTTI_CHECK_WITH(state, "in the background");
+      TUTTI_CHECK_NCCL(nccl().ncclCommGetAsyncError(comm_.get(), &state));
+      if (state != ncclInProgress) return TUTTI_CHECK_WITH(NcclStatus{state}, "in the background");
       std::this_thread::sleep_for(waiter.pause(-1));
     }
   }

@@ -25,17 +25,13 @@ size_t Replicas::lead_of(std::span<const Placement> placements, int home) {
 }
 
 void Replicas::join() {
-  for (size_t i = 0; i < streams_.size(); ++i) {
-    if (std::find(streams_.data(), &streams_[i], streams_[i]) == &streams_[i])
-      lane_.order(placements_[i].device, streams_[i], streams_[lead_]);
-  }
+  for (const DeviceStream& one : distinct_)
+    lane_.order(one, {placements_[lead_].device, streams_[lead_]});
 }
 
 void Replicas::fork() {
-  for (size_t i = 0; i < streams_.size(); ++i) {
-    if (std::find(streams_.data(), &streams_[i], streams_[i]) == &streams_[i])
-      lane_.order(placements_[lead_].device, streams_[lead_], streams_[i]);
-  }
+  for (const DeviceStream& one : distinct_)
+    lane_.order({placements_[lead_].device, streams_[lead_]}, one);
 }
 
 LocalNccl* Replicas::local_nccl(const Plan& plan) {
@@ -61,11 +57,15 @@ void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Place
   placements_ = placements;
   lead_ = lead_of(placements, agreement_.home());
   streams_.clear();
+  distinct_.clear();
   for (const Placement& one : placements) {
     const DeviceScope scope(one.device);
     cudaStream_t stream =
         streams_.size() == lead_ ? slot.stream : lane_.resolve(one.device, one.stream);
     streams_.push_back(stream);
+    if (const DeviceStream placed{one.device, stream};
+        std::count(distinct_.begin(), distinct_.end(), placed) == 0)
+      distinct_.push_back(placed);
   }
   all_.resize(placements.size());
   std::iota(all_.begin(), all_.end(), 0);
@@ -167,7 +167,7 @@ void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const s
   sources = sources.subspan(1);
   uint32_t divisor = reduction.divisor;
   while (!sinks.empty()) {
-    LocalFold fold{{addresses_[first]}, 0, 1, kMost, 0, bytes, {reduction.type, reduction.op}, 1};
+    LocalFold fold{{addresses_[first]}, 1, kMost, 0, bytes, {reduction.type, reduction.op}, 1};
     for (; !sources.empty() && fold.sources < static_cast<int>(kMost); sources = sources.subspan(1))
       fold.buffers[fold.sources++] = addresses_[sources[0]];
     if (sources.empty()) fold.reduction.divisor = std::exchange(divisor, 1);

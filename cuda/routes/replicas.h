@@ -42,6 +42,7 @@ class Replicas {
   std::span<const Placement> placements_;
   size_t lead_ = 0;
   std::vector<cudaStream_t> streams_;
+  std::vector<DeviceStream> distinct_;
   std::vector<size_t> all_;
   std::vector<size_t> exits_;
   std::vector<size_t> distant_;

@@ -57,7 +57,7 @@ void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes,
                          const Reduction& reduction, double factor, unsigned blocks,
                          cudaStream_t stream) {
   if (factor == 1 && reduction.divisor == 1) return queue_copy(to, from, bytes, stream);
-  launch_fold({{const_cast<std::byte*>(from), to}, 0, 1, 1, 1, bytes, reduction, factor},
+  launch_fold({{const_cast<std::byte*>(from), to}, 1, 1, 1, bytes, reduction, factor},
               blocks_for(bytes, kTileBytes, blocks), stream);
 }
 

@@ -24,7 +24,7 @@ class TUTTI_API Work {
 
   /// Blocks this thread until the call is done. Throws if the communicator has failed.
   void wait() const;
-  /// Whether the call is done. Throws if the communicator has failed.
+  /// Whether the call is done. Once it is, throws if the communicator has failed.
   bool test() const;
   /// Runs `callback` once the call is done, with the error if there is one, or else null. That is
   /// at once, or later on a thread that serves all callbacks of the communicator.

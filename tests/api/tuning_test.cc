@@ -48,6 +48,8 @@ TEST(Tuning, ARuleHoldsFromItsSizeInItsLayoutUnlessASettingOverrulesIt) {
   EXPECT_EQ(chosen(100, {}, 1, {.collective = Collective::allreduce, .on_device = true}),
             "auto auto");
   EXPECT_EQ(chosen(100, {.route = "memory", .algorithm = "one-shot"}), "auto one-shot");
+  EXPECT_EQ(chosen(100, {.route = "memory"}), "auto auto");
+  EXPECT_EQ(chosen(100, {.route = "network"}), "auto ring");
 }
 
 TEST(Tuning, ADamagedTableIsRefusedWithTheCause) {

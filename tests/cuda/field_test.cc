@@ -355,6 +355,16 @@ TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
                "falling back to the staged route; the peer route cannot be used: rank 0: in a "
                "trial allreduce",
                [](int) { tuning.lose_peer_writes = true; });
+  const Venue venue = by_default(true);
+  run_ranks(
+      venue, 2,
+      [&](Communicator& comm) {
+        const auto arena = Arena::make(venue, comm, kMiB);
+        EXPECT_PRED_FORMAT2(
+            IsSubstring, "messages go through the host",
+            logged_during(comm, true, [&] { check_messages(comm, *arena, 4, 1000); }));
+      },
+      [](int) { tuning.lose_peer_writes = true; });
 }
 
 // The test for compute-sanitizer, under which only separate processes run kernels side by side.

@@ -1,5 +1,6 @@
 """PyTorch's own suite for backends: BACKEND=tutti WORLD_SIZE=3 pytest tests/torch/suite.py."""
 
+import functools
 import multiprocessing
 import os
 import tempfile
@@ -20,7 +21,16 @@ context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload([theirs.__name__])
 
 
+def run_rank(variables, target, *args, **kwargs):
+    os.environ.update(variables)  # Each test has its own.
+    target(*args, **kwargs)
+
+
+def make_process(target, **rest):
+    return context.Process(target=functools.partial(run_rank, dict(os.environ), target), **rest)
+
+
 class TestBackend(theirs.TestDistBackend, theirs.DistributedTest._DistTestBase):
     def setUp(self):
         super().setUp()
-        self._start_processes(context.Process)
+        self._start_processes(make_process)
