@@ -305,9 +305,10 @@ TEST_P(Field, AGraphReplaysBetweenEagerCallsOrIsRefused) {
     };
     capture(stream, [&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
     comm.prepare({cuda::current_device()});
-    if (GetParam().config.route != "peer") {
+    const bool tiered = GetParam().hosts != Venue::Hosts::one;
+    if (const std::string route = tiered ? "staged" : GetParam().config.route; route != "peer") {
       capture(stream, [&] {
-        expect_error(ErrorCode::unsupported, {GetParam().config.route, "cannot be captured"}, both);
+        expect_error(ErrorCode::unsupported, {route, "cannot be captured"}, both);
       });
       check(comm, *arena, {.count = 5, .tame = true});
       return;

@@ -117,6 +117,9 @@ void run_ranks(const Venue& venue, int ranks, const std::function<void(Communica
   const TemporaryDirectory directory;
   Config config = venue.config;
   if (config.timeout == 0ms) config.timeout = venue.device ? 8s : 100s;
+  // Two ranks have a host each, and so no route within one to force.
+  if (venue.hosts == Venue::Hosts::played && ranks == 2 && config.route == "peer")
+    config.route = "auto";
   const auto run = [&](int rank) {
     SCOPED_TRACE(fmt::format("{}, rank {} of {}", venue.name, rank, ranks));
     Communicator comm = Communicator::connect(rank, ranks, directory.url(), config);
