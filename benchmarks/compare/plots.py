@@ -35,7 +35,7 @@ def plot(runs: list[Json], path: Path) -> None:
             axes.grid(alpha=0.3)
         column[0].set(title=f"{TITLES[run['name']]}, {run['ranks']} ranks", yscale="log")
         column[0].set_ylabel("allreduce time, µs")
-        column[0].legend()
+        column[1].legend()
         column[1].set(ylabel="bus bandwidth, GB/s", ylim=0)
     figure.savefig(path, dpi=80)
 

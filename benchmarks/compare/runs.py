@@ -17,11 +17,11 @@ OVER_TCP = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,tcp",
     "OMPI_MCA_btl_tcp_if_include": "lo",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
     "NCCL_IB_DISABLE": "1",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+# NCCL takes its sockets only between hosts.
+AS_HOSTS = ["sh", "-c", 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$0" "$@"']
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Matrix:
         if n == self.ranks[0]:
             between = self._bench(sizes, "mpi,nccl", f"{flags} --kernel-between")
             yield Run("kernel-between", n, mpirun(n) + between, one_gpu)
-        staged = self._bench([25 * MIB, 128 * MIB], "gloo,nccl", "--memory cuda")
+        staged = AS_HOSTS + self._bench([25 * MIB, 128 * MIB], "gloo,nccl", "--memory cuda")
         yield Run("staged", n, mpirun(n) + staged, OVER_TCP | {"TUTTI_ROUTE": "staged"})
         flags = f"--memory cuda --ranks 1 --buffers {n} -d f8e4m3,f8e5m2,f16,bf16,f32,f64"
         yield Run("buffers", n, self._bench([256 * MIB], "copy", flags), one_gpu)
