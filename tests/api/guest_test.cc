@@ -99,8 +99,15 @@ TEST(Guest, RunningOutOfMappingsOrThreadsNamesTheLimits) {
   const auto little_more = [] { return virtual_bytes() + kMiB; };
   expect_limit_named(RLIMIT_AS, little_more, "vm.max_map_count",
                      [](Communicator& comm) { comm.split(0).barrier(); });
-  expect_limit_named(RLIMIT_AS, little_more, "cannot start a thread",
-                     [](Communicator& comm) { comm.barrier({.async = true}); });
+  expect_limit_named(RLIMIT_AS, little_more, "cannot start a thread", [](Communicator& comm) {
+    // Larger than any stack that glibc has kept from an earlier test's threads.
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, 256 * kMiB);
+    pthread_setattr_default_np(&attributes);
+    pthread_attr_destroy(&attributes);
+    comm.barrier({.async = true});
+  });
 }
 
 }  // namespace
