@@ -37,8 +37,7 @@ struct Names {
 }  // namespace
 
 std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
-  const Names<Kind> kinds(kKindNames.size(),
-                          [](Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); });
+  const Names<Kind> kinds(kKindNames.size(), [](Kind kind) { return name(kind); });
   Names<DataType> types(static_cast<int>(DataType::boolean) + 1,
                         [](DataType type) { return name(type); });
   Names<Op> ops(static_cast<int>(Op::bit_xor) + 1, [](Op op) { return name(op); });

@@ -26,6 +26,7 @@ enum class Kind {
 inline constexpr std::array kKindNames{
     "allreduce", "broadcast", "reduce",  "allgather", "reduce_scatter",  "alltoall",
     "alltoallv", "gather",    "scatter", "sendrecv",  "allreduce_batch", "barrier"};
+inline const char* name(Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); }
 
 struct Flags {
   std::vector<Kind> kinds;

@@ -10,10 +10,10 @@ namespace tutti::bench {
 
 // Who gives and who takes. None for the calls that have no choice of algorithm of their own.
 inline std::optional<Geometry> parties_of(Kind kind) {
-  const std::string_view name = kKindNames.at(static_cast<size_t>(kind));
-  if (std::count(kTunableCollectives.begin(), kTunableCollectives.end(), name) == 0)
+  const std::string_view collective = name(kind);
+  if (std::count(kTunableCollectives.begin(), kTunableCollectives.end(), collective) == 0)
     return std::nullopt;
-  return geometry_of(collective_named(name));
+  return geometry_of(collective_named(collective));
 }
 
 }  // namespace tutti::bench

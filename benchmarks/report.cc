@@ -12,8 +12,6 @@ namespace {
 
 constexpr int kJsonVersion = 1;
 
-const char* name(Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); }
-
 bool is_library(const std::string& peer) {
   return peer == "mpi" || peer == "gloo" || peer == "nccl";
 }

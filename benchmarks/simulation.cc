@@ -23,10 +23,10 @@ void simulate(const Flags& flags) {
   fmt::print("# {:<14} {:>13} {:>19} {:>14} {:>14}\n", "collective", "bytes", "algorithm",
              "simulated, us", "cost model, us");
   for (const Kind kind : flags.kinds) {
-    const char* collective = kKindNames.at(static_cast<size_t>(kind));
-    if (!parties_of(kind)) refuse("{} has no schedule to simulate", collective);
-    const Geometry parties = parties_of(kind).value();
-    Geometry geometry{parties.from, parties.to, static_cast<uint8_t>(unit), ranks, flags.root};
+    const char* collective = name(kind);
+    const std::optional<Geometry> parties = parties_of(kind);
+    if (!parties) refuse("{} has no schedule to simulate", collective);
+    Geometry geometry{parties->from, parties->to, static_cast<uint8_t>(unit), ranks, flags.root};
     const size_t parts = geometry.has_parts() ? ranks : 1;
     for (const size_t size : flags.sizes) {
       geometry.bytes = std::max<size_t>(size / parts / unit, 1) * unit;

@@ -37,8 +37,7 @@ class Tuner {
   bool run() {
     if (comm_.size() < 2) refuse("--tune needs two ranks or more");
     if (std::none_of(flags_.kinds.begin(), flags_.kinds.end(), parties_of))
-      refuse("--tune: {} has no choices of its own",
-             kKindNames.at(static_cast<size_t>(flags_.kinds[0])));
+      refuse("--tune: {} has no choices of its own", name(flags_.kinds[0]));
     // Before the long part, so that a bad file is found at once.
     if (comm_.rank() == 0) {
       if (std::filesystem::exists(flags_.tune)) table_ = TuningTable::read(flags_.tune, "--tune");
@@ -109,7 +108,7 @@ class Tuner {
   void tune(Kind kind) {
     Case row{kind, flags_.types[0], flags_.ops[0], flags_.root, comm_.rank(), comm_.size(), 0};
     row.stream = machine_->stream();
-    Rule rule{comm_.size(), hosts_, flags_.cuda, kKindNames.at(static_cast<size_t>(kind))};
+    Rule rule{comm_.size(), hosts_, flags_.cuda, name(kind)};
     std::erase_if(table_.rules, [&](const Rule& old) { return old.subject() == rule.subject(); });
     std::vector<Option> options = options_for(kind);
     std::erase_if(options, [&](Option option) { return contender_for(option) == nullptr; });
@@ -154,8 +153,8 @@ class Tuner {
       to_beat = timing.microseconds / (option == kDefault ? kLeastGain : 1);
     }
     if (comm_.rank() == 0) {
-      fmt::print("{} {:>11} B: {}\n#   us:{}\n", kKindNames.at(static_cast<size_t>(row.kind)),
-                 row.bytes(), describe(best), times);
+      fmt::print("{} {:>11} B: {}\n#   us:{}\n", name(row.kind), row.bytes(), describe(best),
+                 times);
       (void)std::fflush(stdout);
     }
     return best;
