@@ -4,6 +4,8 @@
 #include <sched.h>
 #include <sys/mount.h>
 
+#include <array>
+#include <cstdio>
 #include <fstream>
 
 #include "core/error.h"
@@ -86,15 +88,19 @@ void Network::on_each_host(const std::function<void(int)>& body) const {
   });
 }
 
-size_t bytes_sent(const std::string& interface) {
-  std::ifstream table("/proc/self/net/dev");
-  for (std::string word; table >> word;) {
-    if (word != interface + ":") continue;
-    size_t value = 0;
-    for (int column = 0; column < 9; ++column) table >> value;
-    return value;
+double bytes_sent(int card) {
+  const std::string command =
+      fmt::format("ss -tinH src 10.{}.0.0/24 | grep -oE 'bytes_(sent|retrans):[0-9]+'", card);
+  FILE* pipe = popen(command.c_str(), "r");  // NOLINT(cert-env33-c)
+  if (pipe == nullptr) fail(ErrorCode::system, "this failed: {}", command);
+  double bytes = 0;
+  for (std::array<char, 64> line{}; fgets(line.data(), line.size(), pipe) != nullptr;) {
+    const std::string counter = line.data();
+    const double value = std::stod(counter.substr(counter.find(':') + 1));
+    bytes += counter.starts_with("bytes_sent") ? value : -value;
   }
-  refuse("there is no interface {}", interface);
+  pclose(pipe);
+  return bytes;
 }
 
 bool has_namespaces() {

@@ -27,8 +27,9 @@ class Network {
   std::vector<Descriptor> hosts_;
 };
 
-// What an interface of this process's host has sent, headers included.
-size_t bytes_sent(const std::string& interface);
+// What the open TCP connections of this process's host have sent from a card. The interface's own
+// counter would add retransmissions, which a busy machine causes at random.
+double bytes_sent(int card);
 void shell(const std::string& commands);
 
 bool has_namespaces();

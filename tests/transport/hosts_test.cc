@@ -168,7 +168,8 @@ TEST_F(Namespaces, SeveralCardsShareALargeCall) {
       Communicator comm = connect(host, 2, {.interface = "eth0,eth1"});
       check(comm, *Arena::make({}, comm, 20 * kMiB), {.count = 2 * kMiB, .tame = true});
       comm.barrier();
-      for (const char* card : {"eth0", "eth1"}) EXPECT_NEAR(bytes_sent(card), 4 * kMiB, 0.3 * kMiB);
+      for (const int card : {0, 1}) EXPECT_NEAR(bytes_sent(card), 4 * kMiB, 16 * kKiB) << card;
+      comm.barrier();  // A peer that left would close the connections, with their counters.
     });
   });
 }
@@ -191,18 +192,18 @@ TEST_F(Namespaces, LinksCarryTheHierarchicalBound) {
         const auto sent_by = [&](Form form, size_t parts) {
           const size_t count = 2 * kMiB / parts;
           comm.barrier();
-          const size_t before = bytes_sent("eth0");
+          const double before = leads ? bytes_sent(0) : 0;
           comm.barrier();
           check(comm, *arena, {.form = form, .count = count, .root = 5, .tame = true});
           comm.barrier();
-          std::array sent{leads ? static_cast<double>(bytes_sent("eth0") - before) : 0.0};
+          std::array sent{leads ? bytes_sent(0) - before : 0.0};
           comm.allreduce(sent);
           return sent[0] / static_cast<double>(count * parts * sizeof(float));
         };
-        EXPECT_NEAR(sent_by(Form::allreduce, 1), 6.1, 0.1);
-        EXPECT_NEAR(sent_by(Form::broadcast, 1), 3.05, 0.05);
-        EXPECT_NEAR(sent_by(Form::allgather, ranks), 3.05, 0.05);
-        EXPECT_NEAR(sent_by(Form::reduce_scatter, ranks), 3.05, 0.05);
+        EXPECT_NEAR(sent_by(Form::allreduce, 1), 6, 0.01);
+        EXPECT_NEAR(sent_by(Form::broadcast, 1), 3, 0.01);
+        EXPECT_NEAR(sent_by(Form::allgather, ranks), 3, 0.01);
+        EXPECT_NEAR(sent_by(Form::reduce_scatter, ranks), 3, 0.01);
       });
     });
   }
