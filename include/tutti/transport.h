@@ -12,9 +12,10 @@ namespace tutti {
 /// Experimental until RDMA hardware has run it.
 ///
 /// One thread calls it at a time, and no call waits for a peer. When `send` or `receive` takes
-/// less than it was offered, the next call for that peer offers the rest, at the same address, so
-/// a transport may work on the caller's memory in between. A broken stream throws `Error` with
-/// `peer_lost`, after the bytes that did arrive have been received.
+/// less than it was offered, the next call for that peer offers the rest, at the same address. A
+/// collective that fails makes no such call, so a transport must leave the caller's memory alone
+/// in between. A broken stream throws `Error` with `peer_lost`, after the bytes that did arrive
+/// have been received.
 class TUTTI_API Transport {
  public:
   struct Bytes {

@@ -1,5 +1,6 @@
 // What every Transport must do.
 
+#include <algorithm>
 #include <random>
 #include <thread>
 
@@ -158,6 +159,24 @@ TEST_P(Conformance, NeverWaitsAndWakesASleeper) {
         ASSERT_TRUE(step > 0 || wakes(wakeup, 20s));
       }
     });
+  });
+}
+
+// As after a call that failed, whose caller then reuses the buffer or frees it.
+TEST_P(Conformance, ReadsNoBufferAfterItsSendIsGivenUp) {
+  with_ends([](Ends& ends) {
+    EXPECT_EQ(ends.pass("hello", 5), "hello");
+    std::vector<char> buffer = stream(0, 1);
+    const size_t sent = ends[0]->send(1, {}, {buffer.data(), kBytes});
+    std::ranges::fill(buffer, 0);
+
+    std::vector<char> got(kBytes);
+    size_t received = 0;
+    while (received == 0 || received < sent) {
+      ends[0]->arm(1, true);
+      received += ends[1]->receive(0, &got[received], kBytes - received);
+    }
+    EXPECT_TRUE(std::equal(got.data(), got.data() + received, stream(0, 1).begin()));
   });
 }
 

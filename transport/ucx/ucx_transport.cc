@@ -2,7 +2,7 @@
 //
 // The two ranks first meet over the switchboard, so the job's key guards their UCX addresses and
 // the random tags that they listen for. That connection stays, to show when the peer is gone.
-// Messages land in a buffer of ours: a card could still be writing after a call has failed.
+// Messages leave from and land in buffers of ours: UCX goes on with them after a call has failed.
 
 #include "transport/ucx/ucx_transport.h"
 
@@ -17,7 +17,6 @@ namespace tutti {
 namespace {
 
 constexpr size_t kLongestTagged = 512 * kKiB;
-constexpr size_t kLongestJoined = 8 * kKiB;  // A head takes this much of its body along.
 constexpr size_t kLongestIntroduction = 64 * kKiB;
 // UCX's messages may arrive after the end of the other connection.
 constexpr auto kLastBytesTime = 200ms;
@@ -134,7 +133,7 @@ class UcxTransport final : public Transport {
     ucp_tag_t own_tag = random_word();
     ucp_tag_t their_tag = 0;
 
-    std::vector<char> joined;
+    std::vector<char> leaving;
     Operation sending;
     size_t in_flight = 0;
     bool flushing = false;
@@ -213,17 +212,13 @@ class UcxTransport final : public Transport {
   }
 
   void start_sending(Pair& pair, Bytes head, Bytes body) {
-    Bytes message{body.data, std::min(body.size, kLongestTagged)};
-    if (head.size > 0) {
-      pair.joined.resize(kLongestJoined);
-      const size_t lead = std::min(head.size, kLongestJoined);
-      message = {pair.joined.data(), std::min(head.size + body.size, kLongestJoined)};
-      std::copy_n(static_cast<const char*>(body.data), message.size - lead,
-                  std::copy_n(static_cast<const char*>(head.data), lead, pair.joined.data()));
-    }
-    pair.in_flight = message.size;
-    pair.sending.start(
-        ucx_.ucp_tag_send_nbx(pair.endpoint, message.data, message.size, pair.their_tag, &kPlain));
+    pair.in_flight = std::min(head.size + body.size, kLongestTagged);
+    if (pair.leaving.size() < pair.in_flight) pair.leaving.resize(pair.in_flight);
+    const size_t lead = std::min(head.size, pair.in_flight);
+    std::copy_n(static_cast<const char*>(body.data), pair.in_flight - lead,
+                std::copy_n(static_cast<const char*>(head.data), lead, pair.leaving.data()));
+    pair.sending.start(ucx_.ucp_tag_send_nbx(pair.endpoint, pair.leaving.data(), pair.in_flight,
+                                             pair.their_tag, &kPlain));
   }
 
   void start_receiving(Pair& pair) {
