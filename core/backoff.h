@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <algorithm>
+
 #include "core/clock.h"
 
 namespace tutti {
@@ -27,15 +29,8 @@ class Backoff {
     if (waited > (crowded_ ? 200us : 2000us))
       return std::min<microseconds>(waited / 4, kLongestSleep);
     if (!crowded_ && waited <= 100us) return 0us;
-
-    // A yield to a busy stranger costs its whole time slice, where a sleeper would be woken at
-    // once.
-    thread_local Deadline yield_again_at{};
     phase_ = Phase::yield;
-    if (now < yield_again_at) return 200us;
-    sched_yield();
-    if (Clock::now() - now > 1ms) yield_again_at = now + 100ms;
-    return 0us;
+    return try_yield(now) ? 0us : 200us;
   }
 
   // How long the wait has been. Unless `exact`, as of the last look at the clock.
@@ -47,6 +42,21 @@ class Backoff {
   static constexpr unsigned kSpinsPerLook = 16;
   // Bounds what a missed wake-up costs, and how long a failure takes to be noticed.
   static constexpr microseconds kLongestSleep = 10ms;
+
+  // A yield to a busy stranger costs its whole time slice, where a sleeper would be woken at once.
+  // Among many ranks some yields are slow by chance, so only a run of them makes a thread abstain.
+  static bool try_yield(Deadline now) {
+    constexpr int kSlow = 32;  // So many quick yields make up for a slow one.
+    constexpr int kMost = 3 * kSlow;
+    thread_local Deadline again_at{};
+    thread_local int losses = 0;
+    if (now < again_at) return false;
+    sched_yield();
+    losses += Clock::now() - now > 1ms ? kSlow : -1;
+    if (losses > kMost) again_at = now + 100ms;
+    losses = std::clamp(losses, 0, kMost);
+    return true;
+  }
 
   static void relax() {
 #if defined(__x86_64__)
