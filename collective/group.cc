@@ -48,7 +48,7 @@ Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_
       notifier_(whole != nullptr ? whole->notifier_ : std::make_shared<Notifier>()),
       pair_mesh_(make_mesh(kPairs, 0)),
       network_([this](int stripe) { return make_mesh(kCollectives, stripe); }, count_stripes(),
-               health_, settings(), rank_, size()),
+               job_->fabric().device_stripes, health_, settings(), rank_, size()),
       progress_(whole != nullptr ? whole->progress_
                                  : std::make_shared<Progress>(health_, notifier_)) {}
 

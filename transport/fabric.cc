@@ -13,15 +13,25 @@ bool wants_ucx(const Settings& settings, bool all_have_rdma) {
          (all_have_rdma && !settings.keeps_ranks_apart() && !settings.tls);
 }
 
-Fabric choose_fabric(const Settings& settings, std::span<const Equipment> ranks) {
+namespace {
+
+// One core cannot fill a fast link, and nor can one connection.
+int count_stripes(std::span<const Equipment> ranks, int busy_cores) {
   int stripes = kMostCards;
+  for (const Equipment& one : ranks) {
+    const int threads = tuning.stripes > 0 ? tuning.stripes : std::min(one.cores - busy_cores, 4);
+    stripes = std::clamp(std::max(one.cards, threads), 1, stripes);
+  }
+  return stripes;
+}
+
+}  // namespace
+
+Fabric choose_fabric(const Settings& settings, std::span<const Equipment> ranks) {
   std::vector<int> without_rdma;
   std::string obstacle;
   int blocked = 0;
   for (int rank = 0; const Equipment& one : ranks) {
-    // One core cannot fill a fast link, and nor can one connection.
-    const int threads = tuning.stripes > 0 ? tuning.stripes : std::min(one.cores, 4);
-    stripes = std::clamp(std::max(one.cards, threads), 1, stripes);
     if (!one.has_rdma) without_rdma.push_back(rank);
     if (obstacle.empty() && !one.ucx_obstacle.empty()) {
       obstacle = fmt::format("rank {}: {}", rank, one.ucx_obstacle);
@@ -33,7 +43,8 @@ Fabric choose_fabric(const Settings& settings, std::span<const Equipment> ranks)
   if (settings.transport == TransportKind::ucx)
     throw Error(ErrorCode::unsupported, obstacle, {blocked});
 
-  Fabric tcp{false, settings.make_transport ? 1 : stripes};
+  Fabric tcp;
+  if (!settings.make_transport) tcp = {false, count_stripes(ranks, 0), count_stripes(ranks, 1)};
   if (without_rdma.size() == ranks.size() || settings.keeps_ranks_apart()) return tcp;
   tcp.warning = "the RDMA cards go unused, and TCP carries host buffers: " +
                 (settings.tls       ? "TUTTI_TLS is set"

@@ -25,6 +25,8 @@ struct Equipment {
 struct Fabric {
   bool ucx = false;
   int stripes = 1;  // How many connections, each with a thread, share a large transfer.
+  // The same for device buffers, whose caller goes on beside the transfer and needs a core too.
+  int device_stripes = 1;
   std::string warning{};
 };
 

@@ -7,13 +7,15 @@
 
 namespace tutti {
 
-NetworkRoute::NetworkRoute(MakeMesh make_mesh, int most_stripes, std::shared_ptr<Health> health,
-                           const Settings& settings, int rank, int ranks)
+NetworkRoute::NetworkRoute(MakeMesh make_mesh, int most_stripes, int most_device_stripes,
+                           std::shared_ptr<Health> health, const Settings& settings, int rank,
+                           int ranks)
     : make_mesh_(std::move(make_mesh)),
       health_(std::move(health)),
       settings_(settings),
       rank_(rank),
       ranks_(ranks),
+      most_device_stripes_(std::min(most_device_stripes, most_stripes)),
       strands_(most_stripes) {
   strand(0);
 }
@@ -31,8 +33,8 @@ void NetworkRoute::run(const Call& call, const Plan& plan) {
   // The user's function may not expect threads, and ranks know only their own uneven counts.
   const bool stays_whole =
       plan.function != nullptr || plan.out_bounds != nullptr || plan.stripe >= 0;
-  const size_t count =
-      stays_whole ? 1 : std::min(plan.bytes / tuning.stripe_bytes, strands_.size());
+  const size_t most = call.on_device ? most_device_stripes_ : strands_.size();
+  const size_t count = stays_whole ? 1 : std::min(plan.bytes / tuning.stripe_bytes, most);
   if (count <= 1) return strand(std::max(plan.stripe, 0)).stripe->run(call, plan);
 
   const auto part = [&](size_t index) {

@@ -11,8 +11,8 @@ class NetworkRoute final : public HostRoute {
  public:
   using MakeMesh = std::function<std::unique_ptr<Mesh>(int stripe)>;
 
-  NetworkRoute(MakeMesh make_mesh, int most_stripes, std::shared_ptr<Health> health,
-               const Settings& settings, int rank, int ranks);
+  NetworkRoute(MakeMesh make_mesh, int most_stripes, int most_device_stripes,
+               std::shared_ptr<Health> health, const Settings& settings, int rank, int ranks);
 
   void run(const Call& call, const Plan& plan) override;
   int most_stripes() const { return static_cast<int>(strands_.size()); }
@@ -31,6 +31,7 @@ class NetworkRoute final : public HostRoute {
   const Settings& settings_;
   int rank_;
   int ranks_;
+  size_t most_device_stripes_;
   std::vector<Strand> strands_;
 };
 

@@ -34,6 +34,13 @@ TEST(Fabric, HasAsManyStripesAsThePoorestRankCanUse) {
   EXPECT_EQ(choose({{false, 0}, {false, 8}}).stripes, 1);
 }
 
+TEST(Fabric, LeavesACoreToTheCallerOfADeviceCall) {
+  EXPECT_EQ(choose({{false, 16}, {false, 5}}).device_stripes, 4);
+  EXPECT_EQ(choose({{false, 16}, {false, 4}}).device_stripes, 3);
+  EXPECT_EQ(choose({{false, 1}, {false, 8}}).device_stripes, 1);
+  EXPECT_EQ(choose({{false, 2, 2}, {false, 2, 2}}).device_stripes, 2);
+}
+
 TEST(Interfaces, OnlyEquallyFastCardsShareTheTraffic) {
   const auto card = [](const char* name, const char* address, int megabits) {
     return Interface{name, Address::resolve(address, 0), megabits};
