@@ -39,6 +39,13 @@ bool Work::test() const {
   return true;
 }
 
+void Work::give_way(StreamView stream) const {
+  if (!stream.is_set()) refuse("give_way needs a stream");
+  if (!timeline_) return;
+  timeline_->health_->birth().refuse_a_child();
+  timeline_->give_way(ticket_, stream);
+}
+
 int Work::source() const {
   wait();
   return timeline_ ? timeline_->source() : any_source;

@@ -44,6 +44,7 @@ class Timeline : public std::enable_shared_from_this<Timeline> {
   void await(uint64_t ticket);
 
   virtual bool reached(uint64_t ticket) = 0;
+  virtual void give_way(uint64_t /*ticket*/, StreamView /*stream*/) {}
   // The sender, for a receive that is done.
   virtual int source() const { return any_source; }
 

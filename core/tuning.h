@@ -28,8 +28,12 @@ struct Tuning {
   size_t flagged_bytes = 512 * kKiB;
   // peer: and in an allreduce of up to this size, in two shots.
   size_t flagged_shares_bytes = 512 * kKiB;
-  // peer: what one block sends in one step.
+  // From this size, a kernel is bound by memory and no longer by its launch.
+  size_t long_kernel_bytes = 8 * kMiB;
+  // peer: what one block sends in one step, on a GPU that is full of them.
   size_t block_step_bytes = 256 * kKiB;
+  // shared-gpu: what goes through host memory, for each of up to four ranks.
+  size_t tray_bytes = 256 * kKiB;
   // staged: one pinned chunk.
   size_t staged_bytes = 4 * kMiB;
 

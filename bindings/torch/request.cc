@@ -1,11 +1,22 @@
 #include "request.h"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/engine.h>
 
 namespace tutti::pytorch {
 namespace {
 
 thread_local bool in_callback = false;
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+void give_way(Link& link, const tutti::Work& work, c10::Device device) try {
+  work.give_way(static_cast<CUstream_st*>(current_stream(device).native_handle()));
+} catch (const Error& error) {
+  link.report(error);
+}
 
 }  // namespace
 
@@ -63,6 +74,11 @@ void Request::start_on_device(c10::Stream stream, bool hold_tensors) {
     link_->follow(work, [link = link_, held](const Error* error) {
       if (error != nullptr) link->report_late(*error);
     });
+  }
+  // DDP waits for the futures' events when the backward pass ends, in a callback after this one.
+  if (held && torch::autograd::get_current_graph_task_id() >= 0) {
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [link = link_, work = last(), device = device_] { give_way(*link, work, device); });
   }
 }
 
@@ -132,7 +148,10 @@ bool Request::wait(std::chrono::milliseconds timeout) {
 }
 
 void Request::synchronize() {
-  if (queued_) queued_->block(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+  if (queued_) {
+    give_way(*link_, last(), device_);
+    queued_->block(current_stream(device_));
+  }
   c10d::Work::synchronize();
 }
 

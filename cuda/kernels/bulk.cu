@@ -18,7 +18,7 @@ void load_bulk_kernel() { load(tutti_bulk); }
 
 void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks,
                  cudaStream_t stream) {
-  launch<tutti_bulk>(blocks, stream, task, peers, two_shot);
+  launch<tutti_bulk>({blocks, !task.is_long}, stream, task, peers, two_shot);
 }
 
 }  // namespace tutti::cuda

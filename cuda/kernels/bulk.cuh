@@ -133,6 +133,16 @@ class BulkPlanner {
   Move& send_;
 };
 
+// Brings the move's part of the user's input to the cache, while the block waits for the others.
+__device__ __forceinline__ void prefetch(const Move& move) {
+#if __CUDA_ARCH__ >= 900
+  if (move.bytes < 32 || move.sources.own < 0) return;
+  const auto begin = (reinterpret_cast<uintptr_t>(move.sources.own_address) + 15) / 16 * 16;
+  const unsigned bytes = (static_cast<unsigned>(move.bytes) - 16) / 16 * 16;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(begin), "r"(bytes));
+#endif
+}
+
 __device__ __forceinline__ void run_bulk(const Task& task, const Peers& peers, bool two_shot,
                                          Link& link) {
   __shared__ BulkState state;
@@ -153,6 +163,10 @@ __device__ __forceinline__ void run_bulk(const Task& task, const Peers& peers, b
     if (distance >= ranks) return;
     BulkPlanner planner(task, peers, link, state, distance);
     two_shot ? planner.two_shot(round) : planner.one_shot(round);
+    if (peers.prefetches && round > 0) {
+      prefetch(state.sends[distance]);
+      prefetch(state.takes[distance]);
+    }
   };
   __syncthreads();
   plan(0);

@@ -31,7 +31,9 @@ TUTTI_KERNEL void tutti_direct(const __grid_constant__ Task task,
       factor = mail.factor;
     }
     if (peer < kMostLocalRanks) buffers.factors[peer] = factor;
-    InPlace{task, buffers, rank, __syncthreads_or(factor != 1) != 0}.run_for(rank);
+    // Between GPUs the link is the limit, and drawing would only hold up the warps.
+    uint32_t* deck = task.is_long && peers.on_one_gpu ? &link.control(rank).deck : nullptr;
+    InPlace{task, buffers, rank, __syncthreads_or(factor != 1) != 0, deck}.run_for(rank);
     link.begin_step();
     link.meet(true);
   }
@@ -44,7 +46,7 @@ void load_direct_kernel() { load(tutti_direct); }
 
 void launch_direct(const Task& task, const Peers& peers, const Views& views, unsigned blocks,
                    cudaStream_t stream) {
-  launch<tutti_direct>(blocks, stream, task, peers, views);
+  launch<tutti_direct>({blocks, !task.is_long}, stream, task, peers, views);
 }
 
 }  // namespace tutti::cuda

@@ -122,7 +122,7 @@ __device__ __forceinline__ void run_exchange(const Exchange& exchange,
     if (ready) {
       walker.take_chunk(chores[threadIdx.x]);
     } else if (has_leg) {
-      chores[threadIdx.x].move.bytes = 0;
+      chores[threadIdx.x].move = {};
       chores[threadIdx.x].word = nullptr;
     }
     if (__syncthreads_or(ready) == 0 && own.size == 0) return;
@@ -166,7 +166,7 @@ TUTTI_KERNEL void tutti_exchange(const __grid_constant__ Exchange exchange,
 template <size_t Count>
 void launch_with(const Exchange& exchange, const Consignment* messages, unsigned blocks,
                  cudaStream_t stream) {
-  launch<tutti_exchange<Count>>(blocks, stream, exchange,
+  launch<tutti_exchange<Count>>({blocks}, stream, exchange,
                                 *reinterpret_cast<const Lanes<Consignment, Count>*>(messages));
 }
 

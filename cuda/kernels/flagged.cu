@@ -22,7 +22,7 @@ void load_flagged_kernel() { load(tutti_flagged); }
 
 void launch_flagged(const Task& task, const Peers& peers, bool two_shot, unsigned blocks,
                     cudaStream_t stream) {
-  launch<tutti_flagged>(blocks, stream, task, peers, two_shot);
+  launch<tutti_flagged>({blocks}, stream, task, peers, two_shot);
 }
 
 }  // namespace tutti::cuda

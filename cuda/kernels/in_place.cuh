@@ -20,7 +20,8 @@ struct InPlace {
   Buffers& buffers;
   int rank;
   bool scaled;
-  size_t at = 0;  // With `piece` above 0, the other ranks' buffers hold just that window, packed.
+  uint32_t* deck;  // See Move. May be null.
+  size_t at = 0;   // With `piece` above 0, the other ranks' buffers hold just that window, packed.
   size_t piece = 0;
 
   // Does the part of the work that falls to `owner`, or with -1 all of it.
@@ -68,9 +69,13 @@ struct InPlace {
     Ends sinks = ends(buffers.out, theirs.out_offset(source),
                       task.out + own.out_offset(source) + at, theirs.to, target);
     if (!theirs.reduces() && sinks.own_address == sources.own_address) sinks.own_address = nullptr;
-    return {sources,          sinks,
-            range.size,       scaled ? buffers.factors : nullptr,
-            theirs.reduces(), !theirs.has_parts()};
+    return {sources,
+            sinks,
+            range.size,
+            scaled ? buffers.factors : nullptr,
+            theirs.reduces(),
+            !theirs.has_parts(),
+            theirs.has_parts() ? nullptr : deck};
   }
 };
 

@@ -49,6 +49,7 @@ struct Task : Duty {
   Reduction reduction;
   double factor;
   uint64_t stamp;
+  bool is_long;  // What counts is memory's bandwidth, and no longer the launch.
 };
 
 // What one block posts to the same block of another rank.
@@ -62,11 +63,13 @@ struct alignas(32) Mail {
 // What the blocks of a kernel share, in device memory.
 struct Tally {
   uint32_t finished_blocks;
+  uint32_t deck;     // See Move.
   uint64_t gave_up;  // Spares most blocks asking the host, where reads of one word queue up.
 };
 
 // The start of a rank's scratch memory. Counters live here, since a graph replays its arguments.
-struct Control : Tally {
+// Aligned for the lanes behind it, so that a warp's access takes whole cache lines.
+struct alignas(512) Control : Tally {
   // shared-gpu: the step whose notes block 0 has fetched. Publishes them, or gave_up.
   uint64_t opened;
   uint32_t steps[kMostBlocks];
@@ -81,6 +84,8 @@ struct Peers {
   std::byte* scratch[kMostLocalRanks];
   int rank;
   unsigned blocks;
+  bool on_one_gpu;
+  bool prefetches;  // The blocks are too few to keep memory busy, and leave room in the cache.
   size_t bulk_lane;
 };
 
@@ -90,8 +95,8 @@ struct Views {
   std::byte* out[kMostLocalRanks];
 };
 
-// What the ranks of the `shared-gpu` route share, in pinned memory.
-struct Lobby {
+// What the ranks of the `shared-gpu` route share, in pinned memory. Their trays follow it.
+struct alignas(512) Lobby {
   static constexpr size_t kNotes = 512;
 
   struct alignas(64) Word {
@@ -115,6 +120,7 @@ struct Service {
 // Buffers of one rank: folds the first `sources` of them into the sinks.
 struct LocalFold {
   static constexpr int kMostBuffers = 64;
+  static constexpr int kTallies = 256;
 
   std::byte* buffers[kMostBuffers];
   int sources;
@@ -122,6 +128,11 @@ struct LocalFold {
   size_t bytes;
   Reduction reduction;
   double factor;  // For a lone source.
+  // One of the GPU's kTallies that no other running kernel has, or -1. The rest needs one.
+  int tally = -1;
+  bool is_long = false;  // These are as in Task.
+  uint64_t ticket = 0;
+  Status* status = nullptr;
 };
 
 // Copies between small buffers and their places in one.

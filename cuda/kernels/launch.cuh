@@ -27,11 +27,11 @@ __device__ __forceinline__ void admit_next_kernel() {
 }
 
 template <auto Kernel, class... Arguments>
-void launch(unsigned blocks, cudaStream_t stream, const Arguments&... arguments) {
+void launch(Grid grid, cudaStream_t stream, const Arguments&... arguments) {
   static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>);
   static const KernelHandle kernel(reinterpret_cast<const void*>(Kernel));
   const void* pointers[]{&arguments...};
-  kernel.launch(blocks, kThreads, const_cast<void**>(pointers), stream);
+  kernel.launch(grid, kThreads, const_cast<void**>(pointers), stream);
 }
 
 template <class... Kernels>

@@ -31,6 +31,9 @@ class Link {
     if (step_ % (1U << 30) < 2) wipe_words();
   }
 
+  __device__ Control& control(int rank) const {
+    return *reinterpret_cast<Control*>(peers_.scratch[rank]);
+  }
   __device__ Mail& mail(int target, int source) const {
     return control(target).mail[blockIdx.x][step_ % 2][source];
   }
@@ -84,9 +87,6 @@ class Link {
   // Just before the counter wraps, so that every run tests that.
   static constexpr uint32_t kFirstStep = -64U;
 
-  __device__ Control& control(int rank) const {
-    return *reinterpret_cast<Control*>(peers_.scratch[rank]);
-  }
   __device__ uint4* words(int target, int source, uint32_t parity) const {
     return reinterpret_cast<uint4*>(peers_.scratch[target] + sizeof(Control) +
                                     ((blockIdx.x * 2 + parity) * ranks_ + source) *

@@ -2,9 +2,13 @@
 
 #include "cuda/kernels/launch.cuh"
 #include "cuda/kernels/move.cuh"
+#include "cuda/kernels/waiting.cuh"
 
 namespace tutti::cuda {
 namespace {
+
+// Here, since a lone rank allocates no device memory.
+__device__ Tally tallies[LocalFold::kTallies];
 
 TUTTI_KERNEL void tutti_fold(const __grid_constant__ LocalFold fold) {
   __shared__ Move move;
@@ -14,12 +18,14 @@ TUTTI_KERNEL void tutti_fold(const __grid_constant__ LocalFold fold) {
             fold.bytes,
             fold.factor != 1 ? &fold.factor : nullptr,
             fold.sources > 1 || fold.reduction.divisor != 1,
-            true};
+            true,
+            fold.tally >= 0 && fold.is_long ? &tallies[fold.tally].deck : nullptr};
   }
   __syncthreads();
   await_previous_kernel();
   Turns turns;
   run(move, fold.reduction, turns);
+  if (fold.tally >= 0) hand_in_ticket({0, fold.ticket, 0, fold.status}, tallies[fold.tally]);
 }
 
 // Each piece has an equal number of blocks, or else blocks take several.
@@ -42,11 +48,11 @@ TUTTI_KERNEL void tutti_pack(const __grid_constant__ Pack pack) {
 void load_local_kernels() { load(tutti_fold, tutti_pack); }
 
 void launch_fold(const LocalFold& fold, unsigned blocks, cudaStream_t stream) {
-  launch<tutti_fold>(blocks, stream, fold);
+  launch<tutti_fold>({blocks}, stream, fold);
 }
 
 void launch_pack(const Pack& pack, unsigned blocks, cudaStream_t stream) {
-  launch<tutti_pack>(blocks, stream, pack);
+  launch<tutti_pack>({blocks}, stream, pack);
 }
 
 }  // namespace tutti::cuda

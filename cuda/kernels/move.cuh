@@ -45,7 +45,8 @@ struct Move {
   size_t bytes;
   const double* factors;  // One for each source, or null.
   bool folds;             // Or else it is a copy, whatever the kernel's reduction.
-  bool whole_grid;        // All blocks have this move, and take its tiles in turn.
+  bool whole_grid;        // All blocks have this move, and take its tiles in turn,
+  uint32_t* deck;         // or else as they draw them from this counter, which ends at 0 again.
 };
 
 inline constexpr unsigned kLanes = 32;
@@ -104,17 +105,36 @@ struct Tile {
   }
 };
 
+// Thread 0's `value`, in all threads.
+__device__ __forceinline__ unsigned tell_block(unsigned value) {
+  __shared__ unsigned told;
+  __syncthreads();
+  if (threadIdx.x == 0) told = value;
+  __syncthreads();
+  return told;
+}
+
+// A span is one tile for each warp. Blocks that take spans in turn drift apart, which scatters
+// their accesses over the memory's pages; drawing keeps them together. A block draws once for each
+// span that it does, and before its loads, which hide the wait.
 template <class Packed, int Depth, class Body>
 __device__ __forceinline__ void for_each_tile(const Move& move, unsigned turn, size_t begin,
                                               size_t end, Body body) {
-  constexpr size_t kRow = kLanes * sizeof(Packed);
-  const size_t first = begin + ((move.whole_grid ? blockIdx.x * kWarps : 0) + turn) * Depth * kRow +
-                       threadIdx.x % kLanes * sizeof(Packed);
+  constexpr unsigned kRow = kLanes * sizeof(Packed);
+  constexpr size_t kSpan = kWarps * Depth * kRow;
+  const unsigned own = turn * Depth * kRow + threadIdx.x % kLanes * sizeof(Packed);
 #pragma unroll 1
-  for (size_t at = first; at < end;
-       at += (move.whole_grid ? gridDim.x : 1) * kWarps * Depth * kRow) {
-    body(Tile<Packed, Depth>{at,
-                             static_cast<int>(min(size_t{Depth}, (end - at + kRow - 1) / kRow))});
+  for (size_t span = begin + (move.whole_grid ? blockIdx.x : 0) * kSpan; span < end;) {
+    // A move has one loop of whole packs at most, so that one may have the deck.
+    const bool draws = sizeof(Packed) == sizeof(uint4) && move.deck != nullptr;
+    unsigned drawn = 0;
+    if (draws && threadIdx.x == 0) drawn = atomicInc(move.deck, (end - begin - 1) / kSpan);
+    if (const size_t at = span + own; at < end) {
+      body(Tile<Packed, Depth>{at,
+                               static_cast<int>(min(size_t{Depth}, (end - at + kRow - 1) / kRow))});
+    }
+    span = draws ? begin + (gridDim.x + tell_block(drawn)) * kSpan
+                 : span + (move.whole_grid ? gridDim.x : 1) * kSpan;
   }
 }
 
@@ -175,9 +195,9 @@ using Scalar = std::conditional_t<
     std::conditional_t<sizeof(typename E::Stored) == 4, uint32_t,
                        std::conditional_t<sizeof(typename E::Stored) == 2, uint16_t, uint8_t>>>;
 
-// All threads of a block call these. They do not synchronise them.
+// All threads of a block call these, and may leave them at different times.
 __device__ __forceinline__ void copy(const Move& move, unsigned turn) {
-  if (turn * kLanes * kCopyDepth >= move.bytes) return;
+  if (turn * kLanes * kCopyDepth >= move.bytes && move.deck == nullptr) return;
   const unsigned misalignment = move.sources.misalignment() | move.sinks.misalignment();
   const size_t body = misalignment == 0 ? move.bytes / 16 * 16 : 0;
   copy_packs<uint4>(move, turn, 0, body);
@@ -200,8 +220,9 @@ __device__ __forceinline__ void run(const Move& move, const Reduction& reduction
     if constexpr (E::kFloat) {
       // Narrow floats take more registers once widened.
       constexpr int kDepth = E::kNarrow ? 1 : 2;
+      constexpr int kPairDepth = sizeof(typename E::Stored) == 1 ? 2 : 4;
       if (plain && move.sources.count == 2)
-        fold_packs<E, uint4, 2, 2 * kDepth, true>(move, turn, reduction, 0, body);
+        fold_packs<E, uint4, 2, kPairDepth, true>(move, turn, reduction, 0, body);
       else if (plain)
         fold_packs<E, uint4, 4, kDepth, true>(move, turn, reduction, 0, body);
     }

@@ -53,7 +53,8 @@ TUTTI_KERNEL void tutti_service(const __grid_constant__ Task task,
     buffers.factors[peer] = factor = note.factor;
   }
   const bool scaled = __syncthreads_or(factor != 1) != 0;
-  if (serves) InPlace{task, buffers, 0, scaled, service.at, service.piece}.run_for(-1);
+  uint32_t* deck = task.is_long ? &control.deck : nullptr;
+  if (serves) InPlace{task, buffers, 0, scaled, deck, service.at, service.piece}.run_for(-1);
 
   if (!is_last_to_finish(control)) return;
   __threadfence_system();
@@ -69,7 +70,7 @@ void load_service_kernel() { load(tutti_service); }
 
 void launch_service(const Task& task, const Service& service, const Views& views, unsigned blocks,
                     cudaStream_t stream) {
-  launch<tutti_service>(blocks, stream, task, service, views);
+  launch<tutti_service>({blocks}, stream, task, service, views);
 }
 
 }  // namespace tutti::cuda

@@ -91,6 +91,19 @@ void Lane::abandon(const Slot& slot) {
   tickets_ = std::max(tickets_, slot.ticket);
 }
 
+void Lane::note_shared(int device) {
+  const std::lock_guard lock(shared_mutex_);
+  shared_device_ = device;
+}
+
+// A wait on memory ends the process's turn, and a wait for an event does not.
+void Lane::give_way(uint64_t ticket, StreamView stream) {
+  const std::lock_guard lock(shared_mutex_);
+  if (!shared_device_ || reached(ticket)) return;
+  const DeviceScope scope(*shared_device_);
+  Signals().wait(status_->done, ticket).queue(stream.get());
+}
+
 void Lane::nap(uint64_t /*ticket*/, microseconds time) {
   std::this_thread::sleep_for(std::min(time / 4, 1000us));
   if (time < 10ms) return;
@@ -117,6 +130,8 @@ bool Lane::drain() {
 
 void Lane::retire() {
   attachment_.reset();
+  const std::lock_guard lock(shared_mutex_);
+  shared_device_.reset();
   status_.unpin();
 }
 

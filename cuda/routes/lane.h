@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 
 #include <tutti/cuda/stream.h>
 
@@ -73,6 +74,9 @@ class Lane final : public Timeline, private Probe {
   bool reached(uint64_t ticket) override {
     return read(status_->done) >= ticket || health().failed();
   }
+  void give_way(uint64_t ticket, StreamView stream) override;
+  // Says that calls need other processes to have their turns on `device`.
+  void note_shared(int device);
 
  private:
   Slot open(int device, StreamView stream);
@@ -100,6 +104,9 @@ class Lane final : public Timeline, private Probe {
   unsigned long long vetted_capture_ = 0;  // 0: none.
   unsigned long long last_capture_ = 0;
   std::optional<Event> captured_;  // After the last captured call.
+
+  std::mutex shared_mutex_;
+  std::optional<int> shared_device_;  // None once retired.
 
   std::optional<Attachment> attachment_;
 };

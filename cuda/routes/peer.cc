@@ -13,6 +13,7 @@ namespace {
 
 // Enough to fill NVLink, and to leave most of the GPU to the model.
 constexpr unsigned kBlocksPerGpu = 32;
+constexpr unsigned kBlocksOfFullGpu = 128;
 constexpr auto kTrialTime = 3s;
 
 class PeerRoute final : public DeviceRoute {
@@ -47,6 +48,7 @@ class PeerRoute final : public DeviceRoute {
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
     siblings_.await(call, siblings_.queued());
+    siblings_.await_turn();
     launch(make_task(call, plan, slot), plan, slot.stream);
     siblings_.count_one();
   }
@@ -73,7 +75,9 @@ class PeerRoute final : public DeviceRoute {
                             stream);
     }
     const unsigned blocks = blocks_for(plan.bytes, kTileBytes, peers_.blocks);
-    if (plan.in_region != nullptr)
+    // Two ranks send no more in one shot than in place, and meet once less.
+    const bool is_brief = plan.ranks == 2 && !must_split && plan.bytes <= 2 * tuning.flagged_bytes;
+    if (plan.in_region != nullptr && !is_brief)
       return launch_direct(task, peers_, views_of(plan), blocks, stream);
     // Shares cost a step. They save nothing where two ranks only copy.
     const bool pays = plan.ranks > 2 ? arriving > 4 * tuning.flagged_bytes
@@ -95,8 +99,12 @@ class PeerRoute final : public DeviceRoute {
 
     peers_.rank = setup.group.rank();
     peers_.blocks = *std::min_element(limits.begin(), limits.end());
-    const size_t lane =
-        std::min(tuning.block_step_bytes, (room / peers_.blocks - word_lanes) / 2) / ranks;
+    peers_.on_one_gpu = sharers == setup.group.size();
+    // A block stands still between its steps. Few blocks can take longer ones in the same cache.
+    const size_t times = std::max(1U, kBlocksOfFullGpu / (peers_.blocks * sharers));
+    const size_t step = times * tuning.block_step_bytes;
+    peers_.prefetches = times > 2;
+    const size_t lane = std::min(step, (room / peers_.blocks - word_lanes) / 2) / ranks;
     peers_.bulk_lane = lane >= kTileBytes ? lane / kTileBytes * kTileBytes
                                           : std::max<size_t>(lane / 128 * 128, 128);
     bytes_ = sizeof(Control) + peers_.blocks * (word_lanes + 2 * ranks * peers_.bulk_lane);

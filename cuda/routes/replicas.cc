@@ -84,14 +84,14 @@ void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Place
   LocalNccl* nccl = local_nccl(plan);
   join();
   if (alone && nccl == nullptr && plan.factor == 1) {
-    fold(plan, sources, all_, plan.reduction);
+    fold(plan, sources, all_, plan.reduction, slot);
   } else {
     outgoing_.clear();
     if (nccl != nullptr && plan.reduces()) {
       fork();
       nccl->reduce(plan, streams_, static_cast<int>(lead_));
     } else if (gives) {
-      fold(plan, sources, exits_, {plan.reduction.type, plan.reduction.op});
+      fold(plan, sources, exits_, {plan.reduction.type, plan.reduction.op}, slot.without_ticket());
       for (const size_t exit : exits_) outgoing_.push_back(plan.pieces[exit]);
     }
     Plan between = in_place_on(plan, lead, plan.bytes);
@@ -105,11 +105,11 @@ void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Place
       fork();
       nccl->broadcast(plan, streams_, static_cast<int>(lead_));
       join();
+      slot.finish();
     } else {
-      fold(plan, {&lead_, 1}, all_, {});
+      fold(plan, {&lead_, 1}, all_, {}, slot);
     }
   }
-  slot.finish();
   fork();
 }
 
@@ -126,7 +126,7 @@ bool Replicas::reaches(size_t replica, const std::byte* data) const {
 }
 
 void Replicas::fold(const Plan& plan, std::span<const size_t> sources,
-                    std::span<const size_t> sinks, const Reduction& reduction) {
+                    std::span<const size_t> sinks, const Reduction& reduction, const Slot& slot) {
   distant_.clear();
   addresses_.clear();
   for (const size_t i : all_) {
@@ -134,7 +134,7 @@ void Replicas::fold(const Plan& plan, std::span<const size_t> sources,
     if ((contains(sources, i) || contains(sinks, i)) && !reaches(i, addresses_[i]))
       distant_.push_back(i);
   }
-  if (distant_.empty()) return fold_reachable(sources, sinks, plan.bytes, reduction);
+  if (distant_.empty()) return fold_reachable(sources, sinks, plan.bytes, reduction, slot);
 
   // Buffers that the kernel cannot reach go by copies, a piece at a time.
   cudaStream_t stream = streams_[lead_];
@@ -151,17 +151,18 @@ void Replicas::fold(const Plan& plan, std::span<const size_t> sources,
       if (contains(sources, i)) queue_copy(next, addresses_[i], size, stream);
       addresses_[i] = std::exchange(next, next + piece);
     }
-    fold_reachable(sources, sinks, size, reduction);
+    fold_reachable(sources, sinks, size, reduction, slot.without_ticket());
     for (const size_t i : distant_) {
       if (contains(sinks, i)) queue_copy(plan.pieces[i].data + at, addresses_[i], size, stream);
     }
   }
+  slot.finish();
 }
 
 // One launch, unless there are more buffers than a launch takes: then the first source gathers the
 // others' sum, and is copied to the further sinks.
 void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks,
-                              size_t bytes, const Reduction& reduction) {
+                              size_t bytes, const Reduction& reduction, Slot slot) {
   constexpr size_t kMost = LocalFold::kMostBuffers / 2;
   const size_t first = sources[0];
   sources = sources.subspan(1);
@@ -178,8 +179,15 @@ void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const s
          sinks = sinks.subspan(1)) {
       if (sinks[0] != first) fold.buffers[kMost + fold.sinks++] = addresses_[sinks[0]];
     }
-    if (fold.sinks > 0) launch_fold(fold, blocks_for(bytes, kTileBytes, blocks_), streams_[lead_]);
+    if (fold.sinks == 0) continue;
+    // CUDA may run a graph's replays at once, or after the lease has ended.
+    fold.tally = lane_.is_capturing() ? -1 : tally_.index();
+    fold.is_long = bytes >= tuning.long_kernel_bytes;
+    fold.status = slot.status;
+    if (fold.tally >= 0 && sinks.empty()) fold.ticket = std::exchange(slot.ticket, 0);
+    launch_fold(fold, blocks_for(bytes, kTileBytes, blocks_), slot.stream);
   }
+  slot.finish();
 }
 
 }  // namespace tutti::cuda

@@ -2,6 +2,7 @@
 
 #include "cuda/routes/agreement.h"
 #include "cuda/routes/nccl.h"
+#include "cuda/routes/tally_lease.h"
 
 namespace tutti::cuda {
 
@@ -13,7 +14,7 @@ class Replicas {
       : group_(group),
         lane_(lane),
         agreement_(agreement),
-        blocks_(most_blocks(agreement.home(), group.settings(), 16)) {}
+        blocks_(most_blocks(agreement.home(), group.settings(), 2)) {}
 
   // The index of the buffer whose GPU does the work.
   static size_t lead_of(std::span<const Placement> placements, int home);
@@ -26,16 +27,18 @@ class Replicas {
   void fork();
   LocalNccl* local_nccl(const Plan& plan);
   bool reaches(size_t replica, const std::byte* data) const;
-  // Folds the `sources`, and stores the result in the `sinks`. Both list replicas.
+  // Folds the `sources`, and stores the result in the `sinks`. Both list replicas. Then finishes
+  // `slot`.
   void fold(const Plan& plan, std::span<const size_t> sources, std::span<const size_t> sinks,
-            const Reduction& reduction);
+            const Reduction& reduction, const Slot& slot);
   void fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks, size_t bytes,
-                      const Reduction& reduction);
+                      const Reduction& reduction, Slot slot);
 
   Group& group_;
   Lane& lane_;
   const Agreement& agreement_;
   unsigned blocks_;
+  TallyLease tally_;
   std::map<std::vector<int>, std::unique_ptr<LocalNccl>> cliques_;
 
   // Of the call at hand.

@@ -4,6 +4,8 @@
 
 #include <tutti/cuda/grid.h>
 
+#include "core/tuning.h"
+
 namespace tutti::cuda {
 
 void Setup::together(const std::function<void()>& step) const {
@@ -33,8 +35,15 @@ Duty make_duty(const Call& call, const Slot& slot) {
 }
 
 Task make_task(const Call& call, const Plan& plan, const Slot& slot) {
-  Task task{make_duty(call, slot), plan,        {},        plan.in, plan.out,
-            plan.reduction,        plan.factor, call.stamp};
+  Task task{make_duty(call, slot),
+            plan,
+            {},
+            plan.in,
+            plan.out,
+            plan.reduction,
+            plan.factor,
+            call.stamp,
+            plan.bytes >= tuning.long_kernel_bytes};
   if (plan.bounds != nullptr) std::copy_n(plan.bounds, plan.ranks + 1, task.bounds);
   return task;
 }

@@ -3,6 +3,7 @@
 
 #include <tutti/cuda/grid.h>
 
+#include "core/tuning.h"
 #include "cuda/routes/route.h"
 
 namespace tutti::cuda {
@@ -15,8 +16,10 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
         rank_(setup.group.rank()),
         ranks_(setup.group.size()),
         capacity_(setup.scratch_bytes),
+        tray_bytes_(tuning.tray_bytes * std::min(ranks_, 4)),
         blocks_(most_blocks(setup.device, setup.group.settings(), 2)) {
-    Mapping pages = setup.group.share_segment(setup.call, sizeof(Lobby));
+    Mapping pages =
+        setup.group.share_segment(setup.call, sizeof(Lobby) + (ranks_ - 1) * tray_bytes_);
     std::shared_ptr<DeviceMemory> own;
     setup.together([&] {
       lobby_.emplace(std::move(pages));
@@ -28,17 +31,19 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
       stream.synchronize();
     });
     scratch_ = setup.share(own);
+    setup.lane.note_shared(setup.device);
     attachment_.emplace(*setup.group.health(), static_cast<Probe&>(*this));
   }
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
     const bool direct = plan.in_region != nullptr;
     // Ordinary memory passes through the scratch: in place if it can, else the output after the
-    // input.
+    // input. A copy within the GPU takes a turn, which costs a small call more than its way through
+    // a tray in host memory.
+    const size_t parts = plan.has_parts() ? plan.in_parts() + plan.out_parts() : 1;
+    on_trays_ = plan.bytes <= Geometry::piece_for(tray_bytes_, parts);
     const size_t piece =
-        direct ? plan.bytes
-               : Geometry::piece_for(capacity_,
-                                     plan.has_parts() ? plan.in_parts() + plan.out_parts() : 1);
+        direct ? plan.bytes : Geometry::piece_for(on_trays_ ? tray_bytes_ : capacity_, parts);
     const size_t out_offset = plan.has_parts() ? plan.in_parts() * piece : 0;
     for (size_t at = 0; at < plan.bytes; at += piece) {
       const Slot part = at + piece < plan.bytes ? slot.without_ticket() : slot;
@@ -47,7 +52,7 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
                                      plan.out - plan.out_region->data, plan.factor}
                               : Mail{call.stamp, 0, static_cast<int64_t>(out_offset), plan.factor});
       if (rank_ == 0)
-        serve(call, plan, part, {lobby_->get(), scratch<Control>(), step, at, direct ? 0 : piece});
+        serve(call, plan, part, {lobby_->get(), control(), step, at, direct ? 0 : piece});
       else if (direct)
         await_service(part, step);
       else
@@ -56,9 +61,11 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
   }
 
  private:
-  template <class T = std::byte>
-  T* scratch() const {
-    return reinterpret_cast<T*>(scratch_[rank_]->data());
+  // Rank 0 works on its own buffers, so its scratch holds just this.
+  Control* control() const { return reinterpret_cast<Control*>(scratch_[0]->data()); }
+  std::byte* scratch(int rank) const {
+    return on_trays_ ? reinterpret_cast<std::byte*>(lobby_->get() + 1) + (rank - 1) * tray_bytes_
+                     : scratch_[rank]->data();
   }
 
   void leave_note(const Call& call, const Mail& note) {
@@ -76,8 +83,7 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
       signals.wait((*lobby_)->arrived[rank].value, service.step);
     signals.queue(slot.stream);
     Views views{};
-    for (int rank = 0; rank < ranks_; ++rank)
-      views.in[rank] = views.out[rank] = scratch_[rank]->data();
+    for (int rank = 1; rank < ranks_; ++rank) views.in[rank] = views.out[rank] = scratch(rank);
     launch_service(make_task(call, plan, slot), service,
                    service.piece == 0 ? views_of(plan) : views,
                    blocks_for(plan.bytes, kTileBytes, blocks_), slot.stream);
@@ -93,12 +99,12 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
   void pass_through(const Plan& plan, const Geometry& window, size_t out_offset, const Slot& slot,
                     uint64_t step) {
     plan.for_each_input(rank_, window, [&](size_t offset, size_t packed, size_t size, int) {
-      queue_copy(scratch() + packed, plan.in + offset, size, slot.stream);
+      queue_copy(scratch(rank_) + packed, plan.in + offset, size, slot.stream);
     });
     await_service(slot.without_ticket(), step);
     if (plan.from != Party::root || plan.has_parts() || rank_ != plan.root) {
       plan.for_each_output(rank_, window, [&](size_t offset, size_t packed, size_t size, int) {
-        queue_copy(plan.out + offset, scratch() + out_offset + packed, size, slot.stream);
+        queue_copy(plan.out + offset, scratch(rank_) + out_offset + packed, size, slot.stream);
       });
     }
     slot.finish();
@@ -126,7 +132,9 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
   int rank_;
   int ranks_;
   size_t capacity_;
+  size_t tray_bytes_;
   unsigned blocks_;
+  bool on_trays_ = false;  // Of the call at hand.
   uint64_t steps_ = 0;
   std::array<uint64_t, Lobby::kNotes> sequences_{};  // The call of each queued step.
   std::optional<Pinned<Lobby>> lobby_;

@@ -18,13 +18,13 @@ KernelHandle::KernelHandle(const void* function) {
   }
 }
 
-void KernelHandle::launch(unsigned blocks, unsigned threads, void** arguments,
+void KernelHandle::launch(Grid grid, unsigned threads, void** arguments,
                           cudaStream_t stream) const {
   CUlaunchAttribute early{};
   early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   early.value.programmaticStreamSerializationAllowed = 1;
-  const CUlaunchConfig config{blocks, 1, 1,      threads, 1,
-                              1,      0, stream, &early,  starts_early_ ? 1U : 0U};
+  const unsigned attributes = starts_early_ && grid.may_start_early ? 1 : 0;
+  const CUlaunchConfig config{grid.blocks, 1, 1, threads, 1, 1, 0, stream, &early, attributes};
   TUTTI_CHECK(driver().cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(kernel_), arguments,
                                         nullptr));
   if (detail::waits_for_launches()) TUTTI_CHECK_LAUNCH(stream);

@@ -7,6 +7,7 @@
 
 #include <tutti/error.h>
 #include <tutti/export.h>
+#include <tutti/options.h>
 
 namespace tutti {
 
@@ -29,6 +30,10 @@ class TUTTI_API Work {
   /// Runs `callback` once the call is done, with the error if there is one, or else null. That is
   /// at once, or later on a thread that serves all callbacks of the communicator.
   void then(std::function<void(const Error*)> callback) const;
+  /// On the `shared-gpu` route, makes `stream` wait for the call while the other processes have the
+  /// GPU. A stream that only waits for an event behind the call keeps it from them for whole time
+  /// slices, so do this first. On other routes it does nothing.
+  void give_way(StreamView stream) const;
   /// Waits, and returns who sent to a `recv` into host memory. Otherwise `any_source`.
   int source() const;
 

@@ -390,6 +390,56 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
   }
 }
 
+// So few blocks take many turns each, at drawing tiles and at prefetching.
+TEST_F(GpuLayouts, FewBlocksCoverALongCall) {
+  for (const auto& [name, ranks] : {std::pair{"peer", 2}, {"peer", 3}, {"shared_gpu", 3}}) {
+    Venue capped = venue(name);
+    capped.config.max_blocks = 3;
+    run_ranks(capped, ranks, [&](Communicator& comm) {
+      for (const Memory memory : {Memory::ordinary, Memory::allocated}) {
+        const auto arena = Arena::make(capped, comm, 24 * kMiB, memory);
+        constexpr size_t kCount = 2'200'003;
+        check(comm, *arena, {.count = kCount, .in_place = true, .seed = 1});
+        check(comm, *arena, {.type = DataType::bf16, .count = 2 * kCount + 1, .seed = 2});
+        check(comm, *arena, {.form = Form::broadcast, .count = kCount, .root = 1, .seed = 3});
+        check(comm, *arena, {.op = Op::max, .count = kCount, .misaligned = true, .seed = 4});
+      }
+    });
+  }
+}
+
+TEST_F(GpuLayouts, AStreamThatGivesWayWaitsOnlyWhereProcessesShareTheGpu) {
+  for (const char* name : {"shared_gpu", "peer"}) {
+    run_ranks(venue(name), 2, [&](Communicator& comm) {
+      const cuda::Stream calls(0);
+      const cuda::Stream reads(0);
+      cuda::DeviceBuffer<int> values(100'003, 0);
+      cuda::PinnedBuffer<int> image(values.size());
+      std::iota(image.data(), image.data() + image.size(), comm.rank());
+      cuda::copy_to_device(values.data(), image.data(), values.size(), calls);
+      calls.synchronize();
+      comm.prepare({0});
+      Communicator host = comm.split(0);
+
+      if (comm.rank() == 1) host.barrier();
+      const Work work = comm.allreduce(values, {.stream = calls});
+      expect_error(ErrorCode::invalid_argument, {"needs a stream"}, [&] { work.give_way({}); });
+      work.give_way(reads);
+      if (comm.rank() == 0) {
+        std::this_thread::sleep_for(100ms);
+        EXPECT_EQ(cudaStreamQuery(reads.get()),
+                  venue(name).processes ? cudaErrorNotReady : cudaSuccess);
+        host.barrier();
+      }
+      if (!venue(name).processes) work.wait();
+      cuda::copy_to_host(image.data(), values.data(), values.size(), reads);
+      reads.synchronize();
+      for (int i = 0; i < std::ssize(image); ++i) ASSERT_EQ(image[i], 2 * i + 1);
+      host.barrier();
+    });
+  }
+}
+
 TEST_F(GpuLayouts, CountsBeyondTwoToThe32) {
   for (const char* name : {"peer", "shared_gpu"}) {
     run_ranks(venue(name), 2, [](Communicator& comm) {

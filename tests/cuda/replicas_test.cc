@@ -6,6 +6,7 @@
 #include <tutti/cuda.h>
 
 #include "core/tuning.h"
+#include "cuda/routes/tally_lease.h"
 #include "tests/support/checks.h"
 
 namespace tutti::test {
@@ -27,6 +28,29 @@ TEST_F(GpuReplicas, AnyNumberOfAnyFloatType) {
       }
     });
   }
+}
+
+// Each communicator's kernel draws its tiles from a counter of its own, while there are enough.
+TEST_F(GpuReplicas, LongKernelsOfManyCommunicatorsRunAtOnce) {
+  Venue capped = venue("peer");
+  capped.config.max_blocks = 3;
+  const auto together = [&](Communicator& comm) {
+    std::vector<Communicator> lone;
+    while (lone.size() < 4) lone.push_back(comm.split(0));
+    in_threads(4, [&](int thread) {
+      const auto arena = Arena::make(capped, lone[thread], 16 * kMiB);
+      for (const DataType type : {DataType::f32, DataType::bf16, DataType::i8})
+        check_replicas(lone[thread], *arena, 2 + thread, 400'009 + thread, type);
+    });
+  };
+  run_ranks(
+      capped, 1,
+      [&](Communicator& comm) {
+        together(comm);
+        const std::array<cuda::TallyLease, cuda::LocalFold::kTallies - 2> most;
+        together(comm);
+      },
+      shrink_chunks);
 }
 
 class CountingAllocator final : public cuda::Allocator {

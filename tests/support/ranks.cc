@@ -180,7 +180,9 @@ void shrink_chunks(int /*process*/) {
   tuning.share_bytes = 4096;
   tuning.flagged_bytes = 2048;
   tuning.flagged_shares_bytes = 12 * kKiB;
+  tuning.long_kernel_bytes = 16 * kKiB;
   tuning.block_step_bytes = 2048;
+  tuning.tray_bytes = 2048;
   tuning.staged_bytes = 8192;
 }
 

@@ -133,6 +133,33 @@ def check_futures_and_dropped_work(device, rank, size):
     same(tensors, [sum(inputs)[:5], sum(inputs)])
 
 
+def check_the_backward_pass_goes_on_beside_a_call(device, rank, size):
+    """Rank 0 computes a later gradient before the others have even begun."""
+    host = dist.new_group()
+    for others_are_late in (False, True):  # The first round loads the kernels.
+        bucket = data(rank, 100_003, device=device)
+        weight = torch.ones(5, device=device, requires_grad=True)
+        hidden = weight * 2
+        works = []
+
+        def reduce(_, bucket=bucket, works=works):
+            works.append(dist.all_reduce(bucket, async_op=True))
+
+        def release(gradient):
+            same(gradient.cpu(), torch.full((5,), 6.0))
+            dist.barrier(host)
+
+        hidden.register_hook(reduce)
+        if others_are_late and rank == 0:
+            weight.register_hook(release)
+        elif others_are_late:
+            dist.barrier(host)
+        (hidden * 3).sum().backward()
+        works[0].wait()
+        same(bucket, sum(data(r, 100_003) for r in range(size)))
+        same(weight.grad, torch.full((5,), 6.0))
+
+
 def check_subgroups(device, rank, size):
     members = [0, size - 1]
     groups = [dist.new_group(members)]

@@ -8,7 +8,7 @@ import torch
 
 
 def test_calls(torchrun, device):
-    assert torchrun(3, "calls.py", device).count(" passed") == 8
+    assert torchrun(3, "calls.py", device).count(" passed") == 9
 
 
 def test_trainers(torchrun, device):
