@@ -10,7 +10,7 @@
 //            own lane and they fetch it: that is stored once, and so the scratch stays in cache.
 
 #include "cuda/kernels/link.cuh"
-#include "cuda/kernels/move.cuh"
+#include "cuda/kernels/loops.cuh"
 
 namespace tutti::cuda {
 
@@ -20,8 +20,7 @@ struct BulkState {
   std::byte* to[kMostLocalRanks];    // and at each target.
   std::byte* kept[kMostLocalRanks];  // Each rank's lane to itself.
   double factors[kMostLocalRanks];   // What arrives is already scaled.
-  Move takes[kMostLocalRanks];
-  Move sends[kMostLocalRanks];
+  Move moves[2 * kMostLocalRanks];   // The sends come first: they are what the others wait for.
   Range stretch;
   size_t piece;
   unsigned last_round;
@@ -40,8 +39,8 @@ class BulkPlanner {
         peer_((rank_ + distance) % g_.ranks),
         arrivals_(link.bulk_offset(link.step())),
         departures_(link.bulk_offset(link.step() + 1)),
-        take_(state.takes[distance]),
-        send_(state.sends[distance]) {
+        take_(state.moves[g_.ranks + distance]),
+        send_(state.moves[distance]) {
     take_.bytes = send_.bytes = 0;
   }
 
@@ -102,15 +101,11 @@ class BulkPlanner {
   __device__ const double* factors() const { return task_.factor != 1 ? state_.factors : nullptr; }
 
   __device__ void send(size_t offset, const Ends& sinks, size_t bytes) {
-    send_ = {Ends::user(task_.in + offset),
-             sinks,
-             bytes,
-             task_.factor != 1 ? state_.factors + rank_ : nullptr,
-             false,
-             false};
+    send_ = {Ends::user(task_.in + offset), sinks, bytes,
+             task_.factor != 1 ? state_.factors + rank_ : nullptr};
   }
   __device__ void take(std::byte* const* lanes, std::byte* out, size_t bytes) {
-    take_ = {Ends::one(lanes + peer_, arrivals_), Ends::user(out), bytes, nullptr, false, false};
+    take_ = {Ends::one(lanes + peer_, arrivals_), Ends::user(out), bytes};
   }
   // Folds all ranks' data, or copies that of `source`. Ours is at `offset` in the input.
   __device__ void combine(size_t offset, const Ends& sinks, size_t bytes, int source) {
@@ -119,7 +114,7 @@ class BulkPlanner {
                                     const_cast<std::byte*>(task_.in) + offset, g_.ranks, rank_}
                          : source == rank_ ? Ends::user(task_.in + offset)
                                            : Ends::one(state_.from + source, arrivals_);
-    take_ = {sources, sinks, bytes, factors(), g_.reduces(), false};
+    take_ = {sources, sinks, bytes, factors(), g_.reduces()};
   }
 
   const Task& task_;
@@ -164,8 +159,8 @@ __device__ __forceinline__ void run_bulk(const Task& task, const Peers& peers, b
     BulkPlanner planner(task, peers, link, state, distance);
     two_shot ? planner.two_shot(round) : planner.one_shot(round);
     if (peers.prefetches && round > 0) {
-      prefetch(state.sends[distance]);
-      prefetch(state.takes[distance]);
+      prefetch(state.moves[distance]);
+      prefetch(state.moves[ranks + distance]);
     }
   };
   __syncthreads();
@@ -174,12 +169,9 @@ __device__ __forceinline__ void run_bulk(const Task& task, const Peers& peers, b
 
   for (unsigned round = 0;; ++round) {
     if (round < state.last_round) link.begin_step();
-    // Sends first: they are what the others wait for.
-    Turns turns;
-#pragma unroll 1
-    for (int i = 0; i < 2 * ranks; ++i)
-      run(i < ranks ? state.sends[i] : state.takes[i - ranks], task.reduction, turns);
+    run_all(state.moves, 2 * ranks, task.reduction);
     if (round == state.last_round || !link.meet(true, [&] { plan(round + 1); })) return;
+    if (!task.is_long) admit_next_kernel();
   }
 }
 

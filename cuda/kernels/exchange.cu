@@ -5,13 +5,12 @@
 // all threads copy those chunks; the second warp tells the peers, while the first polls again.
 
 #include "cuda/kernels/exchange.h"
-#include "cuda/kernels/move.cuh"
+#include "cuda/kernels/loops.cuh"
 #include "cuda/kernels/waiting.cuh"
 
 namespace tutti::cuda {
 namespace {
 
-constexpr unsigned kWholeWarp = ~0U;
 constexpr size_t kOwnChunk = kWarps * kLanes * kCopyDepth * sizeof(uint4) / 2;
 
 // One leg's work in a round. In shared memory.
@@ -56,8 +55,7 @@ class Walker {
     const Ends user = Ends::user(messages_[message_].data + left_.begin);
     const Ends slot = Ends::one(&chore.slot, 0);
     const size_t bytes = Range::clip(left_.size, 0, leg_.slot_bytes);
-    chore.move = {
-        leg_.sending ? user : slot, leg_.sending ? slot : user, bytes, nullptr, false, false};
+    chore.move = {leg_.sending ? user : slot, leg_.sending ? slot : user, bytes};
     chore.word = leg_.sending ? &theirs.labels[chunk_ % 2] : &theirs.drained;
     chore.value = leg_.sending ? label() : chunk_;
     chore.publishes = leg_.sending;
@@ -122,22 +120,21 @@ __device__ __forceinline__ void run_exchange(const Exchange& exchange,
     if (ready) {
       walker.take_chunk(chores[threadIdx.x]);
     } else if (has_leg) {
-      chores[threadIdx.x].move = {};
+      chores[threadIdx.x].move.bytes = 0;
       chores[threadIdx.x].word = nullptr;
     }
     if (__syncthreads_or(ready) == 0 && own.size == 0) return;
 
-    const Move own_move{Ends::user(exchange.own_from + own.begin),
-                        Ends::user(exchange.own_to + own.begin),
-                        Range::clip(own.size, 0, kOwnChunk),
-                        nullptr,
-                        false,
-                        false};
-    own = {own.begin + own_move.bytes, own.size - own_move.bytes};
-    Turns turns;
 #pragma unroll 1
-    for (int i = 0; i < legs; ++i) copy(chores[i].move, turns.take(chores[i].move));
-    copy(own_move, turns.take(own_move));
+    for (Turns turns(Turns::lane() < legs ? &chores[Turns::lane()].move : nullptr); turns; ++turns)
+      copy(chores[turns.move()].move, turns.turn());
+    if (const size_t bytes = Range::clip(own.size, 0, kOwnChunk)) {
+      // From the last warp down, since the legs start at the first.
+      copy({Ends::user(exchange.own_from + own.begin), Ends::user(exchange.own_to + own.begin),
+            bytes},
+           kWarps - 1 - threadIdx.x / kLanes);
+      own = {own.begin + bytes, own.size - bytes};
+    }
 
     const unsigned told = threadIdx.x - kLanes;
     uint64_t* word = told < legs ? chores[told].word : nullptr;

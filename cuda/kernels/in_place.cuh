@@ -2,7 +2,7 @@
 
 // A collective on buffers that the kernel can all reach: each byte is read once and written once.
 
-#include "cuda/kernels/move.cuh"
+#include "cuda/kernels/loops.cuh"
 #include "cuda/kernels/waiting.cuh"
 
 namespace tutti::cuda {
@@ -34,9 +34,7 @@ struct InPlace {
       if (threadIdx.x < moves)
         buffers.moves[threadIdx.x] = plan(part, (part + threadIdx.x) % g.ranks, owner < 0);
       __syncthreads();
-      Turns turns;
-#pragma unroll 1
-      for (int i = 0; i < moves; ++i) run(buffers.moves[i], task.reduction, turns);
+      run_all(buffers.moves, moves, task.reduction);
       __syncthreads();
     }
   }
@@ -69,13 +67,9 @@ struct InPlace {
     Ends sinks = ends(buffers.out, theirs.out_offset(source),
                       task.out + own.out_offset(source) + at, theirs.to, target);
     if (!theirs.reduces() && sinks.own_address == sources.own_address) sinks.own_address = nullptr;
-    return {sources,
-            sinks,
-            range.size,
-            scaled ? buffers.factors : nullptr,
-            theirs.reduces(),
-            !theirs.has_parts(),
-            theirs.has_parts() ? nullptr : deck};
+    Move move(sources, sinks, range.size, scaled ? buffers.factors : nullptr, theirs.reduces());
+    if (!theirs.has_parts()) move.share_with_grid(deck);
+    return move;
   }
 };
 

@@ -1,7 +1,7 @@
 // Kernels on one rank's own buffers.
 
 #include "cuda/kernels/launch.cuh"
-#include "cuda/kernels/move.cuh"
+#include "cuda/kernels/loops.cuh"
 #include "cuda/kernels/waiting.cuh"
 
 namespace tutti::cuda {
@@ -17,14 +17,12 @@ TUTTI_KERNEL void tutti_fold(const __grid_constant__ LocalFold fold) {
             {fold.buffers + fold.first_sink, 0, nullptr, fold.sinks, -1},
             fold.bytes,
             fold.factor != 1 ? &fold.factor : nullptr,
-            fold.sources > 1 || fold.reduction.divisor != 1,
-            true,
-            fold.tally >= 0 && fold.is_long ? &tallies[fold.tally].deck : nullptr};
+            fold.sources > 1 || fold.reduction.divisor != 1};
+    move.share_with_grid(fold.tally >= 0 && fold.is_long ? &tallies[fold.tally].deck : nullptr);
   }
   __syncthreads();
   await_previous_kernel();
-  Turns turns;
-  run(move, fold.reduction, turns);
+  run(move, threadIdx.x / kLanes, fold.reduction);
   if (fold.tally >= 0) hand_in_ticket({0, fold.ticket, 0, fold.status}, tallies[fold.tally]);
 }
 
@@ -38,8 +36,7 @@ TUTTI_KERNEL void tutti_pack(const __grid_constant__ Pack pack) {
     const Range part = Range{0, pack.sizes[piece]}.share(item % parts, parts, 128);
     const Ends own = Ends::user(pack.pieces[piece] + part.begin);
     const Ends packed = Ends::one(&pack.packed, pack.offsets[piece] + part.begin);
-    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, part.size, nullptr, false, false},
-         threadIdx.x / kLanes);
+    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, part.size}, threadIdx.x / kLanes);
   }
 }
 
