@@ -39,9 +39,9 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
     const bool direct = plan.in_region != nullptr;
     // Ordinary memory passes through the scratch: in place if it can, else the output after the
     // input. A copy within the GPU takes a turn, which costs a small call more than its way through
-    // a tray in host memory.
+    // a tray in host memory. The smallest copies take a turn either way.
     const size_t parts = plan.has_parts() ? plan.in_parts() + plan.out_parts() : 1;
-    on_trays_ = plan.bytes <= Geometry::piece_for(tray_bytes_, parts);
+    on_trays_ = plan.bytes > kKiB && plan.bytes <= Geometry::piece_for(tray_bytes_, parts);
     const size_t piece =
         direct ? plan.bytes : Geometry::piece_for(on_trays_ ? tray_bytes_ : capacity_, parts);
     const size_t out_offset = plan.has_parts() ? plan.in_parts() * piece : 0;
