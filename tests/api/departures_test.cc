@@ -176,11 +176,12 @@ TEST(Host, AForkedChildNeitherHarmsTheGroupNorHidesItsParentsDeath) {
                   _exit(0);
                 }
                 comm.broadcast(child, 1);
-                if (comm.rank() == 1) die();
-                EXPECT_EQ(
-                    expect_error(ErrorCode::peer_lost, {}, [&] { comm.barrier({.timeout = 10s}); })
-                        .ranks(),
-                    std::vector{1});
+                const Error error = expect_error(ErrorCode::peer_lost, {}, [&] {
+                  comm.barrier();  // A broadcast's root does not wait for the others.
+                  if (comm.rank() == 1) die();
+                  comm.barrier({.timeout = 10s});
+                });
+                EXPECT_EQ(error.ranks(), std::vector{1});
                 if (comm.rank() == 0) {
                   EXPECT_EQ(kill(child[0], SIGKILL), 0);
                 }
