@@ -104,7 +104,9 @@ std::string name_ranks(const std::vector<Witness>& witnesses, const std::vector<
 }
 
 std::optional<Error> find_disagreement(const std::vector<Witness>& ranks, uint64_t sequence) {
-  for (uint64_t at = sequence - std::min(sequence, Report::kCalls) + 1; at <= sequence; ++at) {
+  // Counting down, since another rank may name the largest number.
+  for (uint64_t left = std::min(sequence, Report::kCalls); left > 0; --left) {
+    const uint64_t at = sequence - left + 1;
     const std::vector<Side> sides = sides_at(ranks, at);
     if (sides.size() > 1) return describe_disagreement(ranks, sides, at);
   }
