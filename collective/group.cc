@@ -169,12 +169,22 @@ void Group::run(const Call& call, const Plan& plan) {
   }
 }
 
-void Group::gather_bytes(const Call& call, const void* own, void* all, size_t bytes) {
+void Group::run_now(const Call& call, const Plan& plan) {
   progress_->drain();
   health_->check();
-  run(call, {{.from = Party::owner, .ranks = size(), .bytes = bytes},
-             static_cast<const std::byte*>(own),
-             static_cast<std::byte*>(all)});
+  run(call, plan);
+}
+
+// A reduction, since a gather would connect every rank to every other.
+void Group::barrier(const Call& call) {
+  std::byte token{};
+  run_now(call, {{.ranks = size(), .bytes = 1}, &token, &token});
+}
+
+void Group::gather_bytes(const Call& call, const void* own, void* all, size_t bytes) {
+  run_now(call, {{.from = Party::owner, .ranks = size(), .bytes = bytes},
+                 static_cast<const std::byte*>(own),
+                 static_cast<std::byte*>(all)});
 }
 
 std::optional<Error> Group::attempt(const Call& call, const std::function<void()>& step) {

@@ -63,7 +63,7 @@ class Group final : public HostRoute, private Hierarchy::Stages {
     gather_bytes(call, &own, all.data(), sizeof(T));  // NOLINT(bugprone-sizeof-expression)
     return all;
   }
-  void barrier(const Call& call) { gather_all(call, char{}); }
+  void barrier(const Call& call);
   // Runs `step`, and returns on all ranks the error of the first rank on which it threw.
   std::optional<Error> attempt(const Call& call, const std::function<void()>& step);
   // On one host: gives `own` to all ranks, and returns each other rank's.
@@ -81,6 +81,7 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   int count_stripes() const;
   void set_up(const Call& call);
   std::unique_ptr<Transport> connect_own_transport(const Call& call);
+  void run_now(const Call& call, const Plan& plan);
   void gather_bytes(const Call& call, const void* own, void* all, size_t bytes);
   void give_to_all(const Call& call, const Descriptor& own);
 

@@ -14,7 +14,7 @@
 namespace tutti {
 
 // Changes whenever ranks of two builds could misread each other.
-inline constexpr uint32_t kProtocolVersion = 2;
+inline constexpr uint32_t kProtocolVersion = 3;
 
 // Where a rank runs. Ranks with equal numbers share a host or a process.
 struct Member {

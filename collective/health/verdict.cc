@@ -147,9 +147,10 @@ Error explain_delay(const std::vector<Witness>& ranks, int rank, const Stall& st
   if (suspects.empty() && stall.peer >= 0) {
     suspects = {last < 0 ? stall.peer : last};
     message += fmt::format("\n  {}   {}", name_ranks(ranks, suspects),
-                           last < 0 ? "waiting too: the ranks wait for each other"
-                           : stall.sequence == 0
-                               ? "has not made the matching call"
+                           last < 0              ? "waiting too: the ranks wait for each other"
+                           : stall.sequence == 0 ? "has not made the matching call"
+                           : call && !call->on_device
+                               ? "made the call, but is slow in it"
                                : "made the call, but its stream has not reached it: other work, or "
                                  "another communicator's call, is ahead of it");
   }

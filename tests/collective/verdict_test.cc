@@ -31,5 +31,16 @@ TEST(Verdict, LooksAtTheLastCallsAloneWhateverTheirNumber) {
   }
 }
 
+TEST(Verdict, BlamesAStreamOnlyInADeviceCall) {
+  for (const bool on_device : {false, true}) {
+    std::vector<Witness> ranks = ranks_in(4, 4);
+    ranks[0].report.value().calls[0].on_device = on_device;
+    const Error error = explain_delay(ranks, 0, {4, 0, 2});
+    EXPECT_EQ(error.ranks(), std::vector{2});
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, on_device ? "its stream" : "slow in it",
+                        error.what());
+  }
+}
+
 }  // namespace
 }  // namespace tutti::test

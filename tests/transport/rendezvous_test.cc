@@ -154,6 +154,7 @@ TEST(Connect, TakesAHundredAndTwentyEightProcessesWithinTheUsualLimit) {
     in_processes(128, [&](int rank) {
       const rlimit limit{1024, 1024};
       ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+      set_variable("OPENSSL_CONF", "/dev/null");  // Some systems ask for a far slower curve.
       Communicator comm = Communicator::connect(rank, 128, url, {.transport = transport});
       std::vector<int> parts(128, rank);
       comm.alltoall(parts, parts);  // A connection to every other rank.
@@ -161,6 +162,17 @@ TEST(Connect, TakesAHundredAndTwentyEightProcessesWithinTheUsualLimit) {
       expect_working(std::move(comm));
     });
   }
+}
+
+TEST(Connect, OpensNoConnectionToMostRanks) {
+  constexpr size_t kRanks = 32;
+  const TemporaryDirectory directory;
+  in_processes(kRanks, [&](int rank) {
+    const size_t before = count_entries("/proc/self/fd");
+    Communicator comm = Communicator::connect(rank, kRanks, directory.url(), {.transport = "tcp"});
+    EXPECT_LT(count_entries("/proc/self/fd") - before, kRanks - 1);
+    expect_working(std::move(comm));
+  });
 }
 
 TEST(Connect, RefusesBadArguments) {
