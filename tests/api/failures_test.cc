@@ -132,12 +132,10 @@ TEST_P(Failures, AKilledRankIsNamedAndStreamsDrain) {
             [&](Communicator& comm) {
               const auto arena = Arena::make(venue, comm, 4 * kMiB);
               check(comm, *arena, {.count = 5, .tame = true});
-              const std::jthread killer([&] {
-                std::this_thread::sleep_for(50ms);
-                if (comm.rank() == 1) (void)raise(SIGKILL);
-              });
+              std::jthread killer;
               EXPECT_EQ(expect_error(ErrorCode::peer_lost, {"rank 1"},
                                      [&] {
+                                       killer = strike_soon(comm, 1, [] { (void)raise(SIGKILL); });
                                        while (true) allreduce_of<float>(1'000'000)(comm, *arena);
                                      })
                             .ranks(),
@@ -175,13 +173,10 @@ TEST_P(Failures, AbortEndsTheWaitsOfAllRanks) {
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
     check(comm, *arena, {.count = 5, .tame = true});
-    comm.barrier();
-    const std::jthread aborter([&] {
-      std::this_thread::sleep_for(100ms);
-      if (comm.rank() == 1) comm.abort();
-    });
+    std::jthread aborter;
     EXPECT_EQ(expect_error(ErrorCode::aborted, {"rank 1 aborted"},
                            [&] {
+                             aborter = strike_soon(comm, 1, [&] { comm.abort(); });
                              if (comm.rank() == 2) comm.recv({arena->image, 1}, 0);
                              Work last;
                              for (int i = 0; i < 20; ++i)

@@ -29,11 +29,9 @@ TEST_P(Shrinking, SurvivorsOfRankZeroGoOnWithTheirInputIntact) {
                     .wait();
               };
               sum();
-              const std::jthread killer([rank = comm.rank()] {
-                std::this_thread::sleep_for(50ms);
-                if (rank == 0) (void)raise(SIGKILL);
-              });
+              std::jthread killer;
               expect_error(ErrorCode::peer_lost, {"rank 0"}, [&] {
+                killer = strike_soon(comm, 0, [] { (void)raise(SIGKILL); });
                 while (true) sum();
               });
 

@@ -191,6 +191,15 @@ void die() {
   (void)raise(SIGKILL);
 }
 
+std::jthread strike_soon(Communicator& comm, int rank, const std::function<void()>& fault) {
+  comm.barrier();
+  if (comm.rank() != rank) return {};
+  return std::jthread([fault] {
+    std::this_thread::sleep_for(100ms);
+    fault();
+  });
+}
+
 int free_port() { return Address::of(listen_at(Address::resolve("127.0.0.1", 0)[0])).port(); }
 
 size_t count_entries(const char* directory) {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <set>
 #include <string>
+#include <thread>
 
 #include <gtest/gtest.h>
 #include <tutti/tutti.h>
@@ -87,6 +88,10 @@ void expect_working(Communicator comm);
 
 // By SIGKILL, once the other ranks have had time to leave the call before.
 void die();
+
+// Collective. Runs `fault` on one rank, in the middle of the calls that follow. It spares earlier
+// calls however slow the ranks are, but this one may throw.
+std::jthread strike_soon(Communicator& comm, int rank, const std::function<void()>& fault);
 
 // On loopback.
 int free_port();
