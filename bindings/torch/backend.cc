@@ -53,9 +53,8 @@ c10d::ErrorType Backend::getError() try {
 }
 
 // An asynchronous call has a stream of its own, so that it overlaps the caller's work.
-c10::Stream Backend::stream_for(c10::Device device, bool async) {
+c10::Stream Backend::fork_stream(c10::Device device) {
   const c10::impl::VirtualGuardImpl runtime(device.type());
-  if (!async) return runtime.getStream(device);
   std::unique_lock lock(mutex_);
   auto found = streams_.find(device.index());
   if (found == streams_.end())
@@ -63,7 +62,7 @@ c10::Stream Backend::stream_for(c10::Device device, bool async) {
   const c10::Stream own = found->second;
   lock.unlock();
   c10::Event ready(device.type());
-  ready.record(runtime.getStream(device));
+  ready.record(current_stream(device));
   ready.block(own);
   return own;
 }
@@ -89,7 +88,8 @@ Backend::Handle Backend::launch(Launch launch, const std::function<void(Context&
     request->start_on_host(!launch.async);
     return request;
   }
-  const c10::Stream stream = stream_for(launch.device, launch.async);
+  const c10::Stream stream =
+      launch.async ? fork_stream(launch.device) : current_stream(launch.device);
   const c10::StreamGuard guard(stream);
   context.options.stream = static_cast<CUstream_st*>(stream.native_handle());
   queue();
@@ -109,7 +109,7 @@ void Backend::meeting(const Context& context, const std::vector<int>& peers,
     for (const int peer : peers) is_first |= !met_.contains(peer);
   }
   if (!is_first) return call();
-  const c10::Stream stream = stream_for(context.request.device(), false);
+  const c10::Stream stream = current_stream(context.request.device());
   link_->run_interruptibly([&] {
     const c10::StreamGuard guard(stream);
     call();

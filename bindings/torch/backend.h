@@ -102,7 +102,7 @@ class Backend final : public c10d::Backend {
   template <class Opts>
   Handle collective(c10d::OpType type, const char* title, const at::Tensor& first, Tensors outputs,
                     const Opts& opts, const std::function<void(Context&)>& body);
-  c10::Stream stream_for(c10::Device device, bool async);
+  c10::Stream fork_stream(c10::Device device);
   // Runs `call`, which blocks if it is the first on the device with one of `peers`.
   void meeting(const Context& context, const std::vector<int>& peers,
                const std::function<void()>& call);

@@ -8,10 +8,6 @@ namespace {
 
 thread_local bool in_callback = false;
 
-c10::Stream current_stream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
 void give_way(Link& link, const tutti::Work& work, c10::Device device) try {
   work.give_way(static_cast<CUstream_st*>(current_stream(device).native_handle()));
 } catch (const Error& error) {
@@ -19,6 +15,10 @@ void give_way(Link& link, const tutti::Work& work, c10::Device device) try {
 }
 
 }  // namespace
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
 
 Request::Request(std::shared_ptr<Link> link, int rank, c10d::OpType type, const char* title,
                  c10::Device device, Tensors outputs)

@@ -9,6 +9,8 @@
 
 namespace tutti::pytorch {
 
+c10::Stream current_stream(c10::Device device);
+
 // What PyTorch gets for one call, which may be several of tutti's.
 class Request final : public c10d::Work {
  public:

@@ -66,7 +66,7 @@ using Scalar = std::conditional_t<
 
 // Whole warps call these, each with a `turn` of its own. With a deck, all of the block's must.
 __device__ __forceinline__ void copy(const Move& move, unsigned turn) {
-  const size_t body = move.misalignment == 0 ? move.bytes / 16 * 16 : 0;
+  const size_t body = move.body();
   copy_packs<uint4>(move, turn, 0, body);
   if (body == move.bytes) return;
   const size_t words = move.misalignment % 4 == 0 ? move.bytes / 4 * 4 : 0;
@@ -76,7 +76,7 @@ __device__ __forceinline__ void copy(const Move& move, unsigned turn) {
 
 __device__ __forceinline__ void run(const Move& move, unsigned turn, const Reduction& reduction) {
   if (move.is_copy()) return copy(move, turn);
-  const size_t body = move.misalignment == 0 ? move.bytes / 16 * 16 : 0;
+  const size_t body = move.body();
   with_element(reduction.type, [&](auto element) {
     using E = decltype(element);
     const bool plain = E::kFloat && reduction.op == Op::sum && move.factors == nullptr;

@@ -58,6 +58,8 @@ struct Move {
     deck = counter;
   }
   __device__ bool is_copy() const { return !folds && factors == nullptr; }
+  // The bytes that go 16 at a time.
+  __device__ size_t body() const { return misalignment == 0 ? bytes / 16 * 16 : 0; }
 
   Ends sources;
   Ends sinks;

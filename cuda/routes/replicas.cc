@@ -182,7 +182,7 @@ void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const s
     if (fold.sinks == 0) continue;
     // CUDA may run a graph's replays at once, or after the lease has ended.
     fold.tally = lane_.is_capturing() ? -1 : tally_.index();
-    fold.is_long = bytes >= tuning.long_kernel_bytes;
+    fold.is_long = is_long(bytes);
     fold.status = slot.status;
     if (fold.tally >= 0 && sinks.empty()) fold.ticket = std::exchange(slot.ticket, 0);
     launch_fold(fold, blocks_for(bytes, kTileBytes, blocks_), slot.stream);

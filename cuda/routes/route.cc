@@ -29,21 +29,17 @@ std::vector<std::shared_ptr<DeviceMemory>> Setup::share(
   return all;
 }
 
+bool is_long(size_t bytes) { return bytes >= tuning.long_kernel_bytes; }
+
 Duty make_duty(const Call& call, const Slot& slot) {
   const auto patience = std::chrono::nanoseconds(call.timeout + kGrace).count();
   return {call.sequence, slot.ticket, static_cast<uint64_t>(patience), slot.status};
 }
 
 Task make_task(const Call& call, const Plan& plan, const Slot& slot) {
-  Task task{make_duty(call, slot),
-            plan,
-            {},
-            plan.in,
-            plan.out,
-            plan.reduction,
-            plan.factor,
-            call.stamp,
-            plan.bytes >= tuning.long_kernel_bytes};
+  Task task{
+      make_duty(call, slot), plan, {}, plan.in, plan.out, plan.reduction, plan.factor, call.stamp,
+      is_long(plan.bytes)};
   if (plan.bounds != nullptr) std::copy_n(plan.bounds, plan.ranks + 1, task.bounds);
   return task;
 }

@@ -42,6 +42,7 @@ std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& setup);
 std::unique_ptr<DeviceRoute> make_tiered_route(const Setup& setup, RouteKind within);
 
 // The kernel's form of a call.
+bool is_long(size_t bytes);
 Duty make_duty(const Call& call, const Slot& slot);
 Task make_task(const Call& call, const Plan& plan, const Slot& slot);
 Views views_of(const Plan& plan);

@@ -41,9 +41,10 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
     // input. A copy within the GPU takes a turn, which costs a small call more than its way through
     // a tray in host memory. The smallest copies take a turn either way.
     const size_t parts = plan.has_parts() ? plan.in_parts() + plan.out_parts() : 1;
-    on_trays_ = plan.bytes > kKiB && plan.bytes <= Geometry::piece_for(tray_bytes_, parts);
+    const bool on_trays =
+        plan.bytes > kKiB && plan.bytes <= Geometry::piece_for(tray_bytes_, parts);
     const size_t piece =
-        direct ? plan.bytes : Geometry::piece_for(on_trays_ ? tray_bytes_ : capacity_, parts);
+        direct ? plan.bytes : Geometry::piece_for(on_trays ? tray_bytes_ : capacity_, parts);
     const size_t out_offset = plan.has_parts() ? plan.in_parts() * piece : 0;
     for (size_t at = 0; at < plan.bytes; at += piece) {
       const Slot part = at + piece < plan.bytes ? slot.without_ticket() : slot;
@@ -52,20 +53,21 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
                                      plan.out - plan.out_region->data, plan.factor}
                               : Mail{call.stamp, 0, static_cast<int64_t>(out_offset), plan.factor});
       if (rank_ == 0)
-        serve(call, plan, part, {lobby_->get(), control(), step, at, direct ? 0 : piece});
+        serve(call, plan, part, {lobby_->get(), control(), step, at, direct ? 0 : piece}, on_trays);
       else if (direct)
         await_service(part, step);
       else
-        pass_through(plan, plan.window(at, piece), out_offset, part, step);
+        pass_through(plan, plan.window(at, piece), scratch(rank_, on_trays), out_offset, part,
+                     step);
     }
   }
 
  private:
   // Rank 0 works on its own buffers, so its scratch holds just this.
   Control* control() const { return reinterpret_cast<Control*>(scratch_[0]->data()); }
-  std::byte* scratch(int rank) const {
-    return on_trays_ ? reinterpret_cast<std::byte*>(lobby_->get() + 1) + (rank - 1) * tray_bytes_
-                     : scratch_[rank]->data();
+  std::byte* scratch(int rank, bool on_trays) const {
+    return on_trays ? reinterpret_cast<std::byte*>(lobby_->get() + 1) + (rank - 1) * tray_bytes_
+                    : scratch_[rank]->data();
   }
 
   void leave_note(const Call& call, const Mail& note) {
@@ -76,14 +78,16 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
     write(sequences_[steps_ % Lobby::kNotes], call.sequence);
   }
 
-  void serve(const Call& call, const Plan& plan, const Slot& slot, const Service& service) {
+  void serve(const Call& call, const Plan& plan, const Slot& slot, const Service& service,
+             bool on_trays) {
     Signals signals;
     signals.write((*lobby_)->arrived[0].value, service.step);
     for (int rank = 1; rank < ranks_; ++rank)
       signals.wait((*lobby_)->arrived[rank].value, service.step);
     signals.queue(slot.stream);
     Views views{};
-    for (int rank = 1; rank < ranks_; ++rank) views.in[rank] = views.out[rank] = scratch(rank);
+    for (int rank = 1; rank < ranks_; ++rank)
+      views.in[rank] = views.out[rank] = scratch(rank, on_trays);
     launch_service(make_task(call, plan, slot), service,
                    service.piece == 0 ? views_of(plan) : views,
                    blocks_for(plan.bytes, kTileBytes, blocks_), slot.stream);
@@ -96,15 +100,15 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
     signals.queue(slot.stream);
   }
 
-  void pass_through(const Plan& plan, const Geometry& window, size_t out_offset, const Slot& slot,
-                    uint64_t step) {
+  void pass_through(const Plan& plan, const Geometry& window, std::byte* place, size_t out_offset,
+                    const Slot& slot, uint64_t step) {
     plan.for_each_input(rank_, window, [&](size_t offset, size_t packed, size_t size, int) {
-      queue_copy(scratch(rank_) + packed, plan.in + offset, size, slot.stream);
+      queue_copy(place + packed, plan.in + offset, size, slot.stream);
     });
     await_service(slot.without_ticket(), step);
     if (plan.from != Party::root || plan.has_parts() || rank_ != plan.root) {
       plan.for_each_output(rank_, window, [&](size_t offset, size_t packed, size_t size, int) {
-        queue_copy(plan.out + offset, scratch(rank_) + out_offset + packed, size, slot.stream);
+        queue_copy(plan.out + offset, place + out_offset + packed, size, slot.stream);
       });
     }
     slot.finish();
@@ -134,7 +138,6 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
   size_t capacity_;
   size_t tray_bytes_;
   unsigned blocks_;
-  bool on_trays_ = false;  // Of the call at hand.
   uint64_t steps_ = 0;
   std::array<uint64_t, Lobby::kNotes> sequences_{};  // The call of each queued step.
   std::optional<Pinned<Lobby>> lobby_;
