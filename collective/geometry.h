@@ -53,6 +53,7 @@ struct Geometry {
   TUTTI_INLINE bool is_source(int rank) const { return from != Party::root || rank == root; }
   TUTTI_INLINE bool is_target(int rank) const { return to != Party::root || rank == root; }
 
+  TUTTI_INLINE size_t whole_bytes() const { return has_parts() ? ranks * bytes : bytes; }
   TUTTI_INLINE Range part(int rank) const {
     if (bounds == nullptr) return {rank * (stride != 0 ? stride : bytes), bytes};
     return {stride != 0 ? rank * stride : bounds[rank],

@@ -9,8 +9,10 @@ namespace tutti {
 struct Tuning {
   // memory: the most that a rank posts in one step.
   size_t slot_bytes = 256 * kKiB;
-  // memory: one shot up to this size over the square of the number of peers.
-  size_t one_shot_bytes = 96 * kKiB;
+  // memory: an allreduce takes one shot while all inputs together are at most this,
+  size_t one_shot_bytes = 6 * kKiB;
+  // and a reduce, whose other ranks need not wait, while the root receives at most this.
+  size_t one_shot_root_bytes = 96 * kKiB;
   // memory: registered buffers below this go through the slots, which take one step, not two.
   size_t host_direct_bytes = 2 * kKiB;
   // network: a ring's message, and the chunk of a pipelined tree or chain.
@@ -36,6 +38,8 @@ struct Tuning {
   size_t tray_bytes = 256 * kKiB;
   // staged: one pinned chunk.
   size_t staged_bytes = 4 * kMiB;
+  // staged: from this size, the GPU does the additions of a reduce-scatter.
+  size_t gpu_fold_bytes = 16 * kMiB;
 
   // Machines that tests do not have, played on one.
   int (*host_of)(int rank) = nullptr;

@@ -9,7 +9,9 @@ void MemoryRoute::run(const Call& call, const Plan& plan) {
   if (plan.out_bounds != nullptr) return alltoallv(call, plan);
   if (plan.in_region != nullptr && plan.bytes >= tuning.host_direct_bytes && direct(call, plan))
     return;
-  const bool large = plan.bytes > tuning.one_shot_bytes / (plan.ranks - 1) / (plan.ranks - 1);
+  const bool large = plan.to == Party::root
+                         ? plan.bytes * (plan.ranks - 1) > tuning.one_shot_root_bytes
+                         : plan.bytes * plan.ranks > tuning.one_shot_bytes;
   const Algorithm forced = plan.algorithm_or(forced_);
   const bool split = forced == Algorithm::two_shot || (large && forced != Algorithm::one_shot);
   if (plan.reduces() && !plan.has_parts() && split)

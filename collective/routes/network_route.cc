@@ -34,7 +34,7 @@ void NetworkRoute::run(const Call& call, const Plan& plan) {
   const bool stays_whole =
       plan.function != nullptr || plan.out_bounds != nullptr || plan.stripe >= 0;
   const size_t most = call.on_device ? most_device_stripes_ : strands_.size();
-  const size_t count = stays_whole ? 1 : std::min(plan.bytes / tuning.stripe_bytes, most);
+  const size_t count = stays_whole ? 1 : std::min(plan.whole_bytes() / tuning.stripe_bytes, most);
   if (count <= 1) return strand(std::max(plan.stripe, 0)).stripe->run(call, plan);
 
   const auto part = [&](size_t index) {

@@ -12,7 +12,7 @@ namespace {
 
 double estimate_window(const Recipe& recipe, const Geometry& geometry, const Costs& costs) {
   const double ranks = geometry.ranks;
-  const double bytes = static_cast<double>(geometry.bytes) * (geometry.has_parts() ? ranks : 1);
+  const auto bytes = static_cast<double>(geometry.whole_bytes());
   const double share = bytes / ranks;
   const double levels = std::ceil(std::log2(ranks));
   const auto chunk = static_cast<double>(recipe.chunk);

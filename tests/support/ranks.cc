@@ -170,7 +170,7 @@ void expect_working(Communicator comm) {
 
 void shrink_chunks(int /*process*/) {
   tuning.slot_bytes = 1024;
-  tuning.one_shot_bytes = 2000;
+  tuning.one_shot_bytes = tuning.one_shot_root_bytes = 2000;
   tuning.host_direct_bytes = 64;
   tuning.message_bytes = 512;
   tuning.pipeline_bytes = 128;
