@@ -34,6 +34,7 @@ class Channel final : private Probe {
                                  : sibling_->sent >= counts_->received + more);
   }
   void queue_chunk(bool sending, std::byte* data, size_t bytes, uint32_t hash, cudaStream_t stream);
+  bool is_to_sibling() const { return sibling_ != nullptr; }
   bool is_relayed() const { return relayed_.has_value(); }
   void set_timeout(milliseconds timeout) { timeout_ = timeout; }
 

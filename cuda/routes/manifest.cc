@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/routes/siblings.h"
+
 namespace tutti::cuda {
 
 void Manifest::clear() {
@@ -46,6 +48,10 @@ bool Manifest::add_own(const Parcel& send, const Parcel& receive) {
 
 void Manifest::launch(const Duty& duty, cudaStream_t stream) {
   static_cast<Duty&>(exchange_) = duty;
+  size_t siblings = 0;
+  for (int i = 0; i < exchange_.leg_count; ++i)
+    siblings += exchange_.legs[i].sending && ways_[i].channel->is_to_sibling() ? 1 : 0;
+  await_turn_among(siblings);
   launch_exchange(exchange_, messages_.data(), blocks_, stream);
   for (int i = 0; i < exchange_.leg_count; ++i)
     ways_[i].channel->count_chunks(exchange_.legs[i].sending, ways_[i].chunks);

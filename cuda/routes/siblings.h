@@ -8,6 +8,21 @@
 
 namespace tutti::cuda {
 
+// Siblings in step would all launch at once, and then sleep on the driver's locks. This starts them
+// about as far apart as a launch holds those. Two do better without.
+inline void await_turn_among(size_t other_siblings) {
+  constexpr auto kGap = 1us;
+  alignas(2 * kCacheLine) static std::atomic<Deadline> free_at{};
+  if (other_siblings < 2) return;
+  const Deadline now = Clock::now();
+  Deadline free = free_at.load(std::memory_order_relaxed);
+  while (
+      !free_at.compare_exchange_weak(free, std::max(free, now) + kGap, std::memory_order_relaxed)) {
+  }
+  while (Clock::now() < free) {
+  }
+}
+
 class Siblings {
  public:
   // Collective. The barrier that ends a set-up keeps each count alive until all have their share.
@@ -18,7 +33,6 @@ class Siblings {
       if (rank != own_rank && are_siblings(setup.sites[rank], setup.sites[own_rank]))
         others_.emplace_back(rank, *counts[rank]);
     }
-    first_ = !others_.empty() && others_[0].first < own_rank ? others_[0].second : own_;
   }
 
   uint64_t queued() const { return own_->value.load(std::memory_order_relaxed); }
@@ -33,30 +47,16 @@ class Siblings {
     }
   }
 
-  // Siblings in step would all launch at once, and then sleep on the driver's locks. This starts
-  // them about as far apart as a launch holds those. Two do better without.
-  void await_turn() const {
-    constexpr auto kGap = 1us;
-    if (others_.size() < 2) return;
-    const Deadline now = Clock::now();
-    Deadline free = first_->free_at.load(std::memory_order_relaxed);
-    while (!first_->free_at.compare_exchange_weak(free, std::max(free, now) + kGap,
-                                                  std::memory_order_relaxed)) {
-    }
-    while (Clock::now() < free) {
-    }
-  }
+  void await_turn() const { await_turn_among(others_.size()); }
 
  private:
   struct alignas(2 * kCacheLine) Count {
     std::atomic<uint64_t> value{0};
-    alignas(2 * kCacheLine) std::atomic<Deadline> free_at{};  // The first sibling's stands for all.
   };
 
   Health& health_;
   std::shared_ptr<Count> own_ = std::make_shared<Count>();
   std::vector<std::pair<int, std::shared_ptr<Count>>> others_;
-  std::shared_ptr<Count> first_;
 };
 
 }  // namespace tutti::cuda
