@@ -55,7 +55,8 @@ struct Plan : Geometry {
   // An uneven alltoall, where `bounds` cuts the input and only this rank knows it, has these for
   // its output.
   const size_t* out_bounds = nullptr;
-  int stripe = -1;  // The one stripe, and so the network card, to leave by. -1: any.
+  bool omits_own = false;  // An alltoall that neither reads nor writes the rank's own part.
+  int stripe = -1;         // The one stripe, and so the network card, to leave by. -1: any.
   std::span<const Piece> pieces{};  // In place of `in` and `out`: replicas, or a batch.
   int root_piece = 0;
   Team team{};
@@ -76,6 +77,7 @@ struct Plan : Geometry {
   // The plan for `window`, once its input is packed at `packed_in`.
   Plan through(const Geometry& window, const std::byte* packed_in, std::byte* packed_out) const {
     Plan result{window, packed_in, packed_out, reduction, factor, function};
+    result.omits_own = omits_own;
     result.stripe = stripe;
     result.team = team;
     result.algorithm = algorithm;

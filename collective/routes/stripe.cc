@@ -52,7 +52,7 @@ void Stripe::reduce_or_broadcast(const Call& call, const Plan& plan, const Recip
 // Goes by windows, so that a rank can work in place. With uneven counts only the two ranks of a
 // pair know their sizes, so the first window has a message, if only to say that there is nothing.
 void Stripe::alltoall(const Call& call, const Plan& plan) {
-  if (const Range own = plan.out_part(rank_); own.size > 0)
+  if (const Range own = plan.out_part(rank_); own.size > 0 && !plan.omits_own)
     plan.load(plan.in_offset(rank_), plan.out + own.begin, own.size);
   const size_t piece = window_for({}, plan);
   for (size_t at = 0; at == 0 || at < plan.bytes; at += piece) {

@@ -6,6 +6,7 @@
 
 #include "collective/hosts.h"
 #include "core/error.h"
+#include "core/tuning.h"
 
 namespace tutti::cuda {
 namespace {
@@ -13,14 +14,6 @@ namespace {
 template <class Holds>
 bool all(std::span<const Site> ranks, Holds holds) {
   return std::all_of(ranks.begin(), ranks.end(), holds);
-}
-
-// A kernel must not wait for another process's on the same GPU: they take turns on it.
-bool processes_share_a_gpu(std::span<const Site> ranks) {
-  std::map<std::array<char, 16>, uint64_t> users;
-  return !all(ranks, [&](const Site& site) {
-    return users.try_emplace(site.gpu, site.process).first->second == site.process;
-  });
 }
 
 // Why `route` cannot work at all, or nothing.
@@ -79,6 +72,13 @@ Choice choose_tiers(std::span<const Site> ranks, const Hosts& hosts, const Setti
 
 }  // namespace
 
+bool processes_share_a_gpu(std::span<const Site> ranks) {
+  std::map<std::array<char, 16>, uint64_t> users;
+  return !all(ranks, [&](const Site& site) {
+    return users.try_emplace(site.gpu, site.process).first->second == site.process;
+  });
+}
+
 int most_on_one_gpu(std::span<const Site> ranks) {
   std::map<std::array<char, 16>, int> users;
   int most = 0;
@@ -92,6 +92,15 @@ bool sends_by_kernel(const Site& a, const Site& b, size_t ranks_on_host, const S
   if (ranks_on_host > kMostLocalRanks || !obstacle(peer, pair).empty()) return false;
   return settings.route == peer ||
          ((settings.route == automatic || settings.route == nccl) && !processes_share_a_gpu(pair));
+}
+
+bool folds_on_gpu(const Plan& plan, int hosts, bool takes_turns, const Settings& settings) {
+  // In any other reduction the inputs are more bytes than the sums, or cross PCIe twice.
+  if (!plan.reduces() || !plan.has_parts() || plan.bounds != nullptr) return false;
+  if (!plan.team.ranks.empty() || plan.ranks != hosts || hosts > kMostLocalRanks) return false;
+  const Algorithm forced = plan.algorithm_or(settings.algorithm);
+  if (forced == Algorithm::direct || forced == Algorithm::ring) return forced == Algorithm::direct;
+  return plan.ranks > 2 && !takes_turns && plan.whole_bytes() >= tuning.gpu_fold_bytes;
 }
 
 std::string route_of(const Choice& choice) {

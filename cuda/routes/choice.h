@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "collective/plan.h"
 #include "core/settings.h"
 #include "cuda/limits.h"
 
@@ -45,6 +46,13 @@ Choice choose_route(std::span<const Site> ranks, const Settings& settings, bool 
 
 // Whether two ranks that reach each other's memory send by kernels, rather than by copies.
 bool sends_by_kernel(const Site& a, const Site& b, size_t ranks_on_host, const Settings& settings);
+
+// Whether on `staged` a kernel does the additions, rather than the host. It would wait for each
+// chunk's turn where processes share a GPU.
+bool folds_on_gpu(const Plan& plan, int hosts, bool takes_turns, const Settings& settings);
+
+// They take turns on it, so a kernel must not wait for another's.
+bool processes_share_a_gpu(std::span<const Site> ranks);
 
 // The most ranks that share one GPU.
 int most_on_one_gpu(std::span<const Site> ranks);

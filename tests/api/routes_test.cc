@@ -117,6 +117,33 @@ TEST_P(Properties, ReproducibleBitsDoNotDependOnTheSize) {
 
 IN_EVERY_VENUE(Properties);
 
+// The host's ring would round at each hop, and miss the reference's bits.
+TEST(Staged, TheGpuFoldsAReduceScatterInRankOrder) {
+  SKIP_WITHOUT_GPU();
+  for (const int ranks : {2, 3, 5}) {
+    Venue staged = venue("staged");
+    staged.processes = ranks != 3;
+    staged.config.algorithm = staged.processes ? "direct" : "auto";
+    run_ranks(staged, ranks, [&](Communicator& comm) {
+      const auto arena = Arena::make(staged, comm, 32 * kMiB);
+      uint64_t seed = 0;
+      for (const DataType type : {DataType::f32, DataType::bf16, DataType::i64}) {
+        for (const bool plain : {true, false}) {
+          check(comm, *arena,
+                {.form = Form::reduce_scatter,
+                 .type = type,
+                 .op = plain ? Op::sum : Op::avg,
+                 .count = 17 * kMiB / size_of(type) / ranks + 3,
+                 .in_place = plain == (type == DataType::f32),
+                 .misaligned = !plain,
+                 .scaled = !plain,
+                 .seed = ++seed});
+        }
+      }
+    });
+  }
+}
+
 TEST(Host, CountsBeyondTwoToThe32) {
   static constexpr size_t kCount = (size_t{1} << 32) + 4099;
   run_ranks(venue("memory"), 2, [](Communicator& comm) {

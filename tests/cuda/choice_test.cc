@@ -98,6 +98,26 @@ TEST(Choice, AForcedRouteIsTakenOrRefusedWithTheReason) {
   });
 }
 
+TEST(Choice, TheGpuFoldsLargeReduceScattersBetweenAFewHosts) {
+  const auto on_gpu = [](const std::vector<Site>& sites, size_t part_bytes,
+                         const Config& config = {}, Party to = Party::owner) {
+    const Plan plan{{.to = to, .ranks = static_cast<int>(sites.size()), .bytes = part_bytes}};
+    return cuda::folds_on_gpu(plan, sites.back().host + 1, cuda::processes_share_a_gpu(sites),
+                              read_settings(config));
+  };
+  const auto four = place(4, {0});
+  const auto on_one_gpu = with(four, [](Site& site) { site.gpu = {}; });
+  EXPECT_TRUE(on_gpu(four, 4 * kMiB));
+  EXPECT_FALSE(on_gpu(four, 4 * kMiB - 4));
+  EXPECT_FALSE(on_gpu(four, 64 * kMiB, {}, Party::all));
+  EXPECT_FALSE(on_gpu(four, 64 * kMiB, {.algorithm = "ring"}));
+  EXPECT_FALSE(on_gpu(on_one_gpu, 64 * kMiB));
+  EXPECT_TRUE(on_gpu(on_one_gpu, 4, {.algorithm = "direct"}));
+  EXPECT_FALSE(on_gpu(place(2, {0}), 64 * kMiB));
+  EXPECT_FALSE(on_gpu(place(9, {0}), 64 * kMiB, {.algorithm = "direct"}));
+  EXPECT_FALSE(on_gpu(place(3, {0, 1}), 64 * kMiB, {.algorithm = "direct"}));
+}
+
 TEST(Choice, MessagesTakeKernelsOnlyWhereThoseRunAtTheSameTime) {
   const auto by_kernel = [](const std::vector<Site>& pair, const Settings& settings = {},
                             size_t ranks = 8) {
