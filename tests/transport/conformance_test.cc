@@ -180,6 +180,20 @@ TEST_P(Conformance, ReadsNoBufferAfterItsSendIsGivenUp) {
   });
 }
 
+// Rank 2 may come only once rank 0 has gone on.
+TEST_P(Conformance, ARankThatAwaitsANewPeerHoldsUpNoSend) {
+  with_ends([](Ends& ends) {
+    EXPECT_EQ(ends.pass("hello", 5), "hello");
+    char byte = 0;
+    do {
+      ends[1]->arm(2, false);
+      ASSERT_EQ(ends[1]->receive(2, &byte, 1), 0);
+    } while (ends[0]->send(1, {}, {"!", 1}) == 0);
+    while (ends[1]->receive(0, &byte, 1) == 0) ends[1]->arm(0, false);
+    EXPECT_EQ(byte, '!');
+  });
+}
+
 TEST_P(Conformance, GivesAPeersLastBytesAndThenItsLoss) {
   with_ends([](Ends& ends) {
     std::string got = ends.pass("last words", 1);

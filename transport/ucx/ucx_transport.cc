@@ -188,6 +188,7 @@ class UcxTransport final : public Transport {
     Pair& pair = pairs_.try_emplace(peer, lines_, peer).first->second;
     if (pair.endpoint != nullptr) return &pair;
     if (worker_ == nullptr) start_worker();
+    progress();  // This peer may be held up by another, whose send awaits our answer.
     if (!pair.introduced) {
       pair.lifeline = FramedSocket(pair.link.advance(), kLongestIntroduction);
       if (!pair.lifeline.is_open()) return nullptr;
