@@ -40,6 +40,14 @@ void check_buffer(const ConstBuffer& buffer, std::string_view name) {
   }
 }
 
+void check_reducible(const ConstBuffer& buffer, Collective collective) {
+  if (buffer.struct_size() == 0) return;
+  refuse(
+      "{} reduces, but the buffer's elements (of {} bytes) have no DataType: pass one, or "
+      "specialise DataTypeOf",
+      name(collective), buffer.struct_size());
+}
+
 void check_rank(int rank, int size, std::string_view name) {
   if (rank < 0 || rank >= size) refuse("{} is {}, but the ranks are 0 to {}", name, rank, size - 1);
 }
@@ -110,6 +118,10 @@ void Describer::describe(const Arguments& arguments, const Options& options, Cal
   if (takes) check_buffer(out, one_buffer ? "the buffer" : "out");
   if (gives && takes && in.type() != out.type())
     refuse("in is {}, but out is {}", name(in.type()), name(out.type()));
+  if (plan.reduces()) {
+    check_reducible(in, call.collective);
+    if (takes) check_reducible(out, call.collective);
+  }
   call.type = gives ? in.type() : out.type();
   plan.unit = static_cast<uint8_t>(size_of(call.type));
   plan.in = gives ? static_cast<const std::byte*>(in.data()) : nullptr;
@@ -143,15 +155,15 @@ void Describer::describe_even(const Arguments& arguments, Call& call, Plan& plan
 }
 
 const size_t* Describer::to_bounds(const std::vector<size_t>& counts, std::string_view name,
-                                   Plan& plan, std::vector<size_t>& bounds) const {
+                                   size_t element, Plan& plan, std::vector<size_t>& bounds) const {
   if (std::ssize(counts) != size_)
     refuse("{} has {} entries, but there are {} ranks", name, counts.size(), size_);
   bounds.assign(1, 0);
   for (const size_t count : counts) {
     check_count(count, name);
-    check_count(bounds.back() / plan.unit + count, name);
-    bounds.push_back(bounds.back() + count * plan.unit);
-    plan.bytes = std::max(plan.bytes, count * plan.unit);
+    check_count(bounds.back() / element + count, name);
+    bounds.push_back(bounds.back() + count * element);
+    plan.bytes = std::max(plan.bytes, count * element);
   }
   return bounds.data();
 }
@@ -159,29 +171,34 @@ const size_t* Describer::to_bounds(const std::vector<size_t>& counts, std::strin
 void Describer::describe_uneven(const Arguments& arguments, Call& call, Plan& plan) {
   const std::vector<size_t>& counts = *arguments.counts;
   const bool pairwise = arguments.out_counts != nullptr;
-  plan.bounds = to_bounds(counts, pairwise ? "in_counts" : "counts", plan, bounds_);
-  const size_t total = bounds_.back() / plan.unit;
+  // Counts are of the program's elements, so of whole structs where the buffers hold those.
+  const size_t element = std::max<size_t>(
+      plan.unit, plan.is_source(rank_) ? arguments.in.struct_size() : arguments.out.struct_size());
+  plan.bounds = to_bounds(counts, pairwise ? "in_counts" : "counts", element, plan, bounds_);
+  const size_t total = bounds_.back() / element;
   size_t out_total = total;
   if (pairwise) {
-    plan.out_bounds = to_bounds(*arguments.out_counts, "out_counts", plan, out_bounds_);
-    out_total = out_bounds_.back() / plan.unit;
+    plan.out_bounds = to_bounds(*arguments.out_counts, "out_counts", element, plan, out_bounds_);
+    out_total = out_bounds_.back() / element;
     if (counts[rank_] != (*arguments.out_counts)[rank_]) {
       refuse("in_counts has this rank send itself {} elements, but out_counts has it receive {}",
              counts[rank_], (*arguments.out_counts)[rank_]);
     }
     call.counts = 1;  // No rank knows the others' counts; each pair checks its own.
   } else {
-    call.count = total;
-    for (const size_t count : counts) call.counts = mix(call.counts + 1, count);
+    call.count = bounds_.back() / plan.unit;
+    for (const size_t count : counts)
+      call.counts = mix(call.counts + 1, count * element / plan.unit);
   }
-  const auto expect = [](const char* name, size_t count, size_t expected) {
-    if (count != expected)
-      refuse("{} has {} elements, but the counts make it {}", name, count, expected);
+  const auto expect = [&](const char* name, const ConstBuffer& buffer, size_t expected) {
+    if (buffer.bytes() != expected * element)
+      refuse("{} has {} elements, but the counts make it {}", name, buffer.bytes() / element,
+             expected);
   };
   if (plan.is_source(rank_))
-    expect("in", arguments.in.count(), plan.to == Party::owner ? total : counts[rank_]);
+    expect("in", arguments.in, plan.to == Party::owner ? total : counts[rank_]);
   if (plan.is_target(rank_))
-    expect("out", arguments.out.count(), plan.from == Party::owner ? out_total : counts[rank_]);
+    expect("out", arguments.out, plan.from == Party::owner ? out_total : counts[rank_]);
 }
 
 void Describer::check_overlap(const Arguments& arguments, const Plan& plan) const {

@@ -12,6 +12,7 @@
 namespace tutti {
 
 void check_buffer(const ConstBuffer& buffer, std::string_view name);
+void check_reducible(const ConstBuffer& buffer, Collective collective);
 void check_rank(int rank, int size, std::string_view name);
 void check_options(const Options& options);
 void check_host_options(const Options& options);
@@ -49,8 +50,8 @@ class Describer {
  private:
   void describe_even(const Arguments& arguments, Call& call, Plan& plan) const;
   void describe_uneven(const Arguments& arguments, Call& call, Plan& plan);
-  const size_t* to_bounds(const std::vector<size_t>& counts, std::string_view name, Plan& plan,
-                          std::vector<size_t>& bounds) const;
+  const size_t* to_bounds(const std::vector<size_t>& counts, std::string_view name, size_t element,
+                          Plan& plan, std::vector<size_t>& bounds) const;
   void check_overlap(const Arguments& arguments, const Plan& plan) const;
 
   int rank_;

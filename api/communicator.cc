@@ -23,7 +23,7 @@ const Communicator::Impl& Communicator::view() const {
 }
 
 Communicator::Impl& Communicator::impl() const {
-  view().birth().refuse_a_child();
+  view().group().health()->enter();
   return *impl_;
 }
 

@@ -24,6 +24,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
         describer_(group_.rank(), group_.size()) {}
   // The others hear that this rank has left before it frees anything, which can take long.
   ~Impl() {
+    group_.health()->exit_hold().lift();
     group_.health()->begin_closing();
     finish_queued_calls();
     group_.leave();

@@ -21,6 +21,7 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
     placements_.clear();
     for (const auto& [buffer, stream] : replicas) {
       check_buffer(buffer, "a replica");
+      if (plan.reduces()) check_reducible(buffer, collective);
       if (buffer.type() != first.type() || buffer.count() != first.count()) {
         refuse("replica {} is {} x {}, but replica 0 is {} x {}", pieces_.size(),
                name(buffer.type()), buffer.count(), name(first.type()), first.count());
@@ -72,6 +73,7 @@ Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Opt
     pieces_.clear();
     for (const Buffer& buffer : buffers) {
       check_buffer(buffer, "one of the buffers");
+      check_reducible(buffer, call.collective);
       if (buffer.type() != call.type)
         refuse("buffer {} is {}, but buffer 0 is {}", pieces_.size(), name(buffer.type()),
                name(call.type));

@@ -45,7 +45,7 @@ Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_
       health_(whole != nullptr
                   ? whole->health_
                   : std::make_shared<Health>(id, size(), settings().timeout, job_->crowded())),
-      notifier_(whole != nullptr ? whole->notifier_ : std::make_shared<Notifier>()),
+      notifier_(whole != nullptr ? whole->notifier_ : std::make_shared<Notifier>(health_)),
       pair_mesh_(make_mesh(kPairs, 0)),
       network_([this](int stripe) { return make_mesh(kCollectives, stripe); }, count_stripes(),
                job_->fabric().device_stripes, health_, settings(), rank_, size()),

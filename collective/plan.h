@@ -102,12 +102,16 @@ struct Plan : Geometry {
       std::memcpy(to, in + offset, size);
   }
 
-  // Host memory: folds `size` bytes. A fold that is not the `last` leaves an average undivided.
+  // Host memory: folds `size` bytes.
   void fold(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
-            size_t size, bool last = true) const {
+            size_t size) const {
+    fold(sources, sinks, size, reduction);
+  }
+  // The same for one stage of the reduction.
+  void fold(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
+            size_t size, const Reduction& stage, const float* weights = nullptr) const {
     if (function != nullptr) return fold_into(*function, unit, sources, sinks, size / unit);
-    fold_into(Reduction{reduction.type, reduction.op, last ? reduction.divisor : 1}, sources, sinks,
-              size / unit);
+    fold_into(stage, sources, sinks, size / unit, weights);
   }
 };
 

@@ -1,9 +1,13 @@
 #include "collective/progress.h"
 
 #include "core/error.h"
+#include "core/threads.h"
 
 namespace tutti {
 namespace {
+
+// Every place in the queue keeps its list for the next call, unless it is longer than this.
+constexpr size_t kMaxKeptPieces = 256;
 
 const size_t* keep(const size_t* bounds, int ranks, std::vector<size_t>& copy) {
   if (bounds == nullptr) return nullptr;
@@ -46,6 +50,7 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   task.plan.team.ranks = task.team;
   if (plan.function != nullptr) task.plan.function = &(task.function = *plan.function);
 
+  ExitHold::install();
   const std::lock_guard lock(mutex_);
   if (!running_) {
     if (thread_.joinable()) thread_.join();
@@ -73,16 +78,24 @@ bool Progress::await_task(uint64_t ticket) {
 }
 
 void Progress::run() {
+  std::optional<ExitHold::Scope> on_user_memory;
   for (uint64_t ticket = finished_ + 1; await_task(ticket); ++ticket) {
     Task& task = tasks_[ticket % depth_];
+    // A device call passes through the library's memory, and a stream waits for it.
+    if (task.call.on_device)
+      on_user_memory.reset();
+    else if (!on_user_memory)
+      on_user_memory.emplace(health().exit_hold());
     try {
       if (!health().failed()) task.route->run(task.call, task.plan);
     } catch (...) {
       health().fail(current_error());
     }
     task.function = nullptr;
+    if (task.pieces.capacity() > kMaxKeptPieces) task.pieces = std::vector<Piece>();
     finished_.store(ticket, std::memory_order_release);
     bell_.ring();
+    if (submitted_.load(std::memory_order_relaxed) == ticket) on_user_memory.reset();
   }
 }
 

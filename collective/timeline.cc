@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/threads.h"
 
 namespace tutti {
 namespace {
@@ -26,14 +27,14 @@ bool settle(const Work& work, const Notifier::Callback& callback) {
 
 void Work::wait() const {
   if (!timeline_) return;
-  timeline_->health_->birth().refuse_a_child();
+  timeline_->health_->enter();
   timeline_->await(ticket_);
   timeline_->health_->check_thoroughly();
 }
 
 bool Work::test() const {
   if (!timeline_) return true;
-  timeline_->health_->birth().refuse_a_child();
+  timeline_->health_->enter();
   if (!timeline_->reached(ticket_)) return false;
   timeline_->health_->check_thoroughly();
   return true;
@@ -42,7 +43,7 @@ bool Work::test() const {
 void Work::give_way(StreamView stream) const {
   if (!stream.is_set()) refuse("give_way needs a stream");
   if (!timeline_) return;
-  timeline_->health_->birth().refuse_a_child();
+  timeline_->health_->enter();
   timeline_->give_way(ticket_, stream);
 }
 
@@ -60,11 +61,14 @@ void Timeline::await(uint64_t ticket) {
   Backoff backoff(health_->crowded());
   while (!reached(ticket)) {
     const microseconds time = backoff.next();
-    if (time > 0us) nap(ticket, time);
+    if (time == 0us) continue;
+    ExitHold::safe_point();
+    nap(ticket, time);
   }
 }
 
 void Notifier::add(Work work, Callback callback) {
+  ExitHold::install();
   const std::lock_guard lock(mutex_);
   if (thread_ == std::thread::id()) {
     std::thread thread = start_thread([self = shared_from_this()] { self->run(); });
@@ -98,8 +102,10 @@ void Notifier::run() {
         return;
       }
     }
-    if (pending.remove_if([](const auto& entry) { return settle(entry.first, entry.second); }) > 0)
-      backoff.reset();
+    const auto is_settled = [&](const auto& entry) {
+      return !health_->exit_hold().is_held() && settle(entry.first, entry.second);
+    };
+    if (pending.remove_if(is_settled) > 0) backoff.reset();
     std::this_thread::sleep_for(std::min(backoff.next(), 500us));
   }
 }

@@ -17,6 +17,8 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
  public:
   using Callback = std::function<void(const Error*)>;
 
+  explicit Notifier(std::shared_ptr<const Health> health) : health_(std::move(health)) {}
+
   void add(Work work, Callback callback);
   // Waits for the callbacks so far, unless it is one of them that asks.
   void drain();
@@ -25,6 +27,7 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
   using Entries = std::list<std::pair<Work, Callback>>;
   void run();
 
+  std::shared_ptr<const Health> health_;
   std::mutex mutex_;
   std::condition_variable idle_;
   bool draining_ = false;

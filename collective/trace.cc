@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/threads.h"
 #include "core/types.h"
 
 namespace tutti {
@@ -96,15 +97,18 @@ bool Trace::append(const std::string& events) const {
   }
   const std::unique_ptr<const Descriptor, void (*)(const Descriptor*)> unlock(
       &file_, [](const Descriptor* file) { flock(file->get(), LOCK_UN); });
-  off_t at = end_of_events(file_);
-  const std::string text = (at == 0 ? std::string(kHead) : "") + events + "]\n";
-  for (std::string_view rest = text; !rest.empty();) {
-    const ssize_t written =
-        checked(pwrite(file_.get(), rest.data(), rest.size(), at), "write to it");
-    rest.remove_prefix(written);
-    at += written;
+  const off_t end = end_of_events(file_);
+  const auto finish_with = [&](const std::string& last) {
+    const std::string text = (end == 0 ? std::string(kHead) : "") + last + "]\n";
+    file_.write_at(end, text, "write to it");
+    checked(ftruncate(file_.get(), end + std::ssize(text)), "write to it");
+  };
+  try {
+    finish_with(events);
+  } catch (const Error&) {
+    finish_with({});  // On a full disk, what the file held before still fits.
+    throw;
   }
-  checked(ftruncate(file_.get(), at), "write to it");
   return true;
 }
 

@@ -4,6 +4,7 @@
 // vectors, so both give the same bits.
 
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #include <tutti/types.h>
@@ -18,11 +19,34 @@
 
 namespace tutti {
 
+constexpr bool is_float(DataType type) { return type >= DataType::f8e4m3 && type <= DataType::f64; }
+
 // How to fold. `op` is never `avg`: that is a sum with a divisor.
+//
+// A floating-point average that takes several stages must not overflow in between. So an earlier
+// stage divides its sum by a power of two, which is exact, and the last makes up for that.
 struct Reduction {
   DataType type = DataType::u8;
   Op op = Op::sum;
   uint32_t divisor = 1;
+  uint32_t divided = 1;  // What earlier stages have divided the inputs by.
+
+  constexpr bool averages_floats() const { return divisor != 1 && is_float(type); }
+  // For an earlier stage, which sums up to `terms` of the inputs.
+  constexpr Reduction partial(uint32_t terms) const {
+    uint32_t power = 1;
+    while (averages_floats() && power < terms) power *= 2;
+    return {type, op, power};
+  }
+  // For what follows such a stage.
+  constexpr Reduction after(const Reduction& stage) const {
+    return {type, op, divisor, divided * stage.divisor};
+  }
+  template <class Wide>
+  TUTTI_INLINE Wide float_divisor() const {
+    const auto whole = static_cast<Wide>(divisor);
+    return divided == 1 ? whole : whole / static_cast<Wide>(divided);
+  }
 };
 
 // `terms` is the number of inputs over all ranks.
@@ -124,7 +148,35 @@ TUTTI_INLINE V combine(V a, V b) {
     return static_cast<V>(a ^ b);
 }
 
-// The one division of an average. Integers truncate, in a type that holds any divisor.
+// The largest finite value of a floating-point element.
+template <class E>
+TUTTI_INLINE constexpr typename E::Wide largest() {
+  using T = DataType;
+  if constexpr (E::kType == T::f8e4m3) return 448;
+  if constexpr (E::kType == T::f8e5m2) return 57344;
+  if constexpr (E::kType == T::f16) return 65504;
+  if constexpr (E::kType == T::bf16) return 0x1.fep127F;
+  return std::numeric_limits<typename E::Wide>::max();
+}
+
+// A sum that overflows is done again on terms multiplied by this.
+inline constexpr float kHeadroom = 0x1p-32F;
+
+// The average, where `plain` may have overflowed. `reduced` is the same with headroom. V is
+// E::Wide or a vector of them.
+template <class E, class V>
+TUTTI_INLINE V finite_average(V plain, V reduced) {
+  using Wide = typename E::Wide;
+  constexpr Wide kTop = largest<E>();
+  constexpr Wide kInfinity = std::numeric_limits<Wide>::infinity();
+  V again = reduced / Wide{kHeadroom};
+  // Rounding can carry an average of finite values just past the top.
+  again = ((again > kTop) & (reduced < kInfinity)) ? V{} + kTop : again;
+  again = ((again < -kTop) & (reduced > -kInfinity)) ? V{} - kTop : again;
+  return ((plain > kTop) | (plain < -kTop)) ? again : plain;
+}
+
+// The one division of an average of integers. It truncates, in a type that holds any divisor.
 template <class Wide>
 TUTTI_INLINE Wide divide(Wide sum, uint32_t divisor) {
   using Integer = std::conditional_t<std::is_signed_v<Wide>, int32_t, uint32_t>;

@@ -13,22 +13,19 @@ namespace tutti {
 namespace {
 constexpr std::string_view kPrefix = "tutti: ";
 
-std::string limit_of(int resource, rlim_t unit = 1) {
-  rlimit limit{};
-  getrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &limit);
-  return limit.rlim_cur == RLIM_INFINITY ? "unlimited" : std::to_string(limit.rlim_cur / unit);
-}
-
 std::string limits_behind(int error) {
   switch (error) {
+    case EFBIG:
+      return fmt::format(" (raise ulimit -f, which is {})", describe_limit(RLIMIT_FSIZE, 1024));
     case EMFILE:
-      return fmt::format(" (raise ulimit -n, which is {})", limit_of(RLIMIT_NOFILE));
+    case ETOOMANYREFS:
+      return fmt::format(" (raise ulimit -n, which is {})", describe_limit(RLIMIT_NOFILE));
     case ENFILE:
       return " (raise sysctl fs.file-max)";
     case ENOMEM:
       return fmt::format(
           " (the limits are ulimit -v, which is {}, sysctl vm.max_map_count, and free memory)",
-          limit_of(RLIMIT_AS, 1024));
+          describe_limit(RLIMIT_AS, 1024));
     default:
       return {};
   }
@@ -46,21 +43,16 @@ const char* name(ErrorCode code) noexcept {
 Error::Error(ErrorCode code, const std::string& message, std::vector<int> ranks)
     : std::runtime_error(std::string(kPrefix) + message), code_(code), ranks_(std::move(ranks)) {}
 
+std::string describe_limit(int resource, size_t unit) {
+  rlimit limit{};
+  getrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &limit);
+  return limit.rlim_cur == RLIM_INFINITY ? "unlimited" : std::to_string(limit.rlim_cur / unit);
+}
+
 void fail_errno(std::string_view action) {
   const int number = errno;
   fail(ErrorCode::system, "cannot {}: {}{}", action, std::generic_category().message(number),
        limits_behind(number));
-}
-
-std::thread start_thread(std::function<void()> body) {
-  try {
-    return std::thread(std::move(body));
-  } catch (const std::system_error& error) {
-    fail(ErrorCode::system,
-         "cannot start a thread: {} (the limits are ulimit -u, which is {}, ulimit -v, which is "
-         "{}, and the container's pids.max)",
-         error.what(), limit_of(RLIMIT_NPROC), limit_of(RLIMIT_AS, 1024));
-  }
 }
 
 std::string message_of(const Error& error) { return error.what() + kPrefix.size(); }

@@ -4,7 +4,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <utility>
 
 #include <fmt/core.h>
@@ -32,8 +31,8 @@ Result checked(Result result, std::string_view action) {
   return result;
 }
 
-// Throws a `system` error that names the limits.
-std::thread start_thread(std::function<void()> body);
+// The soft limit on a resource, as ulimit prints it.
+std::string describe_limit(int resource, size_t unit = 1);
 
 // `what()` without the library's prefix, to pass on or wrap.
 std::string message_of(const Error& error);

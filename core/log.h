@@ -6,6 +6,8 @@
 
 #include <fmt/core.h>
 
+#include "core/threads.h"
+
 namespace tutti {
 
 // `debug` also synchronises and checks after every kernel launch, if it comes from TUTTI_LOG.
@@ -22,6 +24,7 @@ struct Log {
     const std::string line =
         fmt::format("tutti[{}]: {}{}\n", rank, at == LogLevel::warn ? "warning: " : "",
                     fmt::format(format, std::forward<Args>(args)...));
+    const QuietWrites quiet;
     (void)std::fputs(line.c_str(), stderr);
   }
 };

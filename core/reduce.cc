@@ -31,7 +31,7 @@ static void run_fastest(const Fold& fold) {
 }
 
 void fold_into(const Reduction& reduction, std::span<const std::byte* const> sources,
-               std::span<std::byte* const> sinks, size_t count) {
+               std::span<std::byte* const> sinks, size_t count, const float* weights) {
   if (sources.size() == 1 && reduction.divisor == 1) {
     // With several sinks, go in pieces that stay in cache, to read the source once.
     const size_t bytes = count * size_of(reduction.type);
@@ -44,7 +44,8 @@ void fold_into(const Reduction& reduction, std::span<const std::byte* const> sou
     }
     return;
   }
-  run_fastest({reduction, sources.data(), sources.size(), sinks.data(), sinks.size(), count});
+  run_fastest(
+      {reduction, sources.data(), sources.size(), sinks.data(), sinks.size(), count, 1, weights});
 }
 
 void fold_into(const ReduceFunction& function, size_t element,

@@ -19,7 +19,8 @@ struct Fold {
   std::byte* const* sinks;
   size_t sink_count;
   size_t count;
-  double factor = 1;  // One more term of a floating-point product.
+  double factor = 1;               // One more term of a floating-point product.
+  const float* weights = nullptr;  // In a floating-point average: a factor on each source.
 };
 
 // One build of the host loops.
@@ -33,7 +34,7 @@ std::vector<Reducer> available_reducers();
 
 // Runs a Fold with the fastest build. One source and no divisor is a copy.
 void fold_into(const Reduction& reduction, std::span<const std::byte* const> sources,
-               std::span<std::byte* const> sinks, size_t count);
+               std::span<std::byte* const> sinks, size_t count, const float* weights = nullptr);
 
 // The same fold with the user's function.
 void fold_into(const ReduceFunction& function, size_t element,

@@ -33,54 +33,98 @@ TUTTI_INLINE void store_part(std::byte* to, V vector, size_t bytes) {
 #endif
 }
 
-// Folds `Width` vectors at byte offset `at`, in registers. With `Partial`, `bytes` of one vector.
-template <class E, Op O, int Width, bool Partial>
-TUTTI_INLINE void fold_vectors(const Fold& fold, size_t at, size_t bytes = 0) {
+// `Width` vectors at byte offset `at`, in registers. With `Partial`, `bytes` of one vector.
+template <class E, int Width, bool Partial>
+struct Vectors {
   using Stored = StoredVector<E>;
   using Wide = Vector<typename E::Wide>;
-  using Operands = Vector<Operand<typename E::Wide, O>>;
-  const auto load = [&](size_t source, int i) __attribute__((always_inline)) {
+
+  const Fold& fold;
+  size_t at;
+  size_t bytes = 0;
+
+  TUTTI_INLINE Wide load(size_t source, int i) const {
     const std::byte* from = fold.sources[source] + at + i * sizeof(Stored);
     Stored stored;
     if constexpr (Partial)
       stored = load_part<Stored>(from, bytes);
     else
       std::memcpy(&stored, from, sizeof stored);
-    return bits_as<Operands>(widen<E>(stored));
-  };
-
-  Operands total[Width];
-  for (int i = 0; i < Width; ++i) total[i] = load(0, i);
-  for (size_t source = 1; source < fold.source_count; ++source) {
-    for (int i = 0; i < Width; ++i) total[i] = combine<O>(total[i], load(source, i));
+    return widen<E>(stored);
   }
 
-  Stored result[Width];
-  for (int i = 0; i < Width; ++i) {
-    auto wide = bits_as<Wide>(total[i]);
-    if (O == Op::sum && fold.reduction.divisor != 1) {
-      if constexpr (E::kFloat) {
-        wide /= static_cast<typename E::Wide>(fold.reduction.divisor);
-      } else {
-#pragma GCC unroll 1
-        for (size_t lane = 0; lane < kLanes<E>; ++lane) {
-          wide[lane] = divide<typename E::Wide>(wide[lane], fold.reduction.divisor);
-        }
+  TUTTI_INLINE void store(const Wide (&total)[Width]) const {
+    Stored result[Width];
+    for (int i = 0; i < Width; ++i) result[i] = narrow<E>(total[i]);
+    for (size_t sink = 0; sink < fold.sink_count; ++sink) {
+      for (int i = 0; i < Width; ++i) {
+        std::byte* to = fold.sinks[sink] + at + i * sizeof(Stored);
+        if constexpr (Partial)
+          store_part(to, result[i], bytes);
+        else
+          std::memcpy(to, &result[i], sizeof(Stored));
       }
     }
-    if constexpr (O == Op::product && E::kFloat) wide *= static_cast<typename E::Wide>(fold.factor);
-    result[i] = narrow<E>(wide);
   }
-  for (size_t sink = 0; sink < fold.sink_count; ++sink) {
-    for (int i = 0; i < Width; ++i) {
-      std::byte* to = fold.sinks[sink] + at + i * sizeof(Stored);
-      if constexpr (Partial)
-        store_part(to, result[i], bytes);
-      else
-        std::memcpy(to, &result[i], sizeof(Stored));
+
+  template <Op O>
+  TUTTI_INLINE void reduce() const {
+    using Operands = Vector<Operand<typename E::Wide, O>>;
+    Operands total[Width];
+    for (int i = 0; i < Width; ++i) total[i] = bits_as<Operands>(load(0, i));
+    for (size_t source = 1; source < fold.source_count; ++source) {
+      for (int i = 0; i < Width; ++i)
+        total[i] = combine<O>(total[i], bits_as<Operands>(load(source, i)));
     }
+
+    Wide wide[Width];
+    for (int i = 0; i < Width; ++i) {
+      wide[i] = bits_as<Wide>(total[i]);
+      if constexpr (O == Op::sum && !E::kFloat) {
+#pragma GCC unroll 1
+        for (size_t lane = 0; lane < kLanes<E> && fold.reduction.divisor != 1; ++lane)
+          wide[i][lane] = divide<typename E::Wide>(wide[i][lane], fold.reduction.divisor);
+      }
+      if constexpr (O == Op::product && E::kFloat)
+        wide[i] *= static_cast<typename E::Wide>(fold.factor);
+    }
+    store(wide);
   }
-}
+
+  // Of floats, with each term multiplied by `factor`.
+  TUTTI_INLINE void weighted_average(typename E::Wide factor, Wide (&total)[Width]) const {
+    const auto weight = [&](size_t source) __attribute__((always_inline)) {
+      return fold.weights != nullptr ? factor * fold.weights[source] : factor;
+    };
+    for (int i = 0; i < Width; ++i) total[i] = load(0, i) * weight(0);
+    for (size_t source = 1; source < fold.source_count; ++source) {
+      for (int i = 0; i < Width; ++i) total[i] += load(source, i) * weight(source);
+    }
+    for (int i = 0; i < Width; ++i) total[i] /= fold.reduction.float_divisor<typename E::Wide>();
+  }
+
+  TUTTI_INLINE void average() const {
+    Wide total[Width];
+    weighted_average(1, total);
+    decltype(Wide{} > 0) overflows{};
+    for (int i = 0; i < Width; ++i)
+      overflows |= (total[i] > largest<E>()) | (total[i] < -largest<E>());
+    if (__builtin_expect(any_bit(bits_as<Words>(overflows)), false)) {
+      Wide reduced[Width];
+      weighted_average(kHeadroom, reduced);
+      for (int i = 0; i < Width; ++i) total[i] = finite_average<E>(total[i], reduced[i]);
+    }
+    store(total);
+  }
+
+  template <Op O>
+  TUTTI_INLINE void run() const {
+    if constexpr (O == Op::avg)
+      average();
+    else
+      reduce<O>();
+  }
+};
 
 // Takes `fold` by value, so that no store can alias it.
 template <class E, Op O>
@@ -88,15 +132,18 @@ __attribute__((noinline)) void fold_all(const Fold fold) {
   constexpr size_t kStep = sizeof(StoredVector<E>);
   const size_t bytes = fold.count * sizeof(typename E::Stored);
   size_t at = 0;
-  for (; at + 4 * kStep <= bytes; at += 4 * kStep) fold_vectors<E, O, 4, false>(fold, at);
-  for (; at + kStep <= bytes; at += kStep) fold_vectors<E, O, 1, false>(fold, at);
-  if (at < bytes) fold_vectors<E, O, 1, true>(fold, at, bytes - at);
+  for (; at + 4 * kStep <= bytes; at += 4 * kStep) Vectors<E, 4, false>{fold, at}.template run<O>();
+  for (; at + kStep <= bytes; at += kStep) Vectors<E, 1, false>{fold, at}.template run<O>();
+  if (at < bytes) Vectors<E, 1, true>{fold, at, bytes - at}.template run<O>();
 }
 
 }  // namespace
 
 void TUTTI_FOLD(const Fold& fold) {
   with_element(fold.reduction.type, [&]<class E>(E) {
+    if constexpr (E::kFloat) {
+      if (fold.reduction.divisor != 1) return fold_all<E, Op::avg>(fold);
+    }
     with_op<E>(fold.reduction.op, [&]<class O>(O) { fold_all<E, O::kOp>(fold); });
   });
 }

@@ -32,19 +32,48 @@ std::string read_text(const std::string& path) {
 }
 
 // A key given twice, or nesting that no table has, must not pass unseen.
+class StrictReader final : public Json::json_sax_t {
+ public:
+  bool start_object(size_t /*size*/) override { return descend(); }
+  bool start_array(size_t /*size*/) override { return descend(); }
+  bool end_object() override { return ascend(); }
+  bool end_array() override { return ascend(); }
+  bool key(std::string& name) override {
+    if (!keys_.back().insert(name).second) refuse("it has {} twice in one object", in_quotes(name));
+    return true;
+  }
+  // The parse that follows reports it.
+  bool parse_error(size_t /*at*/, const std::string& /*token*/,
+                   const Json::exception& /*error*/) override {
+    return false;
+  }
+  bool null() override { return true; }
+  bool boolean(bool /*value*/) override { return true; }
+  bool number_integer(number_integer_t /*value*/) override { return true; }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
+  bool number_float(number_float_t /*value*/, const std::string& /*text*/) override { return true; }
+  bool string(std::string& /*value*/) override { return true; }
+  bool binary(binary_t& /*value*/) override { return true; }
+
+ private:
+  bool descend() {
+    if (keys_.size() == 4) refuse("it is nested too deeply");
+    keys_.emplace_back();
+    return true;
+  }
+  bool ascend() {
+    keys_.pop_back();
+    return true;
+  }
+
+  std::vector<std::set<std::string>> keys_;  // Of each open object or list.
+};
+
+// Two passes, since the parser's own callback takes quadratic time on a long list.
 Json parse_strictly(const std::string& text) try {
-  std::array<std::set<std::string>, 4> keys;
-  return Json::parse(
-      text,
-      [&](int depth, Json::parse_event_t event, const Json& value) {
-        if (depth >= std::ssize(keys)) refuse("it is nested too deeply");
-        if (event == Json::parse_event_t::object_start && depth + 1 < std::ssize(keys))
-          keys[depth + 1].clear();
-        if (event == Json::parse_event_t::key && !keys[depth].insert(value).second)
-          refuse("it has {} twice in one object", in_quotes(value.get<std::string>()));
-        return true;
-      },
-      true, true);
+  StrictReader reader;
+  Json::sax_parse(text, &reader, Json::input_format_t::json, true, true);
+  return Json::parse(text, nullptr, true, true);
 } catch (const Json::exception& error) {
   refuse("it is not JSON: {}", in_quotes(std::strchr(error.what(), ' ') + 1));
 }

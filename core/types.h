@@ -4,6 +4,8 @@
 
 #include <tutti/types.h>
 
+#include "core/arithmetic.h"
+
 namespace tutti {
 
 inline constexpr std::array kTypeNames{"i8",  "u8",   "i16", "u16",    "i32",
@@ -11,8 +13,6 @@ inline constexpr std::array kTypeNames{"i8",  "u8",   "i16", "u16",    "i32",
                                        "f16", "bf16", "f32", "f64",    "boolean"};
 inline constexpr std::array kOpNames{"sum", "avg",     "product", "min",
                                      "max", "bit_and", "bit_or",  "bit_xor"};
-
-constexpr bool is_float(DataType type) { return type >= DataType::f8e4m3 && type <= DataType::f64; }
 
 constexpr bool makes_sense(DataType type, Op op) {
   if (type == DataType::boolean) return op != Op::avg;

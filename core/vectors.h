@@ -66,6 +66,16 @@ TUTTI_INLINE Words extend(V v) {
 }
 #endif
 
+TUTTI_INLINE bool any_bit(Words v) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(bits_as<__m512i>(v), bits_as<__m512i>(v)) != 0;
+#elif defined(__AVX2__)
+  return _mm256_testz_si256(bits_as<__m256i>(v), bits_as<__m256i>(v)) == 0;
+#else
+  return (v[0] | v[1] | v[2] | v[3]) != 0;
+#endif
+}
+
 // A float with a sign, `Exponent` bits and `Mantissa` bits. Without `Infinite` it has one NaN, and
 // uses the rest of its top exponent for numbers.
 template <int Exponent, int Mantissa, bool Infinite>

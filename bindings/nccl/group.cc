@@ -9,6 +9,7 @@
 #include <span>
 
 #include "placement.h"
+#include "threads.h"
 
 namespace tutti::nccl {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 class Worker {
  public:
   Worker() {
+    const BlockedSignals blocked;
     std::thread([inbox = inbox_] {
       for (std::unique_lock lock(inbox->mutex);;) {
         inbox->changed.wait(lock, [&] { return inbox->job.valid() || inbox->closed; });
@@ -50,8 +52,8 @@ class Worker {
 };
 
 thread_local int depth = 0;
-thread_local std::vector<Task> deferred;
-thread_local std::list<Worker> workers;
+std::vector<Task>& deferred() { return of_this_thread<std::vector<Task>>(); }
+std::list<Worker>& workers() { return of_this_thread<std::list<Worker>>(); }
 
 using Tasks = std::vector<const Task*>;
 
@@ -156,10 +158,10 @@ void run_all(std::span<const Task> tasks) {
       throw Error(ErrorCode::unsupported,
                   "a group of several ranks cannot use cudaStreamPerThread");
   }
-  workers.resize(std::max(workers.size(), lanes.size()));
+  workers().resize(std::max(workers().size(), lanes.size()));
   std::vector<std::future<void>> results;
   results.reserve(lanes.size());
-  for (auto worker = workers.begin(); const Tasks& lane : lanes)
+  for (auto worker = workers().begin(); const Tasks& lane : lanes)
     results.push_back((worker++)->run(std::packaged_task<void()>([&] { run(lane); })));
   for (const auto& result : results) result.wait();
   for (auto& result : results) result.get();
@@ -169,7 +171,7 @@ void run_all(std::span<const Task> tasks) {
 
 void submit(Task task) {
   if (depth > 0)
-    deferred.push_back(std::move(task));
+    deferred().push_back(std::move(task));
   else
     run({&task});
 }
@@ -188,12 +190,12 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   return guarded([] {
     if (depth == 0) throw tutti::Error(tutti::ErrorCode::unsupported, "no group is open");
-    if (--depth == 0) run_all(std::exchange(deferred, {}));
+    if (--depth == 0) run_all(std::exchange(deferred(), {}));
   });
 }
 
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* /*info*/) {
-  if (depth > 0 && --depth == 0) deferred.clear();
+  if (depth > 0 && --depth == 0) deferred().clear();
   return static_cast<ncclResult_t>(report_unsupported("ncclGroupSimulateEnd"));
 }
 

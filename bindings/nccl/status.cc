@@ -1,6 +1,7 @@
 // Errors and the version.
 
 #include "status.h"
+#include "threads.h"
 
 #include <tutti/export.h>
 
@@ -82,7 +83,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) {
-  thread_local std::string copy;
+  std::string& copy = of_this_thread<std::string>();
   const std::lock_guard lock(last_error.mutex);
   copy = last_error.text;
   return copy.c_str();

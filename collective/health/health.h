@@ -9,6 +9,7 @@
 #include <tutti/error.h>
 
 #include "collective/health/recorder.h"
+#include "core/exit_hold.h"
 #include "core/fork.h"
 
 namespace tutti {
@@ -49,6 +50,12 @@ class Health {
   }
 
   const Birth& birth() const { return birth_; }
+  const ExitHold& exit_hold() const { return exit_hold_; }
+  // The program has called the communicator, or one of its Works.
+  void enter() const {
+    birth_.refuse_a_child();
+    exit_hold_.lift();
+  }
   uint64_t group() const { return group_; }
   bool crowded() const { return crowded_; }
   milliseconds timeout_or_default(milliseconds timeout) const {
@@ -104,6 +111,7 @@ class Health {
   std::atomic<bool> unannounced_{false};  // These two publish nothing.
   std::atomic<bool> closing_{false};
   Birth birth_;
+  ExitHold exit_hold_;
   Recorder recorder_;
 
   std::mutex mutex_;

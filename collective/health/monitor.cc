@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/threads.h"
 #include "core/wire.h"
 
 namespace tutti {
@@ -26,7 +27,7 @@ Monitor::Monitor(Switchboard& switchboard, std::vector<std::string> labels, std:
     : rank_(switchboard.rank()),
       labels_(std::move(labels)),
       hosts_(std::move(hosts)),
-      alarm_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event descriptor")),
+      alarm_(Descriptor::event()),
       gossip_(switchboard, equal_to(hosts_, hosts_[rank_]), settings.silence, settings.timeout),
       fates_(hosts_.size()),
       thread_(start_thread([this] { run(); })) {}

@@ -12,6 +12,7 @@ std::optional<Stall> Waiter::stall() {
 }
 
 void Waiter::stalled(int peer) {
+  ExitHold::safe_point();
   health_.check();
   peer_ = peer;
   if (!std::exchange(attached_, true)) {

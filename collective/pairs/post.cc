@@ -4,6 +4,7 @@
 
 #include "collective/health/verdict.h"
 #include "core/error.h"
+#include "core/threads.h"
 
 namespace tutti {
 

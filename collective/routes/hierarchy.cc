@@ -34,14 +34,14 @@ Hierarchy::Hierarchy(const Hosts& hosts, int rank, Stages& stages, Limits limits
       seat_bounds_(neighbours() + 1),
       host_bounds_(hosts.count() + 1) {}
 
-// A rank's factor applies within its host, and an average's division between hosts.
+// A rank's factor applies within its host, and an average is completed between hosts.
 void Hierarchy::within(const Call& call, const Plan& plan, Geometry geometry, const std::byte* in,
                        std::byte* out) {
   geometry.unit = plan.unit;
   geometry.ranks = neighbours();
   Plan stage{geometry, in, out};
   if (geometry.reduces()) {
-    stage.reduction = {plan.reduction.type, plan.reduction.op};
+    stage.reduction = plan.reduction.partial(hosts_.most());
     stage.factor = plan.factor;
   }
   if (stage.bytes > 0) stages_.within(call, stage);
@@ -53,6 +53,7 @@ void Hierarchy::between(const Call& call, const Plan& plan, Geometry geometry, c
   geometry.ranks = hosts_.count();
   Plan stage = plan.through(geometry, in, out);
   stage.factor = 1;
+  stage.reduction = plan.reduction.after(plan.reduction.partial(hosts_.most()));
   stage.team = {team_, host_};
   if (stage.bytes > 0) stages_.between(call, stage);
 }

@@ -9,6 +9,10 @@ namespace tutti {
 void ReplicaRoute::run(const Call& call, const Plan& plan) {
   const bool fused = plan.reduces() && plan.ranks == 1 && plan.factor == 1;
   const size_t lead = plan.root == rank_ ? plan.root_piece : 0;
+  const Reduction own =
+      fused ? plan.reduction : plan.reduction.partial(static_cast<uint32_t>(plan.pieces.size()));
+  Plan between = plan;
+  between.reduction = plan.reduction.after(own);
   // By windows, so that the three stages find the data in cache.
   const size_t window = 4 * tuning.message_bytes;
   for (size_t at = 0; at < plan.bytes; at += window) {
@@ -17,9 +21,9 @@ void ReplicaRoute::run(const Call& call, const Plan& plan) {
     for (const Piece& piece : plan.pieces) buffers_.push_back(piece.data + at);
     const std::span<const std::byte* const> sources(buffers_.data(), buffers_.size());
     if (plan.reduces())
-      plan.fold(sources, std::span(buffers_).first(fused ? buffers_.size() : 1), size, fused);
+      plan.fold(sources, std::span(buffers_).first(fused ? buffers_.size() : 1), size, own);
     if (fused) continue;
-    ranks_.run(call, in_place_on(plan, buffers_[lead], size));
+    ranks_.run(call, in_place_on(between, buffers_[lead], size));
     fold_into(Reduction{}, sources.subspan(lead, 1), buffers_, size);
   }
 }

@@ -10,6 +10,7 @@ namespace tutti {
 
 void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
                    const Buffers& buffers) {
+  partial_sums_.clear();
   for (size_t round = 0; round < schedule.rounds(); ++round) {
     open_round(call, plan, schedule[round], buffers);
     if (!folds_.empty()) place_arrivals(plan.team.index_or(rank_));
@@ -18,6 +19,14 @@ void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
       if (fold.waits) fold_slice(plan, fold);
     }
   }
+}
+
+uint32_t Executor::inputs_in(const Step& step) const {
+  if (step.fresh) return 1;
+  const auto latest = std::find_if(
+      partial_sums_.rbegin(), partial_sums_.rend(),
+      [&](const PartialSum& sum) { return step.range.begin - sum.range.begin < sum.range.size; });
+  return latest == partial_sums_.rend() ? 1 : latest->inputs;
 }
 
 void Executor::open_round(const Call& call, const Plan& plan, std::span<const Step> steps,
@@ -40,7 +49,7 @@ void Executor::open_round(const Call& call, const Plan& plan, std::span<const St
                           plan.team.rank_of(step.peer),
                           data,
                           {0, step.range.size},
-                          {call.stamp, step.label}});
+                          {call.stamp, step.label, inputs_in(step)}});
     if (step.kind != Step::Kind::reduce) continue;
     if (folds_.empty() || folds_.back().sink != data) {
       folds_.push_back({&step, read(step), data, {terms_.size(), 1}, false});
@@ -164,10 +173,21 @@ void Executor::fold_slice(const Plan& plan, Fold& fold) {
   sources_.clear();
   for (const Transfer* term : terms)
     sources_.push_back(term != nullptr ? term->data : fold.own + slice.begin);
-  plan.fold(sources_, {{fold.sink + slice.begin}}, slice.size, fold.step->completes);
-
+  weights_.clear();
+  uint32_t inputs = 0;
+  for (size_t i = 0; i < terms.size() && plan.reduction.averages_floats(); ++i) {
+    const uint32_t count = terms[i] != nullptr
+                               ? std::clamp<uint64_t>(terms[i]->header.inputs, 1, kMaxRanks)
+                               : inputs_in(*fold.step);
+    weights_.push_back(static_cast<float>(plan.reduction.partial(count).divisor));
+    inputs += count;
+  }
+  plan.fold(sources_, {{fold.sink + slice.begin}}, slice.size,
+            fold.step->completes ? plan.reduction : plan.reduction.partial(inputs),
+            weights_.data());
   const size_t end = slice.begin + slice.size;
   fold.done = end == fold.step->range.size;
+  if (fold.done && inputs > 0) partial_sums_.push_back({fold.step->range, inputs});
   for (Transfer* term : terms) {
     if (term != nullptr) term->open = {end, Range::clip(fold.step->range.size, end, slice.size)};
   }

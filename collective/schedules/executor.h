@@ -29,6 +29,7 @@ class Executor {
   struct Header {
     uint64_t stamp;
     uint64_t label;
+    uint64_t inputs;  // How many ranks' inputs the data is the sum of, in an average of floats.
   };
   struct Transfer {
     const Step* step;
@@ -52,6 +53,14 @@ class Executor {
     bool done = false;
   };
 
+  // A range of the work buffer that holds the sum of so many ranks' inputs. In an average of floats
+  // it is stored divided by the next power of two, so that it neither overflows nor vanishes.
+  struct PartialSum {
+    Range range;
+    uint32_t inputs;
+  };
+
+  uint32_t inputs_in(const Step& step) const;
   void open_round(const Call& call, const Plan& plan, std::span<const Step> steps,
                   const Buffers& buffers);
   void place_arrivals(int own_index);
@@ -69,6 +78,8 @@ class Executor {
   std::vector<Transfer*> terms_;  // Of each fold in rank order, with null for this rank's own.
   std::vector<std::byte> arrivals_;
   std::vector<const std::byte*> sources_;
+  std::vector<float> weights_;
+  std::vector<PartialSum> partial_sums_;  // Of this schedule, the latest last.
   std::vector<pollfd> wakeups_;
   // For each peer and direction, the last sweep that left it mid-message.
   std::vector<uint64_t> busy_;

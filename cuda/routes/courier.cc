@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 
+#include "core/threads.h"
 #include "cuda/routes/route.h"
 
 namespace tutti::cuda {
@@ -72,6 +73,7 @@ void Courier::connect(std::span<const Parcel> parcels, int device, milliseconds 
                          std::count_if(meetings.begin(), meetings.end(), on_this_host);
     const bool has_room =
         (pages + 1) * Budget::kPage <= Budget(group_.settings().max_scratch_bytes).pairs;
+    const BlockedSignals blocked;
     meetings[parcel.peer] = std::async(std::launch::async, [=, this, peer = parcel.peer] {
       const DeviceScope scope(device);
       return std::make_unique<Channel>(group_, post_, peer, device, has_room, timeout);

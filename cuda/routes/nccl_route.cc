@@ -3,6 +3,7 @@
 
 #include <tutti/cuda/allocator.h>
 
+#include "core/threads.h"
 #include "cuda/routes/nccl.h"
 #include "cuda/routes/nccl_library.h"
 

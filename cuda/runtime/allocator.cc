@@ -33,7 +33,7 @@ class PoolAllocator final : public Allocator {
 // Installs `next` if there is one, and returns the allocator.
 std::shared_ptr<Allocator> installed(std::optional<std::shared_ptr<Allocator>> next) {
   static std::mutex mutex;
-  static std::shared_ptr<Allocator> current;
+  static auto& current = *new std::shared_ptr<Allocator>;  // An exit handler may need it.
   const std::lock_guard lock(mutex);
   if (next) current.swap(*next);
   if (!current) current = std::make_shared<PoolAllocator>();

@@ -55,11 +55,13 @@ DeviceMemory::~DeviceMemory() {
 }
 
 Descriptor DeviceMemory::share() const {
-  int number = -1;
-  TUTTI_CHECK(driver().cuMemExportToShareableHandle(&number, handle_,
-                                                    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
-  fcntl(number, F_SETFD, FD_CLOEXEC);
-  return Descriptor(number);
+  return Descriptor::open([&] {
+    int number = -1;
+    TUTTI_CHECK(driver().cuMemExportToShareableHandle(&number, handle_,
+                                                      CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
+    fcntl(number, F_SETFD, FD_CLOEXEC);
+    return number;
+  });
 }
 
 }  // namespace tutti::cuda

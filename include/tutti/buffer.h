@@ -8,14 +8,42 @@
 
 namespace tutti {
 
+template <class Void>
+class BasicBuffer;
+
+namespace detail {
+
+template <class T, class = void>
+inline constexpr bool kHasDataType = false;
+template <class T>
+inline constexpr bool kHasDataType<T, std::void_t<decltype(DataTypeOf<T>::value)>> = true;
+
+template <class T>
+inline constexpr bool kIsPlain = std::is_trivially_copyable_v<T> &&
+                                 (std::is_class_v<T> || std::is_enum_v<T>);
+// So that `{buffers}` stays a list of buffers.
+template <class Void>
+inline constexpr bool kIsPlain<BasicBuffer<Void>> = false;
+
+// A span, which std::span and its likes show by this member.
+template <class T, class = void>
+inline constexpr bool kIsView = false;
+template <class T>
+inline constexpr bool kIsView<T, std::void_t<decltype(std::declval<T&>().subspan(0, 0))>> = true;
+
+}  // namespace detail
+
 /// A view of `count` elements in host or device memory. Use it as `Buffer` or `ConstBuffer`.
+///
+/// Plain structs and enums have no `DataType`. They are seen as bytes, and calls that reduce refuse
+/// them.
 template <class Void>
 class BasicBuffer {
   template <class Count>
   using IfCount = std::enable_if_t<std::is_integral_v<Count>>;
-  template <class T>
-  using IfElement = std::enable_if_t<std::is_convertible_v<T*, Void*>,
-                                     decltype(DataTypeOf<std::remove_cv_t<T>>::value)>;
+  template <class T, class Bare = std::remove_cv_t<T>>
+  using IfElement = std::enable_if_t<std::is_convertible_v<T*, Void*> &&
+                                     (detail::kHasDataType<Bare> || detail::kIsPlain<Bare>)>;
   template <class Container>
   using ElementOf = std::remove_pointer_t<decltype(std::data(std::declval<Container&>()))>;
 
@@ -25,28 +53,50 @@ class BasicBuffer {
       : data_(data), count_(static_cast<std::size_t>(count)), type_(type) {}
 
   template <class T, class Count, class = IfElement<T>, class = IfCount<Count>>
-  BasicBuffer(T* data, Count count) noexcept
-      : BasicBuffer(data, count, DataTypeOf<std::remove_cv_t<T>>::value) {}
+  BasicBuffer(T* data, Count count) noexcept : BasicBuffer(data, count, DataType::u8) {
+    if constexpr (detail::kHasDataType<std::remove_cv_t<T>>) {
+      type_ = DataTypeOf<std::remove_cv_t<T>>::value;
+    } else {
+      count_ *= sizeof(T);
+      struct_size_ = static_cast<std::uint32_t>(sizeof(T));
+    }
+  }
 
-  /// From a contiguous container. A temporary would be gone before a stream reached the call.
-  template <class Container, class = IfElement<ElementOf<Container>>,
-            class = std::enable_if_t<std::is_lvalue_reference_v<Container>>>
+  /// From a contiguous container, or any span. A temporary container would be gone before a stream
+  /// reached the call.
+  template <
+      class Container, class = IfElement<ElementOf<Container>>,
+      class = std::enable_if_t<std::is_lvalue_reference_v<Container> || detail::kIsView<Container>>>
   BasicBuffer(Container&& container) noexcept  // NOLINT(bugprone-forwarding-reference-overload)
       : BasicBuffer(std::data(container), std::size(container)) {}
 
+  /// From one variable.
+  template <class T, std::enable_if_t<std::is_convertible_v<T*, Void*> &&
+                                          detail::kHasDataType<std::remove_cv_t<T>>,
+                                      int> = 0>
+  BasicBuffer(T& scalar) noexcept : BasicBuffer(&scalar, 1) {}
+
   template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Void*>>>
   BasicBuffer(const BasicBuffer<Other>& other) noexcept
-      : BasicBuffer(other.data(), other.count(), other.type()) {}
+      : BasicBuffer(other.data(), other.count(), other.type()) {
+    struct_size_ = other.struct_size_;
+  }
 
   Void* data() const noexcept { return data_; }
   std::size_t count() const noexcept { return count_; }
   DataType type() const noexcept { return type_; }
   std::size_t bytes() const noexcept { return count_ * size_of(type_); }
+  /// The size of the plain structs that these bytes are, or 0.
+  std::size_t struct_size() const noexcept { return struct_size_; }
 
  private:
+  template <class Other>
+  friend class BasicBuffer;
+
   Void* data_;
   std::size_t count_;
   DataType type_;
+  std::uint32_t struct_size_ = 0;
 };
 
 using Buffer = BasicBuffer<void>;

@@ -1,6 +1,9 @@
 // Tuning tables.
 
 #include <fstream>
+#include <vector>
+
+#include <fmt/format.h>
 
 #include "collective/choices.h"
 #include "tests/support/checks.h"
@@ -59,6 +62,7 @@ TEST(Tuning, ADamagedTableIsRefusedWithTheCause) {
            {good.substr(0, 70), "not JSON"},
            {"[]", "no object"},
            {std::string(100'000, '['), "nested"},
+           {fmt::format(R"({{"version":1,"rules":[{}]}})", fmt::join(std::vector(1'000'000, "{}"), ",")), "rule 1"},
            {std::string(5 * kMiB, ' '), "larger than 4 MiB"},
            {changed(good, ": 1", ": 2"), "version 2"},
            {changed(good, "ring", "rung"),

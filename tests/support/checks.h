@@ -17,6 +17,9 @@ void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count
                     DataType type = DataType::i32);
 // Exchanges of many messages with all ranks, and alltoallv with uneven counts, in place and not.
 void check_messages(Communicator& comm, Arena& arena, int rounds, size_t most_count);
+// Of the largest and smallest values of each floating-point type, in place.
+void check_extreme_averages(Communicator& comm, Arena& arena, size_t count, int replicas = 1,
+                            bool keeps_tiny = true);
 void check_batch(Communicator& comm, Arena& arena, int buffers, size_t most_count);
 
 }  // namespace tutti::test

@@ -1,5 +1,6 @@
 #include "tests/support/ranks.h"
 
+#include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -205,6 +206,8 @@ int free_port() { return Address::of(listen_at(Address::resolve("127.0.0.1", 0)[
 size_t count_entries(const char* directory) {
   return std::distance(std::filesystem::directory_iterator(directory), {});
 }
+
+size_t heap_bytes() { return mallinfo2().uordblks + mallinfo2().hblkhd; }
 
 void set_variable(const char* name, const std::string& value) {
   setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)

@@ -99,6 +99,8 @@ int free_port();
 // How many entries a directory has, such as /proc/self/fd.
 size_t count_entries(const char* directory);
 
+size_t heap_bytes();
+
 void set_variable(const char* name, const std::string& value);
 
 // The error that `call` throws. The test fails if that has another code, or lacks one of `words`.

@@ -26,7 +26,12 @@ Real fold_reals(DataType type, Op op, std::span<const uint64_t> terms, size_t di
     else if (std::isnan(next) || (op == Op::min ? next < total : next > total))
       total = next;
   }
-  return op == Op::avg ? total / static_cast<Real>(divisor) : total;
+  if (op != Op::avg) return total;
+  if (!std::isinf(total)) return total / static_cast<Real>(divisor);
+  // The sum may only have overflowed. A power of two changes no rounding.
+  total = 0;
+  for (const uint64_t term : terms) total += static_cast<Real>(decode(type, term)) / 1024;
+  return total / static_cast<Real>(divisor) * 1024;
 }
 
 uint64_t fold_integers(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor) {

@@ -1,6 +1,7 @@
 #include <netinet/in.h>
 #include <sys/resource.h>
 
+#include <csignal>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -101,6 +102,24 @@ TEST(Connect, IgnoresStrayClients) {
     expect_working(
         Communicator::connect(rank, 2, fmt::format("tcp://127.0.0.1:{}", port), {.timeout = 60s}));
   });
+}
+
+TEST(Connect, ALatecomerIsToldWhoDiedAtTheRendezvous) {
+  const std::string url = fmt::format("tcp://127.0.0.1:{}", free_port());
+  in_processes(4,
+               [&](int rank) {
+                 const std::jthread killer([rank] {
+                   std::this_thread::sleep_for(rank == 2 ? 1s : 0s);
+                   if (rank == 2) (void)raise(SIGKILL);
+                 });
+                 if (rank == 1) std::this_thread::sleep_for(1500ms);
+                 EXPECT_EQ(
+                     expect_error(ErrorCode::peer_lost, {"rank 2 left"},
+                                  [&] { Communicator::connect(rank, 4, url, {.timeout = 60s}); })
+                         .ranks(),
+                     std::vector{2});
+               },
+               {2});
 }
 
 TEST(Connect, RefusesAnotherSecret) {

@@ -1,5 +1,7 @@
 #include "transport/rendezvous/file_store.h"
 
+#include <fcntl.h>
+
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
@@ -21,8 +23,12 @@ FileStore::FileStore(std::filesystem::path directory) : directory_(std::move(dir
 void FileStore::set(const std::string& key, const std::string& value) {
   const std::string action = "write in " + tutti::in_quotes(directory_.native());
   std::string draft = directory_ / (key + ".XXXXXX");
-  const Descriptor reserved(checked(mkstemp(draft.data()), action));
-  if (!(std::ofstream(draft, std::ios::binary) << value << std::flush)) fail_errno(action);
+  {
+    // Closed before it is renamed, which is when NFS shows other hosts what it holds.
+    const Descriptor file = Descriptor::open([&] { return mkostemp(draft.data(), O_CLOEXEC); });
+    if (!file) fail_errno(action);
+    file.write_at(0, value, action);
+  }
   checked(std::rename(draft.c_str(), (directory_ / key).c_str()), action);
 }
 

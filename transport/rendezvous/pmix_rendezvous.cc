@@ -12,6 +12,7 @@
 #include <future>
 
 #include "core/shared_library.h"
+#include "core/threads.h"
 
 namespace tutti {
 namespace {
@@ -38,6 +39,7 @@ pmix_info_t flag(std::string_view key) {
 class PmixRendezvous final : public Rendezvous {
  public:
   explicit PmixRendezvous(const Seat& seat) : seat_(seat) {
+    const BlockedSignals blocked;  // PMIx starts a thread.
     check(pmix_.PMIx_Init(&self_, nullptr, 0), "PMIx_Init");
   }
   // mpirun fails a job whose client exits without this.

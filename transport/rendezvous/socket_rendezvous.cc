@@ -4,6 +4,7 @@
 #include <list>
 #include <thread>
 
+#include "core/threads.h"
 #include "core/wire.h"
 #include "transport/rendezvous/rendezvous.h"
 #include "transport/sockets/dial.h"
@@ -15,6 +16,8 @@ namespace {
 
 // How long after its own deadline a guest listens for rank 0 to say who is missing.
 constexpr auto kLastWord = 1s;
+// How long rank 0 stays to tell those still to come of a rank that has left.
+constexpr auto kTimeForLatecomers = 10s;
 
 struct Request {
   int rank = 0;
@@ -55,6 +58,8 @@ class Host final : public Rendezvous {
       else
         give_up();
     }
+    if (reception_ && reply_.absence.code == static_cast<int32_t>(ErrorCode::peer_lost))
+      tell_latecomers();
     // Free the port before any guest can go on to another connect at the same address.
     reception_.reset();
     guests_.remove_if([](const Guest& guest) { return guest.rank < 0; });
@@ -75,6 +80,21 @@ class Host final : public Rendezvous {
       if (!heard_[rank]) ranks.push_back(rank);
     }
     return ranks;
+  }
+
+  // They would otherwise find nobody here, and blame rank 0.
+  void tell_latecomers() {
+    const Absence cause = reply_.absence;
+    if (seat_.rank == 0)
+      seat_.deadline = std::min(seat_.deadline, Clock::now() + kTimeForLatecomers);
+    while (!absent().empty() && Clock::now() < seat_.deadline) {
+      guests_.remove_if([&](Guest& guest) {
+        if (guest.rank >= 0) guest.socket.send(encode(Reply{{}, cause}));
+        return guest.rank >= 0;
+      });
+      listen();
+      reply_.absence = cause;
+    }
   }
 
   void give_up() {
@@ -190,8 +210,8 @@ class Visitor final : public Rendezvous {
       std::this_thread::sleep_for(pause);
     }
     blame_host(ErrorCode::timeout,
-               fmt::format("did not open the rendezvous at {} within {}{}", addresses[0].describe(),
-                           describe(seat.timeout), reasons));
+               fmt::format("did not open the rendezvous at {} within {}, or has given it up{}",
+                           addresses[0].describe(), describe(seat.timeout), reasons));
   }
 
   std::vector<std::string> exchange(const std::string& note) override {

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "core/threads.h"
 
 namespace tutti {
 namespace {
@@ -65,7 +66,9 @@ Descriptor create_segment(size_t bytes) {
   if (bytes > total)
     fail(ErrorCode::system, "cannot allocate {} bytes: this host has {}", bytes, total);
 
-  Descriptor segment(checked(memfd_create("tutti", MFD_CLOEXEC), "create shared memory"));
+  Descriptor segment = Descriptor::open([] { return memfd_create("tutti", MFD_CLOEXEC); });
+  if (!segment) fail_errno("create shared memory");
+  const QuietWrites quiet;  // The kernel counts it as a file.
   checked(ftruncate(segment.get(), static_cast<off_t>(bytes)), "size shared memory");
   return segment;
 }

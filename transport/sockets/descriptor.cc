@@ -1,12 +1,17 @@
 #include "transport/sockets/descriptor.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
+#include <sys/eventfd.h>
 
+#include <array>
 #include <mutex>
 #include <set>
 
+#include "core/error.h"
 #include "core/fork.h"
+#include "core/threads.h"
 
 namespace tutti {
 namespace {
@@ -40,13 +45,56 @@ Unshared& the_unshared() {
   return *all;
 }
 
+// Holds those of the standard streams' numbers that are free. To read or write still fails there.
+class StandardNumbers {
+ public:
+  StandardNumbers() {
+    std::array<pollfd, 3> numbers{{{0, 0, 0}, {1, 0, 0}, {2, 0, 0}}};
+    poll(numbers.data(), numbers.size(), 0);
+    for (size_t i = 0; i < numbers.size(); ++i)
+      held_[i] = (numbers[i].revents & POLLNVAL) != 0 ? ::open("/", O_PATH | O_CLOEXEC) : -1;
+  }
+  ~StandardNumbers() {
+    const int error = errno;
+    for (const int number : held_) {
+      if (number >= 0) close(number);
+    }
+    errno = error;
+  }
+
+ private:
+  std::array<int, 3> held_{};
+};
+
 }  // namespace
 
-Descriptor Descriptor::unshared(const std::function<int()>& open) {
+Descriptor Descriptor::open(const std::function<int()>& make) {
   const std::lock_guard lock(the_unshared().mutex);
-  Descriptor result(open());
+  const StandardNumbers held;
+  return Descriptor(make());
+}
+
+Descriptor Descriptor::unshared(const std::function<int()>& make) {
+  const std::lock_guard lock(the_unshared().mutex);
+  const StandardNumbers held;
+  Descriptor result(make());
   if (result) result.unshared_ = the_unshared().numbers.insert(result.number_).second;
   return result;
+}
+
+Descriptor Descriptor::event() {
+  Descriptor result = open([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+  if (!result) fail_errno("create an event descriptor");
+  return result;
+}
+
+void Descriptor::write_at(off_t offset, std::string_view bytes, std::string_view action) const {
+  const QuietWrites quiet;
+  while (!bytes.empty()) {
+    const ssize_t written = checked(pwrite(number_, bytes.data(), bytes.size(), offset), action);
+    bytes.remove_prefix(written);
+    offset += written;
+  }
 }
 
 Descriptor::~Descriptor() {

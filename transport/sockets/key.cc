@@ -5,10 +5,12 @@
 #include <openssl/rand.h>
 
 #include "core/error.h"
+#include "transport/sockets/openssl_use.h"
 
 namespace tutti {
 
 Key Key::random() {
+  const OpenSslUse use;
   Key key;
   if (RAND_bytes(key.bytes.data(), sizeof key.bytes) != 1)
     fail(ErrorCode::system, "OpenSSL has no random numbers");
@@ -16,6 +18,7 @@ Key Key::random() {
 }
 
 Key Key::derive(std::string_view purpose) const {
+  const OpenSslUse use;
   Key key;
   if (HMAC(EVP_sha256(), bytes.data(), sizeof bytes,
            reinterpret_cast<const unsigned char*>(purpose.data()), purpose.size(), key.bytes.data(),

@@ -245,17 +245,20 @@ void send_descriptor(const Descriptor& socket, int payload) {
 
 std::optional<Descriptor> receive_descriptor(const Descriptor& socket) {
   DescriptorMessage message;
-  const ssize_t bytes = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+  ssize_t bytes = 0;
+  Descriptor payload = Descriptor::open([&] {
+    int number = -1;
+    bytes = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+    if (const cmsghdr* control = bytes > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr)
+      std::memcpy(&number, CMSG_DATA(control), sizeof number);
+    return number;
+  });
   if (bytes < 0 && would_block()) return std::nullopt;
-  if (bytes <= 0) return Descriptor();
-  const cmsghdr* control = CMSG_FIRSTHDR(&message.header);
-  if (control == nullptr) {
+  if (bytes > 0 && !payload) {
     errno = EMFILE;  // The one reason for which the kernel drops a descriptor on its way in.
     fail_errno("take a descriptor from another rank");
   }
-  int payload = -1;
-  std::memcpy(&payload, CMSG_DATA(control), sizeof payload);
-  return Descriptor(payload);
+  return payload;
 }
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }

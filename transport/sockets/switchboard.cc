@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "core/hash.h"
+#include "core/threads.h"
 #include "core/wire.h"
 
 namespace tutti {
@@ -52,7 +53,7 @@ void Switchboard::join(int rank, const Key& key, std::vector<Contact> contacts, 
   contacts_ = std::move(contacts);
   encrypt_ = encrypt;
   if (listeners_.empty()) return;
-  stop_ = Descriptor(checked(eventfd(0, EFD_CLOEXEC), "create an event descriptor"));
+  stop_ = Descriptor::event();
   const auto reception = std::make_shared<Reception>(std::move(listeners_), key_of(rank));
   thread_ = start_thread([this, reception] { take_calls(*reception); });
 }

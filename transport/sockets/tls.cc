@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/types.h"
+#include "transport/sockets/openssl_use.h"
 #include "transport/sockets/socket.h"
 
 namespace tutti {
@@ -27,6 +28,12 @@ const char* last_reason() {
 void clear_errors() {
   ERR_clear_error();
   errno = 0;
+}
+
+void free_unless_gone(SSL* ssl) try {
+  const OpenSslUse use;
+  SSL_free(ssl);
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch): the process is about to end.
 }
 
 template <class T>
@@ -92,7 +99,8 @@ struct Tls::Callbacks {
 };
 
 Tls::Tls(int socket, const Key& key, std::string identity)
-    : socket_(socket), key_(key), identity_(std::move(identity)), ssl_(nullptr, SSL_free) {
+    : socket_(socket), key_(key), identity_(std::move(identity)), ssl_(nullptr, free_unless_gone) {
+  const OpenSslUse use;
   static SSL_CTX* const context = Callbacks::make_context();
   static const BIO_METHOD* const method = Callbacks::make_method();
   ssl_.reset(made(SSL_new(context)));
@@ -117,6 +125,7 @@ void Tls::require_only_a_wait(int result) const {
 }
 
 bool Tls::shake_hands() {
+  const OpenSslUse use;
   clear_errors();
   const int result = SSL_do_handshake(ssl_.get());
   if (result != 1) {
@@ -133,6 +142,7 @@ bool Tls::wants_to_write() const { return SSL_want_write(ssl_.get()); }
 
 // A record that did not leave whole is offered again by the caller, as OpenSSL needs.
 size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
+  const OpenSslUse use;
   const size_t total = std::min(head.size + body.size, kMostAtOnce);
   const auto* first = static_cast<const char*>(head.data);
   const auto* second = static_cast<const char*>(body.data);
@@ -158,6 +168,7 @@ size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
 }
 
 size_t Tls::receive(void* data, size_t size) {
+  const OpenSslUse use;
   size_t got = 0;
   while (got < std::min(size, kMostAtOnce)) {
     clear_errors();

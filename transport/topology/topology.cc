@@ -39,7 +39,8 @@ Topology::Topology() : tree_(new_tree(), hwloc_topology_destroy) {
 bool Topology::load() { return hwloc_topology_load(tree_.get()) == 0; }
 
 const Topology& Topology::of_this_host() {
-  static const Topology host = [] {
+  // Never destroyed: an exit handler may need it.
+  static const Topology& host = *new Topology([] {
     Topology topology;
     // These would start GPU runtimes, open displays, or move this thread from core to core.
     for (const char* component : {"cuda", "nvml", "opencl", "gl", "rsmi", "levelzero", "x86"}) {
@@ -48,7 +49,7 @@ const Topology& Topology::of_this_host() {
     }
     if (!topology.load()) fail_errno("read this machine's topology");
     return topology;
-  }();
+  }());
   return host;
 }
 

@@ -3,6 +3,7 @@
 #include <ucp/api/ucp.h>
 
 #include "core/shared_library.h"
+#include "core/threads.h"
 
 namespace tutti {
 
@@ -46,6 +47,7 @@ class Ucx {
 
  private:
   Ucx() {
+    const BlockedSignals blocked;  // UCX starts a thread.
     ucp_config_t* config = nullptr;
     check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
     ucp_params_t wishes{};

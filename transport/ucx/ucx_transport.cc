@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "core/hash.h"
+#include "core/threads.h"
 #include "core/wire.h"
 #include "transport/ucx/ucx_library.h"
 
@@ -171,6 +172,7 @@ class UcxTransport final : public Transport {
   }
 
   void start_worker() {
+    const BlockedSignals blocked;  // For our thread, and for UCX's own.
     ucp_worker_params_t wishes{};
     wishes.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     wishes.thread_mode = UCS_THREAD_MODE_SERIALIZED;

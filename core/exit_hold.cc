@@ -1,0 +1,79 @@
+#include "core/exit_hold.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <thread>
+
+#include "core/clock.h"
+
+namespace tutti {
+namespace {
+
+constexpr auto kTimeToFinish = 1s;
+// An exit handler may wait for a call in a way that tutti cannot see, such as for its callback.
+constexpr auto kMaxHold = 10s;
+
+std::atomic<int> working{0};  // Threads in a Scope. A decrement publishes their accesses.
+std::atomic<Deadline> held_until{};
+thread_local const ExitHold* current = nullptr;
+thread_local bool is_exiting = false;
+
+void await_workers(Clock::duration patience) {
+  const int self = current != nullptr ? 1 : 0;  // A reduce function may call exit().
+  for (const Deadline end = Clock::now() + patience; working > self && Clock::now() < end;)
+    std::this_thread::sleep_for(1ms);
+}
+
+}  // namespace
+
+void ExitHold::install() {
+  // Handlers run before the destructors of older statics only. The main thread's own thread-local
+  // objects end before all statics, so one of those covers the younger ones too.
+  struct MainThreadHook {
+    ~MainThreadHook() {
+      if (gettid() == getpid()) hold_all();
+    }
+  };
+  thread_local const MainThreadHook hook;
+  [[maybe_unused]] static const bool installed =
+      pthread_atfork(nullptr, nullptr, [] { working = 0; }) == 0 && std::atexit(hold_all) == 0;
+}
+
+void ExitHold::hold_all() {
+  is_exiting = true;
+  await_workers(kTimeToFinish);
+  held_until = Deadline::max();
+  ++holds_;
+  await_workers(kMaxHold);
+  held_until = Clock::now() + kMaxHold;
+}
+
+void ExitHold::lift_during_exit() const {
+  if (!is_exiting || lifted_.exchange(holds_) == holds_) return;
+  (void)std::atexit(hold_all);  // It runs as soon as the present handler returns.
+}
+
+bool ExitHold::is_held() const { return holds_ != lifted_ && Clock::now() < held_until.load(); }
+
+ExitHold::Scope::Scope(const ExitHold& hold) {
+  current = &hold;
+  ++working;
+  safe_point();
+}
+
+ExitHold::Scope::~Scope() {
+  current = nullptr;
+  --working;
+}
+
+void ExitHold::safe_point() {
+  while (current != nullptr && current->is_held()) {
+    --working;
+    while (current->is_held()) std::this_thread::sleep_for(1ms);
+    ++working;
+  }
+}
+
+}  // namespace tutti

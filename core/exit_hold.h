@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+
+namespace tutti {
+
+// Keeps one communicator's background threads off the program's memory while exit() destroys it.
+//
+// At exit(), calls in flight get a moment to finish. Then their threads stop at the next safe
+// point. An atexit handler or a static destructor that uses the communicator starts them again,
+// until that handler returns.
+class ExitHold {
+ public:
+  // Comes before work is handed to a background thread.
+  static void install();
+
+  // The program is using the communicator. It counts on the thread that called exit().
+  void lift() const {
+    if (holds_.load(std::memory_order_relaxed) != 0) lift_during_exit();
+  }
+  bool is_held() const;
+
+  // Marks this thread as working on the program's memory.
+  class Scope {
+   public:
+    explicit Scope(const ExitHold& hold);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+  };
+  // Where a thread is about to sleep, with no lock held. Outside a Scope it does nothing.
+  static void safe_point();
+
+ private:
+  static void hold_all();
+  void lift_during_exit() const;
+
+  static inline std::atomic<unsigned> holds_{0};  // How often exit() has called `hold_all`.
+  mutable std::atomic<unsigned> lifted_{0};       // The last of those that no longer applies.
+};
+
+}  // namespace tutti
