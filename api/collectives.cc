@@ -1,18 +1,37 @@
 // Collectives on one input and one output.
 
 #include "api/impl.h"
+#include "collective/reentry.h"
 
 namespace tutti {
 
-void Communicator::Impl::fail_unless_refused() const {
+void Communicator::Impl::fail_unless_refused() {
   const Error error = current_error();
-  if (error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported)
-    throw Error(error);
-  group_.health()->raise(error);
+  const bool is_refusal =
+      error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported;
+  if (is_refusal && !group_.health()->failed())
+    throw group_.health()->members()->with_job_ranks(error);
+  group_.health()->fail(error);
+  throw_failure();
+}
+
+void Communicator::Impl::throw_failure() {
+  // A reduce function would wait for its own call.
+  if (!Reentry::is_inside(*group_.health())) {
+    if (cuda::Engine* engine = shared_engine_) engine->let_go();
+    group_.progress().drain();
+  }
+  post_.let_go();
+  group_.health()->raise(group_.health()->error());
+}
+
+void Communicator::Impl::refuse_a_reduce_function() const {
+  if (Reentry::is_inside(*group_.health()))
+    refuse("a reduce function cannot call the communicator that it reduces for");
 }
 
 cuda::Engine& Communicator::Impl::engine() {
-  if (!engine_) engine_ = cuda::Engine::make(group_, post_);
+  if (!engine_) shared_engine_ = (engine_ = cuda::Engine::make(group_, post_)).get();
   return *engine_;
 }
 
@@ -67,6 +86,7 @@ Work Communicator::Impl::run_on_host(HostRoute& route, const Call& call, const P
   progress.drain();
   group_.health()->check();
   try {
+    const Reentry guard(*group_.health(), plan);
     route.run(call, plan);
   } catch (...) {
     // The others are in the call, so even a refusal from the user's function is a failure.

@@ -70,9 +70,9 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   // would pair with the others' last.
   template <class Describe, class Act>
   auto issue(milliseconds timeout, Describe describe, Act act) {
-    const std::lock_guard lock(mutex_);
+    const auto lock = lock_calls();
     Health& health = *group_.health();
-    health.check();
+    if (health.failed()) throw_failure();
     Call call{.timeout = timeout};
     try {
       describe(call);
@@ -90,7 +90,14 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
     }
   }
   // Rethrows the exception being handled, as an Error.
-  [[noreturn]] void fail_unless_refused() const;
+  [[noreturn]] void fail_unless_refused();
+  // Throws why the group has failed, once its open calls have let go of their buffers.
+  [[noreturn]] void throw_failure();
+  void refuse_a_reduce_function() const;
+  std::unique_lock<std::mutex> lock_calls() {
+    refuse_a_reduce_function();
+    return std::unique_lock(mutex_);
+  }
 
   Work run_on_host(HostRoute& route, const Call& call, const Plan& plan, const Options& options);
   // Vets a call for the place that its buffers are in, and writes that into `call`.
@@ -103,6 +110,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   std::shared_ptr<Region> add_region(const Call& call, Region region, bool allocate);
   cuda::Engine& engine();
   void finish_queued_calls();
+  std::unique_ptr<Impl> open_survivors();
   std::unique_ptr<Impl> make_child(uint64_t id, const std::vector<int>& ranks) const;
   std::unique_ptr<Impl> open_child(uint64_t id, const std::vector<int>& ranks, bool meet) const;
 
@@ -112,9 +120,10 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   ReplicaRoute replica_route_{group_, group_.rank()};
   BatchRoute batch_route_{group_};
   std::unique_ptr<cuda::Engine> engine_;
+  std::atomic<cuda::Engine*> shared_engine_{nullptr};  // Publishes it to threads without the lock.
 
   std::mutex shrink_mutex_;
-  std::unique_ptr<Health> shrinking_;  // What `abort` fails to end a shrink.
+  std::shared_ptr<Health> shrinking_;  // What `abort` fails to end a shrink.
 
   std::mutex mutex_;  // The order in which threads take it is the order of their calls.
   Describer describer_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "api/impl.h"
-#include "collective/health/verdict.h"
+#include "collective/health/diagnosis.h"
 
 namespace tutti {
 namespace {
@@ -16,24 +16,14 @@ std::vector<int> pick(const std::vector<int>& values, std::vector<int> indices) 
 // Fails a group that is being opened if `parent` fails: its other members may then never come.
 class Tether final : private Probe {
  public:
-  Tether(Health& parent, Health& child, const std::vector<int>& parent_ranks)
-      : parent_(parent), child_(child), parent_ranks_(parent_ranks), attachment_(parent, *this) {}
+  Tether(Health& parent, Health& child)
+      : parent_(parent), child_(child), attachment_(parent, *this) {}
 
  private:
-  std::optional<Stall> stall() override { return std::nullopt; }
-  void release() override {
-    const Error& error = parent_.error();
-    std::vector<int> culprits;
-    for (int rank = 0; rank < std::ssize(parent_ranks_); ++rank) {
-      if (std::binary_search(error.ranks().begin(), error.ranks().end(), parent_ranks_[rank]))
-        culprits.push_back(rank);
-    }
-    child_.fail({error.code(), "in the parent communicator: " + message_of(error), culprits});
-  }
+  void release() override { child_.fail(Failure::of(parent_.error()).passed_on()); }
 
   Health& parent_;
   Health& child_;
-  const std::vector<int>& parent_ranks_;
   Attachment attachment_;
 };
 
@@ -49,19 +39,18 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::open_child(uint64_t id,
                                                                    bool meet) const {
   try {
     auto child = make_child(id, ranks);
-    const Tether tether(*group_.health(), *child->group_.health(), ranks);
-    child->group_.open(meet);
+    const Tether tether(*group_.health(), *child->group_.health());
+    child->group_.open(meet, &group_);
     return child;
   } catch (...) {
     group_.health()->check();
-    const Error error = current_error();
-    if (error.ranks().empty()) throw Error(error);
-    std::vector<int> culprits = pick(ranks, error.ranks());
-    std::sort(culprits.begin(), culprits.end());
-    throw Error(error.code(),
-                fmt::format("{} kept a new communicator from starting; in that one: {}",
-                            describe_ranks(culprits), message_of(error)),
-                culprits);
+    Failure failure = Failure::of(current_error());
+    const Membership& members = *group_.health()->members();
+    if (const std::vector<int> culprits = members.ranks_of(failure.culprits); !culprits.empty()) {
+      failure.message = fmt::format("{} kept a new communicator from starting; in that one: {}",
+                                    describe_ranks(culprits), failure.message);
+    }
+    throw members.localise(failure);
   }
 }
 
@@ -86,7 +75,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key
 std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vector<int>& ranks) {
   check();
   std::vector<bool> listed(group_.size());
-  uint64_t list = group_.line_for(0);
+  uint64_t list = mix(group_.id(), 0);
   for (const int rank : ranks) {
     check_rank(rank, group_.size(), "an entry of ranks");
     if (listed[rank]) refuse("ranks lists rank {} twice", rank);
@@ -96,47 +85,62 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vect
   if (!listed[group_.rank()])
     refuse("ranks does not list this rank ({}); only the members call subgroup", group_.rank());
 
-  std::unique_lock lock(mutex_);
+  auto lock = lock_calls();
   const uint64_t id = mix(list, ++subgroups_[list]);
   lock.unlock();
   return open_child(id, ranks, true);  // Nothing else shows that all members came with this list.
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
+  refuse_a_reduce_function();
+  Health& health = *group_.health();
   {
     const std::lock_guard lock(shrink_mutex_);
     if (shrinking_) refuse("shrink was already called on this communicator");
-    shrinking_ = std::make_unique<Health>(0, 0, 0ms, false);
+    shrinking_ = std::make_shared<Health>(0, health.members(), 0ms, false);
   }
   const Span span(group_, "shrink", [] { return std::string(); });
-  if (!group_.health()->failed()) {
-    const std::lock_guard lock(mutex_);
+  if (group_.size() > 1) group_.job()->monitor()->pass_on_last_error(health);
+  health.begin_closing();
+  {
+    // The program gets its buffers back, whether the calls finish or have failed.
+    const auto lock = lock_calls();
     finish_queued_calls();
   }
-  if (group_.size() == 1) group_.health()->fail(called_shrink(0));
-
-  // A rank that dies meanwhile fails the new group too, which then shrinks in turn. A rank that had
-  // already been handed that group meets the others there, when its program shrinks again.
-  std::unique_ptr<Impl> next;
-  for (Survivors survivors;;) {
-    const Group& failed = next ? next->group_ : group_;
-    survivors = failed.size() == 1 ? Survivors{{0}}
-                                   : group_.job()->monitor()->shrink(*failed.health(),
-                                                                     survivors.rivals, *shrinking_);
-    uint64_t id = ~failed.line_for(0);
-    for (const int survivor : survivors.ranks) id = mix(id + 1, survivor);
-    next = make_child(id, next ? pick(next->parent_ranks_, survivors.ranks) : survivors.ranks);
-    try {
-      const Tether tether(*shrinking_, *next->group_.health(), next->parent_ranks_);
-      next->group_.open(true);
-      return next;
-    } catch (const Error& error) {
-      shrinking_->check();
-      if (error.ranks().empty()) throw;  // This rank's own trouble, which would only come again.
-    }
-  }
+  if (group_.size() > 1) return open_survivors();
+  health.fail(called_shrink(0));
+  auto alone = make_child(~group_.id(), {0});
+  alone->group_.open(true);
+  return alone;
 } catch (...) {
   throw current_error();
+}
+
+// A rank that dies meanwhile fails the new group too, which then shrinks in turn. A rank that had
+// already been handed that group meets the others there, when its program shrinks again.
+std::unique_ptr<Communicator::Impl> Communicator::Impl::open_survivors() {
+  MonitorThread& monitor = *group_.job()->monitor();
+  const auto chain = std::make_shared<ShrinkChain>(ShrinkChain{{}, shrinking_});
+  for (std::unique_ptr<Impl> failed;;) {
+    const Group& current = failed ? failed->group_ : group_;
+    std::unique_ptr<Impl> next;
+    try {
+      const RankSet survivors = monitor.shrink(*current.health(), chain);
+      next = make_child(id_of_survivors(current.id(), survivors),
+                        group_.health()->members()->ranks_of(survivors));
+      const Tether tether(*shrinking_, *next->group_.health());
+      next->group_.open(true, &current, true);
+      return next;
+    } catch (...) {
+      // An error that blames nobody is this rank's own trouble, which would only come again.
+      const Error error = shrinking_->failed() ? shrinking_->error() : current_error();
+      if (!next || shrinking_->failed() || error.job_ranks().empty()) {
+        monitor.withdraw(*current.health(), Failure::of(error));
+        throw Error(error);
+      }
+    }
+    failed = std::move(next);
+  }
 }
 
 void Communicator::Impl::finish_queued_calls() {

@@ -1,17 +1,30 @@
 // Sends and receives.
 
+#include <memory_resource>
+
 #include "api/impl.h"
 
 namespace tutti {
 namespace {
 
 // A receive may not overlap anything else in the exchange; sends may overlap each other.
-void check_overlaps(std::span<const Parcel> parcels) {
-  for (const Parcel& a : parcels) {
-    for (const Parcel& b : a.sending ? std::span<const Parcel>() : parcels) {
-      if (&a != &b && overlap(a.data, a.bytes, b.data, b.bytes))
-        refuse("the receive from rank {} overlaps another buffer of the exchange", a.peer);
+void check_overlaps(std::span<const Parcel> parcels, std::pmr::memory_resource& memory) {
+  std::pmr::vector<const Parcel*> sorted(&memory);
+  sorted.reserve(parcels.size());
+  for (const Parcel& parcel : parcels) {
+    if (parcel.bytes > 0) sorted.push_back(&parcel);
+  }
+  std::sort(sorted.begin(), sorted.end(),
+            [](const Parcel* a, const Parcel* b) { return std::less()(a->data, b->data); });
+  const Parcel* furthest = nullptr;  // Of those so far, the one that ends last.
+  for (const Parcel* next : sorted) {
+    const bool overlaps =
+        furthest != nullptr && overlap(furthest->data, furthest->bytes, next->data, next->bytes);
+    if (overlaps && !(furthest->sending && next->sending)) {
+      refuse("the receive from rank {} overlaps another buffer of the exchange",
+             (next->sending ? furthest : next)->peer);
     }
+    if (!overlaps || next->data + next->bytes > furthest->data + furthest->bytes) furthest = next;
   }
 }
 
@@ -25,12 +38,14 @@ Errand errand_of(const Parcel& parcel) {
 Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const Receive> receives,
                                   const Options& options) {
   // Host messages do not take the lock: one thread may send while another waits in a receive.
-  thread_local std::vector<Parcel> parcels;
-  group_.health()->check();
+  std::array<std::byte, 2 * kKiB> room;
+  std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
+  std::pmr::vector<Parcel> parcels(&memory);
+  parcels.reserve(sends.size() + receives.size());
+  if (group_.health()->failed()) throw_failure();
   check_options(options);
   if (options.scale || options.function)
     refuse("a send or receive reduces nothing, and so takes no scale or function");
-  parcels.clear();
   std::optional<Location> location;
   const auto add = [&](bool sending, const ConstBuffer& buffer, int peer, int tag) {
     check_buffer(buffer, sending ? "in" : "out");
@@ -43,7 +58,7 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
   };
   for (const auto& [out, peer, tag] : receives) add(false, out, peer, tag);
   for (const auto& [in, peer, tag] : sends) add(true, in, peer, tag);
-  check_overlaps(parcels);
+  if (parcels.size() > 1) check_overlaps(parcels, memory);
 
   for (const Parcel& parcel : parcels) group_.health()->recorder().note(errand_of(parcel));
   const Span span(group_,
@@ -63,7 +78,7 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
     for (const Parcel& parcel : parcels) {
       if (parcel.peer == any_source) refuse("peer is any_source, which needs a host buffer");
     }
-    const std::lock_guard lock(mutex_);
+    const auto lock = lock_calls();
     Call unused;
     settle_location(location, options, unused, true);
     engine_->vet_parcels(parcels);

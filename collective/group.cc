@@ -17,6 +17,8 @@ constexpr uint64_t kCollectives = 1;
 constexpr uint64_t kPairs = 2;
 constexpr uint64_t kLocalGroup = 100;
 
+constexpr int kDescriptorsAtOnce = 4;
+
 int index_of(const std::vector<int>& ranks, int rank) {
   return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
 }
@@ -34,17 +36,19 @@ std::vector<int> count_to(size_t size) {
 
 }  // namespace
 
-Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
+Group::Group(std::shared_ptr<Job> job, Line line, const std::vector<int>& job_ranks,
              const Group* whole)
     : job_(std::move(job)),
-      lines_{&job_->switchboard(), id, job_ranks},
+      lines_{&job_->switchboard(), line, job_ranks},
       rank_(index_of(job_ranks, job_->rank())),
       hosts_(hosts_of(*job_, job_ranks)),
       names_(whole != nullptr ? whole->hosts_.around(whole->rank_) : count_to(job_ranks.size())),
       log_{settings().log, job_->rank()},
       health_(whole != nullptr
                   ? whole->health_
-                  : std::make_shared<Health>(id, size(), settings().timeout, job_->crowded())),
+                  : std::make_shared<Health>(
+                        line.group, std::make_shared<Membership>(job_ranks, job_->members().size()),
+                        settings().timeout, job_->crowded())),
       notifier_(whole != nullptr ? whole->notifier_ : std::make_shared<Notifier>(health_)),
       pair_mesh_(make_mesh(kPairs, 0)),
       network_([this](int stripe) { return make_mesh(kCollectives, stripe); }, count_stripes(),
@@ -53,19 +57,20 @@ Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_
                                  : std::make_shared<Progress>(health_, notifier_)) {}
 
 Group::Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks)
-    : Group(std::move(job), id, job_ranks, nullptr) {
+    : Group(std::move(job), Line{id}, job_ranks, nullptr) {
   if (settings().route == RouteKind::memory && !on_one_host()) {
     refuse(
         "the route is memory, but the ranks are on several hosts, or the transport treats them so");
   }
 }
 
-void Group::open(bool meet) {
+void Group::open(bool meet, const Group* parent, bool by_shrink) {
   Call call{Collective::connect};
   health_->number(call);
   if (size() == 1) return;
-  job_->monitor()->watch(health_, rank_, job_ranks(), log_);
-  watched_ = true;
+  job_->switchboard().open_group(id());
+  job_->monitor()->watch(health_, parent != nullptr ? parent->id() : 0, by_shrink);
+  is_open_ = true;
   try {
     set_up(call);
     if (meet) barrier(call);
@@ -79,13 +84,15 @@ Group::~Group() { leave(); }
 void Group::leave() {
   progress_->drain();
   notifier_->drain();
-  if (std::exchange(watched_, false)) job_->monitor()->unwatch(*health_);
+  if (!std::exchange(is_open_, false)) return;
+  job_->monitor()->unwatch(*health_);
+  job_->switchboard().close_group(id());
 }
 
 std::unique_ptr<Mesh> Group::make_mesh(uint64_t purpose, int stripe) const {
   std::vector<bool> on_this_host(size());
   for (int peer = 0; peer < size(); ++peer) on_this_host[peer] = shares_host(peer);
-  const Lines lines{lines_.switchboard, mix(line_for(purpose), stripe), lines_.job_ranks};
+  const Lines lines{lines_.switchboard, lines_.line.with(purpose).with(stripe), lines_.job_ranks};
   return std::make_unique<Mesh>(lines, on_this_host,
                                 job_->fabric().ucx
                                     ? make_ucx_transport(lines)
@@ -115,7 +122,7 @@ void Group::set_up(const Call& call) {
   if (hosts_.are_tiered()) {
     std::vector<int> neighbours = hosts_.around(rank_);
     for (int& neighbour : neighbours) neighbour = job_ranks()[neighbour];
-    local_.reset(new Group(job_, line_for(kLocalGroup), neighbours, this));
+    local_.reset(new Group(job_, lines_.line.with(kLocalGroup), neighbours, this));
     if (local_->size() > 1) share_memory(*local_);
     hierarchy_.emplace(hosts_, rank_, static_cast<Stages&>(*this),
                        Hierarchy::Limits{tuning.share_bytes, 4 * tuning.share_bytes});
@@ -206,7 +213,7 @@ std::optional<Error> Group::attempt(const Call& call, const std::function<void()
     if (all[rank].failed)
       return Error(all[rank].code,
                    fmt::format("rank {}: {}", name_of(rank), all[rank].message.data()),
-                   {name_of(rank)});
+                   {name_of(rank)}, {job_ranks()[rank]});
   }
   return std::nullopt;
 }
@@ -214,48 +221,40 @@ std::optional<Error> Group::attempt(const Call& call, const std::function<void()
 void Group::give_descriptor(const Call& call, int peer, uint64_t purpose,
                             const Descriptor& own) const {
   try {
-    send_descriptor(job_->switchboard().dial_local(job_ranks()[peer], line_for(purpose)),
-                    own.get());
+    job_->switchboard().dial_local(job_ranks()[peer], lines_.line.with(purpose), own);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::peer_lost) throw;
     Waiter(*health_, call).lose(name_of(peer), error);
   }
 }
 
-void Group::give_to_all(const Call& call, const Descriptor& own) {
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank_) give_descriptor(call, peer, call.stamp + handovers_, own);
-  }
-}
-
 Descriptor Group::take_descriptor(const Call& call, int peer, uint64_t purpose) const {
-  Waiter waiter(*health_, call);
-  Descriptor socket;
-  while (true) {
-    if (!socket) socket = job_->switchboard().answer_local(job_ranks()[peer], line_for(purpose));
-    if (auto taken = socket ? receive_descriptor(socket) : std::nullopt) {
-      if (!*taken) waiter.lose(name_of(peer), {ErrorCode::peer_lost, "the connection was closed"});
-      return std::move(*taken);
-    }
-    std::this_thread::sleep_for(waiter.pause(name_of(peer)));
+  for (Waiter waiter(*health_, call);; std::this_thread::sleep_for(waiter.pause(name_of(peer)))) {
+    if (auto taken = job_->switchboard().answer_local(job_ranks()[peer], lines_.line.with(purpose)))
+      return std::move(taken->payload);
   }
 }
 
-std::vector<Descriptor> Group::exchange_descriptors(const Call& call, const Descriptor& own) {
-  ++handovers_;
-  give_to_all(call, own);
-  std::vector<Descriptor> all(size());
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank_) all[peer] = take_descriptor(call, peer, call.stamp + handovers_);
+// A few at a time, since the kernel limits how many descriptors one user has on their way.
+void Group::exchange_descriptors(const Call& call, const Descriptor& own,
+                                 const std::function<void(int, Descriptor)>& take) {
+  const uint64_t purpose = call.stamp + ++handovers_;
+  for (int first = 1; first < size(); first += kDescriptorsAtOnce) {
+    const int end = std::min(first + kDescriptorsAtOnce, size());
+    for (int step = first; step < end; ++step)
+      give_descriptor(call, (rank_ + step) % size(), purpose, own);
+    for (int step = first; step < end; ++step) {
+      const int peer = (rank_ + size() - step) % size();
+      take(peer, take_descriptor(call, peer, purpose));
+    }
   }
-  return all;
 }
 
 Mapping Group::share_segment(const Call& call, size_t bytes) {
-  ++handovers_;
-  const Descriptor segment =
-      rank_ == 0 ? create_segment(bytes) : take_descriptor(call, 0, call.stamp + handovers_);
-  if (rank_ == 0) give_to_all(call, segment);
+  const uint64_t purpose = call.stamp + ++handovers_;
+  const Descriptor segment = rank_ == 0 ? create_segment(bytes) : take_descriptor(call, 0, purpose);
+  for (int peer = 1; peer < size() && rank_ == 0; ++peer)
+    give_descriptor(call, peer, purpose, segment);
   return Mapping(segment);
 }
 

@@ -19,8 +19,9 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   // Every member makes the same `id`, and no other group of the job has it.
   Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
   ~Group() override;
-  // Comes before any call. With `meet`, it returns only once all members have come.
-  void open(bool meet);
+  // Comes before any call. With `meet`, it returns only once all members have come. `parent` is
+  // the group that this one is made from.
+  void open(bool meet, const Group* parent = nullptr, bool by_shrink = false);
   // Waits for the queued calls and their callbacks, and tells the others that no more will come.
   void leave();
 
@@ -48,8 +49,8 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   std::vector<std::string> card_bus_ids() const;
   // Sends and receives have transports of their own, so that they never hold up a collective.
   Mesh& pair_mesh() { return *pair_mesh_; }
-  // A switchboard line of this group that nothing else uses, if `purpose` is new.
-  uint64_t line_for(uint64_t purpose) const { return mix(lines_.line, purpose); }
+  // A number that all members derive alike, and that no other group has.
+  uint64_t id() const { return health_->group(); }
 
   // Runs a collective on host memory. For the progress thread, or after it is drained.
   void run(const Call& call, const Plan& plan) override;
@@ -66,8 +67,9 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   void barrier(const Call& call);
   // Runs `step`, and returns on all ranks the error of the first rank on which it threw.
   std::optional<Error> attempt(const Call& call, const std::function<void()>& step);
-  // On one host: gives `own` to all ranks, and returns each other rank's.
-  std::vector<Descriptor> exchange_descriptors(const Call& call, const Descriptor& own);
+  // On one host: gives `own` to all ranks, and calls `take` with each other rank's.
+  void exchange_descriptors(const Call& call, const Descriptor& own,
+                            const std::function<void(int rank, Descriptor)>& take);
   // On one host: zeroed memory that all ranks share.
   Mapping share_segment(const Call& call, size_t bytes);
   // Between two ranks of one host, from any thread. Both name the same `purpose`, once.
@@ -75,15 +77,13 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   Descriptor take_descriptor(const Call& call, int peer, uint64_t purpose) const;
 
  private:
-  Group(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
-        const Group* whole);
+  Group(std::shared_ptr<Job> job, Line line, const std::vector<int>& job_ranks, const Group* whole);
   std::unique_ptr<Mesh> make_mesh(uint64_t purpose, int stripe) const;
   int count_stripes() const;
   void set_up(const Call& call);
   std::unique_ptr<Transport> connect_own_transport(const Call& call);
   void run_now(const Call& call, const Plan& plan);
   void gather_bytes(const Call& call, const void* own, void* all, size_t bytes);
-  void give_to_all(const Call& call, const Descriptor& own);
 
   void within(const Call& call, const Plan& plan) override { local_->run(call, plan); }
   void between(const Call& call, const Plan& plan) override { network_.run(call, plan); }
@@ -100,7 +100,7 @@ class Group final : public HostRoute, private Hierarchy::Stages {
   std::vector<int> names_;
   Log log_;
   std::shared_ptr<Health> health_;
-  bool watched_ = false;
+  bool is_open_ = false;
   std::shared_ptr<Notifier> notifier_;
   std::unique_ptr<Mesh> pair_mesh_;
   NetworkRoute network_;

@@ -3,6 +3,16 @@
 #include "core/error.h"
 
 namespace tutti {
+namespace {
+
+bool is_one_process(const Group& group) {
+  for (int peer = 0; peer < group.size(); ++peer) {
+    if (!group.shares_process(peer)) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 void allocate_host(Group& group, const Call& call, Region& region) {
   const auto map = [&](const Descriptor& segment) {
@@ -15,19 +25,20 @@ void allocate_host(Group& group, const Call& call, Region& region) {
     own = create_segment(std::max<size_t>(region.bytes, 1));
     region.data = map(own);
   });
-  if (error) throw Error(ErrorCode::invalid_argument, message_of(*error), error->ranks());
+  if (error)
+    throw Error(ErrorCode::invalid_argument, message_of(*error), error->ranks(),
+                error->job_ranks());
   if (!group.on_one_host()) return;
-  for (const Descriptor& segment : group.exchange_descriptors(call, own)) {
-    region.views.push_back(segment ? map(segment) : region.data);
-  }
+  region.views.assign(group.size(), region.data);
+  group.exchange_descriptors(
+      call, own, [&](int rank, const Descriptor& segment) { region.views[rank] = map(segment); });
+  region.among_threads = is_one_process(group);
 }
 
 void register_host(Group& group, const Call& call, Region& region) {
   region.views = group.gather_all(call, region.data);
-  region.borrowed = true;
-  for (int peer = 0; peer < group.size(); ++peer) {
-    if (!group.shares_process(peer)) region.views.clear();
-  }
+  region.among_threads = true;
+  if (!is_one_process(group)) region.views.clear();
 }
 
 }  // namespace tutti

@@ -145,9 +145,12 @@ Job::Job(const Seat& seat, Rendezvous& rendezvous, Settings settings, uint32_t p
   static std::atomic_flag warned;
   if (seat.rank == 0 && !fabric_.warning.empty() && !warned.test_and_set())
     Log{settings_.log, 0}(LogLevel::warn, "{}", fabric_.warning);
-  switchboard_.join(seat.rank, key, std::move(contacts), settings_.tls);
+  switchboard_.join(seat.rank, key, std::move(contacts), settings_.tls, settings_.silence);
   if (seat.size > 1)
-    monitor_.emplace(switchboard_, std::move(labels), std::move(real_hosts), settings_);
+    monitor_.emplace(
+        switchboard_,
+        std::make_shared<JobLayout>(JobLayout{std::move(labels), std::move(real_hosts)}),
+        settings_);
 }
 
 std::vector<Contact> Job::open_cards(Rendezvous& rendezvous, bool one_host, Equipment own,

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "collective/health/monitor.h"
+#include "collective/health/monitor_thread.h"
 #include "collective/trace.h"
 #include "core/settings.h"
 #include "transport/fabric.h"
@@ -14,7 +14,7 @@
 namespace tutti {
 
 // Changes whenever ranks of two builds could misread each other.
-inline constexpr uint32_t kProtocolVersion = 3;
+inline constexpr uint32_t kProtocolVersion = 4;
 
 // Where a rank runs. Ranks with equal numbers share a host or a process.
 struct Member {
@@ -43,7 +43,7 @@ class Job {
   bool crowded() const { return crowded_; }
   Switchboard& switchboard() { return switchboard_; }
   // Null for a lone rank.
-  Monitor* monitor() { return monitor_ ? &*monitor_ : nullptr; }
+  MonitorThread* monitor() { return monitor_ ? &*monitor_ : nullptr; }
   // Null unless the settings ask for one.
   Trace* trace() { return trace_ ? &*trace_ : nullptr; }
 
@@ -59,7 +59,7 @@ class Job {
   bool crowded_ = false;
   std::optional<Trace> trace_;
   Switchboard switchboard_;
-  std::optional<Monitor> monitor_;
+  std::optional<MonitorThread> monitor_;
 };
 
 }  // namespace tutti

@@ -22,8 +22,8 @@ struct Region {
   size_t bytes = 0;
   // Each rank's buffer as this rank reaches it. Empty, on all ranks, if some cannot.
   std::vector<std::byte*> views{};
-  // Whether the views are other threads' own buffers, which live only as long as they say.
-  bool borrowed = false;
+  // Whether all ranks are threads of this process. None can then be stopped while another runs.
+  bool among_threads = false;
   std::vector<std::shared_ptr<void>> resources{};
 };
 

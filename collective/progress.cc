@@ -1,5 +1,6 @@
 #include "collective/progress.h"
 
+#include "collective/reentry.h"
 #include "core/error.h"
 #include "core/threads.h"
 
@@ -87,6 +88,7 @@ void Progress::run() {
     else if (!on_user_memory)
       on_user_memory.emplace(health().exit_hold());
     try {
+      const Reentry guard(health(), task.plan);
       if (!health().failed()) task.route->run(task.call, task.plan);
     } catch (...) {
       health().fail(current_error());

@@ -1,5 +1,6 @@
 #include "collective/timeline.h"
 
+#include "collective/reentry.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/threads.h"
@@ -28,6 +29,8 @@ bool settle(const Work& work, const Notifier::Callback& callback) {
 void Work::wait() const {
   if (!timeline_) return;
   timeline_->health_->enter();
+  if (Reentry::is_inside(*timeline_->health_) && !timeline_->reached(ticket_))
+    refuse("a reduce function cannot wait for the communicator that it reduces for");
   timeline_->await(ticket_);
   timeline_->health_->check_thoroughly();
 }

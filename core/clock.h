@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
 #include <string>
 
 #include <fmt/core.h>
@@ -19,6 +20,22 @@ inline constexpr milliseconds kLongestTimeout = 24h * 365;
 inline milliseconds time_left(Deadline deadline) {
   return std::max(0ms, std::chrono::ceil<milliseconds>(deadline - Clock::now()));
 }
+
+// Counts the time for which its owner runs. That owner looks often, so a long gap between two looks
+// means that the process was stopped, as when a scheduler suspends the job.
+class RunningClock {
+ public:
+  Clock::duration look(Deadline now = Clock::now()) {
+    if (looked_) elapsed_ += std::min<Clock::duration>(now - *looked_, kMaxGap);
+    looked_ = now;
+    return elapsed_;
+  }
+
+ private:
+  static constexpr milliseconds kMaxGap = 250ms;
+  std::optional<Deadline> looked_;
+  Clock::duration elapsed_{};
+};
 
 inline std::string describe(milliseconds time) {
   return time % 1s == 0ms ? fmt::format("{}s", time / 1s) : fmt::format("{}ms", time.count());

@@ -41,7 +41,14 @@ const char* name(ErrorCode code) noexcept {
 }
 
 Error::Error(ErrorCode code, const std::string& message, std::vector<int> ranks)
-    : std::runtime_error(std::string(kPrefix) + message), code_(code), ranks_(std::move(ranks)) {}
+    : Error(code, message, ranks, ranks) {}
+
+Error::Error(ErrorCode code, const std::string& message, std::vector<int> ranks,
+             std::vector<int> job_ranks)
+    : std::runtime_error(std::string(kPrefix) + message),
+      code_(code),
+      ranks_(std::move(ranks)),
+      job_ranks_(std::move(job_ranks)) {}
 
 std::string describe_limit(int resource, size_t unit) {
   rlimit limit{};

@@ -37,6 +37,8 @@ class Writer {
       put(static_cast<uint32_t>(value.size()));
       if constexpr (std::is_same_v<T, std::string>)
         bytes_ += value;
+      else if constexpr (std::is_same_v<T, std::vector<uint64_t>>)
+        bytes_.append(reinterpret_cast<const char*>(value.data()), 8 * value.size());
       else
         for (const auto& item : value) put(item);
     }
@@ -58,6 +60,8 @@ class Reader {
     if (size > room) fail(ErrorCode::system, "a control message has a field that is too long");
     take(size).copy(static_cast<char*>(data), size);
   }
+  bool is_at_end() const { return bytes_.empty(); }
+
   template <class T>
   T read() {
     T value{};
@@ -76,6 +80,10 @@ class Reader {
       raw(&value, sizeof value, sizeof value);
     } else if constexpr (std::is_same_v<T, std::string>) {
       value = take(read<uint32_t>());
+    } else if constexpr (std::is_same_v<T, std::vector<uint64_t>>) {
+      const std::string_view words = take(size_t{8} * read<uint32_t>());
+      value.resize(words.size() / 8);
+      words.copy(reinterpret_cast<char*>(value.data()), words.size());
     } else {
       // Growing item by item keeps a false length from allocating more than the message holds.
       value.clear();

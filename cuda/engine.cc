@@ -16,8 +16,12 @@ class CudaEngine final : public Engine {
 
   void finish() override {
     if (!lane_) return;
-    drained_ = lane_->drain();
+    drained_ = lane_->finish();
     parts_->courier.stop();
+  }
+
+  void let_go() override {
+    if (Lane* lane = shared_lane_) lane->drain();
   }
 
   ~CudaEngine() override {
@@ -39,6 +43,7 @@ class CudaEngine final : public Engine {
       const RelaxedCapture relaxed;
       lane_ = std::make_shared<Lane>(group_, device_);
       parts_ = std::make_unique<Parts>(group_, post_, *lane_);
+      shared_lane_ = lane_.get();
     }
     const bool captured = lane_->vet(device_, stream);
     if (captured && !agreed && !between_pairs)
@@ -226,6 +231,7 @@ class CudaEngine final : public Engine {
   unsigned blocks_ = 1;
   bool drained_ = false;
   std::shared_ptr<Lane> lane_;
+  std::atomic<Lane*> shared_lane_{nullptr};  // Publishes it to `let_go`.
   std::unique_ptr<Parts> parts_;
 };
 

@@ -50,6 +50,8 @@ class Engine {
   virtual ~Engine() = default;
   // Waits for the queued calls. No call may follow. The destructor can wait for the whole GPU.
   virtual void finish() = 0;
+  // In a failed group, from any thread: waits until the GPU has let go of the calls' buffers.
+  virtual void let_go() = 0;
 
   // Each call is vetted first: that throws `invalid_argument` or `unsupported` if it cannot run,
   // and has no other effect that the ranks could notice.

@@ -44,17 +44,31 @@ inline std::vector<double> draw_weights(int seed) {
   return weights;
 }
 
-// Each rank computes the gradient of its share of the batch, so any number of ranks follows the
-// same curve. Returns the loss.
-inline double train(tutti::Communicator& comm, std::vector<double>& weights, int step) {
+struct Gradient {
+  std::vector<double> values;
+  double loss = 0;
+};
+
+// Of one rank's share of the batch, so any number of ranks follows the same curve.
+inline Gradient compute_gradient(const std::vector<double>& weights, int step, int rank,
+                                 int ranks) {
   std::mt19937 data(step);  // The same batch on every rank.
-  std::vector<double> gradient(weights.size());
-  std::array<double, 1> loss{};
+  Gradient gradient{std::vector<double>(weights.size())};
   for (int sample = 0; sample < kBatch; ++sample) {
     const double x = std::uniform_real_distribution(-3.0, 3.0)(data);
-    if (sample % comm.size() == comm.rank()) loss[0] += learn(weights, x, std::sin(x), gradient);
+    if (sample % ranks == rank) gradient.loss += learn(weights, x, std::sin(x), gradient.values);
   }
-  comm.allreduce_batch({gradient, loss}, {.scale = 1.0 / kBatch});
-  for (size_t i = 0; i < weights.size(); ++i) weights[i] -= kRate * gradient[i];
-  return loss[0];
+  return gradient;
+}
+
+inline void descend(std::vector<double>& weights, const Gradient& gradient) {
+  for (size_t i = 0; i < weights.size(); ++i) weights[i] -= kRate * gradient.values[i];
+}
+
+// Returns the loss.
+inline double train(tutti::Communicator& comm, std::vector<double>& weights, int step) {
+  Gradient gradient = compute_gradient(weights, step, comm.rank(), comm.size());
+  comm.allreduce_batch({gradient.values, gradient.loss}, {.scale = 1.0 / kBatch});
+  descend(weights, gradient);
+  return gradient.loss;
 }

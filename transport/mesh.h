@@ -5,6 +5,7 @@
 
 #include <tutti/transport.h>
 
+#include "transport/remote_transport.h"
 #include "transport/shm/shm_transport.h"
 
 namespace tutti {
@@ -12,7 +13,7 @@ namespace tutti {
 // One stream to each peer: by shared memory on this host, and by `remote` beyond it.
 class Mesh {
  public:
-  Mesh(const Lines& lines, std::vector<bool> on_this_host, std::unique_ptr<Transport> remote)
+  Mesh(const Lines& lines, std::vector<bool> on_this_host, std::unique_ptr<RemoteTransport> remote)
       : shm_(lines, std::move(on_this_host)), remote_(std::move(remote)) {}
 
   // From now on the user's transport carries all traffic to the peers that it reaches.
@@ -21,12 +22,17 @@ class Mesh {
 
   Transport& to(int peer) {
     if (own_ && own_->reaches(peer)) return *own_;
-    return shm_.reaches(peer) ? shm_ : *remote_;
+    return shm_.reaches(peer) ? static_cast<Transport&>(shm_) : *remote_;
+  }
+
+  InFlight in_flight_from(int peer) const {
+    if (own_ && own_->reaches(peer)) return InFlight::unknown;
+    return !shm_.reaches(peer) && remote_->has_stream(peer) ? InFlight::until_end : InFlight::none;
   }
 
  private:
   ShmTransport shm_;
-  std::unique_ptr<Transport> remote_;
+  std::unique_ptr<RemoteTransport> remote_;
   std::unique_ptr<Transport> own_;
 };
 

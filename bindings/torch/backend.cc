@@ -4,8 +4,20 @@
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
 
 namespace tutti::pytorch {
+namespace {
+
+// Asks the driver, which a CUDA tensor has loaded: this module is built without CUDA.
+bool is_capturing(StreamView stream) {
+  static const auto ask = reinterpret_cast<int (*)(CUstream_st*, int*)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuStreamIsCapturing"));
+  int status = 0;
+  return ask(stream.get(), &status) == 0 && status != 0;
+}
+
+}  // namespace
 
 Backend::Backend(Communicator comm, std::chrono::milliseconds timeout)
     : c10d::Backend(comm.rank(), comm.size()),
@@ -95,7 +107,10 @@ Backend::Handle Backend::launch(Launch launch, const std::function<void(Context&
   queue();
   request->start_on_device(stream, launch.async);
   const std::lock_guard lock(mutex_);
-  if (const tutti::Work last = request->last(); !last.test()) last_on_device_ = last;
+  if (const tutti::Work last = request->last(); !last.test())
+    last_on_device_ = last;
+  else if (is_capturing(context.options.stream))
+    link_->watch_replays();
   return request;
 } catch (const Error& error) {
   link_->report(error);

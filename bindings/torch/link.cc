@@ -1,9 +1,11 @@
 #include "link.h"
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <future>
 #include <thread>
 
@@ -74,6 +76,28 @@ void Link::report_late(const Error& error) {
   };
   auto late = std::make_unique<Late>(shared_from_this(), error.what());
   if (Py_AddPendingCall(raise, late.get()) == 0) std::ignore = late.release();
+}
+
+void Link::watch_replays() {
+  if (watches_replays_.exchange(true)) return;
+  // The thread inherits a mask that leaves all signals to the program's.
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &previous);
+  const auto restore =
+      c10::make_scope_exit([&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); });
+  std::thread([weak = weak_from_this()] {
+    for (; const std::shared_ptr<Link> self = weak.lock(); std::this_thread::sleep_for(2ms)) {
+      const std::lock_guard lock(self->mutex_);
+      if (!self->comm_) return;
+      try {
+        self->comm_->check();
+      } catch (const Error& error) {
+        return self->report_late(error);
+      }
+    }
+  }).detach();
 }
 
 bool Link::poll(const std::function<bool()>& is_done, std::chrono::milliseconds patience) {

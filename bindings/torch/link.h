@@ -29,6 +29,10 @@ class Link : public std::enable_shared_from_this<Link> {
   // raised in the main thread, before that trains on or saves the call's undefined output.
   void report_late(const Error& error);
 
+  // A call has been captured in a graph, whose replays nobody follows. From now on any failure is
+  // reported late.
+  void watch_replays();
+
   // False after `patience`, unless that is zero. An exception from a signal handler aborts.
   bool poll(const std::function<bool()>& is_done, std::chrono::milliseconds patience = {});
   // For a call that blocks until other ranks come.
@@ -44,6 +48,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::shared_ptr<Communicator> comm_;
   std::atomic<int> pending_{0};
   std::atomic<bool> reported_{false};
+  std::atomic<bool> watches_replays_{false};
   int process_ = 0;
 };
 

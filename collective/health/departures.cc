@@ -1,83 +1,129 @@
-#include "collective/health/departures.h"
+// Whether a rank that has left a group is why a call waits. It may as well have finished its part,
+// which must cost the others nothing.
 
-#include <algorithm>
-
-#include "collective/health/verdict.h"
-#include "core/error.h"
+#include "collective/health/watchdog.h"
 
 namespace tutti {
 namespace {
 
-// How long what a rank sent before it left has to arrive.
-constexpr auto kInFlight = 200ms;
-constexpr auto kInFlightFromClosed = 500ms;
-
-Error name_the_lost(const std::vector<Witness>& ranks, const std::vector<int>& culprits, int rank,
-                    const std::optional<Call>& call) {
-  std::string message =
-      fmt::format("lost {}: {}\n  rank {} was in {}", name_ranks(ranks, culprits),
-                  ranks[culprits[0]].cause, rank, call ? describe(*call) : "a send or receive");
-  return {ErrorCode::peer_lost, message, culprits};
-}
+// How long a wait must go on after a rank has left. A thread only has to look once more. What a
+// kernel or a stream says may be old, and a program's transport may be slow.
+constexpr auto kTimeToLook = 20ms;
+constexpr auto kTimeToArrive = 200ms;
+// The same where the rank was sending, or where nothing tells whom the wait is for.
+constexpr auto kLongTimeToArrive = 500ms;
+constexpr auto kStuckAfter = 1s;
 
 }  // namespace
 
-std::vector<int> lost_ranks(const std::vector<Witness>& ranks) {
-  std::vector<int> lost;
-  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    if (ranks[rank].is_lost()) lost.push_back(rank);
-  }
-  return lost;
+bool Watchdog::is_stuck_closing(const Stall& stall) const {
+  const int peer = members().job_rank(stall.peer);
+  const RankSet departed = closed_ | job_.lost;
+  // What a rank sent before it left may still be on its way.
+  const bool awaits_the_departed =
+      peer >= 0 ? departed.contains(peer)
+                : stall.in_flight != InFlight::none &&
+                      departed.includes(members().set() - RankSet{job_.rank});
+  return health_->is_closing() && stall.sequence == 0 && !stall.is_optional &&
+         stall.age() >= kStuckAfter && !awaits_the_departed;
 }
 
-std::optional<Error> blame_the_departed(const std::vector<Witness>& ranks, int rank,
-                                        const Stall& stall, const std::optional<Call>& call,
-                                        Deadline now) {
-  const std::vector<int> lost = lost_ranks(ranks);
-  // These come first, since other ranks may have left because of them.
-  std::vector<int> known = lost;
-  std::erase_if(known, [&](int one) { return ranks[one].fate == Fate::gone; });
-  if (!known.empty()) return name_the_lost(ranks, known, rank, call);
+// Whether nothing more will come from the ranks that the wait is for, which have left.
+bool Watchdog::has_run_dry(const Stall& stall, bool all_closed, Deadline now) {
+  if (!stall.broken.empty() || stall.age() >= stall.timeout) return true;
+  if (stall.in_flight == InFlight::until_end ||
+      (stall.in_flight == InFlight::unknown && all_closed))
+    return false;
+  const Deadline noticed = noticed_.try_emplace(stall.peer, now).first->second;
+  const Clock::duration lasted = stall.seen - std::max(noticed, stall.since);
+  if (stall.sequence != 0 && stall.peer < 0) return lasted >= kLongTimeToArrive;
+  if (stall.looks != 0 && stall.in_flight == InFlight::none) return lasted >= kTimeToLook;
+  return lasted >= (all_closed ? kLongTimeToArrive : kTimeToArrive);
+}
 
-  const auto is_overdue = [&](const Witness& one) {
-    return std::min<Clock::duration>(stall.age, now - one.since) >=
-           (one.has_closed() ? kInFlightFromClosed : kInFlight);
-  };
-  if (stall.peer >= 0) {
-    const Witness& peer = ranks[stall.peer];
-    if (peer.is_lost() && (stall.broken || is_overdue(peer)))
-      return name_the_lost(ranks, {stall.peer}, rank, call);
-    if (stall.sequence != 0 || !peer.has_closed() || !is_overdue(peer)) return std::nullopt;
-    return Error(
-        ErrorCode::mismatch,
-        fmt::format("{} closed the communicator without the send or receive that rank {} waits for",
-                    name_ranks(ranks, {stall.peer}), rank),
-        {stall.peer});
+std::optional<Failure> Watchdog::blame_the_departed(const Stall& stall,
+                                                    const std::optional<Call>& call, Deadline now) {
+  if (stall.is_optional || (closed_.empty() && job_.lost.empty())) return std::nullopt;
+  const RankSet lost = (job_.lost & members().set()) - closed_;
+  // These come first, since other ranks may have left because of them.
+  if (const RankSet known = lost & (job_.culprits | job_.unreachable); !known.empty())
+    return name_the_lost(names(), known, call);
+
+  for (const auto& [ranks, closure] : departures_) {
+    if (closure.has_cause && closure.history.latest < stall.sequence)
+      return closure.cause.passed_on();
   }
+  RankSet missing;
+  for (const int rank : stall.missing) missing.insert(members().job_rank(rank));
+  if (missing.intersects(lost)) return name_the_lost(names(), missing & lost, call);
 
   // NCCL does not say whom it waits for. A receive from any rank is content with any.
-  const auto departed = std::count_if(ranks.begin(), ranks.end(), [&](const Witness& one) {
-    return (one.is_lost() || (one.has_closed() && stall.sequence == 0)) && is_overdue(one);
-  });
-  if (stall.age < kInFlightFromClosed ||
-      departed < (stall.sequence == 0 ? std::ssize(ranks) - 1 : 1))
+  const int peer = members().job_rank(stall.peer);
+  const bool is_message = stall.sequence == 0;
+  const RankSet awaited = peer >= 0    ? RankSet{peer}
+                          : is_message ? members().set() - RankSet{job_.rank}
+                                       : lost;
+  if (awaited.empty() || !(is_message ? lost | closed_ : lost).includes(awaited) ||
+      !has_run_dry(stall, !awaited.intersects(lost), now))
     return std::nullopt;
-  if (!lost.empty()) return name_the_lost(ranks, lost, rank, call);
-  return Error(
-      ErrorCode::mismatch,
-      fmt::format("all other ranks closed the communicator without the send that rank {} waits for",
-                  rank),
-      {rank});
+  if (awaited.intersects(lost)) return name_the_lost(names(), awaited & lost, call);
+  for (const auto& [ranks, closure] : departures_) {
+    if (closure.has_cause && ranks.intersects(awaited)) return closure.cause.passed_on();
+  }
+  return closed_without_message(names(), peer);
 }
 
-std::optional<Error> blame_an_early_exit(const std::vector<Witness>& ranks, int rank,
-                                         const Call& call) {
-  const std::vector<int> lost = lost_ranks(ranks);
-  const bool one_is_late = std::any_of(ranks.begin(), ranks.end(), [&](const Witness& one) {
-    return one.report && one.report->latest < call.sequence;
-  });
-  if (lost.empty() || !one_is_late || !needs_every_rank(call)) return std::nullopt;
-  return name_the_lost(ranks, lost, rank, call);
+void Watchdog::follow_parent(const Watchdog& parent) {
+  if (health_->failed() || stalls_.empty() || stalls_[0].sequence != 1) return;
+  for (const auto& [ranks, closure] : parent.departures_) {
+    if (closure.has_cause && ranks.intersects(members().set()))
+      return fail(closure.cause.passed_on());
+  }
+  if (ancestry_.depth != parent.ancestry_.depth) return;
+  if (const RankSet gone = parent.agreement_.withdrawn() & members().set(); !gone.empty())
+    fail({ErrorCode::aborted, names().of(gone) + " gave up the shrink", gone, gone});
+}
+
+void Watchdog::follow_shrink(const Watchdog& other, Deadline now) {
+  const ShrinkAgreement& shrink = other.agreement_;
+  if (health_->failed() || shrink.has_begun() || !shrink.cause()) return;
+  const bool is_own = &other == this;
+  const Failure cause = is_own ? *shrink.cause() : shrink.cause()->passed_on();
+  // A group around the shrinking one is where ranks meet again afterwards. It gives way only if its
+  // wait keeps the shrink from ending.
+  const bool is_outer = ancestry_.depth < other.ancestry_.depth;
+  const bool is_inner = is_own || ancestry_.depth > other.ancestry_.depth;
+  if ((shrink.outcome() && !is_inner) || (is_outer && cause.suspects.contains(job_.rank))) return;
+  const RankSet away =
+      (is_inner ? shrink.joined() : shrink.joined() - shrink.withdrawn()) & members().set();
+
+  // Those ranks have done their part of their calls so far, and such calls may finish.
+  const auto without_call = [&](uint64_t sequence) {
+    RankSet ranks = away;
+    for (const auto& [after, paused] : paused_) {
+      if (after.first == other.health_->group() && after.second >= sequence) ranks = ranks - paused;
+    }
+    return ranks;
+  };
+  if (is_own && !without_call(health_->recorder().latest()).empty()) return fail(cause);
+  for (const Stall& stall : stalls_) {
+    const int peer = members().job_rank(stall.peer);
+    const Clock::duration lasted = std::min(stall.age(), now - shrink.first_heard());
+    if (away.empty() || stall.is_optional || (is_outer && lasted < kStuckAfter)) continue;
+    // It may wait for a stopped rank, and must come before the shrink's own deadline.
+    if (is_inner && stall.blocks && lasted >= health_->timeout_or_default({}) / 2)
+      return fail(cause);
+    if (stall.sequence == 0) {
+      if ((stall.blocks || is_own) && (peer < 0 || away.contains(peer)) &&
+          lasted >= kTimeToArrive + job_.patience)
+        return fail(cause);
+      continue;
+    }
+    const std::optional<Call> call = health_->recorder().recall(stall.sequence);
+    const bool needs_all = peer < 0 || stall.sequence == 1 || (call && needs_every_rank(*call));
+    const RankSet absent = without_call(stall.sequence);
+    if (needs_all ? !absent.empty() : absent.contains(peer)) return fail(cause);
+  }
 }
 
 }  // namespace tutti

@@ -1,13 +1,19 @@
 #include "collective/health/health.h"
 
+#include <cmath>
 #include <thread>
 
 namespace tutti {
 
+milliseconds patience_for(int job_size) {
+  return 200ms + milliseconds(static_cast<int>(40 * std::sqrt(job_size)));
+}
+
 // The program may exit on the error. Unless the others hear the cause first, they blame this rank.
 void Health::throw_error() const {
-  for (const Deadline end = Clock::now() + 500ms; unannounced_ && Clock::now() < end;)
+  for (RunningClock clock; unannounced_ && clock.look() < 2 * patience_for(members_->job_size());)
     std::this_thread::sleep_for(100us);
+  ++throws_;
   throw Error(*error_);
 }
 
@@ -19,13 +25,26 @@ void Health::check_thoroughly() {
       doubt = watched->probe->doubt();
   }
   // The monitor is about to hear the cause, and will say it better.
-  for (const Deadline end = Clock::now() + 1s; doubt && !failed() && Clock::now() < end;)
+  for (RunningClock clock; doubt && !failed() && clock.look() < grace();)
     std::this_thread::sleep_for(1ms);
   if (doubt) fail(*doubt);
   check();
 }
 
 bool Health::fail(const Error& error) {
+  if (failed()) return false;
+  // These two codes promise that the communicator still works.
+  const bool is_refusal =
+      error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported;
+  return fail_with(members_->with_job_ranks(
+      is_refusal ? Error(ErrorCode::system, message_of(error), error.ranks()) : error));
+}
+
+bool Health::fail(const Failure& failure) {
+  return !failed() && fail_with(members_->localise(failure));
+}
+
+bool Health::fail_with(const Error& error) {
   const std::lock_guard lock(mutex_);
   if (failed()) return false;
   error_ = error;
@@ -43,7 +62,7 @@ void Health::raise(const Error& error) {
 
 void Health::attach(Probe* probe) {
   const std::lock_guard lock(mutex_);
-  probes_.push_back({probe, {}, {}});
+  probes_.push_back({probe, {}});
   if (failed()) probe->release();
 }
 
@@ -52,26 +71,32 @@ void Health::detach(Probe* probe) {
   std::erase_if(probes_, [&](const Watched& watched) { return watched.probe == probe; });
 }
 
-std::vector<Stall> Health::stalls() {
+void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
   const std::lock_guard lock(mutex_);
-  const Deadline now = Clock::now();
-  const Clock::duration period = now - std::exchange(sampled_, now);
-  std::vector<Stall> found;
-  for (auto& [probe, last, since] : probes_) {
-    if (failed()) probe->release();
-    std::optional<Stall> stall = failed() ? std::nullopt : probe->stall();
-    if (stall && !(last && last->sequence == stall->sequence && last->progress == stall->progress))
-      since = now;
-    last = stall;
-    if (!stall) continue;
-    if (!probe->times_itself()) recorder_.count_wait(stall->peer, period);
-    stall->age = std::chrono::duration_cast<milliseconds>(now - since);
-    if (stall->timeout == 0ms)
-      stall->timeout =
-          timeout_or_default(recorder_.recall(stall->sequence).value_or(Call{}).timeout);
-    found.push_back(*stall);
+  const Clock::duration period = now - std::exchange(sampled_, now).value_or(now);
+  stalls.clear();
+  for (auto& [probe, sightings] : probes_) {
+    if (failed()) {
+      probe->release();
+      continue;
+    }
+    const size_t first = stalls.size();
+    probe->add_stalls(stalls);
+    Sightings earlier = std::exchange(sightings, {});
+    for (Stall& stall : std::span(stalls).subspan(first)) {
+      const std::pair key(stall.sequence, stall.progress);
+      sightings.insert(earlier.extract(key));
+      Sighting& sighting = sightings.try_emplace(key, Sighting{now, now, 0}).first->second;
+      if (std::exchange(sighting.looks, stall.looks) != stall.looks || stall.looks == 0)
+        sighting.seen = now;
+      stall.since = sighting.since;
+      stall.seen = sighting.seen;
+      if (!probe->times_itself() && stall.blocks) recorder_.count_wait(stall.peer, period);
+      if (stall.timeout == 0ms)
+        stall.timeout =
+            timeout_or_default(recorder_.recall(stall.sequence).value_or(Call{}).timeout);
+    }
   }
-  return found;
 }
 
 void Health::set_alarm(std::function<void()> alarm) {

@@ -2,17 +2,20 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <optional>
-#include <vector>
 
-#include <tutti/error.h>
-
+#include "collective/health/membership.h"
 #include "collective/health/recorder.h"
 #include "core/exit_hold.h"
 #include "core/fork.h"
+#include "transport/remote_transport.h"
 
 namespace tutti {
+
+// How long the monitors of a job of this size allow for a question and its answers.
+milliseconds patience_for(int job_size);
 
 // A wait for another rank that has lasted a while.
 struct Stall {
@@ -21,15 +24,30 @@ struct Stall {
   int peer = -1;           // Who is awaited, if that is known.
   bool disputed = false;   // The peer's flag or header had another stamp.
   milliseconds timeout{};  // Zero: that of call `sequence`.
-  bool broken = false;     // Its connection has ended, so nothing more will come.
-  milliseconds age{};      // Filled in by Health.
+  std::string broken{};    // Why its connection has ended, if it has.
+  InFlight in_flight = InFlight::none;
+  // For a thread's wait: goes up each time that the thread has looked in vain. A thread that gets
+  // no turn is not waiting for anybody.
+  uint64_t looks = 0;
+  bool blocks = true;          // False for an open message that the program is not yet asking for.
+  bool is_optional = false;    // Another rank's message would do as well.
+  std::vector<int> missing{};  // Further ranks that are known to be awaited.
+
+  // Filled in by Health, on the monitor's clock.
+  Deadline since{};
+  Deadline seen{};  // When the wait was last known to go on.
+  Clock::duration age() const { return seen - since; }
 };
 
 // Something that waits for other ranks: a thread, a kernel or a stream. Its calls are quick, come
 // from any thread, and make no CUDA call.
 class Probe {
  public:
-  virtual std::optional<Stall> stall() = 0;
+  virtual std::optional<Stall> stall() { return std::nullopt; }
+  // For a probe with several waits at once.
+  virtual void add_stalls(std::vector<Stall>& stalls) {
+    if (std::optional<Stall> one = stall()) stalls.push_back(std::move(*one));
+  }
   // The group has failed: let go. Repeated for as long as the probe is attached.
   virtual void release() {}
   // Why work that has finished may be wrong, although the group has not failed yet.
@@ -44,8 +62,13 @@ class Probe {
 // One rank's state in one group: the calls it made, what it waits for, and why it failed.
 class Health {
  public:
-  Health(uint64_t group, int ranks, milliseconds timeout, bool crowded)
-      : group_(group), timeout_(timeout), crowded_(crowded), recorder_(group, ranks) {
+  Health(uint64_t group, std::shared_ptr<const Membership> members, milliseconds timeout,
+         bool crowded)
+      : group_(group),
+        members_(std::move(members)),
+        timeout_(timeout),
+        crowded_(crowded),
+        recorder_(group, members_->size()) {
     probes_.reserve(8);
   }
 
@@ -57,10 +80,13 @@ class Health {
     exit_hold_.lift();
   }
   uint64_t group() const { return group_; }
+  const std::shared_ptr<const Membership>& members() const { return members_; }
   bool crowded() const { return crowded_; }
   milliseconds timeout_or_default(milliseconds timeout) const {
     return timeout > 0ms ? std::min(timeout, kLongestTimeout) : timeout_;
   }
+  // How long after a deadline a wait ends by itself, should the monitor not have ended it.
+  milliseconds grace() const { return 5s + 20 * patience_for(members_->job_size()); }
 
   void number(Call& call) {
     call.timeout = timeout_or_default(call.timeout);
@@ -68,7 +94,7 @@ class Health {
   }
   Recorder& recorder() { return recorder_; }
 
-  // The communicator is being destroyed, and will make no more calls.
+  // The communicator will make no more calls, and is waiting for those that are open.
   void begin_closing() { closing_ = true; }
   bool is_closing() const { return closing_; }
 
@@ -78,45 +104,59 @@ class Health {
   }
   // Also asks the probes. For the end of device work.
   void check_thoroughly();
-  // The first failure is the one that stays. Returns whether this is it.
+  // The first failure is the one that stays. Returns whether this is it. An Error names ranks by
+  // their numbers in this group.
   bool fail(const Error& error);
+  bool fail(const Failure& failure);
   // Fails, and throws whichever failure came first.
   [[noreturn]] void raise(const Error& error);
   const Error& error() const { return *error_; }
+  // How often the error has been thrown.
+  uint64_t throws() const { return throws_; }
   // The other ranks have been told of the failure.
   void mark_announced() { unannounced_ = false; }
 
   void attach(Probe* probe);
   void detach(Probe* probe);
+
   // For the monitor. On a failed group it releases the probes again, and finds nothing.
-  std::vector<Stall> stalls();
+  void find_stalls(Deadline now, std::vector<Stall>& stalls);
   // `alarm` is called when there is news that should not wait for the monitor's next look.
   void set_alarm(std::function<void()> alarm);
   void raise_alarm();
 
  private:
+  struct Sighting {
+    Deadline since;
+    Deadline seen;
+    uint64_t looks;
+  };
+  // By sequence and progress.
+  using Sightings = std::map<std::pair<uint64_t, uint64_t>, Sighting>;
   struct Watched {
     Probe* probe;
-    std::optional<Stall> last;
-    Deadline since;
+    Sightings sightings;
   };
+
+  bool fail_with(const Error& error);
   [[noreturn]] void throw_error() const;
 
   const uint64_t group_;
+  const std::shared_ptr<const Membership> members_;
   const milliseconds timeout_;
   const bool crowded_;
   std::atomic<bool> failed_{false};  // Publishes error_, which then never changes.
   std::optional<Error> error_;
-
-  std::atomic<bool> unannounced_{false};  // These two publish nothing.
+  std::atomic<bool> unannounced_{false};  // These three publish nothing.
   std::atomic<bool> closing_{false};
+  mutable std::atomic<uint64_t> throws_{0};
   Birth birth_;
   ExitHold exit_hold_;
   Recorder recorder_;
 
   std::mutex mutex_;
   std::vector<Watched> probes_;
-  Deadline sampled_ = Clock::now();
+  std::optional<Deadline> sampled_;
   std::function<void()> alarm_;
 };
 

@@ -1,169 +1,219 @@
 #include "collective/health/monitor.h"
 
-#include <sys/eventfd.h>
-
-#include <algorithm>
-
-#include "core/threads.h"
-#include "core/wire.h"
-
 namespace tutti {
 namespace {
 
 constexpr auto kTick = 50ms;
-constexpr auto kBusyTick = 2ms;
-constexpr auto kKeepEarlyNotices = 1min;
 
-std::vector<bool> equal_to(const std::vector<int>& hosts, int host) {
-  std::vector<bool> same(hosts.size());
-  std::transform(hosts.begin(), hosts.end(), same.begin(), [&](int one) { return one == host; });
-  return same;
+// Nonsense in one statement must not cost the others.
+template <class Work>
+void ignoring_nonsense(Work work) try {
+  work();
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+}
+
+bool excludes_somebody(const Statement& statement) {
+  return statement.key.topic == Topic::vote || statement.key.topic == Topic::decision;
 }
 
 }  // namespace
 
-Monitor::Monitor(Switchboard& switchboard, std::vector<std::string> labels, std::vector<int> hosts,
-                 const Settings& settings)
-    : rank_(switchboard.rank()),
-      labels_(std::move(labels)),
-      hosts_(std::move(hosts)),
-      alarm_(Descriptor::event()),
-      gossip_(switchboard, equal_to(hosts_, hosts_[rank_]), settings.silence, settings.timeout),
-      fates_(hosts_.size()),
-      thread_(start_thread([this] { run(); })) {}
+Monitor::Monitor(int rank, std::shared_ptr<const JobLayout> layout, MonitorNetwork& network,
+                 Log log, RivalRule rival_rule)
+    : job_(rank, std::move(layout)),
+      table_(job_.size()),
+      overlay_(job_, network, table_, *this),
+      context_{job_, *this, overlay_, rival_rule, log} {}
 
-Monitor::~Monitor() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  wake();
-  thread_.join();
+std::optional<int> Monitor::find_unheard() const {
+  // After a loss the job cannot start anyway, and its first call says why.
+  return job_.lost.empty() ? overlay_.find_unheard() : std::nullopt;
 }
 
-void Monitor::wake() const { eventfd_write(alarm_.get(), 1); }
+void Monitor::publish(const Statement& statement) {
+  has_spoken_ |= table_.merge(statement, job_.rank, now_);
+}
 
-void Monitor::watch(const std::shared_ptr<Health>& health, int rank,
-                    const std::vector<int>& job_ranks, Log log) {
-  std::vector<std::string> labels;
-  labels.reserve(job_ranks.size());
-  for (const int job_rank : job_ranks) labels.push_back(labels_[job_rank]);
-  Watch watch(health, rank, labels, log, [this, job_ranks](Notice notice) {
-    if (notice.kind != Notice::Kind::lost) return gossip_.spread(encode(notice));
-    for (int& one : notice.ranks) one = job_ranks[one];
-    std::erase_if(notice.ranks, [&](int one) { return fates_[one] != Fate::gone; });
-    if (!notice.ranks.empty()) report_loss(notice.ranks, notice.fate, causes_[notice.ranks[0]]);
+Clock::duration Monitor::step(Deadline real_time) {
+  now_ = Deadline(clock_.look(real_time));
+  overlay_.receive(now_);
+  hear_news();
+  for (const Reports& reports : overlay_.take_reports()) {
+    const auto group = groups_.find(reports.round.group);
+    if (group != groups_.end())
+      ignoring_nonsense([&] { group->second.watchdog.hear(reports, now_); });
+  }
+  tick_groups();
+  answer_rounds();
+  flush();
+  table_.expire(now_, [&](const Statement& statement) { return is_needed(statement); });
+  if (table_.has_news() || overlay_.has_reports()) return 0ms;
+  return std::clamp<Clock::duration>(overlay_.next_due().value_or(now_ + kTick) - now_, 0ms, kTick);
+}
+
+void Monitor::flush() {
+  overlay_.send(now_, has_spoken_);
+  has_spoken_ = false;
+  for (auto& [id, group] : groups_) {
+    if (group.watchdog.has_announced()) group.watchdog.health().mark_announced();
+  }
+}
+
+void Monitor::hear_news() {
+  while (const StatementTable::Entry* entry = table_.take_news())
+    ignoring_nonsense([&] { hear(entry->statement); });
+}
+
+void Monitor::hear(const Statement& statement) {
+  const Statement::Key& key = statement.key;
+  if (key.topic <= Topic::unreachable) return job_.hear(statement);
+  if (key.topic > Topic::withdrawn) return;
+  if (key.topic == Topic::round) {
+    asked_[key] = {decode<Question>(statement.payload), statement.priority,
+                   now_ + 2 * job_.patience, std::nullopt};
+  }
+  if (const auto group = groups_.find(key.group); group != groups_.end())
+    group->second.watchdog.hear(statement, now_);
+  if (!excludes_somebody(statement) || !decode<RankSet>(statement.payload).contains(job_.rank))
+    return;
+  for (auto& [id, group] : groups_) group.watchdog.agreement().hear_exclusion(statement);
+  publish({key, {job_.rank}, statement.payload});  // The others may now forget it.
+}
+
+bool Monitor::is_needed(const Statement& statement) const {
+  const Statement::Key& key = statement.key;
+  if (key.topic <= Topic::unreachable) return true;
+  if (key.topic == Topic::query || key.topic == Topic::round || key.topic == Topic::paused)
+    return false;
+  // However long a rank that was left out is stopped, it must hear so before it hears of deaths.
+  bool is_unheard = false;
+  ignoring_nonsense([&] {
+    is_unheard = excludes_somebody(statement) &&
+                 !(statement.ranks | job_.dead).includes(decode<RankSet>(statement.payload));
   });
-  health->set_alarm([this] { wake(); });
+  return is_unheard || groups_.contains(key.group);
+}
 
-  const std::lock_guard lock(mutex_);
-  Entry& entry =
-      groups_.emplace(health->group(), Entry{health, job_ranks, std::move(watch)}).first->second;
-  for (const auto& [expiry, notice] : early_) {
-    if (notice.group == health->group()) entry.watch.hear(notice);
+void Monitor::tick_groups() {
+  for (auto& [id, group] : groups_) group.watchdog.tick(now_);
+  for (auto& [id, group] : groups_) {
+    Watchdog& watchdog = group.watchdog;
+    watchdog.forget_pauses([&](uint64_t shrinking) { return groups_.contains(shrinking); });
+    if (const auto parent = groups_.find(watchdog.ancestry().parent); parent != groups_.end())
+      watchdog.follow_parent(parent->second.watchdog);
+    if (!watchdog.agreement().cause() || watchdog.agreement().has_begun()) continue;
+    for (auto& [other_id, other] : groups_) other.watchdog.follow_shrink(watchdog, now_);
   }
-  for (const auto& [job_rank, cause] : causes_) inform(entry, job_rank);
+  for (auto& [id, group] : groups_) group.watchdog.announce_failure();
+  note_thrown_errors();
 }
 
-void Monitor::unwatch(Health& health) {
-  const std::lock_guard lock(mutex_);
-  groups_.extract(health.group()).mapped().watch.close();
-  health.set_alarm({});
+Reports::Bundle Monitor::make_report(uint64_t group, const Asked& asked) const {
+  Report report{job_.rank};
+  // A wait that keeps this rank from closing the group comes first, and then the oldest.
+  std::pair<bool, Clock::duration> best{false, -1ms};
+  for (const auto& [id, one] : groups_) {
+    for (const Stall& stall : one.watchdog.stalls()) {
+      const std::pair weight(id == group && one.watchdog.is_stuck_closing(stall), stall.age());
+      if (!stall.blocks || stall.is_optional || weight <= best) continue;
+      best = weight;
+      report = {job_.rank, one.watchdog.health().members()->job_rank(stall.peer),
+                static_cast<uint32_t>(std::min<int64_t>(stall.age() / 1ms, UINT32_MAX)),
+                weight.first ? 1 : 0};
+    }
+  }
+  const auto found = groups_.find(group);
+  if (found == groups_.end()) return {{}, {report}};
+  const Recorder& recorder = found->second.watchdog.health().recorder();
+  History history = History::of(recorder, asked.question.sequence);
+  if (job_.rank == asked.root || job_.rank == asked.question.peer)
+    history.errands = recorder.errands();
+  return {encode(history), {report}};
 }
 
-Survivors Monitor::shrink(const Health& health, int rivals, const Health& waiter) {
-  std::unique_lock lock(mutex_);
-  Watch& watch = groups_.at(health.group()).watch;
-  watch.begin_shrinking(rivals);
-  wake();
-  ticked_.wait(lock, [&] { return watch.shrunk() || waiter.failed(); });
-  if (!watch.shrunk()) watch.stop_shrinking(waiter.error());
-  if (const auto* error = std::get_if<Error>(&*watch.shrunk())) throw Error(*error);
-  return std::get<Survivors>(*watch.shrunk());
-}
-
-void Monitor::hear(const Notice& notice) {
-  if (notice.kind == Notice::Kind::lost) {
-    // Of two hosts that cannot reach each other, the first to say so is believed.
-    if (!notice.fits(static_cast<int>(fates_.size())) || fates_[notice.rank] == Fate::silent)
-      return;
-    for (const int job_rank : notice.ranks) lose(job_rank, notice.fate, notice.message);
-  } else if (const auto group = groups_.find(notice.group); group != groups_.end()) {
-    group->second.watch.hear(notice);
-  } else {
-    early_.emplace_back(Clock::now() + kKeepEarlyNotices, notice);
+void Monitor::answer_rounds() {
+  for (auto entry = asked_.begin(); entry != asked_.end();) {
+    auto& [key, asked] = *entry;
+    const auto group = groups_.find(key.group);
+    const uint64_t made =
+        std::min(asked.question.sequence,
+                 group == groups_.end() ? 0 : group->second.watchdog.health().recorder().latest());
+    if (std::exchange(asked.reported, made) != made)
+      overlay_.pass_up({key, asked.root, 0, {make_report(key.group, asked)}});
+    const bool is_over = made == asked.question.sequence || now_ > asked.until;
+    entry = is_over ? asked_.erase(entry) : std::next(entry);
   }
 }
 
-void Monitor::report_loss(std::vector<int> job_ranks, Fate fate, const std::string& cause) {
-  std::erase_if(job_ranks, [&](int job_rank) { return !lose(job_rank, fate, cause); });
-  if (job_ranks.empty()) return;
-  gossip_.spread(encode(Notice{.kind = Notice::Kind::lost,
-                               .rank = rank_,
-                               .fate = fate,
-                               .message = cause,
-                               .ranks = job_ranks}));
+void Monitor::watch(std::shared_ptr<Health> health, uint64_t parent, bool by_shrink) {
+  note_thrown_errors();
+  const auto known = groups_.find(parent);
+  const int depth =
+      known == groups_.end() ? 0 : known->second.watchdog.ancestry().depth + (by_shrink ? 0 : 1);
+  // To make a group is a call of its parent, if one with no number.
+  if (known != groups_.end()) known->second.last_error.reset();
+  const uint64_t id = health->group();
+  groups_.try_emplace(id, context_, std::move(health), Ancestry{parent, depth});
+  table_.repeat(id);
+  hear_news();
 }
 
-// Returns whether that was news.
-bool Monitor::lose(int job_rank, Fate fate, const std::string& cause) {
-  Fate& known = fates_[job_rank];
-  const bool news =
-      known == Fate::alive ? fate != Fate::alive : known == Fate::gone && fate == Fate::dead;
-  if (!news || job_rank == rank_) return false;
-  known = fate;
-  causes_[job_rank] = cause;
-  for (auto& [id, entry] : groups_) inform(entry, job_rank);
-  return true;
+void Monitor::unwatch(const Health& health) {
+  watchdog_of(health).close(last_error_for(health));
+  groups_.erase(health.group());
+  flush();
 }
 
-void Monitor::inform(Entry& entry, int job_rank) const {
-  const auto found = std::find(entry.job_ranks.begin(), entry.job_ranks.end(), job_rank);
-  if (found != entry.job_ranks.end())
-    entry.watch.lose(static_cast<int>(found - entry.job_ranks.begin()), fates_[job_rank],
-                     causes_.at(job_rank));
+void Monitor::fail_all(const Error& error) {
+  for (auto& [id, group] : groups_) group.watchdog.health().fail(error);
 }
 
-void Monitor::listen() {
-  gossip_.pump({[this](std::string_view message) -> std::function<void()> {
-                  return [this, notice = decode<Notice>(message)] { hear(notice); };
-                },
-                [this](int neighbour, Fate fate, const std::string& cause) {
-                  std::vector<int> lost;
-                  for (int rank = 0; rank < std::ssize(hosts_); ++rank) {
-                    if (fate == Fate::silent ? hosts_[rank] == hosts_[neighbour]
-                                             : rank == neighbour)
-                      lost.push_back(rank);
-                  }
-                  report_loss(lost, fate, cause);
-                }});
-  gossip_.mend(fates_);
+void Monitor::leave() {
+  publish({{0, Topic::proven}, {job_.rank}});
+  flush();
 }
 
-void Monitor::run() {
-  std::unique_lock lock(mutex_);
-  while (!stopping_) {
-    const auto guarded = [&](const auto& work) {
-      try {
-        work();
-      } catch (...) {
-        for (auto& [id, entry] : groups_) entry.health->fail(current_error());
-      }
-    };
-    guarded([&] { listen(); });
-    for (auto& group : groups_) guarded([&] { group.second.watch.tick(); });
-    while (!early_.empty() && early_.front().first < Clock::now()) early_.pop_front();
-    ticked_.notify_all();
-
-    std::vector<pollfd> interests = gossip_.interests();
-    interests.push_back({alarm_.get(), POLLIN, 0});
-    const milliseconds time = gossip_.is_busy() ? kBusyTick : kTick;
-    lock.unlock();
-    poll_for(interests, time);
-    eventfd_t count = 0;
-    eventfd_read(alarm_.get(), &count);
-    lock.lock();
+void Monitor::note_thrown_errors() {
+  for (auto& [id, group] : groups_) {
+    const uint64_t throws = group.watchdog.health().throws();
+    if (std::exchange(group.throws, throws) == throws) continue;
+    const auto error = std::make_shared<const Failure>(group.watchdog.failure());
+    for (auto& [other_id, other] : groups_) {
+      other.last_error = error;
+      other.calls_before_error = other.watchdog.health().recorder().count_calls();
+    }
   }
+}
+
+std::optional<Failure> Monitor::last_error_for(const Health& health) {
+  note_thrown_errors();
+  const Group& group = groups_.at(health.group());
+  if (!group.last_error ||
+      group.calls_before_error != group.watchdog.health().recorder().count_calls())
+    return std::nullopt;
+  return *group.last_error;
+}
+
+void Monitor::pass_on_last_error(const Health& health) {
+  if (const auto error = last_error_for(health)) watchdog_of(health).fail(error->passed_on());
+}
+
+void Monitor::begin_shrink(const Health& health, const std::shared_ptr<ShrinkChain>& chain) {
+  Watchdog& watchdog = watchdog_of(health);
+  watchdog.fail_to_shrink();
+  for (auto& [id, group] : groups_) {
+    if (!group.watchdog.health().failed()) group.watchdog.pause_for(health.group());
+  }
+  watchdog.agreement().begin(chain, watchdog.failure(), now_);
+}
+
+const std::optional<ShrinkAgreement::Outcome>& Monitor::shrink_outcome(const Health& health) {
+  return watchdog_of(health).agreement().outcome();
+}
+
+void Monitor::withdraw(const Health& health, const Failure& reason) {
+  watchdog_of(health).agreement().withdraw(reason);
+  flush();
 }
 
 }  // namespace tutti

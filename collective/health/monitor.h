@@ -1,59 +1,82 @@
 #pragma once
 
-#include <condition_variable>
-#include <map>
-#include <thread>
-
-#include "collective/health/gossip.h"
-#include "collective/health/watch.h"
+#include "collective/health/overlay.h"
+#include "collective/health/watchdog.h"
 
 namespace tutti {
 
-// One thread per rank of a job, whatever the number of groups. It carries no data, so it answers
-// while the program computes, or waits in the wrong call.
-class Monitor {
+// One rank's monitor, for all its groups. It has no thread, clock or socket of its own:
+// MonitorThread gives it real ones, and the tests simulated ones. Not thread-safe.
+//
+// Its deadlines count only the time for which it is stepped, so a job that is suspended as a whole
+// misses none.
+class Monitor final : private Publisher {
  public:
-  // `labels` and `hosts` have an entry for each rank of the job.
-  Monitor(Switchboard& switchboard, std::vector<std::string> labels, std::vector<int> hosts,
-          const Settings& settings);
-  ~Monitor();
+  Monitor(int rank, std::shared_ptr<const JobLayout> layout, MonitorNetwork& network, Log log,
+          RivalRule rival_rule = count_rivals);
 
-  // `job_ranks` lists the group's members, of which this is number `rank`.
-  void watch(const std::shared_ptr<Health>& health, int rank, const std::vector<int>& job_ranks,
-             Log log);
-  void unwatch(Health& health);
-  // Agrees with the others on who is left of a group, which fails. Gives up if `waiter` fails.
-  Survivors shrink(const Health& health, int rivals, const Health& waiter);
+  // Does what is due, and returns how long it may rest unless the network or a Health has news.
+  Clock::duration step(Deadline real_time);
+  // A neighbour that the job's start still waits for.
+  std::optional<int> find_unheard() const;
+  size_t count_statements() const { return table_.size(); }
+
+  // Each of these tells the other ranks at once, or else at the next step.
+  void watch(std::shared_ptr<Health> health, uint64_t parent, bool by_shrink);
+  void unwatch(const Health& health);
+  void fail_all(const Error& error);
+  // This rank is leaving the job.
+  void leave();
+
+  // Fails the group with the last error that the program was thrown in another, if it has made no
+  // call here since. That error is why it now shrinks this one.
+  void pass_on_last_error(const Health& health);
+  // Fails the group, if need be. The outcome comes with a later step.
+  void begin_shrink(const Health& health, const std::shared_ptr<ShrinkChain>& chain);
+  const std::optional<ShrinkAgreement::Outcome>& shrink_outcome(const Health& health);
+  void withdraw(const Health& health, const Failure& reason);
 
  private:
-  struct Entry {
-    std::shared_ptr<Health> health;
-    std::vector<int> job_ranks;
-    Watch watch;
+  struct Group {
+    Group(const Watchdog::Context& context, std::shared_ptr<Health> health, Ancestry ancestry)
+        : watchdog(context, std::move(health), ancestry) {}
+
+    Watchdog watchdog;
+    uint64_t throws = 0;
+    // The last error that was thrown in another group, and how many calls this one had made by
+    // then.
+    std::shared_ptr<const Failure> last_error;
+    uint64_t calls_before_error = 0;
+  };
+  // A round that this rank answers, and answers again if it makes the call meanwhile.
+  struct Asked {
+    Question question;
+    int root;
+    Deadline until;
+    std::optional<uint64_t> reported;
   };
 
-  void run();
-  void listen();
-  void hear(const Notice& notice);
-  void report_loss(std::vector<int> job_ranks, Fate fate, const std::string& cause);
-  bool lose(int job_rank, Fate fate, const std::string& cause);
-  void inform(Entry& entry, int job_rank) const;
-  void wake() const;
+  void publish(const Statement& statement) override;
+  void hear_news();
+  void hear(const Statement& statement);
+  void tick_groups();
+  void answer_rounds();
+  Reports::Bundle make_report(uint64_t group, const Asked& asked) const;
+  void flush();
+  bool is_needed(const Statement& statement) const;
+  void note_thrown_errors();
+  std::optional<Failure> last_error_for(const Health& health);
+  Watchdog& watchdog_of(const Health& health) { return groups_.at(health.group()).watchdog; }
 
-  const int rank_;
-  const std::vector<std::string> labels_;
-  const std::vector<int> hosts_;
-  const Descriptor alarm_;
-
-  std::mutex mutex_;
-  std::condition_variable ticked_;
-  Gossip gossip_;
-  std::map<uint64_t, Entry> groups_;
-  std::deque<std::pair<Deadline, Notice>> early_;  // For groups that this rank may yet join.
-  std::vector<Fate> fates_;
-  std::map<int, std::string> causes_;
-  bool stopping_ = false;
-  std::thread thread_;
+  JobView job_;
+  StatementTable table_;
+  Overlay overlay_;
+  Watchdog::Context context_;
+  RunningClock clock_;
+  Deadline now_{};
+  bool has_spoken_ = false;
+  std::map<uint64_t, Group> groups_;
+  std::map<Statement::Key, Asked> asked_;
 };
 
 }  // namespace tutti

@@ -54,7 +54,7 @@ std::vector<Errand> Recorder::errands() const {
 
 Counters Recorder::counters() const {
   // The first call is the library's own, which connects.
-  Counters counters{latest() - 1 + errand_count_, bytes_ + errand_bytes_, {}};
+  Counters counters{count_calls() - 1, bytes_ + errand_bytes_, {}};
   for (const auto& time : waited_) counters.waited.emplace_back(Clock::duration(time));
   return counters;
 }

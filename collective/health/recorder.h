@@ -45,6 +45,8 @@ class Recorder {
   }
 
   uint64_t latest() const { return latest_.load(std::memory_order_acquire); }
+  // Collectives and messages together.
+  uint64_t count_calls() const { return latest() + errand_count_; }
   std::optional<Call> recall(uint64_t sequence) const;
   // The oldest first. One that is being written may be garbled, so they are only for people.
   std::vector<Errand> errands() const;

@@ -2,38 +2,45 @@
 
 #include <thread>
 
-#include "collective/health/verdict.h"
-#include "core/error.h"
+#include "collective/health/diagnosis.h"
 
 namespace tutti {
 
 std::optional<Stall> Waiter::stall() {
-  return Stall{call_.sequence, 0, peer_, disputed_, call_.timeout, broken_};
+  const Error* broken = broken_;
+  return Stall{.sequence = call_.sequence,
+               .peer = peer_,
+               .disputed = disputed_,
+               .timeout = call_.timeout,
+               .broken = broken != nullptr ? message_of(*broken) : "",
+               .in_flight = in_flight_,
+               .looks = looks_,
+               .missing = roll_ != nullptr ? roll_->missing() : std::vector<int>()};
 }
 
 void Waiter::stalled(int peer) {
   ExitHold::safe_point();
   health_.check();
   peer_ = peer;
+  ++looks_;
   if (!std::exchange(attached_, true)) {
-    deadline_ = Clock::now() + call_.timeout;
-    overdue_ = false;
+    clock_ = {};
     health_.attach(this);
   }
-  if (Clock::now() < deadline_) return;
-  // The grace starts now: this process may have been stopped, and its monitor with it.
-  if (std::exchange(overdue_, true)) health_.raise(unexplained_timeout(call_.sequence, peer));
-  deadline_ = Clock::now() + kGrace;
+  // With a tenth to spare: the monitor's clock may have lost more than this thread's.
+  if (clock_.look() > call_.timeout * 11 / 10 + health_.grace())
+    health_.raise(unexplained_timeout(call_.sequence, peer));
 }
 
 void Waiter::dispute(int peer) {
+  peer_ = peer;
   disputed_ = true;
   await_verdict(peer, unexplained_mismatch(call_.sequence, peer));
 }
 
 void Waiter::lose(int peer, const Error& cause) {
   peer_ = peer;
-  broken_ = true;
+  broken_ = &cause_.emplace(cause);
   await_verdict(
       peer,
       {ErrorCode::peer_lost, fmt::format("lost rank {}: {}", peer, message_of(cause)), {peer}});
@@ -42,9 +49,8 @@ void Waiter::lose(int peer, const Error& cause) {
 void Waiter::await_verdict(int peer, const Error& otherwise) {
   stalled(peer);
   health_.raise_alarm();
-  for (const Deadline end = Clock::now() + 2s; !health_.failed() && Clock::now() < end;) {
+  for (RunningClock clock; clock.look() < health_.grace(); stalled(peer))
     std::this_thread::sleep_for(1ms);
-  }
   health_.raise(otherwise);
 }
 

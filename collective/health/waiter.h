@@ -1,31 +1,42 @@
 #pragma once
 
-#include <utility>
-
 #include "collective/health/health.h"
 #include "core/backoff.h"
 
 namespace tutti {
 
-// How long after a deadline a wait ends by itself, should the monitor not have ended it.
-inline constexpr milliseconds kGrace = 5s;
-
 // A thread's wait for other ranks. Once it sleeps, the monitor sees it, and ends it by failing the
 // group.
 class Waiter final : private Probe {
  public:
-  Waiter(Health& health, const Call& call)
-      : health_(health), call_(call), backoff_(health.crowded()) {}
+  // Lists the ranks that the present step lacks. The monitor's thread calls it.
+  class Roll {
+   public:
+    virtual std::vector<int> missing() const = 0;
+
+   protected:
+    ~Roll() = default;
+  };
+
+  Waiter(Health& health, const Call& call, const Roll* roll = nullptr)
+      : health_(health), call_(call), roll_(roll), backoff_(health.crowded()) {}
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
   ~Waiter() { progressed(); }
 
   // Returns how long the caller may sleep before it looks again. Throws if the group has failed.
-  microseconds pause(int peer) {
+  // `in_flight()` tells what may still arrive from the peer, should that have left.
+  template <class AskInFlight>
+  microseconds pause(int peer, AskInFlight in_flight) {
     peer_.store(peer, std::memory_order_relaxed);
     const microseconds sleep = backoff_.next();
-    if (sleep > 0us) stalled(peer);
+    if (sleep == 0us) return sleep;
+    in_flight_ = in_flight();
+    stalled(peer);
     return sleep;
+  }
+  microseconds pause(int peer) {
+    return pause(peer, [] { return InFlight::none; });
   }
 
   void progressed() {
@@ -43,19 +54,22 @@ class Waiter final : private Probe {
  private:
   std::optional<Stall> stall() override;
   bool times_itself() const override { return true; }
-  bool has_given_up() const { return disputed_ || broken_; }
+  bool has_given_up() const { return disputed_ || broken_ != nullptr; }
   void stalled(int peer);
   [[noreturn]] void await_verdict(int peer, const Error& otherwise);
 
   Health& health_;
   const Call& call_;
+  const Roll* roll_;
   Backoff backoff_;
   bool attached_ = false;
-  bool overdue_ = false;
-  Deadline deadline_{};
+  RunningClock clock_;
+  std::optional<Error> cause_;
   std::atomic<int> peer_{-1};
+  std::atomic<InFlight> in_flight_{InFlight::none};
+  std::atomic<uint64_t> looks_{0};
   std::atomic<bool> disputed_{false};
-  std::atomic<bool> broken_{false};
+  std::atomic<const Error*> broken_{nullptr};  // Publishes `cause_`.
 };
 
 }  // namespace tutti

@@ -1,14 +1,24 @@
 #include "collective/pairs/post.h"
 
-#include <algorithm>
-
-#include "collective/health/verdict.h"
-#include "core/error.h"
+#include "collective/health/diagnosis.h"
 #include "core/threads.h"
 
 namespace tutti {
+namespace {
 
-Post::Post(Group& group) : group_(group), sorter_(group.pair_mesh(), group.rank(), group.size()) {
+// A program that polls its Work asks at least this often.
+constexpr auto kInterestLasts = 300ms;
+// A thread whose other messages keep it from sleeping shows its waits after so many sweeps.
+constexpr unsigned kSweepsPerLook = 256;
+constexpr size_t kMaxKeptDeliveries = 16;
+
+}  // namespace
+
+Post::Post(Group& group)
+    : group_(group),
+      sorter_(group.pair_mesh(), group.rank(), group.size()),
+      interest_(std::make_shared<Interest>(group.size() + 1)),
+      last_interest_(group.size() + 1) {
   group_.health()->attach(this);
 }
 
@@ -18,66 +28,95 @@ Post::~Post() {
 }
 
 void Post::finish() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  std::thread thread = std::move(thread_);
+  lock.unlock();
   news_.notify_one();
-  if (thread_.joinable()) thread_.join();
+  if (thread.joinable()) thread.join();
 }
 
-// The wait that is nearest to its deadline. Health's lock is held here and taken under ours, so
-// this must not wait for ours.
-std::optional<Stall> Post::stall() {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock) return last_stall_;
-  const auto first = std::min_element(open_.begin(), open_.end(), [](const auto& a, const auto& b) {
-    return a->deadline < b->deadline;
-  });
-  last_stall_.reset();
-  if (first == open_.end()) return last_stall_;
-  for (const Delivery::Item& item : (*first)->items) {
-    if (!item.done && !last_stall_)
-      last_stall_ =
-          Stall{0, mix(item.id, sorter_.traffic(item.peer)), item.peer, false, (*first)->timeout};
+void Post::let_go() {
+  const std::lock_guard lock(mutex_);
+  sweep(nullptr);
+}
+
+void Post::add_stalls(std::vector<Stall>& stalls) {
+  const std::lock_guard lock(stalls_mutex_);
+  stalls.insert(stalls.end(), stalls_.begin(), stalls_.end());
+  stalls_wanted_.store(true, std::memory_order_relaxed);
+}
+
+void Post::publish_stalls() {
+  stalls_wanted_.store(false, std::memory_order_relaxed);
+  std::vector<Stall> stalls;
+  sorter_.list_stalls(stalls);
+  const Deadline now = Clock::now();
+  ++looks_;
+  for (Stall& stall : stalls) {
+    const size_t index = stall.peer >= 0 ? stall.peer : group_.size();
+    if ((*interest_)[index].exchange(false, std::memory_order_relaxed)) last_interest_[index] = now;
+    stall.looks = looks_;
+    stall.blocks =
+        !stall.is_optional && (stopping_ || now - last_interest_[index] < kInterestLasts);
   }
-  return last_stall_;
+  const std::lock_guard lock(stalls_mutex_);
+  stalls_ = std::move(stalls);
+}
+
+// For a lone rank, which has no monitor.
+void Post::keep_own_deadlines() {
+  std::vector<Stall> stalls;
+  group_.health()->find_stalls(Deadline(own_clock_.look()), stalls);
+  for (const Stall& stall : stalls) {
+    if (stall.age() > stall.timeout) group_.health()->fail(unexplained_timeout(0, 0));
+  }
 }
 
 std::shared_ptr<Delivery> Post::unused_delivery() {
   const auto found = std::find_if(finished_.begin(), finished_.end(),
                                   [](const auto& one) { return one.use_count() == 1; });
   if (found == finished_.end())
-    return std::make_shared<Delivery>(group_.health(), group_.notifier());
-  std::shared_ptr<Delivery> delivery =
-      *found;  // A copy: counting it orders us after its last user.
+    return std::make_shared<Delivery>(group_.health(), group_.notifier(), interest_);
+  // A copy: counting it orders us after its last user.
+  std::shared_ptr<Delivery> delivery = *found;
   finished_.erase(found);
   return delivery;
+}
+
+void Post::retire(Delivery& delivery) {
+  const size_t place = delivery.place;
+  in_background_ -= delivery.in_background ? 1 : 0;
+  open_.back()->place = place;
+  std::swap(open_[place], open_.back());
+  if (finished_.size() < kMaxKeptDeliveries) finished_.push_back(std::move(open_.back()));
+  open_.pop_back();
 }
 
 Work Post::deliver(std::span<const Parcel> parcels, milliseconds timeout, bool async) {
   Health& health = *group_.health();
   std::unique_lock lock(mutex_);
   health.check();
+  if (parcels.empty()) return {};
   const std::shared_ptr<Delivery> delivery = unused_delivery();
-  delivery->items.clear();
-  for (const Parcel& parcel : parcels) delivery->items.push_back({parcel, delivery.get()});
-  delivery->left = parcels.size();
+  delivery->fill(parcels);
   delivery->timeout = health.timeout_or_default(timeout);
-  delivery->deadline = Clock::now() + delivery->timeout;
   delivery->in_background = async;
+  delivery->place = open_.size();
   open_.push_back(delivery);
+  in_background_ += async ? 1 : 0;
   try {
     for (Delivery::Item& item : delivery->items) sorter_.add(item);
   } catch (...) {
     health.fail(current_error());
   }
-
   sweep(nullptr);
+
   if (!async) {
-    drive(lock, [&] { return delivery->reached(0); });
+    drive(lock, delivery.get());
     health.check();
-  } else if (!delivery->reached(0)) {
+  } else if (!delivery->is_done()) {
+    ExitHold::install();
     if (!running_) {
       if (thread_.joinable()) thread_.join();
       thread_ = start_thread([this] { run(); });
@@ -96,49 +135,61 @@ bool Post::sweep(std::vector<pollfd>* wakeups) {
   } catch (...) {
     health.fail(current_error());
   }
-  if (health.failed()) {
+  if (health.failed() && !open_.empty()) {
     sorter_.clear();
     for (const auto& delivery : open_) delivery->abandon();
+    open_.clear();
+    in_background_ = 0;
   }
-  std::erase_if(open_, [&](const auto& delivery) {
-    if (!delivery->reached(0)) return false;
-    if (finished_.size() < 16) finished_.push_back(delivery);
-    return true;
-  });
+  const bool has_finished = !sorter_.finished().empty();
+  for (Delivery* delivery : sorter_.finished()) retire(*delivery);
+  sorter_.finished().clear();
+  if (sorter_.has_new_break()) {
+    publish_stalls();
+    health.raise_alarm();
+  } else if (has_finished && open_.empty() && !stalls_.empty()) {
+    publish_stalls();
+  }
   return moved;
 }
 
-template <class Done>
-void Post::drive(std::unique_lock<std::mutex>& lock, Done done) {
+void Post::drive(std::unique_lock<std::mutex>& lock, const Delivery* awaited) {
   Backoff backoff(group_.health()->crowded());
   std::vector<pollfd> wakeups;
   microseconds sleep = 0us;
-  while (!done()) {
+  for (unsigned sweeps = 1; awaited != nullptr ? !awaited->is_done() : in_background_ > 0;
+       ++sweeps) {
     wakeups.clear();
     const bool moved = sweep(sleep > 0us ? &wakeups : nullptr);
-    // A lone rank has no monitor to keep its deadlines.
-    if (group_.size() == 1 && !open_.empty() && Clock::now() > open_[0]->deadline)
-      group_.health()->fail(unexplained_timeout(0, 0));
+    if (sleep > 0us || sweeps % kSweepsPerLook == 0) {
+      if (awaited != nullptr) awaited->show_interest();
+      if (stalls_wanted_.load(std::memory_order_relaxed)) publish_stalls();
+      if (group_.size() == 1) keep_own_deadlines();
+    }
     lock.unlock();
-    if (moved) backoff.reset();
-    // Another thread may take our data, or add work, and would not wake us.
-    else if (sleep > 0us)
+    if (moved) {
+      backoff.reset();
+    } else if (sleep > 0us) {
+      ExitHold::safe_point();
+      // Another thread may take our data, or add work, and would not wake us.
       poll_for(wakeups, std::min(sleep, 1000us));
+    }
     sleep = moved ? 0us : backoff.next();
     lock.lock();
   }
 }
 
 void Post::run() {
-  const auto idle = [&] {
-    return std::none_of(open_.begin(), open_.end(),
-                        [](const auto& one) { return one->in_background; });
-  };
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(mutex_, std::defer_lock);
   do {
-    drive(lock, idle);
-    news_.wait_for(lock, 1s, [&] { return stopping_ || !idle(); });
-  } while (!idle());
+    if (lock) lock.unlock();
+    {
+      const ExitHold::Scope on_user_memory(group_.health()->exit_hold());
+      lock.lock();
+      drive(lock, nullptr);
+    }
+    news_.wait_for(lock, 1s, [&] { return stopping_ || in_background_ > 0; });
+  } while (in_background_ > 0);
   running_ = false;
 }
 

@@ -15,16 +15,21 @@ class Post final : private Probe {
   ~Post();
   // Waits for what is open.
   void finish();
+  // In a failed group: returns once no buffer is in use.
+  void let_go();
 
   // Returns when all parcels are done, or with `async` at once.
   Work deliver(std::span<const Parcel> parcels, milliseconds timeout, bool async);
 
  private:
-  std::optional<Stall> stall() override;
+  void add_stalls(std::vector<Stall>& stalls) override;
+  void publish_stalls();
+  void keep_own_deadlines();
   std::shared_ptr<Delivery> unused_delivery();
+  void retire(Delivery& delivery);
   bool sweep(std::vector<pollfd>* wakeups);
-  template <class Done>
-  void drive(std::unique_lock<std::mutex>& lock, Done done);
+  // Until `awaited` is done, or with null until all in the background are.
+  void drive(std::unique_lock<std::mutex>& lock, const Delivery* awaited);
   void run();
 
   Group& group_;
@@ -32,7 +37,17 @@ class Post final : private Probe {
   Sorter sorter_;
   std::vector<std::shared_ptr<Delivery>> open_;
   std::vector<std::shared_ptr<Delivery>> finished_;  // A few, to use again.
-  std::optional<Stall> last_stall_;                  // The monitor's own.
+  size_t in_background_ = 0;
+  std::shared_ptr<Interest> interest_;
+  std::vector<Deadline> last_interest_;
+
+  // The monitor must not wait for `mutex_`, so it asks a driving thread for a copy of the waits.
+  std::atomic<bool> stalls_wanted_{false};
+  std::mutex stalls_mutex_;
+  std::vector<Stall> stalls_;  // Written under both locks.
+  uint64_t looks_ = 0;
+  RunningClock own_clock_;
+
   std::condition_variable news_;
   bool running_ = false;
   bool stopping_ = false;

@@ -5,52 +5,58 @@
 #include "core/error.h"
 
 namespace tutti {
-namespace {
 
-// Removes and returns the first entry that is `wanted`.
-template <class T, class Wanted>
-std::optional<T> take_first(std::vector<T>& entries, Wanted wanted) {
-  const auto found = std::find_if(entries.begin(), entries.end(), wanted);
-  if (found == entries.end()) return std::nullopt;
-  std::optional<T> entry(std::move(*found));
-  entries.erase(found);
-  return entry;
+Sorter::Pair& Sorter::pair_with(int peer) {
+  if (!pairs_[peer]) pairs_[peer] = std::make_unique<Pair>(&memory_);
+  return *pairs_[peer];
 }
 
-bool wants(const Parcel& receive, int source, int tag) {
-  return receive.tag == tag && (receive.peer == source || receive.peer == any_source);
+void Sorter::open(Item& item) {
+  if (item.peer == any_source) return from_any_source_.add(item);
+  Pair& pair = pair_with(item.peer);
+  pair.open.add(item);
+  if (!std::exchange(pair.is_active, true)) active_.push_back(item.peer);
 }
 
-}  // namespace
+void Sorter::finish(Item& item) {
+  pairs_[item.peer]->open.remove(item);
+  if (item.delivery->finish_one()) finished_.push_back(item.delivery);
+}
 
 void Sorter::add(Item& item) {
   item.id = ++ids_;
-  if (!item.sending) {
-    auto early = take_first(early_, [&](const Early& message) {
-      return wants(item, message.source, message.header.tag);
-    });
-    if (early)
-      hand_over(item, std::move(*early));
-    else
-      receives_.push_back(&item);
-    return;
+  // A source whose messages are here already must not keep the others from being heard.
+  if (item.peer == any_source && matcher_.has_message(any_source, item.tag)) {
+    for (int peer = 0; peer < std::ssize(pairs_); ++peer) {
+      if (peer == rank_ || matcher_.has_message(peer, item.tag)) continue;
+      Pair& pair = pair_with(peer);
+      unless_ended(pair.receive_error, [&] { pull(peer, pair); });
+    }
   }
-  Header header{Kind::offer, item.type, 0, item.tag, item.bytes, item.id};
-  if (item.peer == rank_) return arrive({rank_, header, {}, &item});
-  Pair& pair = pairs_[item.peer];
-  const bool eager = item.bytes <= kEagerBytes && header.cost() <= pair.credit;
-  if (eager) {
+  open(item);
+  item.sending ? add_send(item) : add_receive(item);
+}
+
+void Sorter::add_receive(Item& receive) {
+  if (auto message = matcher_.take_message(receive.peer, receive.tag))
+    hand_over(receive, std::move(*message));
+  else
+    matcher_.add_receive(receive);
+}
+
+void Sorter::add_send(Item& send) {
+  Header header{Kind::offer, send.type, 0, send.tag, send.bytes, send.id};
+  if (send.peer == rank_) return arrive({rank_, header, {}, &send});
+  Pair& pair = pair_with(send.peer);
+  if (send.bytes <= kEagerBytes && header.cost() <= pair.credit) {
     header.kind = Kind::eager;
     pair.credit -= header.cost();
   } else {
-    pair.offered.push_back(&item);
+    // Now, since the acceptance may arrive before a transport reports the offer as sent.
+    pair.offered.emplace(send.id, &send);
   }
-  pair.outgoing.push_back({header, eager ? &item : nullptr});
-}
-
-Sorter::Item* Sorter::claim_receive(int source, const Header& header) {
-  return take_first(receives_, [&](const Item* item) { return wants(*item, source, header.tag); })
-      .value_or(nullptr);
+  send.is_under_way = true;
+  pair.outgoing.push_back({header, &send});
 }
 
 void Sorter::match(Item& receive, int source, const Header& header) {
@@ -67,21 +73,25 @@ void Sorter::match(Item& receive, int source, const Header& header) {
                     rank_, name(receive.type), receive.bytes / size_of(receive.type)),
         both);
   }
-  receive.peer = source;
-  if (header.kind == Kind::eager) pairs_[source].owed += header.cost();
+  if (receive.peer == any_source) {
+    from_any_source_.remove(receive);
+    receive.peer = last_source_ = source;
+    open(receive);
+  }
+  receive.is_under_way = true;
+  if (header.kind == Kind::eager) pairs_[source]->owed += header.cost();
 }
 
-void Sorter::arrive(Early message) {
-  Item* receive = claim_receive(message.source, message.header);
-  if (receive != nullptr)
+void Sorter::arrive(UnexpectedMessage message) {
+  if (Item* receive = matcher_.take_receive(message.source, message.header.tag))
     hand_over(*receive, std::move(message));
   else
-    early_.push_back(std::move(message));
+    matcher_.add_message(std::move(message));
 }
 
-void Sorter::hand_over(Item& receive, Early message) {
+void Sorter::hand_over(Item& receive, UnexpectedMessage message) {
   match(receive, message.source, message.header);
-  Pair& pair = pairs_[message.source];
+  Pair& pair = *pairs_[message.source];
   if (message.own == nullptr && message.header.kind == Kind::offer) {
     pair.accepted.emplace_back(message.header.id, &receive);
     pair.outgoing.push_back(
@@ -91,63 +101,77 @@ void Sorter::hand_over(Item& receive, Early message) {
   std::copy_n(message.own != nullptr ? message.own->data : message.payload.data(),
               message.header.bytes, receive.data);
   if (message.own != nullptr)
-    message.own->finish();
-  else
+    finish(*message.own);
+  else if (spare_.size() < kMaxSpareBuffers)
     spare_.push_back(std::move(message.payload));
-  receive.finish();
-}
-
-bool Sorter::expects_from(int peer) const {
-  const Pair& pair = pairs_[peer];
-  return pair.incoming.moved > 0 || !pair.offered.empty() || !pair.accepted.empty() ||
-         std::any_of(receives_.begin(), receives_.end(),
-                     [&](const Item* item) { return wants(*item, peer, item->tag); });
+  finish(receive);
 }
 
 bool Sorter::sweep(std::vector<pollfd>* wakeups) {
   bool moved = false;
-  for (int peer = 0; peer < std::ssize(pairs_); ++peer) {
-    Pair& pair = pairs_[peer];
-    const uint64_t before = pair.traffic;
-    // A rank that sends also listens: the peer's own sends may be what its receives are behind.
-    if (peer == rank_ || pair.broken || (pair.outgoing.empty() && !expects_from(peer))) continue;
-    for (const bool sending : {true, false}) {
-      if (wakeups == nullptr || (sending && pair.outgoing.empty())) continue;
-      const auto [descriptor, events] = mesh_.to(peer).arm(peer, sending);
-      wakeups->push_back({descriptor, events, 0});
-    }
-    try {
-      push(peer);
-      if (!pair.outgoing.empty() || expects_from(peer)) pull(peer);
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::peer_lost) throw;
-      pair.broken = true;  // The monitor knows why, and judges whoever still waits for it.
-    }
-    moved |= pair.traffic > before;
+  if (from_any_source_.empty()) {
+    for (size_t i = 0; i < active_.size(); ++i) moved |= serve(active_[i], wakeups);
+  } else {
+    // The source that was served last is asked last.
+    const int ranks = static_cast<int>(pairs_.size());
+    for (int step = 1, last = last_source_; step <= ranks; ++step)
+      moved |= serve((last + step) % ranks, wakeups);
   }
+  std::erase_if(active_, [&](int peer) {
+    pairs_[peer]->is_active = !pairs_[peer]->open.empty();
+    return !pairs_[peer]->is_active;
+  });
   return moved;
 }
 
-void Sorter::push(int peer) {
-  Pair& pair = pairs_[peer];
-  auto frame = pair.outgoing.begin();
-  for (; frame != pair.outgoing.end(); ++frame) {
-    const size_t head = std::min(frame->moved, sizeof(Header));
-    const size_t body = frame->moved - head;
-    const size_t sent = mesh_.to(peer).send(
-        peer, {reinterpret_cast<std::byte*>(&frame->header) + head, sizeof(Header) - head},
-        {frame->item != nullptr ? frame->item->data + body : nullptr,
-         frame->header.payload() - body});
-    pair.traffic += sent;
-    frame->moved += sent;
-    if (frame->moved < sizeof(Header) + frame->header.payload()) break;
-    if (frame->item != nullptr) frame->item->finish();
-  }
-  pair.outgoing.erase(pair.outgoing.begin(), frame);
+template <class Move>
+void Sorter::unless_ended(std::string& error, Move move) try {
+  if (error.empty()) move();
+} catch (const Error& caught) {
+  if (caught.code() != ErrorCode::peer_lost) throw;
+  // It may only have finished. The monitor judges whoever still waits for it.
+  error = message_of(caught).empty() ? "the stream has ended" : message_of(caught);
+  has_new_break_ = true;
 }
 
-void Sorter::pull(int peer) {
-  Pair& pair = pairs_[peer];
+bool Sorter::serve(int peer, std::vector<pollfd>* wakeups) {
+  if (peer == rank_) return false;
+  Pair& pair = pair_with(peer);
+  // A rank that sends also listens: the peer's own sends may be what its receives are behind.
+  const auto listens = [&] { return !pair.open.empty() || !from_any_source_.empty(); };
+  if (!listens() || !pair.receive_error.empty()) return false;
+  for (const bool sending : {true, false}) {
+    if (wakeups == nullptr || (sending && (pair.outgoing.empty() || !pair.send_error.empty())))
+      continue;
+    const auto [descriptor, events] = mesh_.to(peer).arm(peer, sending);
+    wakeups->push_back({descriptor, events, 0});
+  }
+  const uint64_t before = pair.traffic;
+  unless_ended(pair.send_error, [&] { push(peer, pair); });
+  if (listens()) unless_ended(pair.receive_error, [&] { pull(peer, pair); });
+  return pair.traffic > before;
+}
+
+void Sorter::push(int peer, Pair& pair) {
+  for (; !pair.outgoing.empty(); pair.outgoing.pop_front()) {
+    Frame& frame = pair.outgoing.front();
+    const size_t head = std::min(frame.moved, sizeof(Header));
+    const size_t body = frame.moved - head;
+    const size_t sent = mesh_.to(peer).send(
+        peer, {reinterpret_cast<std::byte*>(&frame.header) + head, sizeof(Header) - head},
+        {frame.item != nullptr ? frame.item->data + body : nullptr, frame.header.payload() - body});
+    pair.traffic += sent;
+    frame.moved += sent;
+    if (frame.moved < sizeof(Header) + frame.header.payload()) return;
+    if (frame.header.kind == Kind::offer) {
+      frame.item->is_under_way = !pair.offered.contains(frame.header.id);
+    } else if (frame.item != nullptr) {
+      finish(*frame.item);
+    }
+  }
+}
+
+void Sorter::pull(int peer, Pair& pair) {
   Frame& frame = pair.incoming;
   const auto receive = [&](std::byte* whole, size_t at, size_t size) {
     const size_t got = at < size ? mesh_.to(peer).receive(peer, whole + at, size - at) : 0;
@@ -157,30 +181,29 @@ void Sorter::pull(int peer) {
   };
   if (frame.moved < sizeof(Header)) {
     if (!receive(reinterpret_cast<std::byte*>(&frame.header), frame.moved, sizeof(Header))) return;
-    open_frame(peer);
+    open_frame(peer, pair);
   }
   if (receive(frame.item != nullptr ? frame.item->data : pair.unclaimed.data(),
               frame.moved - sizeof(Header), frame.header.payload())) {
-    close_frame(peer);
+    close_frame(peer, pair);
   }
 }
 
 // Finds where the payload goes.
-void Sorter::open_frame(int peer) {
-  Pair& pair = pairs_[peer];
+void Sorter::open_frame(int peer, Pair& pair) {
   Frame& frame = pair.incoming;
   if (frame.header.kind > Kind::data || frame.header.type > DataType::boolean ||
       (frame.header.kind == Kind::eager && frame.header.bytes > kEagerBytes)) {
     fail(ErrorCode::system, "rank {} sent a damaged header", peer);
   }
   if (frame.header.kind == Kind::data) {
-    const auto entry = take_first(
-        pair.accepted, [&](const auto& known) { return known.first == frame.header.id; });
-    if (!entry || frame.header.bytes > entry->second->bytes)
+    if (pair.accepted.empty() || pair.accepted.front().first != frame.header.id ||
+        frame.header.bytes > pair.accepted.front().second->bytes)
       fail(ErrorCode::system, "rank {} sent data that was not asked for", peer);
-    frame.item = entry->second;
+    frame.item = pair.accepted.front().second;
+    pair.accepted.pop_front();
   } else if (frame.header.kind == Kind::eager) {
-    frame.item = claim_receive(peer, frame.header);
+    frame.item = matcher_.take_receive(peer, frame.header.tag);
     if (frame.item != nullptr) return match(*frame.item, peer, frame.header);
     if (!spare_.empty()) {
       pair.unclaimed = std::move(spare_.back());
@@ -190,23 +213,66 @@ void Sorter::open_frame(int peer) {
   }
 }
 
-void Sorter::close_frame(int peer) {
-  Pair& pair = pairs_[peer];
+void Sorter::close_frame(int peer, Pair& pair) {
   const Frame frame = std::exchange(pair.incoming, {});
-  if (frame.item != nullptr) return frame.item->finish();
+  if (frame.item != nullptr) return finish(*frame.item);
   if (frame.header.kind != Kind::accept)
     return arrive({peer, frame.header, std::exchange(pair.unclaimed, {}), nullptr});
-  const auto send =
-      take_first(pair.offered, [&](const Item* item) { return item->id == frame.header.id; });
-  if (!send) fail(ErrorCode::system, "rank {} accepted a message that was not offered", peer);
+
+  const auto offer = pair.offered.extract(frame.header.id);
+  if (!offer) fail(ErrorCode::system, "rank {} accepted a message that was not offered", peer);
+  Item& send = *offer.mapped();
+  send.is_under_way = true;
   pair.credit += frame.header.bytes;
-  pair.outgoing.push_back({{Kind::data, (*send)->type, 0, 0, (*send)->bytes, (*send)->id}, *send});
+  pair.outgoing.push_back({{Kind::data, send.type, 0, 0, send.bytes, send.id}, &send});
+}
+
+InFlight Sorter::in_flight_from(int peer) {
+  Pair& pair = pair_with(peer);
+  if (peer == rank_ || !pair.receive_error.empty()) return InFlight::none;
+  return pair.traffic != pair.traffic_when_listed ? InFlight::until_end
+                                                  : mesh_.in_flight_from(peer);
+}
+
+void Sorter::list_stalls(std::vector<Stall>& stalls) {
+  for (const int peer : active_) {
+    const Pair& pair = *pairs_[peer];
+    pair.open.for_each_oldest([&](const Item& item) {
+      // Other messages of the pair are no progress for one that has no match.
+      stalls.push_back({.progress = mix(mix(0, item.id), item.is_under_way ? pair.traffic : 0),
+                        .peer = peer,
+                        .timeout = item.delivery->timeout,
+                        .broken = item.sending && pair.receive_error.empty() ? pair.send_error
+                                                                             : pair.receive_error,
+                        .in_flight = in_flight_from(peer)});
+    });
+  }
+  InFlight from_any = InFlight::none;
+  for (int peer = 0; peer < std::ssize(pairs_) && !from_any_source_.empty(); ++peer) {
+    if (from_any != InFlight::until_end && in_flight_from(peer) != InFlight::none)
+      from_any = in_flight_from(peer);
+    if (const std::string& error = pair_with(peer).receive_error; !error.empty())
+      stalls.push_back({.progress = static_cast<uint64_t>(peer),
+                        .peer = peer,
+                        .broken = error,
+                        .is_optional = true});
+  }
+  from_any_source_.for_each_oldest([&](const Item& item) {
+    stalls.push_back({.progress = mix(mix(0, item.id), 0),
+                      .timeout = item.delivery->timeout,
+                      .in_flight = from_any});
+  });
+  for (const auto& pair : pairs_) {
+    if (pair) pair->traffic_when_listed = pair->traffic;
+  }
 }
 
 void Sorter::clear() {
-  pairs_.assign(pairs_.size(), {});
-  receives_.clear();
-  early_.clear();
+  matcher_.clear();
+  for (auto& pair : pairs_) pair.reset();
+  active_.clear();
+  from_any_source_ = {};
+  finished_.clear();
 }
 
 }  // namespace tutti

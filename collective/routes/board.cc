@@ -46,7 +46,21 @@ void Board::wait_for(const Call& call, int peer, uint64_t step) {
   const auto is_posted = [&] {
     return flag(peer, step).step.load(std::memory_order_acquire) >= step;
   };
-  Waiter waiter(health_, call);
+  struct Unposted final : Waiter::Roll {
+    Unposted(const Board& board, uint64_t step) : board(board), step(step) {}
+    std::vector<int> missing() const override {
+      std::vector<int> ranks;
+      for (int rank = 0; rank < std::ssize(board.names_) && ranks.size() < kMaxListed; ++rank) {
+        if (rank != board.rank_ &&
+            board.flag(rank, step).step.load(std::memory_order_relaxed) < step)
+          ranks.push_back(board.names_[rank]);
+      }
+      return ranks;
+    }
+    const Board& board;
+    uint64_t step;
+  } unposted(*this, step);
+  Waiter waiter(health_, call, needs_every_rank(call) ? &unposted : nullptr);
   while (!is_posted()) {
     const microseconds time = waiter.pause(names_[peer]);
     if (time > 0us) desks_[peer].bell.sleep(time, is_posted);
@@ -58,14 +72,21 @@ bool Board::enter() {
   return !desks_[0].evicting;
 }
 
-void Board::leave() { desks_[rank_].visiting = false; }
+void Board::leave() { desks_[rank_].visiting.store(false, std::memory_order_release); }
 
-void Board::evict() {
+bool Board::evict(Clock::duration patience) {
   leave();
   desks_[0].evicting = true;
+  const Deadline start = Clock::now();
   for (size_t peer = 0; peer < posted_.size(); ++peer) {
-    while (desks_[peer].visiting) std::this_thread::yield();  // A visit waits for nobody.
+    // A visit waits for nobody.
+    for (; desks_[peer].visiting; std::this_thread::sleep_for(100us)) {
+      if (Clock::now() - start > patience) return false;
+    }
   }
+  return true;
 }
+
+bool Board::was_evicted() const { return desks_[0].evicting; }
 
 }  // namespace tutti

@@ -19,6 +19,7 @@ class Board {
   // `names` has, for each rank here, its number in the group that `health` belongs to.
   Board(Mapping segment, int rank, std::vector<int> names, Health& health);
 
+  Health& health() const { return health_; }
   size_t slot_bytes() const { return slot_bytes_; }
 
   // Starts a step in which every rank posts at most `bytes`, and returns where ours go.
@@ -50,14 +51,18 @@ class Board {
   // before it fills it again.
   std::byte* tray(int rank) const { return slot(rank, kSlots); }
 
-  // A rank that works on other threads' own buffers does so between `enter`, which may refuse, and
-  // `leave`. A rank that has failed calls `evict` before it hands its buffer back to the program.
+  // A rank that works on the others' own buffers does so between `enter`, which may refuse, and
+  // `leave`. A rank that has failed calls `evict` before it hands its buffers back to the program.
   bool enter();
   void leave();
-  void evict();
+  // False if some rank is still at work after `patience`.
+  bool evict(Clock::duration patience);
+  // Whether what this rank has read of the others' buffers may have been overwritten.
+  bool was_evicted() const;
 
  private:
   static constexpr uint64_t kSlots = 8;
+  static constexpr size_t kMaxListed = 64;  // Of the ranks that a step lacks.
 
   // Two cache lines apart, since processors fetch them in pairs.
   struct alignas(2 * kCacheLine) Flag {
@@ -69,7 +74,7 @@ class Board {
     Flag flags[kSlots];
     Bell bell;
     alignas(2 * kCacheLine) std::atomic<bool> visiting;
-    std::atomic<bool> evicting;  // Rank 0's stands for all.
+    alignas(2 * kCacheLine) std::atomic<bool> evicting;  // Rank 0's stands for all.
   };
 
   static size_t slot_bytes_for(int ranks);

@@ -1,6 +1,8 @@
 #include "collective/routes/memory_route.h"
 
-#include "collective/health/verdict.h"
+#include <thread>
+
+#include "collective/health/diagnosis.h"
 #include "core/tuning.h"
 
 namespace tutti {
@@ -130,25 +132,43 @@ void MemoryRoute::alltoallv(const Call& call, const Plan& plan) {
 
 // Registered memory: one step to say where the buffers are, and one to say that the work is done.
 // False, on all ranks, if the call has to go through the slots after all.
+//
+// In an allreduce each rank writes to the others' outputs. A rank that is stopped meanwhile would
+// go on with that when it resumes, so a rank that fails then takes new pages for its output. It can
+// do so only with pages that the output has to itself. The results at its ends go through the
+// slots.
 bool MemoryRoute::direct(const Call& call, const Plan& plan) {
-  const bool borrowed = plan.in_region->borrowed || plan.out_region->borrowed;
+  const bool writes_to_peers = plan.reduces() && plan.to == Party::all;
+  // Threads are never stopped one by one, and a buffer of the program's may be freed after an
+  // error.
+  const bool waits_for_visitors = plan.in_region->among_threads || plan.out_region->among_threads;
+  const bool may_need_new_pages = writes_to_peers && !waits_for_visitors;
   try {
-    if (!locate_buffers(call, plan)) return false;
-    board_.begin(call, 0);
-    if (!borrowed || board_.enter()) {
-      work_in_place(plan);
+    const std::optional<Ends> ends = locate_buffers(call, plan, may_need_new_pages);
+    if (!ends) return false;
+    std::byte* slot = board_.begin(call, std::max(ends->head.size, ends->tail.size));
+    if (board_.enter()) {
+      writes_to_peers ? allreduce_in_place(plan, *ends, slot) : work_in_place(plan);
       board_.post(call);
     }
-    if (borrowed) board_.leave();
+    board_.leave();
     for (int peer = 0; peer < plan.ranks; ++peer) board_.await(call, peer);
+    // A rank that has failed may have reused its input before this one read it.
+    for (Waiter waiter(board_.health(), call); board_.was_evicted();)
+      std::this_thread::sleep_for(waiter.pause(-1));
+    std::copy_n(board_.await(call, 0), ends->head.size, plan.out + ends->head.begin);
+    std::copy_n(board_.await(call, plan.ranks - 1), ends->tail.size, plan.out + ends->tail.begin);
     return true;
   } catch (...) {
-    if (borrowed) board_.evict();
+    board_.health().fail(current_error());
+    const Clock::duration patience = waits_for_visitors ? kLongestTimeout : kTimeToLeave;
+    if (!board_.evict(patience) && may_need_new_pages) replace_pages(plan.out, plan.bytes);
     throw;
   }
 }
 
-bool MemoryRoute::locate_buffers(const Call& call, const Plan& plan) {
+std::optional<MemoryRoute::Ends> MemoryRoute::locate_buffers(const Call& call, const Plan& plan,
+                                                             bool spares_ends) {
   struct Place {
     ptrdiff_t in;
     ptrdiff_t out;
@@ -157,25 +177,51 @@ bool MemoryRoute::locate_buffers(const Call& call, const Plan& plan) {
   Place place{plan.in - plan.in_region->data, plan.out - plan.out_region->data, plan.factor != 1};
   std::memcpy(board_.begin(call, sizeof place), &place, sizeof place);
   board_.post(call);
+
   bool scaled = false;
+  size_t head = 0;
+  size_t tail = 0;
   for (int peer = 0; peer < plan.ranks; ++peer) {
     std::memcpy(&place, board_.await(call, peer), sizeof place);
     sources_[peer] = plan.in_region->views[peer] + place.in;
     sinks_[peer] = plan.out_region->views[peer] + place.out;
     scaled |= place.scaled;
+    // A region starts at a page.
+    head = std::max(head, -static_cast<size_t>(place.out) & (page_bytes_ - 1));
+    tail = std::max(tail, (place.out + plan.bytes) & (page_bytes_ - 1));
   }
-  return !scaled;
+  if (!spares_ends) head = tail = 0;
+  // With little else left, the slots are the quicker way for all of it.
+  if (scaled || 2 * (head + tail) > plan.bytes || std::max(head, tail) > board_.slot_bytes())
+    return std::nullopt;
+  return Ends{{0, head}, {plan.bytes - tail, tail}};
 }
 
+// Each rank folds one share into every output. The first and the last rank add the ends.
+void MemoryRoute::allreduce_in_place(const Plan& plan, const Ends& ends, std::byte* slot) {
+  size_t at = 0;
+  const auto move_sources_to = [&](size_t offset) {
+    for (auto& source : sources_) source += static_cast<ptrdiff_t>(offset - at);
+    at = offset;
+  };
+  if (const Range end = rank_ == 0 ? ends.head : ends.tail;
+      end.size > 0 && (rank_ == 0 || rank_ == plan.ranks - 1)) {
+    move_sources_to(end.begin);
+    plan.fold(sources_, {{slot}}, end.size);
+  }
+  const Range share =
+      Range{ends.head.size, ends.tail.begin - ends.head.size}.share(rank_, plan.ranks, kCacheLine);
+  move_sources_to(share.begin);
+  for (auto& sink : sinks_) sink += share.begin;
+  plan.fold(sources_, sinks_, share.size);
+}
+
+// Each rank writes its own output alone.
 void MemoryRoute::work_in_place(const Plan& plan) {
   if (plan.reduces()) {
-    // Each rank folds one share, into every output that wants it.
-    const bool for_all = plan.to == Party::all;
-    const Range share =
-        for_all ? Range{0, plan.bytes}.share(rank_, plan.ranks, kCacheLine) : plan.part(rank_);
-    for (auto& source : sources_) source += share.begin;
-    for (auto& sink : sinks_) sink += for_all ? share.begin : 0;
-    return plan.fold(sources_, for_all ? sinks_ : std::span(sinks_).subspan(rank_, 1), share.size);
+    const Range part = plan.part(rank_);
+    for (auto& source : sources_) source += part.begin;
+    return plan.fold(sources_, {{plan.out}}, part.size);
   }
   for (int step = 0; step < plan.ranks; ++step) {
     const int source = (rank_ + step) % plan.ranks;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "collective/health/verdict.h"
+#include "collective/health/diagnosis.h"
 #include "core/error.h"
 #include "core/tuning.h"
 
@@ -122,7 +122,9 @@ void Executor::move_all(const Call& call, const Plan& plan) {
       waiter.progressed();
     else if (sleep > 0us)
       poll_for(wakeups_, sleep);
-    sleep = moved ? 0us : waiter.pause(awaited->peer);
+    sleep = moved
+                ? 0us
+                : waiter.pause(awaited->peer, [&] { return mesh_.in_flight_from(awaited->peer); });
   }
 }
 

@@ -1,5 +1,6 @@
 #include "cuda/kernels/bulk.cuh"
 #include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/poison.cuh"
 
 namespace tutti::cuda {
 namespace {
@@ -8,8 +9,8 @@ TUTTI_KERNEL void tutti_bulk(const __grid_constant__ Task task, const __grid_con
                              const bool two_shot) {
   await_previous_kernel();
   Link link(task, peers);
-  run_bulk(task, peers, two_shot, link);
-  link.finish();
+  link.finish(run_bulk(task, peers, two_shot, link),
+              [&] { poison_output(task, peers.rank, stretch_of_block(task)); });
 }
 
 }  // namespace

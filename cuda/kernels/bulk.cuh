@@ -138,7 +138,12 @@ __device__ __forceinline__ void prefetch(const Move& move) {
 #endif
 }
 
-__device__ __forceinline__ void run_bulk(const Task& task, const Peers& peers, bool two_shot,
+__device__ __forceinline__ Range stretch_of_block(const Task& task) {
+  return Range{0, task.geometry.bytes}.share(blockIdx.x, gridDim.x, 128);
+}
+
+// False if the call is given up.
+__device__ __forceinline__ bool run_bulk(const Task& task, const Peers& peers, bool two_shot,
                                          Link& link) {
   __shared__ BulkState state;
   const int ranks = task.geometry.ranks;
@@ -150,7 +155,7 @@ __device__ __forceinline__ void run_bulk(const Task& task, const Peers& peers, b
     state.kept[distance] = link.bulk(distance, distance);
     state.factors[distance] = distance == peers.rank ? task.factor : 1;
   } else if (threadIdx.x == 0) {
-    state.stretch = Range{0, task.geometry.bytes}.share(blockIdx.x, gridDim.x, 128);
+    state.stretch = stretch_of_block(task);
     state.piece = peers.bulk_lane * (two_shot ? ranks : 1);
     state.last_round = (state.stretch.size + state.piece - 1) / state.piece * (two_shot ? 2 : 1);
   }
@@ -163,14 +168,15 @@ __device__ __forceinline__ void run_bulk(const Task& task, const Peers& peers, b
       prefetch(state.moves[ranks + distance]);
     }
   };
-  __syncthreads();
+  if (link.has_given_up()) return false;  // Also the barrier after the set-up.
   plan(0);
   __syncthreads();
 
   for (unsigned round = 0;; ++round) {
     if (round < state.last_round) link.begin_step();
     run_all(state.moves, 2 * ranks, task.reduction);
-    if (round == state.last_round || !link.meet(true, [&] { plan(round + 1); })) return;
+    if (round == state.last_round) return true;
+    if (!link.meet(true, [&] { plan(round + 1); })) return false;
     if (!task.is_long) admit_next_kernel();
   }
 }

@@ -116,13 +116,44 @@ __device__ __forceinline__ void accumulate(Lanes<typename E::Wide, N>& total,
     total.lane[i] = static_cast<Wide>(combine<O, Operand<Wide, O>>(total.lane[i], next.lane[i]));
 }
 
+// Completes an average. If that `overflows`, the caller must use `average_finitely`.
 template <class E, class Packed>
-__device__ __forceinline__ Packed finish(Unpacked<E, Packed> total, uint32_t divisor) {
-  if (divisor != 1) {
+__device__ __forceinline__ Packed finish(Unpacked<E, Packed> total, const Reduction& reduction,
+                                         bool& overflows) {
+  if (reduction.divisor != 1) {
 #pragma unroll
-    for (auto& lane : total.lane) lane = divide(lane, divisor);
+    for (auto& lane : total.lane) {
+      if constexpr (E::kFloat) {
+        lane /= reduction.float_divisor<typename E::Wide>();
+        overflows |= fabs(lane) > largest<E>();
+      } else {
+        lane = divide(lane, reduction.divisor);
+      }
+    }
   }
   return narrow<E, Packed>(total);
+}
+
+// The average of `count` packs of floats, where their sum may overflow. `load(i)` gives one.
+template <class E, class Packed, class Load>
+__device__ __forceinline__ Packed average_finitely(int count, const Reduction& reduction,
+                                                   Load load) {
+  using Wide = typename E::Wide;
+  auto plain = widen<E>(load(0));
+  auto reduced = plain;
+  for (Wide& lane : reduced.lane) lane *= kHeadroom;
+#pragma unroll 1
+  for (int i = 1; i < count; ++i) {
+    auto next = widen<E>(load(i));
+    accumulate<E, Op::sum>(plain, next);
+    for (Wide& lane : next.lane) lane *= kHeadroom;
+    accumulate<E, Op::sum>(reduced, next);
+  }
+  const Wide divisor = reduction.float_divisor<Wide>();
+#pragma unroll
+  for (size_t i = 0; i < sizeof plain / sizeof(Wide); ++i)
+    plain.lane[i] = finite_average<E>(plain.lane[i] / divisor, reduced.lane[i] / divisor);
+  return narrow<E, Packed>(plain);
 }
 
 }  // namespace tutti::cuda

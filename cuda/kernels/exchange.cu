@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/exchange.h"
 #include "cuda/kernels/loops.cuh"
+#include "cuda/kernels/poison.cuh"
 #include "cuda/kernels/waiting.cuh"
 
 namespace tutti::cuda {
@@ -38,6 +39,7 @@ class Walker {
   }
 
   __device__ bool is_open() const { return message_ < leg_.end; }
+  __device__ int message() const { return message_; }
   __device__ unsigned moved() const { return static_cast<unsigned>(chunk_ - first_chunk_); }
 
   __device__ bool can_move() {
@@ -106,6 +108,21 @@ __device__ __forceinline__ bool poll(Walker& walker, const Leg& leg, bool busy) 
   }
 }
 
+// This block's stretch of the receives from `first_open[leg]` on.
+__device__ __noinline__ void poison_receives(const Exchange& exchange, const Consignment* messages,
+                                             const int* first_open) {
+  for (int i = 0; i < exchange.leg_count; ++i) {
+    const Leg& leg = exchange.legs[i];
+    for (int index = first_open[i]; index < leg.end && !leg.sending; ++index) {
+      const Consignment& message = messages[index];
+      const size_t each = leg.stretch_for(message.bytes);
+      if (message.has_floats)
+        fill_with_nan(message.data + blockIdx.x * each,
+                      Range::clip(message.bytes, blockIdx.x * each, each));
+    }
+  }
+}
+
 __device__ __forceinline__ void run_exchange(const Exchange& exchange,
                                              const Consignment* messages) {
   __shared__ Chore chores[Exchange::kMostLegs];
@@ -123,7 +140,7 @@ __device__ __forceinline__ void run_exchange(const Exchange& exchange,
       chores[threadIdx.x].move.bytes = 0;
       chores[threadIdx.x].word = nullptr;
     }
-    if (__syncthreads_or(ready) == 0 && own.size == 0) return;
+    if (__syncthreads_or(ready) == 0 && own.size == 0) break;
 
 #pragma unroll 1
     for (Turns turns(Turns::lane() < legs ? &chores[Turns::lane()].move : nullptr); turns; ++turns)
@@ -147,6 +164,9 @@ __device__ __forceinline__ void run_exchange(const Exchange& exchange,
     else if (word != nullptr)
       shared(*word).store(value, memory_order_relaxed);
   }
+  __shared__ int first_open[Exchange::kMostLegs];
+  if (has_leg) first_open[threadIdx.x] = walker.message();
+  if (__syncthreads_or(walker.is_open()) != 0) poison_receives(exchange, messages, first_open);
 }
 
 // A short list is quicker to launch.

@@ -56,6 +56,7 @@ struct Consignment {
   std::byte* data;
   size_t bytes;
   uint32_t hash;  // Of what both ranks must agree on.
+  bool has_floats;
 };
 
 // They travel as an argument, and CUDA allows 32 KiB of those.

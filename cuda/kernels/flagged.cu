@@ -1,5 +1,6 @@
 #include "cuda/kernels/flagged.cuh"
 #include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/poison.cuh"
 
 namespace tutti::cuda {
 namespace {
@@ -9,11 +10,13 @@ TUTTI_KERNEL void tutti_flagged(const __grid_constant__ Task task,
   __shared__ uint64_t arrived[kMostLocalRanks * kThreads];
   await_previous_kernel();
   Link link(task, peers);
-  if (two_shot)
-    flagged_two_shot(task, peers.rank, link, arrived + threadIdx.x);
-  else
-    flagged_one_shot(task, peers.rank, link, arrived + threadIdx.x);
-  link.finish();
+  const bool complete = two_shot ? flagged_two_shot(task, peers.rank, link, arrived + threadIdx.x)
+                                 : flagged_one_shot(task, peers.rank, link, arrived + threadIdx.x);
+  link.finish(complete, [&] {
+    const size_t each = (two_shot ? task.geometry.ranks : 1) * kThreads * 8;
+    for (size_t at = blockIdx.x * each; at < task.geometry.bytes; at += gridDim.x * each)
+      poison_output(task, peers.rank, {at, each});
+  });
 }
 
 }  // namespace

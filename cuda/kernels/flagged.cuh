@@ -61,7 +61,14 @@ __device__ __noinline__ inline uint64_t fold_words(const uint64_t* words, int co
       for (int i = 1; i < count; ++i)
         accumulate<E, decltype(op)::kOp>(total, widen<E>(words[i * kThreads]));
     });
-    return finish<E, uint64_t>(total, reduction.divisor);
+    bool overflows = false;
+    const uint64_t result = finish<E, uint64_t>(total, reduction, overflows);
+    if constexpr (E::kFloat) {
+      if (overflows)
+        return average_finitely<E, uint64_t>(count, reduction,
+                                             [&](int i) { return words[i * kThreads]; });
+    }
+    return result;
   });
 }
 
@@ -87,9 +94,11 @@ __device__ __forceinline__ bool receive_words(const Link& link, int rank, unsign
   return true;
 }
 
-__device__ __forceinline__ void flagged_one_shot(const Task& task, int rank, Link& link,
+// Both return whether this thread has done all its part.
+__device__ __forceinline__ bool flagged_one_shot(const Task& task, int rank, Link& link,
                                                  uint64_t* words) {
   const Geometry g = geometry_of(task);
+  bool complete = true;
 
   for (size_t start = blockIdx.x * kThreads * 8; start < g.bytes;
        start += gridDim.x * kThreads * 8) {
@@ -118,10 +127,11 @@ __device__ __forceinline__ void flagged_one_shot(const Task& task, int rank, Lin
       else
         send_word(link.words(peer, rank) + threadIdx.x, word, link.flag());
     }
-    if (!link.meet(false)) return;
+    if (!link.meet(false)) return false;
     admit_next_kernel();
     // A thread that gives up here goes on with the block, which gives up at its next meeting.
-    if (!receive_words(link, rank, awaited, words)) continue;
+    complete &= receive_words(link, rank, awaited, words);
+    if (!complete) continue;
 
     if (g.reduces()) {
       if (const size_t bytes = size(rank, rank))
@@ -133,14 +143,16 @@ __device__ __forceinline__ void flagged_one_shot(const Task& task, int rank, Lin
       }
     }
   }
+  return complete;
 }
 
 // The second step needs no meeting. Every thread trades words with every rank, past the end of the
 // data too, and so learns that its place in their lanes is free.
-__device__ __forceinline__ void flagged_two_shot(const Task& task, int rank, Link& link,
+__device__ __forceinline__ bool flagged_two_shot(const Task& task, int rank, Link& link,
                                                  uint64_t* words) {
   const int ranks = task.geometry.ranks;
   const unsigned others = ((1U << ranks) - 1) & ~(1U << rank);
+  bool complete = true;
   for (size_t start = blockIdx.x * ranks * kThreads * 8; start < task.geometry.bytes;
        start += gridDim.x * ranks * kThreads * 8) {
     const auto at = [&](int owner) { return start + (owner * kThreads + threadIdx.x) * 8; };
@@ -158,9 +170,9 @@ __device__ __forceinline__ void flagged_two_shot(const Task& task, int rank, Lin
       if (task.factor != 1) word = scale_word(word, task.reduction.type, task.factor);
       if (owner != rank) send_word(link.words(owner, rank) + threadIdx.x, word, link.flag());
     }
-    if (!link.meet(false)) return;
+    if (!link.meet(false)) return false;
     admit_next_kernel();
-    const bool complete = receive_words(link, rank, others, words);
+    complete &= receive_words(link, rank, others, words);
 
     link.begin_step();
     if (!complete) continue;
@@ -169,11 +181,13 @@ __device__ __forceinline__ void flagged_two_shot(const Task& task, int rank, Lin
     for (int peer = 0; peer < ranks; ++peer) {
       if (peer != rank) send_word(link.words(peer, rank) + threadIdx.x, total, link.flag());
     }
-    if (!receive_words(link, rank, others, words)) continue;
+    complete &= receive_words(link, rank, others, words);
+    if (!complete) continue;
 #pragma unroll 1
     for (int owner = 0; owner < ranks; ++owner)
       store_word(task.out + at(owner), words[owner * kThreads], size(owner));
   }
+  return complete;
 }
 
 }  // namespace tutti::cuda

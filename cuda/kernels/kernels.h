@@ -28,6 +28,7 @@ struct Status {
   alignas(64) uint64_t done;   // The ticket of the last finished call. Publishes its output.
   alignas(64) uint64_t abort;  // From the host: give up.
   alignas(64) uint64_t stall;  // A StallWord, or 0.
+  uint64_t is_watched;         // From the host: the monitor keeps the deadlines.
   uint64_t expired;            // The StallWord of a kernel that met its own deadline.
   alignas(64) uint64_t token;  // What a barrier reduces.
 };
@@ -50,6 +51,7 @@ struct Task : Duty {
   double factor;
   uint64_t stamp;
   bool is_long;  // What counts is memory's bandwidth, and no longer the launch.
+  bool has_floats;
 };
 
 // What one block posts to the same block of another rank.
@@ -102,9 +104,10 @@ struct alignas(512) Lobby {
   struct alignas(64) Word {
     uint64_t value;
   };
-  Word arrived[kMostLocalRanks];        // The step whose input is ready.
-  Word served[kMostLocalRanks];         // The step whose output is ready.
-  Word failed;                          // Some rank has given up, and may be reusing its buffers.
+  Word arrived[kMostLocalRanks];  // The step whose input is ready.
+  Word served[kMostLocalRanks];   // The step whose output is ready.
+  Word serving;  // The step whose kernel may be using the ranks' registered buffers, or 0.
+  Word failed;   // Some rank has given up, and may be reusing its buffers.
   Mail notes[kNotes][kMostLocalRanks];  // By step, from the hosts. `header` is the stamp.
 };
 

@@ -26,6 +26,16 @@ class Link {
 
   __device__ Patience patience() const { return {task_, control(peers_.rank), step_}; }
 
+  // Whether a call has been given up, as all threads see it. Later ones must then not start: a slow
+  // peer may still be reading what they would overwrite.
+  __device__ bool has_given_up() const {
+    return __syncthreads_or(threadIdx.x == 0 && __ldcg(&control(peers_.rank).gave_up) != 0) != 0;
+  }
+
+  __device__ uint64_t header(uint32_t step) const {
+    return uint64_t{step} << 32 | task_.stamp >> 32;
+  }
+
   __device__ void begin_step() {
     ++step_;
     if (step_ % (1U << 30) < 2) wipe_words();
@@ -34,9 +44,10 @@ class Link {
   __device__ Control& control(int rank) const {
     return *reinterpret_cast<Control*>(peers_.scratch[rank]);
   }
-  __device__ Mail& mail(int target, int source) const {
-    return control(target).mail[blockIdx.x][step_ % 2][source];
+  __device__ Mail& mail(int target, int source, uint32_t step) const {
+    return control(target).mail[blockIdx.x][step % 2][source];
   }
+  __device__ Mail& mail(int target, int source) const { return mail(target, source, step_); }
   __device__ uint4* words(int target, int source) const { return words(target, source, step_ % 2); }
   // A step's lane is `bulk_offset(step)` further on.
   __device__ std::byte* bulk(int target, int source) const {
@@ -56,7 +67,7 @@ class Link {
     meanwhile();
     bool met = true;
     if (serves_a_peer()) {
-      const uint64_t header = uint64_t{step_} << 32 | task_.stamp >> 32;
+      const uint64_t header = this->header(step_);
       const auto theirs = shared(mail(threadIdx.x, peers_.rank).header);
       if (publishes)
         theirs.store(header, memory_order_release);
@@ -76,9 +87,11 @@ class Link {
     return meet(publishes, [] {});
   }
 
-  __device__ void finish() const {
+  // All threads run `on_failure` unless all have `succeeded`.
+  template <class OnFailure>
+  __device__ void finish(bool succeeded, OnFailure on_failure) const {
     Control& own = control(peers_.rank);
-    __syncthreads();
+    if (__syncthreads_and(succeeded) == 0) on_failure();
     if (threadIdx.x == 0) own.steps[blockIdx.x] = step_ - kFirstStep;
     hand_in_ticket(task_, own);
   }

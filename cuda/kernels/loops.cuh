@@ -17,6 +17,32 @@ __device__ __forceinline__ void copy_packs(const Move& move, unsigned turn, size
   });
 }
 
+template <class E>
+using Scalar = std::conditional_t<
+    sizeof(typename E::Stored) == 8, unsigned long long,
+    std::conditional_t<sizeof(typename E::Stored) == 4, uint32_t,
+                       std::conditional_t<sizeof(typename E::Stored) == 2, uint16_t, uint8_t>>>;
+
+// Does a thread's part of a tile again, an element at a time, where an average has overflowed. Out
+// of line, so that it takes no registers from the loops.
+template <class E>
+__device__ __noinline__ void average_again(const Move& move, Reduction reduction, size_t first,
+                                           int packs, unsigned pack_bytes) {
+  using Bits = Scalar<E>;
+#pragma unroll 1
+  for (unsigned byte = 0; byte < packs * pack_bytes; byte += sizeof(Bits)) {
+    const Tile<Bits, 1> element{first + byte / pack_bytes * kLanes * pack_bytes + byte % pack_bytes,
+                                1};
+    const Bits result[] = {
+        average_finitely<E, Bits>(move.sources.count, reduction, [&](int source) {
+          Bits bits[1] = {};
+          element.load(move.sources, source, bits);
+          return move.factors != nullptr ? rescale<E>(bits[0], move.factors[source]) : bits[0];
+        })};
+    element.store(move.sinks, result);
+  }
+}
+
 // Loads `Width` sources before it uses any, to keep the memory system busy. Sums without factors
 // are what matters for speed, and `Plain` builds them alone, which leaves registers for more loads.
 template <class E, class Packed, int Width, int Depth, bool Plain>
@@ -26,6 +52,7 @@ __device__ __forceinline__ void fold_packs(const Move& move, unsigned turn,
   for_each_tile<Packed, Depth>(move, turn, begin, end, [&](const auto& tile) {
     Unpacked<E, Packed> totals[Depth] = {};
     Packed results[Depth];
+    bool overflows = false;
     const int count = kPair ? 2 : move.sources.count;
 #pragma unroll 1
     for (int first = 0; first < count; first += Width) {
@@ -48,21 +75,18 @@ __device__ __forceinline__ void fold_packs(const Move& move, unsigned turn,
             with_op<E>(Plain ? Op::sum : reduction.op,
                        [&](auto op) { accumulate<E, decltype(op)::kOp>(totals[i], next); });
         }
-        if constexpr (kPair) results[i] = finish<E, Packed>(totals[i], reduction.divisor);
+        if constexpr (kPair) results[i] = finish<E, Packed>(totals[i], reduction, overflows);
       }
     }
 #pragma unroll
     for (int i = 0; i < Depth && !kPair; ++i)
-      results[i] = finish<E, Packed>(totals[i], move.folds ? reduction.divisor : 1);
+      results[i] = finish<E, Packed>(totals[i], move.folds ? reduction : Reduction(), overflows);
+    if constexpr (E::kFloat) {
+      if (overflows) return average_again<E>(move, reduction, tile.at, tile.live, sizeof(Packed));
+    }
     tile.store(move.sinks, results);
   });
 }
-
-template <class E>
-using Scalar = std::conditional_t<
-    sizeof(typename E::Stored) == 8, unsigned long long,
-    std::conditional_t<sizeof(typename E::Stored) == 4, uint32_t,
-                       std::conditional_t<sizeof(typename E::Stored) == 2, uint16_t, uint8_t>>>;
 
 // Whole warps call these, each with a `turn` of its own. With a deck, all of the block's must.
 __device__ __forceinline__ void copy(const Move& move, unsigned turn) {

@@ -20,9 +20,17 @@ __device__ void open_step(const Task& task, const Service& service) {
     control.mail[0][0][peer] = note;
     disputed = note.header != task.stamp;
   }
-  const bool refuses =
-      disputed ||
-      (peer == kLanes && shared(service.lobby->failed.value).load(memory_order_relaxed) != 0);
+  bool refuses = disputed;
+  if (peer == kLanes) {
+    // A rank that fails sets `failed` and then reads `serving`, so one of the two sees the other.
+    Lobby& lobby = *service.lobby;
+    if (service.piece == 0) {
+      shared(lobby.serving.value).store(service.step, memory_order_relaxed);
+      ::cuda::atomic_thread_fence(::cuda::memory_order_seq_cst, ::cuda::thread_scope_system);
+    }
+    refuses = shared(lobby.failed.value).load(memory_order_relaxed) != 0;
+    if (refuses) shared(lobby.serving.value).store(0, memory_order_relaxed);
+  }
   // The stream must not drain before this rank's host knows of the failure.
   for (Patience patience(task, control, 0);
        refuses && patience.holds(disputed ? peer : 0, disputed);) {
@@ -61,6 +69,7 @@ TUTTI_KERNEL void tutti_service(const __grid_constant__ Task task,
   for (int rank = 0; serves && rank < task.geometry.ranks; ++rank) {
     shared(service.lobby->served[rank].value).store(service.step, memory_order_relaxed);
   }
+  if (!serves) shared(service.lobby->serving.value).store(0, memory_order_relaxed);
   if (task.ticket != 0) shared(task.status->done).store(task.ticket, memory_order_relaxed);
 }
 

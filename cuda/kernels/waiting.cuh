@@ -16,8 +16,14 @@ __device__ __forceinline__ auto shared(uint64_t& word) {
   return ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_system>(word);
 }
 
-// One thread's wait. When it lasts, it tells the host, and ends when the host says so or, should
-// the host be stopped, at its own deadline.
+__device__ __forceinline__ uint64_t nanoseconds() {
+  uint64_t now = 0;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// One thread's wait. When it lasts, it tells the host, and ends when the host says so. Its own
+// deadline counts only where no monitor watches it, since a GPU runs on while its job is suspended.
 class Patience {
  public:
   __device__ Patience(const Duty& duty, Tally& tally, uint32_t step)
@@ -39,8 +45,7 @@ class Patience {
 
  private:
   __device__ bool look_up(int peer, bool disputed) {
-    uint64_t now = 0;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    const uint64_t now = nanoseconds();
     if (start_ == 0) start_ = looked_ = now;
     if (shared(tally_.gave_up).load(memory_order_relaxed) != 0) return false;
     // Block 0 normally speaks for all, but it may have finished.
@@ -56,7 +61,9 @@ class Patience {
         shared(status.stall).store(word, memory_order_relaxed);
         announced_ = true;
       }
-      if (now - start_ < duty_.patience_ns) return true;
+      if (now - start_ < duty_.patience_ns ||
+          shared(status.is_watched).load(memory_order_relaxed) != 0)
+        return true;
       shared(status.expired).store(word, memory_order_release);
     }
     shared(tally_.gave_up).store(1, memory_order_release);

@@ -177,12 +177,18 @@ std::optional<Stall> Channel::stall() {
   const uint64_t wanted = read(in_.pipe->wants);
   const uint64_t chunk = Pipe::chunk_of(wanted);
   const uint64_t mark = read(in_.pipe->labels[chunk % 2].marks[0]);
-  if (read(in_.pipe->drained) < chunk && mark != wanted && Pipe::chunk_of(mark) <= chunk) {
-    return Stall{0, wanted, peer_, Pipe::chunk_of(mark) == chunk, timeout_};
-  }
   const uint64_t next = read(out_.pipe->wants_room);
-  if (read(out_.pipe->drained) + 2 < next) return Stall{0, next, peer_, false, timeout_};
-  return std::nullopt;
+  // A relayed chunk is a host message, which has a wait of its own.
+  Stall stall{.peer = peer_,
+              .timeout = timeout_,
+              .in_flight = is_relayed() ? InFlight::until_end : InFlight::none};
+  if (read(in_.pipe->drained) < chunk && mark != wanted && Pipe::chunk_of(mark) <= chunk) {
+    stall.progress = wanted;
+    stall.disputed = Pipe::chunk_of(mark) == chunk;
+    return stall;
+  }
+  stall.progress = next;
+  return read(out_.pipe->drained) + 2 < next ? std::optional(stall) : std::nullopt;
 }
 
 void Channel::release() {

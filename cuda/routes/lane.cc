@@ -2,15 +2,17 @@
 
 #include <bit>
 
-#include "collective/health/verdict.h"
+#include "collective/health/diagnosis.h"
 
 namespace tutti::cuda {
 
 Lane::Lane(Group& group, int device)
     : Timeline(group.health(), group.notifier()),
       device_(device),
-      neighbours_(group.hosts().around(group.rank())) {
-  streams_[device];
+      neighbours_(group.hosts().around(group.rank())),
+      log_(group.log()),
+      first_stream_(streams_[device].get()) {
+  write(status_->is_watched, 1);
   attachment_.emplace(health(), static_cast<Probe&>(*this));
 }
 
@@ -47,7 +49,7 @@ void Lane::order(DeviceStream leader, DeviceStream follower) {
 
 milliseconds Lane::note_message_timeout(milliseconds timeout) {
   if (read(status_->done) < last_message_) timeout = std::max(timeout, message_timeout_.load());
-  last_message_ = is_capturing() ? tickets_ : tickets_ + 1;
+  last_message_ = is_capturing() ? tickets_.load() : tickets_ + 1;
   return message_timeout_ = timeout;
 }
 
@@ -62,7 +64,7 @@ Slot Lane::open(int device, StreamView stream) {
     if (last_capture_ == vetted_capture_) wait(stream, *captured_);
     return {stream.get(), status_.get(), 0};
   }
-  if (tickets_ >= Progress::kMostQueued) await(tickets_ + 1 - Progress::kMostQueued);
+  if (tickets_ >= Progress::kMostQueued) await_unless_failed(tickets_ + 1 - Progress::kMostQueued);
   health().check();
   const Slot slot{resolve(device, stream), status_.get(), tickets_ + 1};
   if (last_stream_ != vetted_stream_ && read(status_->done) < tickets_)
@@ -76,19 +78,24 @@ Work Lane::close(int device, const Slot& slot, bool blocks) {
     if (last_capture_ != vetted_capture_) captured_.emplace(device);
     captured_->record(slot.stream);
     last_capture_ = vetted_capture_;
+    may_replay_ = true;
     return {};
   }
-  Work result = work(tickets_ = slot.ticket);
+  // To throw without waiting would hand the buffers back too soon, so the Work has any failure.
+  tickets_.store(slot.ticket, std::memory_order_relaxed);
+  Work result = work(slot.ticket);
   if (blocks) result.wait();
-  health().check();
   return result;
 }
 
-// Part of the call is queued, so the others are out of step, and `drain` must wait for that part.
+// Part of the call is queued, so the others are out of step, whatever the cause. It may throw only
+// when that part has passed.
 void Lane::abandon(const Slot& slot) {
-  health().fail(current_error());
+  const Error error = current_error();
+  const bool lacks_memory = error.code() == ErrorCode::invalid_argument;
+  health().fail(lacks_memory ? Error(ErrorCode::cuda, message_of(error)) : error);
   slot.finish();
-  tickets_ = std::max(tickets_, slot.ticket);
+  if (slot.ticket != 0) await(tickets_ = slot.ticket);
 }
 
 void Lane::note_shared(int device) {
@@ -104,28 +111,53 @@ void Lane::give_way(uint64_t ticket, StreamView stream) {
   Signals().wait(status_->done, ticket).queue(stream.get());
 }
 
+// After a fault in any kernel of the process, no ticket will ever be written.
+bool Lane::find_fault() try {
+  const DeviceScope scope(device_);
+  const RelaxedCapture relaxed;
+  const cudaError_t status = cudaStreamQuery(first_stream_);
+  if (status != cudaErrorNotReady) TUTTI_CHECK_WITH(status, "the GPU has faulted");
+  return false;
+} catch (const Error& error) {
+  health().fail(error);
+  return is_lost_ = true;
+}
+
 void Lane::nap(uint64_t /*ticket*/, microseconds time) {
   std::this_thread::sleep_for(std::min(time / 4, 1000us));
-  if (time < 10ms) return;
-  // After a fault in any kernel of the process, no ticket will ever be written.
-  try {
-    const DeviceScope scope(device_);
-    const RelaxedCapture relaxed;
-    const cudaError_t status = cudaStreamQuery(streams_[device_].get());
-    if (status != cudaErrorNotReady) TUTTI_CHECK_WITH(status, "the GPU has faulted");
-  } catch (const Error& error) {
-    health().fail(error);
+  if (time >= 10ms) find_fault();
+}
+
+void Lane::await_unless_failed(uint64_t ticket) {
+  for (Backoff backoff(health().crowded()); read(status_->done) < ticket && !health().failed();) {
+    if (const microseconds time = backoff.next(); time > 0us) nap(ticket, time);
   }
 }
 
 bool Lane::drain() {
-  await(tickets_);
-  const Deadline end = Clock::now() + 2 * kGrace;
-  const bool faulted = health().failed() && health().error().code() == ErrorCode::cuda &&
-                       health().error().ranks().empty();
-  while (read(status_->done) < tickets_ && !faulted && Clock::now() < end)
-    std::this_thread::sleep_for(200us);
-  return read(status_->done) >= tickets_;
+  const uint64_t last = tickets_;
+  await_unless_failed(last);
+  for (RunningClock clock; !reached(last) && !has_overrun_; std::this_thread::sleep_for(200us)) {
+    if (clock.look() > health().grace()) has_overrun_ = true;
+  }
+  return read(status_->done) >= last;
+}
+
+bool Lane::finish() {
+  const bool is_drained = drain();
+  write(status_->is_watched, 0);
+  return is_drained;
+}
+
+// Nothing else tells a program that only replays graphs.
+void Lane::release() {
+  if (may_replay_.exchange(false) && !health().is_closing()) {
+    log_(LogLevel::warn,
+         "a communicator with calls in CUDA graphs has failed, and their replays give no results "
+         "any more: {}",
+         message_of(health().error()));
+  }
+  write(status_->abort, 1);
 }
 
 void Lane::retire() {

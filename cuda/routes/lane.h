@@ -66,13 +66,16 @@ class Lane final : public Timeline, private Probe {
     return close(device, slot, blocks);
   }
 
-  // Waits until the GPU has let go of all calls. False if it has not, well after their deadlines.
+  // Waits until the GPU has let go of all calls. False if it has not, well after a failure.
   bool drain();
+  // The same for the last time. Kernels then keep their own deadlines.
+  bool finish();
   // Gives back what it holds of CUDA. Works may still ask about their tickets.
   void retire();
 
+  // A call that has failed is done only when the GPU has passed it.
   bool reached(uint64_t ticket) override {
-    return read(status_->done) >= ticket || health().failed();
+    return read(status_->done) >= ticket || (health().failed() && (is_lost_ || find_fault()));
   }
   void give_way(uint64_t ticket, StreamView stream) override;
   // Says that calls need other processes to have their turns on `device`.
@@ -84,9 +87,11 @@ class Lane final : public Timeline, private Probe {
   void abandon(const Slot& slot);
   const Event& event(int device);
 
+  bool find_fault();
+  void await_unless_failed(uint64_t ticket);
   void nap(uint64_t ticket, microseconds time) override;
   std::optional<Stall> stall() override;
-  void release() override { write(status_->abort, 1); }
+  void release() override;
   std::optional<Error> doubt() override;
 
   int device_;
@@ -94,7 +99,12 @@ class Lane final : public Timeline, private Probe {
   Pinned<Status> status_;
   DeviceStreams streams_;
   std::map<int, Event> events_;
-  uint64_t tickets_ = 0;
+  Log log_;
+  cudaStream_t first_stream_;
+  std::atomic<uint64_t> tickets_{0};      // These four publish nothing.
+  std::atomic<bool> is_lost_{false};      // No further ticket will be written.
+  std::atomic<bool> has_overrun_{false};  // A drain has waited in vain.
+  std::atomic<bool> may_replay_{false};   // A call is in a graph, and no failure has been logged.
   std::atomic<milliseconds> message_timeout_{0ms};
   uint64_t last_message_ = 0;  // Its ticket.
 

@@ -21,7 +21,7 @@ void Manifest::add_leg(Channel& channel, std::span<const Parcel> parcels) {
   Way way{&channel, first.peer, 0};
   for (const Parcel& parcel : parcels) {
     if (parcel.peer != first.peer || parcel.sending != first.sending) continue;
-    messages_.at(count_++) = {parcel.data, parcel.bytes, hash_of(parcel)};
+    messages_.at(count_++) = {parcel.data, parcel.bytes, hash_of(parcel), is_float(parcel.type)};
     const size_t each = leg.stretch_for(parcel.bytes);
     way.chunks += std::max<size_t>(divide_up(std::min(parcel.bytes, each), leg.slot_bytes), 1);
     blocks_ = std::max(blocks_, divide_up(parcel.bytes, each));

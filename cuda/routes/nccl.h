@@ -17,7 +17,7 @@ class LocalNccl {
   static bool can_reduce(const Reduction& reduction);
   virtual ~LocalNccl() = default;
 
-  // Leaves an average undivided.
+  // An average is left as `Reduction::partial` has it.
   virtual void reduce(const Plan& plan, std::span<const cudaStream_t> streams, int root) = 0;
   virtual void broadcast(const Plan& plan, std::span<const cudaStream_t> streams, int root) = 0;
 };

@@ -3,9 +3,13 @@
 #include <nccl.h>
 #include <tutti/cuda/check.h>
 
+#include <bit>
+#include <cstring>
+#include <map>
 #include <optional>
 
 #include "core/arithmetic.h"
+#include "core/reduce.h"
 #include "core/shared_library.h"
 
 namespace tutti::cuda {
@@ -33,6 +37,7 @@ struct Nccl {
   TUTTI_IMPORT(ncclGroupEnd);
   TUTTI_IMPORT(ncclGroupStart);
   TUTTI_IMPORT(ncclRecv);
+  TUTTI_IMPORT(ncclRedOpCreatePreMulSum);
   TUTTI_IMPORT(ncclReduce);
   TUTTI_IMPORT(ncclReduceScatter);
   TUTTI_IMPORT(ncclSend);
@@ -112,5 +117,37 @@ inline std::optional<NcclReduction> to_nccl(const Reduction& reduction) {
       return std::nullopt;
   }
 }
+
+// The first stage of an average of floats: a sum of terms that are divided by a power of two.
+class PartialSums {
+ public:
+  // `how` is NCCL's plain form of `stage`. The operation lives as long as `comm`.
+  NcclReduction adapt(NcclReduction how, const Reduction& stage, ncclComm_t comm) {
+    if (!stage.averages_floats()) return how;
+    const std::pair key(comm, how.type);
+    if (!ops_.contains(key)) {
+      const double factor = 1.0 / stage.divisor;
+      alignas(double) std::array<std::byte, sizeof(double)> scalar{};
+      encode_one(stage.type, scalar);
+      scale(stage.type, factor, scalar.data(), scalar.data(), 1);
+      ncclRedOp_t op{};
+      TUTTI_CHECK_NCCL(nccl().ncclRedOpCreatePreMulSum(&op, scalar.data(), how.type,
+                                                       ncclScalarHostImmediate, comm));
+      ops_[key] = op;
+    }
+    return {how.type, ops_[key]};
+  }
+
+ private:
+  static void encode_one(DataType type, std::span<std::byte> scalar) {
+    const uint64_t bits = type == DataType::f16    ? 0x3c00
+                          : type == DataType::bf16 ? 0x3f80
+                          : type == DataType::f32  ? std::bit_cast<uint32_t>(1.0F)
+                                                   : std::bit_cast<uint64_t>(1.0);
+    std::memcpy(scalar.data(), &bits, sizeof bits);
+  }
+
+  std::map<std::pair<ncclComm_t, ncclDataType_t>, ncclRedOp_t> ops_;
+};
 
 }  // namespace tutti::cuda

@@ -18,8 +18,10 @@ class Clique final : public LocalNccl {
   }
 
   void reduce(const Plan& plan, std::span<const cudaStream_t> streams, int root) override {
-    const NcclReduction how = to_nccl(plan.reduction).value_or(NcclReduction{});
+    const Reduction stage = plan.reduction.partial(static_cast<uint32_t>(comms_.size()));
     for_each(plan, [&](size_t i, std::byte* data) {
+      const NcclReduction how =
+          partial_sums_.adapt(to_nccl(stage).value_or(NcclReduction{}), stage, comms_[i]);
       return nccl().ncclReduce(data, data, plan.bytes / plan.unit, how.type, how.op, root,
                                comms_[i], streams[i]);
     });
@@ -40,6 +42,7 @@ class Clique final : public LocalNccl {
   }
 
   std::vector<ncclComm_t> comms_;
+  PartialSums partial_sums_;
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
 // NCCL between the ranks. It checks no signature and keeps no deadline, so the progress thread
-// compares stamps beside it, and a failure of the group aborts it.
+// compares stamps beside it, and a failure of the group aborts it. A call is done when both are.
 
 #include <tutti/cuda/allocator.h>
 
@@ -10,10 +10,11 @@
 namespace tutti::cuda {
 namespace {
 
-class NcclRoute final : public DeviceRoute, private Probe {
+class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
  public:
   explicit NcclRoute(const Setup& setup)
       : group_(setup.group),
+        lane_(setup.lane),
         device_(setup.device),
         blocks_(most_blocks(device_, group_.settings(), 2)),
         staged_(make_staged_route(setup)) {
@@ -45,8 +46,7 @@ class NcclRoute final : public DeviceRoute, private Probe {
     // drop.
     if (!comm_ || nccl().ncclCommFinalize(comm_.get()) != ncclInProgress) return;
     ncclResult_t state = ncclInProgress;
-    for (const Deadline end = Clock::now() + kGrace;
-         state == ncclInProgress && Clock::now() < end;) {
+    for (const Deadline end = Clock::now() + 5s; state == ncclInProgress && Clock::now() < end;) {
       std::this_thread::sleep_for(1ms);
       nccl().ncclCommGetAsyncError(comm_.get(), &state);
     }
@@ -57,10 +57,9 @@ class NcclRoute final : public DeviceRoute, private Probe {
         plan.reduces() ? to_nccl(plan.reduction) : NcclReduction{ncclUint8, ncclSum};
     const bool swaps = plan.from == Party::owner && plan.to == Party::owner;
     if (!how) return staged_->enqueue(call, plan, slot);
-    group_.progress().submit(group_, call, {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
+    group_.progress().submit(*this, call, {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
 
-    const std::lock_guard lock(mutex_);
-    group_.health()->check();
+    ++queued_;
     Signals().write((*marks_)->entered, call.sequence).queue(slot.stream);
     std::unique_ptr<std::byte[], Deleter> copy;
     Plan ready = plan;
@@ -73,24 +72,56 @@ class NcclRoute final : public DeviceRoute, private Probe {
                           slot.stream);
       ready.in = to;
     }
-    nccl_group([&] {
-      plan.reduces() ? queue_reduction(ready, *how, slot.stream) : queue_copies(ready, slot.stream);
-    });
-    settle(call);
-    if (plan.reduces() && plan.is_target(group_.rank())) {
-      queue_adjusted_copy(plan.out, plan.out, plan.length(0, group_.rank()), plan.reduction, 1,
-                          blocks_, slot.stream);
+    // NCCL launches from a thread of its own, where this handle would mean another stream.
+    const DeviceStream given{device_, slot.stream};
+    const DeviceStream used{device_, slot.stream == cudaStreamPerThread
+                                         ? lane_.own_stream(device_).get()
+                                         : slot.stream};
+    const Reduction stage = plan.reduction.partial(plan.ranks);
+    lane_.order(given, used);
+    try {
+      const std::lock_guard lock(mutex_);
+      group_.health()->check();
+      const NcclReduction adapted = partial_sums_.adapt(*how, stage, comm_.get());
+      nccl_group([&] {
+        plan.reduces() ? queue_reduction(ready, adapted, used.stream)
+                       : queue_copies(ready, used.stream);
+      });
+      settle(call);
+    } catch (...) {
+      // NCCL's thread may yet launch, and the call must not count as done before that.
+      group_.health()->fail(current_error());
+      abort_nccl();
+      lane_.order(used, given);
+      throw;
     }
-    slot.finish(Signals().write((*marks_)->entered, 0));
+    lane_.order(used, given);
+    if (plan.reduces() && plan.is_target(group_.rank())) {
+      queue_adjusted_copy(plan.out, plan.out, plan.length(0, group_.rank()),
+                          plan.reduction.after(stage), 1, blocks_, slot.stream);
+    }
+    slot.finish(Signals().write((*marks_)->entered, 0).wait((*marks_)->compared, queued_));
   }
 
  private:
   struct Marks {
-    uint64_t entered;  // The call that the stream is in, or 0.
+    uint64_t entered;               // The call that the stream is in, or 0.
+    alignas(64) uint64_t compared;  // How many calls the ranks have agreed on.
   };
   struct Abort {
     void operator()(ncclComm_t comm) const { nccl().ncclCommAbort(comm); }
   };
+
+  // On the progress thread.
+  void run(const Call& call, const Plan& plan) override {
+    group_.run(call, plan);
+    write((*marks_)->compared, ++compared_);
+  }
+
+  void abort_nccl() {
+    const std::lock_guard lock(mutex_);
+    comm_.reset();
+  }
 
   void queue_reduction(const Plan& plan, NcclReduction how, cudaStream_t stream) {
     const size_t count = plan.bytes / plan.unit;
@@ -158,18 +189,19 @@ class NcclRoute final : public DeviceRoute, private Probe {
   }
 
   void release() override {
-    if (aborter_.joinable()) return;
-    aborter_ = start_thread([this] {
-      const std::lock_guard lock(mutex_);
-      comm_.reset();
-    });
+    write((*marks_)->compared, kReleased);
+    if (!aborter_.joinable()) aborter_ = start_thread([this] { abort_nccl(); });
   }
 
   Group& group_;
+  Lane& lane_;
   int device_;
   unsigned blocks_;
   std::unique_ptr<DeviceRoute> staged_;
   std::byte token_{};
+  uint64_t queued_ = 0;
+  uint64_t compared_ = 0;
+  PartialSums partial_sums_;
   std::optional<Pinned<Marks>> marks_;
   std::mutex mutex_;  // Keeps the abort out of a call.
   std::unique_ptr<ncclComm, Abort> comm_;

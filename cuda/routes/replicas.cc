@@ -87,17 +87,19 @@ void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Place
     fold(plan, sources, all_, plan.reduction, slot);
   } else {
     outgoing_.clear();
+    const Reduction own = plan.reduction.partial(static_cast<uint32_t>(placements.size()));
     if (nccl != nullptr && plan.reduces()) {
       fork();
       nccl->reduce(plan, streams_, static_cast<int>(lead_));
     } else if (gives) {
-      fold(plan, sources, exits_, {plan.reduction.type, plan.reduction.op}, slot.without_ticket());
+      fold(plan, sources, exits_, own, slot.without_ticket());
       for (const size_t exit : exits_) outgoing_.push_back(plan.pieces[exit]);
     }
     Plan between = in_place_on(plan, lead, plan.bytes);
     between.pieces = outgoing_;
+    between.reduction = plan.reduction.after(own);
     if (alone)
-      queue_adjusted_copy(lead, lead, plan.bytes, plan.reduction, plan.factor, blocks_,
+      queue_adjusted_copy(lead, lead, plan.bytes, between.reduction, plan.factor, blocks_,
                           slot.stream);
     else
       agreement_.route->enqueue(call, between, slot.without_ticket());
@@ -164,14 +166,24 @@ void Replicas::fold(const Plan& plan, std::span<const size_t> sources,
 void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks,
                               size_t bytes, const Reduction& reduction, Slot slot) {
   constexpr size_t kMost = LocalFold::kMostBuffers / 2;
+  if (reduction.averages_floats() && sources.size() > kMost) {
+    // A running sum could overflow, so each launch leaves a partial average in its first source.
+    std::vector<size_t> firsts;
+    for (size_t at = 0; at < sources.size(); at += kMost) {
+      const auto some = sources.subspan(at, std::min(kMost, sources.size() - at));
+      fold_reachable(some, some.first(1), bytes, reduction.partial(kMost), slot.without_ticket());
+      firsts.push_back(some[0]);
+    }
+    return fold_reachable(firsts, sinks, bytes, reduction.after(reduction.partial(kMost)), slot);
+  }
   const size_t first = sources[0];
   sources = sources.subspan(1);
-  uint32_t divisor = reduction.divisor;
+  Reduction last = reduction;
   while (!sinks.empty()) {
     LocalFold fold{{addresses_[first]}, 1, kMost, 0, bytes, {reduction.type, reduction.op}, 1};
     for (; !sources.empty() && fold.sources < static_cast<int>(kMost); sources = sources.subspan(1))
       fold.buffers[fold.sources++] = addresses_[sources[0]];
-    if (sources.empty()) fold.reduction.divisor = std::exchange(divisor, 1);
+    if (sources.empty()) std::swap(fold.reduction, last);
     const bool changes = fold.sources > 1 || fold.reduction.divisor != 1;
     if (changes && (!sources.empty() || sinks.size() >= kMost || contains(sinks, first)))
       fold.buffers[kMost + fold.sinks++] = addresses_[first];

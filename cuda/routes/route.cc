@@ -17,7 +17,9 @@ std::vector<std::shared_ptr<DeviceMemory>> Setup::share(
   Descriptor exported;
   together([&] { exported = own->share(); });
   const std::vector<size_t> sizes = group.gather_all(call, own->size());
-  const std::vector<Descriptor> descriptors = group.exchange_descriptors(call, exported);
+  std::vector<Descriptor> descriptors(group.size());
+  group.exchange_descriptors(
+      call, exported, [&](int rank, Descriptor theirs) { descriptors[rank] = std::move(theirs); });
   std::vector<std::shared_ptr<DeviceMemory>> all;
   together([&] {
     for (int rank = 0; rank < group.size(); ++rank) {
@@ -32,14 +34,21 @@ std::vector<std::shared_ptr<DeviceMemory>> Setup::share(
 bool is_long(size_t bytes) { return bytes >= tuning.long_kernel_bytes; }
 
 Duty make_duty(const Call& call, const Slot& slot) {
-  const auto patience = std::chrono::nanoseconds(call.timeout + kGrace).count();
+  const auto patience = std::chrono::nanoseconds(call.timeout).count();
   return {call.sequence, slot.ticket, static_cast<uint64_t>(patience), slot.status};
 }
 
 Task make_task(const Call& call, const Plan& plan, const Slot& slot) {
-  Task task{
-      make_duty(call, slot), plan, {}, plan.in, plan.out, plan.reduction, plan.factor, call.stamp,
-      is_long(plan.bytes)};
+  Task task{make_duty(call, slot),
+            plan,
+            {},
+            plan.in,
+            plan.out,
+            plan.reduction,
+            plan.factor,
+            call.stamp,
+            is_long(plan.bytes),
+            is_float(call.type)};
   if (plan.bounds != nullptr) std::copy_n(plan.bounds, plan.ranks + 1, task.bounds);
   return task;
 }

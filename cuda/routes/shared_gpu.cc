@@ -37,6 +37,7 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
 
   void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
     const bool direct = plan.in_region != nullptr;
+    if (direct && plan.whole_bytes() > largest_) largest_ = plan.whole_bytes();
     // Ordinary memory passes through the scratch: in place if it can, else the output after the
     // input. A copy within the GPU takes a turn, which costs a small call more than its way through
     // a tray in host memory. The smallest copies take a turn either way.
@@ -127,9 +128,20 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
   void release() override {
     Lobby& lobby = **lobby_;
     write(lobby.failed.value, 1);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    // A kernel that had started may be at work on this rank's buffers, unless rank 0 has died in
+    // it.
+    const bool is_being_served = read(lobby.serving.value) > read(lobby.served[rank_].value);
+    if (is_being_served && since_failure_.look() < 300ms + 1ns * largest_.load()) return;
     write(lobby.served[rank_].value, kReleased);
     for (int rank = 1; rank < ranks_ && rank_ == 0; ++rank)
       write(lobby.arrived[rank].value, kReleased);
+  }
+
+  // A rank that has failed overwrites its scratch, which the kernel may yet have read.
+  std::optional<Error> doubt() override {
+    if (read((*lobby_)->failed.value) == 0) return std::nullopt;
+    return Error(ErrorCode::peer_lost, "another rank on this GPU gave up");
   }
 
   const Group& group_;
@@ -139,6 +151,8 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
   size_t tray_bytes_;
   unsigned blocks_;
   uint64_t steps_ = 0;
+  std::atomic<size_t> largest_{0};  // Of the calls on registered memory.
+  RunningClock since_failure_;
   std::array<uint64_t, Lobby::kNotes> sequences_{};  // The call of each queued step.
   std::optional<Pinned<Lobby>> lobby_;
   std::vector<std::shared_ptr<DeviceMemory>> scratch_;

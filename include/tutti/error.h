@@ -26,14 +26,20 @@ class TUTTI_API Error : public std::runtime_error {
  public:
   /// `what()` is the message with "tutti: " in front.
   Error(ErrorCode code, const std::string& message, std::vector<int> ranks = {});
+  Error(ErrorCode code, const std::string& message, std::vector<int> ranks,
+        std::vector<int> job_ranks);
 
   ErrorCode code() const noexcept { return code_; }
   /// The ranks at fault, ascending. Empty when the error blames none.
   const std::vector<int>& ranks() const noexcept { return ranks_; }
+  /// The same by their numbers at connect, ascending. It also has ranks outside this communicator,
+  /// where its own ranks only wait for those.
+  const std::vector<int>& job_ranks() const noexcept { return job_ranks_; }
 
  private:
   ErrorCode code_;
   std::vector<int> ranks_;
+  std::vector<int> job_ranks_;
 };
 
 }  // namespace tutti

@@ -63,7 +63,7 @@ TEST(ProgressThread, KeepsTeamsWithoutAllocating) {
     }
     size_t total = 0;
   } adder;
-  Progress progress(std::make_shared<Health>(0, 3, 60s, false), nullptr);
+  Progress progress(std::make_shared<Health>(0, Membership::whole_job(3), 60s, false), nullptr);
   std::array team{0, 0};
   const std::array<size_t, 3> bounds{0, 4, 1000};
   Plan plan{{.ranks = 2}};

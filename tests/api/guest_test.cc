@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+#include <csignal>
 #include <fstream>
 #include <thread>
 
@@ -65,6 +66,61 @@ TEST(Guest, TheMonitorsLinksGrowWithTheLogarithm) {
               EXPECT_LE(count_entries("/proc/self/fd"), before + 2 * 5 + 2);
               comm.barrier();
             });
+}
+
+// Runs `cycle` often, and expects the later runs to leave nothing more behind.
+void expect_level(Communicator& comm, int cycles, const std::function<void()>& cycle) {
+  const auto held_after_all = [&](size_t expected_descriptors) {
+    for (int i = 0; i < cycles; ++i) cycle();
+    comm.barrier();
+    std::this_thread::sleep_for(300ms);
+    // Handshakes may still be under way.
+    for (int i = 0; i < 200 && count_entries("/proc/self/fd") > expected_descriptors; ++i)
+      std::this_thread::sleep_for(50ms);
+    const std::array held{count_entries("/proc/self/fd"), count_shared_mappings(), heap_bytes()};
+    comm.barrier();
+    return held;
+  };
+  const auto before = held_after_all(SIZE_MAX);
+  const auto after = held_after_all(before[0]);
+  EXPECT_LE(after[0], before[0]);
+  EXPECT_LE(after[1], before[1]);
+  EXPECT_LE(after[2], before[2] + kMiB);
+}
+
+TEST(Guest, GroupsWithUnansweredMessagesLeaveNothing) {
+  for (const char* name : {"memory_processes", "network_tcp"}) {
+    run_ranks(as_processes(venue(name)), 2, [](Communicator& comm) {
+      expect_level(comm, affordable(100), [&] {
+        int value = 0;
+        Communicator group = comm.split(0);
+        if (comm.rank() == 0) group.send(value, 1, {.async = true});
+        comm.barrier();
+        group.abort();
+      });
+    });
+  }
+}
+
+TEST(Guest, ManyRecoveriesLeaveNothing) {
+  run_ranks(venue("memory_processes"), 3, [](Communicator& comm) {
+    expect_level(comm, affordable(1000), [&] {
+      comm = comm.shrink();
+      EXPECT_EQ(comm.size(), 3);
+    });
+  });
+}
+
+TEST(Guest, NothingPilesUpForAStoppedRank) {
+  run_ranks(venue("memory_processes"), 3, [](Communicator& world) {
+    Communicator pair = world.split(world.rank() / 2);
+    pid_t stopped = getpid();
+    world.broadcast(stopped, 2);
+    if (world.rank() == 2) (void)raise(SIGSTOP);
+    if (world.rank() < 2) expect_level(pair, affordable(4000), [&] { pair.split(0).barrier(); });
+    if (world.rank() == 0) kill(stopped, SIGCONT);
+    expect_working(std::move(world));
+  });
 }
 
 // Lowers a limit on rank 1 alone.

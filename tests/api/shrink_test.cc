@@ -1,5 +1,7 @@
 // Going on without a rank.
 
+#include <sys/syscall.h>
+
 #include <csignal>
 #include <numeric>
 #include <thread>
@@ -7,6 +9,7 @@
 #include "core/types.h"
 #include "tests/support/checks.h"
 #include "tests/support/network.h"
+#include "transport/sockets/socket.h"
 
 namespace tutti::test {
 namespace {
@@ -14,6 +17,11 @@ namespace {
 using Shrinking = VenueTest;
 
 void expect_failure(Communicator& comm) { EXPECT_THROW(comm.barrier({.timeout = 1s}), Error); }
+
+void await_end_of(pid_t process) {
+  const Descriptor handle(static_cast<int>(syscall(SYS_pidfd_open, process, 0)));
+  if (handle) poll_for(handle, POLLIN, 200s);
+}
 
 TEST_P(Shrinking, SurvivorsOfRankZeroGoOnWithTheirInputIntact) {
   const Venue venue = as_processes(GetParam());
@@ -142,16 +150,82 @@ TEST(Shrink, WithNoFailureEarlierCallsFinishAndLaterOnesFail) {
 }
 
 TEST(Shrink, ALateRankIsLeftOutAndToldSo) {
-  run_ranks(venue("memory_processes"), 2, [](Communicator& world) {
+  run_ranks(venue("memory_processes"), 3, [](Communicator& world) {
     Communicator comm = world.split(0);
-    if (comm.rank() == 0) {
+    if (comm.rank() != 1) {
       expect_failure(comm);
-      EXPECT_EQ(comm.shrink().size(), 1);
+      EXPECT_EQ(comm.shrink().size(), 2);
     }
     world.barrier();
     if (comm.rank() == 1)
       expect_error(ErrorCode::timeout, {"without rank 1"}, [&] { comm.shrink(); });
   });
+}
+
+TEST(Shrink, AMinorityDoesNotGoOnAndTheSlowMajorityDoes) {
+  run_ranks(venue("memory_processes"), 5, [](Communicator& world) {
+    Communicator comm = world.split(0);
+    if (comm.rank() < 2) {
+      expect_failure(comm);
+      expect_error(ErrorCode::peer_lost, {"no majority"}, [&] { comm.shrink(); });
+    }
+    world.barrier();
+    if (comm.rank() >= 2) {
+      EXPECT_EQ(comm.shrink().parent_ranks(), (std::vector{2, 3, 4}));
+    }
+    world.barrier();
+  });
+}
+
+// It is stopped at some point of the agreement, and resumes when the others have gone on and ended.
+TEST(Shrink, ARankThatResumesAfterTheOthersHaveEndedDoesNotGoOn) {
+  const std::array delays{0us, 200us, 500us, 1500us};
+  in_processes(delays.size(), [&](int job) {
+    Venue venue = test::venue("memory_processes");
+    venue.config.timeout = 3s;
+    run_ranks(venue, 3, [&](Communicator& comm) {
+      const pid_t own = getpid();
+      std::array<pid_t, 3> pids{};
+      comm.allgather(own, pids);
+      if (comm.rank() == 2) {
+        if (fork() == 0) {
+          for (const int rank : {0, 1}) await_end_of(pids[rank]);
+          _exit(kill(own, SIGCONT));
+        }
+        const std::jthread stopper([&] {
+          std::this_thread::sleep_for(delays[job]);
+          kill(own, SIGSTOP);
+        });
+        expect_error(ErrorCode::timeout, {"without rank 2"}, [&] {
+          for (comm = comm.shrink(); comm.size() == 3; comm = comm.shrink()) {
+            EXPECT_THROW(while (true) comm.barrier(), Error);
+          }
+        });
+        return;
+      }
+      for (comm = comm.shrink(); comm.size() == 3; comm = comm.shrink()) {
+        EXPECT_THROW(while (true) comm.barrier(), Error);
+      }
+      expect_working(std::move(comm));
+    });
+  });
+}
+
+TEST(Shrink, OneOfTwoHostsGoesOnWhenTheOthersRanksAreStoppedAndThenKilled) {
+  SKIP_WITHOUT(venue("namespaces"));
+  run_ranks(venue("namespaces"), 4,
+            [](Communicator& comm) {
+              const pid_t own = getpid();
+              std::array<pid_t, 4> pids{};
+              comm.allgather(own, pids);
+              comm.barrier();
+              if (comm.rank() >= 2) (void)raise(SIGSTOP);
+              expect_failure(comm);
+              kill(pids[comm.rank() + 2], SIGKILL);
+              comm = comm.shrink();
+              EXPECT_EQ(comm.parent_ranks(), (std::vector{0, 1}));
+            },
+            {}, {2, 3});
 }
 
 TEST(Shrink, OneOfTwoIsNoMajorityWhileTheOtherIsOnlyStopped) {

@@ -3,6 +3,7 @@
 #include <tutti/cuda.h>
 
 #include "cuda/runtime/device_memory.h"
+#include "tests/cuda/kernels.h"
 #include "tests/support/arena.h"
 
 namespace tutti::test {
@@ -59,6 +60,7 @@ class DeviceArena final : public Arena {
     stream_.synchronize();
     comm_.check();
   }
+  void hold_up(std::chrono::milliseconds time) override { launch_spin(time, stream_.get()); }
   StreamView stream() const override { return stream_; }
 
  private:

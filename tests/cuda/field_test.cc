@@ -233,14 +233,6 @@ TEST_P(Field, ACallDoesNotWaitForTheGpuOrForOtherRanks) {
   });
 }
 
-std::shared_ptr<CUgraph_st> capture(cudaStream_t stream, const std::function<void()>& calls) {
-  cudaGraph_t graph = nullptr;
-  TUTTI_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-  calls();
-  TUTTI_CHECK(cudaStreamEndCapture(stream, &graph));
-  return {graph, cudaGraphDestroy};
-}
-
 TEST_P(Field, MessagesReplayInAGraphOrAreRefused) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     constexpr size_t kCount = 600'001;

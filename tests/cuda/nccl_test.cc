@@ -3,10 +3,13 @@
 #include "cuda/routes/nccl.h"
 
 #include <fstream>
+#include <numeric>
 
 #include "core/tuning.h"
 #include "core/tuning_table.h"
+#include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"
+#include "tests/support/scenario.h"
 
 namespace tutti::test {
 namespace {
@@ -36,6 +39,8 @@ TEST_F(GpuNccl, MatchesTheReference) {
           check_edge_values(comm, *arena, 100'003, true);
           check_random_scenarios(comm, *arena, comm.size(), 80, 100 * kKiB, true);
           check_replicas(comm, *arena, 2, 1003);
+          for (const int replicas : {1, 3})
+            check_extreme_averages(comm, *arena, 1003, replicas, false);
         },
         as_separate_hosts);
   }
@@ -66,6 +71,45 @@ TEST_F(GpuNccl, ADisagreementIsNamedAndTheStreamDrains) {
           comm.barrier();
         });
         expect_error(ErrorCode::mismatch, {"count"}, [&] { arena->download(4); });
+      },
+      as_separate_hosts);
+}
+
+TEST_F(GpuNccl, ADisagreementThatNcclDoesNotNoticeFailsTheCallItself) {
+  run_ranks(
+      kNccl, 2,
+      [](Communicator& comm) {
+        const auto arena = Arena::make(kNccl, comm, kMiB);
+        check(comm, *arena, {.count = 5, .tame = true});
+        // The progress thread is held up, so NCCL finishes first.
+        std::array<int, 1> value{};
+        comm.allreduce(value, {.async = true,
+                               .function = [](auto...) { std::this_thread::sleep_for(500ms); }});
+        const Work work =
+            comm.allreduce(arena->buffer<float>(0, 1000),
+                           arena->on_stream({.op = comm.rank() == 0 ? Op::sum : Op::max}));
+        expect_error(ErrorCode::mismatch, {"operation"}, [&] { work.wait(); });
+      },
+      as_separate_hosts);
+}
+
+TEST_F(GpuNccl, KeepsTheOrderOfThePerThreadStream) {
+  run_ranks(
+      kNccl, 2,
+      [](Communicator& comm) {
+        constexpr int kCount = 100'003;
+        const auto arena = Arena::make(kNccl, comm, kMiB);
+        check(comm, *arena, {.count = 5, .tame = true});
+        int* image = arena->image_as<int>();
+        for (int round = 0; round < 4; ++round) {
+          std::iota(image, image + kCount, comm.rank() + round);
+          launch_spin(comm.rank() == round % 2 ? 50ms : 0ms, cudaStreamPerThread);
+          cuda::copy_to_device(arena->data, arena->image, 4 * kCount, cudaStreamPerThread);
+          comm.allreduce(arena->buffer<int>(0, kCount), {.stream = cudaStreamPerThread});
+          cuda::copy_to_host(arena->image, arena->data, 4 * kCount, cudaStreamPerThread);
+          TUTTI_CHECK(cudaStreamSynchronize(cudaStreamPerThread));
+          for (int i = 0; i < kCount; ++i) ASSERT_EQ(image[i], 2 * (i + round) + 1);
+        }
       },
       as_separate_hosts);
 }

@@ -1,35 +1,70 @@
-// What a connection carries once it is up: the monitor's notices, and sends and receives.
+// What a connection carries once it is up: the monitors' frames, and sends and receives.
 
-#include "collective/health/watch.h"
+#include "collective/health/monitor.h"
 #include "collective/pairs/sorter.h"
-#include "core/wire.h"
 #include "tests/fuzz/feed.h"
+#include "transport/sockets/framed_socket.h"
 
 namespace tutti::fuzz {
 namespace {
 
-void hear_notices(std::string_view bytes, bool framed) {
-  const auto health = std::make_shared<Health>(1, 3, 1s, false);
+// Rank 1 is linked, and says whatever it is given.
+class Script final : public MonitorNetwork {
+ public:
+  void say(std::string frame) { events_.push_back({Event::Kind::frame, 1, 1, std::move(frame)}); }
+
+  void dial(int /*rank*/) override {}
+  void send(LinkId /*link*/, std::string_view /*frame*/) override {}
+  void close(LinkId /*link*/) override {}
+  void collect(std::vector<Event>& events) override { events = std::exchange(events_, {}); }
+
+ private:
+  std::vector<Event> events_{{Event::Kind::accepted, 1, 1}};
+};
+
+// Random bytes would rarely name the group, so they fill in a statement that does.
+std::string frame_from(Reader& reader) {
+  const auto small = [&] { return uint64_t{reader.read<uint8_t>()}; };
+  Statement statement{{small() % 2, static_cast<Topic>(small() % 16), small() % 4, small() % 4},
+                      {static_cast<int>(small() % 4), static_cast<int>(small() % 3)}};
+  statement.priority = static_cast<int32_t>(small() % 5) - 1;
+  statement.payload.resize(small());
+  reader.raw(statement.payload.data(), statement.payload.size(), statement.payload.size());
+  return encode(false, true, false, uint32_t{1}, statement);
+}
+
+void hear_frames(std::string_view bytes, bool framed) {
+  Script script;
+  const auto layout = std::make_shared<JobLayout>(JobLayout{{"a", "b", "c"}, {0, 0, 2}});
+  Monitor monitor(0, layout, script, {LogLevel::off});
+  const auto members = Membership::whole_job(3);
+  const auto health = std::make_shared<Health>(1, members, 1s, false);
   Call call{Collective::allreduce};
   health->number(call);
-  Watch watch(health, 0, {"a", "b", "c"}, {LogLevel::off}, [](const Notice&) {});
+  monitor.watch(health, 0, false);
   if (bytes.size() % 4 == 0) {
-    health->fail({ErrorCode::timeout, "", {1}});
-    watch.begin_shrinking(0);
+    monitor.begin_shrink(*health, std::make_shared<ShrinkChain>(ShrinkChain{
+                                      {}, std::make_shared<Health>(0, members, 1s, false)}));
   }
+  Deadline now{};
+  const auto hear = [&](std::string frame) {
+    script.say(std::move(frame));
+    for (int i = 0; i < 2; ++i) monitor.step(now += 250ms);
+  };
   if (!framed) {
-    for (Reader reader(bytes);; watch.tick()) watch.hear(reader.read<Notice>());
+    for (Reader reader(bytes);;) hear(frame_from(reader));
   }
   auto ends = socket_pair();
   feed(ends[1], bytes);
   FramedSocket socket(Connection(std::move(ends[0])), 1024);
-  while (const auto frame = socket.receive()) watch.hear(decode<Notice>(*frame));
+  while (auto frame = socket.receive()) hear(std::move(*frame));
 }
 
-class Playback final : public Transport {
+class Playback final : public RemoteTransport {
  public:
   explicit Playback(std::string_view bytes) : bytes_(bytes) {}
   bool reaches(int /*peer*/) const override { return true; }
+  bool has_stream(int /*peer*/) override { return true; }
   size_t send(int /*peer*/, Bytes head, Bytes body) override { return head.size + body.size; }
   size_t receive(int /*peer*/, void* data, size_t size) override {
     size = bytes_.copy(static_cast<char*>(data), size);
@@ -42,15 +77,14 @@ class Playback final : public Transport {
 };
 
 void sort_messages(std::string_view bytes) {
-  Mesh mesh({nullptr, 0, {0, 1}}, {false, false}, std::make_unique<Playback>(bytes));
+  Mesh mesh({nullptr, {}, {0, 1}}, {false, false}, std::make_unique<Playback>(bytes));
   Sorter sorter(mesh, 0, 2);
-  Delivery delivery(nullptr, nullptr);
+  Delivery delivery(nullptr, nullptr, nullptr);
   std::vector<std::byte> small(8);
   std::vector<std::byte> large(20'000);
-  delivery.items = {{{false, small.data(), small.size(), DataType::i8, 1, 0}, &delivery},
-                    {{false, small.data(), small.size(), DataType::i8, 1, 1, true}, &delivery},
-                    {{true, large.data(), large.size(), DataType::i8, 1, 0}, &delivery}};
-  delivery.left = delivery.items.size();
+  delivery.fill({{{false, small.data(), small.size(), DataType::i8, any_source, 0},
+                  {false, small.data(), small.size(), DataType::i8, 1, 1, true},
+                  {true, large.data(), large.size(), DataType::i8, 1, 0}}});
   for (Delivery::Item& item : delivery.items) sorter.add(item);
   while (sorter.sweep(nullptr)) {
   }
@@ -64,6 +98,6 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   if (size == 0) return 0;
   const std::string_view bytes(data + 1, size - 1);
   survive(
-      [&] { (data[0] & 2) != 0 ? sort_messages(bytes) : hear_notices(bytes, (data[0] & 1) != 0); });
+      [&] { (data[0] & 2) != 0 ? sort_messages(bytes) : hear_frames(bytes, (data[0] & 1) != 0); });
   return 0;
 }

@@ -22,6 +22,8 @@ class Arena {
   // did not wait for it would read old data.
   virtual void upload(size_t bytes, bool late = false) = 0;
   virtual void download(size_t bytes) = 0;
+  // Keeps the stream busy, with no help from the host.
+  virtual void hold_up(std::chrono::milliseconds /*time*/) {}
   virtual StreamView stream() const { return {}; }
 
   Options on_stream(Options options = {}) const {

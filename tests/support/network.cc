@@ -3,9 +3,12 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mount.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include <array>
 #include <cstdio>
+#include <cstring>
 #include <fstream>
 
 #include "core/error.h"
@@ -34,6 +37,24 @@ void shell(const std::string& commands) {
   const std::string script = "set -e; PATH=$PATH:/usr/sbin:/sbin; " + commands;
   // NOLINTNEXTLINE(concurrency-mt-unsafe,cert-env33-c)
   if (std::system(script.c_str()) != 0) fail(ErrorCode::system, "this failed: {}", commands);
+}
+
+void reset_connections() {
+  for (int number = 3; number < 1024; ++number) {
+    std::array<sockaddr_un, 2> ends{};
+    std::array<socklen_t, 2> lengths{sizeof ends[0], sizeof ends[1]};
+    if (getsockname(number, reinterpret_cast<sockaddr*>(&ends[0]), &lengths[0]) < 0 ||
+        getpeername(number, reinterpret_cast<sockaddr*>(&ends[1]), &lengths[1]) < 0)
+      continue;
+    const auto is_ours = [](const sockaddr_un& end) {
+      return std::strncmp(end.sun_path + 1, "tutti-", 6) == 0;
+    };
+    const sockaddr nowhere{AF_UNSPEC, {}};  // To connect there sends a reset.
+    if (ends[0].sun_family != AF_UNIX)
+      std::ignore = connect(number, &nowhere, sizeof nowhere);
+    else if (is_ours(ends[0]) || is_ours(ends[1]))
+      shutdown(number, SHUT_RDWR);
+  }
 }
 
 Network::Network(int hosts, int cards, bool addressed) {

@@ -30,6 +30,9 @@ class Network {
 // What the open TCP connections of this process's host have sent from a card. The interface's own
 // counter would add retransmissions, which a busy machine causes at random.
 double bytes_sent(int card);
+// Breaks all the library's connections of this process, as a firewall does that loses its table.
+void reset_connections();
+
 void shell(const std::string& commands);
 
 bool has_namespaces();

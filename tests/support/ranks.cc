@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "core/error.h"
+#include "core/settings.h"
 #include "core/tuning.h"
 #include "tests/support/network.h"
 #include "transport/ucx/ucx_transport.h"
@@ -208,6 +209,11 @@ size_t count_entries(const char* directory) {
 }
 
 size_t heap_bytes() { return mallinfo2().uordblks + mallinfo2().hblkhd; }
+
+int number_from_environment(const char* name, int otherwise) {
+  const auto text = variable(name);
+  return text ? parse_integer(name, *text, 0, 1 << 30) : otherwise;
+}
 
 void set_variable(const char* name, const std::string& value) {
   setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)

@@ -101,6 +101,7 @@ size_t count_entries(const char* directory);
 
 size_t heap_bytes();
 
+int number_from_environment(const char* name, int otherwise);
 void set_variable(const char* name, const std::string& value);
 
 // The error that `call` throws. The test fails if that has another code, or lacks one of `words`.

@@ -64,6 +64,14 @@ def check_ctrl_c(device, rank, size):
         finish(group, 5, device)
 
 
+def check_a_subgroup_names_global_ranks(device, rank, size):
+    group = dist.new_group([1, 2])
+    if rank > 0:
+        with blaming(r"in the job +rank 2"):
+            finish(group, 4 + rank, device)
+    dist.barrier()
+
+
 def check_a_rank_that_ends(device, rank, size):
     dist.barrier()
     if rank == 2:

@@ -16,7 +16,13 @@ def test_trainers(torchrun, device):
 
 
 def test_failures(torchrun, device):
-    assert torchrun(3, "failures.py", device).count(" passed") == 5
+    assert torchrun(3, "failures.py", device).count(" passed") == 6
+
+
+def test_a_failure_during_replays_is_raised(torchrun):
+    if not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
+    assert " passed" in torchrun(2, "replays.py", "cuda", TUTTI_ROUTE="peer")
 
 
 def test_import_loads_no_extension():

@@ -29,7 +29,7 @@ class Ends {
     const Key key = Key::random();
     for (int rank = 0; rank < kRanks; ++rank) {
       boards_[rank].join(rank, key, contacts, kind == "tls");
-      const Lines lines{&boards_[rank], 7, {0, 1, 2}};
+      const Lines lines{&boards_[rank], {7}, {0, 1, 2}};
       if (kind == "shm")
         ends_[rank] = std::make_unique<ShmTransport>(lines, std::vector(kRanks, true));
       else if (kind.starts_with("ucx_"))

@@ -73,6 +73,17 @@ Descriptor create_segment(size_t bytes) {
   return segment;
 }
 
+void replace_pages(std::byte* data, size_t bytes) {
+  const size_t page = getpagesize();
+  const size_t skip = -reinterpret_cast<uintptr_t>(data) % page;
+  const size_t size = bytes > skip ? (bytes - skip) / page * page : 0;
+  if (size == 0) return;
+  madvise(data + skip, size, MADV_REMOVE);  // Or the memory would be held twice.
+  if (mmap(data + skip, size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1,
+           0) == MAP_FAILED)
+    fail_errno("take new pages for the output of a failed call");
+}
+
 Mapping::Mapping(const Descriptor& segment)
     : Mapping(status_of(segment.get()).st_size, MAP_SHARED, segment.get()) {}
 

@@ -11,6 +11,10 @@ namespace tutti {
 // left behind by a kill, and the size of /dev/shm does not limit it.
 Descriptor create_segment(size_t bytes);
 
+// Gives this process new, zeroed pages in place of the whole ones in a part of a mapped segment.
+// Other processes keep the old.
+void replace_pages(std::byte* data, size_t bytes);
+
 // Owns a mapping.
 class Mapping {
  public:

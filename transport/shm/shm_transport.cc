@@ -39,15 +39,19 @@ ShmTransport::ShmTransport(Lines lines, std::vector<bool> on_this_host)
 ShmTransport::Pair* ShmTransport::linked(int peer) {
   Pair& pair = pairs_[peer];
   if (pair.out != nullptr) return &pair;
-  if (!pair.doorbell) pair.doorbell = lines_.link(peer, Link::kLocal).advance().release();
-  if (!pair.doorbell) return nullptr;
-
   const bool dials = lines_.dials(peer);
-  const auto segment = dials ? create_segment(2 * sizeof(Ring)) : receive_descriptor(pair.doorbell);
-  if (!segment) return nullptr;
-  if (!*segment) fail(ErrorCode::peer_lost, "the connection was closed");
-  if (dials) send_descriptor(pair.doorbell, segment->get());
-  pair.memory = Mapping(*segment);
+  std::optional<LocalCall> call;
+  if (dials) {
+    Descriptor segment = create_segment(2 * sizeof(Ring));
+    Descriptor socket =
+        lines_.switchboard->dial_local(lines_.job_ranks[peer], lines_.line, segment);
+    call = {std::move(socket), std::move(segment)};
+  } else {
+    call = lines_.switchboard->answer_local(lines_.job_ranks[peer], lines_.line);
+  }
+  if (!call) return nullptr;
+  pair.doorbell = std::move(call->socket);
+  pair.memory = Mapping(call->payload);
   pair.out = pair.memory.as<Ring>() + (dials ? 0 : 1);
   pair.in = pair.memory.as<Ring>() + (dials ? 1 : 0);
   return &pair;

@@ -1,6 +1,7 @@
 #include "transport/sockets/framed_socket.h"
 
 #include "core/wire.h"
+#include "transport/sockets/socket.h"
 
 namespace tutti {
 
@@ -32,6 +33,11 @@ bool FramedSocket::read_up_to(size_t bytes) {
       if (got == 0) break;
       incoming_.append(block, got);
     }
+  } catch (const BrokenStream& end) {
+    // Unlike TCP, a local socket delivers everything before it reports a reset.
+    ended_in_order_ =
+        incoming_.empty() && (end.number == 0 || Address::of(socket()).family() == AF_UNIX);
+    close();
   } catch (const Error&) {
     close();
   }

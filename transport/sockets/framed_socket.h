@@ -26,6 +26,8 @@ class FramedSocket {
 
   // False once `receive` has met the end of the stream.
   bool is_open() const { return static_cast<bool>(connection_); }
+  // Once it has: whether that came after all that the other end had sent, and not in a frame.
+  bool ended_in_order() const { return ended_in_order_; }
   const Descriptor& socket() const { return connection_.socket(); }
   pollfd interest() const {
     return {connection_.socket().get(),
@@ -38,6 +40,7 @@ class FramedSocket {
 
   Connection connection_;
   size_t limit_ = 0;
+  bool ended_in_order_ = false;
   std::string incoming_;
   std::string outgoing_;
 };

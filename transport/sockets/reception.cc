@@ -39,6 +39,15 @@ void Reception::serve(const std::function<void(Connection)>& admit) {
   });
 }
 
+std::vector<std::string> Reception::pending_identities() const {
+  std::vector<std::string> identities;
+  for (const Caller& caller : callers_) {
+    if (caller.connection.tls().has_seen_key())
+      identities.push_back(caller.connection.tls().identity());
+  }
+  return identities;
+}
+
 void Reception::add_interests(std::vector<pollfd>& interests) const {
   for (const Descriptor& listener : listeners_) {
     if (!is_full()) interests.push_back({listener.get(), POLLIN, 0});

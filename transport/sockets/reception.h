@@ -19,6 +19,8 @@ class Reception {
   // Adds what to sleep on, for at most kLongestSleep, between calls of `serve`.
   void add_interests(std::vector<pollfd>& interests) const;
   static constexpr milliseconds kLongestSleep = 500ms;
+  // Of the callers that have shown the key, but have yet to finish their handshake.
+  std::vector<std::string> pending_identities() const;
   // How many callers failed the handshake.
   int refused() const { return refused_; }
 

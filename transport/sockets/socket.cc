@@ -60,10 +60,9 @@ Descriptor try_listening(const Address& address) {
   return {};
 }
 
-// One byte with room for one descriptor.
+// Some bytes, with room for one descriptor.
 struct DescriptorMessage {
-  char byte = 0;
-  iovec part{&byte, 1};
+  iovec part;
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))]{};
   msghdr header{nullptr, 0, &part, 1, control, sizeof control, 0};
 };
@@ -153,13 +152,15 @@ Descriptor listen_within(const Address& address, PortRange ports) {
 }
 
 Descriptor accept_from(const Descriptor& listener) {
-  while (true) {
+  // Asking first, since a process that is out of descriptors fails here even with nobody waiting.
+  while (poll_for(listener, POLLIN, 0us)) {
     Descriptor socket = Descriptor::unshared(
         [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
     if (socket && !is_stranger(socket)) return socket;
     if (!socket && would_block()) return {};
     if (!socket && errno != ECONNABORTED) fail_errno("accept a connection");
   }
+  return {};
 }
 
 Descriptor start_connecting(const Address& address) {
@@ -230,42 +231,43 @@ bool poll_for(const Descriptor& descriptor, short events, std::chrono::microseco
   return poll_for({&entry, 1}, time);
 }
 
-void send_descriptor(const Descriptor& socket, int payload) {
-  DescriptorMessage message;
+bool send_with_descriptor(const Descriptor& socket, std::string_view bytes,
+                          const Descriptor& payload) {
+  DescriptorMessage message{{const_cast<char*>(bytes.data()), bytes.size()}};
+  const int number = payload.get();
   cmsghdr* control = CMSG_FIRSTHDR(&message.header);
   control->cmsg_level = SOL_SOCKET;
   control->cmsg_type = SCM_RIGHTS;
-  control->cmsg_len = CMSG_LEN(sizeof payload);
-  std::memcpy(CMSG_DATA(control), &payload, sizeof payload);
+  control->cmsg_len = CMSG_LEN(sizeof number);
+  std::memcpy(CMSG_DATA(control), &number, sizeof number);
+  if (!payload) message.header.msg_controllen = 0;
   // A peer that is gone is for the monitor to report.
-  if (sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) < 0 && errno != EPIPE) {
-    fail_errno("pass a descriptor to another rank");
-  }
+  if (sendmsg(socket.get(), &message.header, MSG_NOSIGNAL) >= 0 || errno == EPIPE ||
+      errno == ECONNRESET)
+    return true;
+  if (errno != ETOOMANYREFS) fail_errno("pass a descriptor to another rank");
+  return false;
 }
 
-std::optional<Descriptor> receive_descriptor(const Descriptor& socket) {
-  DescriptorMessage message;
-  ssize_t bytes = 0;
-  Descriptor payload = Descriptor::open([&] {
+ssize_t receive_with_descriptor(const Descriptor& socket, std::span<std::byte> bytes,
+                                Descriptor& payload) {
+  DescriptorMessage message{{bytes.data(), bytes.size()}};
+  ssize_t got = 0;
+  payload = Descriptor::open([&] {
     int number = -1;
-    bytes = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
-    if (const cmsghdr* control = bytes > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr)
+    got = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
+    if (const cmsghdr* control = got > 0 ? CMSG_FIRSTHDR(&message.header) : nullptr)
       std::memcpy(&number, CMSG_DATA(control), sizeof number);
     return number;
   });
-  if (bytes < 0 && would_block()) return std::nullopt;
-  if (bytes > 0 && !payload) {
-    errno = EMFILE;  // The one reason for which the kernel drops a descriptor on its way in.
-    fail_errno("take a descriptor from another rank");
-  }
-  return payload;
+  return got;
 }
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
-void fail_broken_stream(int error) {
-  fail(ErrorCode::peer_lost, "{}",
-       error == 0 ? "the connection was closed" : std::generic_category().message(error));
-}
+BrokenStream::BrokenStream(int error)
+    : Error(ErrorCode::peer_lost,
+            error == 0 ? "the connection was closed" : std::generic_category().message(error)),
+      number(error) {}
 
 }  // namespace tutti

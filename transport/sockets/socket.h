@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "core/settings.h"
 #include "transport/sockets/descriptor.h"
 
@@ -65,14 +66,21 @@ milliseconds time_unanswered(const Descriptor& socket);
 bool poll_for(std::span<pollfd> descriptors, std::chrono::microseconds time);
 bool poll_for(const Descriptor& descriptor, short events, std::chrono::microseconds time);
 
-// Hands `payload` to the process at the other end of a new local socket.
-void send_descriptor(const Descriptor& socket, int payload);
-// Nothing while it has not arrived; an empty Descriptor if it never will.
-std::optional<Descriptor> receive_descriptor(const Descriptor& socket);
+// Sends `bytes`, and `payload` if there is one, as the first message on a local socket. False while
+// this user has too many descriptors on their way.
+bool send_with_descriptor(const Descriptor& socket, std::string_view bytes,
+                          const Descriptor& payload);
+// As recv(2), and takes the descriptor that came with the bytes, if the process has room for it.
+ssize_t receive_with_descriptor(const Descriptor& socket, std::span<std::byte> bytes,
+                                Descriptor& payload);
 
 // Whether a failed send or receive only has to be tried again.
 bool would_block();
-// Throws `peer_lost` for an errno, or with 0 for the end of the stream.
-[[noreturn]] void fail_broken_stream(int error);
+// A `peer_lost` for an errno, or with 0 for the end of the stream.
+struct BrokenStream : Error {
+  explicit BrokenStream(int error);
+  int number;
+};
+[[noreturn]] inline void fail_broken_stream(int error) { throw BrokenStream(error); }
 
 }  // namespace tutti

@@ -5,12 +5,13 @@
 
 #include <tutti/transport.h>
 
+#include "transport/remote_transport.h"
 #include "transport/sockets/switchboard.h"
 
 namespace tutti {
 
 // One connection per peer over one card, made when first needed.
-class TcpTransport final : public Transport {
+class TcpTransport final : public RemoteTransport {
  public:
   TcpTransport(Lines lines, int card)
       : lines_(std::move(lines)), card_(card), connections_(lines_.job_ranks.size()) {}
@@ -19,6 +20,7 @@ class TcpTransport final : public Transport {
   size_t send(int peer, Bytes head, Bytes body) override;
   size_t receive(int peer, void* data, size_t size) override;
   Wakeup arm(int peer, bool sending) override;
+  bool has_stream(int peer) override { return connections_[peer] || lines_.is_calling(peer); }
 
  private:
   bool is_linked(int peer);

@@ -7,7 +7,7 @@ namespace tutti {
 
 std::string ucx_obstacle() { return "this build has no UCX: rebuild with libucx-dev"; }
 
-std::unique_ptr<Transport> make_ucx_transport(Lines /*lines*/) {
+std::unique_ptr<RemoteTransport> make_ucx_transport(Lines /*lines*/) {
   fail(ErrorCode::unsupported, "{}", ucx_obstacle());
 }
 

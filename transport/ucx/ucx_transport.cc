@@ -48,7 +48,7 @@ class Operation {
   ucs_status_ptr_t handle_ = nullptr;
 };
 
-class UcxTransport final : public Transport {
+class UcxTransport final : public RemoteTransport {
  public:
   explicit UcxTransport(Lines lines) : lines_(std::move(lines)) {}
 
@@ -118,6 +118,12 @@ class UcxTransport final : public Transport {
     if (!pair->lifeline.is_open() && !pair->gone) pair->gone = Clock::now();
     progress();
     return {ucx_.ucp_worker_arm(worker_) == UCS_OK ? events_ : -1, POLLIN};
+  }
+
+  bool has_stream(int peer) override {
+    const std::lock_guard lock(mutex_);
+    const auto found = pairs_.find(peer);
+    return found != pairs_.end() && found->second.introduced;
   }
 
  private:
@@ -259,7 +265,7 @@ std::string ucx_obstacle() {
   }
 }
 
-std::unique_ptr<Transport> make_ucx_transport(Lines lines) {
+std::unique_ptr<RemoteTransport> make_ucx_transport(Lines lines) {
   return std::make_unique<UcxTransport>(std::move(lines));
 }
 

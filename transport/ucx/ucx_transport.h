@@ -4,6 +4,7 @@
 
 #include <tutti/transport.h>
 
+#include "transport/remote_transport.h"
 #include "transport/sockets/switchboard.h"
 
 namespace tutti {
@@ -12,6 +13,6 @@ namespace tutti {
 std::string ucx_obstacle();
 
 // Takes nothing of UCX's until it is used.
-std::unique_ptr<Transport> make_ucx_transport(Lines lines);
+std::unique_ptr<RemoteTransport> make_ucx_transport(Lines lines);
 
 }  // namespace tutti

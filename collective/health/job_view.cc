@@ -1,0 +1,38 @@
+#include "collective/health/job_view.h"
+
+namespace tutti {
+
+void JobView::hear(const Statement& statement) {
+  const RankSet others = statement.ranks - RankSet{rank};
+  switch (statement.key.topic) {
+    case Topic::unreachable:
+      // Of two hosts that cannot reach each other, the first to say so is believed. A host that
+      // says so of this one is itself out of reach, whatever has come through since.
+      if (statement.key.number >= layout->hosts.size() || statement.ranks.contains(rank) ||
+          unreachable.contains(static_cast<int>(statement.key.number)))
+        return;
+      unreachable |= others - dead;
+      break;
+    case Topic::proven:
+      proven |= others;
+      dead |= others;
+      break;
+    case Topic::culprit:
+      culprits |= others;
+      dead |= others;
+      break;
+    default:
+      dead |= others;
+  }
+  lost |= others;
+  if (!statement.payload.empty()) causes[statement.key] = {others, statement.payload};
+}
+
+std::string JobView::cause_of_loss(int other) const {
+  for (const auto& [key, cause] : causes) {
+    if (cause.first.contains(other)) return cause.second;
+  }
+  return "its process ended";
+}
+
+}  // namespace tutti

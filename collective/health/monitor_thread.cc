@@ -1,0 +1,111 @@
+#include "collective/health/monitor_thread.h"
+
+#include <sys/eventfd.h>
+
+#include "core/threads.h"
+
+namespace tutti {
+
+MonitorThread::MonitorThread(Switchboard& switchboard,
+                             const std::shared_ptr<const JobLayout>& layout,
+                             const Settings& settings)
+    : network_(switchboard, layout, settings.silence),
+      monitor_(switchboard.rank(), layout, network_, {settings.log, switchboard.rank()}),
+      thread_(start_thread([this] { run(); })) {
+  try {
+    await_neighbours(settings.timeout);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+MonitorThread::~MonitorThread() { stop(); }
+
+void MonitorThread::await_neighbours(milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  for (RunningClock clock; const std::optional<int> peer = monitor_.find_unheard();) {
+    if (const auto& trouble = network_.trouble()) throw Error(*trouble);
+    if (clock.look() > timeout) {
+      throw Error(ErrorCode::timeout,
+                  fmt::format("rank {} came to the rendezvous, but did not answer within {}", *peer,
+                              describe(timeout)),
+                  {*peer});
+    }
+    stepped_.wait_for(lock, 50ms);
+  }
+}
+
+void MonitorThread::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake();
+  thread_.join();
+}
+
+void MonitorThread::wake() const { eventfd_write(alarm_.get(), 1); }
+
+void MonitorThread::watch(const std::shared_ptr<Health>& health, uint64_t parent, bool by_shrink) {
+  health->set_alarm([this] { wake(); });
+  const std::lock_guard lock(mutex_);
+  monitor_.watch(health, parent, by_shrink);
+}
+
+void MonitorThread::unwatch(Health& health) {
+  const std::lock_guard lock(mutex_);
+  monitor_.unwatch(health);
+  health.set_alarm({});
+}
+
+void MonitorThread::pass_on_last_error(const Health& health) {
+  const std::lock_guard lock(mutex_);
+  monitor_.pass_on_last_error(health);
+}
+
+void MonitorThread::withdraw(const Health& health, const Failure& reason) {
+  const std::lock_guard lock(mutex_);
+  monitor_.withdraw(health, reason);
+}
+
+RankSet MonitorThread::shrink(const Health& health, const std::shared_ptr<ShrinkChain>& chain) {
+  std::unique_lock lock(mutex_);
+  monitor_.begin_shrink(health, chain);
+  wake();
+  const auto& outcome = monitor_.shrink_outcome(health);
+  stepped_.wait(lock, [&] { return outcome || chain->caller->failed(); });
+  if (const auto* failure = outcome ? std::get_if<Failure>(&*outcome) : nullptr)
+    chain->caller->fail(*failure);
+  chain->caller->check();
+  return std::get<RankSet>(outcome.value());
+}
+
+void MonitorThread::run() {
+  std::vector<pollfd> interests;
+  std::unique_lock lock(mutex_);
+  for (bool is_last = false; !is_last;) {
+    is_last = stopping_;
+    Clock::duration rest = 50ms;
+    try {
+      rest = monitor_.step(Clock::now());
+      if (is_last) monitor_.leave();
+      interests.assign(1, {alarm_.get(), POLLIN, 0});
+      network_.add_interests(interests);
+    } catch (...) {
+      monitor_.fail_all(current_error());
+    }
+    stepped_.notify_all();
+    if (is_last || network_.has_new_dials()) rest = 0ms;
+    lock.unlock();
+    errno = 0;
+    // A process that is over its limit of descriptors may not even poll them.
+    if (!poll_for(interests, std::chrono::ceil<std::chrono::microseconds>(rest)) && errno == EINVAL)
+      std::this_thread::sleep_for(std::min<Clock::duration>(rest, 5ms));
+    eventfd_t count = 0;
+    eventfd_read(alarm_.get(), &count);
+    lock.lock();
+  }
+}
+
+}  // namespace tutti

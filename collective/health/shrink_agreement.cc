@@ -1,0 +1,142 @@
+#include "collective/health/shrink_agreement.h"
+
+#include "collective/health/diagnosis.h"
+#include "core/wire.h"
+
+namespace tutti {
+namespace {
+
+constexpr auto kSecondChance = 750ms;  // With the job's patience, a second or more.
+
+uint64_t hash_of(const RankSet& ranks) {
+  uint64_t hash = 1;
+  for (const uint64_t word : ranks.words()) hash = mix(hash + 1, word);
+  return hash;
+}
+
+}  // namespace
+
+RankSet count_rivals(const Absentees& absentees) {
+  return absentees.is_opposed ? absentees.all : absentees.all - absentees.job.proven;
+}
+
+uint64_t id_of_survivors(uint64_t group, const RankSet& survivors) {
+  return mix(~group, hash_of(survivors));
+}
+
+void ShrinkAgreement::begin(std::shared_ptr<ShrinkChain> chain, const Failure& cause,
+                            Deadline now) {
+  chain_ = std::move(chain);
+  chain_->groups.push_back(health_.group());
+  chain_->is_opposed |= is_opposed_;
+  suspects_ |= cause.suspects;
+  all_due_ = now + health_.timeout_or_default({});
+  last_news_ = now;
+  if (!outcome_) publisher_.publish({{health_.group(), Topic::joined}, {job_.rank}, encode(cause)});
+}
+
+void ShrinkAgreement::withdraw(const Failure& reason) {
+  if (!outcome_ || std::holds_alternative<RankSet>(*outcome_)) outcome_ = reason;
+  publisher_.publish({{health_.group(), Topic::withdrawn}, {job_.rank}});
+}
+
+Failure ShrinkAgreement::left_out() const {
+  const Names names{job_, chain_ ? *chain_->caller->members() : *health_.members()};
+  return {
+      ErrorCode::timeout,
+      fmt::format("the others have shrunk the communicator without {}, which was late or cut off",
+                  names.of({job_.rank})),
+      {job_.rank}};
+}
+
+void ShrinkAgreement::hear(const Statement& statement, Deadline now) {
+  last_news_ = now;
+  const RankSet ranks = statement.ranks & members();
+  if (statement.key.topic == Topic::withdrawn) {
+    withdrawn_ |= ranks;
+  } else if (statement.key.topic == Topic::joined) {
+    if (!cause_) first_heard_ = now;
+    if (!cause_) cause_ = decode<Failure>(statement.payload);
+    suspects_ |= cause_->suspects;
+    joined_ |= ranks;
+  } else {
+    Ballot& ballot = ballots_[statement.key.detail];
+    ballot.excluded = decode<RankSet>(statement.payload) & members();
+    // An excluded rank adds itself only to say that it has heard.
+    (statement.key.topic == Topic::vote ? ballot.voters : ballot.deciders) |=
+        ranks - ballot.excluded;
+  }
+}
+
+void ShrinkAgreement::hear_exclusion(const Statement& statement) {
+  const auto concerns = [&](uint64_t group) {
+    return group == statement.key.group || group == statement.key.number;
+  };
+  if (!concerns(health_.group()) &&
+      !(chain_ && std::any_of(chain_->groups.begin(), chain_->groups.end(), concerns)))
+    return;
+  is_opposed_ = true;
+  if (chain_) chain_->is_opposed = true;
+  // A decision had a majority, so it shuts this rank out whatever it had agreed before.
+  if (statement.key.topic != Topic::decision) return;
+  withdraw(left_out());
+  if (chain_) chain_->caller->fail(left_out());
+}
+
+RankSet ShrinkAgreement::find_excluded(const RankSet& closed, Deadline now) {
+  RankSet excluded = voted_out_.value_or(RankSet()) | (job_.lost & members()) | closed | withdrawn_;
+  if (chain_ && now >= last_news_ + kSecondChance + job_.patience) {
+    excluded |= (suspects_ & members()) - joined_;
+    if (now >= all_due_) {
+      excluded |= members() - joined_;
+      if (voted_out_ == excluded) excluded |= members() - ballots_[hash_of(excluded)].voters;
+    }
+  }
+  for (const auto& [hash, ballot] : ballots_) {
+    if (!excluded.includes(ballot.voters)) excluded |= ballot.excluded;
+  }
+  return excluded;
+}
+
+bool ShrinkAgreement::has_majority(const RankSet& survivors, Deadline now) {
+  const Membership& all = *chain_->caller->members();
+  const RankSet rivals = rule_({all.set() - survivors, withdrawn_, job_, chain_->is_opposed});
+  if (survivors.size() > rivals.size()) {
+    in_minority_since_.reset();
+    return true;
+  }
+  // A late rank may yet come, or the proof of a death.
+  if (!in_minority_since_) in_minority_since_ = now;
+  if (now - *in_minority_since_ < kSecondChance + 2 * job_.patience) return false;
+  withdraw(
+      {ErrorCode::peer_lost,
+       fmt::format("cannot shrink: only {} of the {} ranks that are not known to be dead have "
+                   "come, which is no majority\n  {}   late, stopped or cut off, and may go on "
+                   "as the job",
+                   survivors.size(), survivors.size() + rivals.size(), Names{job_, all}.of(rivals)),
+       rivals});
+  return false;
+}
+
+void ShrinkAgreement::publish(Topic topic, const RankSet& excluded) {
+  publisher_.publish({{health_.group(), topic, chain_->groups[0], hash_of(excluded)},
+                      {job_.rank},
+                      encode(excluded)});
+  if (topic == Topic::decision) outcome_ = members() - excluded;
+}
+
+void ShrinkAgreement::tick(const RankSet& closed, Deadline now) {
+  if (outcome_ || (!chain_ && ballots_.empty())) return;
+  for (const auto& [hash, ballot] : ballots_) {
+    if (voted_out_ && ballot.voters.contains(job_.rank) && !voted_out_->includes(ballot.deciders))
+      return publish(Topic::decision, ballot.excluded);
+  }
+  const RankSet excluded = find_excluded(closed, now);
+  if (excluded.contains(job_.rank)) return withdraw(left_out());
+  const RankSet survivors = members() - excluded;
+  if (!chain_ || !has_majority(survivors, now) || !joined_.includes(survivors)) return;
+  if (std::exchange(voted_out_, excluded) != excluded) publish(Topic::vote, excluded);
+  if (ballots_[hash_of(excluded)].voters.includes(survivors)) publish(Topic::decision, excluded);
+}
+
+}  // namespace tutti

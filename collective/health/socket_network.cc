@@ -1,0 +1,113 @@
+#include "collective/health/socket_network.h"
+
+#include <thread>
+
+namespace tutti {
+namespace {
+
+constexpr size_t kMaxFrame = 32 * kMiB;
+
+}  // namespace
+
+SocketNetwork::~SocketNetwork() {
+  const Deadline deadline = Clock::now() + 200ms;
+  for (auto& [id, link] : links_) {
+    while (!link.socket.flush() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
+  }
+}
+
+void SocketNetwork::dial(int rank) {
+  dials_[rank] = is_local(rank) ? std::nullopt : std::optional(switchboard_.dial(rank, {}, 0));
+  has_new_dials_ = true;
+}
+
+void SocketNetwork::send(LinkId link, std::string_view frame) {
+  links_.at(link).socket.send(frame);
+}
+
+MonitorNetwork::Event SocketNetwork::add_link(Event::Kind kind, int rank, Connection connection) {
+  keep_alive(connection.socket(), silence_);
+  links_.emplace(++last_link_, Link{rank, FramedSocket(std::move(connection), kMaxFrame)});
+  return {kind, rank, last_link_};
+}
+
+// Returns whether it has ended.
+bool SocketNetwork::advance_dial(int rank, std::optional<Dial>& dial,
+                                 std::vector<Event>& events) try {
+  Connection connection =
+      dial ? switchboard_.advance(*dial, rank) : Connection(switchboard_.try_dial_local(rank, {}));
+  if (!connection) return false;
+  events.push_back(add_link(Event::Kind::dialled, rank, std::move(connection)));
+  return true;
+} catch (const Error& error) {
+  if (error.code() != ErrorCode::peer_lost) {
+    trouble_ = error;
+    return false;
+  }
+  const bool was_refused = !dial || dial->was_refused();
+  events.push_back({was_refused ? Event::Kind::refused : Event::Kind::unreachable, rank, 0,
+                    dial ? message_of(error) : ""});
+  return true;
+}
+
+void SocketNetwork::read_links(std::vector<Event>& events) {
+  std::vector<pollfd> ready;
+  for (const auto& [id, link] : links_) ready.push_back(link.socket.interest());
+  const bool is_known = poll(ready.data(), ready.size(), 0) >= 0;
+  auto next = ready.begin();
+  for (auto entry = links_.begin(); entry != links_.end(); ++next) {
+    auto& [id, link] = *entry;
+    // TLS may have read ahead during the handshake.
+    if (std::exchange(link.is_new, false) || next->revents != 0 || !is_known) {
+      link.socket.flush();
+      while (auto frame = link.socket.receive())
+        events.push_back({Event::Kind::frame, link.rank, id, std::move(*frame)});
+    }
+    if (!link.socket.is_open()) {
+      events.push_back(
+          {link.socket.ended_in_order() ? Event::Kind::ended : Event::Kind::broken, link.rank, id});
+    }
+    entry = link.socket.is_open() ? std::next(entry) : links_.erase(entry);
+  }
+}
+
+// A silent link stays open. If the network comes back, the far side hears what happened meanwhile.
+void SocketNetwork::check_keepalives(std::vector<Event>& events) {
+  if (Clock::now() < next_keepalive_check_) return;
+  next_keepalive_check_ = Clock::now() + 200ms;
+  for (auto& [id, link] : links_) {
+    if (is_local(link.rank) || link.is_silent || time_unanswered(link.socket.socket()) < silence_)
+      continue;
+    link.is_silent = true;
+    events.push_back(
+        {Event::Kind::unreachable, link.rank, id,
+         fmt::format("its host has not answered rank {} of the job for {} (TUTTI_SILENCE)",
+                     switchboard_.rank(), describe(silence_))});
+  }
+}
+
+void SocketNetwork::collect(std::vector<Event>& events) {
+  trouble_.reset();
+  has_new_dials_ = false;
+  try {
+    for (auto& [rank, connection] : switchboard_.answer_monitors())
+      events.push_back(add_link(Event::Kind::accepted, rank, std::move(connection)));
+  } catch (const Error& error) {
+    trouble_ = error;
+  }
+  // What a rank said before its end comes before the refusal that shows that end.
+  read_links(events);
+  for (auto dial = dials_.begin(); dial != dials_.end();)
+    dial = advance_dial(dial->first, dial->second, events) ? dials_.erase(dial) : std::next(dial);
+  check_keepalives(events);
+}
+
+void SocketNetwork::add_interests(std::vector<pollfd>& interests) const {
+  for (const auto& [id, link] : links_) interests.push_back(link.socket.interest());
+  for (const auto& [rank, dial] : dials_) {
+    if (dial) dial->add_interests(interests);
+  }
+  if (!trouble_) switchboard_.add_interests(interests);
+}
+
+}  // namespace tutti

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+
+#include "collective/health/job_view.h"
+#include "collective/health/monitor_network.h"
+#include "transport/sockets/framed_socket.h"
+#include "transport/sockets/switchboard.h"
+
+namespace tutti {
+
+// The monitors' links as sockets. Between hosts, TCP's keepalive tells a silent host from a stopped
+// process. Not thread-safe.
+class SocketNetwork final : public MonitorNetwork {
+ public:
+  SocketNetwork(Switchboard& switchboard, std::shared_ptr<const JobLayout> layout,
+                milliseconds silence)
+      : switchboard_(switchboard), layout_(std::move(layout)), silence_(silence) {}
+  // Gives the last frames a moment to leave.
+  ~SocketNetwork();
+
+  void dial(int rank) override;
+  void send(LinkId link, std::string_view frame) override;
+  void close(LinkId link) override { links_.erase(link); }
+  void collect(std::vector<Event>& events) override;
+
+  // What to sleep on until the next `collect`, and whether there is work for it already.
+  void add_interests(std::vector<pollfd>& interests) const;
+  bool has_new_dials() const { return has_new_dials_; }
+  // Why the last `collect` could not make or take a connection. The next one tries again.
+  const std::optional<Error>& trouble() const { return trouble_; }
+
+ private:
+  struct Link {
+    int rank;
+    FramedSocket socket;
+    bool is_new = true;
+    bool is_silent = false;
+  };
+
+  bool is_local(int rank) const {
+    return layout_->hosts[rank] == layout_->hosts[switchboard_.rank()];
+  }
+  Event add_link(Event::Kind kind, int rank, Connection connection);
+  bool advance_dial(int rank, std::optional<Dial>& dial, std::vector<Event>& events);
+  void read_links(std::vector<Event>& events);
+  void check_keepalives(std::vector<Event>& events);
+
+  Switchboard& switchboard_;
+  std::shared_ptr<const JobLayout> layout_;
+  milliseconds silence_;
+  std::map<LinkId, Link> links_;
+  std::map<int, std::optional<Dial>> dials_;  // A local one has no state.
+  LinkId last_link_ = 0;
+  bool has_new_dials_ = false;
+  std::optional<Error> trouble_;
+  Deadline next_keepalive_check_{};
+};
+
+}  // namespace tutti

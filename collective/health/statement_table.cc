@@ -1,0 +1,94 @@
+#include "collective/health/statement_table.h"
+
+namespace tutti {
+namespace {
+
+// Long enough for a rank that has yet to open the group.
+constexpr auto kKeep = 1min;
+constexpr size_t kBudget = 1 * kMiB;
+
+}  // namespace
+
+size_t StatementTable::cost(const Statement& statement) {
+  return 256 + statement.payload.size() + statement.ranks.words().size_bytes();
+}
+
+void StatementTable::mark_as_news(Entry& entry) {
+  if (!std::exchange(entry.is_news, true)) news_.push_back(&entry);
+}
+
+bool StatementTable::merge(const Statement& statement, int source, Deadline now) {
+  // The hop count ends a statement that would otherwise circle among tables that have dropped it.
+  if (statement.ranks.end() > static_cast<size_t>(job_size_) || statement.hops == UINT8_MAX)
+    return false;
+  const auto [found, is_new] = index_.try_emplace(statement.key);
+  if (is_new) {
+    found->second = entries_.insert(entries_.end(), {statement, source});
+  } else {
+    Statement& known = found->second->statement;
+    const bool takes_over = statement.priority < known.priority;
+    if (!takes_over && known.ranks.includes(statement.ranks)) return false;
+    bytes_ -= cost(known);
+    known.ranks |= statement.ranks;
+    if (takes_over) {
+      known.payload = statement.payload;
+      known.priority = statement.priority;
+      found->second->source = source;
+    }
+    entries_.splice(entries_.end(), entries_, found->second);
+  }
+  Entry& entry = *found->second;
+  entry.statement.hops =
+      is_new ? statement.hops + 1 : std::min<int>(entry.statement.hops, statement.hops + 1);
+  entry.version = ++version_;
+  entry.changed = now;
+  bytes_ += cost(entry.statement);
+  mark_as_news(entry);
+  return true;
+}
+
+const StatementTable::Entry* StatementTable::take_news() {
+  if (news_.empty()) return nullptr;
+  Entry* entry = news_.front();
+  news_.pop_front();
+  entry->is_news = false;
+  return entry;
+}
+
+const StatementTable::Entry* StatementTable::find(const Statement::Key& key) const {
+  const auto found = index_.find(key);
+  return found == index_.end() ? nullptr : &*found->second;
+}
+
+void StatementTable::repeat(uint64_t group) {
+  for (auto next = index_.lower_bound({group}); next != index_.end() && next->first.group == group;
+       ++next)
+    mark_as_news(*next->second);
+}
+
+void StatementTable::write_since(uint64_t version, Writer& writer) const {
+  auto first = entries_.end();
+  uint32_t count = 0;
+  for (; first != entries_.begin() && std::prev(first)->version > version; --first) ++count;
+  writer(count);
+  for (; first != entries_.end(); ++first) writer(first->statement);
+}
+
+void StatementTable::expire(Deadline now, const std::function<bool(const Statement&)>& is_needed) {
+  const size_t budget = kBudget + size_t{64} * job_size_;
+  if (now < next_expiry_ && bytes_ <= std::max(budget, bytes_after_expiry_) + budget / 4) return;
+  next_expiry_ = now + 1s;
+  for (auto entry = entries_.begin();
+       entry != entries_.end() && (bytes_ > budget || now - entry->changed > kKeep);) {
+    if (entry->is_news || is_needed(entry->statement)) {
+      ++entry;
+      continue;
+    }
+    bytes_ -= cost(entry->statement);
+    index_.erase(entry->statement.key);
+    entry = entries_.erase(entry);
+  }
+  bytes_after_expiry_ = bytes_;
+}
+
+}  // namespace tutti

@@ -1,0 +1,55 @@
+#include "collective/health/status_round.h"
+
+#include "core/wire.h"
+
+namespace tutti {
+
+Statement StatusRound::ask(uint64_t group, uint64_t number, int root, Deadline now) {
+  if (attempts_++ == 0) {
+    first_number_ = number;
+    start_ = now;
+  }
+  key_ = {group, Topic::round, number, is_urgent(purpose_) ? 1U : 0U};
+  last_news_ = now;
+  return {key_, {}, encode(question_), root};
+}
+
+void StatusRound::hear(const Reports& reports, const Membership& members, Deadline now) {
+  if (reports.round.detail != key_.detail || reports.round.number < first_number_) return;
+  for (const Reports::Bundle& bundle : reports.bundles) {
+    const auto history = bundle.history.empty()
+                             ? nullptr
+                             : std::make_shared<const History>(decode<History>(bundle.history));
+    const uint64_t latest = history ? history->latest : 0;
+    RankSet caught_up;
+    for (const Report& report : bundle.reports) {
+      if (report.rank < 0 || report.rank >= members.job_size() ||
+          report.waits_for >= members.job_size() ||
+          (history && !members.set().contains(report.rank)))
+        continue;
+      Testimony& known = answers_[report.rank];
+      // A rank answers again when it makes a call, and its answers may take different ways.
+      if (known.history && known.history->latest > latest) continue;
+      known = {report, history};
+      has_news_ = true;
+      if (!answered_.contains(report.rank)) last_news_ = now;
+      answered_.insert(report.rank);
+      if (report.waits_for >= 0) awaited_.insert(report.waits_for);
+      if (members.set().contains(report.rank))
+        (latest < sequence() ? behind_ : caught_up).insert(report.rank);
+    }
+    behind_ = behind_ - caught_up;
+  }
+}
+
+RankSet StatusRound::find_missing(const RankSet& members, const RankSet& departed) const {
+  // A chain of waits may lead out of the group.
+  const bool follows_waits = purpose_ == Purpose::deadline || purpose_ == Purpose::warning;
+  return (follows_waits ? members | awaited_ : members) - answered_ - departed;
+}
+
+bool StatusRound::has_attempts_left() const {
+  return attempts_ < (purpose_ == Purpose::routine ? 1 : purpose_ == Purpose::dispute ? 2 : 3);
+}
+
+}  // namespace tutti

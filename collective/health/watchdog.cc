@@ -1,0 +1,274 @@
+// What a watchdog hears and says, and its status rounds. departures.cc has the ranks that leave.
+
+#include "collective/health/watchdog.h"
+
+#include "collective/health/overlay.h"
+#include "core/wire.h"
+
+namespace tutti {
+namespace {
+
+constexpr auto kAskAfter = 100ms;
+constexpr auto kSuspectAfter = 300ms;
+constexpr auto kTrustDisputeAfter = 500ms;  // A kernel may see a flag of the call before.
+constexpr auto kWarnAfter = 1min;
+constexpr auto kTimeBetweenRounds = 50ms;
+constexpr size_t kQueriesKept = 64;
+constexpr size_t kMaxMessage = 64 * kKiB;
+
+}  // namespace
+
+Watchdog::Watchdog(const Context& context, std::shared_ptr<Health> health, Ancestry ancestry)
+    : job_(context.job),
+      publisher_(context.publisher),
+      overlay_(context.overlay),
+      log_(context.log),
+      health_(std::move(health)),
+      ancestry_(ancestry),
+      agreement_(job_, publisher_, *health_, context.rival_rule) {}
+
+void Watchdog::publish(Topic topic, uint64_t number, uint64_t detail, std::string payload) {
+  const bool is_about_this_rank = topic == Topic::closed || topic == Topic::paused;
+  publisher_.publish({{health_->group(), topic, number, detail},
+                      is_about_this_rank ? RankSet{job_.rank} : RankSet(),
+                      std::move(payload)});
+}
+
+void Watchdog::hear(const Statement& statement, Deadline now) {
+  const Statement::Key& key = statement.key;
+  const RankSet others = (statement.ranks & members().set()) - RankSet{job_.rank};
+  switch (key.topic) {
+    case Topic::query:
+      queries_.push_back({key.number, key.detail});
+      if (queries_.size() > kQueriesKept) queries_.pop_front();
+      return;
+    case Topic::round:
+      return hear_round(statement, now);
+    case Topic::failure:
+      failure_is_known_ = true;
+      return fail(decode<Failure>(statement.payload));
+    case Topic::closed: {
+      const RankSet added = others - closed_;
+      if (added.empty()) return;
+      const auto same =
+          std::find_if(departures_.begin(), departures_.end(),
+                       [&](const auto& known) { return known.ranks.intersects(others); });
+      if (same == departures_.end())
+        departures_.push_back({added, decode<Closure>(statement.payload)});
+      else
+        same->ranks |= added;
+      closed_ |= added;
+      return;
+    }
+    case Topic::paused:
+      if (!others.empty()) paused_[{key.detail, key.number}] |= others;
+      return;
+    default:
+      agreement_.hear(statement, now);
+  }
+}
+
+// Of the ranks that begin a round at once, the lowest is its root. Its verdict serves them all.
+void Watchdog::hear_round(const Statement& statement, Deadline now) {
+  Rounds& rounds = rounds_[statement.key.detail != 0 ? 1 : 0];
+  if (statement.priority == job_.rank || statement.key.number < rounds.latest) return;
+  rounds.latest = statement.key.number;
+  rounds.next_allowed = std::max(rounds.next_allowed, now + 4 * job_.patience);
+  if (round_ && round_->is_current(statement.key)) round_.reset();
+  if (const auto question = decode<Question>(statement.payload); question.warns != 0)
+    warned_ = question.sequence;
+}
+
+void Watchdog::hear(const Reports& reports, Deadline now) {
+  if (round_) round_->hear(reports, members(), now);
+}
+
+void Watchdog::tick(Deadline now) {
+  health_->find_stalls(now, stalls_);
+  for (const Stall& stall : stalls_) {
+    if (!health_->failed()) examine(stall, now);
+  }
+  if (stalls_.empty()) noticed_.clear();
+  if (!health_->failed()) compare_queries(now);
+  if (round_ && !health_->failed()) advance_round(now);
+  announce_failure();
+  agreement_.tick(closed_, now);
+}
+
+void Watchdog::fail(const Failure& failure) {
+  if (failure.culprits.end() > static_cast<size_t>(job_.size())) return;
+  suspects_ |= failure.suspects;
+  health_->fail(failure);
+}
+
+Failure Watchdog::failure() const {
+  Failure failure = Failure::of(health_->error());
+  failure.suspects = suspects_;
+  if (failure.code == ErrorCode::timeout) failure.suspects |= failure.culprits;
+  // An error that blames nobody is this rank's own, and the others need to know whose.
+  if (failure.culprits.empty() && failure.code != ErrorCode::timeout) {
+    failure.culprits.insert(job_.rank);
+    failure.message = fmt::format("{} failed: {}", names().of(failure.culprits), failure.message);
+  }
+  failure.message.resize(std::min(failure.message.size(), kMaxMessage));
+  return failure;
+}
+
+void Watchdog::announce_failure() {
+  if (!health_->failed() || std::exchange(failure_is_known_, true)) return;
+  round_.reset();
+  const Failure own = failure();
+  // Other groups need to know, or they would blame the ranks that now give up.
+  if (own.code == ErrorCode::peer_lost && own.culprits.intersects(job_.dead))
+    publisher_.publish({{0, Topic::culprit}, own.culprits & job_.dead});
+  publish(Topic::failure, 0, 0, encode(own));
+}
+
+void Watchdog::close(const std::optional<Failure>& cause) {
+  announce_failure();
+  const uint64_t latest = health_->recorder().latest();
+  Closure closure{{latest}};
+  // In a failed group nobody compares calls any more.
+  if (!health_->failed())
+    closure = {History::of(health_->recorder(), latest), cause.has_value(),
+               cause.value_or(Failure())};
+  const Call* last = closure.history.find(latest);
+  publish(Topic::closed, health_->failed() ? 0 : latest,
+          mix(last != nullptr ? last->stamp : 0, closure.has_cause ? 1 : 0), encode(closure));
+}
+
+void Watchdog::pause_for(uint64_t shrinking) {
+  publish(Topic::paused, health_->recorder().latest(), shrinking);
+}
+
+void Watchdog::forget_pauses(const std::function<bool(uint64_t group)>& is_open) {
+  std::erase_if(paused_, [&](const auto& entry) { return !is_open(entry.first.first); });
+}
+
+void Watchdog::fail_to_shrink() {
+  if (!health_->fail(called_shrink(members().ranks_of({job_.rank}).at(0))))
+    return announce_failure();
+  failure_is_known_ = true;
+  pause_for(health_->group());
+}
+
+std::optional<StatusRound::Purpose> Watchdog::reason_to_ask(const Stall& stall,
+                                                            const std::optional<Call>& call) const {
+  // The peer's answer shows that it outlived the connection.
+  if (stall.is_optional) {
+    const int peer = members().job_rank(stall.peer);
+    if (stall.age() < kAskAfter || closed_.contains(peer) || job_.lost.contains(peer))
+      return std::nullopt;
+    return Purpose::routine;
+  }
+  const bool closed_early =
+      std::any_of(departures_.begin(), departures_.end(), [&](const Departure& departure) {
+        return departure.closure.history.latest < stall.sequence;
+      });
+  if (stall.age() >= stall.timeout) return Purpose::deadline;
+  if (stall.disputed || closed_early || !stall.broken.empty()) return Purpose::dispute;
+  if (stall.age() >= kWarnAfter && stall.blocks && warned_ != stall.sequence)
+    return Purpose::warning;
+  const bool is_suspicious =
+      call ? needs_every_rank(*call) && !closed_.includes(job_.lost & members().set())
+           : is_stuck_closing(stall);
+  if (is_suspicious && stall.age() >= kSuspectAfter) return Purpose::routine;
+  return std::nullopt;
+}
+
+void Watchdog::examine(const Stall& stall, Deadline now) {
+  const std::optional<Call> call = health_->recorder().recall(stall.sequence);
+  if (const auto failure = blame_the_departed(stall, call, now)) return fail(*failure);
+  if (const auto purpose = reason_to_ask(stall, call))
+    begin_round(*purpose, stall.sequence, members().job_rank(stall.peer), now);
+  const auto is_ours = [&](const Query& query) { return query.sequence == stall.sequence; };
+  if (call && stall.age() >= kAskAfter && std::none_of(queries_.begin(), queries_.end(), is_ours))
+    publish(Topic::query, call->sequence, call->stamp);
+}
+
+// A query stays, since it may be about a call that this rank has yet to make.
+void Watchdog::compare_queries(Deadline now) {
+  for (const Query& query : queries_) {
+    const auto call = health_->recorder().recall(query.sequence);
+    if (call && call->stamp != query.stamp)
+      return begin_round(Purpose::dispute, query.sequence, -1, now);
+  }
+}
+
+void Watchdog::begin_round(Purpose purpose, uint64_t sequence, int peer, Deadline now) {
+  const bool is_urgent = StatusRound::is_urgent(purpose);
+  if (round_ && (StatusRound::is_urgent(round_->purpose()) || !is_urgent)) return;
+  if (now < rounds_[is_urgent ? 1 : 0].next_allowed) return;
+  round_.emplace(purpose, sequence, peer, job_.lost.size());
+  ask(now);
+}
+
+void Watchdog::ask(Deadline now) {
+  Rounds& rounds = rounds_[StatusRound::is_urgent(round_->purpose()) ? 1 : 0];
+  publisher_.publish(round_->ask(health_->group(), ++rounds.latest, job_.rank, now));
+}
+
+void Watchdog::advance_round(Deadline now) {
+  const bool is_quiet = round_->quiet_for(now) >= job_.patience;
+  if (!round_->has_news() && !is_quiet) return;
+  const Evidence live{names(), round_->answers(), departures_, closed_ | job_.lost};
+  const RankSet missing = round_->find_missing(members().set(), live.departed);
+  if (!missing.empty() && !is_quiet) return;
+  const std::optional<Failure> disagreement = find_disagreement(live, round_->sequence());
+  // Who is in the minority is known only once all have made the call.
+  if (!missing.empty() || (disagreement && round_->is_any_behind())) {
+    if (!is_quiet) return;
+    if (round_->has_attempts_left()) {
+      overlay_.reach_out(missing);
+      return ask(now);
+    }
+  }
+
+  if (disagreement) fail(*disagreement);
+  Clock::duration longest{};
+  for (const Stall& stall : stalls_) {
+    if (stall.sequence == round_->sequence() && !health_->failed()) judge(stall, *round_, live);
+    longest = std::max(longest, stall.age());
+  }
+  std::erase_if(queries_, [&](const Query& query) {
+    const auto call = health_->recorder().recall(query.sequence);
+    return query.sequence == round_->sequence() && call && call->stamp != query.stamp;
+  });
+  // A routine round may well find nothing, and so is asked ever less often.
+  const bool is_urgent = StatusRound::is_urgent(round_->purpose());
+  rounds_[is_urgent ? 1 : 0].next_allowed =
+      now + std::clamp<Clock::duration>(is_urgent ? 0s : longest, kTimeBetweenRounds, 10s);
+  round_.reset();
+}
+
+void Watchdog::judge(const Stall& stall, const StatusRound& round, const Evidence& evidence) {
+  // The answers say nothing of a wait that began after them.
+  if (stall.since > round.start()) return;
+  const std::optional<Call> call = health_->recorder().recall(stall.sequence);
+  const int peer = members().job_rank(stall.peer);
+  const bool has_left = evidence.departed.contains(peer);
+  if (!stall.broken.empty() &&
+      (!stall.is_optional || (evidence.answers.contains(peer) && !has_left))) {
+    if (stall.sequence != 0 || !has_left) fail(broken_connection(names(), peer, stall.broken));
+    return;
+  }
+  if (stall.is_optional) return;
+
+  // A lost rank cannot have finished a call that needs a rank that is yet to make it.
+  if (const RankSet lost = (job_.lost & members().set()) - closed_;
+      call && !lost.empty() && round.losses_at_start() == job_.lost.size() &&
+      needs_every_rank(*call) && is_any_late(evidence, stall.sequence))
+    return fail(name_the_lost(names(), lost, call));
+  if (const auto deadlock = is_stuck_closing(stall) ? find_deadlock(evidence) : std::nullopt)
+    return fail(*deadlock);
+  if (stall.disputed && stall.age() >= kTrustDisputeAfter)
+    return void(health_->fail(unexplained_mismatch(stall.sequence, stall.peer)));
+
+  if (round.purpose() == Purpose::deadline && stall.age() >= stall.timeout)
+    return fail(explain_delay(evidence, stall));
+  if (round.purpose() == Purpose::warning && stall.age() >= kWarnAfter &&
+      std::exchange(warned_, stall.sequence) != stall.sequence)
+    log_(LogLevel::warn, "{}", message_of(members().localise(explain_delay(evidence, stall))));
+}
+
+}  // namespace tutti

@@ -1,0 +1,87 @@
+#include "collective/health/diagnosis.h"
+
+#include <gtest/gtest.h>
+
+namespace tutti::test {
+namespace {
+
+using testing::IsSubstring;
+
+// A group of the job's ranks 1, 3 and 5, as rank 1 sees it.
+class Diagnosis : public testing::Test {
+ protected:
+  // All are in call `latest`. Rank 3 alone made a barrier of call `odd`.
+  void answer_all(uint64_t latest, uint64_t odd, bool on_device = false) {
+    for (const int rank : members_.job_ranks()) {
+      Call call{rank == 3 ? Collective::barrier : Collective::allreduce};
+      call.on_device = on_device;
+      call.sequence = odd;
+      call.stamp = call.stamp_after(0);
+      answers_[rank] = {{rank}, std::make_shared<History>(History{latest, {call}})};
+    }
+  }
+  void answer(int rank, uint64_t latest, int waits_for = Report::kNobody) {
+    answers_[rank] = {{rank, waits_for, 5000},
+                      rank % 2 == 1 ? std::make_shared<History>(History{latest}) : nullptr};
+  }
+  Evidence evidence() const { return {{job_, members_}, answers_, departures_, {}}; }
+  // In call 4, for the group's rank `peer`.
+  Failure explain(int peer) const {
+    return explain_delay(evidence(), {.sequence = 4, .peer = peer, .seen = Deadline(5s)});
+  }
+
+  JobView job_{1, std::make_shared<JobLayout>(
+                      JobLayout{std::vector<std::string>(6, "here"), std::vector<int>(6)})};
+  Membership members_{{1, 3, 5}, 6};
+  std::map<int, Testimony> answers_;
+  std::vector<Departure> departures_;
+};
+
+// The number comes off the wire, so it may be any.
+TEST_F(Diagnosis, LooksAtTheLastCallsAloneWhateverTheirNumber) {
+  for (const uint64_t latest : {uint64_t{1}, History::kCalls, History::kCalls + 1, UINT64_MAX}) {
+    for (uint64_t back = 0; back <= std::min(latest, History::kCalls); ++back) {
+      const uint64_t odd = latest - back;
+      answer_all(latest, odd);
+      const auto failure = find_disagreement(evidence(), latest);
+      ASSERT_EQ(failure.has_value(), odd > 0 && back < History::kCalls) << odd << " of " << latest;
+      if (!failure) continue;
+      EXPECT_EQ(failure->culprits.list(), std::vector{3});
+      EXPECT_PRED_FORMAT2(IsSubstring, fmt::format("on call {}:", odd), failure->message);
+    }
+  }
+}
+
+TEST_F(Diagnosis, BlamesAStreamOnlyInADeviceCall) {
+  for (const bool on_device : {false, true}) {
+    answer_all(4, 4, on_device);
+    EXPECT_EQ(explain(2).culprits.list(), std::vector{5});
+    EXPECT_PRED_FORMAT2(IsSubstring, on_device ? "its stream" : "slow in it", explain(2).message);
+  }
+}
+
+TEST_F(Diagnosis, ARankThatHasNotAnsweredIsGuiltyOnlyIfItIsAwaited) {
+  answer(1, 4, 3);
+  answer(3, 3);
+  EXPECT_EQ(explain(1).culprits.list(), std::vector{3});
+  EXPECT_EQ(explain(1).suspects.list(), (std::vector{3, 5}));
+  answer(3, 4, 5);
+  EXPECT_EQ(explain(1).culprits.list(), std::vector{5});
+}
+
+TEST_F(Diagnosis, FollowsWaitsOutOfTheGroup) {
+  answer(1, 4, 3);
+  answer(3, 3, 2);
+  answer(5, 4, 3);
+  answer(2, 0, 4);
+  answer(4, 0);
+  const Error error = members_.localise(explain(1));
+  EXPECT_EQ(error.job_ranks(), std::vector{4});
+  EXPECT_TRUE(error.ranks().empty());
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 4 of the job", error.what());
+  answer(4, 0, 1);
+  EXPECT_PRED_FORMAT2(IsSubstring, "wait for each other", explain(1).message);
+}
+
+}  // namespace
+}  // namespace tutti::test

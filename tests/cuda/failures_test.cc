@@ -1,0 +1,128 @@
+// What a failure leaves on the GPU.
+
+#include <cmath>
+#include <numeric>
+
+#include <tutti/cuda.h>
+
+#include "core/clock.h"
+#include "core/tuning.h"
+#include "core/types.h"
+#include "tests/cuda/kernels.h"
+#include "tests/support/checks.h"
+#include "tests/support/scenario.h"
+
+namespace tutti::test {
+namespace {
+
+using GpuFailures = VenueTest;
+
+TEST_P(GpuFailures, AFailedCallIsDoneOnlyWhenItsStreamHasPassedIt) {
+  const Venue venue = as_processes(GetParam());
+  run_ranks(venue, 2, [&](Communicator& world) {
+    const auto arena = Arena::make(venue, world, 8 * kMiB);
+    for (const bool by_next_call : {false, true}) {
+      Communicator comm = world.split(0);
+      check(comm, *arena, {.count = 5, .tame = true});
+      world.barrier();
+      arena->hold_up(500ms);
+      const Work work = comm.allreduce(arena->buffer<int>(0, 2'000'000), arena->on_stream());
+      world.barrier();
+      comm.abort();
+      EXPECT_FALSE(work.test());
+      expect_error(ErrorCode::aborted, {},
+                   [&] { by_next_call ? void(comm.barrier()) : work.wait(); });
+      const cuda::Stream other(cuda::current_device());
+      TUTTI_CHECK(cudaMemsetAsync(arena->data, 0x11, arena->size, other.get()));
+      other.synchronize();
+      arena->download(arena->size);
+      EXPECT_EQ(std::count(arena->image, arena->image + arena->size, std::byte{0x11}), arena->size);
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuFailures, testing::ValuesIn(device_venues()),
+                         testing::PrintToStringParamName());
+
+TEST(GpuReplays, AfterADeathLeaveNanAndOneWarning) {
+  SKIP_WITHOUT_GPU();
+  const Venue venue = test::venue("peer_processes");
+  // Each kind of kernel meets the death first in one run, and after another has in the rest.
+  const std::vector<size_t> counts{1001, 100'001, 1'500'003, 1'500'001, 300'001};
+  for (size_t first = 0; first < counts.size(); ++first) {
+    run_ranks(venue, 3,
+              [&](Communicator& comm) {
+                const auto plain = Arena::make(venue, comm, 16 * kMiB);
+                const auto registered = Arena::make(venue, comm, 8 * kMiB, Memory::allocated);
+                const auto buffer = [&](size_t kind) {
+                  return kind == 3
+                             ? registered->buffer<float>(1, counts[kind])
+                             : plain->buffer<float>(
+                                   std::array{1, 2000, 200'000, 0, 2'000'000}[kind], counts[kind]);
+                };
+                const auto calls = [&] {
+                  for (size_t i = 0; i < counts.size(); ++i) {
+                    const size_t kind = (first + i) % counts.size();
+                    if (kind < 4) comm.allreduce(buffer(kind), plain->on_stream());
+                    if (kind == 4 && comm.rank() < 2)
+                      comm.recv(buffer(kind), 2, plain->on_stream());
+                    for (int peer = 0; kind == 4 && comm.rank() == 2 && peer < 2; ++peer)
+                      comm.send(buffer(kind), peer, plain->on_stream());
+                  }
+                };
+                calls();
+                plain->download(4);
+                cudaStream_t stream = plain->stream().get();
+                cudaGraphExec_t replay = nullptr;
+                TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(stream, calls).get()));
+                comm.barrier();
+                if (comm.rank() == 2) die();
+
+                testing::internal::CaptureStderr();
+                for (int round = 0; round < 3; ++round) {
+                  for (Arena* arena : {plain.get(), registered.get()})
+                    TUTTI_CHECK(cudaMemsetAsync(arena->data, 0, arena->size, stream));
+                  TUTTI_CHECK(cudaGraphLaunch(replay, stream));
+                  TUTTI_CHECK(cudaStreamSynchronize(stream));
+                  for (size_t kind = 0; kind < counts.size(); ++kind) {
+                    std::vector<float> got(counts[kind] + 2);
+                    cuda::copy_to_host(got.data(), static_cast<float*>(buffer(kind).data()) - 1,
+                                       got.size());
+                    EXPECT_EQ(std::count_if(got.begin(), got.end(),
+                                            [](float x) { return std::isnan(x); }),
+                              counts[kind])
+                        << "kind " << kind << ", round " << round;
+                    EXPECT_EQ(got.front() + got.back(), 0);
+                  }
+                }
+                const std::string log = testing::internal::GetCapturedStderr();
+                EXPECT_NE(log.find("lost rank 2"), std::string::npos) << log;
+                EXPECT_EQ(log.find("warning"), log.rfind("warning")) << log;
+              },
+              {}, {2});
+  }
+}
+
+TEST(GpuMemory, RunningOutInMidCallIsACudaError) {
+  SKIP_WITHOUT_GPU();
+  struct Full final : cuda::Allocator {
+    void* allocate(size_t /*bytes*/, int /*device*/, StreamView /*stream*/) override {
+      throw Error(ErrorCode::invalid_argument, "cannot allocate");
+    }
+    void deallocate(void* /*data*/, size_t /*bytes*/, int /*device*/,
+                    StreamView /*stream*/) noexcept override {}
+  };
+  run_ranks(
+      venue("shared_gpu"), 2,
+      [](Communicator& comm) {
+        const auto arena = Arena::make(venue("shared_gpu"), comm, kMiB);
+        if (comm.rank() == 1) cuda::set_allocator(std::make_shared<Full>());
+        expect_error(ErrorCode::cuda, {"cannot allocate"},
+                     [&] { check_replicas(comm, *arena, 2, 1003); });
+        expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] { comm.barrier(); });
+      },
+      [](int) { tuning.without_peer_access = true; });
+}
+
+}  // namespace
+}  // namespace tutti::test

@@ -1,0 +1,169 @@
+#include "tests/simulation/simulated_network.h"
+
+#include <gtest/gtest.h>
+
+namespace tutti::test {
+
+void Agenda::at(Deadline time, std::function<void()> action) {
+  if (time == kNever) return;
+  heap_.push_back({std::max(time, now_), ++count_, std::move(action)});
+  std::push_heap(heap_.begin(), heap_.end());
+}
+
+bool Agenda::run_next() {
+  if (heap_.empty()) return false;
+  std::pop_heap(heap_.begin(), heap_.end());
+  const Entry entry = std::move(heap_.back());
+  heap_.pop_back();
+  now_ = entry.time;
+  entry.action();
+  return true;
+}
+
+SimulatedNetwork::SimulatedNetwork(Agenda& agenda, std::mt19937_64& random, const JobLayout& layout,
+                                   milliseconds silence, std::function<void(int)> wake)
+    : agenda_(agenda),
+      random_(random),
+      layout_(layout),
+      silence_(silence),
+      wake_(std::move(wake)),
+      ports_(layout.hosts.size()) {
+  for (int rank = 0; rank < std::ssize(ports_); ++rank) {
+    ports_[rank].network_ = this;
+    ports_[rank].rank_ = rank;
+  }
+}
+
+bool SimulatedNetwork::is_cut(int a, int b) const {
+  return is_partitioned() &&
+         cut_hosts_.contains(layout_.hosts[a]) != cut_hosts_.contains(layout_.hosts[b]);
+}
+
+Deadline SimulatedNetwork::arrival(int from, int to) {
+  const auto up_to = [&](Clock::duration most) {
+    return most * static_cast<int>(random_() % 1000) / 1000;
+  };
+  if (is_local(from, to)) return agenda_.now() + up_to(100us);
+  // After an outage, TCP takes a while to try again.
+  if (is_cut(from, to)) return healed_at_ == kNever ? kNever : healed_at_ + up_to(200ms);
+  return agenda_.now() + up_to(agenda_.now() < delayed_until_ ? extra_delay_ : 500us);
+}
+
+void SimulatedNetwork::deliver(int rank, Event event) {
+  if (ports_[rank].has_ended_) return;
+  ports_[rank].inbox_.push_back(std::move(event));
+  wake_(rank);
+}
+
+void SimulatedNetwork::carry(LinkId id, int to_end, Event::Kind kind, std::string text) {
+  Link& link = links_[id];
+  const int from = link.ends[1 - to_end];
+  link.last[to_end] = std::max(link.last[to_end], arrival(from, link.ends[to_end]));
+  agenda_.at(link.last[to_end], [=, this, sent = agenda_.now(), text = std::move(text)]() mutable {
+    Link& same = links_[id];
+    if (!same.is_open[to_end] || (sent >= same.lost_from[to_end] && kind != Event::Kind::broken))
+      return;
+    same.is_open[to_end] = kind == Event::Kind::frame;
+    deliver(same.ends[to_end], {kind, from, id, std::move(text)});
+  });
+}
+
+void SimulatedNetwork::dial(int rank, int peer) { connect(rank, peer, agenda_.now() + silence_); }
+
+void SimulatedNetwork::connect(int rank, int peer, Deadline give_up_at) {
+  const bool is_refused = is_cut(rank, peer) && refuses_;
+  const Deadline time = is_refused ? agenda_.now() + 1ms : arrival(rank, peer);
+  if (time > give_up_at && is_cut(rank, peer) && !is_refused)
+    return agenda_.at(give_up_at, [=, this] {
+      deliver(rank, {Event::Kind::unreachable, peer, 0, "silent"});
+    });
+  agenda_.at(time, [=, this] {
+    if (ports_[rank].has_ended_) return;
+    if (is_refused || ports_[peer].has_ended_) return deliver(rank, {Event::Kind::refused, peer});
+    // Between hosts there is a handshake, which takes both processes.
+    const Deadline both_run = std::max(stopped_until(rank), stopped_until(peer));
+    if (is_cut(rank, peer) || (!is_local(rank, peer) && both_run > agenda_.now())) {
+      return agenda_.at(std::min(both_run, agenda_.now() + 500ms),
+                        [=, this] { connect(rank, peer, agenda_.now() + silence_); });
+    }
+    const LinkId id = links_.size();
+    links_.push_back({{rank, peer}});
+    ports_[rank].links_.push_back(id);
+    ports_[peer].links_.push_back(id);
+    deliver(rank, {Event::Kind::dialled, peer, id});
+    deliver(peer, {Event::Kind::accepted, rank, id});
+  });
+}
+
+void SimulatedNetwork::send(int rank, LinkId id, std::string_view frame) {
+  const auto [caller, callee] = links_[id].ends;
+  EXPECT_TRUE(rank == caller || is_local(caller, callee)) << "only the caller may write";
+  ++frames_;
+  carry(id, rank == caller ? 1 : 0, Event::Kind::frame, std::string(frame));
+}
+
+void SimulatedNetwork::hang_up(int rank, LinkId id) {
+  Link& link = links_[id];
+  const int other = link.ends[0] == rank ? 1 : 0;
+  if (!std::exchange(link.is_open[1 - other], false)) return;
+  // The end that reads may have unread bytes, and then resets. The one that writes closes in order,
+  // unless its kernel gives up during an outage.
+  bool in_order = other == 1 || is_local(link.ends[0], link.ends[1]) || random_() % 2 == 0;
+  if (is_cut(link.ends[0], link.ends[1]) && random_() % 2 == 0) {
+    link.lost_from[other] = std::min(link.lost_from[other], cut_at_);
+    in_order = false;
+  }
+  carry(id, other, in_order ? Event::Kind::ended : Event::Kind::broken);
+}
+
+void SimulatedNetwork::end_process(int rank) {
+  ports_[rank].has_ended_ = true;
+  for (const LinkId id : ports_[rank].links_) hang_up(rank, id);
+}
+
+void SimulatedNetwork::stop_process(int rank, Deadline until) {
+  ports_[rank].stopped_until_ = std::max(ports_[rank].stopped_until_, until);
+}
+
+void SimulatedNetwork::reset(LinkId id) {
+  for (const int end : {0, 1}) {
+    links_[id].lost_from[end] = {};
+    agenda_.after(1ms * static_cast<int>(random_() % 60), [=, this] {
+      if (std::exchange(links_[id].is_open[end], false))
+        deliver(links_[id].ends[end], {Event::Kind::broken, links_[id].ends[1 - end], id});
+    });
+  }
+}
+
+void SimulatedNetwork::reset_links(int rank) {
+  for (const LinkId id : ports_[rank].links_) {
+    if (!is_local(links_[id].ends[0], links_[id].ends[1])) reset(id);
+  }
+}
+
+void SimulatedNetwork::delay(Clock::duration extra, Deadline until) {
+  extra_delay_ = extra;
+  delayed_until_ = until;
+}
+
+void SimulatedNetwork::partition(RankSet hosts, Deadline until, bool refuses) {
+  cut_hosts_ = std::move(hosts);
+  cut_at_ = agenda_.now();
+  healed_at_ = until;
+  refuses_ = refuses;
+  for (LinkId id = 1; id < links_.size(); ++id) {
+    if (!is_cut(links_[id].ends[0], links_[id].ends[1])) continue;
+    if (refuses) reset(id);
+    for (const int end : {0, 1}) {
+      const Deadline noticed = agenda_.now() + silence_ + 1ms * static_cast<int>(random_() % 200);
+      if (refuses || noticed >= until) continue;
+      agenda_.at(noticed, [=, this] {
+        const Link& link = links_[id];
+        if (link.is_open[end])
+          deliver(link.ends[end], {Event::Kind::unreachable, link.ends[1 - end], id, "silent"});
+      });
+    }
+  }
+}
+
+}  // namespace tutti::test
