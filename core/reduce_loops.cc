@@ -79,14 +79,17 @@ struct Vectors {
 
     Wide wide[Width];
     for (int i = 0; i < Width; ++i) {
-      wide[i] = bits_as<Wide>(total[i]);
+      auto result = bits_as<Wide>(total[i]);
       if constexpr (O == Op::sum && !E::kFloat) {
+        if (fold.reduction.divisor != 1) {
 #pragma GCC unroll 1
-        for (size_t lane = 0; lane < kLanes<E> && fold.reduction.divisor != 1; ++lane)
-          wide[i][lane] = divide<typename E::Wide>(wide[i][lane], fold.reduction.divisor);
+          for (size_t lane = 0; lane < kLanes<E>; ++lane)
+            result[lane] = divide<typename E::Wide>(result[lane], fold.reduction.divisor);
+        }
       }
       if constexpr (O == Op::product && E::kFloat)
-        wide[i] *= static_cast<typename E::Wide>(fold.factor);
+        result *= static_cast<typename E::Wide>(fold.factor);
+      wide[i] = result;
     }
     store(wide);
   }

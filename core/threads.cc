@@ -29,6 +29,20 @@ QuietWrites::~QuietWrites() {
   errno = error;
 }
 
+KeptSignalHandlers::KeptSignalHandlers() {
+  for (int signal = 1; signal < std::ssize(actions_); ++signal)
+    sigaction(signal, nullptr, &actions_[signal]);
+}
+
+KeptSignalHandlers::~KeptSignalHandlers() {
+  for (int signal = 1; signal < std::ssize(actions_); ++signal) {
+    struct sigaction now {};
+    sigaction(signal, nullptr, &now);
+    if (now.sa_handler != actions_[signal].sa_handler)
+      sigaction(signal, &actions_[signal], nullptr);
+  }
+}
+
 std::thread start_thread(std::function<void()> body) try {
   const BlockedSignals blocked;
   return std::thread(std::move(body));

@@ -2,6 +2,7 @@
 
 // The library's threads, which leave signals to the program.
 
+#include <array>
 #include <csignal>
 #include <functional>
 #include <thread>
@@ -30,6 +31,19 @@ class QuietWrites {
  private:
   BlockedSignals blocked_;
   sigset_t pending_before_{};
+};
+
+// Puts the process's signal handlers back at the end of the scope, for a library that installs its
+// own as it loads.
+class KeptSignalHandlers {
+ public:
+  KeptSignalHandlers();
+  KeptSignalHandlers(const KeptSignalHandlers&) = delete;
+  KeptSignalHandlers& operator=(const KeptSignalHandlers&) = delete;
+  ~KeptSignalHandlers();
+
+ private:
+  std::array<struct sigaction, SIGSYS + 1> actions_{};
 };
 
 // With signals blocked. Throws a `system` error that names the limits.

@@ -109,10 +109,11 @@ void Watchdog::follow_shrink(const Watchdog& other, Deadline now) {
   for (const Stall& stall : stalls_) {
     const int peer = members().job_rank(stall.peer);
     const Clock::duration lasted = std::min(stall.age(), now - shrink.first_heard());
-    if (away.empty() || stall.is_optional || (is_outer && lasted < kStuckAfter)) continue;
+    if (stall.is_optional || (is_outer && lasted < kStuckAfter)) continue;
     // It may wait for a stopped rank, and must come before the shrink's own deadline.
     if (is_inner && stall.blocks && lasted >= health_->timeout_or_default({}) / 2)
       return fail(cause);
+    if (away.empty()) continue;
     if (stall.sequence == 0) {
       if ((stall.blocks || is_own) && (peer < 0 || away.contains(peer)) &&
           lasted >= kTimeToArrive + job_.patience)

@@ -44,6 +44,7 @@ Clock::duration Monitor::step(Deadline real_time) {
       ignoring_nonsense([&] { group->second.watchdog.hear(reports, now_); });
   }
   tick_groups();
+  note_longest_wait();
   answer_rounds();
   flush();
   table_.expire(now_, [&](const Statement& statement) { return is_needed(statement); });
@@ -108,23 +109,37 @@ void Monitor::tick_groups() {
   note_thrown_errors();
 }
 
-Reports::Bundle Monitor::make_report(uint64_t group, const Asked& asked) const {
-  Report report{job_.rank};
-  // A wait that keeps this rank from closing the group comes first, and then the oldest.
-  std::pair<bool, Clock::duration> best{false, -1ms};
-  for (const auto& [id, one] : groups_) {
-    for (const Stall& stall : one.watchdog.stalls()) {
-      const std::pair weight(id == group && one.watchdog.is_stuck_closing(stall), stall.age());
-      if (!stall.blocks || stall.is_optional || weight <= best) continue;
-      best = weight;
-      report = {job_.rank, one.watchdog.health().members()->job_rank(stall.peer),
-                static_cast<uint32_t>(std::min<int64_t>(stall.age() / 1ms, UINT32_MAX)),
-                weight.first ? 1 : 0};
+// A rank that has just come out of a long wait is behind for that reason, and so still reports it.
+void Monitor::note_longest_wait() {
+  const Clock::duration remembered = milliseconds(longest_wait_.waited_ms) / 2;
+  if (now_ - longest_wait_seen_ > std::min<Clock::duration>(remembered, 8 * job_.patience))
+    longest_wait_ = {job_.rank};
+  for (const auto& [id, group] : groups_) {
+    for (const Stall& stall : group.watchdog.stalls()) {
+      const Report wait = report_of(group.watchdog, stall);
+      if (!stall.blocks || wait.waited_ms < longest_wait_.waited_ms) continue;
+      longest_wait_ = wait;
+      longest_wait_seen_ = now_;
     }
   }
+}
+
+Report Monitor::report_of(const Watchdog& watchdog, const Stall& stall) const {
+  return {job_.rank, watchdog.health().members()->job_rank(stall.peer),
+          static_cast<uint32_t>(std::min<int64_t>(stall.age() / 1ms, UINT32_MAX))};
+}
+
+Reports::Bundle Monitor::make_report(uint64_t group, const Asked& asked) const {
+  Report report = longest_wait_;
   const auto found = groups_.find(group);
   if (found == groups_.end()) return {{}, {report}};
-  const Recorder& recorder = found->second.watchdog.health().recorder();
+  const Watchdog& watchdog = found->second.watchdog;
+  for (const Stall& stall : watchdog.stalls()) {
+    if (report.is_stuck_closing != 0 || !watchdog.is_stuck_closing(stall)) continue;
+    report = report_of(watchdog, stall);
+    report.is_stuck_closing = 1;
+  }
+  const Recorder& recorder = watchdog.health().recorder();
   History history = History::of(recorder, asked.question.sequence);
   if (job_.rank == asked.root || job_.rank == asked.question.peer)
     history.errands = recorder.errands();

@@ -61,6 +61,8 @@ class Monitor final : private Publisher {
   void hear(const Statement& statement);
   void tick_groups();
   void answer_rounds();
+  void note_longest_wait();
+  Report report_of(const Watchdog& watchdog, const Stall& stall) const;
   Reports::Bundle make_report(uint64_t group, const Asked& asked) const;
   void flush();
   bool is_needed(const Statement& statement) const;
@@ -74,6 +76,8 @@ class Monitor final : private Publisher {
   Watchdog::Context context_;
   RunningClock clock_;
   Deadline now_{};
+  Report longest_wait_{job_.rank};
+  Deadline longest_wait_seen_{};
   bool has_spoken_ = false;
   std::map<uint64_t, Group> groups_;
   std::map<Statement::Key, Asked> asked_;

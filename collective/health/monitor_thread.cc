@@ -81,22 +81,24 @@ RankSet MonitorThread::shrink(const Health& health, const std::shared_ptr<Shrink
   return std::get<RankSet>(outcome.value());
 }
 
+Clock::duration MonitorThread::step(std::vector<pollfd>& interests) try {
+  const Clock::duration rest = monitor_.step(Clock::now());
+  if (stopping_) monitor_.leave();
+  interests.assign(1, {alarm_.get(), POLLIN, 0});
+  network_.add_interests(interests);
+  return network_.has_new_dials() ? 0ms : rest;
+} catch (...) {
+  monitor_.fail_all(current_error());
+  return 50ms;
+}
+
 void MonitorThread::run() {
   std::vector<pollfd> interests;
-  std::unique_lock lock(mutex_);
-  for (bool is_last = false; !is_last;) {
-    is_last = stopping_;
-    Clock::duration rest = 50ms;
-    try {
-      rest = monitor_.step(Clock::now());
-      if (is_last) monitor_.leave();
-      interests.assign(1, {alarm_.get(), POLLIN, 0});
-      network_.add_interests(interests);
-    } catch (...) {
-      monitor_.fail_all(current_error());
-    }
+  while (true) {
+    std::unique_lock lock(mutex_);
+    const Clock::duration rest = step(interests);
     stepped_.notify_all();
-    if (is_last || network_.has_new_dials()) rest = 0ms;
+    if (stopping_) return;
     lock.unlock();
     errno = 0;
     // A process that is over its limit of descriptors may not even poll them.
@@ -104,7 +106,6 @@ void MonitorThread::run() {
       std::this_thread::sleep_for(std::min<Clock::duration>(rest, 5ms));
     eventfd_t count = 0;
     eventfd_read(alarm_.get(), &count);
-    lock.lock();
   }
 }
 

@@ -30,6 +30,7 @@ class MonitorThread {
 
  private:
   void await_neighbours(milliseconds timeout);
+  Clock::duration step(std::vector<pollfd>& interests);
   void run();
   void stop();
   void wake() const;

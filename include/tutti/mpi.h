@@ -4,10 +4,12 @@
 
 #include <mpi.h>
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <string>
 #include <thread>
+#include <utility>
 
 #include <tutti/tutti.h>
 
@@ -30,10 +32,10 @@ class Meeting {
 
   bool allgather(const void* own, void* all, std::size_t bytes, int ranks,
                  std::chrono::milliseconds timeout) {
-    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    std::chrono::nanoseconds left = timeout;
     if (held_->comm == MPI_COMM_NULL) {
       check(MPI_Comm_idup(original_, &held_->comm, &request_), "MPI_Comm_idup");
-      if (!finish(deadline)) return false;
+      if (!finish(left)) return false;
     }
     held_->own.assign(static_cast<const char*>(own), bytes);
     held_->all.resize(bytes * ranks);
@@ -41,7 +43,7 @@ class Meeting {
     check(MPI_Iallgather(held_->own.data(), count, MPI_BYTE, held_->all.data(), count, MPI_BYTE,
                          held_->comm, &request_),
           "MPI_Iallgather");
-    if (!finish(deadline)) return false;
+    if (!finish(left)) return false;
     held_->all.copy(static_cast<char*>(all), held_->all.size());
     return true;
   }
@@ -61,10 +63,14 @@ class Meeting {
     std::string all;
   };
 
-  bool finish(std::chrono::steady_clock::time_point deadline) {
+  bool finish(std::chrono::nanoseconds& left) {
+    auto looked = std::chrono::steady_clock::now();
     for (int done = 0;; std::this_thread::sleep_for(std::chrono::microseconds(50))) {
       check(MPI_Test(&request_, &done, MPI_STATUS_IGNORE), "MPI_Test");
-      if (done != 0 || std::chrono::steady_clock::now() > deadline) return done != 0;
+      if (done != 0 || left.count() < 0) return done != 0;
+      // A longer gap means that the job was suspended, which does not count.
+      const auto before = std::exchange(looked, std::chrono::steady_clock::now());
+      left -= std::min<std::chrono::nanoseconds>(looked - before, std::chrono::seconds(1));
     }
   }
 

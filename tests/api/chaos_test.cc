@@ -8,6 +8,8 @@
 #include <cstring>
 #include <numeric>
 
+#include <fmt/format.h>
+
 #include "core/backoff.h"
 #include "core/types.h"
 #include "tests/support/network.h"

@@ -152,6 +152,23 @@ TEST(Process, SignalsAreLeftToTheProgram) {
   });
 }
 
+TEST(Process, UcxKeepsNoSignalHandler) {
+  SKIP_WITHOUT(venue("network_ucx"));
+  const auto handlers = [] {
+    std::vector<sighandler_t> all;
+    for (const int signal : {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV}) {
+      struct sigaction action {};
+      sigaction(signal, nullptr, &action);
+      all.push_back(action.sa_handler);
+    }
+    return all;
+  };
+  run_ranks(venue("network_ucx"), 2, [&, before = handlers()](Communicator& comm) {
+    expect_working(std::move(comm));
+    EXPECT_EQ(handlers(), before);
+  });
+}
+
 TEST(Process, ClosedStandardStreamsStayClosed) {
   for (const Venue& venue : kExitVenues) {
     run_ranks(

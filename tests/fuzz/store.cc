@@ -26,7 +26,7 @@ class JunkStore final : public Store {
 void run(char kind, std::string_view bytes) {
   auto ends = socket_pair();
   feed(ends[1], bytes);
-  const Deadline deadline = Clock::now() + 1s;
+  const Countdown deadline(1s);
   switch (kind & 7) {
     case 0:
     case 1:

@@ -23,19 +23,19 @@ constexpr std::array<Format, 6> kFormats{
      {DataType::f32, 0x1.fffffep127, 0x1p-149, 0x1p-23},
      {DataType::f64, 0x1.fffffffffffffp1023, 0x1p-1074, 0x1p-52}}};
 
-enum class Kind { top, bottom, large, mixed, infinite, tiny, count };
+enum class Extreme { top, bottom, large, mixed, infinite, tiny, count };
 
 double input(const Format& format, size_t index, int source) {
-  switch (static_cast<Kind>(index % static_cast<size_t>(Kind::count))) {
-    case Kind::top:
+  switch (static_cast<Extreme>(index % static_cast<size_t>(Extreme::count))) {
+    case Extreme::top:
       return format.largest;
-    case Kind::bottom:
+    case Extreme::bottom:
       return -format.largest;
-    case Kind::large:
+    case Extreme::large:
       return format.largest / static_cast<double>(1 << (index / 6 + source) % 3);
-    case Kind::mixed:
+    case Extreme::mixed:
       return source % 3 == 2 ? -format.largest : format.largest;
-    case Kind::infinite:
+    case Extreme::infinite:
       return source == 1 && format.type != DataType::f8e4m3 ? -INFINITY : -1;
     default:
       return 4 * format.smallest;
@@ -67,7 +67,7 @@ void check_format(Communicator& comm, Arena& arena, const Format& format, size_t
     long double exact = 0;
     for (int source = 0; source < sources; ++source)
       exact += static_cast<long double>(input(format, i, source)) / sources;
-    const bool is_tiny = static_cast<Kind>(i % 6) == Kind::tiny;
+    const bool is_tiny = static_cast<Extreme>(i % 6) == Extreme::tiny;
     const double tolerance = is_tiny ? (keeps_tiny ? 3 : 4.5) * format.smallest
                                      : format.largest * std::min(0.45, sources * format.epsilon);
     ASSERT_TRUE(std::isinf(exact) ? got == exact : std::fabs(got - exact) <= tolerance)

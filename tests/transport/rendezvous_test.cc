@@ -67,6 +67,20 @@ TEST_P(Rendezvous, ListsTheAbsentRank) {
   });
 }
 
+TEST_P(Rendezvous, OutlastsASuspensionOfTheJob) {
+  in_processes(3, [&](int rank) {
+    const pid_t own = getpid();
+    if (fork() == 0) {
+      std::this_thread::sleep_for(300ms);
+      kill(own, SIGSTOP);
+      std::this_thread::sleep_for(4s);
+      _exit(kill(own, SIGCONT));
+    }
+    for (int i = 0; i < 50 && rank == 2; ++i) std::this_thread::sleep_for(10ms);
+    expect_working(Communicator::connect(rank, 3, url_, {.timeout = 3500ms}));
+  });
+}
+
 TEST_P(Rendezvous, ShowsSettingsThatDiffer) {
   in_processes(3, [&](int rank) {
     const Error error = expect_error(

@@ -6,19 +6,20 @@ namespace tutti {
 
 // It polls first, since a launcher's socket may be a blocking one.
 template <class Move>
-size_t Conversation::persist(short event, Deadline deadline, Move move) {
+size_t Conversation::persist(short event, const Countdown& deadline, Move move) {
   do {
     try {
-      const size_t moved = poll_for(connection_.socket(), event, time_left(deadline)) ? move() : 0;
+      const size_t moved =
+          poll_for(connection_.socket(), event, deadline.next_sleep()) ? move() : 0;
       if (moved > 0) return moved;
     } catch (const Error& error) {
       fail(ErrorCode::system, "lost {}: {}", server_, message_of(error));
     }
-  } while (Clock::now() < deadline);
+  } while (!deadline.is_over());
   fail(ErrorCode::timeout, "{} did not answer in time", server_);
 }
 
-void Conversation::say(std::string_view bytes, Deadline deadline) {
+void Conversation::say(std::string_view bytes, const Countdown& deadline) {
   while (!bytes.empty()) {
     bytes.remove_prefix(persist(POLLOUT, deadline, [&] {
       return connection_.send({}, {bytes.data(), bytes.size()});
@@ -26,7 +27,7 @@ void Conversation::say(std::string_view bytes, Deadline deadline) {
   }
 }
 
-std::string Conversation::hear(size_t bytes, Deadline deadline) {
+std::string Conversation::hear(size_t bytes, const Countdown& deadline) {
   std::string heard;
   while (heard.size() < bytes) {
     char block[16384];
@@ -37,7 +38,7 @@ std::string Conversation::hear(size_t bytes, Deadline deadline) {
   return heard;
 }
 
-std::string Conversation::hear_line(size_t limit, Deadline deadline) {
+std::string Conversation::hear_line(size_t limit, const Countdown& deadline) {
   std::string line;
   while (!(line += hear(1, deadline)).ends_with('\n')) {
     if (line.size() > limit) reject("a line that is too long");

@@ -67,13 +67,14 @@ class PmiRendezvous final : public Rendezvous {
 
 }  // namespace
 
-PmiClient::PmiClient(Descriptor socket, Deadline deadline)
+PmiClient::PmiClient(Descriptor socket, const Countdown& deadline)
     : launcher_(std::move(socket), "the launcher's PMI server") {
   ask("init pmi_version=1 pmi_subversion=1", "rc", deadline);
   space_ = ask("get_my_kvsname", "kvsname", deadline);
 }
 
-std::string PmiClient::ask(const std::string& request, std::string_view field, Deadline deadline) {
+std::string PmiClient::ask(const std::string& request, std::string_view field,
+                           const Countdown& deadline) {
   launcher_.say("cmd=" + request + "\n", deadline);
   const std::string line = launcher_.hear_line(kLongestLine, deadline);
   const std::string code = field_of(line, "rc");
@@ -82,7 +83,7 @@ std::string PmiClient::ask(const std::string& request, std::string_view field, D
 }
 
 // Each part starts with "+" if another follows, else with ".".
-void PmiClient::put(const std::string& key, const std::string& value, Deadline deadline) {
+void PmiClient::put(const std::string& key, const std::string& value, const Countdown& deadline) {
   const std::basic_string_view bytes(reinterpret_cast<const unsigned char*>(value.data()),
                                      value.size());
   for (size_t at = 0; at == 0 || at < bytes.size(); at += kPartBytes) {
@@ -93,7 +94,7 @@ void PmiClient::put(const std::string& key, const std::string& value, Deadline d
   }
 }
 
-std::string PmiClient::get(const std::string& key, Deadline deadline) {
+std::string PmiClient::get(const std::string& key, const Countdown& deadline) {
   std::string value;
   for (size_t at = 0; at <= kLongestNote; at += kPartBytes) {
     const std::string part =
@@ -108,7 +109,7 @@ std::string PmiClient::get(const std::string& key, Deadline deadline) {
   launcher_.reject("a value that is too long");
 }
 
-void PmiClient::barrier(Deadline deadline) {
+void PmiClient::barrier(const Countdown& deadline) {
   try {
     ask("barrier_in", "rc", deadline);
   } catch (const Error& error) {
@@ -119,7 +120,7 @@ void PmiClient::barrier(Deadline deadline) {
 
 void PmiClient::finalize() {
   try {
-    ask("finalize", "rc", Clock::now() + 1s);
+    ask("finalize", "rc", Countdown(1s));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): MPI_Finalize has done it.
   }
 }

@@ -88,8 +88,10 @@ class PmixRendezvous final : public Rendezvous {
     if (status == PMIX_OPERATION_SUCCEEDED) return true;
     check(status, "PMIx_Fence_nb");
     (void)promise.release();  // NOLINT(bugprone-unused-return-value): the callback owns it now.
-    return result.wait_until(seat_.deadline) == std::future_status::ready &&
-           result.get() == PMIX_SUCCESS;
+    while (result.wait_for(seat_.deadline.next_sleep()) != std::future_status::ready) {
+      if (seat_.deadline.is_over()) return false;
+    }
+    return result.get() == PMIX_SUCCESS;
   }
 
   std::optional<std::string> get(int rank, const std::string& key, bool met) {

@@ -32,7 +32,7 @@ class AllgatherRendezvous final : public Rendezvous {
  private:
   std::vector<std::string> gather(const std::string& own) {
     std::string all(own.size() * seat_.size, '\0');
-    if (!allgather_(own.data(), all.data(), own.size(), time_left(seat_.deadline))) {
+    if (!allgather_(own.data(), all.data(), own.size(), seat_.deadline.left())) {
       fail(ErrorCode::timeout, "not all of the {} ranks called connect within {}", seat_.size,
            describe(seat_.timeout));
     }

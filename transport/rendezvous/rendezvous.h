@@ -23,7 +23,7 @@ struct Seat {
   int size;
   milliseconds timeout;
   Key secret{};  // From TUTTI_SECRET. Without one, it is known to all.
-  Deadline deadline = Clock::now() + timeout;
+  Countdown deadline{timeout};
 };
 
 // Where the ranks meet before they have any other connection.

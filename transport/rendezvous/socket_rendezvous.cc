@@ -15,7 +15,7 @@ namespace tutti {
 namespace {
 
 // How long after its own deadline a guest listens for rank 0 to say who is missing.
-constexpr auto kLastWord = 1s;
+constexpr milliseconds kLastWord = 1s;
 // How long rank 0 stays to tell those still to come of a rank that has left.
 constexpr auto kTimeForLatecomers = 10s;
 
@@ -53,7 +53,7 @@ class Host final : public Rendezvous {
     heard_.assign(seat_.size, false);
     heard_[0] = seat_.rank == 0;
     while (reply_.absence.code < 0 && !absent().empty()) {
-      if (Clock::now() < seat_.deadline)
+      if (!seat_.deadline.is_over())
         listen();
       else
         give_up();
@@ -85,9 +85,8 @@ class Host final : public Rendezvous {
   // They would otherwise find nobody here, and blame rank 0.
   void tell_latecomers() {
     const Absence cause = reply_.absence;
-    if (seat_.rank == 0)
-      seat_.deadline = std::min(seat_.deadline, Clock::now() + kTimeForLatecomers);
-    while (!absent().empty() && Clock::now() < seat_.deadline) {
+    if (seat_.rank == 0) seat_.deadline.shorten_to(kTimeForLatecomers);
+    while (!absent().empty() && !seat_.deadline.is_over()) {
       guests_.remove_if([&](Guest& guest) {
         if (guest.rank >= 0) guest.socket.send(encode(Reply{{}, cause}));
         return guest.rank >= 0;
@@ -110,7 +109,7 @@ class Host final : public Rendezvous {
     std::vector<pollfd> interests;
     if (reception_) reception_->add_interests(interests);
     for (const Guest& guest : guests_) interests.push_back(guest.socket.interest());
-    poll_for(interests, std::min(time_left(seat_.deadline), Reception::kLongestSleep));
+    poll_for(interests, std::min(seat_.deadline.next_sleep(), Reception::kLongestSleep));
     if (reception_) {
       reception_->serve([&](Connection connection) {
         guests_.push_back({FramedSocket(std::move(connection), 2 * kLongestNote)});
@@ -153,20 +152,19 @@ class Host final : public Rendezvous {
     } else {
       heard_[request.rank] = true;
       reply_.notes[request.rank] = request.note;
-      seat_.deadline = std::min(seat_.deadline,
-                                Clock::now() + std::clamp(request.patience, 0ms, kLongestTimeout));
+      seat_.deadline.shorten_to(std::clamp(request.patience, 0ms, kLongestTimeout));
     }
     return true;
   }
 
   void answer() {
     const std::string frame = encode(reply_);
-    const Deadline deadline = std::max(seat_.deadline, Clock::now() + kLastWord);
+    const Countdown deadline(std::max(seat_.deadline.left(), kLastWord));
     for (Guest& guest : guests_) {
       guest.socket.send(frame);
-      while (!guest.socket.flush() && Clock::now() < deadline) {
+      while (!guest.socket.flush() && !deadline.is_over()) {
         pollfd interest = guest.socket.interest();
-        poll_for({&interest, 1}, time_left(deadline));
+        poll_for({&interest, 1}, deadline.next_sleep());
       }
     }
   }
@@ -184,10 +182,10 @@ class Visitor final : public Rendezvous {
   Visitor(const Seat& seat, const std::vector<Address>& addresses, bool invited)
       : seat_(seat), invited_(invited) {
     std::string reasons;
-    for (auto pause = 1ms; Clock::now() < seat.deadline; pause = std::min(pause * 2, 100ms)) {
+    for (auto pause = 1ms; !seat.deadline.is_over(); pause = std::min(pause * 2, 100ms)) {
       try {
-        for (Dial dial(addresses, seat.secret, "rendezvous"); Clock::now() < seat.deadline;
-             dial.sleep(time_left(seat.deadline))) {
+        for (Dial dial(addresses, seat.secret, "rendezvous"); !seat.deadline.is_over();
+             dial.sleep(seat.deadline.next_sleep())) {
           socket_ = FramedSocket(dial.advance(), kLongestTable);
           if (socket_.is_open()) return;
         }
@@ -215,14 +213,15 @@ class Visitor final : public Rendezvous {
   }
 
   std::vector<std::string> exchange(const std::string& note) override {
-    socket_.send(encode(Request{seat_.rank, seat_.size, time_left(seat_.deadline), note}));
+    socket_.send(encode(Request{seat_.rank, seat_.size, seat_.deadline.left(), note}));
+    const Countdown last_word(seat_.deadline.left() + kLastWord);
     std::optional<std::string> frame;
     while (!(frame = socket_.receive())) {
       if (!socket_.is_open()) blame_host(ErrorCode::peer_lost, "closed the rendezvous");
-      if (Clock::now() > seat_.deadline + kLastWord)
+      if (last_word.is_over())
         blame_host(ErrorCode::timeout, "did not answer within " + describe(seat_.timeout));
       pollfd interest = socket_.interest();
-      poll_for({&interest, 1}, time_left(seat_.deadline + kLastWord));
+      poll_for({&interest, 1}, last_word.next_sleep());
       socket_.flush();
     }
     const auto reply = decode<Reply>(*frame);

@@ -76,9 +76,11 @@ class StoreRendezvous final : public Rendezvous {
 
   // False at the deadline.
   bool pause() {
-    std::this_thread::sleep_for(pause_);
+    for (const Deadline end = Clock::now() + pause_;
+         Clock::now() < end && !seat_.deadline.is_over();)
+      std::this_thread::sleep_until(std::min(end, Clock::now() + seat_.deadline.next_sleep()));
     pause_ = std::min<std::chrono::microseconds>(pause_ * 3 / 2, 100ms + 1ms * seat_.size);
-    return Clock::now() < seat_.deadline;
+    return !seat_.deadline.is_over();
   }
 
   Table gather() {

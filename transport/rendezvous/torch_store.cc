@@ -15,14 +15,15 @@ std::string with_length(const std::string& bytes) { return encode(uint64_t{bytes
 }  // namespace
 
 // The rendezvous asks who is absent after its own deadline.
-TorchStore::TorchStore(Descriptor socket, Deadline deadline)
-    : agent_(std::move(socket), "torchrun's store"), deadline_(deadline + 5s) {
+TorchStore::TorchStore(Descriptor socket, const Countdown& deadline)
+    : agent_(std::move(socket), "torchrun's store"), deadline_(deadline.left() + 5s) {
   agent_.say(encode(Command::validate, kMagic), deadline_);
 }
 
 std::shared_ptr<Store> TorchStore::connect(const Seat& seat, const std::string& host, int port) {
   for (const Address& address : Address::resolve(host, port)) {
-    if (Descriptor socket = connect_to(address, std::min(seat.deadline, Clock::now() + 10s)))
+    if (Descriptor socket =
+            connect_to(address, Clock::now() + std::min(seat.deadline.left(), 10'000ms)))
       return std::make_shared<TorchStore>(std::move(socket), seat.deadline);
   }
   fail_errno(

@@ -9,7 +9,7 @@ namespace tutti {
 // A client of the store that torchrun's agent serves at MASTER_PORT, in PyTorch 2.2 and later.
 class TorchStore final : public Store {
  public:
-  TorchStore(Descriptor socket, Deadline deadline);
+  TorchStore(Descriptor socket, const Countdown& deadline);
   static std::shared_ptr<Store> connect(const Seat& seat, const std::string& host, int port);
 
   void set(const std::string& key, const std::string& value) override;
@@ -17,7 +17,7 @@ class TorchStore final : public Store {
 
  private:
   Conversation agent_;
-  Deadline deadline_;
+  Countdown deadline_;
 };
 
 }  // namespace tutti

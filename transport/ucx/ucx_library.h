@@ -34,7 +34,11 @@ class Ucx {
   TUTTI_IMPORT(ucp_request_free);
 
   static const Ucx& get() {
-    static const Ucx instance;
+    static const Ucx instance = [] {
+      const KeptSignalHandlers handlers;
+      const BlockedSignals blocked;  // UCX starts a thread.
+      return Ucx();
+    }();
     return instance;
   }
 
@@ -47,7 +51,6 @@ class Ucx {
 
  private:
   Ucx() {
-    const BlockedSignals blocked;  // UCX starts a thread.
     ucp_config_t* config = nullptr;
     check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
     ucp_params_t wishes{};
