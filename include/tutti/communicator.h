@@ -143,7 +143,7 @@ class TUTTI_API Communicator {
 
   /// A working communicator of the ranks that are left, in their old order. All of them call it,
   /// once, usually after an error; otherwise this one finishes its calls and fails. Throws if this
-  /// rank was left out, or if those that came are no majority of the ranks not known to be dead.
+  /// rank was left out, or if those that came are no majority of the ranks not proven dead.
   Communicator shrink();
   /// For each rank, its number in the communicator that `shrink`, `split` or `subgroup` was called
   /// on. Otherwise 0, 1, 2, ...
