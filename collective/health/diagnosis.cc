@@ -131,6 +131,14 @@ struct Delayers {
   RankSet slow;       // They have made the call.
 };
 
+RankSet find_unanswered(const Evidence& evidence) {
+  RankSet ranks;
+  for (const int rank : (evidence.names.members.set() - evidence.departed).list()) {
+    if (!evidence.answers.contains(rank)) ranks.insert(rank);
+  }
+  return ranks;
+}
+
 Delayers find_delayers(const Evidence& evidence, const Stall& stall) {
   const Membership& members = evidence.names.members;
   RankSet late;
@@ -148,8 +156,10 @@ Delayers find_delayers(const Evidence& evidence, const Stall& stall) {
 
   Delayers found;
   WaitChains chains(evidence, stall.age());
+  bool awaits_anybody = stall.peer < 0;  // As a receive from any source does, and NCCL.
   for (const int rank : (late | awaited).list()) {
     const int end = chains.end_of(rank);
+    awaits_anybody |= end != WaitChains::kCircle && chains.awaited_by(end) == Report::kAnybody;
     const bool leads_nowhere =
         end == WaitChains::kCircle || chains.awaited_by(end) != Report::kNobody;
     if (!leads_nowhere && !evidence.answers.contains(end))
@@ -159,6 +169,8 @@ Delayers find_delayers(const Evidence& evidence, const Stall& stall) {
     else if (rank == members.job_rank(stall.peer))
       leads_nowhere ? found.entangled.insert(rank) : found.slow.insert(end);
   }
+  if (awaits_anybody && found.late.empty() && found.stopped.empty())
+    found.stopped = find_unanswered(evidence);
   return found;
 }
 
@@ -234,10 +246,7 @@ Failure explain_delay(const Evidence& evidence, const Stall& stall) {
                              "another communicator's call, is ahead of it");
   }
 
-  RankSet unknown;
-  for (const int rank : (names.members.set() - evidence.departed - culprits).list()) {
-    if (!evidence.answers.contains(rank)) unknown.insert(rank);
-  }
+  const RankSet unknown = find_unanswered(evidence) - culprits;
   add_line(unknown, "no answer either, but not known to hold anybody up");
   if (stall.sequence == 0) {
     const int peer = names.members.job_rank(stall.peer);

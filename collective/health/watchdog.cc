@@ -181,9 +181,13 @@ void Watchdog::examine(const Stall& stall, Deadline now) {
   if (const auto failure = blame_the_departed(stall, call, now)) return fail(*failure);
   if (const auto purpose = reason_to_ask(stall, call))
     begin_round(*purpose, stall.sequence, members().job_rank(stall.peer), now);
-  const auto is_ours = [&](const Query& query) { return query.sequence == stall.sequence; };
-  if (call && stall.age() >= kAskAfter && std::none_of(queries_.begin(), queries_.end(), is_ours))
-    publish(Topic::query, call->sequence, call->stamp);
+  if (stall.age() < kAskAfter || stall.is_optional) return;
+  // A message may be missing because its sender went another way at the last collective.
+  const Recorder& recorder = health_->recorder();
+  const std::optional<Call> asked = stall.sequence == 0 ? recorder.recall(recorder.latest()) : call;
+  const auto is_ours = [&](const Query& query) { return query.sequence == asked->sequence; };
+  if (asked && std::none_of(queries_.begin(), queries_.end(), is_ours))
+    publish(Topic::query, asked->sequence, asked->stamp);
 }
 
 // A query stays, since it may be about a call that this rank has yet to make.

@@ -52,6 +52,41 @@ TEST(Blame, OneLateRankOfAHundredAndTwentyEightIsNamedAlone) {
   });
 }
 
+// The deadline is that of the receive, or of a call that waits for the receiver.
+TEST(Blame, AReceiveFromAnySourceLeadsToTheStoppedRank) {
+  for (const int impatient : {0, 1}) {
+    run_ranks(venue("memory_processes"), 3, [&](Communicator& comm) {
+      const pid_t own = getpid();
+      std::array<pid_t, 3> pids{};
+      comm.allgather(own, pids);
+      if (comm.rank() == 2) return void(raise(SIGSTOP));
+      const Options options{.timeout = comm.rank() == impatient ? 1s : 60s};
+      int value = 0;
+      const Error error = expect_error(ErrorCode::timeout, {"stopped"}, [&] {
+        comm.recv(value, comm.rank() == 0 ? any_source : 0, options);
+      });
+      EXPECT_EQ(error.ranks(), std::vector{2});
+      comm.shrink().barrier();
+      kill(pids[2], SIGCONT);
+    });
+  }
+}
+
+// The others' broadcast needs nothing of rank 1, and so ends well.
+TEST(Blame, ARefusedCallIsFoundBehindAWaitForAMessage) {
+  run_ranks(venue("memory_processes"), 3, [](Communicator& comm) {
+    int value = 7;
+    const Error error = expect_error(ErrorCode::mismatch, {"disagree"}, [&] {
+      if (comm.rank() == 1)
+        EXPECT_THROW(comm.broadcast(value, -1), Error);
+      else
+        comm.broadcast(value, 0);
+      comm.recv(value, (comm.rank() + 1) % 3, {.timeout = 20s});
+    });
+    EXPECT_EQ(error.ranks(), std::vector{1});
+  });
+}
+
 TEST(Blame, AResetOfTheMonitorsLinksIsNoDeath) {
   for (const char* name : {"memory_processes", "namespaces"}) {
     SKIP_WITHOUT(venue(name));

@@ -51,6 +51,8 @@ class Run {
     if (moment != Moment::during_calls) return waiting_.emplace_back(moment, fault), void();
     job_.agenda.at(Deadline(up_to(400ms) + 500ms), [=, this] { strike(fault, pick(size())); });
   }
+  // Otherwise a stopped rank may be back before it is named.
+  void exceed_deadlines_by(Clock::duration time) { least_excess_ = time; }
   void plan_at_random() {
     for (int count = 1 + pick(3), index = 0; index < count; ++index) {
       const auto moment = static_cast<Moment>(index == 0 ? 0 : pick(3));
@@ -102,7 +104,9 @@ class Run {
   }
 
   // Past the deadline, and at times past the minute for which monitors keep their statements.
-  Clock::duration too_long() { return job_.shape.timeout + up_to(pick(4) == 0 ? 200s : 15s); }
+  Clock::duration too_long() {
+    return job_.shape.timeout + least_excess_ + up_to(pick(4) == 0 ? 200s : 15s);
+  }
 
   RankSet some_hosts(int rank) {
     RankSet hosts{job_.layout->hosts[rank]};
@@ -226,6 +230,7 @@ class Run {
   SimulatedJob job_;
   std::vector<std::pair<Moment, Fault>> waiting_;
   RankSet at_fault_;
+  Clock::duration least_excess_{};
   bool is_cut_ = false;
   bool only_deaths_ = true;
   bool has_wrong_call_ = false;
@@ -254,6 +259,7 @@ TEST(Simulation, ThePromisesHoldUnderRandomFaults) {
 
 TEST(Simulation, FourThousandRanksNameALateOneAndGoOn) {
   test::Run run(1, 4096);
+  run.exceed_deadlines_by(1min);
   run.plan(Fault::stop, Moment::during_calls);
   EXPECT_EQ(run.play(), "");
   EXPECT_TRUE(run.has_gone_on());

@@ -216,7 +216,9 @@ class UcxTransport final : public RemoteTransport {
     wishes.address = reinterpret_cast<const ucp_address_t*>(address.data());
     wishes.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     wishes.err_handler.cb = [](void*, ucp_ep_h, ucs_status_t) {};  // Its requests fail too.
-    ucx_.check(ucx_.ucp_ep_create(worker_, &wishes, &pair.endpoint), "reach another rank");
+    // The peer may have died since it gave its address, which the monitor will know.
+    if (const ucs_status_t made = ucx_.ucp_ep_create(worker_, &wishes, &pair.endpoint))
+      fail(ErrorCode::peer_lost, "UCX cannot reach it: {}", ucx_.ucs_status_string(made));
     return &pair;
   }
 
