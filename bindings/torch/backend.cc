@@ -19,9 +19,10 @@ bool is_capturing(StreamView stream) {
 
 }  // namespace
 
-Backend::Backend(Communicator comm, std::chrono::milliseconds timeout)
+Backend::Backend(Communicator comm, std::chrono::milliseconds timeout,
+                 std::vector<int> global_ranks)
     : c10d::Backend(comm.rank(), comm.size()),
-      link_(Link::make(std::move(comm))),
+      link_(Link::make(std::move(comm), std::move(global_ranks))),
       timeout_(timeout) {
   init();
 }
@@ -43,8 +44,10 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
                                                  const c10::intrusive_ptr<Options>& opts) try {
   if (std::find(ranks.begin(), ranks.end(), rank_) == ranks.end()) return nullptr;
   c10::intrusive_ptr<c10d::Backend> child;
-  link_->run_interruptibly(
-      [&] { child = c10::make_intrusive<Backend>(link_->comm()->subgroup(ranks), opts->timeout); });
+  link_->run_interruptibly([&] {
+    child = c10::make_intrusive<Backend>(link_->comm()->subgroup(ranks), opts->timeout,
+                                         link_->global_ranks());
+  });
   return child;
 } catch (const Error& error) {
   link_->report(error);

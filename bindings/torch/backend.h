@@ -16,7 +16,7 @@ class Backend final : public c10d::Backend {
   using Lists = std::vector<Tensors>;
   using Rows = std::vector<int64_t>;
 
-  Backend(Communicator comm, std::chrono::milliseconds timeout);
+  Backend(Communicator comm, std::chrono::milliseconds timeout, std::vector<int> global_ranks);
   ~Backend() override;
 
   // collectives.cc

@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/StringUtil.h>
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
@@ -28,9 +29,10 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }
 
-std::shared_ptr<Link> Link::make(Communicator comm) {
+std::shared_ptr<Link> Link::make(Communicator comm, std::vector<int> global_ranks) {
   auto link = std::make_shared<Link>();
   link->comm_ = std::make_shared<Communicator>(std::move(comm));
+  link->global_ranks_ = std::move(global_ranks);
   link->process_ = getpid();
   const std::lock_guard lock(links_mutex);
   std::erase_if(links, [](const auto& old) { return old.expired(); });
@@ -58,10 +60,21 @@ std::shared_ptr<Communicator> Link::comm() const {
   return comm_;
 }
 
+std::string Link::describe(const Error& error) const {
+  if (global_ranks_.empty()) return error.what();
+  std::vector<int> culprits = error.job_ranks();
+  for (int& rank : culprits) rank = global_ranks_.at(rank);
+  const std::string message = error.what();
+  if (culprits == error.job_ranks()) return message;
+  const std::string line = "\n  at fault in the job   ";
+  return message.substr(0, message.rfind(line)) + line +
+         (culprits.size() > 1 ? "ranks " : "rank ") + c10::Join(", ", culprits);
+}
+
 void Link::report(const Error& error) {
   if (error.code() != ErrorCode::invalid_argument && error.code() != ErrorCode::unsupported)
     reported_ = true;
-  throw_backend_error(error.what());
+  throw_backend_error(describe(error));
 }
 
 void Link::report_late(const Error& error) {
@@ -74,7 +87,7 @@ void Link::report_late(const Error& error) {
     PyErr_SetString(type.ptr(), late->second.c_str());
     return -1;
   };
-  auto late = std::make_unique<Late>(shared_from_this(), error.what());
+  auto late = std::make_unique<Late>(shared_from_this(), describe(error));
   if (Py_AddPendingCall(raise, late.get()) == 0) std::ignore = late.release();
 }
 

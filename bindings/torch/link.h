@@ -18,11 +18,14 @@ void check_signals();
 // A communicator as Python needs it: Ctrl-C ends its waits, and no failure goes unnoticed.
 class Link : public std::enable_shared_from_this<Link> {
  public:
-  static std::shared_ptr<Link> make(Communicator comm);
+  static std::shared_ptr<Link> make(Communicator comm, std::vector<int> global_ranks);
   // Before the interpreter ends, as tutti's threads may need it to let go of tensors.
   static void close_all(bool abort_pending);
 
   std::shared_ptr<Communicator> comm() const;
+  // PyTorch's numbers for the ranks of tutti's job, since new_group may connect a job of its own.
+  // Empty if they are the same.
+  const std::vector<int>& global_ranks() const { return global_ranks_; }
   // Throws a DistBackendError.
   [[noreturn]] void report(const Error& error);
   // For a failure of a call whose future is already complete. Unless a call reports it first, it is
@@ -44,6 +47,9 @@ class Link : public std::enable_shared_from_this<Link> {
   void close();
 
  private:
+  std::string describe(const Error& error) const;
+
+  std::vector<int> global_ranks_;
   mutable std::mutex mutex_;
   std::shared_ptr<Communicator> comm_;
   std::atomic<int> pending_{0};

@@ -1,6 +1,7 @@
 // The extension module, and meeting through PyTorch's store.
 
 #include <pybind11/chrono.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.h"
@@ -32,11 +33,13 @@ class TorchStore final : public Store {
 };
 
 c10::intrusive_ptr<Backend> connect(const c10::intrusive_ptr<c10d::Store>& theirs, int rank,
-                                    int size, std::chrono::milliseconds timeout) {
+                                    int size, std::chrono::milliseconds timeout,
+                                    std::vector<int> global_ranks) {
   TorchStore store(theirs);
   try {
     return c10::make_intrusive<Backend>(
-        Communicator::connect(rank, size, store, {.timeout = timeout}), timeout);
+        Communicator::connect(rank, size, store, {.timeout = timeout}), timeout,
+        std::move(global_ranks));
   } catch (const Error& error) {
     if (store.interruption) std::rethrow_exception(store.interruption);
     throw_backend_error(error.what());

@@ -131,9 +131,9 @@ struct Delayers {
   RankSet slow;       // They have made the call.
 };
 
-RankSet find_unanswered(const Evidence& evidence) {
+RankSet find_unanswered(const Evidence& evidence, const RankSet& among) {
   RankSet ranks;
-  for (const int rank : (evidence.names.members.set() - evidence.departed).list()) {
+  for (const int rank : (among - evidence.departed).list()) {
     if (!evidence.answers.contains(rank)) ranks.insert(rank);
   }
   return ranks;
@@ -156,10 +156,8 @@ Delayers find_delayers(const Evidence& evidence, const Stall& stall) {
 
   Delayers found;
   WaitChains chains(evidence, stall.age());
-  bool awaits_anybody = stall.peer < 0;  // As a receive from any source does, and NCCL.
   for (const int rank : (late | awaited).list()) {
     const int end = chains.end_of(rank);
-    awaits_anybody |= end != WaitChains::kCircle && chains.awaited_by(end) == Report::kAnybody;
     const bool leads_nowhere =
         end == WaitChains::kCircle || chains.awaited_by(end) != Report::kNobody;
     if (!leads_nowhere && !evidence.answers.contains(end))
@@ -169,8 +167,11 @@ Delayers find_delayers(const Evidence& evidence, const Stall& stall) {
     else if (rank == members.job_rank(stall.peer))
       leads_nowhere ? found.entangled.insert(rank) : found.slow.insert(end);
   }
-  if (awaits_anybody && found.late.empty() && found.stopped.empty())
-    found.stopped = find_unanswered(evidence);
+  // Waits may lead nowhere though they have a cause: a rank reports only one of those that it waits
+  // for, and none in NCCL or in a receive from any source.
+  if (found.late.empty() && found.stopped.empty() && (stall.peer < 0 || !found.entangled.empty()))
+    found.stopped =
+        find_unanswered(evidence, found.entangled.empty() ? members.set() : evidence.around);
   return found;
 }
 
@@ -238,6 +239,8 @@ Failure explain_delay(const Evidence& evidence, const Stall& stall) {
   if (culprits.empty() && !found.entangled.empty()) {
     culprits = found.entangled;
     add_line(culprits, "waiting too: the ranks wait for each other");
+    if (call != nullptr && call->on_device)
+      message += "; another communicator's call may be ahead of this one on a stream";
   } else if (culprits.empty()) {
     culprits = found.slow;
     add_line(culprits, call != nullptr && !call->on_device
@@ -246,7 +249,7 @@ Failure explain_delay(const Evidence& evidence, const Stall& stall) {
                              "another communicator's call, is ahead of it");
   }
 
-  const RankSet unknown = find_unanswered(evidence) - culprits;
+  const RankSet unknown = find_unanswered(evidence, names.members.set()) - culprits;
   add_line(unknown, "no answer either, but not known to hold anybody up");
   if (stall.sequence == 0) {
     const int peer = names.members.job_rank(stall.peer);

@@ -35,6 +35,7 @@ struct Evidence {
   const std::map<int, Testimony>& answers;  // A rank that did not answer has no entry.
   const std::vector<Departure>& departures;
   RankSet departed;  // The members that have closed the group, and all that are lost.
+  RankSet around;    // The members, and the other ranks of the group that it was split from.
 };
 
 // The first call up to `sequence` on which the ranks differ. The minority is at fault.

@@ -168,7 +168,9 @@ void Monitor::watch(std::shared_ptr<Health> health, uint64_t parent, bool by_shr
   // To make a group is a call of its parent, if one with no number.
   if (known != groups_.end()) known->second.last_error.reset();
   const uint64_t id = health->group();
-  groups_.try_emplace(id, context_, std::move(health), Ancestry{parent, depth});
+  const Ancestry ancestry{
+      parent, depth, depth == 0 ? health->members() : known->second.watchdog.ancestry().outermost};
+  groups_.try_emplace(id, context_, std::move(health), ancestry);
   table_.repeat(id);
   hear_news();
 }

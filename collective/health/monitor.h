@@ -39,7 +39,7 @@ class Monitor final : private Publisher {
  private:
   struct Group {
     Group(const Watchdog::Context& context, std::shared_ptr<Health> health, Ancestry ancestry)
-        : watchdog(context, std::move(health), ancestry) {}
+        : watchdog(context, std::move(health), std::move(ancestry)) {}
 
     Watchdog watchdog;
     uint64_t throws = 0;

@@ -42,10 +42,11 @@ void StatusRound::hear(const Reports& reports, const Membership& members, Deadli
   }
 }
 
-RankSet StatusRound::find_missing(const RankSet& members, const RankSet& departed) const {
+RankSet StatusRound::find_missing(const RankSet& members, const RankSet& around,
+                                  const RankSet& departed) const {
   // A chain of waits may lead out of the group.
   const bool follows_waits = purpose_ == Purpose::deadline || purpose_ == Purpose::warning;
-  return (follows_waits ? members | awaited_ : members) - answered_ - departed;
+  return (follows_waits ? around | awaited_ : members) - answered_ - departed;
 }
 
 bool StatusRound::has_attempts_left() const {

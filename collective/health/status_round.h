@@ -31,7 +31,8 @@ class StatusRound {
   void hear(const Reports& reports, const Membership& members, Deadline now);
 
   // Whose answers it lacks.
-  RankSet find_missing(const RankSet& members, const RankSet& departed) const;
+  RankSet find_missing(const RankSet& members, const RankSet& around,
+                       const RankSet& departed) const;
   bool is_any_behind() const { return !behind_.empty(); }
   bool has_news() { return std::exchange(has_news_, false); }
   Clock::duration quiet_for(Deadline now) const { return now - last_news_; }

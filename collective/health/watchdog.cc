@@ -24,7 +24,7 @@ Watchdog::Watchdog(const Context& context, std::shared_ptr<Health> health, Ances
       overlay_(context.overlay),
       log_(context.log),
       health_(std::move(health)),
-      ancestry_(ancestry),
+      ancestry_(std::move(ancestry)),
       agreement_(job_, publisher_, *health_, context.rival_rule) {}
 
 void Watchdog::publish(Topic topic, uint64_t number, uint64_t detail, std::string payload) {
@@ -215,8 +215,9 @@ void Watchdog::ask(Deadline now) {
 void Watchdog::advance_round(Deadline now) {
   const bool is_quiet = round_->quiet_for(now) >= job_.patience;
   if (!round_->has_news() && !is_quiet) return;
-  const Evidence live{names(), round_->answers(), departures_, closed_ | job_.lost};
-  const RankSet missing = round_->find_missing(members().set(), live.departed);
+  const RankSet& around = ancestry_.outermost->set();
+  const Evidence live{names(), round_->answers(), departures_, closed_ | job_.lost, around};
+  const RankSet missing = round_->find_missing(members().set(), around, live.departed);
   if (!missing.empty() && !is_quiet) return;
   const std::optional<Failure> disagreement = find_disagreement(live, round_->sequence());
   // Who is in the minority is known only once all have made the call.

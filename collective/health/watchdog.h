@@ -14,6 +14,7 @@ class Overlay;
 struct Ancestry {
   uint64_t parent = 0;  // None for the job's first.
   int depth = 0;        // A split or a subgroup is one deeper than its parent, and a shrink is not.
+  std::shared_ptr<const Membership> outermost;  // Of its nearest ancestor of depth 0, or its own.
 };
 
 // The monitor's work for one group: turns stalls into questions, and answers into failures.

@@ -24,7 +24,9 @@ class Diagnosis : public testing::Test {
     answers_[rank] = {{rank, waits_for, 5000},
                       rank % 2 == 1 ? std::make_shared<History>(History{latest}) : nullptr};
   }
-  Evidence evidence() const { return {{job_, members_}, answers_, departures_, {}}; }
+  Evidence evidence() const {
+    return {{job_, members_}, answers_, departures_, {}, {1, 2, 3, 4, 5}};
+  }
   // In call 4, for the group's rank `peer`.
   Failure explain(int peer) const {
     return explain_delay(evidence(), {.sequence = 4, .peer = peer, .seen = Deadline(5s)});
@@ -81,6 +83,16 @@ TEST_F(Diagnosis, FollowsWaitsOutOfTheGroup) {
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 4 of the job", error.what());
   answer(4, 0, 1);
   EXPECT_PRED_FORMAT2(IsSubstring, "wait for each other", explain(1).message);
+}
+
+TEST_F(Diagnosis, WaitsThatLeadNowhereLeaveTheStoppedRank) {
+  for (const int waits_for : {1, Report::kAnybody}) {
+    answer(1, 4, 3);
+    answer(3, 4, waits_for);
+    answer(5, 4, 3);
+    answer(2, 0);
+    EXPECT_EQ(explain(1).culprits.list(), std::vector{4});
+  }
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include "tests/simulation/simulated_job.h"
 #include "tests/support/ranks.h"
 
-namespace tutti::test {
+namespace tutti::test::simulated {
 namespace {
 
 enum class Fault : uint8_t {
@@ -247,7 +247,7 @@ TEST(Simulation, ThePromisesHoldUnderRandomFaults) {
   int failures = 0;
   for (int seed = first; seed < first + runs && failures < 10; ++seed) {
     alarm(900);
-    test::Run run(seed, 0);
+    simulated::Run run(seed, 0);
     run.plan_at_random();
     const std::string broken = run.play();
     EXPECT_EQ(broken, "") << "seed " << seed;
@@ -258,7 +258,7 @@ TEST(Simulation, ThePromisesHoldUnderRandomFaults) {
 }
 
 TEST(Simulation, FourThousandRanksNameALateOneAndGoOn) {
-  test::Run run(1, 4096);
+  simulated::Run run(1, 4096);
   run.exceed_deadlines_by(1min);
   run.plan(Fault::stop, Moment::during_calls);
   EXPECT_EQ(run.play(), "");
@@ -275,7 +275,7 @@ TEST(Simulation, TheCheckerCatchesALaxRuleForTheMajority) {
   for (const RivalRule rule : {lax, RivalRule{count_rivals}}) {
     std::string broken;
     for (int seed = 0; seed < 40; ++seed) {
-      test::Run run(seed, 4, rule);
+      simulated::Run run(seed, 4, rule);
       run.plan(Fault::firewall, Moment::during_calls);
       broken += run.play();
     }
@@ -286,7 +286,7 @@ TEST(Simulation, TheCheckerCatchesALaxRuleForTheMajority) {
 
 TEST(Simulation, ARankThatIsStoppedAsItAgreesNeverGoesOnAlone) {
   for (int seed = 0; seed < affordable(200); ++seed) {
-    test::Run run(seed, 3 + seed % 3);
+    simulated::Run run(seed, 3 + seed % 3);
     run.plan(Fault::abort, Moment::during_calls);
     run.plan(Fault::stop, Moment::as_a_rank_agrees);
     EXPECT_EQ(run.play(), "") << "seed " << seed;
@@ -294,4 +294,4 @@ TEST(Simulation, ARankThatIsStoppedAsItAgreesNeverGoesOnAlone) {
 }
 
 }  // namespace
-}  // namespace tutti::test
+}  // namespace tutti::test::simulated

@@ -6,7 +6,6 @@ import atexit
 import functools
 import importlib
 import sys
-from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,8 +29,10 @@ def _extension() -> ModuleType:
     return extension
 
 
-def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-    return _extension().connect(store, rank, size, timeout)
+def _connect(group: Any, _options: Any) -> Any:
+    return _extension().connect(
+        group.store, group.group_rank, group.group_size, group.timeout, group.global_ranks_in_group
+    )
 
 
 def _register() -> None:
@@ -39,4 +40,4 @@ def _register() -> None:
     import torch.distributed as dist
 
     if dist.is_available():
-        dist.Backend.register_backend("tutti", _connect, devices=["cpu", "cuda"])
+        dist.Backend.register_backend("tutti", _connect, extended_api=True, devices=["cpu", "cuda"])
