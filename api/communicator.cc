@@ -14,7 +14,18 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 
 Communicator::~Communicator() {
   // In a forked child, closing would speak for the parent, and wait for threads that are not there.
-  if (impl_ && impl_->birth().is_inherited()) std::ignore = impl_.release();
+  // And exit() destroys a static communicator even while another thread waits in one of its calls.
+  if (impl_ && (impl_->birth().is_inherited() || impl_->is_in_use())) std::ignore = impl_.release();
+}
+
+bool Communicator::Impl::is_in_use() {
+  const auto is_in_a_call = [&] {
+    return unlocked_calls_ > 0 || post_.has_blocking_call() ||
+           !std::unique_lock(mutex_, std::try_to_lock);
+  };
+  if (!is_in_a_call()) return false;
+  group_.notifier()->drain();  // A callback's call is one to wait for.
+  return is_in_a_call();
 }
 
 const Communicator::Impl& Communicator::view() const {

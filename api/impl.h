@@ -63,6 +63,8 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   const Birth& birth() const { return group_.health()->birth(); }
   const std::vector<int>& parent_ranks() const { return parent_ranks_; }
   void check() const { group_.health()->check_thoroughly(); }
+  // Whether a thread of the program is in a call.
+  bool is_in_use();
 
  private:
   // Every collective goes through here. `describe(call)` checks the arguments, and `act(call)` runs
@@ -126,6 +128,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   std::shared_ptr<Health> shrinking_;  // What `abort` fails to end a shrink.
 
   std::mutex mutex_;  // The order in which threads take it is the order of their calls.
+  std::atomic<int> unlocked_calls_{0};  // Those of `subgroup` and `shrink`, which wait without it.
   Describer describer_;
   Registry registry_;
   std::map<uint64_t, uint64_t> subgroups_;  // How many were made of each list of ranks.

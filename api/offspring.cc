@@ -27,6 +27,17 @@ class Tether final : private Probe {
   Attachment attachment_;
 };
 
+class Counted {
+ public:
+  explicit Counted(std::atomic<int>& count) : count_(count) { ++count_; }
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+  ~Counted() { --count_; }
+
+ private:
+  std::atomic<int>& count_;
+};
+
 }  // namespace
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::make_child(
@@ -73,6 +84,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vector<int>& ranks) {
+  const Counted counted(unlocked_calls_);
   check();
   std::vector<bool> listed(group_.size());
   uint64_t list = mix(group_.id(), 0);
@@ -92,6 +104,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vect
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
+  const Counted counted(unlocked_calls_);
   refuse_a_reduce_function();
   Health& health = *group_.health();
   {

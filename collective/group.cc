@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/tuning.h"
-#include "transport/tcp/tcp_transport.h"
+#include "transport/tcp/one_way_tcp.h"
 #include "transport/topology/topology.h"
 #include "transport/ucx/ucx_transport.h"
 
@@ -93,10 +93,14 @@ std::unique_ptr<Mesh> Group::make_mesh(uint64_t purpose, int stripe) const {
   std::vector<bool> on_this_host(size());
   for (int peer = 0; peer < size(); ++peer) on_this_host[peer] = shares_host(peer);
   const Lines lines{lines_.switchboard, lines_.line.with(purpose).with(stripe), lines_.job_ranks};
-  return std::make_unique<Mesh>(lines, on_this_host,
-                                job_->fabric().ucx
-                                    ? make_ucx_transport(lines)
-                                    : std::make_unique<TcpTransport>(lines, job_->card_of(stripe)));
+  std::unique_ptr<RemoteTransport> remote;
+  if (job_->fabric().ucx)
+    remote = make_ucx_transport(lines);
+  else if (purpose == kPairs)
+    remote = std::make_unique<OneWayTcp>(lines, job_->card_of(stripe));
+  else
+    remote = std::make_unique<TcpTransport>(lines, job_->card_of(stripe));
+  return std::make_unique<Mesh>(lines, on_this_host, std::move(remote));
 }
 
 // Fewer in a large group, where a call may need a connection to every rank on each.

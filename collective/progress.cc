@@ -30,7 +30,7 @@ Progress::~Progress() {
 uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) {
   const uint64_t ticket = submitted_.load(std::memory_order_relaxed) + 1;
   if (ticket > depth_) await(ticket - depth_);
-  if (tasks_.empty()) tasks_.resize(depth_);
+  if (tasks_.empty()) tasks_ = std::vector<Task>(depth_);
   Task& task = tasks_[ticket % depth_];
   // All places at once, so that later calls allocate nothing. Teams have one size, so this moves no
   // copy that is in use.
@@ -51,7 +51,7 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   task.plan.team.ranks = task.team;
   if (plan.function != nullptr) task.plan.function = &(task.function = *plan.function);
 
-  ExitHold::install();
+  if (!call.on_device) task.pending.emplace();
   const std::lock_guard lock(mutex_);
   if (!running_) {
     if (thread_.joinable()) thread_.join();
@@ -94,6 +94,7 @@ void Progress::run() {
       health().fail(current_error());
     }
     task.function = nullptr;
+    task.pending.reset();
     if (task.pieces.capacity() > kMaxKeptPieces) task.pieces = std::vector<Piece>();
     finished_.store(ticket, std::memory_order_release);
     bell_.ring();

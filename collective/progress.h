@@ -37,6 +37,7 @@ class Progress final : public Timeline {
     std::vector<Piece> pieces;
     std::vector<int> team;
     ReduceFunction function;
+    std::optional<ExitHold::Pending> pending;
   };
 
   void nap(uint64_t ticket, microseconds time) override;

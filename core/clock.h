@@ -25,23 +25,20 @@ inline milliseconds time_left(Deadline deadline) {
 // means that the process was stopped, as when a scheduler suspends the job.
 class RunningClock {
  public:
-  RunningClock() = default;
-  explicit RunningClock(milliseconds max_gap) : max_gap_(max_gap) {}
-
   Clock::duration look(Deadline now = Clock::now()) {
-    if (looked_) elapsed_ += std::min<Clock::duration>(now - *looked_, max_gap_);
+    if (looked_) elapsed_ += std::min<Clock::duration>(now - *looked_, kMaxGap);
     looked_ = now;
     return elapsed_;
   }
 
  private:
-  milliseconds max_gap_ = 250ms;
+  static constexpr milliseconds kMaxGap = 250ms;
+
   std::optional<Deadline> looked_;
   Clock::duration elapsed_{};
 };
 
-// A deadline that does not run while the process is stopped. For waits that may block for a second
-// or so between looks.
+// A deadline that does not run while the process is stopped.
 class Countdown {
  public:
   explicit Countdown(milliseconds time) : end_(time) { clock_.look(); }
@@ -51,11 +48,11 @@ class Countdown {
   }
   bool is_over() const { return left() == 0ms; }
   // How long to sleep before the next look.
-  milliseconds next_sleep() const { return std::min(left(), 500ms); }
+  milliseconds next_sleep() const { return std::min(left(), 100ms); }
   void shorten_to(milliseconds time) { end_ = std::min(end_, clock_.look() + time); }
 
  private:
-  mutable RunningClock clock_{1s};
+  mutable RunningClock clock_;
   Clock::duration end_;
 };
 

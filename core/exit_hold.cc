@@ -16,13 +16,14 @@ constexpr auto kTimeToFinish = 1s;
 constexpr auto kMaxHold = 10s;
 
 std::atomic<int> working{0};  // Threads in a Scope. A decrement publishes their accesses.
+std::atomic<int> pending{0};  // Publishes nothing.
 std::atomic<Deadline> held_until{};
 thread_local const ExitHold* current = nullptr;
 thread_local bool is_exiting = false;
 
-void await_workers(Clock::duration patience) {
+void await_zero(const std::atomic<int>& count, Clock::duration patience) {
   const int self = current != nullptr ? 1 : 0;  // A reduce function may call exit().
-  for (const Deadline end = Clock::now() + patience; working > self && Clock::now() < end;)
+  for (const Deadline end = Clock::now() + patience; count > self && Clock::now() < end;)
     std::this_thread::sleep_for(1ms);
 }
 
@@ -38,15 +39,15 @@ void ExitHold::install() {
   };
   thread_local const MainThreadHook hook;
   [[maybe_unused]] static const bool installed =
-      pthread_atfork(nullptr, nullptr, [] { working = 0; }) == 0 && std::atexit(hold_all) == 0;
+      pthread_atfork(nullptr, nullptr, [] { working = pending = 0; }) == 0 && std::atexit(hold_all) == 0;
 }
 
 void ExitHold::hold_all() {
   is_exiting = true;
-  await_workers(kTimeToFinish);
+  await_zero(pending, kTimeToFinish);
   held_until = Deadline::max();
   ++holds_;
-  await_workers(kMaxHold);
+  await_zero(working, kMaxHold);
   held_until = Clock::now() + kMaxHold;
 }
 
@@ -56,6 +57,13 @@ void ExitHold::lift_during_exit() const {
 }
 
 bool ExitHold::is_held() const { return holds_ != lifted_ && Clock::now() < held_until.load(); }
+
+ExitHold::Pending::Pending() {
+  install();
+  pending.fetch_add(1, std::memory_order_relaxed);
+}
+
+ExitHold::Pending::~Pending() { pending.fetch_sub(1, std::memory_order_relaxed); }
 
 ExitHold::Scope::Scope(const ExitHold& hold) {
   current = &hold;

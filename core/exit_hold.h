@@ -11,8 +11,17 @@ namespace tutti {
 // until that handler returns.
 class ExitHold {
  public:
-  // Comes before work is handed to a background thread.
+  // Comes before a background thread starts on anything of the program's.
   static void install();
+
+  // Work that has been handed to a background thread, which may not have begun it.
+  class Pending {
+   public:
+    Pending();
+    Pending(const Pending&) = delete;
+    Pending& operator=(const Pending&) = delete;
+    ~Pending();
+  };
 
   // The program is using the communicator. It counts on the thread that called exit().
   void lift() const {

@@ -84,7 +84,8 @@ void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
     probe->add_stalls(stalls);
     Sightings earlier = std::exchange(sightings, {});
     for (Stall& stall : std::span(stalls).subspan(first)) {
-      const std::pair key(stall.sequence, stall.progress);
+      // A break begins a new wait, so that only answers from after it are used to judge it.
+      const std::pair key(stall.sequence, stall.broken.empty() ? stall.progress : ~stall.progress);
       sightings.insert(earlier.extract(key));
       Sighting& sighting = sightings.try_emplace(key, Sighting{now, now, 0}).first->second;
       if (std::exchange(sighting.looks, stall.looks) != stall.looks || stall.looks == 0)

@@ -41,6 +41,11 @@ void Post::let_go() {
   sweep(nullptr);
 }
 
+bool Post::has_blocking_call() {
+  const std::lock_guard lock(mutex_);
+  return open_.size() > in_background_;
+}
+
 void Post::add_stalls(std::vector<Stall>& stalls) {
   const std::lock_guard lock(stalls_mutex_);
   stalls.insert(stalls.end(), stalls_.begin(), stalls_.end());
@@ -116,7 +121,7 @@ Work Post::deliver(std::span<const Parcel> parcels, milliseconds timeout, bool a
     drive(lock, delivery.get());
     health.check();
   } else if (!delivery->is_done()) {
-    ExitHold::install();
+    if (!pending_) pending_.emplace();
     if (!running_) {
       if (thread_.joinable()) thread_.join();
       thread_ = start_thread([this] { run(); });
@@ -144,6 +149,7 @@ bool Post::sweep(std::vector<pollfd>* wakeups) {
   const bool has_finished = !sorter_.finished().empty();
   for (Delivery* delivery : sorter_.finished()) retire(*delivery);
   sorter_.finished().clear();
+  if (in_background_ == 0) pending_.reset();
   if (sorter_.has_new_break()) {
     publish_stalls();
     health.raise_alarm();

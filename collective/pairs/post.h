@@ -20,6 +20,7 @@ class Post final : private Probe {
 
   // Returns when all parcels are done, or with `async` at once.
   Work deliver(std::span<const Parcel> parcels, milliseconds timeout, bool async);
+  bool has_blocking_call();
 
  private:
   void add_stalls(std::vector<Stall>& stalls) override;
@@ -38,6 +39,7 @@ class Post final : private Probe {
   std::vector<std::shared_ptr<Delivery>> open_;
   std::vector<std::shared_ptr<Delivery>> finished_;  // A few, to use again.
   size_t in_background_ = 0;
+  std::optional<ExitHold::Pending> pending_;
   std::shared_ptr<Interest> interest_;
   std::vector<Deadline> last_interest_;
 

@@ -14,8 +14,7 @@ namespace tutti {
 //
 // A small message goes at once, while the sender has credit with the receiver; that bounds what a
 // receiver holds for receives not yet made. Any other is offered, and goes once it is accepted.
-// Credit comes back with an acceptance and never unasked, since bytes that reach a closed TCP
-// socket make it drop what it has yet to send.
+// Credit comes back with an acceptance.
 class Sorter {
  public:
   using Item = Delivery::Item;

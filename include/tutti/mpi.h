@@ -70,7 +70,7 @@ class Meeting {
       if (done != 0 || left.count() < 0) return done != 0;
       // A longer gap means that the job was suspended, which does not count.
       const auto before = std::exchange(looked, std::chrono::steady_clock::now());
-      left -= std::min<std::chrono::nanoseconds>(looked - before, std::chrono::seconds(1));
+      left -= std::min<std::chrono::nanoseconds>(looked - before, std::chrono::milliseconds(250));
     }
   }
 

@@ -185,6 +185,27 @@ TEST(Host, WhatAnEndedRankSentArrivesHoweverLate) {
   }
 }
 
+// The sends fill more than the receiver's TCP window.
+TEST(Host, AMessageThatAnEndedRankNeverReadCostsItsOwnNothing) {
+  for (const bool comes_first : {true, false}) {
+    run_ranks(as_processes(venue("network_tcp")), 2, [&](Communicator& comm) {
+      const pid_t own = getpid();
+      pid_t other = 0;
+      comm.exchange({{own, 1 - comm.rank()}}, {{other, 1 - comm.rank()}});
+      if (comm.rank() == 1 && comes_first) comm.send(own, 0, {.tag = 9});
+      comm.barrier();
+      while (comm.rank() == 1 && kill(other, 0) == 0) std::this_thread::sleep_for(10ms);
+      if (comm.rank() == 1 && !comes_first) comm.send(own, 0, {.tag = 9});
+      for (int index = 0; index < 15; ++index) {
+        std::vector<int> values(4000, comm.rank() == 0 ? index : -1);
+        comm.rank() == 0 ? comm.send(values, 1) : comm.recv(values, 0);
+        EXPECT_EQ(values.back(), index);
+      }
+      if (comm.rank() == 0) _exit(0);
+    });
+  }
+}
+
 TEST(Host, AReceiveMayOverlapNothingInALongExchange) {
   Communicator comm = Communicator::from_environment();
   std::vector<int> in(50'000);

@@ -19,8 +19,8 @@ namespace tutti::test {
 namespace {
 
 void exit_now() {
-  std::exit(testing::Test::HasFailure() ? 1 : 0);
-}  // NOLINT(concurrency-mt-unsafe)
+  std::exit(testing::Test::HasFailure() ? 1 : 0);  // NOLINT(concurrency-mt-unsafe)
+}
 
 void set_limit(int resource, rlim_t value) {
   const rlimit limit{value, value};
@@ -82,6 +82,45 @@ TEST(Exit, CallsInFlightLeaveDestroyedBuffersAlone) {
       comm.recv({data, kBytes}, 1, {.async = true});
       comm.allreduce({data + kBytes, kBytes}, {.async = true});
       exit_now();
+    });
+  }
+}
+
+TEST(Exit, ACallThatHasJustBeenQueuedStillRuns) {
+  for (const bool sends : {false, true}) {
+    run_ranks(kExitVenues[0], 2, [&](Communicator& comm) {
+      static std::vector<int> data(100'001, comm.rank() + 1);
+      if (comm.rank() == 1) {
+        sends ? comm.send(data, 0, {.async = true}) : comm.broadcast(data, 1, {.async = true});
+        exit_now();
+      }
+      sends ? comm.recv(data, 1) : comm.broadcast(data, 1);
+      EXPECT_EQ(data.back(), 2);
+    });
+  }
+}
+
+// As a watchdog of the program's would.
+TEST(Exit, MayComeFromAnotherThreadWhileAGlobalCommunicatorWaits) {
+  for (int kind = 0; kind < 4; ++kind) {
+    const TemporaryDirectory directory;
+    in_processes(2, [&](int rank) {
+      static const AtDestruction slow{[] { std::this_thread::sleep_for(200ms); }};
+      static Communicator comm =
+          Communicator::connect(rank, 2, directory.url(), kExitVenues[kind % 2].config);
+      pid_t waiting = getpid();
+      comm.broadcast(waiting, 0);
+      while (rank == 1 && kill(waiting, 0) == 0) std::this_thread::sleep_for(10ms);
+      if (rank == 1) return;
+      std::thread([] {
+        std::this_thread::sleep_for(300ms);
+        exit_now();
+      }).detach();
+      if (kind == 0) comm.recv(waiting, 1);
+      if (kind == 1) comm.barrier();
+      if (kind == 2) comm.subgroup({0, 1});
+      if (kind == 3) comm.shrink();
+      ADD_FAILURE() << "the call has returned";
     });
   }
 }

@@ -21,10 +21,10 @@ class TcpTransport final : public RemoteTransport {
   size_t receive(int peer, void* data, size_t size) override;
   Wakeup arm(int peer, bool sending) override;
   bool has_stream(int peer) override { return connections_[peer] || lines_.is_calling(peer); }
-
- private:
+  // Works on the connection, if it is not there yet.
   bool is_linked(int peer);
 
+ private:
   Lines lines_;
   int card_;
   std::vector<Connection> connections_;
