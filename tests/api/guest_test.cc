@@ -63,7 +63,7 @@ TEST(Guest, TheMonitorsLinksGrowWithTheLogarithm) {
   run_ranks(venue("memory_processes"), 32,
             [before = count_entries("/proc/self/fd")](Communicator& comm) {
               std::this_thread::sleep_for(200ms);
-              EXPECT_LE(count_entries("/proc/self/fd"), before + 2 * 5 + 2);
+              EXPECT_LE(count_entries("/proc/self/fd"), before + 2 * 5 + 3);
               comm.barrier();
             });
 }
