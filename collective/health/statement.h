@@ -37,7 +37,7 @@ struct Statement {
     Topic topic = Topic::dead;
     uint64_t number = 0;
     uint64_t detail = 0;
-    auto operator<=>(const Key&) const = default;
+    auto operator<=>(const Key&) const = default;  // NOLINT(modernize-use-nullptr)
   };
 
   Key key;

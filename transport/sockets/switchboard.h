@@ -35,7 +35,7 @@ struct Line {
   uint64_t purpose = 0;
 
   Line with(uint64_t detail) const { return {group, mix(purpose + 1, detail)}; }
-  auto operator<=>(const Line&) const = default;
+  auto operator<=>(const Line&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // A connection on this host, and the descriptor that its caller sent along.
@@ -89,7 +89,7 @@ class Switchboard {
   struct Caller {
     Line line;
     int64_t rank = 0;
-    auto operator<=>(const Caller&) const = default;
+    auto operator<=>(const Caller&) const = default;  // NOLINT(modernize-use-nullptr)
   };
   struct HeldCall {
     Connection connection;
