@@ -90,6 +90,7 @@ TEST(Exit, ACallThatHasJustBeenQueuedStillRuns) {
   for (const bool sends : {false, true}) {
     run_ranks(kExitVenues[0], 2, [&](Communicator& comm) {
       static std::vector<int> data(100'001, comm.rank() + 1);
+      static const AtDestruction end{[] { _exit(0); }};  // Nobody joins the idle threads.
       if (comm.rank() == 1) {
         sends ? comm.send(data, 0, {.async = true}) : comm.broadcast(data, 1, {.async = true});
         exit_now();
@@ -114,6 +115,10 @@ TEST(Exit, MayComeFromAnotherThreadWhileAGlobalCommunicatorWaits) {
       if (rank == 1) return;
       std::thread([] {
         std::this_thread::sleep_for(300ms);
+        try {
+          comm.check();
+        } catch (const Error&) {  // The shrink has failed it.
+        }
         exit_now();
       }).detach();
       if (kind == 0) comm.recv(waiting, 1);

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 #include <array>
@@ -49,9 +50,10 @@ void reset_connections() {
     const auto is_ours = [](const sockaddr_un& end) {
       return std::strncmp(end.sun_path + 1, "tutti-", 6) == 0;
     };
-    const sockaddr nowhere{AF_UNSPEC, {}};  // To connect there sends a reset.
+    // To connect there sends a reset. ThreadSanitizer would take libc's call for a new socket.
+    const sockaddr nowhere{AF_UNSPEC, {}};
     if (ends[0].sun_family != AF_UNIX)
-      std::ignore = connect(number, &nowhere, sizeof nowhere);
+      syscall(SYS_connect, number, &nowhere, sizeof nowhere);
     else if (is_ours(ends[0]) || is_ours(ends[1]))
       shutdown(number, SHUT_RDWR);
   }
