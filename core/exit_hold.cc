@@ -39,7 +39,8 @@ void ExitHold::install() {
   };
   thread_local const MainThreadHook hook;
   [[maybe_unused]] static const bool installed =
-      pthread_atfork(nullptr, nullptr, [] { working = pending = 0; }) == 0 && std::atexit(hold_all) == 0;
+      pthread_atfork(nullptr, nullptr, [] { working = pending = 0; }) == 0 &&
+      std::atexit(hold_all) == 0;
 }
 
 void ExitHold::hold_all() {

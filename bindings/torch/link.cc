@@ -64,7 +64,7 @@ std::string Link::describe(const Error& error) const {
   if (global_ranks_.empty()) return error.what();
   std::vector<int> culprits = error.job_ranks();
   for (int& rank : culprits) rank = global_ranks_.at(rank);
-  const std::string message = error.what();
+  std::string message = error.what();
   if (culprits == error.job_ranks()) return message;
   const std::string line = "\n  at fault in the job   ";
   return message.substr(0, message.rfind(line)) + line +

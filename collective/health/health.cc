@@ -50,6 +50,7 @@ bool Health::fail_with(const Error& error) {
   error_ = error;
   unannounced_ = static_cast<bool>(alarm_);
   failed_.store(true, std::memory_order_release);
+  for (const Watched& watched : probes_) watched.probe->warn_peers();
   for (const Watched& watched : probes_) watched.probe->release();
   if (alarm_) alarm_();
   return true;
@@ -63,7 +64,9 @@ void Health::raise(const Error& error) {
 void Health::attach(Probe* probe) {
   const std::lock_guard lock(mutex_);
   probes_.push_back({probe, {}});
-  if (failed()) probe->release();
+  if (!failed()) return;
+  probe->warn_peers();
+  probe->release();
 }
 
 void Health::detach(Probe* probe) {

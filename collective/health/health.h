@@ -48,6 +48,9 @@ class Probe {
   virtual void add_stalls(std::vector<Stall>& stalls) {
     if (std::optional<Stall> one = stall()) stalls.push_back(std::move(*one));
   }
+  // The group has failed. This comes before any probe lets go, since a stream that one releases may
+  // pass its undefined data to other ranks through another.
+  virtual void warn_peers() {}
   // The group has failed: let go. Repeated for as long as the probe is attached.
   virtual void release() {}
   // Why work that has finished may be wrong, although the group has not failed yet.

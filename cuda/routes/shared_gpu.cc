@@ -125,10 +125,13 @@ class SharedGpuRoute final : public DeviceRoute, private Probe {
     return Stall{read(sequences_[step % Lobby::kNotes]), step, group_.name_of(late)};
   }
 
+  void warn_peers() override {
+    write((*lobby_)->failed.value, 1);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+  }
+
   void release() override {
     Lobby& lobby = **lobby_;
-    write(lobby.failed.value, 1);
-    std::atomic_thread_fence(std::memory_order_seq_cst);
     // A kernel that had started may be at work on this rank's buffers, unless rank 0 has died in
     // it.
     const bool is_being_served = read(lobby.serving.value) > read(lobby.served[rank_].value);

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "collective/health/health.h"
+
 namespace tutti::test {
 namespace {
 
@@ -93,6 +95,24 @@ TEST_F(Diagnosis, WaitsThatLeadNowhereLeaveTheStoppedRank) {
     answer(2, 0);
     EXPECT_EQ(explain(1).culprits.list(), std::vector{4});
   }
+}
+
+// Between hosts, one probe's release lets a stream go on into another probe's stage.
+TEST(Probes, AllWarnTheirPeersBeforeAnyLetsGo) {
+  struct Logger final : Probe {
+    explicit Logger(std::string& log) : log(log) {}
+    void warn_peers() override { log += 'w'; }
+    void release() override { log += 'r'; }
+    std::string& log;
+  };
+  std::string log;
+  Health health(1, Membership::whole_job(2), 1s, false);
+  Logger first(log);
+  Logger second(log);
+  health.attach(&first);
+  health.attach(&second);
+  health.fail(Error(ErrorCode::aborted, "aborted"));
+  EXPECT_EQ(log, "wwrr");
 }
 
 }  // namespace
