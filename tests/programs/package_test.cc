@@ -70,10 +70,11 @@ TEST(Package, FetchContentBuildsTheLibraryAloneAndLeaksNoFlag) {
       IsSubstring, kSum,
       elsewhere("cmake -S \"$SOURCE/examples/fetched\" -B build -DTUTTI_CUDA=OFF "
                 "-DCMAKE_BUILD_TYPE=None -DCMAKE_EXPORT_COMPILE_COMMANDS=ON "
+                "-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=16 "
                 "-DTUTTI_URL=\"file://$SOURCE\" -DTUTTI_TAG=$(git -C \"$SOURCE\" rev-parse HEAD); "
                 "cmake --build build -j $(nproc); "
                 "test -z \"$(grep -E 'tutti-(tests|bench)' build/compile_commands.json)\"; "
-                "grep '\"command\".*/allreduce.cc' build/compile_commands.json >own; "
+                "grep '\"command\".*/allreduce.dir/' build/compile_commands.json >own; "
                 "test -z \"$(grep -E ' -[WfOD]' own)\"; " +
                 mpirun(3, "build/allreduce")));
 }
