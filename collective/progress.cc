@@ -2,7 +2,6 @@
 
 #include "collective/reentry.h"
 #include "core/error.h"
-#include "core/threads.h"
 
 namespace tutti {
 namespace {
@@ -19,12 +18,8 @@ const size_t* keep(const size_t* bounds, int ranks, std::vector<size_t>& copy) {
 }  // namespace
 
 Progress::~Progress() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  news_.notify_one();
-  if (thread_.joinable()) thread_.join();
+  std::unique_lock lock(mutex_);
+  thread_.stop(lock);
 }
 
 uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) {
@@ -53,13 +48,8 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
 
   if (!call.on_device) task.pending.emplace();
   const std::lock_guard lock(mutex_);
-  if (!running_) {
-    if (thread_.joinable()) thread_.join();
-    thread_ = start_thread([this] { run(); });
-    running_ = true;
-  }
+  thread_.wake([this] { run(); });
   submitted_.store(ticket, std::memory_order_release);
-  news_.notify_one();
   return ticket;
 }
 
@@ -74,8 +64,7 @@ bool Progress::await_task(uint64_t ticket) {
     if (has_task()) return true;
   }
   std::unique_lock lock(mutex_);
-  news_.wait_for(lock, 1s, [&] { return has_task() || stopping_; });
-  return running_ = has_task();
+  return thread_.wait_for_work(lock, has_task);
 }
 
 void Progress::run() {

@@ -3,6 +3,7 @@
 #include "collective/plan.h"
 #include "collective/timeline.h"
 #include "core/bell.h"
+#include "core/on_demand_thread.h"
 
 namespace tutti {
 
@@ -51,10 +52,7 @@ class Progress final : public Timeline {
   Bell bell_;
 
   std::mutex mutex_;
-  std::condition_variable news_;
-  bool running_ = false;
-  bool stopping_ = false;
-  std::thread thread_;
+  OnDemandThread thread_;
 };
 
 }  // namespace tutti

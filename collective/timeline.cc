@@ -3,7 +3,6 @@
 #include "collective/reentry.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "core/threads.h"
 
 namespace tutti {
 namespace {
@@ -73,21 +72,14 @@ void Timeline::await(uint64_t ticket) {
 void Notifier::add(Work work, Callback callback) {
   ExitHold::install();
   const std::lock_guard lock(mutex_);
-  if (thread_ == std::thread::id()) {
-    std::thread thread = start_thread([self = shared_from_this()] { self->run(); });
-    thread_ = thread.get_id();
-    thread.detach();  // A callback may destroy the communicator, so that cannot join it.
-  }
+  // A callback may destroy the communicator, so the thread keeps this object alive.
+  thread_.wake([self = shared_from_this()] { self->run(); });
   added_.emplace_back(std::move(work), std::move(callback));
-  idle_.notify_all();
 }
 
 void Notifier::drain() {
   std::unique_lock lock(mutex_);
-  draining_ = true;
-  idle_.notify_all();
-  idle_.wait(lock,
-             [&] { return thread_ == std::thread::id() || thread_ == std::this_thread::get_id(); });
+  thread_.stop(lock);
 }
 
 void Notifier::run() {
@@ -96,14 +88,8 @@ void Notifier::run() {
   while (true) {
     {
       std::unique_lock lock(mutex_);
-      // Staying a moment saves a thread for each call.
-      if (pending.empty()) idle_.wait_for(lock, 1s, [&] { return draining_ || !added_.empty(); });
+      if (!thread_.wait_for_work(lock, [&] { return !pending.empty() || !added_.empty(); })) return;
       pending.splice(pending.end(), added_);
-      if (pending.empty()) {
-        thread_ = {};
-        idle_.notify_all();
-        return;
-      }
     }
     const auto is_settled = [&](const auto& entry) {
       return !health_->exit_hold().is_held() && settle(entry.first, entry.second);

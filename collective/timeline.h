@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <list>
 #include <memory>
 #include <thread>
@@ -9,6 +8,7 @@
 
 #include "collective/health/health.h"
 #include "core/backoff.h"
+#include "core/on_demand_thread.h"
 
 namespace tutti {
 
@@ -29,10 +29,9 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 
   std::shared_ptr<const Health> health_;
   std::mutex mutex_;
-  std::condition_variable idle_;
-  bool draining_ = false;
+
   Entries added_;
-  std::thread::id thread_;  // None while no thread runs.
+  OnDemandThread thread_;
 };
 
 // What a Work waits on: something that finishes numbered tickets.

@@ -1,7 +1,6 @@
 #include "collective/pairs/post.h"
 
 #include "collective/health/diagnosis.h"
-#include "core/threads.h"
 
 namespace tutti {
 namespace {
@@ -29,11 +28,7 @@ Post::~Post() {
 
 void Post::finish() {
   std::unique_lock lock(mutex_);
-  stopping_ = true;
-  std::thread thread = std::move(thread_);
-  lock.unlock();
-  news_.notify_one();
-  if (thread.joinable()) thread.join();
+  thread_.stop(lock);
 }
 
 void Post::let_go() {
@@ -62,8 +57,8 @@ void Post::publish_stalls() {
     const size_t index = stall.peer >= 0 ? stall.peer : group_.size();
     if ((*interest_)[index].exchange(false, std::memory_order_relaxed)) last_interest_[index] = now;
     stall.looks = looks_;
-    stall.blocks =
-        !stall.is_optional && (stopping_ || now - last_interest_[index] < kInterestLasts);
+    stall.blocks = !stall.is_optional &&
+                   (thread_.is_stopping() || now - last_interest_[index] < kInterestLasts);
   }
   const std::lock_guard lock(stalls_mutex_);
   stalls_ = std::move(stalls);
@@ -122,12 +117,7 @@ Work Post::deliver(std::span<const Parcel> parcels, milliseconds timeout, bool a
     health.check();
   } else if (!delivery->is_done()) {
     if (!pending_) pending_.emplace();
-    if (!running_) {
-      if (thread_.joinable()) thread_.join();
-      thread_ = start_thread([this] { run(); });
-      running_ = true;
-    }
-    news_.notify_one();
+    thread_.wake([this] { run(); });
   }
   return delivery->work(0);
 }
@@ -194,9 +184,7 @@ void Post::run() {
       lock.lock();
       drive(lock, nullptr);
     }
-    news_.wait_for(lock, 1s, [&] { return stopping_ || in_background_ > 0; });
-  } while (in_background_ > 0);
-  running_ = false;
+  } while (thread_.wait_for_work(lock, [&] { return in_background_ > 0; }));
 }
 
 }  // namespace tutti

@@ -4,6 +4,7 @@
 
 #include "collective/group.h"
 #include "collective/pairs/sorter.h"
+#include "core/on_demand_thread.h"
 
 namespace tutti {
 
@@ -50,10 +51,7 @@ class Post final : private Probe {
   uint64_t looks_ = 0;
   RunningClock own_clock_;
 
-  std::condition_variable news_;
-  bool running_ = false;
-  bool stopping_ = false;
-  std::thread thread_;
+  OnDemandThread thread_;
 };
 
 }  // namespace tutti

@@ -90,7 +90,8 @@ TEST(Exit, ACallThatHasJustBeenQueuedStillRuns) {
   for (const bool sends : {false, true}) {
     run_ranks(kExitVenues[0], 2, [&](Communicator& comm) {
       static std::vector<int> data(100'001, comm.rank() + 1);
-      static const AtDestruction end{[] { _exit(0); }};  // Nobody joins the idle threads.
+      // Long enough for the idle threads to end, which ThreadSanitizer reports unless they detach.
+      static const AtDestruction end{[] { std::this_thread::sleep_for(1200ms); }};
       if (comm.rank() == 1) {
         sends ? comm.send(data, 0, {.async = true}) : comm.broadcast(data, 1, {.async = true});
         exit_now();
