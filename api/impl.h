@@ -5,8 +5,8 @@
 
 #include "api/arguments.h"
 #include "api/registry.h"
-#include "api/span.h"
-#include "collective/routes/piece_routes.h"
+#include "api/trace_scope.h"
+#include "collective/routes/multi_buffer.h"
 #include "core/error.h"
 #include "cuda/engine.h"
 
@@ -35,7 +35,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
       int rank, int size, const Config& config,
       const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open);
 
-  // api/offspring.cc
+  // api/split.cc
   std::unique_ptr<Impl> split(int color, int key);
   std::unique_ptr<Impl> subgroup(const std::vector<int>& ranks);
   std::unique_ptr<Impl> shrink();
@@ -45,12 +45,12 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   Work run(const Arguments& arguments, const Options& options);
   Work barrier(const Options& options);
 
-  // api/pieces.cc
+  // api/multi_buffer.cc
   Work run_replicas(Collective collective, const std::vector<Replica>& replicas, int root,
                     int root_replica, const Options& options);
   Work run_batch(const std::vector<Buffer>& buffers, const Options& options);
 
-  // api/pairs.cc
+  // api/p2p.cc
   Work exchange(std::span<const Send> sends, std::span<const Receive> receives,
                 const Options& options);
 

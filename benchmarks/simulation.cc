@@ -5,7 +5,7 @@
 
 #include "benchmarks/modes.h"
 #include "benchmarks/parties.h"
-#include "collective/schedules/simulator.h"
+#include "benchmarks/schedule_simulator.h"
 #include "core/error.h"
 
 namespace tutti::bench {

@@ -5,7 +5,7 @@
 
 #include <tutti/types.h>
 
-#include "collective/geometry.h"
+#include "collective/shape.h"
 #include "core/clock.h"
 #include "core/hash.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "collective/group.h"
+#include "collective/host_comm.h"
 
 namespace tutti {
 

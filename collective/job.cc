@@ -8,7 +8,7 @@
 #include <fstream>
 #include <map>
 
-#include "core/tuning.h"
+#include "core/thresholds.h"
 #include "core/wire.h"
 #include "transport/ucx/ucx_transport.h"
 

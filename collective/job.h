@@ -8,7 +8,7 @@
 #include "collective/health/monitor_thread.h"
 #include "collective/trace.h"
 #include "core/settings.h"
-#include "transport/fabric.h"
+#include "transport/net_config.h"
 #include "transport/rendezvous/rendezvous.h"
 
 namespace tutti {

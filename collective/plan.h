@@ -8,7 +8,7 @@
 #include <tutti/memory.h>
 
 #include "collective/call.h"
-#include "collective/geometry.h"
+#include "collective/shape.h"
 #include "core/reduce.h"
 #include "core/settings.h"
 

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "collective/completion.h"
 #include "collective/plan.h"
-#include "collective/timeline.h"
-#include "core/bell.h"
+#include "core/doorbell.h"
 #include "core/on_demand_thread.h"
 
 namespace tutti {

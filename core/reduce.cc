@@ -8,20 +8,20 @@
 namespace tutti {
 
 // core/reduce_loops.cc, compiled once for each.
-void fold_portable(const Fold& fold);
-void fold_avx2(const Fold& fold);
-void fold_avx512(const Fold& fold);
+void reduce_portable(const Fold& fold);
+void reduce_avx2(const Fold& fold);
+void reduce_avx512(const Fold& fold);
 
 std::vector<Reducer> available_reducers() {
   std::vector<Reducer> reducers;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    reducers.push_back({"avx512", fold_avx512});
+    reducers.push_back({"avx512", reduce_avx512});
   }
-  if (__builtin_cpu_supports("avx2")) reducers.push_back({"avx2", fold_avx2});
+  if (__builtin_cpu_supports("avx2")) reducers.push_back({"avx2", reduce_avx2});
 #endif
-  reducers.push_back({"portable", fold_portable});
+  reducers.push_back({"portable", reduce_portable});
   return reducers;
 }
 

@@ -1,5 +1,5 @@
 // The host reduction loops. The build compiles this file once per instruction set, and names the
-// entry point in TUTTI_FOLD.
+// entry point in TUTTI_REDUCE.
 
 #include <cstring>
 
@@ -142,7 +142,7 @@ __attribute__((noinline)) void fold_all(const Fold fold) {
 
 }  // namespace
 
-void TUTTI_FOLD(const Fold& fold) {
+void TUTTI_REDUCE(const Fold& fold) {
   with_element(fold.reduction.type, [&]<class E>(E) {
     if constexpr (E::kFloat) {
       if (fold.reduction.divisor != 1) return fold_all<E, Op::avg>(fold);

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "collective/routes/piece_routes.h"
-#include "cuda/routes/courier.h"
-#include "cuda/routes/regions.h"
-#include "cuda/routes/replicas.h"
+#include "collective/routes/multi_buffer.h"
+#include "cuda/p2p/device_p2p.h"
+#include "cuda/replicas.h"
+#include "cuda/setup/peer_memory.h"
 
 namespace tutti::cuda {
 namespace {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <span>
 
-#include "collective/pairs/post.h"
+#include "collective/p2p/p2p_engine.h"
 
 namespace tutti::cuda {
 

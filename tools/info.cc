@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/reduce.h"
-#include "cuda/routes/choice.h"
+#include "cuda/setup/route_choice.h"
 #include "transport/sockets/interfaces.h"
 #include "transport/topology/topology.h"
 
@@ -16,7 +16,7 @@
 #include <tutti/cuda/check.h>
 #include <tutti/cuda/device.h>
 
-#include "cuda/routes/nccl.h"
+#include "cuda/nccl/local_nccl.h"
 #endif
 
 namespace tutti {

@@ -4,8 +4,8 @@
 
 #include "collective/health/job_view.h"
 #include "collective/health/monitor_network.h"
+#include "transport/sockets/connection_manager.h"
 #include "transport/sockets/framed_socket.h"
-#include "transport/sockets/switchboard.h"
 
 namespace tutti {
 

@@ -1,6 +1,6 @@
 #include "collective/routes/hierarchy.h"
 
-#include "core/tuning.h"
+#include "core/thresholds.h"
 
 namespace tutti {
 namespace {

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "collective/health/diagnosis.h"
-#include "core/tuning.h"
+#include "core/thresholds.h"
 
 namespace tutti {
 

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "collective/plan.h"
-#include "collective/routes/board.h"
+#include "collective/routes/shm_slots.h"
 #include "core/settings.h"
 
 namespace tutti {

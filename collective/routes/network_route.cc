@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/tuning.h"
+#include "core/thresholds.h"
 
 namespace tutti {
 

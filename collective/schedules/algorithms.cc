@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "core/tuning.h"
+#include "core/thresholds.h"
 
 namespace tutti {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/tuning.h"
+#include "core/thresholds.h"
 
 namespace tutti {
 

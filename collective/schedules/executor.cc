@@ -4,7 +4,7 @@
 
 #include "collective/health/diagnosis.h"
 #include "core/error.h"
-#include "core/tuning.h"
+#include "core/thresholds.h"
 
 namespace tutti {
 

@@ -5,7 +5,7 @@
 #include "collective/health/waiter.h"
 #include "collective/plan.h"
 #include "collective/schedules/schedule.h"
-#include "transport/mesh.h"
+#include "transport/transport_set.h"
 
 namespace tutti {
 

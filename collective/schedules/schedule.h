@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "collective/geometry.h"
+#include "collective/shape.h"
 
 namespace tutti {
 

@@ -5,7 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "collective/geometry.h"
+#include "collective/shape.h"
 #include "cuda/limits.h"
 
 namespace tutti::cuda {

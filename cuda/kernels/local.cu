@@ -1,8 +1,8 @@
 // Kernels on one rank's own buffers.
 
-#include "cuda/kernels/launch.cuh"
-#include "cuda/kernels/loops.cuh"
-#include "cuda/kernels/waiting.cuh"
+#include "cuda/kernels/primitives/launch.cuh"
+#include "cuda/kernels/primitives/loops.cuh"
+#include "cuda/kernels/primitives/spin_guard.cuh"
 
 namespace tutti::cuda {
 namespace {

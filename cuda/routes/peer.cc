@@ -4,9 +4,9 @@
 
 #include <tutti/cuda/grid.h>
 
-#include "core/tuning.h"
-#include "cuda/kernels/exchange.h"
-#include "cuda/routes/siblings.h"
+#include "core/thresholds.h"
+#include "cuda/kernels/sendrecv.h"
+#include "cuda/same_gpu_threads.h"
 
 namespace tutti::cuda {
 namespace {

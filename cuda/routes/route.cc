@@ -4,7 +4,7 @@
 
 #include <tutti/cuda/grid.h>
 
-#include "core/tuning.h"
+#include "core/thresholds.h"
 
 namespace tutti::cuda {
 

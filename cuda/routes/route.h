@@ -1,8 +1,8 @@
 #pragma once
 
-#include "cuda/routes/choice.h"
-#include "cuda/routes/lane.h"
+#include "cuda/device_queue.h"
 #include "cuda/runtime/device_memory.h"
+#include "cuda/setup/route_choice.h"
 
 namespace tutti::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <tutti/cuda/grid.h>
 
-#include "core/tuning.h"
+#include "core/thresholds.h"
 #include "cuda/routes/route.h"
 
 namespace tutti::cuda {

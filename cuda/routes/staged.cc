@@ -9,8 +9,8 @@
 
 #include <tutti/cuda/grid.h>
 
-#include "core/tuning.h"
-#include "cuda/routes/siblings.h"
+#include "core/thresholds.h"
+#include "cuda/same_gpu_threads.h"
 #include "transport/topology/topology.h"
 
 namespace tutti::cuda {

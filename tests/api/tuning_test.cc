@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "collective/choices.h"
+#include "collective/tuning_rules.h"
 #include "tests/support/checks.h"
 
 namespace tutti::test {

@@ -6,7 +6,7 @@
 #include <tutti/cuda.h>
 
 #include "core/clock.h"
-#include "core/tuning.h"
+#include "core/thresholds.h"
 #include "core/types.h"
 #include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"

@@ -1,11 +1,11 @@
 // The nccl route. On one GPU, NCCL before 2.30 takes ranks only as separate hosts.
 
-#include "cuda/routes/nccl.h"
+#include "cuda/nccl/local_nccl.h"
 
 #include <fstream>
 #include <numeric>
 
-#include "core/tuning.h"
+#include "core/thresholds.h"
 #include "core/tuning_table.h"
 #include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"

@@ -5,8 +5,8 @@
 
 #include <tutti/cuda.h>
 
-#include "core/tuning.h"
-#include "cuda/routes/tally_lease.h"
+#include "core/thresholds.h"
+#include "cuda/kernels/grid_state_lease.h"
 #include "tests/support/checks.h"
 
 namespace tutti::test {

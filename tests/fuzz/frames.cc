@@ -1,7 +1,7 @@
 // What a connection carries once it is up: the monitors' frames, and sends and receives.
 
 #include "collective/health/monitor.h"
-#include "collective/pairs/sorter.h"
+#include "collective/p2p/protocol.h"
 #include "tests/fuzz/feed.h"
 #include "transport/sockets/framed_socket.h"
 

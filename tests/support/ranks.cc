@@ -10,7 +10,7 @@
 
 #include "core/error.h"
 #include "core/settings.h"
-#include "core/tuning.h"
+#include "core/thresholds.h"
 #include "tests/support/network.h"
 #include "transport/ucx/ucx_transport.h"
 

@@ -7,7 +7,7 @@
 #include <sstream>
 #include <thread>
 
-#include "core/tuning.h"
+#include "core/thresholds.h"
 #include "tests/support/checks.h"
 #include "tests/support/network.h"
 #include "transport/sockets/socket.h"

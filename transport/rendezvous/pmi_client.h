@@ -1,6 +1,6 @@
 #pragma once
 
-#include "transport/rendezvous/conversation.h"
+#include "transport/rendezvous/blocking_client.h"
 
 namespace tutti {
 

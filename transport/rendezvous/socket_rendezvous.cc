@@ -7,9 +7,9 @@
 #include "core/threads.h"
 #include "core/wire.h"
 #include "transport/rendezvous/rendezvous.h"
-#include "transport/sockets/dial.h"
+#include "transport/sockets/acceptor.h"
+#include "transport/sockets/connector.h"
 #include "transport/sockets/framed_socket.h"
-#include "transport/sockets/reception.h"
 
 namespace tutti {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <tutti/store.h>
 
-#include "transport/rendezvous/conversation.h"
+#include "transport/rendezvous/blocking_client.h"
 
 namespace tutti {
 

@@ -5,7 +5,7 @@
 #include <tutti/transport.h>
 
 #include "transport/shm/segment.h"
-#include "transport/sockets/switchboard.h"
+#include "transport/sockets/connection_manager.h"
 
 namespace tutti {
 

@@ -5,7 +5,7 @@
 #include <tutti/transport.h>
 
 #include "transport/remote_transport.h"
-#include "transport/sockets/switchboard.h"
+#include "transport/sockets/connection_manager.h"
 
 namespace tutti {
 

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+
+#include "collective/p2p/request.h"
+
+namespace tutti {
+
+// The open sends and receives with one peer, as the monitor must see them. Of those with one
+// timeout only the oldest is watched: the others are due later, or wait for it.
+class OpenMessages {
+ public:
+  using Item = Delivery::Item;
+
+  void add(Item& item) {
+    ListNode& ring = rings_[item.delivery->timeout];
+    if (ring.newer == nullptr) ring = {&ring, &ring};
+    item.older = ring.older;
+    item.newer = &ring;
+    ring.older = ring.older->newer = &item;
+    ++count_;
+  }
+
+  void remove(Item& item) {
+    item.older->newer = item.newer;
+    item.newer->older = item.older;
+    --count_;
+    // The last ring stays, since most programs have one timeout.
+    if (item.older == item.newer && rings_.size() > 1) rings_.erase(item.delivery->timeout);
+  }
+
+  bool empty() const { return count_ == 0; }
+
+  // Those with the shortest timeouts first.
+  template <class Visit>
+  void for_each_oldest(Visit visit) const {
+    constexpr int kMaxWatched = 64;
+    int watched = 0;
+    for (const auto& [timeout, ring] : rings_) {
+      if (ring.newer != &ring) visit(static_cast<const Item&>(*ring.newer));
+      if (++watched == kMaxWatched) return;
+    }
+  }
+
+ private:
+  std::map<milliseconds, ListNode> rings_;
+  size_t count_ = 0;
+};
+
+}  // namespace tutti

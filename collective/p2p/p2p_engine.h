@@ -1,0 +1,57 @@
+#pragma once
+
+#include <thread>
+
+#include "collective/host_comm.h"
+#include "collective/p2p/protocol.h"
+#include "core/on_demand_thread.h"
+
+namespace tutti {
+
+// Sends and receives on host memory. All that are open progress together, driven by the threads
+// that wait in them, and by a thread of its own for those that nobody waits in. Thread-safe.
+class Post final : private Probe {
+ public:
+  explicit Post(Group& group);
+  ~Post();
+  // Waits for what is open.
+  void finish();
+  // In a failed group: returns once no buffer is in use.
+  void let_go();
+
+  // Returns when all parcels are done, or with `async` at once.
+  Work deliver(std::span<const Parcel> parcels, milliseconds timeout, bool async);
+  bool has_blocking_call();
+
+ private:
+  void add_stalls(std::vector<Stall>& stalls) override;
+  void publish_stalls();
+  void keep_own_deadlines();
+  std::shared_ptr<Delivery> unused_delivery();
+  void retire(Delivery& delivery);
+  bool sweep(std::vector<pollfd>* wakeups);
+  // Until `awaited` is done, or with null until all in the background are.
+  void drive(std::unique_lock<std::mutex>& lock, const Delivery* awaited);
+  void run();
+
+  Group& group_;
+  std::mutex mutex_;
+  Sorter sorter_;
+  std::vector<std::shared_ptr<Delivery>> open_;
+  std::vector<std::shared_ptr<Delivery>> finished_;  // A few, to use again.
+  size_t in_background_ = 0;
+  std::optional<ExitHold::Pending> pending_;
+  std::shared_ptr<Interest> interest_;
+  std::vector<Deadline> last_interest_;
+
+  // The monitor must not wait for `mutex_`, so it asks a driving thread for a copy of the waits.
+  std::atomic<bool> stalls_wanted_{false};
+  std::mutex stalls_mutex_;
+  std::vector<Stall> stalls_;  // Written under both locks.
+  uint64_t looks_ = 0;
+  RunningClock own_clock_;
+
+  OnDemandThread thread_;
+};
+
+}  // namespace tutti

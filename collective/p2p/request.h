@@ -1,0 +1,100 @@
+#pragma once
+
+#include <vector>
+
+#include "collective/completion.h"
+#include "core/doorbell.h"
+
+namespace tutti {
+
+// One send or receive.
+struct Parcel {
+  bool sending;
+  std::byte* data;
+  size_t bytes;
+  DataType type;
+  int peer;
+  int tag;  // Negative tags are the library's own.
+  bool may_be_shorter = false;
+};
+
+// For each peer, and last for any source: whether the program has lately asked for a message with
+// it. The flags publish nothing.
+using Interest = std::vector<std::atomic<bool>>;
+
+// A member of a circular list, which it can leave in constant time.
+struct ListNode {
+  ListNode* older = nullptr;
+  ListNode* newer = nullptr;
+};
+
+// The parcels of one call, and the Work that waits for them all.
+class Delivery final : public Timeline {
+ public:
+  struct Item : Parcel, ListNode {
+    Item(const Parcel& parcel, Delivery* delivery) : Parcel(parcel), delivery(delivery) {}
+
+    Delivery* delivery;
+    uint64_t id = 0;
+    Item* next_to_match = nullptr;
+    bool is_under_way = false;  // It needs only the stream, and no call of the peer's.
+  };
+
+  Delivery(std::shared_ptr<Health> health, std::shared_ptr<Notifier> notifier,
+           std::shared_ptr<Interest> interest)
+      : Timeline(std::move(health), std::move(notifier)), interest_(std::move(interest)) {}
+
+  void fill(std::span<const Parcel> parcels) {
+    items.clear();
+    peers_.clear();
+    for (const Parcel& parcel : parcels) {
+      items.emplace_back(parcel, this);
+      peers_.push_back(parcel.peer);
+    }
+    left_.store(parcels.size(), std::memory_order_relaxed);
+  }
+  // Returns whether that was the last item.
+  bool finish_one() {
+    const size_t left = left_.load(std::memory_order_relaxed) - 1;
+    left_.store(left, std::memory_order_release);
+    if (left == 0) bell_.ring();
+    return left == 0;
+  }
+  void abandon() {
+    left_.store(0, std::memory_order_release);
+    bell_.ring();
+  }
+  bool is_done() const { return left_.load(std::memory_order_acquire) == 0; }
+
+  void show_interest() const {
+    for (const int peer : peers_) {
+      std::atomic<bool>& flag = peer == any_source ? interest_->back() : (*interest_)[peer];
+      if (!flag.load(std::memory_order_relaxed)) flag.store(true, std::memory_order_relaxed);
+    }
+  }
+  bool reached(uint64_t /*ticket*/) override {
+    if (is_done()) return true;
+    show_interest();
+    return false;
+  }
+  int source() const override {
+    return items.size() == 1 && !items[0].sending ? items[0].peer : any_source;
+  }
+
+  std::vector<Item> items;
+  milliseconds timeout{};
+  bool in_background = false;
+  size_t place = 0;  // Among the open ones.
+
+ private:
+  void nap(uint64_t /*ticket*/, microseconds time) override {
+    bell_.sleep(time, [&] { return is_done(); });
+  }
+
+  std::shared_ptr<Interest> interest_;
+  std::vector<int> peers_;
+  std::atomic<size_t> left_{0};  // At zero, publishes the received data.
+  Bell bell_;
+};
+
+}  // namespace tutti

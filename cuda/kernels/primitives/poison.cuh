@@ -1,0 +1,32 @@
+#pragma once
+
+// A call that fails leaves NaN in its floating-point output. A program that only replays graphs
+// then cannot take it for a result.
+
+#include "cuda/kernels/primitives/spin_guard.cuh"
+
+namespace tutti::cuda {
+
+// All threads of a block call these. A value with all bits set is a NaN in every format.
+__device__ __noinline__ inline void fill_with_nan(std::byte* data, size_t bytes) {
+  const size_t head = min(bytes, -reinterpret_cast<uintptr_t>(data) % 16);
+  const size_t body = (bytes - head) / 16;
+  for (size_t i = threadIdx.x; i < body; i += kThreads)
+    reinterpret_cast<uint4*>(data + head)[i] = {~0U, ~0U, ~0U, ~0U};
+  if (threadIdx.x < head) data[threadIdx.x] = std::byte{0xff};
+  if (const size_t at = head + 16 * body + threadIdx.x; at < bytes) data[at] = std::byte{0xff};
+}
+
+// The bytes `range` of each part of `rank`'s output.
+__device__ __noinline__ inline void poison_output(const Task& task, int rank, Range range) {
+  const Geometry g = geometry_of(task);
+  for (int source = 0; source < g.out_parts() && task.has_floats && g.is_target(rank); ++source) {
+    std::byte* part = task.out + g.out_offset(source);
+    // What a rank gives itself in place is right already.
+    const int giver = g.from == Party::root ? g.root : source;
+    if (!g.reduces() && giver == rank && part == task.in + g.in_offset(rank)) continue;
+    fill_with_nan(part + range.begin, Range::clip(g.length(source, rank), range.begin, range.size));
+  }
+}
+
+}  // namespace tutti::cuda

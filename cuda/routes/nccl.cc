@@ -1,0 +1,227 @@
+// NCCL between the ranks. It checks no signature and keeps no deadline, so the progress thread
+// compares stamps beside it, and a failure of the group aborts it. A call is done when both are.
+
+#include <tutti/cuda/allocator.h>
+
+#include "core/threads.h"
+#include "cuda/nccl/library.h"
+#include "cuda/nccl/local_nccl.h"
+
+namespace tutti::cuda {
+namespace {
+
+class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
+ public:
+  explicit NcclRoute(const Setup& setup)
+      : group_(setup.group),
+        lane_(setup.lane),
+        device_(setup.device),
+        blocks_(most_blocks(device_, group_.settings(), 2)),
+        staged_(make_staged_route(setup)) {
+    ncclUniqueId id{};
+    setup.together([&] {
+      marks_.emplace();
+      if (group_.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
+    });
+    id = group_.gather_all(setup.call, id)[0];
+    setup.together([&] {
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.blocking = 0;
+      if (group_.settings().max_blocks > 0) config.maxCTAs = group_.settings().max_blocks;
+      ncclComm_t comm = nullptr;
+      const ncclResult_t status =
+          nccl().ncclCommInitRankConfig(&comm, group_.size(), id, group_.rank(), &config);
+      comm_.reset(comm);
+      TUTTI_CHECK_WITH(NcclStatus{status}, "joining NCCL's communicator");
+      settle(setup.call);
+    });
+    attachment_.emplace(*group_.health(), static_cast<Probe&>(*this));
+  }
+
+  ~NcclRoute() override {
+    attachment_.reset();
+    if (aborter_.joinable()) aborter_.join();
+    group_.progress().drain();
+    // Our kernels can end before NCCL's threads have sent their last bytes, which an abort would
+    // drop.
+    if (!comm_ || nccl().ncclCommFinalize(comm_.get()) != ncclInProgress) return;
+    ncclResult_t state = ncclInProgress;
+    for (const Deadline end = Clock::now() + 5s; state == ncclInProgress && Clock::now() < end;) {
+      std::this_thread::sleep_for(1ms);
+      nccl().ncclCommGetAsyncError(comm_.get(), &state);
+    }
+  }
+
+  void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
+    const std::optional<NcclReduction> how =
+        plan.reduces() ? to_nccl(plan.reduction) : NcclReduction{ncclUint8, ncclSum};
+    const bool swaps = plan.from == Party::owner && plan.to == Party::owner;
+    if (!how) return staged_->enqueue(call, plan, slot);
+    group_.progress().submit(*this, call, {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
+
+    ++queued_;
+    Signals().write((*marks_)->entered, call.sequence).queue(slot.stream);
+    std::unique_ptr<std::byte[], Deleter> copy;
+    Plan ready = plan;
+    if (plan.factor != 1 || (swaps && plan.in == plan.out)) {
+      const size_t bytes =
+          plan.in_offset(plan.ranks - 1) + plan.length(group_.rank(), plan.ranks - 1);
+      if (plan.to != Party::all) copy = allocate_temporary<std::byte>(bytes, device_, slot.stream);
+      std::byte* to = copy ? copy.get() : plan.out;
+      queue_adjusted_copy(to, plan.in, bytes, {plan.reduction.type}, plan.factor, blocks_,
+                          slot.stream);
+      ready.in = to;
+    }
+    // NCCL launches from a thread of its own, where this handle would mean another stream.
+    const DeviceStream given{device_, slot.stream};
+    const DeviceStream used{device_, slot.stream == cudaStreamPerThread
+                                         ? lane_.own_stream(device_).get()
+                                         : slot.stream};
+    const Reduction stage = plan.reduction.partial(plan.ranks);
+    lane_.order(given, used);
+    try {
+      const std::lock_guard lock(mutex_);
+      group_.health()->check();
+      const NcclReduction adapted = partial_sums_.adapt(*how, stage, comm_.get());
+      nccl_group([&] {
+        plan.reduces() ? queue_reduction(ready, adapted, used.stream)
+                       : queue_copies(ready, used.stream);
+      });
+      settle(call);
+    } catch (...) {
+      // NCCL's thread may yet launch, and the call must not count as done before that.
+      group_.health()->fail(current_error());
+      abort_nccl();
+      lane_.order(used, given);
+      throw;
+    }
+    lane_.order(used, given);
+    if (plan.reduces() && plan.is_target(group_.rank())) {
+      queue_adjusted_copy(plan.out, plan.out, plan.length(0, group_.rank()),
+                          plan.reduction.after(stage), 1, blocks_, slot.stream);
+    }
+    slot.finish(Signals().write((*marks_)->entered, 0).wait((*marks_)->compared, queued_));
+  }
+
+ private:
+  struct Marks {
+    uint64_t entered;               // The call that the stream is in, or 0.
+    alignas(64) uint64_t compared;  // How many calls the ranks have agreed on.
+  };
+  struct Abort {
+    void operator()(ncclComm_t comm) const { nccl().ncclCommAbort(comm); }
+  };
+
+  // On the progress thread.
+  void run(const Call& call, const Plan& plan) override {
+    group_.run(call, plan);
+    write((*marks_)->compared, ++compared_);
+  }
+
+  void abort_nccl() {
+    const std::lock_guard lock(mutex_);
+    comm_.reset();
+  }
+
+  void queue_reduction(const Plan& plan, NcclReduction how, cudaStream_t stream) {
+    const size_t count = plan.bytes / plan.unit;
+    ncclComm_t comm = comm_.get();
+    if (plan.to == Party::all)
+      return TUTTI_CHECK_NCCL(
+          nccl().ncclAllReduce(plan.in, plan.out, count, how.type, how.op, comm, stream));
+    if (plan.to == Party::root)
+      return TUTTI_CHECK_NCCL(
+          nccl().ncclReduce(plan.in, plan.out, count, how.type, how.op, plan.root, comm, stream));
+    if (plan.bounds == nullptr)
+      return TUTTI_CHECK_NCCL(
+          nccl().ncclReduceScatter(plan.in, plan.out, count, how.type, how.op, comm, stream));
+    for (int owner = 0; owner < plan.ranks; ++owner) {
+      const Range part = plan.part(owner);
+      if (part.size > 0)
+        TUTTI_CHECK_NCCL(nccl().ncclReduce(plan.in + part.begin, plan.out, part.size / plan.unit,
+                                           how.type, how.op, owner, comm, stream));
+    }
+  }
+
+  void queue_copies(const Plan& plan, cudaStream_t stream) {
+    const int rank = group_.rank();
+    ncclComm_t comm = comm_.get();
+    if (!plan.has_parts())
+      return TUTTI_CHECK_NCCL(
+          nccl().ncclBroadcast(plan.out, plan.out, plan.bytes, ncclUint8, plan.root, comm, stream));
+    if (plan.to == Party::all && plan.bounds == nullptr)
+      return TUTTI_CHECK_NCCL(
+          nccl().ncclAllGather(plan.in, plan.out, plan.bytes, ncclUint8, comm, stream));
+    for (int peer = 0; peer < plan.ranks; ++peer) {
+      const size_t giving =
+          plan.is_source(rank) && plan.is_target(peer) ? plan.length(rank, peer) : 0;
+      const size_t taking =
+          plan.is_source(peer) && plan.is_target(rank) ? plan.length(peer, rank) : 0;
+      if (peer == rank) {
+        if (giving > 0)
+          queue_copy(plan.out + plan.out_offset(rank), plan.in + plan.in_offset(rank), giving,
+                     stream);
+        continue;
+      }
+      if (giving > 0)
+        TUTTI_CHECK_NCCL(
+            nccl().ncclSend(plan.in + plan.in_offset(peer), giving, ncclUint8, peer, comm, stream));
+      if (taking > 0)
+        TUTTI_CHECK_NCCL(nccl().ncclRecv(plan.out + plan.out_offset(peer), taking, ncclUint8, peer,
+                                         comm, stream));
+    }
+  }
+
+  // NCCL connects on first use, in the background.
+  void settle(const Call& call) {
+    Waiter waiter(*group_.health(), call);
+    ncclResult_t state = ncclInProgress;
+    while (true) {
+      TUTTI_CHECK_NCCL(nccl().ncclCommGetAsyncError(comm_.get(), &state));
+      if (state != ncclInProgress) return TUTTI_CHECK_WITH(NcclStatus{state}, "in the background");
+      std::this_thread::sleep_for(waiter.pause(-1));
+    }
+  }
+
+  std::optional<Stall> stall() override {
+    const uint64_t sequence = read((*marks_)->entered);
+    return sequence != 0 ? std::optional(Stall{sequence}) : std::nullopt;
+  }
+
+  void release() override {
+    write((*marks_)->compared, kReleased);
+    if (!aborter_.joinable()) aborter_ = start_thread([this] { abort_nccl(); });
+  }
+
+  Group& group_;
+  Lane& lane_;
+  int device_;
+  unsigned blocks_;
+  std::unique_ptr<DeviceRoute> staged_;
+  std::byte token_{};
+  uint64_t queued_ = 0;
+  uint64_t compared_ = 0;
+  PartialSums partial_sums_;
+  std::optional<Pinned<Marks>> marks_;
+  std::mutex mutex_;  // Keeps the abort out of a call.
+  std::unique_ptr<ncclComm, Abort> comm_;
+  std::thread aborter_;
+  std::optional<Attachment> attachment_;
+};
+
+}  // namespace
+
+bool can_load_nccl() {
+  try {
+    nccl();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& setup) {
+  return std::make_unique<NcclRoute>(setup);
+}
+
+}  // namespace tutti::cuda

@@ -1,0 +1,77 @@
+#include "cuda/setup/peer_memory.h"
+
+namespace tutti::cuda {
+namespace {
+
+// How another rank gets at a buffer of the user's.
+struct Handle {
+  std::byte* address;
+  int device;
+  bool exported;  // Only memory from cudaMalloc can be, and only that is covered by peer access.
+  cudaIpcMemHandle_t allocation;
+  size_t offset;
+};
+
+Handle export_buffer(const Region& region) {
+  Handle handle{region.data, region.where.index(), false, {}, 0};
+  CUdeviceptr base = 0;
+  if (driver().cuMemGetAddressRange(&base, nullptr, address_of(region.data)) != CUDA_SUCCESS)
+    return handle;
+  handle.offset = address_of(region.data) - base;
+  handle.exported = StatusTraits<cudaError_t>::ok(
+      cudaIpcGetMemHandle(&handle.allocation, region.data - handle.offset));
+  return handle;
+}
+
+std::byte* import_buffer(const Setup& setup, int rank, const Handle& handle, Region& region) {
+  const bool same_process = setup.group.shares_process(rank);
+  if (same_process && handle.device == setup.device) return handle.address;
+  if (!handle.exported) fail(ErrorCode::cuda, "the buffer of rank {} is not from cudaMalloc", rank);
+  if (same_process) {
+    if (!enable_peer_access(setup.device, handle.device))
+      fail(ErrorCode::cuda, "there is no peer access to GPU {}", handle.device);
+    return handle.address;
+  }
+  void* base = nullptr;
+  TUTTI_CHECK(cudaIpcOpenMemHandle(&base, handle.allocation, cudaIpcMemLazyEnablePeerAccess));
+  region.resources.emplace_back(base, [device = setup.device](void* mapped) {
+    clean_up_on(
+        device, [](void* it) { cudaIpcCloseMemHandle(it); }, mapped);
+  });
+  return static_cast<std::byte*>(base) + handle.offset;
+}
+
+}  // namespace
+
+void allocate_region(const Setup& setup, bool reach, Region& region) {
+  // Allocating can wait for the GPU, and so for a kernel whose partner is not launched yet.
+  setup.group.barrier(setup.call);
+  std::shared_ptr<DeviceMemory> own;
+  setup.together([&] { own = std::make_shared<DeviceMemory>(region.where.index(), region.bytes); });
+  region.data = own->data();
+  region.resources = {own};
+  if (!reach) return;
+  for (const auto& memory : setup.share(own)) {
+    region.views.push_back(memory->data());
+    region.resources.push_back(memory);
+  }
+}
+
+void register_region(const Setup& setup, bool reach, Region& region) {
+  setup.group.barrier(setup.call);
+  if (!reach) return;
+  const std::vector<Handle> handles = setup.group.gather_all(setup.call, export_buffer(region));
+  const auto error = setup.group.attempt(setup.call, [&] {
+    for (int rank = 0; rank < setup.group.size(); ++rank)
+      region.views.push_back(import_buffer(setup, rank, handles[rank], region));
+  });
+  if (!error) return;
+  region.views.clear();
+  region.resources.clear();
+  if (setup.group.rank() == 0)
+    setup.group.log()(LogLevel::info, "registered memory will be used as ordinary memory: {}",
+                      message_of(*error));
+  setup.group.barrier(setup.call);
+}
+
+}  // namespace tutti::cuda

@@ -1,0 +1,494 @@
+// Faults that users of other libraries have met on GPUs.
+
+#include <cmath>
+#include <numeric>
+#include <thread>
+
+#include <tutti/cuda.h>
+
+#include "core/thresholds.h"
+#include "cuda/runtime/driver.h"
+#include "tests/cuda/kernels.h"
+#include "tests/support/checks.h"
+#include "tests/support/reference.h"
+
+namespace tutti::test {
+namespace {
+
+using testing::IsSubstring;
+using Field = VenueTest;
+
+Venue by_default(bool processes) { return {"auto", processes, true, {.log = "info"}}; }
+
+// What this process logs while the ranks run `body`. For ranks that are threads, rank 0 reads it.
+std::string logged_during(Communicator& comm, bool reads, const std::function<void()>& body) {
+  if (reads) testing::internal::CaptureStderr();
+  comm.barrier();
+  body();
+  comm.barrier();
+  return reads ? testing::internal::GetCapturedStderr() : "";
+}
+
+void expect_route(const Venue& venue, int ranks, const std::string& words,
+                  const std::function<void(int)>& prelude = {}) {
+  run_ranks(
+      venue, ranks,
+      [&](Communicator& comm) {
+        const auto arena = Arena::make(venue, comm, kMiB);
+        const bool reads = comm.rank() == 0;
+        const std::string log =
+            logged_during(comm, reads, [&] { check(comm, *arena, {.count = 1001}); });
+        if (reads) {
+          EXPECT_PRED_FORMAT2(IsSubstring, words, log);
+        }
+        check_random_scenarios(comm, *arena, ranks, 30, 100 * kKiB, false);
+        check_back_to_back(comm, *arena, 200);
+      },
+      prelude);
+}
+
+TEST_P(Field, EveryKindOfMemoryWorksWithEveryOther) {
+  run_ranks(GetParam(), 4, [&](Communicator& comm) {
+    const auto arena = Arena::make(
+        GetParam(), comm, 4 * kMiB,
+        std::array{Memory::ordinary, Memory::pool, Memory::mapped, Memory::managed}[comm.rank()]);
+    for (int registered = 0; registered < 2; ++registered) {
+      const RegisteredMemory registration =
+          registered == 1 ? comm.register_memory({arena->data, arena->size}) : RegisteredMemory();
+      for (const size_t count : {11, 300'007})
+        check(comm, *arena, {.count = count, .tame = true, .seed = count});
+    }
+  });
+}
+
+TEST(GpuGuest, FreeMemoryStaysLevelOverManyCommunicators) {
+  SKIP_WITHOUT_GPU();
+  run_ranks(venue("peer"), 2, [](Communicator& comm) {
+    const auto held_after = [&](int cycles) {
+      for (int i = 0; i < cycles; ++i) {
+        Communicator child = comm.split(0);
+        child.prepare({0});
+        child.barrier();
+      }
+      comm.barrier();
+      const std::pair held(cuda::memory_info(0).free >> 22, count_entries("/proc/self/fd"));
+      comm.barrier();
+      return held;
+    };
+    const auto before = held_after(3);
+    EXPECT_EQ(held_after(100), before);
+  });
+}
+
+TEST_P(Field, FreeMemoryStaysLevelAndWithinTheLimit) {
+  for (const size_t limit : {size_t{0}, 8 * kMiB}) {
+    Venue venue = GetParam();
+    venue.config.max_scratch_bytes = limit;
+    run_ranks(venue, 2, [&](Communicator& comm) {
+      const auto free_now = [&] {
+        comm.barrier();
+        const auto free = static_cast<int64_t>(cuda::memory_info(0).free);
+        comm.barrier();
+        return free;
+      };
+      const auto churn = [&](Communicator& group, int rounds) {
+        for (int round = 0; round < rounds; ++round) {
+          const size_t count = 1000 + 170'003 * (round % 4UL);
+          const Memory memory =
+              std::array{Memory::ordinary, Memory::allocated, Memory::registered}[round % 3];
+          const auto arena = Arena::make(venue, group, 8 * count + 1000, memory);
+          check(group, *arena, {.type = DataType::i32, .count = count, .seed = count + round});
+          if (round == 0)
+            check(group, *arena, {.form = Form::alltoall, .count = 100, .uneven = true});
+        }
+      };
+      // The first communicator pays for the context, the streams and the kernels' code.
+      constexpr int64_t kDriversOwn = 4 * kMiB;
+      churn(comm, 3);
+      const int64_t before = free_now();
+      {
+        std::vector<Communicator> unused;
+        while (unused.size() < 20) unused.push_back(comm.split(0));
+        EXPECT_EQ(free_now(), before);
+        churn(unused[0], 1);
+        const int64_t settled = free_now();
+        if (comm.rank() == 0) fmt::print("{} MiB for two ranks\n", (before - settled) >> 20);
+        EXPECT_LE(before - settled, 2 * (limit > 0 ? limit + kDriversOwn / 2 : 64 * kMiB));
+        churn(unused[0], 12);
+        EXPECT_EQ(free_now(), settled);
+        for (int i = 1; i < 4; ++i) churn(unused[i], 1);
+      }
+      EXPECT_LE(before - free_now(), kDriversOwn);
+    });
+  }
+}
+
+TEST_P(Field, ANewTypeOrKernelWhileACallIsPending) {
+  for (const bool blocking : {false, true}) {
+    SCOPED_TRACE(blocking);
+    // Threads on one GPU must then leave the peer route.
+    Venue venue = GetParam();
+    if (blocking && !venue.processes) venue.config.route = "auto";
+    run_ranks(
+        venue, 2,
+        [&](Communicator& comm) {
+          const auto arena = Arena::make(venue, comm, 4 * kMiB);
+          check(comm, *arena, {.count = 5, .tame = true});
+          const cuda::Stream other(cuda::current_device());
+          comm.barrier();
+          // Rank 0 launches the kernel behind its pending call, and rank 1 only then makes its own.
+          if (comm.rank() == 1) std::this_thread::sleep_for(100ms);
+          comm.allreduce(arena->buffer<float>(0, 1000), arena->on_stream());
+          comm.allreduce({arena->data, kMiB, DataType::f8e5m2}, arena->on_stream({.op = Op::max}));
+          // CUDA stops a whole process to load a kernel of the program's, the awaited thread too.
+          if (!venue.processes) comm.barrier();
+          if (comm.rank() == 0)
+            launch_never_used(reinterpret_cast<int*>(arena->data + 2 * kMiB), other.get());
+          other.synchronize();
+          arena->download(4);
+          check(comm, *arena, {.type = DataType::i16, .op = Op::bit_xor, .count = 500'000});
+        },
+        [&](int) { set_variable("CUDA_LAUNCH_BLOCKING", blocking ? "1" : "0"); });
+  }
+}
+
+TEST_P(Field, TwoCommunicatorsInOppositeOrders) {
+  run_ranks(GetParam(), 2, [&](Communicator& world) {
+    std::array comms{world.split(0), world.split(0)};
+    std::array arenas{Arena::make(GetParam(), world, 8 * kMiB),
+                      Arena::make(GetParam(), world, 8 * kMiB)};
+    for (const int i : {0, 1}) {
+      check(comms[i], *arenas[i], {.count = 5, .tame = true});
+      std::fill_n(arenas[i]->image_as<int>(), 2'000'000, world.rank() + i);
+      arenas[i]->upload(8'000'000);
+    }
+    const auto call = [&](int i, Arena& ordered_on, milliseconds timeout) {
+      return comms[i].allreduce(arenas[i]->buffer<int>(0, 2'000'000),
+                                ordered_on.on_stream({.timeout = timeout}));
+    };
+    // On two streams they finish.
+    for (const int i : {world.rank(), 1 - world.rank()}) call(i, *arenas[i], 0ms);
+    for (const int i : {0, 1}) {
+      arenas[i]->download(8'000'000);
+      EXPECT_EQ(
+          std::count(arenas[i]->image_as<int>(), arenas[i]->image_as<int>() + 2'000'000, 1 + 2 * i),
+          2'000'000);
+    }
+    // On one they cannot, and say why.
+    world.barrier();
+    const Work first = call(world.rank(), *arenas[0], world.rank() == 0 ? 300ms : 0ms);
+    call(1 - world.rank(), *arenas[0], 0ms);
+    if (world.rank() == 0)
+      expect_error(ErrorCode::timeout, {"rank 1", "another communicator's call"},
+                   [&] { first.wait(); });
+    arenas[0]->download(4);
+  });
+}
+
+TEST_P(Field, CallsLeaveTheThreadsDeviceAloneAndKeepTheirOrderAcrossStreams) {
+  run_ranks(GetParam(), 2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    const cuda::Stream other(cuda::current_device());
+    const Buffer values = arena->buffer<int>(0, 100'000);
+    std::fill_n(arena->image_as<int>(), 100'000, comm.rank() + 1);
+    arena->upload(400'000);
+    arena->download(4);
+    std::jthread([&] {
+      comm.allreduce(values);
+      {
+        const cuda::DeviceScope scope(other.device());
+        arena->upload(0, true);
+      }
+      for (int i = 0; i < 4; ++i)
+        comm.allreduce(values, {.stream = i % 2 == 0 ? arena->stream() : other});
+      comm.allreduce(values, {.async = true}).wait();
+      CUcontext context = nullptr;
+      TUTTI_CHECK(cuda::driver().cuCtxGetCurrent(&context));
+      EXPECT_EQ(context, nullptr);
+    }).join();
+    arena->download(400'000);
+    EXPECT_EQ(std::count(arena->image_as<int>(), arena->image_as<int>() + 100'000, 3 << 5),
+              100'000);
+  });
+}
+
+TEST_P(Field, ACallDoesNotWaitForTheGpuOrForOtherRanks) {
+  run_ranks(GetParam(), 2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, 32 * kMiB);
+    check(comm, *arena, {.count = 5, .tame = true});
+    std::array go{0};
+    if (comm.rank() == 1) comm.recv(go, 0);
+    const Work work = comm.allreduce({arena->data, arena->size}, arena->on_stream());
+    if (comm.rank() == 0) {
+      EXPECT_FALSE(work.test());
+      comm.send(go, 1);
+    }
+    work.wait();
+    std::vector<float> host(4);
+    expect_error(ErrorCode::invalid_argument, {"out is on the host", "GPU"},
+                 [&] { comm.allreduce(arena->buffer<float>(0, 4), host); });
+    expect_error(ErrorCode::invalid_argument, {"cannot allocate", "are free"},
+                 [&] { comm.allocate(size_t{1} << 42, Location::device(cuda::current_device())); });
+    check(comm, *arena, {.count = 5, .tame = true});
+  });
+}
+
+TEST_P(Field, MessagesReplayInAGraphOrAreRefused) {
+  run_ranks(GetParam(), 2, [&](Communicator& comm) {
+    constexpr size_t kCount = 600'001;
+    const auto arena = Arena::make(GetParam(), comm, 8 * kCount);
+    cudaStream_t stream = arena->stream().get();
+    const int peer = 1 - comm.rank();
+    const auto trade = [&] {
+      comm.exchange({{arena->buffer<int>(0, kCount), peer}},
+                    {{arena->buffer<int>(kCount, kCount), peer}}, arena->on_stream());
+    };
+    capture(stream, [&] { expect_error(ErrorCode::unsupported, {"before the capture"}, trade); });
+    trade();
+    arena->download(4);
+    expect_error(ErrorCode::invalid_argument, {"1025 messages", "1024"}, [&] {
+      comm.exchange(std::vector<Send>(1025, {arena->buffer<int>(0, 1), peer}), {},
+                    arena->on_stream());
+    });
+    if (GetParam().config.route != "peer" || GetParam().hosts != Venue::Hosts::one) {
+      capture(stream, [&] { expect_error(ErrorCode::unsupported, {"at the same time"}, trade); });
+      return;
+    }
+    cudaGraphExec_t replay = nullptr;
+    const auto from_the_graphs_memory = [&] {
+      std::vector<int> on_host(kCount);
+      expect_error(ErrorCode::invalid_argument, {"host"},
+                   [&] { comm.send(on_host, peer, arena->on_stream()); });
+      const auto copy = cuda::allocate_temporary<int>(kCount, cuda::current_device(), stream);
+      TUTTI_CHECK(cudaMemcpyAsync(copy.get(), arena->data, 4 * kCount, cudaMemcpyDefault, stream));
+      comm.exchange({{{copy.get(), kCount}, peer}}, {{arena->buffer<int>(kCount, kCount), peer}},
+                    arena->on_stream());
+    };
+    // Threads on one GPU could wait for each other while a graph's memory is mapped.
+    const auto graph =
+        GetParam().processes ? capture(stream, from_the_graphs_memory) : capture(stream, trade);
+    TUTTI_CHECK(cudaGraphInstantiate(&replay, graph.get()));
+    comm.barrier();
+    int* image = arena->image_as<int>();
+    for (int round = 0; round < 10; ++round) {
+      std::iota(image, image + 2 * kCount, 2 * round + comm.rank());
+      arena->upload(8 * kCount);
+      if (round % 3 == 2)
+        trade();
+      else
+        TUTTI_CHECK(cudaGraphLaunch(replay, stream));
+      arena->download(8 * kCount);
+      size_t i = 0;
+      while (i < kCount && image[kCount + i] == static_cast<int>(i) + 2 * round + peer) ++i;
+      ASSERT_EQ(i, kCount) << "round " << round;
+    }
+  });
+}
+
+TEST_P(Field, AGraphReplaysBetweenEagerCallsOrIsRefused) {
+  run_ranks(GetParam(), 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, 2 * kMiB);
+    cudaStream_t stream = arena->stream().get();
+    constexpr size_t kSmall = 100;
+    constexpr size_t kAll = 100'000;
+    const auto both = [&] {
+      comm.allreduce(arena->buffer<int>(0, kSmall), arena->on_stream());
+      comm.allreduce(arena->buffer<int>(kSmall, kAll - kSmall), arena->on_stream());
+    };
+    capture(stream, [&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
+    comm.prepare({cuda::current_device()});
+    const bool tiered = GetParam().hosts != Venue::Hosts::one;
+    if (const std::string route = tiered ? "staged" : GetParam().config.route; route != "peer") {
+      capture(stream, [&] {
+        expect_error(ErrorCode::unsupported, {route, "cannot be captured"}, both);
+      });
+      check(comm, *arena, {.count = 5, .tame = true});
+      return;
+    }
+    cudaGraphExec_t replay = nullptr;
+    TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(stream, both).get()));
+    comm.barrier();
+    int* image = arena->image_as<int>();
+    for (int round = 0; round < std::min(1000, GetParam().calls / 20); ++round) {
+      for (size_t i = 0; i < kAll; ++i) image[i] = static_cast<int>(i + round) * (comm.rank() + 1);
+      arena->upload(4 * kAll);
+      TUTTI_CHECK(cudaGraphLaunch(replay, stream));
+      if (round % 3 == 0) both();
+      arena->download(4 * kAll);
+      size_t i = 0;
+      while (i < kAll && image[i] == static_cast<int>(i + round) * (round % 3 == 0 ? 18 : 6)) ++i;
+      ASSERT_EQ(i, kAll) << "round " << round;
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, Field, testing::ValuesIn(device_venues()),
+                         testing::PrintToStringParamName());
+
+class GpuLayouts : public testing::Test {
+  void SetUp() override { SKIP_WITHOUT_GPU(); }
+};
+
+TEST_F(GpuLayouts, ThreadsTakePeerAndSixteenOfThemStaged) {
+  expect_route(by_default(false), 3, "the peer route");
+  expect_route(by_default(false), 16, "the staged route: the kernels take at most 8 ranks");
+}
+
+// Each process sees one GPU, as device 0. Whether that is the same one, only the UUID tells.
+TEST_F(GpuLayouts, GpusAreToldApartByUuid) {
+  const bool several = holds_in_child([] { return cuda::device_count() > 1; });
+  expect_route(by_default(true), 2, several ? "the peer route" : "the shared-gpu route",
+               [&](int process) {
+                 set_variable("CUDA_VISIBLE_DEVICES", std::to_string(several ? process : 0));
+               });
+}
+
+TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
+  expect_route(by_default(false), 2,
+               "falling back to the staged route; the peer route cannot be used: rank 0: in a "
+               "trial allreduce",
+               [](int) { tuning.lose_peer_writes = true; });
+  const Venue venue = by_default(true);
+  run_ranks(
+      venue, 2,
+      [&](Communicator& comm) {
+        const auto arena = Arena::make(venue, comm, kMiB);
+        EXPECT_PRED_FORMAT2(
+            IsSubstring, "messages go through the host",
+            logged_during(comm, true, [&] { check_messages(comm, *arena, 4, 1000); }));
+      },
+      [](int) { tuning.lose_peer_writes = true; });
+}
+
+// The test for compute-sanitizer, under which only separate processes run kernels side by side.
+TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
+  for (const char* name : {"peer_processes", "shared_gpu"}) {
+    Venue capped = venue(name);
+    capped.config.max_blocks = 2;
+    capped.config.timeout = 100s;
+    run_ranks(
+        capped, 3,
+        [&](Communicator& comm) {
+          for (const Memory memory : {Memory::ordinary, Memory::allocated}) {
+            const auto arena = Arena::make(capped, comm, kMiB, memory);
+            check_random_scenarios(comm, *arena, static_cast<uint64_t>(memory), 40, 20 * kKiB,
+                                   false);
+            check_replicas(comm, *arena, 2, 1003);
+            check_batch(comm, *arena, 20, 500);
+            check_messages(comm, *arena, 6, 20'000);
+          }
+        },
+        shrink_chunks);
+  }
+}
+
+// So few blocks take many turns each, at drawing tiles and at prefetching.
+TEST_F(GpuLayouts, FewBlocksCoverALongCall) {
+  for (const auto& [name, ranks] : {std::pair{"peer", 2}, {"peer", 3}, {"shared_gpu", 3}}) {
+    Venue capped = venue(name);
+    capped.config.max_blocks = 3;
+    run_ranks(capped, ranks, [&](Communicator& comm) {
+      for (const Memory memory : {Memory::ordinary, Memory::allocated}) {
+        const auto arena = Arena::make(capped, comm, 24 * kMiB, memory);
+        constexpr size_t kCount = 2'200'003;
+        check(comm, *arena, {.count = kCount, .in_place = true, .seed = 1});
+        check(comm, *arena, {.type = DataType::bf16, .count = 2 * kCount + 1, .seed = 2});
+        check(comm, *arena, {.form = Form::broadcast, .count = kCount, .root = 1, .seed = 3});
+        check(comm, *arena, {.op = Op::max, .count = kCount, .misaligned = true, .seed = 4});
+      }
+    });
+  }
+}
+
+TEST_F(GpuLayouts, AStreamThatGivesWayWaitsOnlyWhereProcessesShareTheGpu) {
+  for (const char* name : {"shared_gpu", "peer"}) {
+    run_ranks(venue(name), 2, [&](Communicator& comm) {
+      const cuda::Stream calls(0);
+      const cuda::Stream reads(0);
+      cuda::DeviceBuffer<int> values(100'003, 0);
+      cuda::PinnedBuffer<int> image(values.size());
+      std::iota(image.data(), image.data() + image.size(), comm.rank());
+      cuda::copy_to_device(values.data(), image.data(), values.size(), calls);
+      calls.synchronize();
+      comm.prepare({0});
+      Communicator host = comm.split(0);
+
+      if (comm.rank() == 1) host.barrier();
+      const Work work = comm.allreduce(values, {.stream = calls});
+      expect_error(ErrorCode::invalid_argument, {"needs a stream"}, [&] { work.give_way({}); });
+      work.give_way(reads);
+      if (comm.rank() == 0) {
+        std::this_thread::sleep_for(100ms);
+        EXPECT_EQ(cudaStreamQuery(reads.get()),
+                  venue(name).processes ? cudaErrorNotReady : cudaSuccess);
+        host.barrier();
+      }
+      if (!venue(name).processes) work.wait();
+      cuda::copy_to_host(image.data(), values.data(), values.size(), reads);
+      reads.synchronize();
+      for (int i = 0; i < std::ssize(image); ++i) ASSERT_EQ(image[i], 2 * i + 1);
+      host.barrier();
+    });
+  }
+}
+
+TEST_F(GpuLayouts, CountsBeyondTwoToThe32) {
+  for (const char* name : {"peer", "shared_gpu"}) {
+    run_ranks(venue(name), 2, [](Communicator& comm) {
+      constexpr size_t kCount = (size_t{1} << 32) + 4099;
+      const cuda::DeviceScope scope(0);
+      const RegisteredMemory registered = comm.allocate(kCount + 1, Location::device(0));
+      cuda::DeviceBuffer<uint8_t> ordinary(kCount + 1);
+      for (uint8_t* data : {ordinary.data(), static_cast<uint8_t*>(registered.data())}) {
+        TUTTI_CHECK(cudaMemset(data, comm.rank() + 1, kCount + 1));
+        TUTTI_CHECK(cudaMemset(data + kCount - 5000, 10 * (comm.rank() + 1), 5000));
+        cuda::synchronize(0);
+        comm.barrier();
+        comm.allreduce({data, kCount});
+        comm.barrier();
+        for (const auto& [at, expected] : {std::pair{size_t{0}, 3},
+                                           {kCount - 5001, 3},
+                                           {kCount - 5000, 30},
+                                           {kCount - 1, 30},
+                                           {kCount, comm.rank() + 1}}) {
+          uint8_t got = 0;
+          cuda::copy_to_host(&got, data + at, 1);
+          EXPECT_EQ(got, expected) << at;
+        }
+      }
+    });
+  }
+}
+
+// The host and the GPU convert narrow floats with different instructions.
+TEST_F(GpuLayouts, NarrowFloatsGiveTheHostsBitsAtEveryValue) {
+  run_ranks(venue("peer"), 2, [](Communicator& comm) {
+    const auto arena = Arena::make(venue("peer"), comm, kMiB);
+    for (const DataType type :
+         {DataType::f8e4m3, DataType::f8e5m2, DataType::f16, DataType::bf16}) {
+      for (const Op op : ops_for(type)) {
+        const size_t unit = size_of(type);
+        for (uint32_t i = 0; i < 65536; ++i) {
+          const uint32_t bits = comm.rank() == 0 ? i : unit == 1 ? i >> 8 : i + 0x403 * (i % 5);
+          std::memcpy(arena->image + i * unit, &bits, unit);
+        }
+        std::vector host(arena->image, arena->image + 65536 * unit);
+        arena->upload(host.size());
+        comm.allreduce({arena->data, 65536, type}, arena->on_stream({.op = op}));
+        comm.allreduce({host.data(), 65536, type}, {.op = op});
+        arena->download(host.size());
+        for (size_t at = 0; at < host.size(); at += unit) {
+          std::array<uint64_t, 2> bits{};
+          std::memcpy(bits.data(), &host[at], unit);
+          std::memcpy(&bits[1], arena->image + at, unit);
+          ASSERT_TRUE(bits[0] == bits[1] ||
+                      (std::isnan(decode(type, bits[0])) && std::isnan(decode(type, bits[1]))))
+              << name(type) << ' ' << name(op) << ' ' << at / unit;
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tutti::test

@@ -1,0 +1,60 @@
+#include "transport/net_config.h"
+
+#include "tests/support/ranks.h"
+#include "transport/sockets/interfaces.h"
+
+namespace tutti::test {
+namespace {
+
+using testing::IsSubstring;
+
+Fabric choose(std::vector<Equipment> ranks, const Config& config = {}) {
+  return choose_fabric(read_settings(config), ranks);
+}
+
+TEST(Fabric, PrefersUcxWithRdmaCardsAndWarnsWhenTheyGoUnused) {
+  EXPECT_TRUE(choose({{true}, {true}}).ucx);
+  EXPECT_FALSE(choose({{false}, {false}}).ucx);
+  EXPECT_EQ(choose({{false}, {false}}).warning, "");
+  EXPECT_EQ(choose({{true}, {true}}, {.transport = "tcp"}).warning, "");
+  EXPECT_PRED_FORMAT2(IsSubstring, "none at rank 1", choose({{true}, {false}}).warning);
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 1: no library",
+                      choose({{true}, {true, 1, 1, "no library"}}).warning);
+  EXPECT_PRED_FORMAT2(IsSubstring, "TUTTI_TLS",
+                      choose({{true}, {true}}, {.secret = "s", .tls = true}).warning);
+  expect_error(ErrorCode::unsupported, {"rank 1: no library"}, [] {
+    choose({{false}, {false, 1, 1, "no library"}}, {.transport = "ucx"});
+  });
+}
+
+TEST(Fabric, HasAsManyStripesAsThePoorestRankCanUse) {
+  EXPECT_EQ(choose({{false, 16}, {false, 16}}).stripes, 4);
+  EXPECT_EQ(choose({{false, 16}, {false, 2}}).stripes, 2);
+  EXPECT_EQ(choose({{false, 1, 2}, {false, 0, 2}}).stripes, 2);
+  EXPECT_EQ(choose({{false, 0}, {false, 8}}).stripes, 1);
+}
+
+TEST(Fabric, LeavesACoreToTheCallerOfADeviceCall) {
+  EXPECT_EQ(choose({{false, 16}, {false, 5}}).device_stripes, 4);
+  EXPECT_EQ(choose({{false, 16}, {false, 4}}).device_stripes, 3);
+  EXPECT_EQ(choose({{false, 1}, {false, 8}}).device_stripes, 1);
+  EXPECT_EQ(choose({{false, 2, 2}, {false, 2, 2}}).device_stripes, 2);
+}
+
+TEST(Interfaces, OnlyEquallyFastCardsShareTheTraffic) {
+  const auto card = [](const char* name, const char* address, int megabits) {
+    return Interface{name, Address::resolve(address, 0), megabits};
+  };
+  const Interfaces chosen =
+      choose_interfaces({card("lo", "127.0.0.1", 0), card("docker0", "172.17.0.1", -1),
+                         card("eno1", "10.0.0.1", 1000), card("ib0", "10.1.0.1", 100'000),
+                         card("ib1", "10.2.0.1", 100'000)},
+                        {});
+  std::string order;
+  for (const Interface& interface : chosen.all) order += interface.name + " ";
+  EXPECT_EQ(order, "ib0 ib1 eno1 docker0 ");
+  EXPECT_EQ(chosen.cards, 2);
+}
+
+}  // namespace
+}  // namespace tutti::test
