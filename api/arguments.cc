@@ -10,11 +10,11 @@ namespace tutti {
 namespace {
 
 // More than any address space holds, and far from overflow. A negative count lands beyond it.
-constexpr size_t kMostElements = size_t{1} << 47;
+constexpr size_t kMaxElements = size_t{1} << 47;
 
 void check_count(size_t count, std::string_view name) {
-  if (count > kMostElements)
-    refuse("{} has a count of {}; the most is 2^47", name, static_cast<int64_t>(count));
+  if (count > kMaxElements)
+    throw_invalid("{} has a count of {}; the most is 2^47", name, static_cast<int64_t>(count));
 }
 
 std::string name_place(Location location) {
@@ -31,111 +31,115 @@ bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
 
 void check_buffer(const ConstBuffer& buffer, std::string_view name) {
   if (buffer.type() > DataType::boolean)
-    refuse("{} has an unknown type ({})", name, static_cast<int>(buffer.type()));
+    throw_invalid("{} has an unknown type ({})", name, static_cast<int>(buffer.type()));
   check_count(buffer.count(), name);
   if (buffer.count() == 0) return;
-  if (buffer.data() == nullptr) refuse("{} is null, but has a count of {}", name, buffer.count());
+  if (buffer.data() == nullptr)
+    throw_invalid("{} is null, but has a count of {}", name, buffer.count());
   if ((reinterpret_cast<uintptr_t>(buffer.data()) & (size_of(buffer.type()) - 1)) != 0) {
-    refuse("{} ({}) is not aligned for {}", name, buffer.data(), tutti::name(buffer.type()));
+    throw_invalid("{} ({}) is not aligned for {}", name, buffer.data(), tutti::name(buffer.type()));
   }
 }
 
 void check_reducible(const ConstBuffer& buffer, Collective collective) {
   if (buffer.struct_size() == 0) return;
-  refuse(
+  throw_invalid(
       "{} reduces, but the buffer's elements (of {} bytes) have no DataType: pass one, or "
       "specialise DataTypeOf",
       name(collective), buffer.struct_size());
 }
 
 void check_rank(int rank, int size, std::string_view name) {
-  if (rank < 0 || rank >= size) refuse("{} is {}, but the ranks are 0 to {}", name, rank, size - 1);
+  if (rank < 0 || rank >= size)
+    throw_invalid("{} is {}, but the ranks are 0 to {}", name, rank, size - 1);
 }
 
 void check_options(const Options& options) {
-  if (options.timeout < 0ms) refuse("timeout is negative ({})", describe(options.timeout));
+  if (options.timeout < 0ms) throw_invalid("timeout is negative ({})", describe(options.timeout));
 }
 
 void check_host_options(const Options& options) {
-  if (options.stream.is_set()) refuse("a stream is given, but the buffers are in host memory");
+  if (options.stream.is_set())
+    throw_invalid("a stream is given, but the buffers are in host memory");
 }
 
-void check_disjoint(std::span<const Piece> pieces, std::string_view name,
-                    std::vector<Piece>& sorted) {
-  sorted.assign(pieces.begin(), pieces.end());
-  std::erase_if(sorted, [](const Piece& piece) { return piece.bytes == 0; });
+void check_disjoint(std::span<const BufferRef> buffers, std::string_view name,
+                    std::vector<BufferRef>& sorted) {
+  sorted.assign(buffers.begin(), buffers.end());
+  std::erase_if(sorted, [](const BufferRef& buffer) { return buffer.bytes == 0; });
   std::sort(sorted.begin(), sorted.end(),
-            [](const Piece& a, const Piece& b) { return std::less()(a.data, b.data); });
-  const auto clash = std::adjacent_find(
-      sorted.begin(), sorted.end(),
-      [](const Piece& a, const Piece& b) { return overlap(a.data, a.bytes, b.data, b.bytes); });
+            [](const BufferRef& a, const BufferRef& b) { return std::less()(a.data, b.data); });
+  const auto clash =
+      std::adjacent_find(sorted.begin(), sorted.end(), [](const BufferRef& a, const BufferRef& b) {
+        return overlap(a.data, a.bytes, b.data, b.bytes);
+      });
   if (clash != sorted.end())
-    refuse("two of the {} overlap, at {}", name, static_cast<void*>(clash[1].data));
+    throw_invalid("two of the {} overlap, at {}", name, static_cast<void*>(clash[1].data));
 }
 
 void check_location(std::optional<Location>& known, Location next, std::string_view name) {
   if (known && *known != next)
-    refuse("{} is on {}, but the call has a buffer on {}", name, name_place(next),
-           name_place(*known));
+    throw_invalid("{} is on {}, but the call has a buffer on {}", name, name_place(next),
+                  name_place(*known));
   known = next;
 }
 
 void describe_reduction(const Options& options, uint32_t terms, Call& call, Plan& plan) {
   if (!plan.reduces()) {
     if (options.scale || options.function)
-      refuse("{} reduces nothing, and so takes no scale or function", name(call.collective));
+      throw_invalid("{} reduces nothing, and so takes no scale or function", name(call.collective));
     return;
   }
-  if (options.op > Op::bit_xor) refuse("op is unknown ({})", static_cast<int>(options.op));
+  if (options.op > Op::bit_xor) throw_invalid("op is unknown ({})", static_cast<int>(options.op));
   if (options.function && options.op != Op::sum)
-    refuse("both op ({}) and function are given; give one", name(options.op));
+    throw_invalid("both op ({}) and function are given; give one", name(options.op));
   if (!makes_sense(call.type, options.op))
-    refuse("op is {}, which {} does not have", name(options.op), name(call.type));
+    throw_invalid("op is {}, which {} does not have", name(options.op), name(call.type));
   if (options.scale && !is_float(call.type))
-    refuse("scale needs a floating-point type, not {}", name(call.type));
-  if (options.scale && !std::isfinite(*options.scale)) refuse("scale is {}", *options.scale);
+    throw_invalid("scale needs a floating-point type, not {}", name(call.type));
+  if (options.scale && !std::isfinite(*options.scale)) throw_invalid("scale is {}", *options.scale);
   call.op = options.function ? kUserOp : options.op;
   plan.reduction = make_reduction(call.type, options.op, terms);
   plan.factor = options.scale.value_or(1);
   plan.function = options.function ? &options.function : nullptr;
 }
 
-void Describer::describe(const Arguments& arguments, const Options& options, Call& call,
-                         Plan& plan) {
+void CallBuilder::describe(const Arguments& arguments, const Options& options, Call& call,
+                           Plan& plan) {
   const ConstBuffer& in = arguments.in;
   const Buffer& out = arguments.out;
   check_options(options);
   check_rank(arguments.root, size_, "root");
-  static_cast<Geometry&>(plan) = geometry_of(arguments.collective);
+  static_cast<CollShape&>(plan) = shape_of(arguments.collective);
   plan.ranks = size_;
   call.root = plan.root = arguments.root;
   call.collective = arguments.collective;
 
-  const bool gives = plan.is_source(rank_);
-  const bool takes = plan.is_target(rank_);
+  const bool is_source = plan.is_source(rank_);
+  const bool is_target = plan.is_target(rank_);
   const bool one_buffer = in.data() == out.data() && in.count() == out.count();
-  if (gives) check_buffer(in, one_buffer ? "the buffer" : "in");
-  if (takes) check_buffer(out, one_buffer ? "the buffer" : "out");
-  if (gives && takes && in.type() != out.type())
-    refuse("in is {}, but out is {}", name(in.type()), name(out.type()));
+  if (is_source) check_buffer(in, one_buffer ? "the buffer" : "in");
+  if (is_target) check_buffer(out, one_buffer ? "the buffer" : "out");
+  if (is_source && is_target && in.type() != out.type())
+    throw_invalid("in is {}, but out is {}", name(in.type()), name(out.type()));
   if (plan.reduces()) {
     check_reducible(in, call.collective);
-    if (takes) check_reducible(out, call.collective);
+    if (is_target) check_reducible(out, call.collective);
   }
-  call.type = gives ? in.type() : out.type();
+  call.type = is_source ? in.type() : out.type();
   plan.unit = static_cast<uint8_t>(size_of(call.type));
-  plan.in = gives ? static_cast<const std::byte*>(in.data()) : nullptr;
-  plan.out = takes ? static_cast<std::byte*>(out.data()) : nullptr;
+  plan.in = is_source ? static_cast<const std::byte*>(in.data()) : nullptr;
+  plan.out = is_target ? static_cast<std::byte*>(out.data()) : nullptr;
 
   if (arguments.counts == nullptr)
     describe_even(arguments, call, plan);
   else
     describe_uneven(arguments, call, plan);
-  if (gives && takes) check_overlap(arguments, plan);
+  if (is_source && is_target) check_overlap(arguments, plan);
   describe_reduction(options, size_, call, plan);
 }
 
-void Describer::describe_even(const Arguments& arguments, Call& call, Plan& plan) const {
+void CallBuilder::describe_even(const Arguments& arguments, Call& call, Plan& plan) const {
   const size_t in = arguments.in.count();
   const size_t out = arguments.out.count();
   call.count = plan.out_parts() == 1 && plan.is_target(rank_) ? out
@@ -144,20 +148,20 @@ void Describer::describe_even(const Arguments& arguments, Call& call, Plan& plan
   plan.bytes = call.count * plan.unit;
   if ((plan.is_source(rank_) && in != call.count * plan.in_parts()) ||
       (plan.is_target(rank_) && out != call.count * plan.out_parts())) {
-    const char* rule = !plan.has_parts()           ? "they must be equal"
-                       : plan.from != Party::owner ? "in must hold out once for each rank"
-                       : plan.to != Party::owner
-                           ? "out must hold in once for each rank"
-                           : "they must be equal, and a multiple of the ranks";
-    refuse("in has {} elements and out has {}; in {} on {} ranks {}", in, out,
-           name(call.collective), size_, rule);
+    const char* rule = !plan.has_parts()          ? "they must be equal"
+                       : plan.from != Role::owner ? "in must hold out once for each rank"
+                       : plan.to != Role::owner   ? "out must hold in once for each rank"
+                                                : "they must be equal, and a multiple of the ranks";
+    throw_invalid("in has {} elements and out has {}; in {} on {} ranks {}", in, out,
+                  name(call.collective), size_, rule);
   }
 }
 
-const size_t* Describer::to_bounds(const std::vector<size_t>& counts, std::string_view name,
-                                   size_t element, Plan& plan, std::vector<size_t>& bounds) const {
+const size_t* CallBuilder::to_bounds(const std::vector<size_t>& counts, std::string_view name,
+                                     size_t element, Plan& plan,
+                                     std::vector<size_t>& bounds) const {
   if (std::ssize(counts) != size_)
-    refuse("{} has {} entries, but there are {} ranks", name, counts.size(), size_);
+    throw_invalid("{} has {} entries, but there are {} ranks", name, counts.size(), size_);
   bounds.assign(1, 0);
   for (const size_t count : counts) {
     check_count(count, name);
@@ -168,7 +172,7 @@ const size_t* Describer::to_bounds(const std::vector<size_t>& counts, std::strin
   return bounds.data();
 }
 
-void Describer::describe_uneven(const Arguments& arguments, Call& call, Plan& plan) {
+void CallBuilder::describe_uneven(const Arguments& arguments, Call& call, Plan& plan) {
   const std::vector<size_t>& counts = *arguments.counts;
   const bool pairwise = arguments.out_counts != nullptr;
   // Counts are of the program's elements, so of whole structs where the buffers hold those.
@@ -181,8 +185,9 @@ void Describer::describe_uneven(const Arguments& arguments, Call& call, Plan& pl
     plan.out_bounds = to_bounds(*arguments.out_counts, "out_counts", element, plan, out_bounds_);
     out_total = out_bounds_.back() / element;
     if (counts[rank_] != (*arguments.out_counts)[rank_]) {
-      refuse("in_counts has this rank send itself {} elements, but out_counts has it receive {}",
-             counts[rank_], (*arguments.out_counts)[rank_]);
+      throw_invalid(
+          "in_counts has this rank send itself {} elements, but out_counts has it receive {}",
+          counts[rank_], (*arguments.out_counts)[rank_]);
     }
     call.counts = 1;  // No rank knows the others' counts; each pair checks its own.
   } else {
@@ -192,23 +197,23 @@ void Describer::describe_uneven(const Arguments& arguments, Call& call, Plan& pl
   }
   const auto expect = [&](const char* name, const ConstBuffer& buffer, size_t expected) {
     if (buffer.bytes() != expected * element)
-      refuse("{} has {} elements, but the counts make it {}", name, buffer.bytes() / element,
-             expected);
+      throw_invalid("{} has {} elements, but the counts make it {}", name, buffer.bytes() / element,
+                    expected);
   };
   if (plan.is_source(rank_))
-    expect("in", arguments.in, plan.to == Party::owner ? total : counts[rank_]);
+    expect("in", arguments.in, plan.to == Role::owner ? total : counts[rank_]);
   if (plan.is_target(rank_))
-    expect("out", arguments.out, plan.from == Party::owner ? out_total : counts[rank_]);
+    expect("out", arguments.out, plan.from == Role::owner ? out_total : counts[rank_]);
 }
 
-void Describer::check_overlap(const Arguments& arguments, const Plan& plan) const {
+void CallBuilder::check_overlap(const Arguments& arguments, const Plan& plan) const {
   if (!overlap(plan.in, arguments.in.bytes(), plan.out, arguments.out.bytes())) return;
   const bool in_place = plan.in + plan.in_offset(rank_) == plan.out + plan.out_offset(rank_);
   if (!in_place)
-    refuse("in and out overlap, but not as the in-place form of {} has them",
-           name(arguments.collective));
+    throw_invalid("in and out overlap, but not as the in-place form of {} has them",
+                  name(arguments.collective));
   if (plan.out_bounds != nullptr && bounds_ != out_bounds_)
-    refuse("in is out, but in_counts and out_counts differ");
+    throw_invalid("in is out, but in_counts and out_counts differ");
 }
 
 }  // namespace tutti

@@ -19,8 +19,8 @@ void check_host_options(const Options& options);
 
 bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes);
 // Refuses pieces that overlap. `name` is the list's, and `sorted` is working space.
-void check_disjoint(std::span<const Piece> pieces, std::string_view name,
-                    std::vector<Piece>& sorted);
+void check_disjoint(std::span<const BufferRef> buffers, std::string_view name,
+                    std::vector<BufferRef>& sorted);
 
 // Adds the location of another buffer of a call to what is known: all must have the same.
 void check_location(std::optional<Location>& known, Location next, std::string_view name);
@@ -40,9 +40,9 @@ struct Arguments {
 };
 
 // Turns Arguments into a Call and a Plan, less where the buffers are.
-class Describer {
+class CallBuilder {
  public:
-  Describer(int rank, int size) : rank_(rank), size_(size) {}
+  CallBuilder(int rank, int size) : rank_(rank), size_(size) {}
 
   // `plan` points into this object until the next call.
   void describe(const Arguments& arguments, const Options& options, Call& call, Plan& plan);

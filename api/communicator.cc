@@ -15,33 +15,36 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 Communicator::~Communicator() {
   // In a forked child, closing would speak for the parent, and wait for threads that are not there.
   // And exit() destroys a static communicator even while another thread waits in one of its calls.
-  if (impl_ && (impl_->birth().is_inherited() || impl_->is_in_use())) std::ignore = impl_.release();
+  if (impl_ && (impl_->fork_guard().is_inherited() || impl_->is_in_use()))
+    std::ignore = impl_.release();
 }
 
 bool Communicator::Impl::is_in_use() {
   const auto is_in_a_call = [&] {
-    return unlocked_calls_ > 0 || post_.has_blocking_call() ||
+    return unlocked_calls_ > 0 || host_p2p_.has_blocking_call() ||
            !std::unique_lock(mutex_, std::try_to_lock);
   };
   if (!is_in_a_call()) return false;
-  group_.notifier()->drain();  // A callback's call is one to wait for.
+  host_comm_.callback_thread()->drain();  // A callback's call is one to wait for.
   return is_in_a_call();
 }
 
 const Communicator::Impl& Communicator::view() const {
-  if (!impl_) refuse("the communicator has been moved from");
+  if (!impl_) throw_invalid("the communicator has been moved from");
   return *impl_;
 }
 
 Communicator::Impl& Communicator::impl() const {
-  view().group().health()->enter();
+  view().host_comm().health()->enter();
   return *impl_;
 }
 
-int Communicator::rank() const { return view().group().rank(); }
-int Communicator::size() const { return view().group().size(); }
+int Communicator::rank() const { return view().host_comm().rank(); }
+int Communicator::size() const { return view().host_comm().size(); }
 std::vector<int> Communicator::parent_ranks() const { return view().parent_ranks(); }
-Counters Communicator::counters() const { return view().group().health()->recorder().counters(); }
+Counters Communicator::counters() const {
+  return view().host_comm().health()->recorder().counters();
+}
 
 Work Communicator::allreduce(Buffer inout, const Options& options) {
   return allreduce(inout, inout, options);

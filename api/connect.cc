@@ -8,19 +8,20 @@
 namespace tutti {
 
 Communicator Communicator::from_environment(const Config& config) {
-  const Placement place = placement_from_environment();
-  return Communicator(Impl::connect(place.rank, place.size, config, place.meet));
+  const LaunchInfo place = launch_info_from_environment();
+  return Communicator(Impl::connect(place.rank, place.size, config, place.open_bootstrap));
 }
 
 Communicator Communicator::connect(int rank, int size, const std::string& rendezvous,
                                    const Config& config) {
-  return Communicator(Impl::connect(
-      rank, size, config, [&](const Seat& seat) { return open_rendezvous(seat, rendezvous); }));
+  return Communicator(Impl::connect(rank, size, config, [&](const BootstrapArgs& bootstrap) {
+    return open_rendezvous(bootstrap, rendezvous);
+  }));
 }
 
 Communicator Communicator::connect(int rank, int size, Store& store, const Config& config) {
-  return Communicator(Impl::connect(rank, size, config, [&](const Seat& seat) {
-    return store_rendezvous(seat, {std::shared_ptr<void>(), &store});
+  return Communicator(Impl::connect(rank, size, config, [&](const BootstrapArgs& bootstrap) {
+    return store_rendezvous(bootstrap, {std::shared_ptr<void>(), &store});
   }));
 }
 
@@ -33,30 +34,34 @@ std::string Communicator::invite(const Config& config) try {
 Communicator detail::connect_through(int rank, int size, const Allgather& allgather,
                                      const Config& config) {
   return Communicator(Communicator::Impl::connect(
-      rank, size, config, [&](const Seat& seat) { return allgather_rendezvous(seat, allgather); }));
+      rank, size, config,
+      [&](const BootstrapArgs& bootstrap) { return allgather_rendezvous(bootstrap, allgather); }));
 }
 
-int detail::count_hosts(const Communicator& comm) { return comm.view().group().hosts().count(); }
+int detail::count_hosts(const Communicator& comm) {
+  return comm.view().host_comm().hosts().count();
+}
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     int rank, int size, const Config& config,
-    const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open) {
-  if (size < 1 || size > kMaxRanks) refuse("size is {}; give 1 to {}", size, kMaxRanks);
+    const std::function<std::unique_ptr<Rendezvous>(const BootstrapArgs&)>& open) {
+  if (size < 1 || size > kMaxRanks) throw_invalid("size is {}; give 1 to {}", size, kMaxRanks);
   check_rank(rank, size, "rank");
   const Settings settings = read_settings(config);
   for (const std::string& name : rank == 0 ? unknown_variables() : std::vector<std::string>()) {
     Log{settings.log, rank}(LogLevel::warn, "{} is not a setting, and is ignored", in_quotes(name));
   }
   try {
-    const Seat seat{rank, size, settings.timeout, Key().derive(settings.secret)};
-    auto job = std::make_shared<Job>(seat, *open(seat), settings);
+    const BootstrapArgs bootstrap{rank, size, settings.timeout, Key().derive(settings.secret)};
+    auto job = std::make_shared<Job>(bootstrap, *open(bootstrap), settings);
     std::vector<int> everyone(size);
     std::iota(everyone.begin(), everyone.end(), 0);
     auto made = std::make_unique<Impl>(std::move(job), 1, everyone, everyone);
-    made->group_.open(true);  // So that no rank leaves before all monitors are linked.
-    if (rank == 0 && size > 1 && settings.table && made->group_.choices().empty()) {
-      made->group_.log()(LogLevel::warn, "the tuning table has no rule for {} ranks on {} host(s)",
-                         size, made->group_.hosts().count());
+    made->host_comm_.open(true);  // So that no rank leaves before all monitors are linked.
+    if (rank == 0 && size > 1 && settings.table && made->host_comm_.tuning_rules().empty()) {
+      made->host_comm_.log()(LogLevel::warn,
+                             "the tuning table has no rule for {} ranks on {} host(s)", size,
+                             made->host_comm_.hosts().count());
     }
     return made;
   } catch (...) {

@@ -18,22 +18,22 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   // Of no use until its group is opened.
   Impl(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
        std::vector<int> parent_ranks)
-      : group_(std::move(job), id, job_ranks),
+      : host_comm_(std::move(job), id, job_ranks),
         parent_ranks_(std::move(parent_ranks)),
-        post_(group_),
-        describer_(group_.rank(), group_.size()) {}
+        host_p2p_(host_comm_),
+        call_builder_(host_comm_.rank(), host_comm_.size()) {}
   // The others hear that this rank has left before it frees anything, which can take long.
   ~Impl() {
-    group_.health()->exit_hold().lift();
-    group_.health()->begin_closing();
+    host_comm_.health()->exit_hold().lift();
+    host_comm_.health()->begin_closing();
     finish_queued_calls();
-    group_.leave();
+    host_comm_.leave();
   }
 
   // api/connect.cc
   static std::unique_ptr<Impl> connect(
       int rank, int size, const Config& config,
-      const std::function<std::unique_ptr<Rendezvous>(const Seat&)>& open);
+      const std::function<std::unique_ptr<Rendezvous>(const BootstrapArgs&)>& open);
 
   // api/split.cc
   std::unique_ptr<Impl> split(int color, int key);
@@ -59,10 +59,10 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   std::shared_ptr<Region> register_memory(Buffer buffer);
   void prepare(const std::vector<int>& devices);
 
-  const Group& group() const { return group_; }
-  const Birth& birth() const { return group_.health()->birth(); }
+  const HostComm& host_comm() const { return host_comm_; }
+  const ForkGuard& fork_guard() const { return host_comm_.health()->fork_guard(); }
   const std::vector<int>& parent_ranks() const { return parent_ranks_; }
-  void check() const { group_.health()->check_thoroughly(); }
+  void check() const { host_comm_.health()->check_thoroughly(); }
   // Whether a thread of the program is in a call.
   bool is_in_use();
 
@@ -73,7 +73,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   template <class Describe, class Act>
   auto issue(milliseconds timeout, Describe describe, Act act) {
     const auto lock = lock_calls();
-    Health& health = *group_.health();
+    Health& health = *host_comm_.health();
     if (health.failed()) throw_failure();
     Call call{.timeout = timeout};
     try {
@@ -84,7 +84,8 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
       fail_unless_refused();
     }
     health.number(call);
-    const Span span(group_, name(call.collective), [&] { return tutti::describe(call); });
+    const TraceScope scope(host_comm_, name(call.collective),
+                           [&] { return tutti::describe(call); });
     try {
       return act(call);
     } catch (...) {
@@ -95,32 +96,33 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   [[noreturn]] void fail_unless_refused();
   // Throws why the group has failed, once its open calls have let go of their buffers.
   [[noreturn]] void throw_failure();
-  void refuse_a_reduce_function() const;
+  void throw_if_in_reduce_function() const;
   std::unique_lock<std::mutex> lock_calls() {
-    refuse_a_reduce_function();
+    throw_if_in_reduce_function();
     return std::unique_lock(mutex_);
   }
 
   Work run_on_host(HostRoute& route, const Call& call, const Plan& plan, const Options& options);
   // Vets a call for the place that its buffers are in, and writes that into `call`.
-  void settle_location(std::optional<Location> location, const Options& options, Call& call,
-                       bool between_pairs = false);
+  void resolve_location(std::optional<Location> location, const Options& options, Call& call,
+                        bool is_p2p = false);
   std::optional<Location> locate_buffers(const Arguments& arguments, StreamView stream, Call& call,
                                          Plan& plan) const;
-  void vet_alltoallv_on_device(const Call& call, const Plan& plan);
+  void validate_device_alltoallv(const Call& call, const Plan& plan);
   Work alltoallv_on_device(const Call& call, const Options& options);
   std::shared_ptr<Region> add_region(const Call& call, Region region, bool allocate);
   cuda::Engine& engine();
   void finish_queued_calls();
   std::unique_ptr<Impl> open_survivors();
   std::unique_ptr<Impl> make_child(uint64_t id, const std::vector<int>& ranks) const;
-  std::unique_ptr<Impl> open_child(uint64_t id, const std::vector<int>& ranks, bool meet) const;
+  std::unique_ptr<Impl> open_child(uint64_t id, const std::vector<int>& ranks,
+                                   bool with_barrier) const;
 
-  Group group_;
+  HostComm host_comm_;
   std::vector<int> parent_ranks_;
-  Post post_;
-  ReplicaRoute replica_route_{group_, group_.rank()};
-  BatchRoute batch_route_{group_};
+  P2pEngine host_p2p_;
+  ReplicaRoute replica_route_{host_comm_, host_comm_.rank()};
+  BatchRoute batch_route_{host_comm_};
   std::unique_ptr<cuda::Engine> engine_;
   std::atomic<cuda::Engine*> shared_engine_{nullptr};  // Publishes it to threads without the lock.
 
@@ -129,15 +131,15 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
 
   std::mutex mutex_;  // The order in which threads take it is the order of their calls.
   std::atomic<int> unlocked_calls_{0};  // Those of `subgroup` and `shrink`, which wait without it.
-  Describer describer_;
+  CallBuilder call_builder_;
   Registry registry_;
   std::map<uint64_t, uint64_t> subgroups_;  // How many were made of each list of ranks.
   std::byte barrier_token_{};
   // Working space that only grows.
-  std::vector<Piece> pieces_;
-  std::vector<Piece> sorted_;
-  std::vector<cuda::Placement> placements_;
-  std::vector<Parcel> parcels_;
+  std::vector<BufferRef> buffer_refs_;
+  std::vector<BufferRef> sorted_;
+  std::vector<cuda::ReplicaStream> replica_streams_;
+  std::vector<P2pOp> p2p_ops_;
 };
 
 }  // namespace tutti

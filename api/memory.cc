@@ -13,9 +13,9 @@ std::shared_ptr<Region> Communicator::Impl::add_region(const Call& call, Region 
   else if (call.on_device)
     engine_->register_memory(call, region);
   else if (allocate)
-    allocate_host(group_, call, region);
+    allocate_host(host_comm_, call, region);
   else
-    register_host(group_, call, region);
+    register_host(host_comm_, call, region);
   auto owner = std::make_shared<Region>(std::move(region));
   registry_.add(owner);
   return owner;
@@ -24,7 +24,7 @@ std::shared_ptr<Region> Communicator::Impl::add_region(const Call& call, Region 
 std::shared_ptr<Region> Communicator::Impl::allocate(size_t bytes, Location where) {
   const auto describe = [&](Call& call) {
     call.collective = Collective::allocate;
-    settle_location(where, {}, call);
+    resolve_location(where, {}, call);
   };
   return issue({}, describe, [&](const Call& call) {
     return add_region(call, {.where = where, .bytes = bytes}, true);
@@ -35,10 +35,10 @@ std::shared_ptr<Region> Communicator::Impl::register_memory(Buffer buffer) {
   Region region{.data = static_cast<std::byte*>(buffer.data()), .bytes = buffer.bytes()};
   const auto describe = [&](Call& call) {
     check_buffer(buffer, "the buffer");
-    if (buffer.count() == 0) refuse("the buffer to register is empty");
+    if (buffer.count() == 0) throw_invalid("the buffer to register is empty");
     call.collective = Collective::register_memory;
     region.where = cuda::locate(buffer.data());
-    settle_location(region.where, {}, call);
+    resolve_location(region.where, {}, call);
   };
   return issue({}, describe,
                [&](const Call& call) { return add_region(call, std::move(region), false); });
@@ -46,9 +46,9 @@ std::shared_ptr<Region> Communicator::Impl::register_memory(Buffer buffer) {
 
 void Communicator::Impl::prepare(const std::vector<int>& devices) {
   const auto describe = [&](Call& call) {
-    if (devices.empty()) refuse("devices is empty");
+    if (devices.empty()) throw_invalid("devices is empty");
     call.collective = Collective::prepare;
-    engine().vet_devices(devices);
+    engine().validate_devices(devices);
   };
   issue({}, describe, [&](const Call& call) { engine_->prepare(call, devices); });
 }

@@ -6,41 +6,42 @@ namespace tutti {
 
 Work Communicator::Impl::run_replicas(Collective collective, const std::vector<Replica>& replicas,
                                       int root, int root_replica, const Options& options) {
-  Plan plan{{.from = collective == Collective::broadcast ? Party::root : Party::all,
-             .ranks = group_.size(),
+  Plan plan{{.from = collective == Collective::broadcast ? Role::root : Role::all,
+             .ranks = host_comm_.size(),
              .root = root}};
   const auto describe = [&](Call& call) {
     check_options(options);
-    check_rank(root, group_.size(), "root");
-    if (replicas.empty()) refuse("replicas is empty");
-    if (root_replica < 0 || (root == group_.rank() && root_replica >= std::ssize(replicas))) {
-      refuse("root_replica is {}, but the replicas are 0 to {}", root_replica, replicas.size() - 1);
+    check_rank(root, host_comm_.size(), "root");
+    if (replicas.empty()) throw_invalid("replicas is empty");
+    if (root_replica < 0 || (root == host_comm_.rank() && root_replica >= std::ssize(replicas))) {
+      throw_invalid("root_replica is {}, but the replicas are 0 to {}", root_replica,
+                    replicas.size() - 1);
     }
     const Buffer& first = replicas[0].buffer;
-    pieces_.clear();
-    placements_.clear();
+    buffer_refs_.clear();
+    replica_streams_.clear();
     for (const auto& [buffer, stream] : replicas) {
       check_buffer(buffer, "a replica");
       if (plan.reduces()) check_reducible(buffer, collective);
       if (buffer.type() != first.type() || buffer.count() != first.count()) {
-        refuse("replica {} is {} x {}, but replica 0 is {} x {}", pieces_.size(),
-               name(buffer.type()), buffer.count(), name(first.type()), first.count());
+        throw_invalid("replica {} is {} x {}, but replica 0 is {} x {}", buffer_refs_.size(),
+                      name(buffer.type()), buffer.count(), name(first.type()), first.count());
       }
       const StreamView own = stream.is_set() ? stream : options.stream;
       const Location location =
           buffer.count() > 0 ? cuda::locate(buffer.data(), own) : Location::host();
       if (location.is_device())
-        placements_.push_back({location.index(), own});
+        replica_streams_.push_back({location.index(), own});
       else if (buffer.count() > 0)
         check_host_options({.stream = own});
-      pieces_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
+      buffer_refs_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
     }
-    call.on_device = !placements_.empty();
-    if (call.on_device && placements_.size() < pieces_.size())
-      refuse("some replicas are on the host, and some on a GPU");
+    call.on_device = !replica_streams_.empty();
+    if (call.on_device && replica_streams_.size() < buffer_refs_.size())
+      throw_invalid("some replicas are on the host, and some on a GPU");
     if (call.on_device && options.function)
-      refuse("function needs host buffers, but these are on a GPU");
-    check_disjoint(pieces_, "replicas", sorted_);
+      throw_invalid("function needs host buffers, but these are on a GPU");
+    check_disjoint(buffer_refs_, "replicas", sorted_);
 
     call.collective = collective;
     call.type = first.type();
@@ -50,46 +51,47 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
     call.counts = 1 + (options.op == Op::avg && plan.reduces() ? replicas.size() : 0);
     plan.unit = static_cast<uint8_t>(size_of(call.type));
     plan.bytes = first.bytes();
-    plan.pieces = pieces_;
-    plan.root_piece = root_replica;
-    describe_reduction(options, static_cast<uint32_t>(group_.size() * replicas.size()), call, plan);
-    if (call.on_device) engine().vet_replicas(placements_);
+    plan.buffers = buffer_refs_;
+    plan.root_buffer = root_replica;
+    describe_reduction(options, static_cast<uint32_t>(host_comm_.size() * replicas.size()), call,
+                       plan);
+    if (call.on_device) engine().validate_replicas(replica_streams_);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
-    group_.health()->recorder().count_bytes(plan.bytes * replicas.size());
-    return call.on_device ? engine_->run_replicas(call, plan, placements_, options)
+    host_comm_.health()->recorder().count_bytes(plan.bytes * replicas.size());
+    return call.on_device ? engine_->run_replicas(call, plan, replica_streams_, options)
                           : run_on_host(replica_route_, call, plan, options);
   });
 }
 
 Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Options& options) {
-  Plan plan{{.ranks = group_.size()}};
+  Plan plan{{.ranks = host_comm_.size()}};
   const auto describe = [&](Call& call) {
     check_options(options);
     call.collective = Collective::allreduce_batch;
     call.type = buffers.empty() ? DataType::f32 : buffers[0].type();
     std::optional<Location> location;
     cuda::Locator locate(options.stream);
-    pieces_.clear();
+    buffer_refs_.clear();
     for (const Buffer& buffer : buffers) {
       check_buffer(buffer, "one of the buffers");
       check_reducible(buffer, call.collective);
       if (buffer.type() != call.type)
-        refuse("buffer {} is {}, but buffer 0 is {}", pieces_.size(), name(buffer.type()),
-               name(call.type));
+        throw_invalid("buffer {} is {}, but buffer 0 is {}", buffer_refs_.size(),
+                      name(buffer.type()), name(call.type));
       if (buffer.count() > 0) check_location(location, locate(buffer.data()), "one of the buffers");
-      pieces_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
+      buffer_refs_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
       call.count += buffer.count();
       call.counts = mix(call.counts + 1, buffer.count());
     }
-    check_disjoint(pieces_, "buffers", sorted_);
+    check_disjoint(buffer_refs_, "buffers", sorted_);
     plan.unit = static_cast<uint8_t>(size_of(call.type));
-    plan.pieces = pieces_;
-    describe_reduction(options, group_.size(), call, plan);
-    if (location) settle_location(location, options, call);
+    plan.buffers = buffer_refs_;
+    describe_reduction(options, host_comm_.size(), call, plan);
+    if (location) resolve_location(location, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
-    group_.health()->recorder().count_bytes(call.count * plan.unit);
+    host_comm_.health()->recorder().count_bytes(call.count * plan.unit);
     return call.on_device ? engine_->run_batch(call, plan, options)
                           : run_on_host(batch_route_, call, plan, options);
   });

@@ -14,17 +14,17 @@ std::vector<int> pick(const std::vector<int>& values, std::vector<int> indices) 
 }
 
 // Fails a group that is being opened if `parent` fails: its other members may then never come.
-class Tether final : private Probe {
+class ParentFailureLink final : private WatchedWait {
  public:
-  Tether(Health& parent, Health& child)
-      : parent_(parent), child_(child), attachment_(parent, *this) {}
+  ParentFailureLink(Health& parent, Health& child)
+      : parent_(parent), child_(child), registration_(parent, *this) {}
 
  private:
-  void release() override { child_.fail(Failure::of(parent_.error()).passed_on()); }
+  void unblock() override { child_.fail(Failure::of(parent_.error()).passed_on()); }
 
   Health& parent_;
   Health& child_;
-  Attachment attachment_;
+  WaitRegistration registration_;
 };
 
 class Counted {
@@ -42,21 +42,21 @@ class Counted {
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::make_child(
     uint64_t id, const std::vector<int>& ranks) const {
-  return std::make_unique<Impl>(group_.job(), id, pick(group_.job_ranks(), ranks), ranks);
+  return std::make_unique<Impl>(host_comm_.job(), id, pick(host_comm_.job_ranks(), ranks), ranks);
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::open_child(uint64_t id,
                                                                    const std::vector<int>& ranks,
-                                                                   bool meet) const {
+                                                                   bool with_barrier) const {
   try {
     auto child = make_child(id, ranks);
-    const Tether tether(*group_.health(), *child->group_.health());
-    child->group_.open(meet, &group_);
+    const ParentFailureLink link(*host_comm_.health(), *child->host_comm_.health());
+    child->host_comm_.open(with_barrier, &host_comm_);
     return child;
   } catch (...) {
-    group_.health()->check();
+    host_comm_.health()->check();
     Failure failure = Failure::of(current_error());
-    const Membership& members = *group_.health()->members();
+    const Membership& members = *host_comm_.health()->members();
     if (const std::vector<int> culprits = members.ranks_of(failure.culprits); !culprits.empty()) {
       failure.message = fmt::format("{} kept a new communicator from starting; in that one: {}",
                                     describe_ranks(culprits), failure.message);
@@ -66,36 +66,37 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::open_child(uint64_t id,
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key) {
-  struct Wish {
+  struct SplitKey {
     int color;
     int key;
   };
   const auto describe = [](Call& call) { call.collective = Collective::split; };
   return issue({}, describe, [&](const Call& call) {
-    const std::vector<Wish> wishes = group_.gather_all(call, Wish{color, key});
+    const std::vector<SplitKey> keys = host_comm_.gather_all(call, SplitKey{color, key});
     std::vector<int> members;
-    for (int rank = 0; rank < group_.size(); ++rank) {
-      if (wishes[rank].color == color) members.push_back(rank);
+    for (int rank = 0; rank < host_comm_.size(); ++rank) {
+      if (keys[rank].color == color) members.push_back(rank);
     }
     std::stable_sort(members.begin(), members.end(),
-                     [&](int a, int b) { return wishes[a].key < wishes[b].key; });
-    return open_child(mix(call.stamp, static_cast<uint64_t>(color)), members, false);
+                     [&](int a, int b) { return keys[a].key < keys[b].key; });
+    return open_child(mix(call.signature, static_cast<uint64_t>(color)), members, false);
   });
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vector<int>& ranks) {
   const Counted counted(unlocked_calls_);
   check();
-  std::vector<bool> listed(group_.size());
-  uint64_t list = mix(group_.id(), 0);
+  std::vector<bool> listed(host_comm_.size());
+  uint64_t list = mix(host_comm_.id(), 0);
   for (const int rank : ranks) {
-    check_rank(rank, group_.size(), "an entry of ranks");
-    if (listed[rank]) refuse("ranks lists rank {} twice", rank);
+    check_rank(rank, host_comm_.size(), "an entry of ranks");
+    if (listed[rank]) throw_invalid("ranks lists rank {} twice", rank);
     listed[rank] = true;
     list = mix(list + 1, rank);
   }
-  if (!listed[group_.rank()])
-    refuse("ranks does not list this rank ({}); only the members call subgroup", group_.rank());
+  if (!listed[host_comm_.rank()])
+    throw_invalid("ranks does not list this rank ({}); only the members call subgroup",
+                  host_comm_.rank());
 
   auto lock = lock_calls();
   const uint64_t id = mix(list, ++subgroups_[list]);
@@ -105,25 +106,25 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vect
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
   const Counted counted(unlocked_calls_);
-  refuse_a_reduce_function();
-  Health& health = *group_.health();
+  throw_if_in_reduce_function();
+  Health& health = *host_comm_.health();
   {
     const std::lock_guard lock(shrink_mutex_);
-    if (shrinking_) refuse("shrink was already called on this communicator");
+    if (shrinking_) throw_invalid("shrink was already called on this communicator");
     shrinking_ = std::make_shared<Health>(0, health.members(), 0ms, false);
   }
-  const Span span(group_, "shrink", [] { return std::string(); });
-  if (group_.size() > 1) group_.job()->monitor()->pass_on_last_error(health);
+  const TraceScope scope(host_comm_, "shrink", [] { return std::string(); });
+  if (host_comm_.size() > 1) host_comm_.job()->monitor()->pass_on_last_error(health);
   health.begin_closing();
   {
     // The program gets its buffers back, whether the calls finish or have failed.
     const auto lock = lock_calls();
     finish_queued_calls();
   }
-  if (group_.size() > 1) return open_survivors();
+  if (host_comm_.size() > 1) return open_survivors();
   health.fail(called_shrink(0));
-  auto alone = make_child(~group_.id(), {0});
-  alone->group_.open(true);
+  auto alone = make_child(~host_comm_.id(), {0});
+  alone->host_comm_.open(true);
   return alone;
 } catch (...) {
   throw current_error();
@@ -132,17 +133,17 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
 // A rank that dies meanwhile fails the new group too, which then shrinks in turn. A rank that had
 // already been handed that group meets the others there, when its program shrinks again.
 std::unique_ptr<Communicator::Impl> Communicator::Impl::open_survivors() {
-  MonitorThread& monitor = *group_.job()->monitor();
+  MonitorThread& monitor = *host_comm_.job()->monitor();
   const auto chain = std::make_shared<ShrinkChain>(ShrinkChain{{}, shrinking_});
   for (std::unique_ptr<Impl> failed;;) {
-    const Group& current = failed ? failed->group_ : group_;
+    const HostComm& current = failed ? failed->host_comm_ : host_comm_;
     std::unique_ptr<Impl> next;
     try {
       const RankSet survivors = monitor.shrink(*current.health(), chain);
       next = make_child(id_of_survivors(current.id(), survivors),
-                        group_.health()->members()->ranks_of(survivors));
-      const Tether tether(*shrinking_, *next->group_.health());
-      next->group_.open(true, &current, true);
+                        host_comm_.health()->members()->ranks_of(survivors));
+      const ParentFailureLink link(*shrinking_, *next->host_comm_.health());
+      next->host_comm_.open(true, &current, true);
       return next;
     } catch (...) {
       // An error that blames nobody is this rank's own trouble, which would only come again.
@@ -158,15 +159,15 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::open_survivors() {
 
 void Communicator::Impl::finish_queued_calls() {
   if (engine_) engine_->finish();
-  post_.finish();
-  group_.progress().drain();
+  host_p2p_.finish();
+  host_comm_.progress().drain();
 }
 
 void Communicator::Impl::abort() {
-  const int rank = group_.rank();
+  const int rank = host_comm_.rank();
   const Error error(ErrorCode::aborted, fmt::format("rank {} aborted the communicator", rank),
                     {rank});
-  group_.health()->fail(error);
+  host_comm_.health()->fail(error);
   const std::lock_guard lock(shrink_mutex_);
   if (shrinking_) shrinking_->fail(error);
 }

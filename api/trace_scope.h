@@ -5,18 +5,18 @@
 namespace tutti {
 
 // Shows a call, from entry to return, to NVTX and in the trace.
-class Span {
+class TraceScope {
  public:
   // `details` is called only for a trace.
   template <class Details>
-  Span(const Group& group, const char* name, Details details)
-      : trace_(group.job()->trace()), health_(*group.health()) {
+  TraceScope(const HostComm& host_comm, const char* name, Details details)
+      : trace_(host_comm.job()->trace()), health_(*host_comm.health()) {
     if (trace_ != nullptr) trace_->begin(name, health_.group(), details());
     cuda::push_range(name);
   }
-  Span(const Span&) = delete;
-  Span& operator=(const Span&) = delete;
-  ~Span() {
+  TraceScope(const TraceScope&) = delete;
+  TraceScope& operator=(const TraceScope&) = delete;
+  ~TraceScope() {
     cuda::pop_range();
     if (trace_ != nullptr) trace_->end(health_.failed() ? &health_.error() : nullptr);
   }

@@ -72,7 +72,7 @@ std::unique_ptr<Matmul> make_matmul(int device) { return std::make_unique<Cublas
 #else
 
 std::unique_ptr<tutti::bench::Matmul> tutti::bench::make_matmul(int /*device*/) {
-  refuse("--beside-matmul: this build has no cuBLAS");
+  throw_invalid("--beside-matmul: this build has no cuBLAS");
 }
 
 #endif

@@ -9,11 +9,11 @@
 namespace tutti::bench {
 
 // Who gives and who takes. None for the calls that have no choice of algorithm of their own.
-inline std::optional<Geometry> parties_of(Kind kind) {
+inline std::optional<CollShape> parties_of(Kind kind) {
   const std::string_view collective = name(kind);
   if (std::count(kTunableCollectives.begin(), kTunableCollectives.end(), collective) == 0)
     return std::nullopt;
-  return geometry_of(collective_named(collective));
+  return shape_of(collective_named(collective));
 }
 
 }  // namespace tutti::bench

@@ -7,10 +7,10 @@
 namespace tutti {
 namespace {
 
-constexpr size_t kMostSteps = 3'000'000;
+constexpr size_t kMaxSteps = 3'000'000;
 constexpr int kSamples = 32;
 
-struct Player {
+struct SimRank {
   Schedule schedule;
   size_t round = 0;
   double now = 0;        // When the round began.
@@ -48,7 +48,7 @@ struct Player {
     ++round;
   }
 
-  bool has_mail() const {
+  bool has_messages() const {
     std::map<int, size_t> needed;
     return std::all_of(schedule[round].begin(), schedule[round].end(), [&](const Step& step) {
       if (step.kind == Step::Kind::send) return true;
@@ -58,68 +58,69 @@ struct Player {
   }
 };
 
-double play_all(std::vector<Player>& players, const Costs& costs) {
+double simulate_all(std::vector<SimRank>& sim_ranks, const Costs& costs) {
   std::deque<int> ready;
-  std::vector<bool> is_ready(players.size(), true);
-  for (int rank = 0; rank < std::ssize(players); ++rank) ready.push_back(rank);
+  std::vector<bool> is_ready(sim_ranks.size(), true);
+  for (int rank = 0; rank < std::ssize(sim_ranks); ++rank) ready.push_back(rank);
   double end = 0;
   for (; !ready.empty(); ready.pop_front()) {
     const int rank = ready.front();
     is_ready[rank] = false;
-    Player& player = players[rank];
-    while (player.round < player.schedule.rounds()) {
-      if (!std::exchange(player.has_sent, true)) {
-        player.send(costs, [&](int peer, double start) {
-          players[peer].inbox.emplace(rank, start);
+    SimRank& sim_rank = sim_ranks[rank];
+    while (sim_rank.round < sim_rank.schedule.rounds()) {
+      if (!std::exchange(sim_rank.has_sent, true)) {
+        sim_rank.send(costs, [&](int peer, double start) {
+          sim_ranks[peer].inbox.emplace(rank, start);
           if (!is_ready[peer]) ready.push_back(peer);
           is_ready[peer] = true;
         });
       }
-      if (!player.has_mail()) break;
-      player.receive(costs, [&](int peer) {
-        return player.inbox.extract(player.inbox.lower_bound(peer)).mapped();
+      if (!sim_rank.has_messages()) break;
+      sim_rank.receive(costs, [&](int peer) {
+        return sim_rank.inbox.extract(sim_rank.inbox.lower_bound(peer)).mapped();
       });
-      player.has_sent = false;
+      sim_rank.has_sent = false;
     }
-    end = std::max(end, player.now);
+    end = std::max(end, sim_rank.now);
   }
   return end;
 }
 
-Simulated play_window(const Recipe& recipe, const Geometry& geometry, const Costs& costs) {
-  std::vector<Player> players(geometry.ranks);
+Simulated simulate_chunk(const AlgorithmChoice& choice, const CollShape& shape,
+                         const Costs& costs) {
+  std::vector<SimRank> sim_ranks(shape.ranks);
   size_t steps = 0;
-  for (int rank = 0; rank < geometry.ranks && steps <= kMostSteps; ++rank) {
-    Schedule& schedule = players[rank].schedule;
-    build_schedule(schedule, recipe, geometry, rank);
+  for (int rank = 0; rank < shape.ranks && steps <= kMaxSteps; ++rank) {
+    Schedule& schedule = sim_ranks[rank].schedule;
+    build_schedule(schedule, choice, shape, rank);
     for (size_t round = 0; round < schedule.rounds(); ++round) steps += schedule[round].size();
   }
-  if (steps <= kMostSteps) return {play_all(players, costs)};
+  if (steps <= kMaxSteps) return {simulate_all(sim_ranks, costs)};
 
   double end = 0;
   for (int sample = 0; sample < kSamples; ++sample) {
-    Player player;
-    build_schedule(player.schedule, recipe, geometry,
-                   (geometry.root + sample * geometry.ranks / kSamples) % geometry.ranks);
-    while (player.round < player.schedule.rounds()) {
-      player.send(costs, [](int, double) {});
-      player.receive(costs, [&](int) { return player.now + costs.message + costs.latency; });
+    SimRank sim_rank;
+    build_schedule(sim_rank.schedule, choice, shape,
+                   (shape.root + sample * shape.ranks / kSamples) % shape.ranks);
+    while (sim_rank.round < sim_rank.schedule.rounds()) {
+      sim_rank.send(costs, [](int, double) {});
+      sim_rank.receive(costs, [&](int) { return sim_rank.now + costs.message + costs.latency; });
     }
-    end = std::max(end, player.now);
+    end = std::max(end, sim_rank.now);
   }
   return {end, true};
 }
 
 }  // namespace
 
-Simulated simulate(const Recipe& recipe, const Geometry& geometry, const Costs& costs) {
-  const size_t piece = window_for(recipe, geometry);
-  const size_t whole = geometry.bytes / piece;
+Simulated simulate(const AlgorithmChoice& choice, const CollShape& shape, const Costs& costs) {
+  const size_t chunk_bytes = chunk_bytes_of(choice, shape);
+  const size_t whole = shape.bytes / chunk_bytes;
   Simulated total;
   for (const auto& [at, times] :
-       {std::pair(size_t{0}, whole), std::pair(whole * piece, size_t{1})}) {
-    if (times == 0 || at == geometry.bytes) continue;
-    const Simulated one = play_window(recipe, geometry.window(at, piece), costs);
+       {std::pair(size_t{0}, whole), std::pair(whole * chunk_bytes, size_t{1})}) {
+    if (times == 0 || at == shape.bytes) continue;
+    const Simulated one = simulate_chunk(choice, shape.chunk(at, chunk_bytes), costs);
     total = {total.microseconds + one.microseconds * static_cast<double>(times),
              total.sampled || one.sampled};
   }

@@ -12,6 +12,6 @@ struct Simulated {
 
 // Plays every rank's schedule on a network in which each has a link of its own to a switch that
 // never blocks.
-Simulated simulate(const Recipe& recipe, const Geometry& geometry, const Costs& costs);
+Simulated simulate(const AlgorithmChoice& choice, const CollShape& shape, const Costs& costs);
 
 }  // namespace tutti

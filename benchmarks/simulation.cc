@@ -12,8 +12,9 @@ namespace tutti::bench {
 
 void simulate(const Flags& flags) {
   const int ranks = flags.threads;
-  if (ranks < 2) refuse("--simulate needs two ranks or more");
-  if (flags.root >= ranks) refuse("the root is {}, but there are {} ranks", flags.root, ranks);
+  if (ranks < 2) throw_invalid("--simulate needs two ranks or more");
+  if (flags.root >= ranks)
+    throw_invalid("the root is {}, but there are {} ranks", flags.root, ranks);
   const Settings settings = read_settings({});
   const Costs costs{.latency = flags.latency, .byte = 8e-3 / flags.bandwidth};
   const size_t unit = size_of(flags.types[0]);
@@ -24,22 +25,22 @@ void simulate(const Flags& flags) {
              "simulated, us", "cost model, us");
   for (const Kind kind : flags.kinds) {
     const char* collective = name(kind);
-    const std::optional<Geometry> parties = parties_of(kind);
-    if (!parties) refuse("{} has no schedule to simulate", collective);
-    Geometry geometry{parties->from, parties->to, static_cast<uint8_t>(unit), ranks, flags.root};
-    const size_t parts = geometry.has_parts() ? ranks : 1;
+    const std::optional<CollShape> parties = parties_of(kind);
+    if (!parties) throw_invalid("{} has no schedule to simulate", collective);
+    CollShape shape{parties->from, parties->to, static_cast<uint8_t>(unit), ranks, flags.root};
+    const size_t parts = shape.has_parts() ? ranks : 1;
     for (const size_t size : flags.sizes) {
-      geometry.bytes = std::max<size_t>(size / parts / unit, 1) * unit;
+      shape.bytes = std::max<size_t>(size / parts / unit, 1) * unit;
       // As a job chooses: it does not know its network.
-      const Recipe recipe = choose_recipe(geometry, settings, settings.reproducible);
-      const Simulated time = tutti::simulate(recipe, geometry, costs);
-      const double model = estimate(recipe, geometry, costs);
-      fmt::print("  {:<14} {:>13} {:>19} {:>14.1f} {:>14.1f}{}\n", collective,
-                 geometry.bytes * parts, name(recipe.algorithm), time.microseconds, model,
+      const AlgorithmChoice choice = choose_algorithm(shape, settings, settings.reproducible);
+      const Simulated time = tutti::simulate(choice, shape, costs);
+      const double model = estimate(choice, shape, costs);
+      fmt::print("  {:<14} {:>13} {:>19} {:>14.1f} {:>14.1f}{}\n", collective, shape.bytes * parts,
+                 name(choice.algorithm), time.microseconds, model,
                  time.sampled ? "  (sampled ranks)" : "");
       rows.push_back({{"collective", collective},
-                      {"bytes", geometry.bytes * parts},
-                      {"algorithm", name(recipe.algorithm)},
+                      {"bytes", shape.bytes * parts},
+                      {"algorithm", name(choice.algorithm)},
                       {"simulated_us", time.microseconds},
                       {"model_us", model},
                       {"sampled", time.sampled}});

@@ -17,7 +17,7 @@ namespace tutti::bench {
 namespace {
 
 // What another choice must gain, lest noise make rules.
-constexpr double kLeastGain = 1.1;
+constexpr double kMinGain = 1.1;
 
 using Option = std::pair<RouteKind, Algorithm>;
 constexpr Option kDefault{RouteKind::automatic, Algorithm::automatic};
@@ -35,9 +35,9 @@ class Tuner {
         machine_(Machine::make(flags, comm)) {}
 
   bool run() {
-    if (comm_.size() < 2) refuse("--tune needs two ranks or more");
+    if (comm_.size() < 2) throw_invalid("--tune needs two ranks or more");
     if (std::none_of(flags_.kinds.begin(), flags_.kinds.end(), parties_of))
-      refuse("--tune: {} has no choices of its own", name(flags_.kinds[0]));
+      throw_invalid("--tune: {} has no choices of its own", name(flags_.kinds[0]));
     // Before the long part, so that a bad file is found at once.
     if (comm_.rank() == 0) {
       if (std::filesystem::exists(flags_.tune)) table_ = TuningTable::read(flags_.tune, "--tune");
@@ -64,14 +64,14 @@ class Tuner {
 
   std::vector<Option> options_for(Kind kind) const {
     using enum RouteKind;
-    Geometry geometry = parties_of(kind).value();
-    geometry.ranks = comm_.size();
+    CollShape shape = parties_of(kind).value();
+    shape.ranks = comm_.size();
     std::vector<Option> options{kDefault};
-    if (hosts_ == 1 && !geometry.has_parts())
+    if (hosts_ == 1 && !shape.has_parts())
       options.insert(options.end(),
                      {{automatic, Algorithm::one_shot}, {automatic, Algorithm::two_shot}});
     if (hosts_ > 1 || !flags_.cuda) {
-      for (const Algorithm algorithm : algorithms_for(geometry, false))
+      for (const Algorithm algorithm : algorithms_for(shape, false))
         options.emplace_back(hosts_ > 1 ? automatic : network, algorithm);
     }
     if (flags_.cuda)
@@ -150,7 +150,7 @@ class Tuner {
       if (timing.microseconds >= to_beat) continue;
       fastest = timing;
       best = option;
-      to_beat = timing.microseconds / (option == kDefault ? kLeastGain : 1);
+      to_beat = timing.microseconds / (option == kDefault ? kMinGain : 1);
     }
     if (comm_.rank() == 0) {
       fmt::print("{} {:>11} B: {}\n#   us:{}\n", name(row.kind), row.bytes(), describe(best),

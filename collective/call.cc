@@ -39,24 +39,24 @@ const Traits& traits(Collective collective) {
 
 const char* name(Collective collective) { return traits(collective).name; }
 
-Geometry geometry_of(Collective collective) {
+CollShape shape_of(Collective collective) {
   switch (collective) {
     case Collective::broadcast:
-      return {Party::root, Party::all};
+      return {Role::root, Role::all};
     case Collective::reduce:
-      return {Party::all, Party::root};
+      return {Role::all, Role::root};
     case Collective::allgather:
-      return {Party::owner, Party::all};
+      return {Role::owner, Role::all};
     case Collective::reduce_scatter:
-      return {Party::all, Party::owner};
+      return {Role::all, Role::owner};
     case Collective::gather:
-      return {Party::owner, Party::root};
+      return {Role::owner, Role::root};
     case Collective::scatter:
-      return {Party::root, Party::owner};
+      return {Role::root, Role::owner};
     case Collective::alltoall:
-      return {Party::owner, Party::owner};
+      return {Role::owner, Role::owner};
     default:
-      return {Party::all, Party::all};
+      return {Role::all, Role::all};
   }
 }
 

@@ -33,7 +33,7 @@ const char* name(Collective collective);
 // A refused call's if there is no such name.
 Collective collective_named(std::string_view text);
 // Who gives and who takes.
-Geometry geometry_of(Collective collective);
+CollShape shape_of(Collective collective);
 
 // Stands for the user's ReduceFunction.
 inline constexpr Op kUserOp = static_cast<Op>(0xff);
@@ -52,11 +52,11 @@ struct Call {
 
   uint64_t sequence = 0;  // From 1.
   // A hash of this call and all before it. Every flag and header carries it, so a rank that
-  // agrees with a stamp agrees with the whole history.
-  uint64_t stamp = 0;
+  // agrees with a signature agrees with the whole history.
+  uint64_t signature = 0;
   milliseconds timeout{};  // This rank's own.
 
-  uint64_t stamp_after(uint64_t previous) const {
+  uint64_t signature_after(uint64_t previous) const {
     const auto kind = static_cast<uint64_t>(collective) | static_cast<uint64_t>(type) << 8 |
                       static_cast<uint64_t>(op) << 16 | static_cast<uint64_t>(on_device) << 24 |
                       static_cast<uint64_t>(root) << 32;

@@ -8,7 +8,7 @@ namespace tutti {
 namespace {
 
 // Calls back if the work is over.
-bool settle(const Work& work, const Notifier::Callback& callback) {
+bool settle(const Work& work, const CallbackThread::Callback& callback) {
   std::optional<Error> error;
   try {
     if (!work.test()) return false;
@@ -26,50 +26,50 @@ bool settle(const Work& work, const Notifier::Callback& callback) {
 }  // namespace
 
 void Work::wait() const {
-  if (!timeline_) return;
-  timeline_->health_->enter();
-  if (Reentry::is_inside(*timeline_->health_) && !timeline_->reached(ticket_))
-    refuse("a reduce function cannot wait for the communicator that it reduces for");
-  timeline_->await(ticket_);
-  timeline_->health_->check_thoroughly();
+  if (!completion_) return;
+  completion_->health_->enter();
+  if (Reentry::is_inside(*completion_->health_) && !completion_->reached(completion_id_))
+    throw_invalid("a reduce function cannot wait for the communicator that it reduces for");
+  completion_->await(completion_id_);
+  completion_->health_->check_thoroughly();
 }
 
 bool Work::test() const {
-  if (!timeline_) return true;
-  timeline_->health_->enter();
-  if (!timeline_->reached(ticket_)) return false;
-  timeline_->health_->check_thoroughly();
+  if (!completion_) return true;
+  completion_->health_->enter();
+  if (!completion_->reached(completion_id_)) return false;
+  completion_->health_->check_thoroughly();
   return true;
 }
 
 void Work::give_way(StreamView stream) const {
-  if (!stream.is_set()) refuse("give_way needs a stream");
-  if (!timeline_) return;
-  timeline_->health_->enter();
-  timeline_->give_way(ticket_, stream);
+  if (!stream.is_set()) throw_invalid("give_way needs a stream");
+  if (!completion_) return;
+  completion_->health_->enter();
+  completion_->give_way(completion_id_, stream);
 }
 
 int Work::source() const {
   wait();
-  return timeline_ ? timeline_->source() : any_source;
+  return completion_ ? completion_->source() : any_source;
 }
 
 void Work::then(std::function<void(const Error*)> callback) const {
-  if (!callback) refuse("the callback is empty");
-  if (!settle(*this, callback)) timeline_->notifier_->add(*this, std::move(callback));
+  if (!callback) throw_invalid("the callback is empty");
+  if (!settle(*this, callback)) completion_->callback_thread_->add(*this, std::move(callback));
 }
 
-void Timeline::await(uint64_t ticket) {
-  Backoff backoff(health_->crowded());
-  while (!reached(ticket)) {
+void Completion::await(uint64_t completion_id) {
+  Backoff backoff(health_->oversubscribed());
+  while (!reached(completion_id)) {
     const microseconds time = backoff.next();
     if (time == 0us) continue;
     ExitHold::safe_point();
-    nap(ticket, time);
+    sleep_on(completion_id, time);
   }
 }
 
-void Notifier::add(Work work, Callback callback) {
+void CallbackThread::add(Work work, Callback callback) {
   ExitHold::install();
   const std::lock_guard lock(mutex_);
   // A callback may destroy the communicator, so the thread keeps this object alive.
@@ -77,12 +77,12 @@ void Notifier::add(Work work, Callback callback) {
   added_.emplace_back(std::move(work), std::move(callback));
 }
 
-void Notifier::drain() {
+void CallbackThread::drain() {
   std::unique_lock lock(mutex_);
   thread_.stop(lock);
 }
 
-void Notifier::run() {
+void CallbackThread::run() {
   Entries pending;
   Backoff backoff(true);
   while (true) {

@@ -13,11 +13,11 @@
 namespace tutti {
 
 // Runs the callbacks of one communicator, on a thread that ends when there are none.
-class Notifier : public std::enable_shared_from_this<Notifier> {
+class CallbackThread : public std::enable_shared_from_this<CallbackThread> {
  public:
   using Callback = std::function<void(const Error*)>;
 
-  explicit Notifier(std::shared_ptr<const Health> health) : health_(std::move(health)) {}
+  explicit CallbackThread(std::shared_ptr<const Health> health) : health_(std::move(health)) {}
 
   void add(Work work, Callback callback);
   // Waits for the callbacks so far, unless it is one of them that asks.
@@ -35,30 +35,30 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 };
 
 // What a Work waits on: something that finishes numbered tickets.
-class Timeline : public std::enable_shared_from_this<Timeline> {
+class Completion : public std::enable_shared_from_this<Completion> {
  public:
-  Timeline(std::shared_ptr<Health> health, std::shared_ptr<Notifier> notifier)
-      : health_(std::move(health)), notifier_(std::move(notifier)) {}
-  virtual ~Timeline() = default;
+  Completion(std::shared_ptr<Health> health, std::shared_ptr<CallbackThread> callback_thread)
+      : health_(std::move(health)), callback_thread_(std::move(callback_thread)) {}
+  virtual ~Completion() = default;
 
-  Work work(uint64_t ticket) { return {shared_from_this(), ticket}; }
+  Work work(uint64_t completion_id) { return {shared_from_this(), completion_id}; }
   // Returns when the call has let go of its buffers, whether or not it failed.
-  void await(uint64_t ticket);
+  void await(uint64_t completion_id);
 
-  virtual bool reached(uint64_t ticket) = 0;
-  virtual void give_way(uint64_t /*ticket*/, StreamView /*stream*/) {}
+  virtual bool reached(uint64_t completion_id) = 0;
+  virtual void give_way(uint64_t /*completion_id*/, StreamView /*stream*/) {}
   // The sender, for a receive that is done.
   virtual int source() const { return any_source; }
 
  protected:
   friend class Work;
   // Sleeps for at most `time`.
-  virtual void nap(uint64_t ticket, microseconds time) = 0;
+  virtual void sleep_on(uint64_t completion_id, microseconds time) = 0;
   Health& health() const { return *health_; }
 
  private:
   std::shared_ptr<Health> health_;
-  std::shared_ptr<Notifier> notifier_;
+  std::shared_ptr<CallbackThread> callback_thread_;
 };
 
 }  // namespace tutti

@@ -22,30 +22,30 @@ class Hosts {
     const auto [least, most] =
         std::minmax_element(ranks_.begin(), ranks_.end(),
                             [](const auto& a, const auto& b) { return a.size() < b.size(); });
-    fewest_ = static_cast<int>(least->size());
-    most_ = static_cast<int>(most->size());
+    min_local_size_ = static_cast<int>(least->size());
+    max_local_size_ = static_cast<int>(most->size());
   }
 
   int count() const { return static_cast<int>(ranks_.size()); }
   const std::vector<int>& operator[](int host) const { return ranks_[host]; }
   int host_of(int rank) const { return places_[rank].host; }
-  int seat_of(int rank) const { return places_[rank].seat; }
-  const std::vector<int>& around(int rank) const { return ranks_[host_of(rank)]; }
+  int local_rank_of(int rank) const { return places_[rank].local_rank; }
+  const std::vector<int>& local_ranks(int rank) const { return ranks_[host_of(rank)]; }
   // Ranks on one host.
-  int fewest() const { return fewest_; }
-  int most() const { return most_; }
+  int min_local_size() const { return min_local_size_; }
+  int max_local_size() const { return max_local_size_; }
   // Whether a collective has work both within hosts and between them.
-  bool are_tiered() const { return count() > 1 && most_ > 1; }
+  bool is_hierarchical() const { return count() > 1 && max_local_size_ > 1; }
 
  private:
   struct Place {
     int host;
-    int seat;
+    int local_rank;
   };
   std::vector<std::vector<int>> ranks_;
   std::vector<Place> places_;
-  int fewest_ = 0;
-  int most_ = 0;
+  int min_local_size_ = 0;
+  int max_local_size_ = 0;
 };
 
 }  // namespace tutti

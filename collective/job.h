@@ -26,39 +26,39 @@ struct Member {
 class Job {
  public:
   // Meets the other ranks, and checks that they have the same protocol and settings.
-  Job(const Seat& seat, Rendezvous& rendezvous, Settings settings,
+  Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settings,
       uint32_t protocol = kProtocolVersion);
 
-  int rank() const { return switchboard_.rank(); }
+  int rank() const { return connection_manager_.rank(); }
   const Settings& settings() const { return settings_; }
   const std::vector<Member>& members() const { return members_; }
-  const Fabric& fabric() const { return fabric_; }
+  const NetConfig& net_config() const { return net_config_; }
   // The interfaces that share this rank's traffic.
-  const std::vector<std::string>& cards() const { return cards_; }
+  const std::vector<std::string>& nics() const { return nics_; }
   // The one that a stripe leaves by. The ranks of a host start at different ones.
-  int card_of(int stripe) const {
-    return cards_.empty() ? 0 : static_cast<int>((seat_ + stripe) % cards_.size());
+  int nic_of(int stripe) const {
+    return nics_.empty() ? 0 : static_cast<int>((local_rank_ + stripe) % nics_.size());
   }
   // Whether this machine has more ranks than cores for them.
-  bool crowded() const { return crowded_; }
-  Switchboard& switchboard() { return switchboard_; }
+  bool oversubscribed() const { return oversubscribed_; }
+  ConnectionManager& connection_manager() { return connection_manager_; }
   // Null for a lone rank.
   MonitorThread* monitor() { return monitor_ ? &*monitor_ : nullptr; }
   // Null unless the settings ask for one.
   Trace* trace() { return trace_ ? &*trace_ : nullptr; }
 
  private:
-  std::vector<Contact> open_cards(Rendezvous& rendezvous, bool one_host, Equipment own,
+  std::vector<Endpoint> open_nics(Rendezvous& rendezvous, bool one_host, NetCapabilities own,
                                   bool all_have_rdma);
 
   Settings settings_;
   std::vector<Member> members_;
-  Fabric fabric_;
-  std::vector<std::string> cards_;
-  int seat_ = 0;  // Among the ranks of its host.
-  bool crowded_ = false;
+  NetConfig net_config_;
+  std::vector<std::string> nics_;
+  int local_rank_ = 0;  // Among the ranks of its host.
+  bool oversubscribed_ = false;
   std::optional<Trace> trace_;
-  Switchboard switchboard_;
+  ConnectionManager connection_manager_;
   std::optional<MonitorThread> monitor_;
 };
 

@@ -28,7 +28,7 @@ struct Region {
 };
 
 // One of several buffers of a call.
-struct Piece {
+struct BufferRef {
   std::byte* data;
   size_t bytes;
 };
@@ -43,7 +43,7 @@ struct Team {
 };
 
 // One rank's side of a collective.
-struct Plan : Geometry {
+struct Plan : CollShape {
   const std::byte* in = nullptr;
   std::byte* out = nullptr;
   Reduction reduction{};
@@ -56,9 +56,9 @@ struct Plan : Geometry {
   // its output.
   const size_t* out_bounds = nullptr;
   bool omits_own = false;  // An alltoall that neither reads nor writes the rank's own part.
-  int stripe = -1;         // The one stripe, and so the network card, to leave by. -1: any.
-  std::span<const Piece> pieces{};  // In place of `in` and `out`: replicas, or a batch.
-  int root_piece = 0;
+  int stripe = -1;         // The one stripe, and so the NIC, to leave by. -1: any.
+  std::span<const BufferRef> buffers{};  // In place of `in` and `out`: replicas, or a batch.
+  int root_buffer = 0;
   Team team{};
   // From the tuning table. The route is that of the whole call, and not of its steps.
   RouteKind route = RouteKind::automatic;
@@ -74,9 +74,9 @@ struct Plan : Geometry {
     return algorithm != Algorithm::automatic ? algorithm : otherwise;
   }
 
-  // The plan for `window`, once its input is packed at `packed_in`.
-  Plan through(const Geometry& window, const std::byte* packed_in, std::byte* packed_out) const {
-    Plan result{window, packed_in, packed_out, reduction, factor, function};
+  // The plan for `chunk`, once its input is packed at `packed_in`.
+  Plan through(const CollShape& chunk, const std::byte* packed_in, std::byte* packed_out) const {
+    Plan result{chunk, packed_in, packed_out, reduction, factor, function};
     result.omits_own = omits_own;
     result.stripe = stripe;
     result.team = team;
@@ -85,7 +85,7 @@ struct Plan : Geometry {
   }
 
   // The same collective on some bytes of every part, where they lie.
-  Plan slice(Range range) const {
+  Plan subrange(Range range) const {
     Plan result = through(*this, in != nullptr ? in + range.begin : in,
                           out != nullptr ? out + range.begin : out);
     if (bounds == nullptr && stride == 0) result.stride = bytes;
@@ -103,15 +103,15 @@ struct Plan : Geometry {
   }
 
   // Host memory: folds `size` bytes.
-  void fold(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
-            size_t size) const {
-    fold(sources, sinks, size, reduction);
+  void reduce(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
+              size_t size) const {
+    reduce(sources, sinks, size, reduction);
   }
   // The same for one stage of the reduction.
-  void fold(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
-            size_t size, const Reduction& stage, const float* weights = nullptr) const {
-    if (function != nullptr) return fold_into(*function, unit, sources, sinks, size / unit);
-    fold_into(stage, sources, sinks, size / unit, weights);
+  void reduce(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
+              size_t size, const Reduction& stage, const float* weights = nullptr) const {
+    if (function != nullptr) return reduce_into(*function, unit, sources, sinks, size / unit);
+    reduce_into(stage, sources, sinks, size / unit, weights);
   }
 };
 

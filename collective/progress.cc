@@ -7,7 +7,7 @@ namespace tutti {
 namespace {
 
 // Every place in the queue keeps its list for the next call, unless it is longer than this.
-constexpr size_t kMaxKeptPieces = 256;
+constexpr size_t kMaxKeptBuffers = 256;
 
 const size_t* keep(const size_t* bounds, int ranks, std::vector<size_t>& copy) {
   if (bounds == nullptr) return nullptr;
@@ -23,10 +23,10 @@ Progress::~Progress() {
 }
 
 uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) {
-  const uint64_t ticket = submitted_.load(std::memory_order_relaxed) + 1;
-  if (ticket > depth_) await(ticket - depth_);
+  const uint64_t completion_id = submitted_.load(std::memory_order_relaxed) + 1;
+  if (completion_id > depth_) await(completion_id - depth_);
   if (tasks_.empty()) tasks_ = std::vector<Task>(depth_);
-  Task& task = tasks_[ticket % depth_];
+  Task& task = tasks_[completion_id % depth_];
   // All places at once, so that later calls allocate nothing. Teams have one size, so this moves no
   // copy that is in use.
   if (const size_t hosts = plan.team.ranks.size(); task.team.capacity() < hosts) {
@@ -40,8 +40,8 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   task.plan = plan;
   task.plan.bounds = keep(plan.bounds, plan.ranks, task.bounds);
   task.plan.out_bounds = keep(plan.out_bounds, plan.ranks, task.out_bounds);
-  task.pieces.assign(plan.pieces.begin(), plan.pieces.end());
-  task.plan.pieces = task.pieces;
+  task.buffers.assign(plan.buffers.begin(), plan.buffers.end());
+  task.plan.buffers = task.buffers;
   task.team.assign(plan.team.ranks.begin(), plan.team.ranks.end());
   task.plan.team.ranks = task.team;
   if (plan.function != nullptr) task.plan.function = &(task.function = *plan.function);
@@ -49,18 +49,18 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   if (!call.on_device) task.pending.emplace();
   const std::lock_guard lock(mutex_);
   thread_.wake([this] { run(); });
-  submitted_.store(ticket, std::memory_order_release);
-  return ticket;
+  submitted_.store(completion_id, std::memory_order_release);
+  return completion_id;
 }
 
-void Progress::nap(uint64_t ticket, microseconds time) {
-  bell_.sleep(time, [&] { return reached(ticket); });
+void Progress::sleep_on(uint64_t completion_id, microseconds time) {
+  doorbell_.sleep(time, [&] { return reached(completion_id); });
 }
 
 // False when the thread should end.
-bool Progress::await_task(uint64_t ticket) {
-  const auto has_task = [&] { return submitted_.load(std::memory_order_acquire) >= ticket; };
-  for (Backoff backoff(health().crowded()); backoff.next() == 0us;) {
+bool Progress::await_task(uint64_t completion_id) {
+  const auto has_task = [&] { return submitted_.load(std::memory_order_acquire) >= completion_id; };
+  for (Backoff backoff(health().oversubscribed()); backoff.next() == 0us;) {
     if (has_task()) return true;
   }
   std::unique_lock lock(mutex_);
@@ -69,8 +69,8 @@ bool Progress::await_task(uint64_t ticket) {
 
 void Progress::run() {
   std::optional<ExitHold::Scope> on_user_memory;
-  for (uint64_t ticket = finished_ + 1; await_task(ticket); ++ticket) {
-    Task& task = tasks_[ticket % depth_];
+  for (uint64_t completion_id = finished_ + 1; await_task(completion_id); ++completion_id) {
+    Task& task = tasks_[completion_id % depth_];
     // A device call passes through the library's memory, and a stream waits for it.
     if (task.call.on_device)
       on_user_memory.reset();
@@ -84,10 +84,10 @@ void Progress::run() {
     }
     task.function = nullptr;
     task.pending.reset();
-    if (task.pieces.capacity() > kMaxKeptPieces) task.pieces = std::vector<Piece>();
-    finished_.store(ticket, std::memory_order_release);
-    bell_.ring();
-    if (submitted_.load(std::memory_order_relaxed) == ticket) on_user_memory.reset();
+    if (task.buffers.capacity() > kMaxKeptBuffers) task.buffers = std::vector<BufferRef>();
+    finished_.store(completion_id, std::memory_order_release);
+    doorbell_.ring();
+    if (submitted_.load(std::memory_order_relaxed) == completion_id) on_user_memory.reset();
   }
 }
 

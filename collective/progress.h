@@ -9,14 +9,14 @@ namespace tutti {
 
 // Runs host work in the background, in the order of submission. Its thread starts on demand and
 // ends when idle, so an unused group has none.
-class Progress final : public Timeline {
+class Progress final : public Completion {
  public:
   // The most calls that may be queued, here or on a stream. One more waits for the oldest.
-  static constexpr uint64_t kMostQueued = 256;
+  static constexpr uint64_t kMaxQueued = 256;
 
-  Progress(std::shared_ptr<Health> health, std::shared_ptr<Notifier> notifier,
-           uint64_t depth = kMostQueued)
-      : Timeline(std::move(health), std::move(notifier)), depth_(depth) {}
+  Progress(std::shared_ptr<Health> health, std::shared_ptr<CallbackThread> callback_thread,
+           uint64_t depth = kMaxQueued)
+      : Completion(std::move(health), std::move(callback_thread)), depth_(depth) {}
   ~Progress() override;
 
   // Keeps copies of what `plan` points to, but for its buffers. One thread at a time.
@@ -24,8 +24,8 @@ class Progress final : public Timeline {
   // Waits for all that was submitted.
   void drain() { await(submitted_.load(std::memory_order_relaxed)); }
 
-  bool reached(uint64_t ticket) override {
-    return finished_.load(std::memory_order_acquire) >= ticket;
+  bool reached(uint64_t completion_id) override {
+    return finished_.load(std::memory_order_acquire) >= completion_id;
   }
 
  private:
@@ -35,21 +35,21 @@ class Progress final : public Timeline {
     Plan plan;
     std::vector<size_t> bounds;
     std::vector<size_t> out_bounds;
-    std::vector<Piece> pieces;
+    std::vector<BufferRef> buffers;
     std::vector<int> team;
     ReduceFunction function;
     std::optional<ExitHold::Pending> pending;
   };
 
-  void nap(uint64_t ticket, microseconds time) override;
+  void sleep_on(uint64_t completion_id, microseconds time) override;
   void run();
-  bool await_task(uint64_t ticket);
+  bool await_task(uint64_t completion_id);
 
   const uint64_t depth_;
   std::vector<Task> tasks_;
   std::atomic<uint64_t> submitted_{0};  // Publishes the task.
   std::atomic<uint64_t> finished_{0};   // Publishes its results, and frees its place.
-  Bell bell_;
+  Doorbell doorbell_;
 
   std::mutex mutex_;
   OnDemandThread thread_;

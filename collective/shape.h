@@ -27,7 +27,7 @@ struct Range {
 
   // Piece `index` of `parts` equal ones, cut at multiples of `unit`. The last may be short or
   // empty.
-  TUTTI_INLINE Range share(size_t index, size_t parts, size_t unit) const {
+  TUTTI_INLINE Range shard(size_t index, size_t parts, size_t unit) const {
     const size_t each = (size + parts * unit - 1) / (parts * unit) * unit;
     const size_t at = index * each < size ? index * each : size;
     return {begin + at, clip(size, at, each)};
@@ -35,11 +35,11 @@ struct Range {
 };
 
 // `owner`: each rank has a part of its own.
-enum class Party : uint8_t { all, root, owner };
+enum class Role : uint8_t { all, root, owner };
 
-struct Geometry {
-  Party from = Party::all;
-  Party to = Party::all;
+struct CollShape {
+  Role from = Role::all;
+  Role to = Role::all;
   uint8_t unit = 1;  // The size of an element.
   int ranks = 1;
   int root = 0;
@@ -48,10 +48,10 @@ struct Geometry {
   size_t skip = 0;                 // In a window: how far into each part it lies,
   size_t stride = 0;               // and how far apart its parts are packed.
 
-  TUTTI_INLINE bool reduces() const { return from == Party::all; }
-  TUTTI_INLINE bool has_parts() const { return from == Party::owner || to == Party::owner; }
-  TUTTI_INLINE bool is_source(int rank) const { return from != Party::root || rank == root; }
-  TUTTI_INLINE bool is_target(int rank) const { return to != Party::root || rank == root; }
+  TUTTI_INLINE bool reduces() const { return from == Role::all; }
+  TUTTI_INLINE bool has_parts() const { return from == Role::owner || to == Role::owner; }
+  TUTTI_INLINE bool is_source(int rank) const { return from != Role::root || rank == root; }
+  TUTTI_INLINE bool is_target(int rank) const { return to != Role::root || rank == root; }
 
   TUTTI_INLINE size_t whole_bytes() const { return has_parts() ? ranks * bytes : bytes; }
   TUTTI_INLINE Range part(int rank) const {
@@ -62,50 +62,50 @@ struct Geometry {
 
   // What `source` gives `target`: where it lies in the one's input and the other's output.
   TUTTI_INLINE size_t in_offset(int target) const {
-    return to == Party::owner ? part(target).begin : 0;
+    return to == Role::owner ? part(target).begin : 0;
   }
   TUTTI_INLINE size_t out_offset(int source) const {
-    return from == Party::owner ? part(source).begin : 0;
+    return from == Role::owner ? part(source).begin : 0;
   }
   TUTTI_INLINE size_t length(int source, int target) const {
-    return has_parts() ? part(from == Party::owner ? source : target).size : bytes;
+    return has_parts() ? part(from == Role::owner ? source : target).size : bytes;
   }
 
   // The same collective on bytes [at, at + piece) of every part, packed into bounded buffers.
-  TUTTI_INLINE Geometry window(size_t at, size_t piece) const {
-    Geometry result = *this;
-    result.bytes = Range::clip(bytes, at, piece);
+  TUTTI_INLINE CollShape chunk(size_t at, size_t chunk_bytes) const {
+    CollShape result = *this;
+    result.bytes = Range::clip(bytes, at, chunk_bytes);
     result.skip = skip + at;
     result.stride = (result.bytes + kAlignment - 1) / kAlignment * kAlignment;
     return result;
   }
   // How many parts a rank's input and output hold.
-  TUTTI_INLINE int in_parts() const { return to == Party::owner ? ranks : 1; }
-  TUTTI_INLINE int out_parts() const { return from == Party::owner ? ranks : 1; }
+  TUTTI_INLINE int in_parts() const { return to == Role::owner ? ranks : 1; }
+  TUTTI_INLINE int out_parts() const { return from == Role::owner ? ranks : 1; }
 
   // Calls `visit(offset in the user's buffer, offset in the packed one, bytes, part)` for each
-  // piece of `rank`'s input that lies in `window`.
+  // piece of `rank`'s input that lies in `chunk`.
   template <class Visit>
-  void for_each_input(int rank, const Geometry& window, Visit visit) const {
+  void for_each_input(int rank, const CollShape& chunk, Visit visit) const {
     for (int target = 0; target < in_parts() && is_source(rank); ++target) {
-      if (const size_t size = window.length(rank, target)) {
-        visit(in_offset(target) + window.skip - skip, window.in_offset(target), size, target);
+      if (const size_t size = chunk.length(rank, target)) {
+        visit(in_offset(target) + chunk.skip - skip, chunk.in_offset(target), size, target);
       }
     }
   }
   template <class Visit>
-  void for_each_output(int rank, const Geometry& window, Visit visit) const {
+  void for_each_output(int rank, const CollShape& chunk, Visit visit) const {
     for (int source = 0; source < out_parts() && is_target(rank); ++source) {
-      if (const size_t size = window.length(source, rank)) {
-        visit(out_offset(source) + window.skip - skip, window.out_offset(source), size, source);
+      if (const size_t size = chunk.length(source, rank)) {
+        visit(out_offset(source) + chunk.skip - skip, chunk.out_offset(source), size, source);
       }
     }
   }
 
   // The longest piece of which `parts` fit in `capacity` bytes.
-  TUTTI_INLINE static size_t piece_for(size_t capacity, size_t parts) {
-    const size_t piece = capacity / parts / kAlignment * kAlignment;
-    return piece > 0 ? piece : kAlignment;
+  TUTTI_INLINE static size_t chunk_bytes_for(size_t capacity, size_t parts) {
+    const size_t chunk_bytes = capacity / parts / kAlignment * kAlignment;
+    return chunk_bytes > 0 ? chunk_bytes : kAlignment;
   }
 
   static constexpr size_t kAlignment = 16;

@@ -17,11 +17,11 @@ namespace {
 // Each event is a line that starts with a comma.
 constexpr std::string_view kHead =
     "[\n{\"name\":\"tutti-trace\",\"ph\":\"M\",\"pid\":0,\"args\":{\"version\":1}}\n";
-constexpr size_t kLongestText = 8 * kKiB;
-constexpr size_t kMostPending = 256 * kMiB;
+constexpr size_t kMaxText = 8 * kKiB;
+constexpr size_t kMaxPending = 256 * kMiB;
 
 std::string as_json(const std::string& text) {
-  return nlohmann::json(text.substr(0, kLongestText))
+  return nlohmann::json(text.substr(0, kMaxText))
       .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
@@ -34,7 +34,7 @@ std::string read_at(const Descriptor& file, off_t offset, size_t bytes) {
 // After the last whole event: a writer may have been killed.
 off_t end_of_events(const Descriptor& file) {
   const off_t size = checked(lseek(file.get(), 0, SEEK_END), "seek in it");
-  const off_t from = std::max<off_t>(0, size - 8 * kLongestText);
+  const off_t from = std::max<off_t>(0, size - 8 * kMaxText);
   const size_t last = read_at(file, from, size - from).rfind("}\n");
   return last == std::string::npos ? from : from + static_cast<off_t>(last) + 2;
 }
@@ -50,9 +50,9 @@ Trace::Trace(const std::string& path, int rank, const std::string& label, Log lo
         [&] { return open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666); });
     if (!file_) fail_errno("open it");
     if (!kHead.starts_with(read_at(file_, 0, kHead.size())))
-      refuse("it exists, and is not a trace of version 1; name another file");
+      throw_invalid("it exists, and is not a trace of version 1; name another file");
   } catch (const Error& error) {
-    refuse("TUTTI_TRACE names {}: {}", in_quotes(path_), message_of(error));
+    throw_invalid("TUTTI_TRACE names {}: {}", in_quotes(path_), message_of(error));
   }
   add("M", fmt::format(R"(,"name":"process_name","args":{{"name":{}}})",
                        as_json(fmt::format("rank {} ({})", rank, label))));
@@ -127,7 +127,7 @@ void Trace::run() {
       lock.unlock();
       if (events.empty() || append(events))
         events.clear();
-      else if (events.size() > kMostPending || Clock::now() > last_chance)
+      else if (events.size() > kMaxPending || Clock::now() > last_chance)
         fail(ErrorCode::system, "another process keeps it locked");
       else
         std::this_thread::sleep_for(1ms);

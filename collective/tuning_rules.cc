@@ -4,7 +4,7 @@
 
 namespace tutti {
 
-Choices::Choices(const Settings& settings, int ranks, int hosts) {
+TuningRules::TuningRules(const Settings& settings, int ranks, int hosts) {
   if (!settings.table) return;
   for (const Rule& rule : settings.table->rules) {
     if (rule.ranks != ranks || rule.hosts != hosts) continue;
@@ -20,12 +20,12 @@ Choices::Choices(const Settings& settings, int ranks, int hosts) {
   }
 }
 
-bool Choices::names(RouteKind route) const {
+bool TuningRules::names(RouteKind route) const {
   return std::any_of(entries_.begin(), entries_.end(),
                      [&](const Entry& entry) { return entry.route == route; });
 }
 
-void Choices::apply(const Call& call, Plan& plan) const {
+void TuningRules::apply(const Call& call, Plan& plan) const {
   // Only this rank knows the sizes of an alltoallv, and tables are measured on ordinary memory.
   if (plan.out_bounds != nullptr || plan.in_region != nullptr) return;
   for (const Entry& entry : entries_) {

@@ -6,9 +6,9 @@
 namespace tutti {
 
 // The rules of the tuning table that concern one group, less what the settings overrule.
-class Choices {
+class TuningRules {
  public:
-  Choices(const Settings& settings, int ranks, int hosts);
+  TuningRules(const Settings& settings, int ranks, int hosts);
 
   bool empty() const { return entries_.empty(); }
   bool names(RouteKind route) const;

@@ -15,7 +15,7 @@ using std::chrono::milliseconds;
 using namespace std::chrono_literals;
 
 // Longer timeouts are cut to this, so that adding one to the clock cannot overflow.
-inline constexpr milliseconds kLongestTimeout = 24h * 365;
+inline constexpr milliseconds kMaxTimeout = 24h * 365;
 
 inline milliseconds time_left(Deadline deadline) {
   return std::max(0ms, std::chrono::ceil<milliseconds>(deadline - Clock::now()));
@@ -26,15 +26,15 @@ inline milliseconds time_left(Deadline deadline) {
 class RunningClock {
  public:
   Clock::duration look(Deadline now = Clock::now()) {
-    if (looked_) elapsed_ += std::min<Clock::duration>(now - *looked_, kMaxGap);
-    looked_ = now;
+    if (last_sample_) elapsed_ += std::min<Clock::duration>(now - *last_sample_, kMaxGap);
+    last_sample_ = now;
     return elapsed_;
   }
 
  private:
   static constexpr milliseconds kMaxGap = 250ms;
 
-  std::optional<Deadline> looked_;
+  std::optional<Deadline> last_sample_;
   Clock::duration elapsed_{};
 };
 

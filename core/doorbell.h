@@ -15,7 +15,7 @@ namespace tutti {
 //
 // No fence orders `ring` after the writer's store. A ring missed that way costs the first and
 // shortest sleep; a fence would cost every message.
-class Bell {
+class Doorbell {
  public:
   // Sleeps for at most `time`, unless `has_news()`.
   template <class HasNews>

@@ -17,7 +17,7 @@ template <class... Args>
 }
 
 template <class... Args>
-[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+[[noreturn]] void throw_invalid(fmt::format_string<Args...> format, Args&&... args) {
   fail(ErrorCode::invalid_argument, format, std::forward<Args>(args)...);
 }
 

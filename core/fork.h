@@ -10,10 +10,10 @@ namespace tutti {
 inline std::atomic<unsigned> forks{0};
 
 // Tells the process that made an object from a child, which has a copy but none of its threads.
-class Birth {
+class ForkGuard {
  public:
   bool is_inherited() const { return forks.load(std::memory_order_relaxed) != forks_; }
-  void refuse_a_child() const {
+  void throw_if_inherited() const {
     if (is_inherited())
       fail(ErrorCode::unsupported, "a forked child cannot use its parent's communicator");
   }

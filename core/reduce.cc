@@ -8,9 +8,9 @@
 namespace tutti {
 
 // core/reduce_loops.cc, compiled once for each.
-void reduce_portable(const Fold& fold);
-void reduce_avx2(const Fold& fold);
-void reduce_avx512(const Fold& fold);
+void reduce_portable(const ReduceArgs& args);
+void reduce_avx2(const ReduceArgs& args);
+void reduce_avx512(const ReduceArgs& args);
 
 std::vector<Reducer> available_reducers() {
   std::vector<Reducer> reducers;
@@ -25,21 +25,21 @@ std::vector<Reducer> available_reducers() {
   return reducers;
 }
 
-static void run_fastest(const Fold& fold) {
+static void run_fastest(const ReduceArgs& args) {
   static const auto run = available_reducers().front().run;
-  run(fold);
+  run(args);
 }
 
-void fold_into(const Reduction& reduction, std::span<const std::byte* const> sources,
-               std::span<std::byte* const> sinks, size_t count, const float* weights) {
+void reduce_into(const Reduction& reduction, std::span<const std::byte* const> sources,
+                 std::span<std::byte* const> sinks, size_t count, const float* weights) {
   if (sources.size() == 1 && reduction.divisor == 1) {
     // With several sinks, go in pieces that stay in cache, to read the source once.
     const size_t bytes = count * size_of(reduction.type);
-    const size_t piece = sinks.size() > 1 ? 128 * kKiB : bytes;
-    for (size_t at = 0; at < bytes; at += piece) {
+    const size_t chunk = sinks.size() > 1 ? 128 * kKiB : bytes;
+    for (size_t at = 0; at < bytes; at += chunk) {
       for (std::byte* sink : sinks) {
         if (sink != sources[0])
-          std::memcpy(sink + at, sources[0] + at, std::min(piece, bytes - at));
+          std::memcpy(sink + at, sources[0] + at, std::min(chunk, bytes - at));
       }
     }
     return;
@@ -48,9 +48,9 @@ void fold_into(const Reduction& reduction, std::span<const std::byte* const> sou
       {reduction, sources.data(), sources.size(), sinks.data(), sinks.size(), count, 1, weights});
 }
 
-void fold_into(const ReduceFunction& function, size_t element,
-               std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
-               size_t count) {
+void reduce_into(const ReduceFunction& function, size_t element,
+                 std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
+                 size_t count) {
   // A sink may be a later source, so the total is kept apart.
   alignas(kCacheLine) std::byte total[8 * kKiB];
   for (size_t at = 0; at < count * element; at += sizeof total) {

@@ -12,7 +12,7 @@ namespace tutti {
 
 // Folds `count` elements of the sources, left to right, and stores the result in every sink.
 // A sink may be one of the sources, but may not overlap one in any other way.
-struct Fold {
+struct ReduceArgs {
   Reduction reduction;
   const std::byte* const* sources;
   size_t source_count;
@@ -26,20 +26,20 @@ struct Fold {
 // One build of the host loops.
 struct Reducer {
   const char* name;
-  void (*run)(const Fold&);
+  void (*run)(const ReduceArgs&);
 };
 
 // The builds that this processor can run, fastest first.
 std::vector<Reducer> available_reducers();
 
-// Runs a Fold with the fastest build. One source and no divisor is a copy.
-void fold_into(const Reduction& reduction, std::span<const std::byte* const> sources,
-               std::span<std::byte* const> sinks, size_t count, const float* weights = nullptr);
+// Runs a ReduceArgs with the fastest build. One source and no divisor is a copy.
+void reduce_into(const Reduction& reduction, std::span<const std::byte* const> sources,
+                 std::span<std::byte* const> sinks, size_t count, const float* weights = nullptr);
 
 // The same fold with the user's function.
-void fold_into(const ReduceFunction& function, size_t element,
-               std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
-               size_t count);
+void reduce_into(const ReduceFunction& function, size_t element,
+                 std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
+                 size_t count);
 
 // Multiplies floating-point elements by `factor`, and rounds them to their own type.
 void scale(DataType type, double factor, const std::byte* from, std::byte* to, size_t count);

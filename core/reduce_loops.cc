@@ -11,7 +11,7 @@ namespace {
 
 // Moves the first `bytes` of a vector, where a buffer ends inside one.
 template <class V>
-TUTTI_INLINE V load_part(const std::byte* from, size_t bytes) {
+TUTTI_INLINE V load_partial(const std::byte* from, size_t bytes) {
   V vector{};
 #ifdef __AVX512BW__
   const __m512i whole = _mm512_maskz_loadu_epi8((1ULL << bytes) - 1, from);
@@ -23,7 +23,7 @@ TUTTI_INLINE V load_part(const std::byte* from, size_t bytes) {
 }
 
 template <class V>
-TUTTI_INLINE void store_part(std::byte* to, V vector, size_t bytes) {
+TUTTI_INLINE void store_partial(std::byte* to, V vector, size_t bytes) {
 #ifdef __AVX512BW__
   __m512i whole{};
   std::memcpy(&whole, &vector, sizeof vector);
@@ -39,15 +39,15 @@ struct Vectors {
   using Stored = StoredVector<E>;
   using Wide = Vector<typename E::Wide>;
 
-  const Fold& fold;
+  const ReduceArgs& args;
   size_t at;
   size_t bytes = 0;
 
   TUTTI_INLINE Wide load(size_t source, int i) const {
-    const std::byte* from = fold.sources[source] + at + i * sizeof(Stored);
+    const std::byte* from = args.sources[source] + at + i * sizeof(Stored);
     Stored stored;
     if constexpr (Partial)
-      stored = load_part<Stored>(from, bytes);
+      stored = load_partial<Stored>(from, bytes);
     else
       std::memcpy(&stored, from, sizeof stored);
     return widen<E>(stored);
@@ -56,11 +56,11 @@ struct Vectors {
   TUTTI_INLINE void store(const Wide (&total)[Width]) const {
     Stored result[Width];
     for (int i = 0; i < Width; ++i) result[i] = narrow<E>(total[i]);
-    for (size_t sink = 0; sink < fold.sink_count; ++sink) {
+    for (size_t sink = 0; sink < args.sink_count; ++sink) {
       for (int i = 0; i < Width; ++i) {
-        std::byte* to = fold.sinks[sink] + at + i * sizeof(Stored);
+        std::byte* to = args.sinks[sink] + at + i * sizeof(Stored);
         if constexpr (Partial)
-          store_part(to, result[i], bytes);
+          store_partial(to, result[i], bytes);
         else
           std::memcpy(to, &result[i], sizeof(Stored));
       }
@@ -72,7 +72,7 @@ struct Vectors {
     using Operands = Vector<Operand<typename E::Wide, O>>;
     Operands total[Width];
     for (int i = 0; i < Width; ++i) total[i] = bits_as<Operands>(load(0, i));
-    for (size_t source = 1; source < fold.source_count; ++source) {
+    for (size_t source = 1; source < args.source_count; ++source) {
       for (int i = 0; i < Width; ++i)
         total[i] = combine<O>(total[i], bits_as<Operands>(load(source, i)));
     }
@@ -81,14 +81,14 @@ struct Vectors {
     for (int i = 0; i < Width; ++i) {
       auto result = bits_as<Wide>(total[i]);
       if constexpr (O == Op::sum && !E::kFloat) {
-        if (fold.reduction.divisor != 1) {
+        if (args.reduction.divisor != 1) {
 #pragma GCC unroll 1
           for (size_t lane = 0; lane < kLanes<E>; ++lane)
-            result[lane] = divide<typename E::Wide>(result[lane], fold.reduction.divisor);
+            result[lane] = divide<typename E::Wide>(result[lane], args.reduction.divisor);
         }
       }
       if constexpr (O == Op::product && E::kFloat)
-        result *= static_cast<typename E::Wide>(fold.factor);
+        result *= static_cast<typename E::Wide>(args.factor);
       wide[i] = result;
     }
     store(wide);
@@ -97,13 +97,13 @@ struct Vectors {
   // Of floats, with each term multiplied by `factor`.
   TUTTI_INLINE void weighted_average(typename E::Wide factor, Wide (&total)[Width]) const {
     const auto weight = [&](size_t source) __attribute__((always_inline)) {
-      return fold.weights != nullptr ? factor * fold.weights[source] : factor;
+      return args.weights != nullptr ? factor * args.weights[source] : factor;
     };
     for (int i = 0; i < Width; ++i) total[i] = load(0, i) * weight(0);
-    for (size_t source = 1; source < fold.source_count; ++source) {
+    for (size_t source = 1; source < args.source_count; ++source) {
       for (int i = 0; i < Width; ++i) total[i] += load(source, i) * weight(source);
     }
-    for (int i = 0; i < Width; ++i) total[i] /= fold.reduction.float_divisor<typename E::Wide>();
+    for (int i = 0; i < Width; ++i) total[i] /= args.reduction.float_divisor<typename E::Wide>();
   }
 
   TUTTI_INLINE void average() const {
@@ -129,25 +129,25 @@ struct Vectors {
   }
 };
 
-// Takes `fold` by value, so that no store can alias it.
+// Takes `args` by value, so that no store can alias it.
 template <class E, Op O>
-__attribute__((noinline)) void fold_all(const Fold fold) {
+__attribute__((noinline)) void reduce_all(const ReduceArgs args) {
   constexpr size_t kStep = sizeof(StoredVector<E>);
-  const size_t bytes = fold.count * sizeof(typename E::Stored);
+  const size_t bytes = args.count * sizeof(typename E::Stored);
   size_t at = 0;
-  for (; at + 4 * kStep <= bytes; at += 4 * kStep) Vectors<E, 4, false>{fold, at}.template run<O>();
-  for (; at + kStep <= bytes; at += kStep) Vectors<E, 1, false>{fold, at}.template run<O>();
-  if (at < bytes) Vectors<E, 1, true>{fold, at, bytes - at}.template run<O>();
+  for (; at + 4 * kStep <= bytes; at += 4 * kStep) Vectors<E, 4, false>{args, at}.template run<O>();
+  for (; at + kStep <= bytes; at += kStep) Vectors<E, 1, false>{args, at}.template run<O>();
+  if (at < bytes) Vectors<E, 1, true>{args, at, bytes - at}.template run<O>();
 }
 
 }  // namespace
 
-void TUTTI_REDUCE(const Fold& fold) {
-  with_element(fold.reduction.type, [&]<class E>(E) {
+void TUTTI_REDUCE(const ReduceArgs& args) {
+  with_element(args.reduction.type, [&]<class E>(E) {
     if constexpr (E::kFloat) {
-      if (fold.reduction.divisor != 1) return fold_all<E, Op::avg>(fold);
+      if (args.reduction.divisor != 1) return reduce_all<E, Op::avg>(args);
     }
-    with_op<E>(fold.reduction.op, [&]<class O>(O) { fold_all<E, O::kOp>(fold); });
+    with_op<E>(args.reduction.op, [&]<class O>(O) { reduce_all<E, O::kOp>(args); });
   });
 }
 

@@ -23,7 +23,7 @@ constexpr std::array<std::string_view, 16> kVariables{
     "TUTTI_TRANSPORT",    "TUTTI_ROUTE",   "TUTTI_ALGORITHM",  "TUTTI_INTERFACE",
     "TUTTI_REPRODUCIBLE", "TUTTI_LOG",     "TUTTI_PORTS",      "TUTTI_SECRET",
     "TUTTI_TLS",          "TUTTI_SILENCE", "TUTTI_TRACE",      "TUTTI_TUNING"};
-constexpr size_t kLeastScratch = 2 * kMiB;  // Device memory is mapped in pages of this size.
+constexpr size_t kMinScratch = 2 * kMiB;  // Device memory is mapped in pages of this size.
 
 std::string_view trim(std::string_view text) {
   constexpr std::string_view kBlanks = " \t\r\n";
@@ -32,7 +32,7 @@ std::string_view trim(std::string_view text) {
 }
 
 // Case does not matter in a value, nor '_' for '-'.
-std::string folded(std::string_view text) {
+std::string normalised(std::string_view text) {
   std::string result;
   for (const unsigned char c : trim(text))
     result += c == '_' ? '-' : static_cast<char>(std::tolower(c));
@@ -57,10 +57,10 @@ std::optional<Given> given(const std::string& member, const char* member_name, c
 
 template <class Enum>
 Enum parse_choice(const Given& value, std::span<const char* const> names) {
-  const auto found = std::find(names.begin(), names.end(), folded(value.text));
+  const auto found = std::find(names.begin(), names.end(), normalised(value.text));
   if (found == names.end()) {
-    refuse("{} is {}; valid values are {}", value.name, in_quotes(value.text),
-           fmt::join(names, ", "));
+    throw_invalid("{} is {}; valid values are {}", value.name, in_quotes(value.text),
+                  fmt::join(names, ", "));
   }
   return static_cast<Enum>(found - names.begin());
 }
@@ -73,25 +73,25 @@ bool parse_switch(const Given& value) {
 milliseconds parse_duration(const Given& value) {
   static constexpr std::array<std::pair<std::string_view, double>, 7> kUnits{
       {{"", 1e3}, {"ms", 1}, {"s", 1e3}, {"sec", 1e3}, {"m", 6e4}, {"min", 6e4}, {"h", 3.6e6}}};
-  const std::string text = folded(value.text);
+  const std::string text = normalised(value.text);
   double number = 0;
   const char* end = text.data() + text.size();
   const std::string_view unit = trim({std::from_chars(text.data(), end, number).ptr, end});
   for (const auto& [name, factor] : kUnits) {
     if (unit == name && number > 0 && std::isfinite(number)) {
       return milliseconds(
-          std::llround(std::clamp<double>(number * factor, 1, kLongestTimeout.count())));
+          std::llround(std::clamp<double>(number * factor, 1, kMaxTimeout.count())));
     }
   }
-  refuse("{} is {}; give a time above zero, such as 90, 90s, 500ms, 10m or 1.5h", value.name,
-         in_quotes(value.text));
+  throw_invalid("{} is {}; give a time above zero, such as 90, 90s, 500ms, 10m or 1.5h", value.name,
+                in_quotes(value.text));
 }
 
 // "bcube:3" also sets the base.
 void parse_algorithm(Given value, Settings& settings) {
-  if (folded(value.text).starts_with("bcube:")) {
+  if (normalised(value.text).starts_with("bcube:")) {
     settings.bcube_base =
-        parse_integer("the base in " + value.name, folded(value.text).substr(6), 2, kMaxRanks);
+        parse_integer("the base in " + value.name, normalised(value.text).substr(6), 2, kMaxRanks);
     value.text = "bcube";
   }
   settings.algorithm = parse_choice<Algorithm>(value, kAlgorithmNames);
@@ -124,9 +124,9 @@ bool read_switch(std::optional<bool> member, const char* name) {
 }
 
 void read_time(milliseconds member, const char* member_name, const char* name, milliseconds& time) {
-  if (member < 0ms) refuse("Config::{} is negative ({})", member_name, describe(member));
+  if (member < 0ms) throw_invalid("Config::{} is negative ({})", member_name, describe(member));
   if (member > 0ms) {
-    time = std::min(member, kLongestTimeout);
+    time = std::min(member, kMaxTimeout);
   } else if (const auto value = from_variable(name)) {
     time = parse_duration(*value);
   }
@@ -142,13 +142,14 @@ void read_network_settings(const Config& config, Settings& settings) {
   settings.tls = read_switch(config.tls, "TUTTI_TLS");
   if (!settings.tls) return;
   if (settings.secret.empty())
-    refuse("TUTTI_TLS needs TUTTI_SECRET, the same on all ranks; `openssl rand -hex 32` makes one");
+    throw_invalid(
+        "TUTTI_TLS needs TUTTI_SECRET, the same on all ranks; `openssl rand -hex 32` makes one");
   if (settings.transport == TransportKind::ucx || settings.route == RouteKind::nccl ||
       config.make_transport) {
-    refuse("TUTTI_TLS encrypts tutti's own TCP, and cannot cover {}",
-           config.make_transport               ? "Config::make_transport"
-           : settings.route == RouteKind::nccl ? "the nccl route"
-                                               : "the ucx transport");
+    throw_invalid("TUTTI_TLS encrypts tutti's own TCP, and cannot cover {}",
+                  config.make_transport               ? "Config::make_transport"
+                  : settings.route == RouteKind::nccl ? "the nccl route"
+                                                      : "the ucx transport");
   }
 }
 
@@ -170,7 +171,8 @@ int parse_integer(std::string_view what, std::string_view text, int least, int m
   int value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || end != text.data() + text.size() || value < least || value > most) {
-    refuse("{} is {}; give a whole number from {} to {}", what, in_quotes(text), least, most);
+    throw_invalid("{} is {}; give a whole number from {} to {}", what, in_quotes(text), least,
+                  most);
   }
   return value;
 }
@@ -196,17 +198,18 @@ Settings read_settings(const Config& config) {
   if (const auto value = given(config.log, "log", "TUTTI_LOG")) {
     settings.log = parse_choice<LogLevel>(*value, std::array{"off", "warn", "info", "debug"});
   }
-  if (config.max_blocks < 0) refuse("Config::max_blocks is negative ({})", config.max_blocks);
+  if (config.max_blocks < 0)
+    throw_invalid("Config::max_blocks is negative ({})", config.max_blocks);
   settings.max_blocks = config.max_blocks;
   if (config.max_scratch_bytes > 0) {
-    if (config.max_scratch_bytes < kLeastScratch) {
-      refuse("Config::max_scratch_bytes is {}; the least is {}", config.max_scratch_bytes,
-             kLeastScratch);
+    if (config.max_scratch_bytes < kMinScratch) {
+      throw_invalid("Config::max_scratch_bytes is {}; the least is {}", config.max_scratch_bytes,
+                    kMinScratch);
     }
-    settings.max_scratch_bytes = config.max_scratch_bytes / kLeastScratch * kLeastScratch;
+    settings.max_scratch_bytes = config.max_scratch_bytes / kMinScratch * kMinScratch;
   }
   if (settings.reproducible && settings.route == RouteKind::nccl) {
-    refuse("the nccl route cannot be reproducible: NCCL chooses its own order of additions");
+    throw_invalid("the nccl route cannot be reproducible: NCCL chooses its own order of additions");
   }
   settings.make_transport = config.make_transport;
   return settings;

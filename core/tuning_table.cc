@@ -17,16 +17,16 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr size_t kTableVersion = 1;
-constexpr size_t kLargestTable = 4 * kMiB;
+constexpr size_t kMaxTableBytes = 4 * kMiB;
 constexpr std::array kMemoryNames{"host", "cuda"};
 
 std::string read_text(const std::string& path) {
   errno = 0;
   std::ifstream file(path);
-  std::string text(kLargestTable + 1, '\0');
+  std::string text(kMaxTableBytes + 1, '\0');
   file.read(text.data(), std::ssize(text));
-  if (file.good()) refuse("it is larger than {} MiB", kLargestTable / kMiB);
-  if (!file.eof()) refuse("it cannot be read: {}", std::generic_category().message(errno));
+  if (file.good()) throw_invalid("it is larger than {} MiB", kMaxTableBytes / kMiB);
+  if (!file.eof()) throw_invalid("it cannot be read: {}", std::generic_category().message(errno));
   text.resize(file.gcount());
   return text;
 }
@@ -39,7 +39,8 @@ class StrictReader final : public Json::json_sax_t {
   bool end_object() override { return ascend(); }
   bool end_array() override { return ascend(); }
   bool key(std::string& name) override {
-    if (!keys_.back().insert(name).second) refuse("it has {} twice in one object", in_quotes(name));
+    if (!keys_.back().insert(name).second)
+      throw_invalid("it has {} twice in one object", in_quotes(name));
     return true;
   }
   // The parse that follows reports it.
@@ -57,7 +58,7 @@ class StrictReader final : public Json::json_sax_t {
 
  private:
   bool descend() {
-    if (keys_.size() == 4) refuse("it is nested too deeply");
+    if (keys_.size() == 4) throw_invalid("it is nested too deeply");
     keys_.emplace_back();
     return true;
   }
@@ -75,18 +76,18 @@ Json parse_strictly(const std::string& text) try {
   Json::sax_parse(text, &reader, Json::input_format_t::json, true, true);
   return Json::parse(text, nullptr, true, true);
 } catch (const Json::exception& error) {
-  refuse("it is not JSON: {}", in_quotes(std::strchr(error.what(), ' ') + 1));
+  throw_invalid("it is not JSON: {}", in_quotes(std::strchr(error.what(), ' ') + 1));
 }
 
 // The members of one object, each taken once.
 class Members {
  public:
   Members(Json object, std::string name) : object_(std::move(object)), name_(std::move(name)) {
-    if (!object_.is_object()) refuse("{} is no object", name_);
+    if (!object_.is_object()) throw_invalid("{} is no object", name_);
   }
 
   Json take(const char* key) {
-    if (!object_.contains(key)) refuse("{} has no \"{}\"", name_, key);
+    if (!object_.contains(key)) throw_invalid("{} has no \"{}\"", name_, key);
     Json value = std::move(object_[key]);
     object_.erase(key);
     return value;
@@ -95,8 +96,8 @@ class Members {
   size_t number(const char* key, size_t least, size_t most) {
     const Json value = take(key);
     if (!value.is_number_unsigned() || value < least || value > most)
-      refuse("\"{}\" of {} is {}; give a whole number from {} to {}", key, name_, value.dump(),
-             least, most);
+      throw_invalid("\"{}\" of {} is {}; give a whole number from {} to {}", key, name_,
+                    value.dump(), least, most);
     return value;
   }
 
@@ -105,14 +106,14 @@ class Members {
     const Json value = take(key);
     const auto found = std::find(names.begin(), names.end(), value);
     if (found == names.end())
-      refuse("\"{}\" of {} is {}; valid values are {}", key, name_, value.dump(),
-             fmt::join(names, ", "));
+      throw_invalid("\"{}\" of {} is {}; valid values are {}", key, name_, value.dump(),
+                    fmt::join(names, ", "));
     return static_cast<Enum>(found - names.begin());
   }
 
   void require_no_more() const {
     if (!object_.empty())
-      refuse("{} has {}, which means nothing", name_, in_quotes(object_.begin().key()));
+      throw_invalid("{} has {}, which means nothing", name_, in_quotes(object_.begin().key()));
   }
 
  private:
@@ -151,9 +152,9 @@ bool precedes(const Rule& a, const Rule& b) {
 TuningTable TuningTable::read(const std::string& path, const std::string& what) try {
   Members members(parse_strictly(read_text(path)), "the table");
   if (const size_t version = members.number("version", 1, INT_MAX); version > kTableVersion)
-    refuse("it has version {}, and this tutti reads up to {}", version, kTableVersion);
+    throw_invalid("it has version {}, and this tutti reads up to {}", version, kTableVersion);
   const Json rules = members.take("rules");
-  if (!rules.is_array()) refuse("\"rules\" is no list");
+  if (!rules.is_array()) throw_invalid("\"rules\" is no list");
   members.require_no_more();
 
   TuningTable table;
@@ -162,12 +163,12 @@ TuningTable TuningTable::read(const std::string& path, const std::string& what) 
   const auto twin =
       std::adjacent_find(table.rules.begin(), table.rules.end(), std::not_fn(precedes));
   if (twin != table.rules.end()) {
-    refuse("it has two rules for {} on {} ranks from {} bytes", twin->collective, twin->ranks,
-           twin->from_bytes);
+    throw_invalid("it has two rules for {} on {} ranks from {} bytes", twin->collective,
+                  twin->ranks, twin->from_bytes);
   }
   return table;
 } catch (const Error& error) {
-  refuse("{} names {}, but {}", what, in_quotes(path), message_of(error));
+  throw_invalid("{} names {}, but {}", what, in_quotes(path), message_of(error));
 }
 
 std::string TuningTable::to_json() const {

@@ -88,7 +88,7 @@ class Reader {
       // Growing item by item keeps a false length from allocating more than the message holds.
       value.clear();
       const auto count = read<uint32_t>();
-      if (count > kLongestList) fail(ErrorCode::system, "a control message has too long a list");
+      if (count > kMaxList) fail(ErrorCode::system, "a control message has too long a list");
       while (value.size() < count) value.push_back(read<typename T::value_type>());
     }
   }
@@ -97,7 +97,7 @@ class Reader {
     return std::exchange(bytes_, bytes_.substr(bytes)).substr(0, bytes);
   }
 
-  static constexpr uint32_t kLongestList = 1 << 16;  // An entry for each rank.
+  static constexpr uint32_t kMaxList = 1 << 16;  // An entry for each rank.
   std::string_view bytes_;
 };
 

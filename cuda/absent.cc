@@ -15,7 +15,7 @@ Location Locator::locate_allocation(const void* /*pointer*/, StreamView /*stream
 void push_range(const char* /*name*/) {}
 void pop_range() {}
 
-std::unique_ptr<Engine> Engine::make(Group& /*group*/, Post& /*post*/) {
+std::unique_ptr<Engine> Engine::make(HostComm& /*host_comm*/, P2pEngine& /*host_p2p*/) {
   fail(ErrorCode::unsupported, "this build of tutti has no CUDA");
 }
 

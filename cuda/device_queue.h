@@ -12,16 +12,16 @@
 namespace tutti::cuda {
 
 // Where one call goes, and how it says that it is done.
-struct Slot {
+struct StreamOp {
   cudaStream_t stream;
   Status* status;
-  uint64_t ticket;  // For `status->done`, after the call's last step. 0: write nothing.
+  uint64_t completion_id;  // For `status->done`, after the call's last step. 0: write nothing.
 
-  Slot without_ticket() const { return {stream, status, 0}; }
+  StreamOp without_completion() const { return {stream, status, 0}; }
   // For a call whose last step is no kernel that writes the ticket itself.
-  void finish(Signals signals = {}) const {
-    if (ticket != 0) signals.write(status->done, ticket);
-    signals.queue(stream);
+  void signal_completion(StreamMemOps mem_ops = {}) const {
+    if (completion_id != 0) mem_ops.write(status->done, completion_id);
+    mem_ops.queue(stream);
   }
 };
 
@@ -35,15 +35,15 @@ struct DeviceStream {
 
 // Keeps a communicator's device calls in the order of issue, whatever their streams, and tells when
 // they are done. It needs no event per call: the calls write tickets to a page that the host reads.
-class Lane final : public Timeline, private Probe {
+class DeviceQueue final : public Completion, private WatchedWait {
  public:
   // `device` must be current.
-  Lane(Group& group, int device);
+  DeviceQueue(HostComm& host_comm, int device);
 
   // Refuses a stream of another device. Returns whether the stream is being captured. `device` must
   // be current, here and below.
-  bool vet(int device, StreamView stream);
-  bool is_capturing() const { return vetted_capture_ != 0; }
+  bool validate(int device, StreamView stream);
+  bool is_capturing() const { return validated_capture_ != 0; }
   // The communicator's own stream if none is given, behind CUDA's default stream.
   cudaStream_t resolve(int device, StreamView stream);
   // Makes later work on `follower` wait for what is on `leader`.
@@ -56,14 +56,14 @@ class Lane final : public Timeline, private Probe {
   // Calls `enqueue(slot)` for the stream that was vetted last.
   template <class Enqueue>
   Work submit(int device, StreamView stream, bool blocks, Enqueue enqueue) {
-    const Slot slot = open(device, stream);
+    const StreamOp stream_op = open(device, stream);
     try {
-      enqueue(slot);
+      enqueue(stream_op);
     } catch (...) {
-      abandon(slot);
+      abandon(stream_op);
       throw;
     }
-    return close(device, slot, blocks);
+    return close(device, stream_op, blocks);
   }
 
   // Waits until the GPU has let go of all calls. False if it has not, well after a failure.
@@ -74,51 +74,52 @@ class Lane final : public Timeline, private Probe {
   void retire();
 
   // A call that has failed is done only when the GPU has passed it.
-  bool reached(uint64_t ticket) override {
-    return read(status_->done) >= ticket || (health().failed() && (is_lost_ || find_fault()));
+  bool reached(uint64_t completion_id) override {
+    return read(status_->done) >= completion_id ||
+           (health().failed() && (is_lost_ || find_fault()));
   }
-  void give_way(uint64_t ticket, StreamView stream) override;
+  void give_way(uint64_t completion_id, StreamView stream) override;
   // Says that calls need other processes to have their turns on `device`.
-  void note_shared(int device);
+  void note_time_sliced(int device);
 
  private:
-  Slot open(int device, StreamView stream);
-  Work close(int device, const Slot& slot, bool blocks);
-  void abandon(const Slot& slot);
+  StreamOp open(int device, StreamView stream);
+  Work close(int device, const StreamOp& stream_op, bool blocks);
+  void abandon(const StreamOp& stream_op);
   const Event& event(int device);
 
   bool find_fault();
-  void await_unless_failed(uint64_t ticket);
-  void nap(uint64_t ticket, microseconds time) override;
+  void await_unless_failed(uint64_t completion_id);
+  void sleep_on(uint64_t completion_id, microseconds time) override;
   std::optional<Stall> stall() override;
-  void release() override;
-  std::optional<Error> doubt() override;
+  void unblock() override;
+  std::optional<Error> pending_error() override;
 
   int device_;
-  std::vector<int> neighbours_;  // The ranks of this host, which is whom a kernel waits for.
+  std::vector<int> local_ranks_;  // The ranks of this host, which is whom a kernel waits for.
   Pinned<Status> status_;
   DeviceStreams streams_;
   std::map<int, Event> events_;
   Log log_;
   cudaStream_t first_stream_;
-  std::atomic<uint64_t> tickets_{0};      // These four publish nothing.
-  std::atomic<bool> is_lost_{false};      // No further ticket will be written.
-  std::atomic<bool> has_overrun_{false};  // A drain has waited in vain.
-  std::atomic<bool> may_replay_{false};   // A call is in a graph, and no failure has been logged.
+  std::atomic<uint64_t> last_completion_id_{0};  // These four publish nothing.
+  std::atomic<bool> is_lost_{false};             // No further ticket will be written.
+  std::atomic<bool> has_overrun_{false};         // A drain has waited in vain.
+  std::atomic<bool> may_replay_{false};  // A call is in a graph, and no failure has been logged.
   std::atomic<milliseconds> message_timeout_{0ms};
   uint64_t last_message_ = 0;  // Its ticket.
 
-  unsigned long long vetted_stream_ = 0;  // CUDA's IDs, which unlike handles are never reused.
-  int vetted_device_ = -1;
+  unsigned long long validated_stream_ = 0;  // CUDA's IDs, which unlike handles are never reused.
+  int validated_device_ = -1;
   unsigned long long last_stream_ = 0;
-  unsigned long long vetted_capture_ = 0;  // 0: none.
+  unsigned long long validated_capture_ = 0;  // 0: none.
   unsigned long long last_capture_ = 0;
   std::optional<Event> captured_;  // After the last captured call.
 
-  std::mutex shared_mutex_;
-  std::optional<int> shared_device_;  // None once retired.
+  std::mutex time_sliced_mutex_;
+  std::optional<int> time_sliced_device_;  // None once retired.
 
-  std::optional<Attachment> attachment_;
+  std::optional<WaitRegistration> registration_;
 };
 
 }  // namespace tutti::cuda

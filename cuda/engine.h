@@ -37,7 +37,7 @@ void push_range(const char* name);
 void pop_range();
 
 // The GPU and stream of one of a rank's several buffers.
-struct Placement {
+struct ReplicaStream {
   int device;
   StreamView stream;
 };
@@ -46,28 +46,29 @@ struct Placement {
 class Engine {
  public:
   // Throws `unsupported` in a build without CUDA.
-  static std::unique_ptr<Engine> make(Group& group, Post& post);
+  static std::unique_ptr<Engine> make(HostComm& host_comm, P2pEngine& host_p2p);
   virtual ~Engine() = default;
   // Waits for the queued calls. No call may follow. The destructor can wait for the whole GPU.
   virtual void finish() = 0;
   // In a failed group, from any thread: waits until the GPU has let go of the calls' buffers.
-  virtual void let_go() = 0;
+  virtual void release_buffers() = 0;
 
   // Each call is vetted first: that throws `invalid_argument` or `unsupported` if it cannot run,
   // and has no other effect that the ranks could notice.
 
   // `device` is unknown for a call with no data.
-  virtual void vet(std::optional<int> device, StreamView stream, bool between_pairs) = 0;
+  virtual void validate(std::optional<int> device, StreamView stream, bool is_p2p) = 0;
   virtual Work run(const Call& call, const Plan& plan, const Options& options) = 0;
   virtual Work run_batch(const Call& call, const Plan& plan, const Options& options) = 0;
-  virtual void vet_parcels(std::span<const Parcel> parcels) = 0;
-  virtual Work exchange(std::span<const Parcel> parcels, const Options& options) = 0;
+  virtual void validate_p2p(std::span<const P2pOp> ops) = 0;
+  virtual Work exchange(std::span<const P2pOp> ops, const Options& options) = 0;
 
-  virtual void vet_replicas(std::span<const Placement> placements) = 0;
+  virtual void validate_replicas(std::span<const ReplicaStream> replica_streams) = 0;
   virtual Work run_replicas(const Call& call, const Plan& plan,
-                            std::span<const Placement> placements, const Options& options) = 0;
+                            std::span<const ReplicaStream> replica_streams,
+                            const Options& options) = 0;
 
-  virtual void vet_devices(std::span<const int> devices) = 0;
+  virtual void validate_devices(std::span<const int> devices) = 0;
   virtual void prepare(const Call& call, std::span<const int> devices) = 0;
   // Both fill in `region`.
   virtual void allocate(const Call& call, Region& region) = 0;

@@ -3,6 +3,6 @@
 namespace tutti::cuda {
 
 // The most ranks that the kernels of `peer` and `shared-gpu` are built for.
-inline constexpr int kMostLocalRanks = 8;
+inline constexpr int kMaxLocalRanks = 8;
 
 }  // namespace tutti::cuda

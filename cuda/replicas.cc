@@ -18,107 +18,108 @@ bool contains(std::span<const size_t> list, size_t replica) {
 
 }  // namespace
 
-size_t Replicas::lead_of(std::span<const Placement> placements, int home) {
-  const auto found = std::find_if(placements.begin(), placements.end(),
-                                  [&](const Placement& one) { return one.device == home; });
-  return found == placements.end() ? 0 : found - placements.begin();
+size_t Replicas::lead_of(std::span<const ReplicaStream> replica_streams, int primary_device) {
+  const auto found =
+      std::find_if(replica_streams.begin(), replica_streams.end(),
+                   [&](const ReplicaStream& one) { return one.device == primary_device; });
+  return found == replica_streams.end() ? 0 : found - replica_streams.begin();
 }
 
 void Replicas::join() {
   for (const DeviceStream& one : distinct_)
-    lane_.order(one, {placements_[lead_].device, streams_[lead_]});
+    queue_.order(one, {replica_streams_[lead_].device, streams_[lead_]});
 }
 
 void Replicas::fork() {
   for (const DeviceStream& one : distinct_)
-    lane_.order({placements_[lead_].device, streams_[lead_]}, one);
+    queue_.order({replica_streams_[lead_].device, streams_[lead_]}, one);
 }
 
 LocalNccl* Replicas::local_nccl(const Plan& plan) {
   const bool wanted =
-      agreement_.kind == RouteKind::nccl || group_.settings().route == RouteKind::nccl;
-  if (!wanted || placements_.size() < 2 ||
+      device_setup_.kind == RouteKind::nccl || host_comm_.settings().route == RouteKind::nccl;
+  if (!wanted || replica_streams_.size() < 2 ||
       (plan.reduces() && !LocalNccl::can_reduce(plan.reduction)))
     return nullptr;
   std::vector<int> devices;
-  for (const Placement& placement : placements_) {
-    if (std::count(devices.begin(), devices.end(), placement.device) > 0 &&
-        !tuning.replicas_on_distinct_gpus)
+  for (const ReplicaStream& replica_stream : replica_streams_) {
+    if (std::count(devices.begin(), devices.end(), replica_stream.device) > 0 &&
+        !thresholds.replicas_on_distinct_gpus)
       return nullptr;
-    devices.push_back(placement.device);
+    devices.push_back(replica_stream.device);
   }
   const auto [entry, is_new] = cliques_.try_emplace(devices);
-  if (is_new) entry->second = LocalNccl::make(devices, group_.log());
+  if (is_new) entry->second = LocalNccl::make(devices, host_comm_.log());
   return entry->second.get();
 }
 
-void Replicas::enqueue(const Call& call, const Plan& plan, std::span<const Placement> placements,
-                       const Slot& slot) {
-  placements_ = placements;
-  lead_ = lead_of(placements, agreement_.home());
+void Replicas::enqueue(const Call& call, const Plan& plan,
+                       std::span<const ReplicaStream> replica_streams, const StreamOp& stream_op) {
+  replica_streams_ = replica_streams;
+  lead_ = lead_of(replica_streams, device_setup_.primary_device());
   streams_.clear();
   distinct_.clear();
-  for (const Placement& one : placements) {
+  for (const ReplicaStream& one : replica_streams) {
     const DeviceScope scope(one.device);
     cudaStream_t stream =
-        streams_.size() == lead_ ? slot.stream : lane_.resolve(one.device, one.stream);
+        streams_.size() == lead_ ? stream_op.stream : queue_.resolve(one.device, one.stream);
     streams_.push_back(stream);
     if (const DeviceStream placed{one.device, stream};
         std::count(distinct_.begin(), distinct_.end(), placed) == 0)
       distinct_.push_back(placed);
   }
-  all_.resize(placements.size());
+  all_.resize(replica_streams.size());
   std::iota(all_.begin(), all_.end(), 0);
-  // Only `staged` sends by card.
-  exits_.assign(1, lead_);
-  for (size_t card = 1; card < agreement_.exits.size() && agreement_.leaves_from_anywhere; ++card) {
-    exits_.push_back(lead_of(placements, agreement_.exits[card]));
+  // Only `staged` sends by NIC.
+  nic_replicas_.assign(1, lead_);
+  for (size_t nic = 1; nic < device_setup_.nic_gpus.size() && device_setup_.any_device_ok; ++nic) {
+    nic_replicas_.push_back(lead_of(replica_streams, device_setup_.nic_gpus[nic]));
   }
 
-  const bool alone = group_.size() == 1;
-  const bool gives = plan.is_source(group_.rank());
-  const size_t root = plan.root_piece;
+  const bool alone = host_comm_.size() == 1;
+  const bool is_source = plan.is_source(host_comm_.rank());
+  const size_t root = plan.root_buffer;
   const std::span<const size_t> sources =
       plan.reduces() ? std::span<const size_t>(all_) : std::span(&root, 1);
-  std::byte* lead = plan.pieces[lead_].data;
+  std::byte* lead = plan.buffers[lead_].data;
   LocalNccl* nccl = local_nccl(plan);
   join();
   if (alone && nccl == nullptr && plan.factor == 1) {
-    fold(plan, sources, all_, plan.reduction, slot);
+    reduce(plan, sources, all_, plan.reduction, stream_op);
   } else {
     outgoing_.clear();
-    const Reduction own = plan.reduction.partial(static_cast<uint32_t>(placements.size()));
+    const Reduction own = plan.reduction.partial(static_cast<uint32_t>(replica_streams.size()));
     if (nccl != nullptr && plan.reduces()) {
       fork();
       nccl->reduce(plan, streams_, static_cast<int>(lead_));
-    } else if (gives) {
-      fold(plan, sources, exits_, own, slot.without_ticket());
-      for (const size_t exit : exits_) outgoing_.push_back(plan.pieces[exit]);
+    } else if (is_source) {
+      reduce(plan, sources, nic_replicas_, own, stream_op.without_completion());
+      for (const size_t nic_gpu : nic_replicas_) outgoing_.push_back(plan.buffers[nic_gpu]);
     }
-    Plan between = in_place_on(plan, lead, plan.bytes);
-    between.pieces = outgoing_;
-    between.reduction = plan.reduction.after(own);
+    Plan across_ranks = in_place_on(plan, lead, plan.bytes);
+    across_ranks.buffers = outgoing_;
+    across_ranks.reduction = plan.reduction.after(own);
     if (alone)
-      queue_adjusted_copy(lead, lead, plan.bytes, between.reduction, plan.factor, blocks_,
-                          slot.stream);
+      queue_adjusted_copy(lead, lead, plan.bytes, across_ranks.reduction, plan.factor, blocks_,
+                          stream_op.stream);
     else
-      agreement_.route->enqueue(call, between, slot.without_ticket());
+      device_setup_.route->enqueue(call, across_ranks, stream_op.without_completion());
     if (nccl != nullptr) {
       fork();
       nccl->broadcast(plan, streams_, static_cast<int>(lead_));
       join();
-      slot.finish();
+      stream_op.signal_completion();
     } else {
-      fold(plan, {&lead_, 1}, all_, {}, slot);
+      reduce(plan, {&lead_, 1}, all_, {}, stream_op);
     }
   }
   fork();
 }
 
 bool Replicas::reaches(size_t replica, const std::byte* data) const {
-  const int device = placements_[replica].device;
-  const int lead = placements_[lead_].device;
-  if (tuning.without_peer_access) return replica == lead_;
+  const int device = replica_streams_[replica].device;
+  const int lead = replica_streams_[lead_].device;
+  if (thresholds.without_peer_access) return replica == lead_;
   if (device == lead) return true;
   // Peer access does not cover pools and virtual mappings, so ask about this very pointer.
   cudaPointerAttributes attributes{};
@@ -127,79 +128,85 @@ bool Replicas::reaches(size_t replica, const std::byte* data) const {
          attributes.devicePointer == data;
 }
 
-void Replicas::fold(const Plan& plan, std::span<const size_t> sources,
-                    std::span<const size_t> sinks, const Reduction& reduction, const Slot& slot) {
-  distant_.clear();
+void Replicas::reduce(const Plan& plan, std::span<const size_t> sources,
+                      std::span<const size_t> sinks, const Reduction& reduction,
+                      const StreamOp& stream_op) {
+  unreachable_.clear();
   addresses_.clear();
   for (const size_t i : all_) {
-    addresses_.push_back(plan.pieces[i].data);
+    addresses_.push_back(plan.buffers[i].data);
     if ((contains(sources, i) || contains(sinks, i)) && !reaches(i, addresses_[i]))
-      distant_.push_back(i);
+      unreachable_.push_back(i);
   }
-  if (distant_.empty()) return fold_reachable(sources, sinks, plan.bytes, reduction, slot);
+  if (unreachable_.empty())
+    return reduce_reachable(sources, sinks, plan.bytes, reduction, stream_op);
 
   // Buffers that the kernel cannot reach go by copies, a piece at a time.
   cudaStream_t stream = streams_[lead_];
-  const size_t room = std::min(4 * tuning.staged_bytes, group_.settings().max_scratch_bytes / 4);
-  const size_t piece = std::min(Geometry::piece_for(room, distant_.size()),
-                                round_up(plan.bytes, Geometry::kAlignment));
-  const auto copies =
-      allocate_temporary<std::byte>(piece * distant_.size(), placements_[lead_].device, stream);
-  for (size_t at = 0; at < plan.bytes; at += piece) {
-    const size_t size = Range::clip(plan.bytes, at, piece);
-    for (const size_t i : all_) addresses_[i] = plan.pieces[i].data + at;
+  const size_t room =
+      std::min(4 * thresholds.staged_bytes, host_comm_.settings().max_scratch_bytes / 4);
+  const size_t chunk_bytes = std::min(CollShape::chunk_bytes_for(room, unreachable_.size()),
+                                      round_up(plan.bytes, CollShape::kAlignment));
+  const auto copies = allocate_temporary<std::byte>(chunk_bytes * unreachable_.size(),
+                                                    replica_streams_[lead_].device, stream);
+  for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
+    const size_t size = Range::clip(plan.bytes, at, chunk_bytes);
+    for (const size_t i : all_) addresses_[i] = plan.buffers[i].data + at;
     std::byte* next = copies.get();
-    for (const size_t i : distant_) {
+    for (const size_t i : unreachable_) {
       if (contains(sources, i)) queue_copy(next, addresses_[i], size, stream);
-      addresses_[i] = std::exchange(next, next + piece);
+      addresses_[i] = std::exchange(next, next + chunk_bytes);
     }
-    fold_reachable(sources, sinks, size, reduction, slot.without_ticket());
-    for (const size_t i : distant_) {
-      if (contains(sinks, i)) queue_copy(plan.pieces[i].data + at, addresses_[i], size, stream);
+    reduce_reachable(sources, sinks, size, reduction, stream_op.without_completion());
+    for (const size_t i : unreachable_) {
+      if (contains(sinks, i)) queue_copy(plan.buffers[i].data + at, addresses_[i], size, stream);
     }
   }
-  slot.finish();
+  stream_op.signal_completion();
 }
 
 // One launch, unless there are more buffers than a launch takes: then the first source gathers the
 // others' sum, and is copied to the further sinks.
-void Replicas::fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks,
-                              size_t bytes, const Reduction& reduction, Slot slot) {
-  constexpr size_t kMost = LocalFold::kMostBuffers / 2;
-  if (reduction.averages_floats() && sources.size() > kMost) {
+void Replicas::reduce_reachable(std::span<const size_t> sources, std::span<const size_t> sinks,
+                                size_t bytes, const Reduction& reduction, StreamOp stream_op) {
+  constexpr size_t kMax = LocalReduceArgs::kMaxBuffers / 2;
+  if (reduction.averages_floats() && sources.size() > kMax) {
     // A running sum could overflow, so each launch leaves a partial average in its first source.
     std::vector<size_t> firsts;
-    for (size_t at = 0; at < sources.size(); at += kMost) {
-      const auto some = sources.subspan(at, std::min(kMost, sources.size() - at));
-      fold_reachable(some, some.first(1), bytes, reduction.partial(kMost), slot.without_ticket());
+    for (size_t at = 0; at < sources.size(); at += kMax) {
+      const auto some = sources.subspan(at, std::min(kMax, sources.size() - at));
+      reduce_reachable(some, some.first(1), bytes, reduction.partial(kMax),
+                       stream_op.without_completion());
       firsts.push_back(some[0]);
     }
-    return fold_reachable(firsts, sinks, bytes, reduction.after(reduction.partial(kMost)), slot);
+    return reduce_reachable(firsts, sinks, bytes, reduction.after(reduction.partial(kMax)),
+                            stream_op);
   }
   const size_t first = sources[0];
   sources = sources.subspan(1);
   Reduction last = reduction;
   while (!sinks.empty()) {
-    LocalFold fold{{addresses_[first]}, 1, kMost, 0, bytes, {reduction.type, reduction.op}, 1};
-    for (; !sources.empty() && fold.sources < static_cast<int>(kMost); sources = sources.subspan(1))
-      fold.buffers[fold.sources++] = addresses_[sources[0]];
-    if (sources.empty()) std::swap(fold.reduction, last);
-    const bool changes = fold.sources > 1 || fold.reduction.divisor != 1;
-    if (changes && (!sources.empty() || sinks.size() >= kMost || contains(sinks, first)))
-      fold.buffers[kMost + fold.sinks++] = addresses_[first];
-    for (; sources.empty() && !sinks.empty() && fold.sinks < static_cast<int>(kMost);
+    LocalReduceArgs args{{addresses_[first]}, 1, kMax, 0, bytes, {reduction.type, reduction.op}, 1};
+    for (; !sources.empty() && args.sources < static_cast<int>(kMax); sources = sources.subspan(1))
+      args.buffers[args.sources++] = addresses_[sources[0]];
+    if (sources.empty()) std::swap(args.reduction, last);
+    const bool changes = args.sources > 1 || args.reduction.divisor != 1;
+    if (changes && (!sources.empty() || sinks.size() >= kMax || contains(sinks, first)))
+      args.buffers[kMax + args.sinks++] = addresses_[first];
+    for (; sources.empty() && !sinks.empty() && args.sinks < static_cast<int>(kMax);
          sinks = sinks.subspan(1)) {
-      if (sinks[0] != first) fold.buffers[kMost + fold.sinks++] = addresses_[sinks[0]];
+      if (sinks[0] != first) args.buffers[kMax + args.sinks++] = addresses_[sinks[0]];
     }
-    if (fold.sinks == 0) continue;
+    if (args.sinks == 0) continue;
     // CUDA may run a graph's replays at once, or after the lease has ended.
-    fold.tally = lane_.is_capturing() ? -1 : tally_.index();
-    fold.is_long = is_long(bytes);
-    fold.status = slot.status;
-    if (fold.tally >= 0 && sinks.empty()) fold.ticket = std::exchange(slot.ticket, 0);
-    launch_fold(fold, blocks_for(bytes, kTileBytes, blocks_), slot.stream);
+    args.grid_state = queue_.is_capturing() ? -1 : grid_state_.index();
+    args.is_long = is_long(bytes);
+    args.status = stream_op.status;
+    if (args.grid_state >= 0 && sinks.empty())
+      args.completion_id = std::exchange(stream_op.completion_id, 0);
+    launch_local_reduce(args, blocks_for(bytes, kTileBytes, blocks_), stream_op.stream);
   }
-  slot.finish();
+  stream_op.signal_completion();
 }
 
 }  // namespace tutti::cuda

@@ -10,17 +10,17 @@ namespace tutti::cuda {
 // network, runs the collective on that, and spreads the result. All on that buffer's stream.
 class Replicas {
  public:
-  Replicas(Group& group, Lane& lane, const Agreement& agreement)
-      : group_(group),
-        lane_(lane),
-        agreement_(agreement),
-        blocks_(most_blocks(agreement.home(), group.settings(), 2)) {}
+  Replicas(HostComm& host_comm, DeviceQueue& queue, const DeviceSetup& device_setup)
+      : host_comm_(host_comm),
+        queue_(queue),
+        device_setup_(device_setup),
+        blocks_(max_blocks_for(device_setup.primary_device(), host_comm.settings(), 2)) {}
 
   // The index of the buffer whose GPU does the work.
-  static size_t lead_of(std::span<const Placement> placements, int home);
+  static size_t lead_of(std::span<const ReplicaStream> replica_streams, int primary_device);
 
-  void enqueue(const Call& call, const Plan& plan, std::span<const Placement> placements,
-               const Slot& slot);
+  void enqueue(const Call& call, const Plan& plan, std::span<const ReplicaStream> replica_streams,
+               const StreamOp& stream_op);
 
  private:
   void join();
@@ -28,29 +28,29 @@ class Replicas {
   LocalNccl* local_nccl(const Plan& plan);
   bool reaches(size_t replica, const std::byte* data) const;
   // Folds the `sources`, and stores the result in the `sinks`. Both list replicas. Then finishes
-  // `slot`.
-  void fold(const Plan& plan, std::span<const size_t> sources, std::span<const size_t> sinks,
-            const Reduction& reduction, const Slot& slot);
-  void fold_reachable(std::span<const size_t> sources, std::span<const size_t> sinks, size_t bytes,
-                      const Reduction& reduction, Slot slot);
+  // `stream_op`.
+  void reduce(const Plan& plan, std::span<const size_t> sources, std::span<const size_t> sinks,
+              const Reduction& reduction, const StreamOp& stream_op);
+  void reduce_reachable(std::span<const size_t> sources, std::span<const size_t> sinks,
+                        size_t bytes, const Reduction& reduction, StreamOp stream_op);
 
-  Group& group_;
-  Lane& lane_;
-  const Agreement& agreement_;
+  HostComm& host_comm_;
+  DeviceQueue& queue_;
+  const DeviceSetup& device_setup_;
   unsigned blocks_;
-  TallyLease tally_;
+  GridStateLease grid_state_;
   std::map<std::vector<int>, std::unique_ptr<LocalNccl>> cliques_;
 
   // Of the call at hand.
-  std::span<const Placement> placements_;
+  std::span<const ReplicaStream> replica_streams_;
   size_t lead_ = 0;
   std::vector<cudaStream_t> streams_;
   std::vector<DeviceStream> distinct_;
   std::vector<size_t> all_;
-  std::vector<size_t> exits_;
-  std::vector<size_t> distant_;
+  std::vector<size_t> nic_replicas_;
+  std::vector<size_t> unreachable_;
   std::vector<std::byte*> addresses_;  // Where the lead's kernel finds each replica.
-  std::vector<Piece> outgoing_;
+  std::vector<BufferRef> outgoing_;
 };
 
 }  // namespace tutti::cuda

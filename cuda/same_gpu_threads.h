@@ -10,10 +10,10 @@ namespace tutti::cuda {
 
 // Siblings in step would all launch at once, and then sleep on the driver's locks. This starts them
 // about as far apart as a launch holds those. Two do better without.
-inline void await_turn_among(size_t other_siblings) {
+inline void stagger_launch(size_t other_threads) {
   constexpr auto kGap = 1us;
   alignas(2 * kCacheLine) static std::atomic<Deadline> free_at{};
-  if (other_siblings < 2) return;
+  if (other_threads < 2) return;
   const Deadline now = Clock::now();
   Deadline free = free_at.load(std::memory_order_relaxed);
   while (
@@ -23,14 +23,15 @@ inline void await_turn_among(size_t other_siblings) {
   }
 }
 
-class Siblings {
+class SameGpuThreads {
  public:
   // Collective. The barrier that ends a set-up keeps each count alive until all have their share.
-  explicit Siblings(const Setup& setup) : health_(*setup.group.health()) {
-    const auto counts = setup.group.gather_all(setup.call, &own_);
-    const int own_rank = setup.group.rank();
-    for (int rank = 0; rank < setup.group.size(); ++rank) {
-      if (rank != own_rank && are_siblings(setup.sites[rank], setup.sites[own_rank]))
+  explicit SameGpuThreads(const SetupContext& setup) : health_(*setup.host_comm.health()) {
+    const auto counts = setup.host_comm.gather_all(setup.call, &own_);
+    const int own_rank = setup.host_comm.rank();
+    for (int rank = 0; rank < setup.host_comm.size(); ++rank) {
+      if (rank != own_rank &&
+          are_same_gpu_threads(setup.peer_infos[rank], setup.peer_infos[own_rank]))
         others_.emplace_back(rank, *counts[rank]);
     }
   }
@@ -47,7 +48,7 @@ class Siblings {
     }
   }
 
-  void await_turn() const { await_turn_among(others_.size()); }
+  void stagger() const { stagger_launch(others_.size()); }
 
  private:
   struct alignas(2 * kCacheLine) Count {

@@ -77,17 +77,17 @@ Machine described(const Topology& topology) {
 }
 
 void print_closest(const Machine& machine, const std::string& interface) {
-  const std::vector<Topology::Card> cards = machine.topology.cards();
-  std::vector<std::string> names(cards.size());
-  std::transform(cards.begin(), cards.end(), names.begin(),
-                 [](const Topology::Card& card) { return card.name; });
+  const std::vector<Topology::Nic> nics = machine.topology.nics();
+  std::vector<std::string> names(nics.size());
+  std::transform(nics.begin(), nics.end(), names.begin(),
+                 [](const Topology::Nic& nic) { return nic.name; });
   if (std::count(names.begin(), names.end(), interface) == 0) {
     // One with no PCI device is no error: all GPUs are equally near.
     if (machine.is_this_host)
       choose_interfaces(list_interfaces(), {interface});
     else if (interface != "lo")
-      refuse("there is no card {} in this topology; it has {}", in_quotes(interface),
-             names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
+      throw_invalid("there is no NIC {} in this topology; it has {}", in_quotes(interface),
+                    names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
   }
   for (const int index :
        closest_gpus(machine.topology, machine.topology.bus_id_of(interface), machine.bus_ids())) {
@@ -99,14 +99,14 @@ void print_devices(const Machine& machine) {
   fmt::print("GPUs:{}\n", machine.gpus.empty() ? " none" : "");
   for (size_t i = 0; i < machine.gpus.size(); ++i)
     fmt::print("  {:<3} {}  {}\n", i, machine.gpus[i].bus_id, machine.gpus[i].details);
-  const std::vector<Topology::Card> cards = machine.topology.cards();
-  fmt::print("Network cards{}\n", cards.empty()          ? ": none on PCI"
-                                  : machine.gpus.empty() ? ":"
-                                                         : ", with the PCI distance to each GPU:");
-  for (const Topology::Card& card : cards) {
-    fmt::print("  {:<12} {}  {:<4}", card.name, card.bus_id, card.rdma ? "RDMA" : "");
+  const std::vector<Topology::Nic> nics = machine.topology.nics();
+  fmt::print("NICs{}\n", nics.empty()           ? ": none on PCI"
+                         : machine.gpus.empty() ? ":"
+                                                : ", with the PCI distance to each GPU:");
+  for (const Topology::Nic& nic : nics) {
+    fmt::print("  {:<12} {}  {:<4}", nic.name, nic.bus_id, nic.rdma ? "RDMA" : "");
     for (const Gpu& gpu : machine.gpus) {
-      const int distance = machine.topology.distance(card.bus_id, gpu.bus_id);
+      const int distance = machine.topology.distance(nic.bus_id, gpu.bus_id);
       fmt::print(" {:>4}", distance == Topology::kUnknown ? "?" : std::to_string(distance));
     }
     fmt::print("\n");
@@ -120,7 +120,7 @@ void print_interfaces(const Settings& settings) {
     std::string addresses;
     for (const Address& address : interfaces.all[i].addresses) addresses += " " + address.host();
     fmt::print("  {:<12} {:<7}{}\n", interfaces.all[i].name,
-               i < interfaces.cards ? "in use" : "spare", addresses);
+               i < interfaces.nics ? "in use" : "spare", addresses);
   }
 }
 
@@ -131,21 +131,21 @@ void print_routes(const Machine& machine, const Settings& settings) {
                                                            : "memory: the ranks share memory");
   fmt::print("  {:<38} network: there is no shared memory\n", "host buffers, several hosts");
   if (machine.gpus.empty()) return;
-  const std::vector<Topology::Card> cards = machine.topology.cards();
+  const std::vector<Topology::Nic> nics = machine.topology.nics();
   const bool has_rdma =
-      std::any_of(cards.begin(), cards.end(), [](const Topology::Card& card) { return card.rdma; });
+      std::any_of(nics.begin(), nics.end(), [](const Topology::Nic& nic) { return nic.rdma; });
   const auto print = [&](const char* layout, int hosts, size_t gpus, int sharers, bool threads) {
-    std::vector<cuda::Site> sites;
+    std::vector<cuda::GpuPeerInfo> sites;
     for (size_t rank = 0; rank < hosts * gpus * sharers; ++rank) {
       const size_t gpu = rank / sharers;
-      cuda::Site site{
+      cuda::GpuPeerInfo site{
           static_cast<int>(apart ? rank : gpu / gpus),       threads ? 0 : rank, {},
           gpus == 1 || machine.gpus[gpu % gpus].reaches_all, has_rdma,           machine.has_nccl};
       std::memcpy(site.gpu.data(), &gpu, sizeof gpu);
       sites.push_back(site);
     }
     try {
-      const cuda::Choice choice = cuda::choose_route(sites, settings);
+      const cuda::RouteChoice choice = cuda::choose_route(sites, settings);
       fmt::print("  {:<38} {}: {}\n", layout, cuda::route_of(choice), choice.reason);
     } catch (const Error& error) {
       fmt::print("  {:<38} refused: {}\n", layout, message_of(error));
@@ -159,7 +159,7 @@ void print_routes(const Machine& machine, const Settings& settings) {
 
 int run(int argc, char** argv) {
   CLI::App app(
-      "Shows the GPUs and network cards, the distances between them, and the routes that tutti "
+      "Shows the GPUs and NICs, the distances between them, and the routes that tutti "
       "would take.",
       "tutti-info");
   std::optional<std::string> file;

@@ -16,40 +16,41 @@ bool wants_ucx(const Settings& settings, bool all_have_rdma) {
 namespace {
 
 // One core cannot fill a fast link, and nor can one connection.
-int count_stripes(std::span<const Equipment> ranks, int busy_cores) {
-  int stripes = kMostCards;
-  for (const Equipment& one : ranks) {
-    const int threads = tuning.stripes > 0 ? tuning.stripes : std::min(one.cores - busy_cores, 4);
-    stripes = std::clamp(std::max(one.cards, threads), 1, stripes);
+int count_stripes(std::span<const NetCapabilities> ranks, int busy_cores) {
+  int stripes = kMaxNics;
+  for (const NetCapabilities& one : ranks) {
+    const int threads =
+        thresholds.stripes > 0 ? thresholds.stripes : std::min(one.cores - busy_cores, 4);
+    stripes = std::clamp(std::max(one.nics, threads), 1, stripes);
   }
   return stripes;
 }
 
 }  // namespace
 
-Fabric choose_fabric(const Settings& settings, std::span<const Equipment> ranks) {
+NetConfig choose_net_config(const Settings& settings, std::span<const NetCapabilities> ranks) {
   std::vector<int> without_rdma;
-  std::string obstacle;
+  std::string why_unavailable;
   int blocked = 0;
-  for (int rank = 0; const Equipment& one : ranks) {
+  for (int rank = 0; const NetCapabilities& one : ranks) {
     if (!one.has_rdma) without_rdma.push_back(rank);
-    if (obstacle.empty() && !one.ucx_obstacle.empty()) {
-      obstacle = fmt::format("rank {}: {}", rank, one.ucx_obstacle);
+    if (why_unavailable.empty() && !one.why_no_ucx.empty()) {
+      why_unavailable = fmt::format("rank {}: {}", rank, one.why_no_ucx);
       blocked = rank;
     }
     ++rank;
   }
-  if (wants_ucx(settings, without_rdma.empty()) && obstacle.empty()) return {true};
+  if (wants_ucx(settings, without_rdma.empty()) && why_unavailable.empty()) return {true};
   if (settings.transport == TransportKind::ucx)
-    throw Error(ErrorCode::unsupported, obstacle, {blocked});
+    throw Error(ErrorCode::unsupported, why_unavailable, {blocked});
 
-  Fabric tcp;
+  NetConfig tcp;
   if (!settings.make_transport) tcp = {false, count_stripes(ranks, 0), count_stripes(ranks, 1)};
   if (without_rdma.size() == ranks.size() || settings.keeps_ranks_apart()) return tcp;
-  tcp.warning = "the RDMA cards go unused, and TCP carries host buffers: " +
-                (settings.tls       ? "TUTTI_TLS is set"
-                 : obstacle.empty() ? "there is none at " + describe_ranks(without_rdma)
-                                    : obstacle);
+  tcp.warning = "the RDMA NICs go unused, and TCP carries host buffers: " +
+                (settings.tls              ? "TUTTI_TLS is set"
+                 : why_unavailable.empty() ? "there is none at " + describe_ranks(without_rdma)
+                                           : why_unavailable);
   return tcp;
 }
 

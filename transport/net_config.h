@@ -10,19 +10,19 @@
 namespace tutti {
 
 // What one rank brings.
-struct Equipment {
+struct NetCapabilities {
   bool has_rdma = false;
   int cores = 1;  // Its share of its machine's.
-  int cards = 1;
-  std::string ucx_obstacle{};  // Why it cannot load UCX. Empty too if it has not tried.
+  int nics = 1;
+  std::string why_no_ucx{};  // Why it cannot load UCX. Empty too if it has not tried.
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(has_rdma, cores, cards, ucx_obstacle);
+    archive(has_rdma, cores, nics, why_no_ucx);
   }
 };
 
-struct Fabric {
+struct NetConfig {
   bool ucx = false;
   int stripes = 1;  // How many connections, each with a thread, share a large transfer.
   // The same for device buffers, whose caller goes on beside the transfer and needs a core too.
@@ -34,6 +34,6 @@ struct Fabric {
 bool wants_ucx(const Settings& settings, bool all_have_rdma);
 
 // Throws `unsupported` if UCX is forced and some rank lacks it.
-Fabric choose_fabric(const Settings& settings, std::span<const Equipment> ranks);
+NetConfig choose_net_config(const Settings& settings, std::span<const NetCapabilities> ranks);
 
 }  // namespace tutti

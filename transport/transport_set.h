@@ -11,10 +11,11 @@
 namespace tutti {
 
 // One stream to each peer: by shared memory on this host, and by `remote` beyond it.
-class Mesh {
+class TransportSet {
  public:
-  Mesh(const Lines& lines, std::vector<bool> on_this_host, std::unique_ptr<RemoteTransport> remote)
-      : shm_(lines, std::move(on_this_host)), remote_(std::move(remote)) {}
+  TransportSet(const ConnectionScope& scope, std::vector<bool> on_this_host,
+               std::unique_ptr<RemoteTransport> remote)
+      : shm_(scope, std::move(on_this_host)), remote_(std::move(remote)) {}
 
   // From now on the user's transport carries all traffic to the peers that it reaches.
   void prefer(std::unique_ptr<Transport> own) { own_ = std::move(own); }

@@ -20,13 +20,13 @@ const History* history_of(const Evidence& evidence, int rank) {
 }
 
 // A line for each of the rank's last sends and receives.
-std::string list_errands(const Evidence& evidence, int rank) {
+std::string list_p2p_records(const Evidence& evidence, int rank) {
   const History* history = history_of(evidence, rank);
   if (history == nullptr) return {};
   std::string text =
       fmt::format("\n  {} {}", evidence.names.brief({rank}),
-                  history->errands.empty() ? "has made no send or receive" : "last called");
-  for (const Errand& errand : history->errands) text += "\n    " + describe(errand);
+                  history->p2p_records.empty() ? "has made no send or receive" : "last called");
+  for (const P2pRecord& p2p_record : history->p2p_records) text += "\n    " + describe(p2p_record);
   return text;
 }
 
@@ -35,7 +35,7 @@ std::vector<Side> sides_at(const Evidence& evidence, uint64_t sequence) {
   const auto side_of = [&](const History& history) -> RankSet& {
     const Call* call = history.find(sequence);
     for (Side& side : sides) {
-      if (side.call != nullptr && call != nullptr ? side.call->stamp == call->stamp
+      if (side.call != nullptr && call != nullptr ? side.call->signature == call->signature
                                                   : side.call == call)
         return side.ranks;
     }
@@ -253,8 +253,8 @@ Failure explain_delay(const Evidence& evidence, const Stall& stall) {
   add_line(unknown, "no answer either, but not known to hold anybody up");
   if (stall.sequence == 0) {
     const int peer = names.members.job_rank(stall.peer);
-    message += list_errands(evidence, names.job.rank);
-    if (peer != names.job.rank) message += list_errands(evidence, peer);
+    message += list_p2p_records(evidence, names.job.rank);
+    if (peer != names.job.rank) message += list_p2p_records(evidence, peer);
   }
   return {ErrorCode::timeout, message, culprits, culprits | unknown};
 }
@@ -278,7 +278,7 @@ std::optional<Failure> find_deadlock(const Evidence& evidence) {
   return Failure{
       ErrorCode::mismatch,
       fmt::format("{} closed the communicator with a send or receive open that nobody will match{}",
-                  names.brief(stuck), list_errands(evidence, names.job.rank)),
+                  names.brief(stuck), list_p2p_records(evidence, names.job.rank)),
       stuck};
 }
 

@@ -18,16 +18,16 @@ void Health::throw_error() const {
 }
 
 void Health::check_thoroughly() {
-  std::optional<Error> doubt;
+  std::optional<Error> pending_error;
   {
     const std::lock_guard lock(mutex_);
-    for (auto watched = probes_.begin(); watched != probes_.end() && !doubt; ++watched)
-      doubt = watched->probe->doubt();
+    for (auto watched = probes_.begin(); watched != probes_.end() && !pending_error; ++watched)
+      pending_error = watched->probe->pending_error();
   }
   // The monitor is about to hear the cause, and will say it better.
-  for (RunningClock clock; doubt && !failed() && clock.look() < grace();)
+  for (RunningClock clock; pending_error && !failed() && clock.look() < grace();)
     std::this_thread::sleep_for(1ms);
-  if (doubt) fail(*doubt);
+  if (pending_error) fail(*pending_error);
   check();
 }
 
@@ -51,7 +51,7 @@ bool Health::fail_with(const Error& error) {
   unannounced_ = static_cast<bool>(alarm_);
   failed_.store(true, std::memory_order_release);
   for (const Watched& watched : probes_) watched.probe->warn_peers();
-  for (const Watched& watched : probes_) watched.probe->release();
+  for (const Watched& watched : probes_) watched.probe->unblock();
   if (alarm_) alarm_();
   return true;
 }
@@ -61,15 +61,15 @@ void Health::raise(const Error& error) {
   throw_error();
 }
 
-void Health::attach(Probe* probe) {
+void Health::attach(WatchedWait* probe) {
   const std::lock_guard lock(mutex_);
   probes_.push_back({probe, {}});
   if (!failed()) return;
   probe->warn_peers();
-  probe->release();
+  probe->unblock();
 }
 
-void Health::detach(Probe* probe) {
+void Health::detach(WatchedWait* probe) {
   const std::lock_guard lock(mutex_);
   std::erase_if(probes_, [&](const Watched& watched) { return watched.probe == probe; });
 }
@@ -80,7 +80,7 @@ void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
   stalls.clear();
   for (auto& [probe, sightings] : probes_) {
     if (failed()) {
-      probe->release();
+      probe->unblock();
       continue;
     }
     const size_t first = stalls.size();

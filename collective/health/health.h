@@ -19,12 +19,12 @@ milliseconds patience_for(int job_size);
 
 // A wait for another rank that has lasted a while.
 struct Stall {
-  uint64_t sequence = 0;   // 0 for a send or a receive.
-  uint64_t progress = 0;   // Changes whenever the wait is a new one.
-  int peer = -1;           // Who is awaited, if that is known.
-  bool disputed = false;   // The peer's flag or header had another stamp.
-  milliseconds timeout{};  // Zero: that of call `sequence`.
-  std::string broken{};    // Why its connection has ended, if it has.
+  uint64_t sequence = 0;    // 0 for a send or a receive.
+  uint64_t progress = 0;    // Changes whenever the wait is a new one.
+  int peer = -1;            // Who is awaited, if that is known.
+  bool mismatched = false;  // The peer's flag or header had another signature.
+  milliseconds timeout{};   // Zero: that of call `sequence`.
+  std::string broken{};     // Why its connection has ended, if it has.
   InFlight in_flight = InFlight::none;
   // For a thread's wait: goes up each time that the thread has looked in vain. A thread that gets
   // no turn is not waiting for anybody.
@@ -41,7 +41,7 @@ struct Stall {
 
 // Something that waits for other ranks: a thread, a kernel or a stream. Its calls are quick, come
 // from any thread, and make no CUDA call.
-class Probe {
+class WatchedWait {
  public:
   virtual std::optional<Stall> stall() { return std::nullopt; }
   // For a probe with several waits at once.
@@ -52,41 +52,41 @@ class Probe {
   // pass its undefined data to other ranks through another.
   virtual void warn_peers() {}
   // The group has failed: let go. Repeated for as long as the probe is attached.
-  virtual void release() {}
+  virtual void unblock() {}
   // Why work that has finished may be wrong, although the group has not failed yet.
-  virtual std::optional<Error> doubt() { return std::nullopt; }
+  virtual std::optional<Error> pending_error() { return std::nullopt; }
   // Whether it tells the recorder how long it waits. If not, its stalls are sampled.
   virtual bool times_itself() const { return false; }
 
  protected:
-  ~Probe() = default;
+  ~WatchedWait() = default;
 };
 
 // One rank's state in one group: the calls it made, what it waits for, and why it failed.
 class Health {
  public:
   Health(uint64_t group, std::shared_ptr<const Membership> members, milliseconds timeout,
-         bool crowded)
+         bool oversubscribed)
       : group_(group),
         members_(std::move(members)),
         timeout_(timeout),
-        crowded_(crowded),
+        oversubscribed_(oversubscribed),
         recorder_(group, members_->size()) {
     probes_.reserve(8);
   }
 
-  const Birth& birth() const { return birth_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
   const ExitHold& exit_hold() const { return exit_hold_; }
   // The program has called the communicator, or one of its Works.
   void enter() const {
-    birth_.refuse_a_child();
+    fork_guard_.throw_if_inherited();
     exit_hold_.lift();
   }
   uint64_t group() const { return group_; }
   const std::shared_ptr<const Membership>& members() const { return members_; }
-  bool crowded() const { return crowded_; }
+  bool oversubscribed() const { return oversubscribed_; }
   milliseconds timeout_or_default(milliseconds timeout) const {
-    return timeout > 0ms ? std::min(timeout, kLongestTimeout) : timeout_;
+    return timeout > 0ms ? std::min(timeout, kMaxTimeout) : timeout_;
   }
   // How long after a deadline a wait ends by itself, should the monitor not have ended it.
   milliseconds grace() const { return 5s + 20 * patience_for(members_->job_size()); }
@@ -119,8 +119,8 @@ class Health {
   // The other ranks have been told of the failure.
   void mark_announced() { unannounced_ = false; }
 
-  void attach(Probe* probe);
-  void detach(Probe* probe);
+  void attach(WatchedWait* probe);
+  void detach(WatchedWait* probe);
 
   // For the monitor. On a failed group it releases the probes again, and finds nothing.
   void find_stalls(Deadline now, std::vector<Stall>& stalls);
@@ -137,7 +137,7 @@ class Health {
   // By sequence and progress.
   using Sightings = std::map<std::pair<uint64_t, uint64_t>, Sighting>;
   struct Watched {
-    Probe* probe;
+    WatchedWait* probe;
     Sightings sightings;
   };
 
@@ -147,13 +147,13 @@ class Health {
   const uint64_t group_;
   const std::shared_ptr<const Membership> members_;
   const milliseconds timeout_;
-  const bool crowded_;
+  const bool oversubscribed_;
   std::atomic<bool> failed_{false};  // Publishes error_, which then never changes.
   std::optional<Error> error_;
   std::atomic<bool> unannounced_{false};  // These three publish nothing.
   std::atomic<bool> closing_{false};
   mutable std::atomic<uint64_t> throws_{0};
-  Birth birth_;
+  ForkGuard fork_guard_;
   ExitHold exit_hold_;
   Recorder recorder_;
 
@@ -163,19 +163,19 @@ class Health {
   std::function<void()> alarm_;
 };
 
-// Keeps a Probe attached. It must be the last member of its owner.
-class Attachment {
+// Keeps a WatchedWait attached. It must be the last member of its owner.
+class WaitRegistration {
  public:
-  Attachment(Health& health, Probe& probe) : health_(health), probe_(probe) {
+  WaitRegistration(Health& health, WatchedWait& probe) : health_(health), probe_(probe) {
     health.attach(&probe);
   }
-  Attachment(const Attachment&) = delete;
-  Attachment& operator=(const Attachment&) = delete;
-  ~Attachment() { health_.detach(&probe_); }
+  WaitRegistration(const WaitRegistration&) = delete;
+  WaitRegistration& operator=(const WaitRegistration&) = delete;
+  ~WaitRegistration() { health_.detach(&probe_); }
 
  private:
   Health& health_;
-  Probe& probe_;
+  WatchedWait& probe_;
 };
 
 }  // namespace tutti

@@ -142,7 +142,7 @@ Reports::Bundle Monitor::make_report(uint64_t group, const Asked& asked) const {
   const Recorder& recorder = watchdog.health().recorder();
   History history = History::of(recorder, asked.question.sequence);
   if (job_.rank == asked.root || job_.rank == asked.question.peer)
-    history.errands = recorder.errands();
+    history.p2p_records = recorder.p2p_records();
   return {encode(history), {report}};
 }
 

@@ -6,11 +6,12 @@
 
 namespace tutti {
 
-MonitorThread::MonitorThread(Switchboard& switchboard,
+MonitorThread::MonitorThread(ConnectionManager& connection_manager,
                              const std::shared_ptr<const JobLayout>& layout,
                              const Settings& settings)
-    : network_(switchboard, layout, settings.silence),
-      monitor_(switchboard.rank(), layout, network_, {settings.log, switchboard.rank()}),
+    : network_(connection_manager, layout, settings.silence),
+      monitor_(connection_manager.rank(), layout, network_,
+               {settings.log, connection_manager.rank()}),
       thread_(start_thread([this] { run(); })) {
   try {
     await_neighbours(settings.timeout);

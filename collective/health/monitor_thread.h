@@ -14,8 +14,8 @@ namespace tutti {
 class MonitorThread {
  public:
   // Returns once it is linked to its neighbours.
-  MonitorThread(Switchboard& switchboard, const std::shared_ptr<const JobLayout>& layout,
-                const Settings& settings);
+  MonitorThread(ConnectionManager& connection_manager,
+                const std::shared_ptr<const JobLayout>& layout, const Settings& settings);
   ~MonitorThread();
 
   // These are as in Monitor.

@@ -4,11 +4,11 @@
 
 namespace tutti {
 
-std::string describe(const Errand& errand) {
-  return fmt::format("{} {} x {} {} {}, tag {}", errand.sending != 0 ? "send" : "recv",
-                     name(errand.type), errand.count, errand.sending != 0 ? "to" : "from",
-                     errand.peer < 0 ? "any rank" : fmt::format("rank {}", errand.peer),
-                     errand.tag);
+std::string describe(const P2pRecord& p2p_record) {
+  return fmt::format(
+      "{} {} x {} {} {}, tag {}", p2p_record.sending != 0 ? "send" : "recv", name(p2p_record.type),
+      p2p_record.count, p2p_record.sending != 0 ? "to" : "from",
+      p2p_record.peer < 0 ? "any rank" : fmt::format("rank {}", p2p_record.peer), p2p_record.tag);
 }
 
 template <class T>
@@ -26,14 +26,14 @@ T Recorder::Record<T>::load() const {
 
 void Recorder::number(Call& call) {
   call.sequence = latest_.load(std::memory_order_relaxed) + 1;
-  call.stamp = stamp_ = call.stamp_after(stamp_);
+  call.signature = signature_ = call.signature_after(signature_);
   calls_[call.sequence % kCalls].store(call);
   latest_.store(call.sequence, std::memory_order_release);
 }
 
-void Recorder::note(const Errand& errand) {
-  errand_bytes_.fetch_add(errand.count * size_of(errand.type), std::memory_order_relaxed);
-  errands_[errand_count_.fetch_add(1, std::memory_order_relaxed) % kErrands].store(errand);
+void Recorder::note(const P2pRecord& p2p_record) {
+  p2p_bytes_.fetch_add(p2p_record.count * size_of(p2p_record.type), std::memory_order_relaxed);
+  p2p_records_[p2p_count_.fetch_add(1, std::memory_order_relaxed) % kP2pRecords].store(p2p_record);
 }
 
 std::optional<Call> Recorder::recall(uint64_t sequence) const {
@@ -44,17 +44,17 @@ std::optional<Call> Recorder::recall(uint64_t sequence) const {
   return call;
 }
 
-std::vector<Errand> Recorder::errands() const {
-  const uint64_t end = errand_count_;
-  std::vector<Errand> last;
-  for (uint64_t at = end - std::min(end, kErrands); at < end; ++at)
-    last.push_back(errands_[at % kErrands].load());
+std::vector<P2pRecord> Recorder::p2p_records() const {
+  const uint64_t end = p2p_count_;
+  std::vector<P2pRecord> last;
+  for (uint64_t at = end - std::min(end, kP2pRecords); at < end; ++at)
+    last.push_back(p2p_records_[at % kP2pRecords].load());
   return last;
 }
 
 Counters Recorder::counters() const {
   // The first call is the library's own, which connects.
-  Counters counters{count_calls() - 1, bytes_ + errand_bytes_, {}};
+  Counters counters{count_calls() - 1, bytes_ + p2p_bytes_, {}};
   for (const auto& time : waited_) counters.waited.emplace_back(Clock::duration(time));
   return counters;
 }

@@ -12,7 +12,7 @@
 namespace tutti {
 
 // A send or a receive, as it is remembered.
-struct Errand {
+struct P2pRecord {
   uint64_t count = 0;
   int32_t peer = 0;
   int32_t tag = 0;
@@ -21,7 +21,7 @@ struct Errand {
   std::array<uint8_t, 6> unused{};
 };
 // As in "send f32 x 8 to rank 1, tag 0".
-std::string describe(const Errand& errand);
+std::string describe(const P2pRecord& p2p_record);
 
 // The flight recorder of one rank in one group: its last calls, and its counters. Any thread may
 // read it, and writers never wait.
@@ -29,27 +29,27 @@ class Recorder {
  public:
   // How many collectives are remembered. Fewer than this may be queued.
   static constexpr uint64_t kCalls = 1024;
-  static constexpr uint64_t kErrands = 4;
+  static constexpr uint64_t kP2pRecords = 4;
 
-  Recorder(uint64_t group, int ranks) : stamp_(group), waited_(ranks) {}
+  Recorder(uint64_t group, int ranks) : signature_(group), waited_(ranks) {}
 
-  // Gives `call` its sequence number and stamp, and records it. One thread at a time.
+  // Gives `call` its sequence number and signature, and records it. One thread at a time.
   void number(Call& call);
   void count_bytes(uint64_t bytes) {
     bytes_.store(bytes_.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
   }
   // From any thread.
-  void note(const Errand& errand);
+  void note(const P2pRecord& p2p_record);
   void count_wait(int peer, Clock::duration time) {
     if (peer >= 0) waited_[peer].fetch_add(time.count(), std::memory_order_relaxed);
   }
 
   uint64_t latest() const { return latest_.load(std::memory_order_acquire); }
   // Collectives and messages together.
-  uint64_t count_calls() const { return latest() + errand_count_; }
+  uint64_t count_calls() const { return latest() + p2p_count_; }
   std::optional<Call> recall(uint64_t sequence) const;
   // The oldest first. One that is being written may be garbled, so they are only for people.
-  std::vector<Errand> errands() const;
+  std::vector<P2pRecord> p2p_records() const;
   Counters counters() const;
 
  private:
@@ -64,13 +64,13 @@ class Recorder {
     std::array<std::atomic<uint64_t>, std::tuple_size_v<Words>> words_{};
   };
 
-  uint64_t stamp_;
+  uint64_t signature_;
   std::atomic<uint64_t> latest_{0};  // Publishes the record of that call.
   std::atomic<uint64_t> bytes_{0};   // The counters publish nothing.
-  std::atomic<uint64_t> errand_count_{0};
-  std::atomic<uint64_t> errand_bytes_{0};
+  std::atomic<uint64_t> p2p_count_{0};
+  std::atomic<uint64_t> p2p_bytes_{0};
   std::vector<std::atomic<Clock::rep>> waited_;
-  std::array<Record<Errand>, kErrands> errands_;
+  std::array<Record<P2pRecord>, kP2pRecords> p2p_records_;
   std::array<Record<Call>, kCalls> calls_;
 };
 

@@ -17,7 +17,8 @@ SocketNetwork::~SocketNetwork() {
 }
 
 void SocketNetwork::dial(int rank) {
-  dials_[rank] = is_local(rank) ? std::nullopt : std::optional(switchboard_.dial(rank, {}, 0));
+  dials_[rank] =
+      is_local(rank) ? std::nullopt : std::optional(connection_manager_.dial(rank, {}, 0));
   has_new_dials_ = true;
 }
 
@@ -32,10 +33,10 @@ MonitorNetwork::Event SocketNetwork::add_link(Event::Kind kind, int rank, Connec
 }
 
 // Returns whether it has ended.
-bool SocketNetwork::advance_dial(int rank, std::optional<Dial>& dial,
+bool SocketNetwork::advance_dial(int rank, std::optional<Connector>& dial,
                                  std::vector<Event>& events) try {
-  Connection connection =
-      dial ? switchboard_.advance(*dial, rank) : Connection(switchboard_.try_dial_local(rank, {}));
+  Connection connection = dial ? connection_manager_.advance(*dial, rank)
+                               : Connection(connection_manager_.try_dial_local(rank, {}));
   if (!connection) return false;
   events.push_back(add_link(Event::Kind::dialled, rank, std::move(connection)));
   return true;
@@ -82,7 +83,7 @@ void SocketNetwork::check_keepalives(std::vector<Event>& events) {
     events.push_back(
         {Event::Kind::unreachable, link.rank, id,
          fmt::format("its host has not answered rank {} of the job for {} (TUTTI_SILENCE)",
-                     switchboard_.rank(), describe(silence_))});
+                     connection_manager_.rank(), describe(silence_))});
   }
 }
 
@@ -90,7 +91,7 @@ void SocketNetwork::collect(std::vector<Event>& events) {
   trouble_.reset();
   has_new_dials_ = false;
   try {
-    for (auto& [rank, connection] : switchboard_.answer_monitors())
+    for (auto& [rank, connection] : connection_manager_.answer_monitors())
       events.push_back(add_link(Event::Kind::accepted, rank, std::move(connection)));
   } catch (const Error& error) {
     trouble_ = error;
@@ -107,7 +108,7 @@ void SocketNetwork::add_interests(std::vector<pollfd>& interests) const {
   for (const auto& [rank, dial] : dials_) {
     if (dial) dial->add_interests(interests);
   }
-  if (!trouble_) switchboard_.add_interests(interests);
+  if (!trouble_) connection_manager_.add_interests(interests);
 }
 
 }  // namespace tutti

@@ -13,9 +13,9 @@ namespace tutti {
 // process. Not thread-safe.
 class SocketNetwork final : public MonitorNetwork {
  public:
-  SocketNetwork(Switchboard& switchboard, std::shared_ptr<const JobLayout> layout,
+  SocketNetwork(ConnectionManager& connection_manager, std::shared_ptr<const JobLayout> layout,
                 milliseconds silence)
-      : switchboard_(switchboard), layout_(std::move(layout)), silence_(silence) {}
+      : connection_manager_(connection_manager), layout_(std::move(layout)), silence_(silence) {}
   // Gives the last frames a moment to leave.
   ~SocketNetwork();
 
@@ -39,18 +39,18 @@ class SocketNetwork final : public MonitorNetwork {
   };
 
   bool is_local(int rank) const {
-    return layout_->hosts[rank] == layout_->hosts[switchboard_.rank()];
+    return layout_->hosts[rank] == layout_->hosts[connection_manager_.rank()];
   }
   Event add_link(Event::Kind kind, int rank, Connection connection);
-  bool advance_dial(int rank, std::optional<Dial>& dial, std::vector<Event>& events);
+  bool advance_dial(int rank, std::optional<Connector>& dial, std::vector<Event>& events);
   void read_links(std::vector<Event>& events);
   void check_keepalives(std::vector<Event>& events);
 
-  Switchboard& switchboard_;
+  ConnectionManager& connection_manager_;
   std::shared_ptr<const JobLayout> layout_;
   milliseconds silence_;
   std::map<LinkId, Link> links_;
-  std::map<int, std::optional<Dial>> dials_;  // A local one has no state.
+  std::map<int, std::optional<Connector>> dials_;  // A local one has no state.
   LinkId last_link_ = 0;
   bool has_new_dials_ = false;
   std::optional<Error> trouble_;

@@ -18,7 +18,7 @@ enum class Topic : uint64_t {
   culprit,      // They are dead, and a call has failed for want of them.
   unreachable,  // The host numbered `number` cannot reach them, so they may be running still.
 
-  query,    // Somebody waits in call `number`, whose stamp is `detail`. Does any have another?
+  query,    // Somebody waits in call `number`, whose signature is `detail`. Does any have another?
   round,    // Everybody report to the rank in `priority`. `detail` is 1 if it is urgent.
   failure,  // The group has failed.
   closed,   // They have left the group. The payload is a Closure.
@@ -58,14 +58,14 @@ struct History {
 
   uint64_t latest = 0;
   std::vector<Call> calls{};  // Up to the one in question.
-  std::vector<Errand> errands{};
+  std::vector<P2pRecord> p2p_records{};
 
   static History of(const Recorder& recorder, uint64_t sequence);
   const Call* find(uint64_t sequence) const;
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(latest, calls, errands);
+    archive(latest, calls, p2p_records);
   }
 };
 

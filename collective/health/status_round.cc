@@ -50,7 +50,7 @@ RankSet StatusRound::find_missing(const RankSet& members, const RankSet& around,
 }
 
 bool StatusRound::has_attempts_left() const {
-  return attempts_ < (purpose_ == Purpose::routine ? 1 : purpose_ == Purpose::dispute ? 2 : 3);
+  return attempts_ < (purpose_ == Purpose::routine ? 1 : purpose_ == Purpose::mismatch ? 2 : 3);
 }
 
 }  // namespace tutti

@@ -11,14 +11,14 @@ namespace tutti {
 // for stopped, it asks again over new trees.
 class StatusRound {
  public:
-  enum class Purpose : uint8_t { routine, warning, dispute, deadline };
+  enum class Purpose : uint8_t { routine, warning, mismatch, deadline };
 
   StatusRound(Purpose purpose, uint64_t sequence, int peer, int losses)
       : purpose_(purpose),
         question_{sequence, peer, purpose == Purpose::warning},
         losses_(losses) {}
 
-  static bool is_urgent(Purpose purpose) { return purpose >= Purpose::dispute; }
+  static bool is_urgent(Purpose purpose) { return purpose >= Purpose::mismatch; }
   Purpose purpose() const { return purpose_; }
   uint64_t sequence() const { return question_.sequence; }
   Deadline start() const { return start_; }

@@ -10,7 +10,7 @@ std::optional<Stall> Waiter::stall() {
   const Error* broken = broken_;
   return Stall{.sequence = call_.sequence,
                .peer = peer_,
-               .disputed = disputed_,
+               .mismatched = mismatched_,
                .timeout = call_.timeout,
                .broken = broken != nullptr ? message_of(*broken) : "",
                .in_flight = in_flight_,
@@ -32,9 +32,9 @@ void Waiter::stalled(int peer) {
     health_.raise(unexplained_timeout(call_.sequence, peer));
 }
 
-void Waiter::dispute(int peer) {
+void Waiter::report_mismatch(int peer) {
   peer_ = peer;
-  disputed_ = true;
+  mismatched_ = true;
   await_verdict(peer, unexplained_mismatch(call_.sequence, peer));
 }
 

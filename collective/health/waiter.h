@@ -7,7 +7,7 @@ namespace tutti {
 
 // A thread's wait for other ranks. Once it sleeps, the monitor sees it, and ends it by failing the
 // group.
-class Waiter final : private Probe {
+class Waiter final : private WatchedWait {
  public:
   // Lists the ranks that the present step lacks. The monitor's thread calls it.
   class Roll {
@@ -19,7 +19,7 @@ class Waiter final : private Probe {
   };
 
   Waiter(Health& health, const Call& call, const Roll* roll = nullptr)
-      : health_(health), call_(call), roll_(roll), backoff_(health.crowded()) {}
+      : health_(health), call_(call), roll_(roll), backoff_(health.oversubscribed()) {}
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
   ~Waiter() { progressed(); }
@@ -46,15 +46,15 @@ class Waiter final : private Probe {
     if (std::exchange(attached_, false)) health_.detach(this);
   }
 
-  // `peer` sent another stamp. Waits for the monitor to find out who called what.
-  [[noreturn]] void dispute(int peer);
+  // `peer` sent another signature. Waits for the monitor to find out who called what.
+  [[noreturn]] void report_mismatch(int peer);
   // The connection to `peer` broke. It may only have given up, so the monitor gets to speak first.
   [[noreturn]] void lose(int peer, const Error& cause);
 
  private:
   std::optional<Stall> stall() override;
   bool times_itself() const override { return true; }
-  bool has_given_up() const { return disputed_ || broken_ != nullptr; }
+  bool has_given_up() const { return mismatched_ || broken_ != nullptr; }
   void stalled(int peer);
   [[noreturn]] void await_verdict(int peer, const Error& otherwise);
 
@@ -68,7 +68,7 @@ class Waiter final : private Probe {
   std::atomic<int> peer_{-1};
   std::atomic<InFlight> in_flight_{InFlight::none};
   std::atomic<uint64_t> looks_{0};
-  std::atomic<bool> disputed_{false};
+  std::atomic<bool> mismatched_{false};
   std::atomic<const Error*> broken_{nullptr};  // Publishes `cause_`.
 };
 

@@ -134,7 +134,7 @@ void Watchdog::close(const std::optional<Failure>& cause) {
                cause.value_or(Failure())};
   const Call* last = closure.history.find(latest);
   publish(Topic::closed, health_->failed() ? 0 : latest,
-          mix(last != nullptr ? last->stamp : 0, closure.has_cause ? 1 : 0), encode(closure));
+          mix(last != nullptr ? last->signature : 0, closure.has_cause ? 1 : 0), encode(closure));
 }
 
 void Watchdog::pause_for(uint64_t shrinking) {
@@ -166,7 +166,7 @@ std::optional<StatusRound::Purpose> Watchdog::reason_to_ask(const Stall& stall,
         return departure.closure.history.latest < stall.sequence;
       });
   if (stall.age() >= stall.timeout) return Purpose::deadline;
-  if (stall.disputed || closed_early || !stall.broken.empty()) return Purpose::dispute;
+  if (stall.mismatched || closed_early || !stall.broken.empty()) return Purpose::mismatch;
   if (stall.age() >= kWarnAfter && stall.blocks && warned_ != stall.sequence)
     return Purpose::warning;
   const bool is_suspicious =
@@ -187,15 +187,15 @@ void Watchdog::examine(const Stall& stall, Deadline now) {
   const std::optional<Call> asked = stall.sequence == 0 ? recorder.recall(recorder.latest()) : call;
   const auto is_ours = [&](const Query& query) { return query.sequence == asked->sequence; };
   if (asked && std::none_of(queries_.begin(), queries_.end(), is_ours))
-    publish(Topic::query, asked->sequence, asked->stamp);
+    publish(Topic::query, asked->sequence, asked->signature);
 }
 
 // A query stays, since it may be about a call that this rank has yet to make.
 void Watchdog::compare_queries(Deadline now) {
   for (const Query& query : queries_) {
     const auto call = health_->recorder().recall(query.sequence);
-    if (call && call->stamp != query.stamp)
-      return begin_round(Purpose::dispute, query.sequence, -1, now);
+    if (call && call->signature != query.signature)
+      return begin_round(Purpose::mismatch, query.sequence, -1, now);
   }
 }
 
@@ -237,7 +237,7 @@ void Watchdog::advance_round(Deadline now) {
   }
   std::erase_if(queries_, [&](const Query& query) {
     const auto call = health_->recorder().recall(query.sequence);
-    return query.sequence == round_->sequence() && call && call->stamp != query.stamp;
+    return query.sequence == round_->sequence() && call && call->signature != query.signature;
   });
   // A routine round may well find nothing, and so is asked ever less often.
   const bool is_urgent = StatusRound::is_urgent(round_->purpose());
@@ -266,7 +266,7 @@ void Watchdog::judge(const Stall& stall, const StatusRound& round, const Evidenc
     return fail(name_the_lost(names(), lost, call));
   if (const auto deadlock = is_stuck_closing(stall) ? find_deadlock(evidence) : std::nullopt)
     return fail(*deadlock);
-  if (stall.disputed && stall.age() >= kTrustDisputeAfter)
+  if (stall.mismatched && stall.age() >= kTrustDisputeAfter)
     return void(health_->fail(unexplained_mismatch(stall.sequence, stall.peer)));
 
   if (round.purpose() == Purpose::deadline && stall.age() >= stall.timeout)

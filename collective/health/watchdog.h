@@ -65,7 +65,7 @@ class Watchdog {
   using Purpose = StatusRound::Purpose;
   struct Query {
     uint64_t sequence;
-    uint64_t stamp;
+    uint64_t signature;
   };
   // The rounds of one urgency.
   struct Rounds {

@@ -10,10 +10,10 @@ namespace tutti {
 // timeout only the oldest is watched: the others are due later, or wait for it.
 class OpenMessages {
  public:
-  using Item = Delivery::Item;
+  using Item = P2pRequest::Item;
 
   void add(Item& item) {
-    ListNode& ring = rings_[item.delivery->timeout];
+    ListNode& ring = rings_[item.request->timeout];
     if (ring.newer == nullptr) ring = {&ring, &ring};
     item.older = ring.older;
     item.newer = &ring;
@@ -26,7 +26,7 @@ class OpenMessages {
     item.newer->older = item.older;
     --count_;
     // The last ring stays, since most programs have one timeout.
-    if (item.older == item.newer && rings_.size() > 1) rings_.erase(item.delivery->timeout);
+    if (item.older == item.newer && rings_.size() > 1) rings_.erase(item.request->timeout);
   }
 
   bool empty() const { return count_ == 0; }

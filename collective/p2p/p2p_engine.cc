@@ -8,53 +8,53 @@ namespace {
 // A program that polls its Work asks at least this often.
 constexpr auto kInterestLasts = 300ms;
 // A thread whose other messages keep it from sleeping shows its waits after so many sweeps.
-constexpr unsigned kSweepsPerLook = 256;
-constexpr size_t kMaxKeptDeliveries = 16;
+constexpr unsigned kSweepsPerReport = 256;
+constexpr size_t kMaxKeptRequests = 16;
 
 }  // namespace
 
-Post::Post(Group& group)
-    : group_(group),
-      sorter_(group.pair_mesh(), group.rank(), group.size()),
-      interest_(std::make_shared<Interest>(group.size() + 1)),
-      last_interest_(group.size() + 1) {
-  group_.health()->attach(this);
+P2pEngine::P2pEngine(HostComm& host_comm)
+    : host_comm_(host_comm),
+      protocol_(host_comm.p2p_transports(), host_comm.rank(), host_comm.size()),
+      interest_(std::make_shared<Interest>(host_comm.size() + 1)),
+      last_interest_(host_comm.size() + 1) {
+  host_comm_.health()->attach(this);
 }
 
-Post::~Post() {
+P2pEngine::~P2pEngine() {
   finish();
-  group_.health()->detach(this);
+  host_comm_.health()->detach(this);
 }
 
-void Post::finish() {
+void P2pEngine::finish() {
   std::unique_lock lock(mutex_);
   thread_.stop(lock);
 }
 
-void Post::let_go() {
+void P2pEngine::release_buffers() {
   const std::lock_guard lock(mutex_);
   sweep(nullptr);
 }
 
-bool Post::has_blocking_call() {
+bool P2pEngine::has_blocking_call() {
   const std::lock_guard lock(mutex_);
   return open_.size() > in_background_;
 }
 
-void Post::add_stalls(std::vector<Stall>& stalls) {
+void P2pEngine::add_stalls(std::vector<Stall>& stalls) {
   const std::lock_guard lock(stalls_mutex_);
   stalls.insert(stalls.end(), stalls_.begin(), stalls_.end());
   stalls_wanted_.store(true, std::memory_order_relaxed);
 }
 
-void Post::publish_stalls() {
+void P2pEngine::publish_stalls() {
   stalls_wanted_.store(false, std::memory_order_relaxed);
   std::vector<Stall> stalls;
-  sorter_.list_stalls(stalls);
+  protocol_.list_stalls(stalls);
   const Deadline now = Clock::now();
   ++looks_;
   for (Stall& stall : stalls) {
-    const size_t index = stall.peer >= 0 ? stall.peer : group_.size();
+    const size_t index = stall.peer >= 0 ? stall.peer : host_comm_.size();
     if ((*interest_)[index].exchange(false, std::memory_order_relaxed)) last_interest_[index] = now;
     stall.looks = looks_;
     stall.blocks = !stall.is_optional &&
@@ -65,82 +65,83 @@ void Post::publish_stalls() {
 }
 
 // For a lone rank, which has no monitor.
-void Post::keep_own_deadlines() {
+void P2pEngine::keep_own_deadlines() {
   std::vector<Stall> stalls;
-  group_.health()->find_stalls(Deadline(own_clock_.look()), stalls);
+  host_comm_.health()->find_stalls(Deadline(own_clock_.look()), stalls);
   for (const Stall& stall : stalls) {
-    if (stall.age() > stall.timeout) group_.health()->fail(unexplained_timeout(0, 0));
+    if (stall.age() > stall.timeout) host_comm_.health()->fail(unexplained_timeout(0, 0));
   }
 }
 
-std::shared_ptr<Delivery> Post::unused_delivery() {
+std::shared_ptr<P2pRequest> P2pEngine::unused_request() {
   const auto found = std::find_if(finished_.begin(), finished_.end(),
                                   [](const auto& one) { return one.use_count() == 1; });
   if (found == finished_.end())
-    return std::make_shared<Delivery>(group_.health(), group_.notifier(), interest_);
+    return std::make_shared<P2pRequest>(host_comm_.health(), host_comm_.callback_thread(),
+                                        interest_);
   // A copy: counting it orders us after its last user.
-  std::shared_ptr<Delivery> delivery = *found;
+  std::shared_ptr<P2pRequest> request = *found;
   finished_.erase(found);
-  return delivery;
+  return request;
 }
 
-void Post::retire(Delivery& delivery) {
-  const size_t place = delivery.place;
-  in_background_ -= delivery.in_background ? 1 : 0;
+void P2pEngine::retire(P2pRequest& request) {
+  const size_t place = request.place;
+  in_background_ -= request.in_background ? 1 : 0;
   open_.back()->place = place;
   std::swap(open_[place], open_.back());
-  if (finished_.size() < kMaxKeptDeliveries) finished_.push_back(std::move(open_.back()));
+  if (finished_.size() < kMaxKeptRequests) finished_.push_back(std::move(open_.back()));
   open_.pop_back();
 }
 
-Work Post::deliver(std::span<const Parcel> parcels, milliseconds timeout, bool async) {
-  Health& health = *group_.health();
+Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool async) {
+  Health& health = *host_comm_.health();
   std::unique_lock lock(mutex_);
   health.check();
-  if (parcels.empty()) return {};
-  const std::shared_ptr<Delivery> delivery = unused_delivery();
-  delivery->fill(parcels);
-  delivery->timeout = health.timeout_or_default(timeout);
-  delivery->in_background = async;
-  delivery->place = open_.size();
-  open_.push_back(delivery);
+  if (ops.empty()) return {};
+  const std::shared_ptr<P2pRequest> request = unused_request();
+  request->fill(ops);
+  request->timeout = health.timeout_or_default(timeout);
+  request->in_background = async;
+  request->place = open_.size();
+  open_.push_back(request);
   in_background_ += async ? 1 : 0;
   try {
-    for (Delivery::Item& item : delivery->items) sorter_.add(item);
+    for (P2pRequest::Item& item : request->items) protocol_.add(item);
   } catch (...) {
     health.fail(current_error());
   }
   sweep(nullptr);
 
   if (!async) {
-    drive(lock, delivery.get());
+    drive(lock, request.get());
     health.check();
-  } else if (!delivery->is_done()) {
+  } else if (!request->is_done()) {
     if (!pending_) pending_.emplace();
     thread_.wake([this] { run(); });
   }
-  return delivery->work(0);
+  return request->work(0);
 }
 
-bool Post::sweep(std::vector<pollfd>* wakeups) {
-  Health& health = *group_.health();
+bool P2pEngine::sweep(std::vector<pollfd>* wakeups) {
+  Health& health = *host_comm_.health();
   bool moved = false;
   try {
-    if (!health.failed()) moved = sorter_.sweep(wakeups);
+    if (!health.failed()) moved = protocol_.sweep(wakeups);
   } catch (...) {
     health.fail(current_error());
   }
   if (health.failed() && !open_.empty()) {
-    sorter_.clear();
-    for (const auto& delivery : open_) delivery->abandon();
+    protocol_.clear();
+    for (const auto& request : open_) request->abandon();
     open_.clear();
     in_background_ = 0;
   }
-  const bool has_finished = !sorter_.finished().empty();
-  for (Delivery* delivery : sorter_.finished()) retire(*delivery);
-  sorter_.finished().clear();
+  const bool has_finished = !protocol_.finished().empty();
+  for (P2pRequest* request : protocol_.finished()) retire(*request);
+  protocol_.finished().clear();
   if (in_background_ == 0) pending_.reset();
-  if (sorter_.has_new_break()) {
+  if (protocol_.has_new_break()) {
     publish_stalls();
     health.raise_alarm();
   } else if (has_finished && open_.empty() && !stalls_.empty()) {
@@ -149,18 +150,18 @@ bool Post::sweep(std::vector<pollfd>* wakeups) {
   return moved;
 }
 
-void Post::drive(std::unique_lock<std::mutex>& lock, const Delivery* awaited) {
-  Backoff backoff(group_.health()->crowded());
+void P2pEngine::drive(std::unique_lock<std::mutex>& lock, const P2pRequest* awaited) {
+  Backoff backoff(host_comm_.health()->oversubscribed());
   std::vector<pollfd> wakeups;
   microseconds sleep = 0us;
   for (unsigned sweeps = 1; awaited != nullptr ? !awaited->is_done() : in_background_ > 0;
        ++sweeps) {
     wakeups.clear();
     const bool moved = sweep(sleep > 0us ? &wakeups : nullptr);
-    if (sleep > 0us || sweeps % kSweepsPerLook == 0) {
+    if (sleep > 0us || sweeps % kSweepsPerReport == 0) {
       if (awaited != nullptr) awaited->show_interest();
       if (stalls_wanted_.load(std::memory_order_relaxed)) publish_stalls();
-      if (group_.size() == 1) keep_own_deadlines();
+      if (host_comm_.size() == 1) keep_own_deadlines();
     }
     lock.unlock();
     if (moved) {
@@ -175,12 +176,12 @@ void Post::drive(std::unique_lock<std::mutex>& lock, const Delivery* awaited) {
   }
 }
 
-void Post::run() {
+void P2pEngine::run() {
   std::unique_lock lock(mutex_, std::defer_lock);
   do {
     if (lock) lock.unlock();
     {
-      const ExitHold::Scope on_user_memory(group_.health()->exit_hold());
+      const ExitHold::Scope on_user_memory(host_comm_.health()->exit_hold());
       lock.lock();
       drive(lock, nullptr);
     }

@@ -10,35 +10,35 @@ namespace tutti {
 
 // Sends and receives on host memory. All that are open progress together, driven by the threads
 // that wait in them, and by a thread of its own for those that nobody waits in. Thread-safe.
-class Post final : private Probe {
+class P2pEngine final : private WatchedWait {
  public:
-  explicit Post(Group& group);
-  ~Post();
+  explicit P2pEngine(HostComm& host_comm);
+  ~P2pEngine();
   // Waits for what is open.
   void finish();
   // In a failed group: returns once no buffer is in use.
-  void let_go();
+  void release_buffers();
 
   // Returns when all parcels are done, or with `async` at once.
-  Work deliver(std::span<const Parcel> parcels, milliseconds timeout, bool async);
+  Work submit(std::span<const P2pOp> ops, milliseconds timeout, bool async);
   bool has_blocking_call();
 
  private:
   void add_stalls(std::vector<Stall>& stalls) override;
   void publish_stalls();
   void keep_own_deadlines();
-  std::shared_ptr<Delivery> unused_delivery();
-  void retire(Delivery& delivery);
+  std::shared_ptr<P2pRequest> unused_request();
+  void retire(P2pRequest& request);
   bool sweep(std::vector<pollfd>* wakeups);
   // Until `awaited` is done, or with null until all in the background are.
-  void drive(std::unique_lock<std::mutex>& lock, const Delivery* awaited);
+  void drive(std::unique_lock<std::mutex>& lock, const P2pRequest* awaited);
   void run();
 
-  Group& group_;
+  HostComm& host_comm_;
   std::mutex mutex_;
-  Sorter sorter_;
-  std::vector<std::shared_ptr<Delivery>> open_;
-  std::vector<std::shared_ptr<Delivery>> finished_;  // A few, to use again.
+  P2pProtocol protocol_;
+  std::vector<std::shared_ptr<P2pRequest>> open_;
+  std::vector<std::shared_ptr<P2pRequest>> finished_;  // A few, to use again.
   size_t in_background_ = 0;
   std::optional<ExitHold::Pending> pending_;
   std::shared_ptr<Interest> interest_;

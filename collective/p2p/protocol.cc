@@ -6,24 +6,24 @@
 
 namespace tutti {
 
-Sorter::Pair& Sorter::pair_with(int peer) {
+P2pProtocol::Pair& P2pProtocol::pair_with(int peer) {
   if (!pairs_[peer]) pairs_[peer] = std::make_unique<Pair>(&memory_);
   return *pairs_[peer];
 }
 
-void Sorter::open(Item& item) {
+void P2pProtocol::open(Item& item) {
   if (item.peer == any_source) return from_any_source_.add(item);
   Pair& pair = pair_with(item.peer);
   pair.open.add(item);
   if (!std::exchange(pair.is_active, true)) active_.push_back(item.peer);
 }
 
-void Sorter::finish(Item& item) {
+void P2pProtocol::finish(Item& item) {
   pairs_[item.peer]->open.remove(item);
-  if (item.delivery->finish_one()) finished_.push_back(item.delivery);
+  if (item.request->finish_one()) finished_.push_back(item.request);
 }
 
-void Sorter::add(Item& item) {
+void P2pProtocol::add(Item& item) {
   item.id = ++ids_;
   // A source whose messages are here already must not keep the others from being heard.
   if (item.peer == any_source && matcher_.has_message(any_source, item.tag)) {
@@ -37,15 +37,15 @@ void Sorter::add(Item& item) {
   item.sending ? add_send(item) : add_receive(item);
 }
 
-void Sorter::add_receive(Item& receive) {
+void P2pProtocol::add_receive(Item& receive) {
   if (auto message = matcher_.take_message(receive.peer, receive.tag))
     hand_over(receive, std::move(*message));
   else
     matcher_.add_receive(receive);
 }
 
-void Sorter::add_send(Item& send) {
-  Header header{Kind::offer, send.type, 0, send.tag, send.bytes, send.id};
+void P2pProtocol::add_send(Item& send) {
+  Header header{Kind::rts, send.type, 0, send.tag, send.bytes, send.id};
   if (send.peer == rank_) return arrive({rank_, header, {}, &send});
   Pair& pair = pair_with(send.peer);
   if (send.bytes <= kEagerBytes && header.cost() <= pair.credit) {
@@ -59,7 +59,7 @@ void Sorter::add_send(Item& send) {
   pair.outgoing.push_back({header, &send});
 }
 
-void Sorter::match(Item& receive, int source, const Header& header) {
+void P2pProtocol::match(Item& receive, int source, const Header& header) {
   const bool fits =
       receive.may_be_shorter ? header.bytes <= receive.bytes : header.bytes == receive.bytes;
   if (!fits || header.type != receive.type) {
@@ -82,20 +82,20 @@ void Sorter::match(Item& receive, int source, const Header& header) {
   if (header.kind == Kind::eager) pairs_[source]->owed += header.cost();
 }
 
-void Sorter::arrive(UnexpectedMessage message) {
+void P2pProtocol::arrive(UnexpectedMessage message) {
   if (Item* receive = matcher_.take_receive(message.source, message.header.tag))
     hand_over(*receive, std::move(message));
   else
     matcher_.add_message(std::move(message));
 }
 
-void Sorter::hand_over(Item& receive, UnexpectedMessage message) {
+void P2pProtocol::hand_over(Item& receive, UnexpectedMessage message) {
   match(receive, message.source, message.header);
   Pair& pair = *pairs_[message.source];
-  if (message.own == nullptr && message.header.kind == Kind::offer) {
+  if (message.own == nullptr && message.header.kind == Kind::rts) {
     pair.accepted.emplace_back(message.header.id, &receive);
     pair.outgoing.push_back(
-        {{Kind::accept, {}, 0, 0, std::exchange(pair.owed, 0), message.header.id}});
+        {{Kind::cts, {}, 0, 0, std::exchange(pair.owed, 0), message.header.id}});
     return;
   }
   std::copy_n(message.own != nullptr ? message.own->data : message.payload.data(),
@@ -107,7 +107,7 @@ void Sorter::hand_over(Item& receive, UnexpectedMessage message) {
   finish(receive);
 }
 
-bool Sorter::sweep(std::vector<pollfd>* wakeups) {
+bool P2pProtocol::sweep(std::vector<pollfd>* wakeups) {
   bool moved = false;
   if (from_any_source_.empty()) {
     for (size_t i = 0; i < active_.size(); ++i) moved |= serve(active_[i], wakeups);
@@ -125,7 +125,7 @@ bool Sorter::sweep(std::vector<pollfd>* wakeups) {
 }
 
 template <class Move>
-void Sorter::unless_ended(std::string& error, Move move) try {
+void P2pProtocol::unless_ended(std::string& error, Move move) try {
   if (error.empty()) move();
 } catch (const Error& caught) {
   if (caught.code() != ErrorCode::peer_lost) throw;
@@ -134,7 +134,7 @@ void Sorter::unless_ended(std::string& error, Move move) try {
   has_new_break_ = true;
 }
 
-bool Sorter::serve(int peer, std::vector<pollfd>* wakeups) {
+bool P2pProtocol::serve(int peer, std::vector<pollfd>* wakeups) {
   if (peer == rank_) return false;
   Pair& pair = pair_with(peer);
   // A rank that sends also listens: the peer's own sends may be what its receives are behind.
@@ -143,7 +143,7 @@ bool Sorter::serve(int peer, std::vector<pollfd>* wakeups) {
   for (const bool sending : {true, false}) {
     if (wakeups == nullptr || (sending && (pair.outgoing.empty() || !pair.send_error.empty())))
       continue;
-    const auto [descriptor, events] = mesh_.to(peer).arm(peer, sending);
+    const auto [descriptor, events] = transports_.to(peer).arm(peer, sending);
     wakeups->push_back({descriptor, events, 0});
   }
   const uint64_t before = pair.traffic;
@@ -152,18 +152,18 @@ bool Sorter::serve(int peer, std::vector<pollfd>* wakeups) {
   return pair.traffic > before;
 }
 
-void Sorter::push(int peer, Pair& pair) {
+void P2pProtocol::push(int peer, Pair& pair) {
   for (; !pair.outgoing.empty(); pair.outgoing.pop_front()) {
     Frame& frame = pair.outgoing.front();
     const size_t head = std::min(frame.moved, sizeof(Header));
     const size_t body = frame.moved - head;
-    const size_t sent = mesh_.to(peer).send(
+    const size_t sent = transports_.to(peer).send(
         peer, {reinterpret_cast<std::byte*>(&frame.header) + head, sizeof(Header) - head},
         {frame.item != nullptr ? frame.item->data + body : nullptr, frame.header.payload() - body});
     pair.traffic += sent;
     frame.moved += sent;
     if (frame.moved < sizeof(Header) + frame.header.payload()) return;
-    if (frame.header.kind == Kind::offer) {
+    if (frame.header.kind == Kind::rts) {
       frame.item->is_under_way = !pair.offered.contains(frame.header.id);
     } else if (frame.item != nullptr) {
       finish(*frame.item);
@@ -171,10 +171,10 @@ void Sorter::push(int peer, Pair& pair) {
   }
 }
 
-void Sorter::pull(int peer, Pair& pair) {
+void P2pProtocol::pull(int peer, Pair& pair) {
   Frame& frame = pair.incoming;
   const auto receive = [&](std::byte* whole, size_t at, size_t size) {
-    const size_t got = at < size ? mesh_.to(peer).receive(peer, whole + at, size - at) : 0;
+    const size_t got = at < size ? transports_.to(peer).receive(peer, whole + at, size - at) : 0;
     pair.traffic += got;
     frame.moved += got;
     return at + got == size;
@@ -190,7 +190,7 @@ void Sorter::pull(int peer, Pair& pair) {
 }
 
 // Finds where the payload goes.
-void Sorter::open_frame(int peer, Pair& pair) {
+void P2pProtocol::open_frame(int peer, Pair& pair) {
   Frame& frame = pair.incoming;
   if (frame.header.kind > Kind::data || frame.header.type > DataType::boolean ||
       (frame.header.kind == Kind::eager && frame.header.bytes > kEagerBytes)) {
@@ -213,10 +213,10 @@ void Sorter::open_frame(int peer, Pair& pair) {
   }
 }
 
-void Sorter::close_frame(int peer, Pair& pair) {
+void P2pProtocol::close_frame(int peer, Pair& pair) {
   const Frame frame = std::exchange(pair.incoming, {});
   if (frame.item != nullptr) return finish(*frame.item);
-  if (frame.header.kind != Kind::accept)
+  if (frame.header.kind != Kind::cts)
     return arrive({peer, frame.header, std::exchange(pair.unclaimed, {}), nullptr});
 
   const auto offer = pair.offered.extract(frame.header.id);
@@ -227,21 +227,21 @@ void Sorter::close_frame(int peer, Pair& pair) {
   pair.outgoing.push_back({{Kind::data, send.type, 0, 0, send.bytes, send.id}, &send});
 }
 
-InFlight Sorter::in_flight_from(int peer) {
+InFlight P2pProtocol::in_flight_from(int peer) {
   Pair& pair = pair_with(peer);
   if (peer == rank_ || !pair.receive_error.empty()) return InFlight::none;
   return pair.traffic != pair.traffic_when_listed ? InFlight::until_end
-                                                  : mesh_.in_flight_from(peer);
+                                                  : transports_.in_flight_from(peer);
 }
 
-void Sorter::list_stalls(std::vector<Stall>& stalls) {
+void P2pProtocol::list_stalls(std::vector<Stall>& stalls) {
   for (const int peer : active_) {
     const Pair& pair = *pairs_[peer];
     pair.open.for_each_oldest([&](const Item& item) {
       // Other messages of the pair are no progress for one that has no match.
       stalls.push_back({.progress = mix(mix(0, item.id), item.is_under_way ? pair.traffic : 0),
                         .peer = peer,
-                        .timeout = item.delivery->timeout,
+                        .timeout = item.request->timeout,
                         .broken = item.sending && pair.receive_error.empty() ? pair.send_error
                                                                              : pair.receive_error,
                         .in_flight = in_flight_from(peer)});
@@ -259,7 +259,7 @@ void Sorter::list_stalls(std::vector<Stall>& stalls) {
   }
   from_any_source_.for_each_oldest([&](const Item& item) {
     stalls.push_back({.progress = mix(mix(0, item.id), 0),
-                      .timeout = item.delivery->timeout,
+                      .timeout = item.request->timeout,
                       .in_flight = from_any});
   });
   for (const auto& pair : pairs_) {
@@ -267,7 +267,7 @@ void Sorter::list_stalls(std::vector<Stall>& stalls) {
   }
 }
 
-void Sorter::clear() {
+void P2pProtocol::clear() {
   matcher_.clear();
   for (auto& pair : pairs_) pair.reset();
   active_.clear();

@@ -15,17 +15,18 @@ namespace tutti {
 // A small message goes at once, while the sender has credit with the receiver; that bounds what a
 // receiver holds for receives not yet made. Any other is offered, and goes once it is accepted.
 // Credit comes back with an acceptance.
-class Sorter {
+class P2pProtocol {
  public:
-  using Item = Delivery::Item;
+  using Item = P2pRequest::Item;
 
-  Sorter(Mesh& mesh, int rank, int ranks) : mesh_(mesh), rank_(rank), pairs_(ranks) {}
+  P2pProtocol(TransportSet& mesh, int rank, int ranks)
+      : transports_(mesh), rank_(rank), pairs_(ranks) {}
 
   void add(Item& item);
   // Returns whether anything moved. With `wakeups`, also arms the transports and lists them there.
   bool sweep(std::vector<pollfd>* wakeups);
   // The deliveries that have finished. The caller empties it.
-  std::vector<Delivery*>& finished() { return finished_; }
+  std::vector<P2pRequest*>& finished() { return finished_; }
   // Forgets every item.
   void clear();
 
@@ -85,7 +86,7 @@ class Sorter {
   void close_frame(int peer, Pair& pair);
   InFlight in_flight_from(int peer);
 
-  Mesh& mesh_;
+  TransportSet& transports_;
   int rank_;
   std::pmr::unsynchronized_pool_resource memory_;
   TagMatcher matcher_{&memory_};
@@ -93,7 +94,7 @@ class Sorter {
   std::vector<int> active_;                   // The peers that may have open items.
   OpenMessages from_any_source_;
   int last_source_ = 0;  // The last to be matched with such a receive.
-  std::vector<Delivery*> finished_;
+  std::vector<P2pRequest*> finished_;
   std::vector<std::vector<std::byte>> spare_;  // Payload buffers to use again.
   uint64_t ids_ = 0;
   bool has_new_break_ = false;

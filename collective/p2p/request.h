@@ -8,7 +8,7 @@
 namespace tutti {
 
 // One send or receive.
-struct Parcel {
+struct P2pOp {
   bool sending;
   std::byte* data;
   size_t bytes;
@@ -29,40 +29,40 @@ struct ListNode {
 };
 
 // The parcels of one call, and the Work that waits for them all.
-class Delivery final : public Timeline {
+class P2pRequest final : public Completion {
  public:
-  struct Item : Parcel, ListNode {
-    Item(const Parcel& parcel, Delivery* delivery) : Parcel(parcel), delivery(delivery) {}
+  struct Item : P2pOp, ListNode {
+    Item(const P2pOp& op, P2pRequest* request) : P2pOp(op), request(request) {}
 
-    Delivery* delivery;
+    P2pRequest* request;
     uint64_t id = 0;
     Item* next_to_match = nullptr;
     bool is_under_way = false;  // It needs only the stream, and no call of the peer's.
   };
 
-  Delivery(std::shared_ptr<Health> health, std::shared_ptr<Notifier> notifier,
-           std::shared_ptr<Interest> interest)
-      : Timeline(std::move(health), std::move(notifier)), interest_(std::move(interest)) {}
+  P2pRequest(std::shared_ptr<Health> health, std::shared_ptr<CallbackThread> callback_thread,
+             std::shared_ptr<Interest> interest)
+      : Completion(std::move(health), std::move(callback_thread)), interest_(std::move(interest)) {}
 
-  void fill(std::span<const Parcel> parcels) {
+  void fill(std::span<const P2pOp> ops) {
     items.clear();
     peers_.clear();
-    for (const Parcel& parcel : parcels) {
-      items.emplace_back(parcel, this);
-      peers_.push_back(parcel.peer);
+    for (const P2pOp& op : ops) {
+      items.emplace_back(op, this);
+      peers_.push_back(op.peer);
     }
-    left_.store(parcels.size(), std::memory_order_relaxed);
+    left_.store(ops.size(), std::memory_order_relaxed);
   }
   // Returns whether that was the last item.
   bool finish_one() {
     const size_t left = left_.load(std::memory_order_relaxed) - 1;
     left_.store(left, std::memory_order_release);
-    if (left == 0) bell_.ring();
+    if (left == 0) doorbell_.ring();
     return left == 0;
   }
   void abandon() {
     left_.store(0, std::memory_order_release);
-    bell_.ring();
+    doorbell_.ring();
   }
   bool is_done() const { return left_.load(std::memory_order_acquire) == 0; }
 
@@ -72,7 +72,7 @@ class Delivery final : public Timeline {
       if (!flag.load(std::memory_order_relaxed)) flag.store(true, std::memory_order_relaxed);
     }
   }
-  bool reached(uint64_t /*ticket*/) override {
+  bool reached(uint64_t /*completion_id*/) override {
     if (is_done()) return true;
     show_interest();
     return false;
@@ -87,14 +87,14 @@ class Delivery final : public Timeline {
   size_t place = 0;  // Among the open ones.
 
  private:
-  void nap(uint64_t /*ticket*/, microseconds time) override {
-    bell_.sleep(time, [&] { return is_done(); });
+  void sleep_on(uint64_t /*completion_id*/, microseconds time) override {
+    doorbell_.sleep(time, [&] { return is_done(); });
   }
 
   std::shared_ptr<Interest> interest_;
   std::vector<int> peers_;
   std::atomic<size_t> left_{0};  // At zero, publishes the received data.
-  Bell bell_;
+  Doorbell doorbell_;
 };
 
 }  // namespace tutti

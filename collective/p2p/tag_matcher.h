@@ -10,7 +10,7 @@ namespace tutti {
 
 // What precedes each frame between two ranks.
 struct MessageHeader {
-  enum class Kind : uint8_t { eager, offer, accept, data };
+  enum class Kind : uint8_t { eager, rts, cts, data };
 
   Kind kind;
   DataType type;
@@ -28,14 +28,14 @@ struct UnexpectedMessage {
   int source;
   MessageHeader header;
   std::vector<std::byte> payload;
-  Delivery::Item* own;  // The send, if it is this rank's.
+  P2pRequest::Item* own;  // The send, if it is this rank's.
 };
 
 // Pairs messages with receives by source and tag, each in constant time. A message takes the oldest
 // receive that fits. A receive from any source takes the sources in turn.
 class TagMatcher {
  public:
-  using Item = Delivery::Item;
+  using Item = P2pRequest::Item;
 
   explicit TagMatcher(std::pmr::memory_resource* memory)
       : receives_(memory), unexpected_(memory), turns_(memory) {}

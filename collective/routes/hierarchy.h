@@ -13,9 +13,9 @@ class Hierarchy {
   class Stages {
    public:
     // Among the ranks of this host.
-    virtual void within(const Call& call, const Plan& plan) = 0;
+    virtual void intra_node(const Call& call, const Plan& plan) = 0;
     // Among `plan.team`, which has one rank of each host.
-    virtual void between(const Call& call, const Plan& plan) = 0;
+    virtual void inter_node(const Call& call, const Plan& plan) = 0;
     virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
     virtual std::byte* scratch(size_t bytes) = 0;
 
@@ -24,7 +24,7 @@ class Hierarchy {
   };
 
   struct Limits {
-    size_t share;    // The most that a rank carries at a time,
+    size_t shard;    // The most that a rank carries at a time,
     size_t scratch;  // and asks of `scratch`.
   };
 
@@ -34,26 +34,26 @@ class Hierarchy {
   // split.
   static bool serves(const Plan& plan, bool reproducible) {
     if (plan.reduces()) return !reproducible && plan.function == nullptr;
-    return plan.to == Party::all;
+    return plan.to == Role::all;
   }
   void run(const Call& call, const Plan& plan);
 
  private:
-  void run_shares(const Call& call, const Plan& plan, int turn, int shares);
-  void run_parts(const Call& call, const Plan& plan, int first_seat);
-  void within(const Call& call, const Plan& plan, Geometry geometry, const std::byte* in,
-              std::byte* out);
-  void between(const Call& call, const Plan& plan, Geometry geometry, const std::byte* in,
-               std::byte* out);
-  int neighbours() const { return static_cast<int>(hosts_[host_].size()); }
+  void run_shards(const Call& call, const Plan& plan, int fragment, int shards);
+  void run_parts(const Call& call, const Plan& plan, int first_local_rank);
+  void intra_node(const Call& call, const Plan& plan, CollShape shape, const std::byte* in,
+                  std::byte* out);
+  void inter_node(const Call& call, const Plan& plan, CollShape shape, const std::byte* in,
+                  std::byte* out);
+  int local_size() const { return static_cast<int>(hosts_[host_].size()); }
 
   const Hosts& hosts_;
   int host_;
-  int seat_;
+  int local_rank_;
   Stages& stages_;
   Limits limits_;
   std::vector<int> team_;
-  std::vector<size_t> seat_bounds_;
+  std::vector<size_t> local_bounds_;
   std::vector<size_t> host_bounds_;
 };
 

@@ -12,34 +12,35 @@ namespace tutti {
 // order, so the result does not depend on which protocol ran.
 class MemoryRoute final : public HostRoute {
  public:
-  MemoryRoute(Mapping segment, int rank, const std::vector<int>& names, Health& health,
+  MemoryRoute(Mapping segment, int rank, const std::vector<int>& comm_ranks, Health& health,
               Algorithm forced)
-      : board_(std::move(segment), rank, names, health),
+      : slots_(std::move(segment), rank, comm_ranks, health),
         rank_(rank),
         forced_(forced),
-        sources_(names.size()),
-        sinks_(names.size()) {}
+        sources_(comm_ranks.size()),
+        sinks_(comm_ranks.size()) {}
 
   void run(const Call& call, const Plan& plan) override;
 
  private:
   // The bytes of an output that share a page with other data on some rank.
-  struct Ends {
+  struct PartialPages {
     Range head;
     Range tail;
   };
   // How long a failed rank waits for those at work on its buffers.
-  static constexpr milliseconds kTimeToLeave = 50ms;
+  static constexpr milliseconds kTimeToEndAccess = 50ms;
 
   void one_shot(const Call& call, const Plan& plan);
   void two_shot(const Call& call, const Plan& plan);
   void alltoallv(const Call& call, const Plan& plan);
-  bool direct(const Call& call, const Plan& plan);
-  std::optional<Ends> locate_buffers(const Call& call, const Plan& plan, bool spares_ends);
-  void allreduce_in_place(const Plan& plan, const Ends& ends, std::byte* slot);
-  void work_in_place(const Plan& plan);
+  bool zero_copy(const Call& call, const Plan& plan);
+  std::optional<PartialPages> locate_buffers(const Call& call, const Plan& plan,
+                                             bool spares_partial_pages);
+  void zero_copy_allreduce(const Plan& plan, const PartialPages& partial_pages, std::byte* slot);
+  void zero_copy_read(const Plan& plan);
 
-  Board board_;
+  ShmSlots slots_;
   int rank_;
   Algorithm forced_;
   size_t page_bytes_ = getpagesize();

@@ -16,7 +16,7 @@ class ReplicaRoute final : public HostRoute {
  private:
   HostRoute& ranks_;
   int rank_;
-  std::vector<std::byte*> buffers_;
+  std::vector<std::byte*> addresses_;
 };
 
 // Packs small buffers together, so that they share the cost of one allreduce.
@@ -34,24 +34,24 @@ class BatchRoute final : public HostRoute {
 struct Packing {
   size_t alone;  // A piece of this size is not worth copying.
   size_t capacity;
-  size_t most_pieces;
+  size_t max_buffers;
   size_t alignment;
 };
 
-// Calls `visit(pieces, packed size)` on consecutive runs of `pieces`.
+// Calls `visit(pieces, packed size)` on consecutive runs of `buffers`.
 template <class Visit>
-void for_each_pack(std::span<const Piece> pieces, const Packing& limits, Visit visit) {
-  while (!pieces.empty()) {
+void for_each_pack(std::span<const BufferRef> buffers, const Packing& limits, Visit visit) {
+  while (!buffers.empty()) {
     size_t count = 0;
     size_t bytes = 0;
-    while (count < std::min(pieces.size(), limits.most_pieces) &&
-           pieces[count].bytes < limits.alone && bytes + pieces[count].bytes <= limits.capacity) {
-      bytes += round_up(pieces[count++].bytes, limits.alignment);
+    while (count < std::min(buffers.size(), limits.max_buffers) &&
+           buffers[count].bytes < limits.alone && bytes + buffers[count].bytes <= limits.capacity) {
+      bytes += round_up(buffers[count++].bytes, limits.alignment);
     }
     count = std::max<size_t>(count, 1);
-    if (count == 1) bytes = pieces[0].bytes;
-    if (bytes > 0) visit(pieces.first(count), bytes);
-    pieces = pieces.subspan(count);
+    if (count == 1) bytes = buffers[0].bytes;
+    if (bytes > 0) visit(buffers.first(count), bytes);
+    buffers = buffers.subspan(count);
   }
 }
 

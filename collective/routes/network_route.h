@@ -9,30 +9,30 @@ namespace tutti {
 // thread of its own, which are made when first needed.
 class NetworkRoute final : public HostRoute {
  public:
-  using MakeMesh = std::function<std::unique_ptr<Mesh>(int stripe)>;
+  using MakeTransports = std::function<std::unique_ptr<TransportSet>(int stripe)>;
 
-  NetworkRoute(MakeMesh make_mesh, int most_stripes, int most_device_stripes,
+  NetworkRoute(MakeTransports make_transports, int max_stripes, int max_device_stripes,
                std::shared_ptr<Health> health, const Settings& settings, int rank, int ranks);
 
   void run(const Call& call, const Plan& plan) override;
-  int most_stripes() const { return static_cast<int>(strands_.size()); }
-  Mesh& first_mesh() const { return strands_[0].stripe->mesh(); }
+  int max_stripes() const { return static_cast<int>(workers_.size()); }
+  TransportSet& first_transports() const { return workers_[0].stripe->transports(); }
 
  private:
-  struct Strand {
+  struct StripeWorker {
     std::unique_ptr<Stripe> stripe;
     std::unique_ptr<Progress> helper;  // The first stripe runs on the caller's thread.
   };
 
-  Strand& strand(size_t index);
+  StripeWorker& worker(size_t index);
 
-  MakeMesh make_mesh_;
+  MakeTransports make_transports_;
   std::shared_ptr<Health> health_;
   const Settings& settings_;
   int rank_;
   int ranks_;
-  size_t most_device_stripes_;
-  std::vector<Strand> strands_;
+  size_t max_device_stripes_;
+  std::vector<StripeWorker> workers_;
 };
 
 }  // namespace tutti

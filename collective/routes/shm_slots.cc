@@ -7,86 +7,90 @@
 
 namespace tutti {
 
-size_t Board::slot_bytes_for(int ranks) {
-  return std::max(std::min(tuning.slot_bytes, 64 * kKiB * ranks), ranks * kCacheLine);
+size_t ShmSlots::slot_bytes_for(int ranks) {
+  return std::max(std::min(thresholds.slot_bytes, 64 * kKiB * ranks), ranks * kCacheLine);
 }
 
-size_t Board::segment_bytes(int ranks) {
-  return ranks * ((kSlots + 1) * slot_bytes_for(ranks) + sizeof(Desk));
+size_t ShmSlots::segment_bytes(int ranks) {
+  return ranks * ((kSlots + 1) * slot_bytes_for(ranks) + sizeof(RankFlags));
 }
 
-Board::Board(Mapping segment, int rank, std::vector<int> names, Health& health)
+ShmSlots::ShmSlots(Mapping segment, int rank, std::vector<int> comm_ranks, Health& health)
     : segment_(std::move(segment)),
       rank_(rank),
-      names_(std::move(names)),
+      comm_ranks_(std::move(comm_ranks)),
       health_(health),
-      slot_bytes_(slot_bytes_for(static_cast<int>(names_.size()))),
-      slots_(segment_.data()),
-      desks_(reinterpret_cast<Desk*>(slots_ + names_.size() * (kSlots + 1) * slot_bytes_)),
-      posted_(names_.size()) {}
+      slot_bytes_(slot_bytes_for(static_cast<int>(comm_ranks_.size()))),
+      data_(segment_.data()),
+      rank_flags_(
+          reinterpret_cast<RankFlags*>(data_ + comm_ranks_.size() * (kSlots + 1) * slot_bytes_)),
+      published_(comm_ranks_.size()) {}
 
-void Board::await_free_slot(const Call& call) {
+void ShmSlots::await_free_slot(const Call& call) {
   const uint64_t needed = step_ - kSlots + 1;
-  posted_[rank_] = step_ - 1;
-  for (int peer = 0; peer < std::ssize(posted_); ++peer) {
-    if (posted_[peer] >= needed) continue;
+  published_[rank_] = step_ - 1;
+  for (int peer = 0; peer < std::ssize(published_); ++peer) {
+    if (published_[peer] >= needed) continue;
     // A recent step, if it is there, saves looking again for the next few.
     const uint64_t recent = step_ - kSlots / 2;
     if (flag(peer, recent).step.load(std::memory_order_acquire) >= recent) {
-      posted_[peer] = recent;
+      published_[peer] = recent;
     } else {
       wait_for(call, peer, needed);
-      posted_[peer] = needed;
+      published_[peer] = needed;
     }
   }
-  all_posted_ = *std::min_element(posted_.begin(), posted_.end());
+  all_published_ = *std::min_element(published_.begin(), published_.end());
 }
 
-void Board::wait_for(const Call& call, int peer, uint64_t step) {
-  const auto is_posted = [&] {
+void ShmSlots::wait_for(const Call& call, int peer, uint64_t step) {
+  const auto is_published = [&] {
     return flag(peer, step).step.load(std::memory_order_acquire) >= step;
   };
-  struct Unposted final : Waiter::Roll {
-    Unposted(const Board& board, uint64_t step) : board(board), step(step) {}
+  struct Unpublished final : Waiter::Roll {
+    Unpublished(const ShmSlots& slots, uint64_t step) : slots(slots), step(step) {}
     std::vector<int> missing() const override {
       std::vector<int> ranks;
-      for (int rank = 0; rank < std::ssize(board.names_) && ranks.size() < kMaxListed; ++rank) {
-        if (rank != board.rank_ &&
-            board.flag(rank, step).step.load(std::memory_order_relaxed) < step)
-          ranks.push_back(board.names_[rank]);
+      for (int rank = 0; rank < std::ssize(slots.comm_ranks_) && ranks.size() < kMaxListed;
+           ++rank) {
+        if (rank != slots.rank_ &&
+            slots.flag(rank, step).step.load(std::memory_order_relaxed) < step)
+          ranks.push_back(slots.comm_ranks_[rank]);
       }
       return ranks;
     }
-    const Board& board;
+    const ShmSlots& slots;
     uint64_t step;
-  } unposted(*this, step);
-  Waiter waiter(health_, call, needs_every_rank(call) ? &unposted : nullptr);
-  while (!is_posted()) {
-    const microseconds time = waiter.pause(names_[peer]);
-    if (time > 0us) desks_[peer].bell.sleep(time, is_posted);
+  } unpublished(*this, step);
+  Waiter waiter(health_, call, needs_every_rank(call) ? &unpublished : nullptr);
+  while (!is_published()) {
+    const microseconds time = waiter.pause(comm_ranks_[peer]);
+    if (time > 0us) rank_flags_[peer].doorbell.sleep(time, is_published);
   }
 }
 
-bool Board::enter() {
-  desks_[rank_].visiting = true;
-  return !desks_[0].evicting;
+bool ShmSlots::begin_access() {
+  rank_flags_[rank_].accessing = true;
+  return !rank_flags_[0].revoked;
 }
 
-void Board::leave() { desks_[rank_].visiting.store(false, std::memory_order_release); }
+void ShmSlots::end_access() {
+  rank_flags_[rank_].accessing.store(false, std::memory_order_release);
+}
 
-bool Board::evict(Clock::duration patience) {
-  leave();
-  desks_[0].evicting = true;
+bool ShmSlots::revoke_access(Clock::duration time_limit) {
+  end_access();
+  rank_flags_[0].revoked = true;
   const Deadline start = Clock::now();
-  for (size_t peer = 0; peer < posted_.size(); ++peer) {
+  for (size_t peer = 0; peer < published_.size(); ++peer) {
     // A visit waits for nobody.
-    for (; desks_[peer].visiting; std::this_thread::sleep_for(100us)) {
-      if (Clock::now() - start > patience) return false;
+    for (; rank_flags_[peer].accessing; std::this_thread::sleep_for(100us)) {
+      if (Clock::now() - start > time_limit) return false;
     }
   }
   return true;
 }
 
-bool Board::was_evicted() const { return desks_[0].evicting; }
+bool ShmSlots::was_revoked() const { return rank_flags_[0].revoked; }
 
 }  // namespace tutti

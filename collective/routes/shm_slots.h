@@ -12,12 +12,12 @@ namespace tutti {
 // The shared memory of the `memory` route. All ranks take the same numbered steps. In each, a rank
 // fills a slot of its own and posts it, and then reads the slots of whom it likes. To post a step
 // is also to say that one has finished reading the steps before, which is what frees their slots.
-class Board {
+class ShmSlots {
  public:
   static size_t segment_bytes(int ranks);
 
-  // `names` has, for each rank here, its number in the group that `health` belongs to.
-  Board(Mapping segment, int rank, std::vector<int> names, Health& health);
+  // `comm_ranks` has, for each rank here, its number in the group that `health` belongs to.
+  ShmSlots(Mapping segment, int rank, std::vector<int> comm_ranks, Health& health);
 
   Health& health() const { return health_; }
   size_t slot_bytes() const { return slot_bytes_; }
@@ -26,39 +26,40 @@ class Board {
   std::byte* begin(const Call& call, size_t bytes) {
     ++step_;
     in_flag_ = bytes <= sizeof(Flag::payload);
-    if (step_ >= all_posted_ + kSlots) await_free_slot(call);
+    if (step_ >= all_published_ + kSlots) await_free_slot(call);
     return payload(rank_);
   }
 
-  void post(const Call& call) {
+  void publish(const Call& call) {
     Flag& own = flag(rank_, step_);
-    own.stamp.store(call.stamp, std::memory_order_relaxed);
+    own.signature.store(call.signature, std::memory_order_relaxed);
     own.step.store(step_, std::memory_order_release);
-    desks_[rank_].bell.ring();
+    rank_flags_[rank_].doorbell.ring();
   }
 
   // Waits for what `peer` posted in this step.
   const std::byte* await(const Call& call, int peer) {
     const Flag& theirs = flag(peer, step_);
     if (theirs.step.load(std::memory_order_acquire) < step_) wait_for(call, peer, step_);
-    if (theirs.stamp.load(std::memory_order_relaxed) != call.stamp)
-      Waiter(health_, call).dispute(names_[peer]);
-    posted_[peer] = step_;
+    if (theirs.signature.load(std::memory_order_relaxed) != call.signature)
+      Waiter(health_, call).report_mismatch(comm_ranks_[peer]);
+    published_[peer] = step_;
     return payload(peer);
   }
 
   // A rank's tray has a slot's size. Others write there too, so its owner must see their posts
   // before it fills it again.
-  std::byte* tray(int rank) const { return slot(rank, kSlots); }
+  std::byte* reduce_buffer(int rank) const { return slot(rank, kSlots); }
 
-  // A rank that works on the others' own buffers does so between `enter`, which may refuse, and
-  // `leave`. A rank that has failed calls `evict` before it hands its buffers back to the program.
-  bool enter();
-  void leave();
-  // False if some rank is still at work after `patience`.
-  bool evict(Clock::duration patience);
+  // A rank that works on the others' own buffers does so between `begin_access`, which may refuse,
+  // and `end_access`. A rank that has failed calls `revoke_access` before it hands its buffers back
+  // to the program.
+  bool begin_access();
+  void end_access();
+  // False if some rank is still at work after `time_limit`.
+  bool revoke_access(Clock::duration time_limit);
   // Whether what this rank has read of the others' buffers may have been overwritten.
-  bool was_evicted() const;
+  bool was_revoked() const;
 
  private:
   static constexpr uint64_t kSlots = 8;
@@ -66,21 +67,21 @@ class Board {
 
   // Two cache lines apart, since processors fetch them in pairs.
   struct alignas(2 * kCacheLine) Flag {
-    std::atomic<uint64_t> step;  // Publishes the stamp, and the payload here or in the slot.
-    std::atomic<uint64_t> stamp;
+    std::atomic<uint64_t> step;  // Publishes the signature, and the payload here or in the slot.
+    std::atomic<uint64_t> signature;
     std::byte payload[kCacheLine - 16];
   };
-  struct Desk {
+  struct RankFlags {
     Flag flags[kSlots];
-    Bell bell;
-    alignas(2 * kCacheLine) std::atomic<bool> visiting;
-    alignas(2 * kCacheLine) std::atomic<bool> evicting;  // Rank 0's stands for all.
+    Doorbell doorbell;
+    alignas(2 * kCacheLine) std::atomic<bool> accessing;
+    alignas(2 * kCacheLine) std::atomic<bool> revoked;  // Rank 0's stands for all.
   };
 
   static size_t slot_bytes_for(int ranks);
-  Flag& flag(int rank, uint64_t step) const { return desks_[rank].flags[step % kSlots]; }
+  Flag& flag(int rank, uint64_t step) const { return rank_flags_[rank].flags[step % kSlots]; }
   std::byte* slot(int rank, uint64_t index) const {
-    return slots_ + (rank * (kSlots + 1) + index) * slot_bytes_;
+    return data_ + (rank * (kSlots + 1) + index) * slot_bytes_;
   }
   std::byte* payload(int rank) const {
     return in_flag_ ? flag(rank, step_).payload : slot(rank, step_ % kSlots);
@@ -90,15 +91,15 @@ class Board {
 
   Mapping segment_;
   int rank_;
-  std::vector<int> names_;
+  std::vector<int> comm_ranks_;
   Health& health_;
   size_t slot_bytes_;
-  std::byte* slots_;
-  Desk* desks_;
+  std::byte* data_;
+  RankFlags* rank_flags_;
   uint64_t step_ = 0;
   bool in_flag_ = false;
-  std::vector<uint64_t> posted_;  // The latest step that each rank is known to have posted,
-  uint64_t all_posted_ = 0;       // and the least of those.
+  std::vector<uint64_t> published_;  // The latest step that each rank is known to have posted,
+  uint64_t all_published_ = 0;       // and the least of those.
 };
 
 }  // namespace tutti

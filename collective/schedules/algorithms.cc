@@ -9,24 +9,23 @@
 namespace tutti {
 namespace {
 
-constexpr bool kFresh = true;
+constexpr bool kFromInput = true;
 
 // The ranks in a circle, as one of them sees it, and the vector that they work on.
 struct Ring {
   int rank;
-  const Geometry& geometry;
+  const CollShape& shape;
 
-  int size() const { return geometry.ranks; }
+  int size() const { return shape.ranks; }
   int ahead(int steps) const { return (rank + steps) % size(); }
   int behind(int steps) const { return (rank + size() - steps) % size(); }
   int next() const { return ahead(1); }
   int previous() const { return behind(1); }
-  int from_root() const { return behind(geometry.root); }
+  int from_root() const { return behind(shape.root); }
 
-  Range whole() const { return {0, geometry.bytes}; }
-  Range share(int owner) const {
-    return geometry.has_parts() ? geometry.part(owner)
-                                : whole().share(owner, size(), geometry.unit);
+  Range whole() const { return {0, shape.bytes}; }
+  Range shard(int owner) const {
+    return shape.has_parts() ? shape.part(owner) : whole().shard(owner, size(), shape.unit);
   }
 };
 
@@ -34,55 +33,54 @@ struct Ring {
 void ring_reduce_scatter(Schedule& schedule, Ring ring) {
   for (int step = 1; step < ring.size(); ++step) {
     schedule.round()
-        .send(ring.next(), ring.share(ring.behind(step)))
-        .receive_and_reduce(ring.previous(), ring.share(ring.behind(step + 1)),
-                            step + 1 == ring.size(), kFresh);
+        .send(ring.next(), ring.shard(ring.behind(step)))
+        .receive_and_reduce(ring.previous(), ring.shard(ring.behind(step + 1)),
+                            step + 1 == ring.size(), kFromInput);
   }
 }
 
-// Size - 1 rounds. Rank `informed` has everything already, and is sent nothing.
-void ring_allgather(Schedule& schedule, Ring ring, int informed = -1) {
+// Size - 1 rounds. Rank `skip_rank` has everything already, and is sent nothing.
+void ring_allgather(Schedule& schedule, Ring ring, int skip_rank = -1) {
   for (int step = 1; step < ring.size(); ++step) {
     schedule.round();
-    if (ring.next() != informed) schedule.send(ring.next(), ring.share(ring.behind(step - 1)));
-    if (ring.rank != informed) schedule.receive(ring.previous(), ring.share(ring.behind(step)));
+    if (ring.next() != skip_rank) schedule.send(ring.next(), ring.shard(ring.behind(step - 1)));
+    if (ring.rank != skip_rank) schedule.receive(ring.previous(), ring.shard(ring.behind(step)));
   }
 }
 
-// One round, in which each source sends `piece(source, target)` straight to each target.
-template <class Piece>
-void direct(Schedule& schedule, Ring ring, Party from, Party to, Piece piece) {
-  const Geometry roles{.from = from, .to = to, .root = ring.geometry.root};
+// One round, in which each source sends `range_of(source, target)` straight to each target.
+template <class RangeOf>
+void direct(Schedule& schedule, Ring ring, Role from, Role to, RangeOf range_of) {
+  const CollShape roles{.from = from, .to = to, .root = ring.shape.root};
   schedule.round();
   for (int step = 1; step < ring.size(); ++step) {
     const int target = ring.ahead(step);
     if (roles.is_source(ring.rank) && roles.is_target(target))
-      schedule.send(target, piece(ring.rank, target));
+      schedule.send(target, range_of(ring.rank, target));
     const int source = ring.behind(step);
     if (!roles.is_source(source) || !roles.is_target(ring.rank)) continue;
     if (roles.reduces())
-      schedule.receive_and_reduce(source, piece(source, ring.rank), true);
+      schedule.receive_and_reduce(source, range_of(source, ring.rank), true);
     else
-      schedule.receive(source, piece(source, ring.rank));
+      schedule.receive(source, range_of(source, ring.rank));
   }
 }
 
-void hand_to_owners(Schedule& schedule, Ring ring, Party from) {
-  direct(schedule, ring, from, Party::owner, [&](int, int target) { return ring.share(target); });
+void direct_scatter(Schedule& schedule, Ring ring, Role from) {
+  direct(schedule, ring, from, Role::owner, [&](int, int target) { return ring.shard(target); });
 }
 
-void hand_from_owners(Schedule& schedule, Ring ring, Party to) {
-  direct(schedule, ring, Party::owner, to, [&](int source, int) { return ring.share(source); });
+void direct_gather(Schedule& schedule, Ring ring, Role to) {
+  direct(schedule, ring, Role::owner, to, [&](int source, int) { return ring.shard(source); });
 }
 
-void hand_whole(Schedule& schedule, Ring ring) {
-  direct(schedule, ring, ring.geometry.from, ring.geometry.to,
-         [&](int, int) { return ring.whole(); });
+void direct_whole(Schedule& schedule, Ring ring) {
+  direct(schedule, ring, ring.shape.from, ring.shape.to, [&](int, int) { return ring.whole(); });
 }
 
 // Between input and output, for the collectives that pass nothing on.
 void exchange_parts(Schedule& schedule, Ring ring) {
-  const Geometry& g = ring.geometry;
+  const CollShape& g = ring.shape;
   schedule.round();
   for (int step = 1; step < ring.size(); ++step) {
     const int target = ring.ahead(step);
@@ -124,10 +122,11 @@ void on_grid(Schedule& schedule, Ring ring, const Grid& grid, Allreduce allreduc
     schedule.round().receive(ring.rank - grid.core, ring.whole());
     return;
   }
-  const int guest = ring.rank + grid.core;
-  if (guest < ring.size()) schedule.round().receive_and_reduce(guest, ring.whole(), false);
+  const int extra_rank = ring.rank + grid.core;
+  if (extra_rank < ring.size())
+    schedule.round().receive_and_reduce(extra_rank, ring.whole(), false);
   allreduce();
-  if (guest < ring.size()) schedule.round().send(guest, ring.whole());
+  if (extra_rank < ring.size()) schedule.round().send(extra_rank, ring.whole());
 }
 
 // log2(size) rounds, in each of which partners swap and reduce the whole vector.
@@ -147,20 +146,20 @@ void recursive_doubling(Schedule& schedule, Ring ring) {
 void bcube_level(Schedule& schedule, Ring ring, const Grid& grid, int depth, Range range) {
   if (depth == grid.depth) return;
   const Grid::Level level = grid.levels[depth];
-  const auto piece = [&](int digit) { return range.share(digit, level.side, ring.geometry.unit); };
-  const Range own = piece(level.digit());
+  const auto range_of = [&](int digit) { return range.shard(digit, level.side, ring.shape.unit); };
+  const Range own = range_of(level.digit());
 
   schedule.round();
   for (int digit = 0; digit < level.side; ++digit) {
     if (digit == level.digit()) continue;
-    schedule.send(level.member(digit), piece(digit))
+    schedule.send(level.member(digit), range_of(digit))
         .receive_and_reduce(level.member(digit), own, depth + 1 == grid.depth);
   }
   bcube_level(schedule, ring, grid, depth + 1, own);
   schedule.round();
   for (int digit = 0; digit < level.side; ++digit) {
     if (digit != level.digit())
-      schedule.send(level.member(digit), own).receive(level.member(digit), piece(digit));
+      schedule.send(level.member(digit), own).receive(level.member(digit), range_of(digit));
   }
 }
 
@@ -170,20 +169,20 @@ void bcube(Schedule& schedule, Ring ring, int base) {
 }
 
 // Chunk `index` of a pipeline. Empty before the first and after the last.
-Range chunk_of(Range range, ptrdiff_t index, size_t chunk) {
+Range slice_of(Range range, ptrdiff_t index, size_t slice) {
   if (index < 0) return {};
-  return {range.begin + index * chunk, Range::clip(range.size, index * chunk, chunk)};
+  return {range.begin + index * slice, Range::clip(range.size, index * slice, slice)};
 }
 
 // Two binary trees, each with half of the vector. The second is the mirror image of the first, so
 // a rank is a leaf in one of them. Chunks flow up and back down, one level a round.
-void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk) {
+void double_binary_tree(Schedule& schedule, Ring ring, size_t slice) {
   const auto depth_of = [](int node) {
     return static_cast<int>(std::bit_width(static_cast<unsigned>(node) + 1)) - 1;
   };
   const int height = depth_of(ring.size() - 1);
-  const auto half = [&](int tree) { return ring.whole().share(tree, 2, ring.geometry.unit); };
-  const auto rounds = static_cast<ptrdiff_t>(divide_up(half(0).size, chunk)) + 2L * height;
+  const auto half = [&](int tree) { return ring.whole().shard(tree, 2, ring.shape.unit); };
+  const auto rounds = static_cast<ptrdiff_t>(divide_up(half(0).size, slice)) + 2L * height;
 
   for (ptrdiff_t round = 0; round < rounds; ++round) {
     schedule.round();
@@ -194,16 +193,16 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk) {
       const bool is_leaf = 2 * node + 1 >= ring.size();
       // What crosses the edge above a node of some depth, in this round.
       const auto rising = [&](int at) {
-        return chunk_of(half(tree), round - (height - at), chunk);
+        return slice_of(half(tree), round - (height - at), slice);
       };
       const auto falling = [&](int at) {
-        return chunk_of(half(tree), round - (height + at - 1), chunk);
+        return slice_of(half(tree), round - (height + at - 1), slice);
       };
       if (node > 0)
         schedule.send(mirror((node - 1) / 2), rising(depth), is_leaf)
             .receive(mirror((node - 1) / 2), falling(depth));
       for (int child = 2 * node + 1; child <= 2 * node + 2 && child < ring.size(); ++child) {
-        schedule.receive_and_reduce(mirror(child), rising(depth + 1), node == 0, kFresh)
+        schedule.receive_and_reduce(mirror(child), rising(depth + 1), node == 0, kFromInput)
             .send(mirror(child), falling(depth + 1));
       }
     }
@@ -234,59 +233,59 @@ void binomial_reduce(Schedule& schedule, Ring ring) {
 }
 
 // Each rank passes one chunk on while it receives the next.
-void chain_broadcast(Schedule& schedule, Ring ring, size_t chunk) {
-  const auto chunks = static_cast<ptrdiff_t>(divide_up(ring.geometry.bytes, chunk));
-  for (ptrdiff_t index = 0; index <= chunks; ++index) {
+void chain_broadcast(Schedule& schedule, Ring ring, size_t slice) {
+  const auto slices = static_cast<ptrdiff_t>(divide_up(ring.shape.bytes, slice));
+  for (ptrdiff_t index = 0; index <= slices; ++index) {
     schedule.round();
     if (ring.from_root() > 0)
-      schedule.receive(ring.previous(), chunk_of(ring.whole(), index, chunk));
-    if (ring.next() != ring.geometry.root)
-      schedule.send(ring.next(), chunk_of(ring.whole(), index - 1, chunk));
+      schedule.receive(ring.previous(), slice_of(ring.whole(), index, slice));
+    if (ring.next() != ring.shape.root)
+      schedule.send(ring.next(), slice_of(ring.whole(), index - 1, slice));
   }
 }
 
-void build_reduction(Schedule& schedule, const Recipe& recipe, Ring ring) {
-  const Party to = ring.geometry.to;
-  switch (recipe.algorithm) {
+void build_reduction(Schedule& schedule, const AlgorithmChoice& choice, Ring ring) {
+  const Role to = ring.shape.to;
+  switch (choice.algorithm) {
     case Algorithm::recursive_doubling:
       return recursive_doubling(schedule, ring);
     case Algorithm::halving_doubling:
       return bcube(schedule, ring, 2);
     case Algorithm::bcube:
-      return bcube(schedule, ring, recipe.base);
+      return bcube(schedule, ring, choice.base);
     case Algorithm::tree:
-      return double_binary_tree(schedule, ring, recipe.chunk);
+      return double_binary_tree(schedule, ring, choice.slice);
     case Algorithm::binomial:
       return binomial_reduce(schedule, ring);
     case Algorithm::one_shot:
-      return hand_whole(schedule, ring);
+      return direct_whole(schedule, ring);
     case Algorithm::ring:
       ring_reduce_scatter(schedule, ring);
-      if (to == Party::all) return ring_allgather(schedule, ring);
+      if (to == Role::all) return ring_allgather(schedule, ring);
       break;
     default:
-      hand_to_owners(schedule, ring, Party::all);
+      direct_scatter(schedule, ring, Role::all);
   }
-  if (to != Party::owner) hand_from_owners(schedule, ring, to);
+  if (to != Role::owner) direct_gather(schedule, ring, to);
 }
 
-void build_broadcast(Schedule& schedule, const Recipe& recipe, Ring ring) {
-  switch (recipe.algorithm) {
+void build_broadcast(Schedule& schedule, const AlgorithmChoice& choice, Ring ring) {
+  switch (choice.algorithm) {
     case Algorithm::binomial:
       return binomial_broadcast(schedule, ring);
     case Algorithm::chain:
-      return chain_broadcast(schedule, ring, recipe.chunk);
+      return chain_broadcast(schedule, ring, choice.slice);
     case Algorithm::scatter_allgather:
-      hand_to_owners(schedule, ring, Party::root);
-      return ring_allgather(schedule, ring, ring.geometry.root);
+      direct_scatter(schedule, ring, Role::root);
+      return ring_allgather(schedule, ring, ring.shape.root);
     default:
-      return hand_whole(schedule, ring);
+      return direct_whole(schedule, ring);
   }
 }
 
 }  // namespace
 
-std::span<const Algorithm> algorithms_for(const Geometry& geometry, bool in_rank_order) {
+std::span<const Algorithm> algorithms_for(const CollShape& shape, bool in_rank_order) {
   using enum Algorithm;
   // Those that fold in rank order come first.
   static constexpr std::array kAllreduce{direct,           one_shot, ring, recursive_doubling,
@@ -295,40 +294,41 @@ std::span<const Algorithm> algorithms_for(const Geometry& geometry, bool in_rank
   static constexpr std::array kByParts{direct, ring};
   static constexpr std::array kBroadcast{direct, binomial, chain, scatter_allgather};
 
-  if (geometry.reduces()) {
-    if (geometry.to == Party::owner) return std::span(kByParts).first(in_rank_order ? 1 : 2);
-    const auto all = geometry.to == Party::all ? std::span<const Algorithm>(kAllreduce) : kReduce;
+  if (shape.reduces()) {
+    if (shape.to == Role::owner) return std::span(kByParts).first(in_rank_order ? 1 : 2);
+    const auto all = shape.to == Role::all ? std::span<const Algorithm>(kAllreduce) : kReduce;
     return in_rank_order ? all.first(2) : all;
   }
-  if (!geometry.has_parts()) return kBroadcast;
-  return std::span(kByParts).first(geometry.to == Party::all ? 2 : 1);
+  if (!shape.has_parts()) return kBroadcast;
+  return std::span(kByParts).first(shape.to == Role::all ? 2 : 1);
 }
 
-size_t window_for(const Recipe& recipe, const Geometry& geometry) {
-  const size_t ranks = geometry.ranks;
-  const size_t message = tuning.message_bytes;
-  if (!geometry.reduces() && !geometry.has_parts()) return std::max<size_t>(ranks, 64) * message;
-  if (!geometry.reduces() && geometry.from != geometry.to) return SIZE_MAX;
-  const bool holds_all_inputs = geometry.has_parts() || recipe.algorithm == Algorithm::one_shot;
-  const bool needs_scratch = holds_all_inputs || geometry.to != Party::all ||
-                             recipe.algorithm == Algorithm::recursive_doubling;
-  return Geometry::piece_for((needs_scratch ? std::min<size_t>(ranks, 16) : ranks) * message,
-                             holds_all_inputs ? ranks : 1);
+size_t chunk_bytes_of(const AlgorithmChoice& choice, const CollShape& shape) {
+  const size_t ranks = shape.ranks;
+  const size_t message = thresholds.message_bytes;
+  if (!shape.reduces() && !shape.has_parts()) return std::max<size_t>(ranks, 64) * message;
+  if (!shape.reduces() && shape.from != shape.to) return SIZE_MAX;
+  const bool holds_all_inputs = shape.has_parts() || choice.algorithm == Algorithm::one_shot;
+  const bool needs_scratch = holds_all_inputs || shape.to != Role::all ||
+                             choice.algorithm == Algorithm::recursive_doubling;
+  return CollShape::chunk_bytes_for((needs_scratch ? std::min<size_t>(ranks, 16) : ranks) * message,
+                                    holds_all_inputs ? ranks : 1);
 }
 
-void build_schedule(Schedule& schedule, const Recipe& recipe, const Geometry& geometry, int rank) {
+void build_schedule(Schedule& schedule, const AlgorithmChoice& choice, const CollShape& shape,
+                    int rank) {
   schedule.clear();
-  const Ring ring{rank, geometry};
-  if (geometry.reduces())
-    build_reduction(schedule, recipe, ring);
-  else if (!geometry.has_parts())
-    build_broadcast(schedule, recipe, ring);
-  else if (geometry.to != Party::all)
+  const Ring ring{rank, shape};
+  if (shape.reduces())
+    build_reduction(schedule, choice, ring);
+  else if (!shape.has_parts())
+    build_broadcast(schedule, choice, ring);
+  else if (shape.to != Role::all)
     exchange_parts(schedule, ring);
-  else if (recipe.algorithm == Algorithm::ring)
+  else if (choice.algorithm == Algorithm::ring)
     ring_allgather(schedule, ring);
   else
-    hand_from_owners(schedule, ring, Party::all);
+    direct_gather(schedule, ring, Role::all);
 }
 
 }  // namespace tutti

@@ -10,21 +10,22 @@
 
 namespace tutti {
 
-struct Recipe {
+struct AlgorithmChoice {
   Algorithm algorithm = Algorithm::ring;
   int base = 4;      // Of a bcube.
-  size_t chunk = 0;  // Of a pipelined tree or chain, in bytes.
+  size_t slice = 0;  // Of a pipelined tree or chain, in bytes.
 };
 
-// The algorithms that can run `geometry`. With `in_rank_order`, only those whose reduction is one
+// The algorithms that can run `shape`. With `in_rank_order`, only those whose reduction is one
 // fold over all ranks.
-std::span<const Algorithm> algorithms_for(const Geometry& geometry, bool in_rank_order);
+std::span<const Algorithm> algorithms_for(const CollShape& shape, bool in_rank_order);
 
 // How many bytes of each part one schedule takes, which bounds the scratch memory.
-size_t window_for(const Recipe& recipe, const Geometry& geometry);
+size_t chunk_bytes_of(const AlgorithmChoice& choice, const CollShape& shape);
 
 // Replaces `schedule`. It works on the whole vector, in which parts lie where the geometry
 // says. But gather, scatter and alltoall send from the input and receive into the output.
-void build_schedule(Schedule& schedule, const Recipe& recipe, const Geometry& geometry, int rank);
+void build_schedule(Schedule& schedule, const AlgorithmChoice& choice, const CollShape& shape,
+                    int rank);
 
 }  // namespace tutti

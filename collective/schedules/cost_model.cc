@@ -10,12 +10,12 @@ namespace tutti {
 
 namespace {
 
-double estimate_window(const Recipe& recipe, const Geometry& geometry, const Costs& costs) {
-  const double ranks = geometry.ranks;
-  const auto bytes = static_cast<double>(geometry.whole_bytes());
-  const double share = bytes / ranks;
+double estimate_chunk(const AlgorithmChoice& choice, const CollShape& shape, const Costs& costs) {
+  const double ranks = shape.ranks;
+  const auto bytes = static_cast<double>(shape.whole_bytes());
+  const double shard = bytes / ranks;
   const double levels = std::ceil(std::log2(ranks));
-  const auto chunk = static_cast<double>(recipe.chunk);
+  const auto slice = static_cast<double>(choice.slice);
   // A round in which a rank trades `each` bytes with every one of `peers`.
   const auto round = [&](double peers, double each, bool reduces) {
     const double per_byte = costs.byte * (1 + costs.congestion * std::min(peers - 1, 50.0)) +
@@ -26,71 +26,71 @@ double estimate_window(const Recipe& recipe, const Geometry& geometry, const Cos
   const auto on_grid = [&](int base, auto level) {
     double time = 0;
     int core = 1;
-    for (int side = std::min(base, geometry.ranks); side > 1;
-         side = std::min(base, geometry.ranks / core)) {
+    for (int side = std::min(base, shape.ranks); side > 1;
+         side = std::min(base, shape.ranks / core)) {
       core *= side;
       time += level(side - 1, bytes / core);
     }
-    return time + (core < geometry.ranks ? round(1, bytes, true) + round(1, bytes, false) : 0);
+    return time + (core < shape.ranks ? round(1, bytes, true) + round(1, bytes, false) : 0);
   };
   const auto there_and_back = [&](double peers, double each) {
     return round(peers, each, true) + round(peers, each, false);
   };
-  const bool reduces = geometry.reduces();
-  const bool spreads = geometry.to != Party::owner;
+  const bool reduces = shape.reduces();
+  const bool spreads = shape.to != Role::owner;
 
-  switch (recipe.algorithm) {
+  switch (choice.algorithm) {
     case Algorithm::ring: {
-      const double back = geometry.to == Party::root ? round(ranks - 1, share, false)
-                                                     : (ranks - 1) * round(1, share, false);
-      return (reduces ? (ranks - 1) * round(1, share, true) : 0) + (spreads ? back : 0);
+      const double back = shape.to == Role::root ? round(ranks - 1, shard, false)
+                                                 : (ranks - 1) * round(1, shard, false);
+      return (reduces ? (ranks - 1) * round(1, shard, true) : 0) + (spreads ? back : 0);
     }
     case Algorithm::recursive_doubling:
       return on_grid(2, [&](double, double) { return round(1, bytes, true); });
     case Algorithm::halving_doubling:
       return on_grid(2, there_and_back);
     case Algorithm::bcube:
-      return on_grid(recipe.base, there_and_back);
+      return on_grid(choice.base, there_and_back);
     case Algorithm::tree:
-      return (std::ceil(bytes / 2 / chunk) + 2 * std::floor(std::log2(ranks)) - 1) *
-             round(4, std::min(chunk, bytes / 2), true);
+      return (std::ceil(bytes / 2 / slice) + 2 * std::floor(std::log2(ranks)) - 1) *
+             round(4, std::min(slice, bytes / 2), true);
     case Algorithm::binomial:
       return levels * round(1, bytes, reduces);
     case Algorithm::chain:
-      return (std::ceil(bytes / chunk) + ranks - 2) * round(1, std::min(chunk, bytes), false);
+      return (std::ceil(bytes / slice) + ranks - 2) * round(1, std::min(slice, bytes), false);
     case Algorithm::scatter_allgather:
-      return round(ranks - 1, share, false) + (ranks - 1) * round(1, share, false);
+      return round(ranks - 1, shard, false) + (ranks - 1) * round(1, shard, false);
     case Algorithm::one_shot:
       return round(ranks - 1, bytes, true);
     default:
-      if (geometry.has_parts()) return round(ranks - 1, share, reduces);
-      return reduces ? there_and_back(ranks - 1, share) : round(ranks - 1, bytes, false);
+      if (shape.has_parts()) return round(ranks - 1, shard, reduces);
+      return reduces ? there_and_back(ranks - 1, shard) : round(ranks - 1, bytes, false);
   }
 }
 
 }  // namespace
 
-double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& costs) {
-  const size_t piece = window_for(recipe, geometry);
-  const size_t whole = geometry.bytes / piece;
+double estimate(const AlgorithmChoice& choice, const CollShape& shape, const Costs& costs) {
+  const size_t chunk_bytes = chunk_bytes_of(choice, shape);
+  const size_t whole = shape.bytes / chunk_bytes;
   const auto time_of = [&](size_t at) {
-    return at < geometry.bytes ? estimate_window(recipe, geometry.window(at, piece), costs) : 0;
+    return at < shape.bytes ? estimate_chunk(choice, shape.chunk(at, chunk_bytes), costs) : 0;
   };
-  return time_of(whole * piece) + (whole > 0 ? static_cast<double>(whole) * time_of(0) : 0);
+  return time_of(whole * chunk_bytes) + (whole > 0 ? static_cast<double>(whole) * time_of(0) : 0);
 }
 
-Recipe choose_recipe(const Geometry& geometry, const Settings& settings, bool in_rank_order,
-                     Algorithm tuned) {
+AlgorithmChoice choose_algorithm(const CollShape& shape, const Settings& settings,
+                                 bool in_rank_order, Algorithm tuned) {
   const Algorithm wanted = tuned != Algorithm::automatic ? tuned : settings.algorithm;
-  Recipe best;
+  AlgorithmChoice best;
   double least = std::numeric_limits<double>::infinity();
-  for (const Algorithm algorithm : algorithms_for(geometry, in_rank_order)) {
-    const Recipe recipe{algorithm, settings.bcube_base, tuning.pipeline_bytes};
-    if (algorithm == wanted) return recipe;
-    const double time = estimate(recipe, geometry);
+  for (const Algorithm algorithm : algorithms_for(shape, in_rank_order)) {
+    const AlgorithmChoice choice{algorithm, settings.bcube_base, thresholds.pipeline_bytes};
+    if (algorithm == wanted) return choice;
+    const double time = estimate(choice, shape);
     if (time < least) {
       least = time;
-      best = recipe;
+      best = choice;
     }
   }
   return best;

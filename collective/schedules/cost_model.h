@@ -15,10 +15,10 @@ struct Costs {
 };
 
 // The time that the busiest rank takes.
-double estimate(const Recipe& recipe, const Geometry& geometry, const Costs& costs = {});
+double estimate(const AlgorithmChoice& choice, const CollShape& shape, const Costs& costs = {});
 
-// The tuned or forced algorithm if it can run `geometry`, else the cheapest that can.
-Recipe choose_recipe(const Geometry& geometry, const Settings& settings, bool in_rank_order,
-                     Algorithm tuned = Algorithm::automatic);
+// The tuned or forced algorithm if it can run `shape`, else the cheapest that can.
+AlgorithmChoice choose_algorithm(const CollShape& shape, const Settings& settings,
+                                 bool in_rank_order, Algorithm tuned = Algorithm::automatic);
 
 }  // namespace tutti

@@ -13,16 +13,16 @@ void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
   partial_sums_.clear();
   for (size_t round = 0; round < schedule.rounds(); ++round) {
     open_round(call, plan, schedule[round], buffers);
-    if (!folds_.empty()) place_arrivals(plan.team.index_or(rank_));
+    if (!reduces_.empty()) place_arrivals(plan.team.index_or(rank_));
     move_all(call, plan);
-    for (Fold& fold : folds_) {
-      if (fold.waits) fold_slice(plan, fold);
+    for (PendingReduce& reduce_op : reduces_) {
+      if (reduce_op.waits) reduce_slice(plan, reduce_op);
     }
   }
 }
 
 uint32_t Executor::inputs_in(const Step& step) const {
-  if (step.fresh) return 1;
+  if (step.from_input) return 1;
   const auto latest = std::find_if(
       partial_sums_.rbegin(), partial_sums_.rend(),
       [&](const PartialSum& sum) { return step.range.begin - sum.range.begin < sum.range.size; });
@@ -33,14 +33,14 @@ void Executor::open_round(const Call& call, const Plan& plan, std::span<const St
                           const Buffers& buffers) {
   const auto read = [&](const Step& step) -> const std::byte* {
     const size_t at = step.range.begin;
-    if (!step.fresh) return buffers.work + at;
+    if (!step.from_input) return buffers.work + at;
     return buffers.in +
            (buffers.stride == 0 ? at : plan.part(static_cast<int>(at / buffers.stride)).begin);
   };
   transfers_.clear();
   transfers_.reserve(steps.size());
   wakeups_.reserve(steps.size());
-  folds_.clear();
+  reduces_.clear();
   terms_.clear();
   for (const Step& step : steps) {
     std::byte* data = step.kind == Step::Kind::send ? const_cast<std::byte*>(read(step))
@@ -49,30 +49,30 @@ void Executor::open_round(const Call& call, const Plan& plan, std::span<const St
                           plan.team.rank_of(step.peer),
                           data,
                           {0, step.range.size},
-                          {call.stamp, step.label, inputs_in(step)}});
+                          {call.signature, step.total_bytes, inputs_in(step)}});
     if (step.kind != Step::Kind::reduce) continue;
-    if (folds_.empty() || folds_.back().sink != data) {
-      folds_.push_back({&step, read(step), data, {terms_.size(), 1}, false});
+    if (reduces_.empty() || reduces_.back().sink != data) {
+      reduces_.push_back({&step, read(step), data, {terms_.size(), 1}, false});
       terms_.push_back(nullptr);
     }
     terms_.push_back(&transfers_.back());
-    ++folds_.back().terms.size;
+    ++reduces_.back().terms.size;
   }
 }
 
 void Executor::place_arrivals(int own_index) {
-  const size_t slice = Geometry::piece_for(16 * tuning.slice_bytes,
-                                           std::max<size_t>(terms_.size() - folds_.size(), 16));
+  const size_t slice = CollShape::chunk_bytes_for(
+      16 * thresholds.slice_bytes, std::max<size_t>(terms_.size() - reduces_.size(), 16));
   size_t needed = 0;
-  for (Fold& fold : folds_) {
-    const size_t size = fold.step->range.size;
-    fold.waits = std::any_of(transfers_.begin(), transfers_.end(), [&](const Transfer& other) {
-      return other.sends() && other.data < fold.sink + size &&
-             fold.sink < other.data + other.open.size;
+  for (PendingReduce& reduce_op : reduces_) {
+    const size_t size = reduce_op.step->range.size;
+    reduce_op.waits = std::any_of(transfers_.begin(), transfers_.end(), [&](const Transfer& other) {
+      return other.sends() && other.data < reduce_op.sink + size &&
+             reduce_op.sink < other.data + other.open.size;
     });
-    const auto terms = std::span(terms_).subspan(fold.terms.begin, fold.terms.size);
+    const auto terms = std::span(terms_).subspan(reduce_op.terms.begin, reduce_op.terms.size);
     for (Transfer* term : terms.subspan(1)) {
-      term->open.size = fold.waits ? size : std::min(size, slice);
+      term->open.size = reduce_op.waits ? size : std::min(size, slice);
       needed += round_up(term->open.size, kCacheLine);
     }
     const auto index = [&](const Transfer* term) {
@@ -104,7 +104,7 @@ void Executor::move_all(const Call& call, const Plan& plan) {
       const bool has_room = !transfer.is_full();
       if (has_room && sleep > 0us) {
         const auto [descriptor, events] =
-            mesh_.to(transfer.peer).arm(transfer.peer, transfer.sends());
+            transports_.to(transfer.peer).arm(transfer.peer, transfer.sends());
         wakeups_.push_back({descriptor, events, 0});
         if (descriptor < 0) sleep = std::min(sleep, 1000us);
       }
@@ -114,23 +114,23 @@ void Executor::move_all(const Call& call, const Plan& plan) {
       finished = false;
       if (has_room && (awaited == nullptr || awaited->sends())) awaited = &transfer;
     }
-    for (Fold& fold : folds_) {
-      if (moved && !fold.waits) fold_slice(plan, fold);
+    for (PendingReduce& reduce_op : reduces_) {
+      if (moved && !reduce_op.waits) reduce_slice(plan, reduce_op);
     }
     if (finished) return;
     if (moved)
       waiter.progressed();
     else if (sleep > 0us)
       poll_for(wakeups_, sleep);
-    sleep = moved
-                ? 0us
-                : waiter.pause(awaited->peer, [&] { return mesh_.in_flight_from(awaited->peer); });
+    sleep = moved ? 0us : waiter.pause(awaited->peer, [&] {
+      return transports_.in_flight_from(awaited->peer);
+    });
   }
 }
 
 bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
   const int peer = transfer.peer;
-  Transport& transport = mesh_.to(peer);
+  Transport& transport = transports_.to(peer);
   const size_t before = transfer.moved;
   const size_t head = std::min(before, sizeof(Header));
   std::byte* header = reinterpret_cast<std::byte*>(&transfer.header) + head;
@@ -161,37 +161,39 @@ bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
 
 void Executor::check_header(const Call& call, const Transfer& transfer, Waiter& waiter) {
   const Step& step = *transfer.step;
-  if (transfer.header.stamp != call.stamp) waiter.dispute(transfer.peer);
-  if (transfer.header.label != step.label)
-    health_.raise(unpaired_counts(call, transfer.peer, transfer.header.label, rank_, step.label));
+  if (transfer.header.signature != call.signature) waiter.report_mismatch(transfer.peer);
+  if (transfer.header.total_bytes != step.total_bytes)
+    health_.raise(
+        unpaired_counts(call, transfer.peer, transfer.header.total_bytes, rank_, step.total_bytes));
 }
 
 // If all of the slice has arrived.
-void Executor::fold_slice(const Plan& plan, Fold& fold) {
-  const auto terms = std::span(terms_).subspan(fold.terms.begin, fold.terms.size);
+void Executor::reduce_slice(const Plan& plan, PendingReduce& reduce_op) {
+  const auto terms = std::span(terms_).subspan(reduce_op.terms.begin, reduce_op.terms.size);
   const auto is_there = [](const Transfer* term) { return term == nullptr || term->is_full(); };
-  if (fold.done || !std::all_of(terms.begin(), terms.end(), is_there)) return;
+  if (reduce_op.done || !std::all_of(terms.begin(), terms.end(), is_there)) return;
   const Range slice = terms[terms[0] == nullptr ? 1 : 0]->open;
   sources_.clear();
   for (const Transfer* term : terms)
-    sources_.push_back(term != nullptr ? term->data : fold.own + slice.begin);
+    sources_.push_back(term != nullptr ? term->data : reduce_op.own + slice.begin);
   weights_.clear();
   uint32_t inputs = 0;
   for (size_t i = 0; i < terms.size() && plan.reduction.averages_floats(); ++i) {
     const uint32_t count = terms[i] != nullptr
                                ? std::clamp<uint64_t>(terms[i]->header.inputs, 1, kMaxRanks)
-                               : inputs_in(*fold.step);
+                               : inputs_in(*reduce_op.step);
     weights_.push_back(static_cast<float>(plan.reduction.partial(count).divisor));
     inputs += count;
   }
-  plan.fold(sources_, {{fold.sink + slice.begin}}, slice.size,
-            fold.step->completes ? plan.reduction : plan.reduction.partial(inputs),
-            weights_.data());
+  plan.reduce(sources_, {{reduce_op.sink + slice.begin}}, slice.size,
+              reduce_op.step->is_final ? plan.reduction : plan.reduction.partial(inputs),
+              weights_.data());
   const size_t end = slice.begin + slice.size;
-  fold.done = end == fold.step->range.size;
-  if (fold.done && inputs > 0) partial_sums_.push_back({fold.step->range, inputs});
+  reduce_op.done = end == reduce_op.step->range.size;
+  if (reduce_op.done && inputs > 0) partial_sums_.push_back({reduce_op.step->range, inputs});
   for (Transfer* term : terms) {
-    if (term != nullptr) term->open = {end, Range::clip(fold.step->range.size, end, slice.size)};
+    if (term != nullptr)
+      term->open = {end, Range::clip(reduce_op.step->range.size, end, slice.size)};
   }
 }
 

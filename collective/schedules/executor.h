@@ -19,16 +19,16 @@ class Executor {
     size_t stride = 0;  // If set, `work` has its parts so far apart, and `in` as the plan has them.
   };
 
-  Executor(Mesh& mesh, Health& health, int rank, int ranks)
-      : mesh_(mesh), health_(health), rank_(rank), busy_(2UL * ranks) {}
+  Executor(TransportSet& transports, Health& health, int rank, int ranks)
+      : transports_(transports), health_(health), rank_(rank), busy_(2UL * ranks) {}
 
   // `plan` says how to fold, and who the schedule's ranks are.
   void run(const Call& call, const Plan& plan, const Schedule& schedule, const Buffers& buffers);
 
  private:
   struct Header {
-    uint64_t stamp;
-    uint64_t label;
+    uint64_t signature;
+    uint64_t total_bytes;
     uint64_t inputs;  // How many ranks' inputs the data is the sum of, in an average of floats.
   };
   struct Transfer {
@@ -44,7 +44,7 @@ class Executor {
     bool done() const { return moved == sizeof header + step->range.size; }
   };
   // The reduces on one range. They arrive, and are folded, a slice at a time.
-  struct Fold {
+  struct PendingReduce {
     const Step* step;
     const std::byte* own;
     std::byte* sink;
@@ -67,14 +67,14 @@ class Executor {
   void move_all(const Call& call, const Plan& plan);
   bool advance(const Call& call, Transfer& transfer, Waiter& waiter);
   void check_header(const Call& call, const Transfer& transfer, Waiter& waiter);
-  void fold_slice(const Plan& plan, Fold& fold);
+  void reduce_slice(const Plan& plan, PendingReduce& reduce_op);
 
-  Mesh& mesh_;
+  TransportSet& transports_;
   Health& health_;
   int rank_;
   // These only grow, so that calls allocate nothing once warm.
   std::vector<Transfer> transfers_;
-  std::vector<Fold> folds_;
+  std::vector<PendingReduce> reduces_;
   std::vector<Transfer*> terms_;  // Of each fold in rank order, with null for this rank's own.
   std::vector<std::byte> arrivals_;
   std::vector<const std::byte*> sources_;

@@ -10,11 +10,12 @@ namespace tutti {
 struct Step {
   enum class Kind : uint8_t { send, receive, reduce };
   Kind kind;
-  bool completes;  // A reduce after which the range holds every rank's contribution.
+  bool is_final;  // A reduce after which the range holds every rank's contribution.
   int peer;
   Range range;
-  size_t label;        // Both ends must have the same: the size of what the message is a piece of.
-  bool fresh = false;  // No earlier step has written the range, so the rank's input can be read.
+  size_t total_bytes;  // Both ends must have the same: the size of what the message is a piece of.
+  bool from_input =
+      false;  // No earlier step has written the range, so the rank's input can be read.
 };
 
 // What one rank does, in rounds. The steps of a round run at the same time, and messages between
@@ -33,18 +34,19 @@ class Schedule {
     written_ = writes_;
     return *this;
   }
-  // Both ends drop a step on an empty range. `fresh` need only be given once a round has written.
-  Schedule& send(int peer, Range range, bool fresh = false) {
-    return add_unless_empty({Step::Kind::send, false, peer, range, range.size, fresh});
+  // Both ends drop a step on an empty range. `from_input` need only be given once a round has
+  // written.
+  Schedule& send(int peer, Range range, bool from_input = false) {
+    return add_unless_empty({Step::Kind::send, false, peer, range, range.size, from_input});
   }
   Schedule& receive(int peer, Range range) {
     return add_unless_empty({Step::Kind::receive, false, peer, range, range.size});
   }
-  Schedule& receive_and_reduce(int peer, Range range, bool completes, bool fresh = false) {
-    return add_unless_empty({Step::Kind::reduce, completes, peer, range, range.size, fresh});
+  Schedule& receive_and_reduce(int peer, Range range, bool is_final, bool from_input = false) {
+    return add_unless_empty({Step::Kind::reduce, is_final, peer, range, range.size, from_input});
   }
   Schedule& add(const Step& step) {
-    steps_.emplace_back(step).fresh |= !written_;
+    steps_.emplace_back(step).from_input |= !written_;
     writes_ |= step.kind != Step::Kind::send;
     return *this;
   }

@@ -7,15 +7,16 @@
 
 namespace tutti::cuda {
 
-// The right to one of LocalFold's tallies, on every GPU, for kernels that run one after another.
-class TallyLease {
+// The right to one of a GPU's GridStates, the same on every GPU, for kernels that run one after
+// another.
+class GridStateLease {
  public:
-  TallyLease() {
+  GridStateLease() {
     while (index_ >= 0 && taken_[index_].exchange(true)) --index_;
   }
-  TallyLease(const TallyLease&) = delete;
-  TallyLease& operator=(const TallyLease&) = delete;
-  ~TallyLease() {
+  GridStateLease(const GridStateLease&) = delete;
+  GridStateLease& operator=(const GridStateLease&) = delete;
+  ~GridStateLease() {
     if (index_ >= 0) taken_[index_] = false;
   }
 
@@ -24,8 +25,8 @@ class TallyLease {
 
  private:
   // Each publishes that its last holder's kernels have ended.
-  static inline std::array<std::atomic<bool>, LocalFold::kTallies> taken_{};
-  int index_ = LocalFold::kTallies - 1;
+  static inline std::array<std::atomic<bool>, LocalReduceArgs::kGridStates> taken_{};
+  int index_ = LocalReduceArgs::kGridStates - 1;
 };
 
 }  // namespace tutti::cuda

@@ -4,7 +4,7 @@
 // in one 8-byte store, which arrives whole.
 //
 // One shot:  each thread loads 8 bytes, and stores them to every target; the block checks the
-//            others' stamps; the thread polls its word from each source, and folds or copies.
+//            others' signatures; the thread polls its word from each source, and folds or copies.
 // Two shots: an allreduce in two such steps. Each thread sends every rank a word of that rank's
 //            share, folds a word of its own share, and sends the result to all.
 
@@ -51,8 +51,8 @@ __device__ __noinline__ inline uint64_t scale_word(uint64_t word, DataType type,
 }
 
 // `words` are a block apart.
-__device__ __noinline__ inline uint64_t fold_words(const uint64_t* words, int count,
-                                                   const Reduction& reduction) {
+__device__ __noinline__ inline uint64_t reduce_words(const uint64_t* words, int count,
+                                                     const Reduction& reduction) {
   return with_element(reduction.type, [&](auto element) {
     using E = decltype(element);
     auto total = widen<E>(words[0]);
@@ -74,30 +74,30 @@ __device__ __noinline__ inline uint64_t fold_words(const uint64_t* words, int co
 
 // Fills `words` from the sources in the bit set `awaited`. All loads of a round are in flight at
 // once.
-__device__ __forceinline__ bool receive_words(const Link& link, int rank, unsigned awaited,
+__device__ __forceinline__ bool receive_words(const BlockSync& sync, int rank, unsigned awaited,
                                               uint64_t* words) {
-  const uint4* lanes = link.words(rank, 0) + threadIdx.x;
-  for (Patience patience = link.patience(); awaited != 0;) {
-    ulonglong2 seen[kMostLocalRanks] = {};
+  const uint4* slots = sync.words(rank, 0) + threadIdx.x;
+  for (SpinGuard guard = sync.guard(); awaited != 0;) {
+    ulonglong2 seen[kMaxLocalRanks] = {};
 #pragma unroll
-    for (int source = 0; source < kMostLocalRanks; ++source) {
-      if ((awaited >> source & 1) != 0) seen[source] = peek(lanes + source * kThreads);
+    for (int source = 0; source < kMaxLocalRanks; ++source) {
+      if ((awaited >> source & 1) != 0) seen[source] = peek(slots + source * kThreads);
     }
 #pragma unroll
-    for (int source = 0; source < kMostLocalRanks; ++source) {
-      if (seen[source].x >> 32 != link.flag() || seen[source].y >> 32 != link.flag()) continue;
+    for (int source = 0; source < kMaxLocalRanks; ++source) {
+      if (seen[source].x >> 32 != sync.flag() || seen[source].y >> 32 != sync.flag()) continue;
       words[source * kThreads] = seen[source].y << 32 | static_cast<uint32_t>(seen[source].x);
       awaited &= ~(1U << source);
     }
-    if (awaited != 0 && !patience.holds(__ffs(awaited) - 1)) return false;
+    if (awaited != 0 && !guard.keep_waiting(__ffs(awaited) - 1)) return false;
   }
   return true;
 }
 
 // Both return whether this thread has done all its part.
-__device__ __forceinline__ bool flagged_one_shot(const Task& task, int rank, Link& link,
-                                                 uint64_t* words) {
-  const Geometry g = geometry_of(task);
+__device__ __forceinline__ bool ll_one_shot(const CollArgs& args, int rank, BlockSync& sync,
+                                            uint64_t* words) {
+  const CollShape g = shape_of(args);
   bool complete = true;
 
   for (size_t start = blockIdx.x * kThreads * 8; start < g.bytes;
@@ -109,12 +109,12 @@ __device__ __forceinline__ bool flagged_one_shot(const Task& task, int rank, Lin
                  : 0;
     };
     const auto input = [&](int target, size_t bytes) {
-      const uint64_t word = load_word(task.in + g.in_offset(target) + at, bytes);
-      return task.factor == 1 ? word : scale_word(word, task.reduction.type, task.factor);
+      const uint64_t word = load_word(args.in + g.in_offset(target) + at, bytes);
+      return args.factor == 1 ? word : scale_word(word, args.reduction.type, args.factor);
     };
-    const bool personal = g.to == Party::owner;
+    const bool personal = g.to == Role::owner;
     const uint64_t common = personal ? 0 : input(0, size(rank, g.root));
-    link.begin_step();
+    sync.begin_step();
     unsigned awaited = 0;
 #pragma unroll 4
     for (int peer = 0; peer < g.ranks; ++peer) {
@@ -125,20 +125,20 @@ __device__ __forceinline__ bool flagged_one_shot(const Task& task, int rank, Lin
       if (peer == rank)
         words[rank * kThreads] = word;
       else
-        send_word(link.words(peer, rank) + threadIdx.x, word, link.flag());
+        send_word(sync.words(peer, rank) + threadIdx.x, word, sync.flag());
     }
-    if (!link.meet(false)) return false;
-    admit_next_kernel();
+    if (!sync.barrier(false)) return false;
+    pdl_trigger();
     // A thread that gives up here goes on with the block, which gives up at its next meeting.
-    complete &= receive_words(link, rank, awaited, words);
+    complete &= receive_words(sync, rank, awaited, words);
     if (!complete) continue;
 
     if (g.reduces()) {
       if (const size_t bytes = size(rank, rank))
-        store_word(task.out + at, fold_words(words, g.ranks, task.reduction), bytes);
+        store_word(args.out + at, reduce_words(words, g.ranks, args.reduction), bytes);
     } else {
       for (int source = 0; source < g.ranks; ++source) {
-        store_word(task.out + g.out_offset(source) + at, words[source * kThreads],
+        store_word(args.out + g.out_offset(source) + at, words[source * kThreads],
                    size(source, rank));
       }
     }
@@ -148,44 +148,44 @@ __device__ __forceinline__ bool flagged_one_shot(const Task& task, int rank, Lin
 
 // The second step needs no meeting. Every thread trades words with every rank, past the end of the
 // data too, and so learns that its place in their lanes is free.
-__device__ __forceinline__ bool flagged_two_shot(const Task& task, int rank, Link& link,
-                                                 uint64_t* words) {
-  const int ranks = task.geometry.ranks;
+__device__ __forceinline__ bool ll_two_shot(const CollArgs& args, int rank, BlockSync& sync,
+                                            uint64_t* words) {
+  const int ranks = args.shape.ranks;
   const unsigned others = ((1U << ranks) - 1) & ~(1U << rank);
   bool complete = true;
-  for (size_t start = blockIdx.x * ranks * kThreads * 8; start < task.geometry.bytes;
+  for (size_t start = blockIdx.x * ranks * kThreads * 8; start < args.shape.bytes;
        start += gridDim.x * ranks * kThreads * 8) {
     const auto at = [&](int owner) { return start + (owner * kThreads + threadIdx.x) * 8; };
-    const auto size = [&](int owner) { return Range::clip(task.geometry.bytes, at(owner), 8); };
-    link.begin_step();
-    uint64_t inputs[kMostLocalRanks];
+    const auto size = [&](int owner) { return Range::clip(args.shape.bytes, at(owner), 8); };
+    sync.begin_step();
+    uint64_t inputs[kMaxLocalRanks];
 #pragma unroll
-    for (int owner = 0; owner < kMostLocalRanks; ++owner)
-      inputs[owner] = owner < ranks ? load_word(task.in + at(owner), size(owner)) : 0;
+    for (int owner = 0; owner < kMaxLocalRanks; ++owner)
+      inputs[owner] = owner < ranks ? load_word(args.in + at(owner), size(owner)) : 0;
 #pragma unroll
-    for (int owner = 0; owner < kMostLocalRanks; ++owner) words[owner * kThreads] = inputs[owner];
+    for (int owner = 0; owner < kMaxLocalRanks; ++owner) words[owner * kThreads] = inputs[owner];
 #pragma unroll 1
     for (int owner = 0; owner < ranks; ++owner) {
       uint64_t& word = words[owner * kThreads];
-      if (task.factor != 1) word = scale_word(word, task.reduction.type, task.factor);
-      if (owner != rank) send_word(link.words(owner, rank) + threadIdx.x, word, link.flag());
+      if (args.factor != 1) word = scale_word(word, args.reduction.type, args.factor);
+      if (owner != rank) send_word(sync.words(owner, rank) + threadIdx.x, word, sync.flag());
     }
-    if (!link.meet(false)) return false;
-    admit_next_kernel();
-    complete &= receive_words(link, rank, others, words);
+    if (!sync.barrier(false)) return false;
+    pdl_trigger();
+    complete &= receive_words(sync, rank, others, words);
 
-    link.begin_step();
+    sync.begin_step();
     if (!complete) continue;
-    const uint64_t total = words[rank * kThreads] = fold_words(words, ranks, task.reduction);
+    const uint64_t total = words[rank * kThreads] = reduce_words(words, ranks, args.reduction);
 #pragma unroll 1
     for (int peer = 0; peer < ranks; ++peer) {
-      if (peer != rank) send_word(link.words(peer, rank) + threadIdx.x, total, link.flag());
+      if (peer != rank) send_word(sync.words(peer, rank) + threadIdx.x, total, sync.flag());
     }
-    complete &= receive_words(link, rank, others, words);
+    complete &= receive_words(sync, rank, others, words);
     if (!complete) continue;
 #pragma unroll 1
     for (int owner = 0; owner < ranks; ++owner)
-      store_word(task.out + at(owner), words[owner * kThreads], size(owner));
+      store_word(args.out + at(owner), words[owner * kThreads], size(owner));
   }
   return complete;
 }

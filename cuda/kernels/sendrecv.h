@@ -9,50 +9,50 @@ namespace tutti::cuda {
 // The start of the page in which a rank receives from one peer. The rest is two slots for each
 // lane. A message is cut into a stretch for each lane, and that passes through in chunks, which are
 // counted from 1.
-struct alignas(4096) Inbox : Tally {
-  static constexpr unsigned kMostLanes = 32;
+struct alignas(4096) RecvFifo : GridState {
+  static constexpr unsigned kMaxChannels = 32;
 
-  struct alignas(64) Lane {
-    uint64_t labels[2];  // From the peer, by slot: a chunk's number and hash. Publishes the chunk.
-    uint64_t drained;    // From the peer: the last of our chunks that it has read.
-    uint64_t sent;       // Our own counts, kept here since a graph replays its arguments.
+  struct alignas(64) ChannelState {
+    uint64_t flags[2];  // From the peer, by slot: a chunk's number and hash. Publishes the chunk.
+    uint64_t head;      // From the peer: the last of our chunks that it has read.
+    uint64_t sent;      // Our own counts, kept here since a graph replays its arguments.
     uint64_t received;
   };
-  Lane lanes[kMostLanes];
+  ChannelState channels[kMaxChannels];
 };
 
 // One direction between two ranks, and the messages that take it.
-struct Leg {
-  Inbox* own;
-  Inbox* theirs;
+struct Direction {
+  RecvFifo* own;
+  RecvFifo* theirs;
   uint32_t slot_bytes;
   uint16_t first;
   uint16_t end;
-  uint8_t lanes;
+  uint8_t channels;
   uint8_t peer;  // Among the ranks of this host.
   bool sending;
-  int8_t
-      trails;  // In place: the leg that must read each chunk before this one overwrites it. Or -1.
+  int8_t wait_for_send;  // In place: the leg that must read each chunk before this one overwrites
+                         // it. Or -1.
 
   // The length of each lane's stretch. Lane 0 has a chunk even of an empty message.
-  TUTTI_INLINE size_t stretch_for(size_t bytes) const {
-    const size_t even = Range{0, bytes}.share(0, lanes, 128).size;
+  TUTTI_INLINE size_t channel_bytes_for(size_t bytes) const {
+    const size_t even = Range{0, bytes}.shard(0, channels, 128).size;
     return even > kTileBytes / 2 ? even : kTileBytes / 2;
   }
 };
 
-struct Exchange : Duty {
-  static constexpr int kMostLegs = 2 * (kMostLocalRanks - 1);
+struct SendRecvArgs : KernelContext {
+  static constexpr int kMaxDirections = 2 * (kMaxLocalRanks - 1);
 
-  Leg legs[kMostLegs];
-  int leg_count;
+  Direction directions[kMaxDirections];
+  int direction_count;
   // A message to this rank itself.
   const std::byte* own_from;
   std::byte* own_to;
   size_t own_bytes;
 };
 
-struct Consignment {
+struct MessageDesc {
   std::byte* data;
   size_t bytes;
   uint32_t hash;  // Of what both ranks must agree on.
@@ -60,11 +60,11 @@ struct Consignment {
 };
 
 // They travel as an argument, and CUDA allows 32 KiB of those.
-inline constexpr size_t kMostConsignments = 1024;
+inline constexpr size_t kMaxMessages = 1024;
 
-void load_exchange_kernels();
-// `messages` has room for kMostConsignments.
-void launch_exchange(const Exchange& exchange, const Consignment* messages, unsigned blocks,
+void load_sendrecv_kernels();
+// `messages` has room for kMaxMessages.
+void launch_sendrecv(const SendRecvArgs& args, const MessageDesc* messages, unsigned blocks,
                      cudaStream_t stream);
 
 }  // namespace tutti::cuda

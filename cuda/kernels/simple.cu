@@ -5,21 +5,21 @@
 namespace tutti::cuda {
 namespace {
 
-TUTTI_KERNEL void tutti_bulk(const __grid_constant__ Task task, const __grid_constant__ Peers peers,
-                             const bool two_shot) {
-  await_previous_kernel();
-  Link link(task, peers);
-  link.finish(run_bulk(task, peers, two_shot, link),
-              [&] { poison_output(task, peers.rank, stretch_of_block(task)); });
+TUTTI_KERNEL void tutti_simple(const __grid_constant__ CollArgs args,
+                               const __grid_constant__ Peers peers, const bool two_shot) {
+  pdl_wait();
+  BlockSync sync(args, peers);
+  sync.finish(run_simple(args, peers, two_shot, sync),
+              [&] { poison_output(args, peers.rank, range_of_block(args)); });
 }
 
 }  // namespace
 
-void load_bulk_kernel() { load(tutti_bulk); }
+void load_simple_kernel() { load(tutti_simple); }
 
-void launch_bulk(const Task& task, const Peers& peers, bool two_shot, unsigned blocks,
-                 cudaStream_t stream) {
-  launch<tutti_bulk>({blocks, !task.is_long}, stream, task, peers, two_shot);
+void launch_simple(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
+                   cudaStream_t stream) {
+  launch<tutti_simple>({blocks, !args.is_long}, stream, args, peers, two_shot);
 }
 
 }  // namespace tutti::cuda

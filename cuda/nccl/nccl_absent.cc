@@ -6,7 +6,7 @@ namespace tutti::cuda {
 
 bool can_load_nccl() { return false; }
 
-std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& /*setup*/) {
+std::unique_ptr<DeviceRoute> make_nccl_route(const SetupContext& /*setup*/) {
   fail(ErrorCode::unsupported, "this build of tutti has no NCCL");
 }
 

@@ -5,35 +5,35 @@
 namespace tutti::cuda {
 
 // What both ranks of a message must agree on.
-inline uint32_t hash_of(const Parcel& parcel) {
-  return static_cast<uint32_t>(
-      mix(mix(parcel.bytes + 1, static_cast<uint64_t>(parcel.type)), parcel.tag) >> 32);
+inline uint32_t hash_of(const P2pOp& op) {
+  return static_cast<uint32_t>(mix(mix(op.bytes + 1, static_cast<uint64_t>(op.type)), op.tag) >>
+                               32);
 }
 
 // Collects the messages of an exchange that one kernel carries.
-class Manifest {
+class SendRecvBuilder {
  public:
   void clear();
-  bool empty() const { return exchange_.leg_count == 0; }
+  bool empty() const { return args_.direction_count == 0; }
   // Takes all parcels that go the way of the first. Sends come before receives.
-  void add_leg(Channel& channel, std::span<const Parcel> parcels);
+  void add_direction(P2pConnection& connection, std::span<const P2pOp> ops);
   // Takes a message to this rank itself, unless there is no kernel or it already has one.
-  bool add_own(const Parcel& send, const Parcel& receive);
+  bool add_own(const P2pOp& send, const P2pOp& receive);
 
-  void launch(const Duty& duty, cudaStream_t stream);
+  void launch(const KernelContext& context, cudaStream_t stream);
   // A sibling that has yet to queue what the kernel waits for.
-  std::optional<int> find_laggard() const;
+  std::optional<int> find_late_peer() const;
 
  private:
-  struct Way {
-    Channel* channel;
+  struct PeerWork {
+    P2pConnection* connection;
     int peer;
     uint64_t chunks;  // Of lane 0, which has the most.
   };
 
-  Exchange exchange_{};
-  std::array<Way, Exchange::kMostLegs> ways_{};
-  std::array<Consignment, kMostConsignments> messages_{};
+  SendRecvArgs args_{};
+  std::array<PeerWork, SendRecvArgs::kMaxDirections> peer_work_{};
+  std::array<MessageDesc, kMaxMessages> messages_{};
   uint16_t count_ = 0;
   size_t blocks_ = 1;
 };

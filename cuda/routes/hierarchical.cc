@@ -7,46 +7,51 @@
 namespace tutti::cuda {
 namespace {
 
-class TieredRoute final : public DeviceRoute, private Hierarchy::Stages {
+class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
  public:
-  TieredRoute(const Setup& setup, RouteKind within)
-      : reproducible_(setup.group.settings().reproducible),
-        blocks_(most_blocks(setup.device, setup.group.settings(), 2)),
+  HierarchicalRoute(const SetupContext& setup, RouteKind intra_node)
+      : reproducible_(setup.host_comm.settings().reproducible),
+        blocks_(max_blocks_for(setup.device, setup.host_comm.settings(), 2)),
         scratch_bytes_(round_up(setup.scratch_bytes / 4, Budget::kPage)),
         // Long shares, since the pipeline of chunks runs dry after each.
-        hierarchy_(setup.group.hosts(), setup.group.rank(), *this,
-                   {16 * tuning.share_bytes, std::min(scratch_bytes_, 4 * tuning.share_bytes)}),
-        between_(make_staged_route(setup)) {
-    std::vector<Site> sites;
-    for (const int rank : setup.group.hosts().around(setup.group.rank()))
-      sites.push_back(setup.sites[rank]);
-    const Setup local{setup.group.local(), setup.call, setup.lane,
-                      setup.device,        sites,      setup.scratch_bytes - scratch_bytes_};
-    setup.together([&] { scratch_.emplace(setup.device, scratch_bytes_); });
-    setup.together([&] {
-      if (within == RouteKind::peer) within_ = make_peer_route(local);
-      if (within == RouteKind::shared_gpu) within_ = make_shared_gpu_route(local);
+        hierarchy_(
+            setup.host_comm.hosts(), setup.host_comm.rank(), *this,
+            {16 * thresholds.shard_bytes, std::min(scratch_bytes_, 4 * thresholds.shard_bytes)}),
+        inter_node_(make_staged_route(setup)) {
+    std::vector<GpuPeerInfo> peer_infos;
+    for (const int rank : setup.host_comm.hosts().local_ranks(setup.host_comm.rank()))
+      peer_infos.push_back(setup.peer_infos[rank]);
+    const SetupContext local{setup.host_comm.local(),
+                             setup.call,
+                             setup.queue,
+                             setup.device,
+                             peer_infos,
+                             setup.scratch_bytes - scratch_bytes_};
+    setup.on_all_ranks([&] { scratch_.emplace(setup.device, scratch_bytes_); });
+    setup.on_all_ranks([&] {
+      if (intra_node == RouteKind::peer) intra_node_ = make_peer_route(local);
+      if (intra_node == RouteKind::shared_gpu) intra_node_ = make_shared_gpu_route(local);
     });
   }
 
-  void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
-    if (!Hierarchy::serves(plan, reproducible_)) return between_->enqueue(call, plan, slot);
-    slot_ = slot.without_ticket();
+  void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
+    if (!Hierarchy::serves(plan, reproducible_)) return inter_node_->enqueue(call, plan, stream_op);
+    stream_op_ = stream_op.without_completion();
     hierarchy_.run(call, plan);
-    slot.finish();
+    stream_op.signal_completion();
   }
 
  private:
-  void within(const Call& call, const Plan& plan) override {
-    if (within_) return within_->enqueue(call, plan, slot_);
+  void intra_node(const Call& call, const Plan& plan) override {
+    if (intra_node_) return intra_node_->enqueue(call, plan, stream_op_);
     queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_,
-                        slot_.stream);
+                        stream_op_.stream);
   }
-  void between(const Call& call, const Plan& plan) override {
-    between_->enqueue(call, plan, slot_);
+  void inter_node(const Call& call, const Plan& plan) override {
+    inter_node_->enqueue(call, plan, stream_op_);
   }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
-    queue_copy(to, from, bytes, slot_.stream);
+    queue_copy(to, from, bytes, stream_op_.stream);
   }
   std::byte* scratch(size_t /*bytes*/) override { return scratch_->data(); }
 
@@ -54,16 +59,17 @@ class TieredRoute final : public DeviceRoute, private Hierarchy::Stages {
   unsigned blocks_;
   size_t scratch_bytes_;
   Hierarchy hierarchy_;
-  Slot slot_{};
+  StreamOp stream_op_{};
   std::optional<DeviceMemory> scratch_;
-  std::unique_ptr<DeviceRoute> between_;
-  std::unique_ptr<DeviceRoute> within_;  // None for a rank alone on its host.
+  std::unique_ptr<DeviceRoute> inter_node_;
+  std::unique_ptr<DeviceRoute> intra_node_;  // None for a rank alone on its host.
 };
 
 }  // namespace
 
-std::unique_ptr<DeviceRoute> make_tiered_route(const Setup& setup, RouteKind within) {
-  return std::make_unique<TieredRoute>(setup, within);
+std::unique_ptr<DeviceRoute> make_hierarchical_route(const SetupContext& setup,
+                                                     RouteKind intra_node) {
+  return std::make_unique<HierarchicalRoute>(setup, intra_node);
 }
 
 }  // namespace tutti::cuda

@@ -1,5 +1,6 @@
 // NCCL between the ranks. It checks no signature and keeps no deadline, so the progress thread
-// compares stamps beside it, and a failure of the group aborts it. A call is done when both are.
+// compares signatures beside it, and a failure of the group aborts it. A call is done when both
+// are.
 
 #include <tutti/cuda/allocator.h>
 
@@ -10,38 +11,38 @@
 namespace tutti::cuda {
 namespace {
 
-class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
+class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWait {
  public:
-  explicit NcclRoute(const Setup& setup)
-      : group_(setup.group),
-        lane_(setup.lane),
+  explicit NcclRoute(const SetupContext& setup)
+      : host_comm_(setup.host_comm),
+        queue_(setup.queue),
         device_(setup.device),
-        blocks_(most_blocks(device_, group_.settings(), 2)),
+        blocks_(max_blocks_for(device_, host_comm_.settings(), 2)),
         staged_(make_staged_route(setup)) {
     ncclUniqueId id{};
-    setup.together([&] {
-      marks_.emplace();
-      if (group_.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
+    setup.on_all_ranks([&] {
+      counters_.emplace();
+      if (host_comm_.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
     });
-    id = group_.gather_all(setup.call, id)[0];
-    setup.together([&] {
+    id = host_comm_.gather_all(setup.call, id)[0];
+    setup.on_all_ranks([&] {
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
-      if (group_.settings().max_blocks > 0) config.maxCTAs = group_.settings().max_blocks;
+      if (host_comm_.settings().max_blocks > 0) config.maxCTAs = host_comm_.settings().max_blocks;
       ncclComm_t comm = nullptr;
       const ncclResult_t status =
-          nccl().ncclCommInitRankConfig(&comm, group_.size(), id, group_.rank(), &config);
+          nccl().ncclCommInitRankConfig(&comm, host_comm_.size(), id, host_comm_.rank(), &config);
       comm_.reset(comm);
       TUTTI_CHECK_WITH(NcclStatus{status}, "joining NCCL's communicator");
-      settle(setup.call);
+      wait_until_ready(setup.call);
     });
-    attachment_.emplace(*group_.health(), static_cast<Probe&>(*this));
+    registration_.emplace(*host_comm_.health(), static_cast<WatchedWait&>(*this));
   }
 
   ~NcclRoute() override {
-    attachment_.reset();
+    registration_.reset();
     if (aborter_.joinable()) aborter_.join();
-    group_.progress().drain();
+    host_comm_.progress().drain();
     // Our kernels can end before NCCL's threads have sent their last bytes, which an abort would
     // drop.
     if (!comm_ || nccl().ncclCommFinalize(comm_.get()) != ncclInProgress) return;
@@ -52,59 +53,62 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
     }
   }
 
-  void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
+  void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     const std::optional<NcclReduction> how =
         plan.reduces() ? to_nccl(plan.reduction) : NcclReduction{ncclUint8, ncclSum};
-    const bool swaps = plan.from == Party::owner && plan.to == Party::owner;
-    if (!how) return staged_->enqueue(call, plan, slot);
-    group_.progress().submit(*this, call, {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
+    const bool swaps = plan.from == Role::owner && plan.to == Role::owner;
+    if (!how) return staged_->enqueue(call, plan, stream_op);
+    host_comm_.progress().submit(*this, call,
+                                 {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
 
     ++queued_;
-    Signals().write((*marks_)->entered, call.sequence).queue(slot.stream);
+    StreamMemOps().write((*counters_)->entered, call.sequence).queue(stream_op.stream);
     std::unique_ptr<std::byte[], Deleter> copy;
     Plan ready = plan;
     if (plan.factor != 1 || (swaps && plan.in == plan.out)) {
       const size_t bytes =
-          plan.in_offset(plan.ranks - 1) + plan.length(group_.rank(), plan.ranks - 1);
-      if (plan.to != Party::all) copy = allocate_temporary<std::byte>(bytes, device_, slot.stream);
+          plan.in_offset(plan.ranks - 1) + plan.length(host_comm_.rank(), plan.ranks - 1);
+      if (plan.to != Role::all)
+        copy = allocate_temporary<std::byte>(bytes, device_, stream_op.stream);
       std::byte* to = copy ? copy.get() : plan.out;
       queue_adjusted_copy(to, plan.in, bytes, {plan.reduction.type}, plan.factor, blocks_,
-                          slot.stream);
+                          stream_op.stream);
       ready.in = to;
     }
     // NCCL launches from a thread of its own, where this handle would mean another stream.
-    const DeviceStream given{device_, slot.stream};
-    const DeviceStream used{device_, slot.stream == cudaStreamPerThread
-                                         ? lane_.own_stream(device_).get()
-                                         : slot.stream};
+    const DeviceStream given{device_, stream_op.stream};
+    const DeviceStream used{device_, stream_op.stream == cudaStreamPerThread
+                                         ? queue_.own_stream(device_).get()
+                                         : stream_op.stream};
     const Reduction stage = plan.reduction.partial(plan.ranks);
-    lane_.order(given, used);
+    queue_.order(given, used);
     try {
       const std::lock_guard lock(mutex_);
-      group_.health()->check();
+      host_comm_.health()->check();
       const NcclReduction adapted = partial_sums_.adapt(*how, stage, comm_.get());
       nccl_group([&] {
         plan.reduces() ? queue_reduction(ready, adapted, used.stream)
                        : queue_copies(ready, used.stream);
       });
-      settle(call);
+      wait_until_ready(call);
     } catch (...) {
       // NCCL's thread may yet launch, and the call must not count as done before that.
-      group_.health()->fail(current_error());
+      host_comm_.health()->fail(current_error());
       abort_nccl();
-      lane_.order(used, given);
+      queue_.order(used, given);
       throw;
     }
-    lane_.order(used, given);
-    if (plan.reduces() && plan.is_target(group_.rank())) {
-      queue_adjusted_copy(plan.out, plan.out, plan.length(0, group_.rank()),
-                          plan.reduction.after(stage), 1, blocks_, slot.stream);
+    queue_.order(used, given);
+    if (plan.reduces() && plan.is_target(host_comm_.rank())) {
+      queue_adjusted_copy(plan.out, plan.out, plan.length(0, host_comm_.rank()),
+                          plan.reduction.after(stage), 1, blocks_, stream_op.stream);
     }
-    slot.finish(Signals().write((*marks_)->entered, 0).wait((*marks_)->compared, queued_));
+    stream_op.signal_completion(
+        StreamMemOps().write((*counters_)->entered, 0).wait((*counters_)->compared, queued_));
   }
 
  private:
-  struct Marks {
+  struct CallCounters {
     uint64_t entered;               // The call that the stream is in, or 0.
     alignas(64) uint64_t compared;  // How many calls the ranks have agreed on.
   };
@@ -114,8 +118,8 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
 
   // On the progress thread.
   void run(const Call& call, const Plan& plan) override {
-    group_.run(call, plan);
-    write((*marks_)->compared, ++compared_);
+    host_comm_.run(call, plan);
+    write((*counters_)->compared, ++compared_);
   }
 
   void abort_nccl() {
@@ -126,10 +130,10 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
   void queue_reduction(const Plan& plan, NcclReduction how, cudaStream_t stream) {
     const size_t count = plan.bytes / plan.unit;
     ncclComm_t comm = comm_.get();
-    if (plan.to == Party::all)
+    if (plan.to == Role::all)
       return TUTTI_CHECK_NCCL(
           nccl().ncclAllReduce(plan.in, plan.out, count, how.type, how.op, comm, stream));
-    if (plan.to == Party::root)
+    if (plan.to == Role::root)
       return TUTTI_CHECK_NCCL(
           nccl().ncclReduce(plan.in, plan.out, count, how.type, how.op, plan.root, comm, stream));
     if (plan.bounds == nullptr)
@@ -144,37 +148,37 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
   }
 
   void queue_copies(const Plan& plan, cudaStream_t stream) {
-    const int rank = group_.rank();
+    const int rank = host_comm_.rank();
     ncclComm_t comm = comm_.get();
     if (!plan.has_parts())
       return TUTTI_CHECK_NCCL(
           nccl().ncclBroadcast(plan.out, plan.out, plan.bytes, ncclUint8, plan.root, comm, stream));
-    if (plan.to == Party::all && plan.bounds == nullptr)
+    if (plan.to == Role::all && plan.bounds == nullptr)
       return TUTTI_CHECK_NCCL(
           nccl().ncclAllGather(plan.in, plan.out, plan.bytes, ncclUint8, comm, stream));
     for (int peer = 0; peer < plan.ranks; ++peer) {
-      const size_t giving =
+      const size_t send_bytes =
           plan.is_source(rank) && plan.is_target(peer) ? plan.length(rank, peer) : 0;
-      const size_t taking =
+      const size_t receive_bytes =
           plan.is_source(peer) && plan.is_target(rank) ? plan.length(peer, rank) : 0;
       if (peer == rank) {
-        if (giving > 0)
-          queue_copy(plan.out + plan.out_offset(rank), plan.in + plan.in_offset(rank), giving,
+        if (send_bytes > 0)
+          queue_copy(plan.out + plan.out_offset(rank), plan.in + plan.in_offset(rank), send_bytes,
                      stream);
         continue;
       }
-      if (giving > 0)
-        TUTTI_CHECK_NCCL(
-            nccl().ncclSend(plan.in + plan.in_offset(peer), giving, ncclUint8, peer, comm, stream));
-      if (taking > 0)
-        TUTTI_CHECK_NCCL(nccl().ncclRecv(plan.out + plan.out_offset(peer), taking, ncclUint8, peer,
-                                         comm, stream));
+      if (send_bytes > 0)
+        TUTTI_CHECK_NCCL(nccl().ncclSend(plan.in + plan.in_offset(peer), send_bytes, ncclUint8,
+                                         peer, comm, stream));
+      if (receive_bytes > 0)
+        TUTTI_CHECK_NCCL(nccl().ncclRecv(plan.out + plan.out_offset(peer), receive_bytes, ncclUint8,
+                                         peer, comm, stream));
     }
   }
 
   // NCCL connects on first use, in the background.
-  void settle(const Call& call) {
-    Waiter waiter(*group_.health(), call);
+  void wait_until_ready(const Call& call) {
+    Waiter waiter(*host_comm_.health(), call);
     ncclResult_t state = ncclInProgress;
     while (true) {
       TUTTI_CHECK_NCCL(nccl().ncclCommGetAsyncError(comm_.get(), &state));
@@ -184,17 +188,17 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
   }
 
   std::optional<Stall> stall() override {
-    const uint64_t sequence = read((*marks_)->entered);
+    const uint64_t sequence = read((*counters_)->entered);
     return sequence != 0 ? std::optional(Stall{sequence}) : std::nullopt;
   }
 
-  void release() override {
-    write((*marks_)->compared, kReleased);
+  void unblock() override {
+    write((*counters_)->compared, kReleased);
     if (!aborter_.joinable()) aborter_ = start_thread([this] { abort_nccl(); });
   }
 
-  Group& group_;
-  Lane& lane_;
+  HostComm& host_comm_;
+  DeviceQueue& queue_;
   int device_;
   unsigned blocks_;
   std::unique_ptr<DeviceRoute> staged_;
@@ -202,11 +206,11 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private Probe {
   uint64_t queued_ = 0;
   uint64_t compared_ = 0;
   PartialSums partial_sums_;
-  std::optional<Pinned<Marks>> marks_;
+  std::optional<Pinned<CallCounters>> counters_;
   std::mutex mutex_;  // Keeps the abort out of a call.
   std::unique_ptr<ncclComm, Abort> comm_;
   std::thread aborter_;
-  std::optional<Attachment> attachment_;
+  std::optional<WaitRegistration> registration_;
 };
 
 }  // namespace
@@ -220,7 +224,7 @@ bool can_load_nccl() {
   }
 }
 
-std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& setup) {
+std::unique_ptr<DeviceRoute> make_nccl_route(const SetupContext& setup) {
   return std::make_unique<NcclRoute>(setup);
 }
 

@@ -8,22 +8,22 @@
 
 namespace tutti::cuda {
 
-void Setup::together(const std::function<void()>& step) const {
-  if (const auto error = group.attempt(call, step)) throw Unusable(*error);
+void SetupContext::on_all_ranks(const std::function<void()>& step) const {
+  if (const auto error = host_comm.attempt(call, step)) throw Unusable(*error);
 }
 
-std::vector<std::shared_ptr<DeviceMemory>> Setup::share(
+std::vector<std::shared_ptr<DeviceMemory>> SetupContext::share(
     const std::shared_ptr<DeviceMemory>& own) const {
   Descriptor exported;
-  together([&] { exported = own->share(); });
-  const std::vector<size_t> sizes = group.gather_all(call, own->size());
-  std::vector<Descriptor> descriptors(group.size());
-  group.exchange_descriptors(
+  on_all_ranks([&] { exported = own->share(); });
+  const std::vector<size_t> sizes = host_comm.gather_all(call, own->size());
+  std::vector<Descriptor> descriptors(host_comm.size());
+  host_comm.exchange_descriptors(
       call, exported, [&](int rank, Descriptor theirs) { descriptors[rank] = std::move(theirs); });
   std::vector<std::shared_ptr<DeviceMemory>> all;
-  together([&] {
-    for (int rank = 0; rank < group.size(); ++rank) {
-      all.push_back(rank == group.rank()
+  on_all_ranks([&] {
+    for (int rank = 0; rank < host_comm.size(); ++rank) {
+      all.push_back(rank == host_comm.rank()
                         ? own
                         : std::make_shared<DeviceMemory>(device, sizes[rank], descriptors[rank]));
     }
@@ -31,36 +31,37 @@ std::vector<std::shared_ptr<DeviceMemory>> Setup::share(
   return all;
 }
 
-bool is_long(size_t bytes) { return bytes >= tuning.long_kernel_bytes; }
+bool is_long(size_t bytes) { return bytes >= thresholds.long_kernel_bytes; }
 
-Duty make_duty(const Call& call, const Slot& slot) {
+KernelContext make_context(const Call& call, const StreamOp& stream_op) {
   const auto patience = std::chrono::nanoseconds(call.timeout).count();
-  return {call.sequence, slot.ticket, static_cast<uint64_t>(patience), slot.status};
+  return {call.sequence, stream_op.completion_id, static_cast<uint64_t>(patience),
+          stream_op.status};
 }
 
-Task make_task(const Call& call, const Plan& plan, const Slot& slot) {
-  Task task{make_duty(call, slot),
-            plan,
-            {},
-            plan.in,
-            plan.out,
-            plan.reduction,
-            plan.factor,
-            call.stamp,
-            is_long(plan.bytes),
-            is_float(call.type)};
-  if (plan.bounds != nullptr) std::copy_n(plan.bounds, plan.ranks + 1, task.bounds);
-  return task;
+CollArgs make_coll_args(const Call& call, const Plan& plan, const StreamOp& stream_op) {
+  CollArgs args{make_context(call, stream_op),
+                plan,
+                {},
+                plan.in,
+                plan.out,
+                plan.reduction,
+                plan.factor,
+                call.signature,
+                is_long(plan.bytes),
+                is_float(call.type)};
+  if (plan.bounds != nullptr) std::copy_n(plan.bounds, plan.ranks + 1, args.bounds);
+  return args;
 }
 
-Views views_of(const Plan& plan) {
-  Views views{};
+PeerPtrs peer_ptrs_of(const Plan& plan) {
+  PeerPtrs views{};
   std::copy(plan.in_region->views.begin(), plan.in_region->views.end(), views.in);
   std::copy(plan.out_region->views.begin(), plan.out_region->views.end(), views.out);
   return views;
 }
 
-unsigned most_blocks(int device, const Settings& settings, double wanted) {
+unsigned max_blocks_for(int device, const Settings& settings, double wanted) {
   int processors = 0;
   TUTTI_CHECK(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
   const int blocks = std::max(1, static_cast<int>(processors * wanted));
@@ -71,8 +72,8 @@ void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes,
                          const Reduction& reduction, double factor, unsigned blocks,
                          cudaStream_t stream) {
   if (factor == 1 && reduction.divisor == 1) return queue_copy(to, from, bytes, stream);
-  launch_fold({{const_cast<std::byte*>(from), to}, 1, 1, 1, bytes, reduction, factor},
-              blocks_for(bytes, kTileBytes, blocks), stream);
+  launch_local_reduce({{const_cast<std::byte*>(from), to}, 1, 1, 1, bytes, reduction, factor},
+                      blocks_for(bytes, kTileBytes, blocks), stream);
 }
 
 }  // namespace tutti::cuda

@@ -11,20 +11,20 @@ class DeviceRoute {
  public:
   virtual ~DeviceRoute() = default;
   // Queues the call without waiting for the GPU.
-  virtual void enqueue(const Call& call, const Plan& plan, const Slot& slot) = 0;
+  virtual void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) = 0;
 };
 
 // What a route is set up from. All ranks do so together, as part of `call`.
-struct Setup {
-  Group& group;
+struct SetupContext {
+  HostComm& host_comm;
   const Call& call;
-  Lane& lane;
+  DeviceQueue& queue;
   int device;
-  std::span<const Site> sites;
+  std::span<const GpuPeerInfo> peer_infos;
   size_t scratch_bytes;  // The most device memory that the route may take.
 
   // Runs `step` on all ranks, and throws Unusable on all if it fails on any.
-  void together(const std::function<void()>& step) const;
+  void on_all_ranks(const std::function<void()>& step) const;
   // Every rank's `own`, mapped here.
   std::vector<std::shared_ptr<DeviceMemory>> share(const std::shared_ptr<DeviceMemory>& own) const;
 };
@@ -34,21 +34,22 @@ struct Unusable : Error {
   explicit Unusable(const Error& cause) : Error(cause) {}
 };
 
-std::unique_ptr<DeviceRoute> make_peer_route(const Setup& setup);
-std::unique_ptr<DeviceRoute> make_shared_gpu_route(const Setup& setup);
-std::unique_ptr<DeviceRoute> make_staged_route(const Setup& setup);
-std::unique_ptr<DeviceRoute> make_nccl_route(const Setup& setup);
-// `within` on this host, and staged between hosts.
-std::unique_ptr<DeviceRoute> make_tiered_route(const Setup& setup, RouteKind within);
+std::unique_ptr<DeviceRoute> make_peer_route(const SetupContext& setup);
+std::unique_ptr<DeviceRoute> make_shared_gpu_route(const SetupContext& setup);
+std::unique_ptr<DeviceRoute> make_staged_route(const SetupContext& setup);
+std::unique_ptr<DeviceRoute> make_nccl_route(const SetupContext& setup);
+// `intra_node` on this host, and staged between hosts.
+std::unique_ptr<DeviceRoute> make_hierarchical_route(const SetupContext& setup,
+                                                     RouteKind intra_node);
 
 // The kernel's form of a call.
 bool is_long(size_t bytes);
-Duty make_duty(const Call& call, const Slot& slot);
-Task make_task(const Call& call, const Plan& plan, const Slot& slot);
-Views views_of(const Plan& plan);
+KernelContext make_context(const Call& call, const StreamOp& stream_op);
+CollArgs make_coll_args(const Call& call, const Plan& plan, const StreamOp& stream_op);
+PeerPtrs peer_ptrs_of(const Plan& plan);
 
 // `wanted` blocks for each multiprocessor of `device`, within the user's cap.
-unsigned most_blocks(int device, const Settings& settings, double wanted);
+unsigned max_blocks_for(int device, const Settings& settings, double wanted);
 
 // Scales and divides `bytes` at `from` into `to`.
 void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes,

@@ -16,55 +16,57 @@
 namespace tutti::cuda {
 namespace {
 
-class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
+class StagedRoute final : public DeviceRoute, private HostRoute, private WatchedWait {
  public:
-  explicit StagedRoute(const Setup& setup)
-      : group_(setup.group),
-        capacity_(std::max(tuning.staged_bytes, 2 * Geometry::kAlignment * group_.size())),
-        blocks_(most_blocks(setup.device, setup.group.settings(), 1.0 / 8)),
-        takes_turns_(processes_share_a_gpu(setup.sites)),
-        by_card_(std::any_of(setup.sites.begin(), setup.sites.end(),
-                             [](const Site& site) { return site.several_exits; })),
-        siblings_(setup) {
-    setup.together([&] {
+  explicit StagedRoute(const SetupContext& setup)
+      : host_comm_(setup.host_comm),
+        capacity_(std::max(thresholds.staged_bytes, 2 * CollShape::kAlignment * host_comm_.size())),
+        blocks_(max_blocks_for(setup.device, setup.host_comm.settings(), 1.0 / 8)),
+        time_sliced_(processes_share_a_gpu(setup.peer_infos)),
+        by_nic_(std::any_of(setup.peer_infos.begin(), setup.peer_infos.end(),
+                            [](const GpuPeerInfo& info) { return info.several_nic_gpus; })),
+        same_gpu_threads_(setup) {
+    setup.on_all_ranks([&] {
       Mapping pages(kSlots * capacity_);
       Topology::of_this_host().place_near(pci_bus_id(setup.device), pages.data(), pages.size());
       chunks_.emplace(std::move(pages));
-      marks_.emplace();
+      counters_.emplace();
     });
-    attachment_.emplace(*group_.health(), static_cast<Probe&>(*this));
+    registration_.emplace(*host_comm_.health(), static_cast<WatchedWait&>(*this));
   }
-  ~StagedRoute() override { group_.progress().drain(); }
+  ~StagedRoute() override { host_comm_.progress().drain(); }
 
-  // With several cards, `plan.pieces` may name a copy of the input for each.
-  void enqueue(const Call& call, const Plan& plan, const Slot& slot) override {
-    const Plan carried = folds_on_gpu(plan, group_.hosts().count(), takes_turns_, group_.settings())
-                             ? unfolded(plan)
-                             : plan;
+  // With several NICs, `plan.buffers` may name a copy of the input for each.
+  void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
+    const Plan host_plan =
+        reduces_on_gpu(plan, host_comm_.hosts().count(), time_sliced_, host_comm_.settings())
+            ? as_alltoall(plan)
+            : plan;
     // First, since a full stream makes CUDA calls wait.
-    group_.progress().submit(*this, call, carried);
-    const Cut cut = cut_of(carried);
-    for (size_t next = 0; next < cut.count + kSlots; ++next) {
+    host_comm_.progress().submit(*this, call, host_plan);
+    const Chunking chunking = chunking_of(host_plan);
+    for (size_t next = 0; next < chunking.count + kSlots; ++next) {
       if (next >= kSlots)
-        bring_back(call, plan, chunk_of(cut, next - kSlots, queued_), slot.stream);
-      if (next < cut.count) copy_out(plan, chunk_of(cut, next, queued_), slot.stream);
+        copy_in(call, plan, chunk_of(chunking, next - kSlots, queued_), stream_op.stream);
+      if (next < chunking.count)
+        copy_out(plan, chunk_of(chunking, next, queued_), stream_op.stream);
     }
-    queued_ += cut.count;
-    slot.finish();
+    queued_ += chunking.count;
+    stream_op.signal_completion();
   }
 
  private:
   static constexpr size_t kSlots = 4;
 
   // Chunks are counted over all calls, from 1.
-  struct Marks {
+  struct ChunkCounters {
     alignas(64) uint64_t filled;   // From the stream. Publishes that chunk's input.
     alignas(64) uint64_t reduced;  // From the thread. Publishes its output.
   };
 
-  struct Cut {
-    const Plan& carried;  // What the host does.
-    size_t piece;
+  struct Chunking {
+    const Plan& host_plan;  // What the host does.
+    size_t chunk_bytes;
     size_t count;
   };
 
@@ -74,118 +76,122 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Probe {
     Plan plan;  // The host's, on pinned memory.
 
     std::byte* in() const { return const_cast<std::byte*>(plan.in); }
-    bool is_unfolded() const { return plan.omits_own; }
+    bool is_reduced_on_gpu() const { return plan.omits_own; }
   };
 
   static bool is_alltoall(const Plan& plan) {
-    return plan.from == Party::owner && plan.to == Party::owner;
+    return plan.from == Role::owner && plan.to == Role::owner;
   }
-  int index_in(const Plan& plan) const { return plan.team.index_or(group_.rank()); }
+  int index_in(const Plan& plan) const { return plan.team.index_or(host_comm_.rank()); }
 
   // Hands each rank the others' inputs for its part, which are no more bytes than partial sums.
-  static Plan unfolded(Plan plan) {
-    plan.from = Party::owner;
+  static Plan as_alltoall(Plan plan) {
+    plan.from = Role::owner;
     plan.factor = 1;
     plan.omits_own = true;
     return plan;
   }
 
   // Into several chunks if the call is large enough, so that they overlap.
-  Cut cut_of(const Plan& carried) const {
-    const size_t parts = !carried.has_parts() ? 1 : (is_alltoall(carried) ? 2 : 1) * carried.ranks;
-    const size_t piece =
-        Geometry::piece_for(std::clamp(carried.bytes * parts / 8, capacity_ / 4, capacity_), parts);
-    return {carried, piece, divide_up(carried.bytes, piece)};
+  Chunking chunking_of(const Plan& host_plan) const {
+    const size_t parts =
+        !host_plan.has_parts() ? 1 : (is_alltoall(host_plan) ? 2 : 1) * host_plan.ranks;
+    const size_t chunk_bytes = CollShape::chunk_bytes_for(
+        std::clamp(host_plan.bytes * parts / 8, capacity_ / 4, capacity_), parts);
+    return {host_plan, chunk_bytes, divide_up(host_plan.bytes, chunk_bytes)};
   }
 
   // The host works in place, but for an alltoall.
-  Chunk chunk_of(const Cut& cut, size_t index, uint64_t earlier) const {
+  Chunk chunk_of(const Chunking& chunking, size_t index, uint64_t earlier) const {
     const uint64_t number = earlier + index + 1;
-    const Geometry window = cut.carried.window(index * cut.piece, cut.piece);
+    const CollShape shape =
+        chunking.host_plan.chunk(index * chunking.chunk_bytes, chunking.chunk_bytes);
     std::byte* data = chunks_->get() + number % kSlots * capacity_;
-    const int own = index_in(cut.carried);
-    return {number, static_cast<int>(index % group_.stripes()),
-            is_alltoall(cut.carried)
-                ? cut.carried.through(window, data, data + window.ranks * window.stride)
-                : cut.carried.through(window, data + window.out_offset(own),
-                                      data + window.in_offset(own))};
+    const int own = index_in(chunking.host_plan);
+    return {number, static_cast<int>(index % host_comm_.stripes()),
+            is_alltoall(chunking.host_plan)
+                ? chunking.host_plan.through(shape, data, data + shape.ranks * shape.stride)
+                : chunking.host_plan.through(shape, data + shape.out_offset(own),
+                                             data + shape.in_offset(own))};
   }
 
   void copy_out(const Plan& plan, const Chunk& chunk, cudaStream_t stream) {
     const std::byte* in =
-        plan.pieces.empty() ? plan.in : plan.pieces[chunk.stripe % plan.pieces.size()].data;
+        plan.buffers.empty() ? plan.in : plan.buffers[chunk.stripe % plan.buffers.size()].data;
     const int own = index_in(plan);
     plan.for_each_input(own, chunk.plan, [&](size_t offset, size_t packed, size_t size, int part) {
-      if (!chunk.is_unfolded()) return queue_copy(chunk.in() + packed, in + offset, size, stream);
+      if (!chunk.is_reduced_on_gpu())
+        return queue_copy(chunk.in() + packed, in + offset, size, stream);
       if (part == own && plan.factor == 1) return;
       queue_adjusted_copy(chunk.in() + packed, in + offset, size, {plan.reduction.type},
                           plan.factor, blocks_, stream);
     });
-    Signals().write((*marks_)->filled, chunk.number).queue(stream);
-    siblings_.count_one();
+    StreamMemOps().write((*counters_)->filled, chunk.number).queue(stream);
+    same_gpu_threads_.count_one();
   }
 
-  void bring_back(const Call& call, const Plan& plan, const Chunk& chunk, cudaStream_t stream) {
-    siblings_.await(call, chunk.number);
-    Signals().wait((*marks_)->reduced, chunk.number).queue(stream);
-    if (chunk.is_unfolded()) return fold(plan, chunk, stream);
+  void copy_in(const Call& call, const Plan& plan, const Chunk& chunk, cudaStream_t stream) {
+    same_gpu_threads_.await(call, chunk.number);
+    StreamMemOps().wait((*counters_)->reduced, chunk.number).queue(stream);
+    if (chunk.is_reduced_on_gpu()) return reduce_on_gpu(plan, chunk, stream);
     const int own = index_in(plan);
-    if (plan.from == Party::root && !plan.has_parts() && own == plan.root) return;
+    if (plan.from == Role::root && !plan.has_parts() && own == plan.root) return;
     plan.for_each_output(own, chunk.plan, [&](size_t offset, size_t packed, size_t size, int) {
       queue_copy(plan.out + offset, chunk.plan.out + packed, size, stream);
     });
   }
 
   // The kernel reads the others' parts where they arrived, which is sooner done than a copy first.
-  void fold(const Plan& plan, const Chunk& chunk, cudaStream_t stream) const {
+  void reduce_on_gpu(const Plan& plan, const Chunk& chunk, cudaStream_t stream) const {
     const int own = index_in(plan);
     const size_t at = chunk.plan.skip - plan.skip;
-    LocalFold fold{{}, plan.ranks, plan.ranks, 1, chunk.plan.bytes, plan.reduction, 1};
+    LocalReduceArgs args{{}, plan.ranks, plan.ranks, 1, chunk.plan.bytes, plan.reduction, 1};
     for (int rank = 0; rank < plan.ranks; ++rank)
-      fold.buffers[rank] = chunk.plan.out + chunk.plan.out_offset(rank);
-    fold.buffers[own] = plan.factor == 1
+      args.buffers[rank] = chunk.plan.out + chunk.plan.out_offset(rank);
+    args.buffers[own] = plan.factor == 1
                             ? const_cast<std::byte*>(plan.in) + plan.in_offset(own) + at
                             : chunk.in() + chunk.plan.in_offset(own);
-    fold.buffers[plan.ranks] = plan.out + at;
-    launch_fold(fold, blocks_for(fold.bytes, kTileBytes, blocks_), stream);
+    args.buffers[plan.ranks] = plan.out + at;
+    launch_local_reduce(args, blocks_for(args.bytes, kTileBytes, blocks_), stream);
   }
 
   // On the progress thread.
   void run(const Call& call, const Plan& plan) override {
-    const Cut cut = cut_of(plan);
-    for (size_t index = 0; index < cut.count; ++index) {
-      Chunk chunk = chunk_of(cut, index, reduced_);
-      for (Backoff backoff(group_.health()->crowded()); read((*marks_)->filled) < chunk.number;) {
-        group_.health()->check();
+    const Chunking chunking = chunking_of(plan);
+    for (size_t index = 0; index < chunking.count; ++index) {
+      Chunk chunk = chunk_of(chunking, index, reduced_);
+      for (Backoff backoff(host_comm_.health()->oversubscribed());
+           read((*counters_)->filled) < chunk.number;) {
+        host_comm_.health()->check();
         std::this_thread::sleep_for(std::min(backoff.next() / 4, 1000us));
       }
-      if (by_card_) chunk.plan.stripe = chunk.stripe;
-      group_.run(call, chunk.plan);
-      write((*marks_)->reduced, chunk.number);
+      if (by_nic_) chunk.plan.stripe = chunk.stripe;
+      host_comm_.run(call, chunk.plan);
+      write((*counters_)->reduced, chunk.number);
     }
-    reduced_ += cut.count;
+    reduced_ += chunking.count;
   }
 
   // The thread's waits for other ranks speak for themselves.
   std::optional<Stall> stall() override { return std::nullopt; }
-  void release() override { write((*marks_)->reduced, kReleased); }
+  void unblock() override { write((*counters_)->reduced, kReleased); }
 
-  Group& group_;
+  HostComm& host_comm_;
   size_t capacity_;
   unsigned blocks_;  // Enough to keep PCIe busy.
-  bool takes_turns_;
-  bool by_card_;  // Whether a chunk keeps to the card of the GPU that it came from.
+  bool time_sliced_;
+  bool by_nic_;  // Whether a chunk keeps to the NIC of the GPU that it came from.
   uint64_t queued_ = 0;
   uint64_t reduced_ = 0;
-  Siblings siblings_;
+  SameGpuThreads same_gpu_threads_;
   std::optional<Pinned<std::byte>> chunks_;
-  std::optional<Pinned<Marks>> marks_;
-  std::optional<Attachment> attachment_;
+  std::optional<Pinned<ChunkCounters>> counters_;
+  std::optional<WaitRegistration> registration_;
 };
 
 }  // namespace
 
-std::unique_ptr<DeviceRoute> make_staged_route(const Setup& setup) {
+std::unique_ptr<DeviceRoute> make_staged_route(const SetupContext& setup) {
   return std::make_unique<StagedRoute>(setup);
 }
 

@@ -13,7 +13,7 @@ class PoolAllocator final : public Allocator {
     void* data = nullptr;
     const cudaError_t status = cudaMallocAsync(&data, bytes, stream.get());
     if (!StatusTraits<cudaError_t>::ok(status) && status == cudaErrorMemoryAllocation)
-      refuse_size(bytes, device);
+      throw_out_of_memory(bytes, device);
     TUTTI_CHECK_WITH(status, fmt::format("allocating {} bytes", bytes));
     return data;
   }

@@ -30,8 +30,8 @@ int device_count() {
 void require_device(int device) {
   const int count = device_count();
   if (device < 0 || device >= count)
-    refuse("there is no device {}: this process sees {} GPU{}", device, count,
-           count == 1 ? "" : "s");
+    throw_invalid("there is no device {}: this process sees {} GPU{}", device, count,
+                  count == 1 ? "" : "s");
 }
 
 int current_device() {
@@ -71,10 +71,10 @@ MemoryInfo memory_info(int device) {
   return info;
 }
 
-void refuse_size(size_t bytes, int device) {
+void throw_out_of_memory(size_t bytes, int device) {
   const MemoryInfo info = memory_info(device);
-  refuse("cannot allocate {} bytes on GPU {}: {} of its {} are free", bytes, device, info.free,
-         info.total);
+  throw_invalid("cannot allocate {} bytes on GPU {}: {} of its {} are free", bytes, device,
+                info.free, info.total);
 }
 
 size_t shared_memory_limit(int device) {

@@ -9,7 +9,7 @@
 namespace tutti::cuda {
 
 DeviceMemory::DeviceMemory(int device, size_t bytes) : DeviceMemory(device) {
-  if (bytes > PTRDIFF_MAX) refuse_size(bytes, device);
+  if (bytes > PTRDIFF_MAX) throw_out_of_memory(bytes, device);
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -19,7 +19,8 @@ DeviceMemory::DeviceMemory(int device, size_t bytes) : DeviceMemory(device) {
       driver().cuMemGetAllocationGranularity(&page, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
   size_ = round_up(std::max<size_t>(bytes, 1), page);
   const CUresult status = driver().cuMemCreate(&handle_, size_, &properties, 0);
-  if (status != CUDA_SUCCESS && size_ > memory_info(device).free) refuse_size(bytes, device);
+  if (status != CUDA_SUCCESS && size_ > memory_info(device).free)
+    throw_out_of_memory(bytes, device);
   TUTTI_CHECK_WITH(status, fmt::format("allocating {} bytes", bytes));
   map();
 }

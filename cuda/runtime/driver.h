@@ -48,7 +48,7 @@ inline CUdeviceptr address_of(const void* pointer) {
 // Throws `invalid_argument` unless `device` is one of this process's.
 void require_device(int device);
 // Throws `invalid_argument`, with the numbers.
-[[noreturn]] void refuse_size(size_t bytes, int device);
+[[noreturn]] void throw_out_of_memory(size_t bytes, int device);
 CUuuid uuid_bytes(int device);
 
 // Lets this thread allocate, free and query while another captures a graph.

@@ -20,7 +20,7 @@ class KernelHandle {
 
  private:
   cudaKernel_t kernel_ = nullptr;
-  bool starts_early_ = false;  // See await_previous_kernel.
+  bool starts_early_ = false;  // See pdl_wait.
 };
 
 }  // namespace tutti::cuda

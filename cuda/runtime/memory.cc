@@ -32,11 +32,11 @@ struct Kind {
 };
 
 Kind require_side(const void* pointer, bool on_device, const char* role) {
-  if (pointer == nullptr) refuse("the {} of a copy is null", role);
+  if (pointer == nullptr) throw_invalid("the {} of a copy is null", role);
   const Kind kind(pointer);
   if (kind.managed == 0 && (kind.type == CU_MEMORYTYPE_DEVICE) != on_device) {
-    refuse("the {} of a copy ({}) is {}, not on {}", role, pointer, kind.describe(),
-           on_device ? "a GPU" : "the host");
+    throw_invalid("the {} of a copy ({}) is {}, not on {}", role, pointer, kind.describe(),
+                  on_device ? "a GPU" : "the host");
   }
   return kind;
 }
@@ -45,7 +45,7 @@ Kind require_side(const void* pointer, bool on_device, const char* role) {
 
 size_t detail::bytes_of(size_t count, size_t element) {
   if (count > PTRDIFF_MAX / element)
-    refuse("{} elements of {} bytes are more than memory can hold", count, element);
+    throw_invalid("{} elements of {} bytes are more than memory can hold", count, element);
   return count * element;
 }
 
@@ -68,7 +68,7 @@ void* detail::allocate(Location where, size_t bytes) {
                                                : cudaHostAlloc(&data, bytes, cudaHostAllocPortable);
   if (status == cudaErrorMemoryAllocation && where.is_device()) {
     cudaGetLastError();
-    refuse_size(bytes, where.index());
+    throw_out_of_memory(bytes, where.index());
   }
   TUTTI_CHECK_WITH(status, fmt::format("allocating {} bytes", bytes));
   return data;
@@ -91,14 +91,14 @@ void detail::require_location(const void* data, Location where) {
   if (where.is_device() ? kind.type == CU_MEMORYTYPE_DEVICE && kind.device == where.index()
                         : kind.type == CU_MEMORYTYPE_HOST)
     return;
-  refuse("the pointer {} is {}, not {}", data, kind.describe(),
-         where.is_device() ? fmt::format("on GPU {}", where.index()) : "pinned");
+  throw_invalid("the pointer {} is {}, not {}", data, kind.describe(),
+                where.is_device() ? fmt::format("on GPU {}", where.index()) : "pinned");
 }
 
 PinnedRange::PinnedRange(void* data, size_t bytes, unsigned flags, size_t block) {
   if (bytes == 0) return;
-  if (data == nullptr) refuse("the range to pin is null, but has {} bytes", bytes);
-  if (block == 0) refuse("the block size for pinning is 0");
+  if (data == nullptr) throw_invalid("the range to pin is null, but has {} bytes", bytes);
+  if (block == 0) throw_invalid("the block size for pinning is 0");
   const int device = current_device();
   const DeviceScope scope(device);
   // Blocks meet at page boundaries, since a page can be pinned only once.

@@ -54,17 +54,17 @@ class Pinned {
 
 // Writes and waits that a stream does in order, queued by one call. They use no part of the GPU
 // that processes take turns on.
-class Signals {
+class StreamMemOps {
  public:
   // All earlier work on the stream is visible before the word is.
-  Signals& write(uint64_t& word, uint64_t value) {
+  StreamMemOps& write(uint64_t& word, uint64_t value) {
     auto& operation = operations_.at(count_++).writeValue = {};
     operation.operation = CU_STREAM_MEM_OP_WRITE_VALUE_64;
     operation.address = address_of(&word);
     operation.value64 = value;
     return *this;
   }
-  Signals& wait(const uint64_t& word, uint64_t at_least) {
+  StreamMemOps& wait(const uint64_t& word, uint64_t at_least) {
     auto& operation = operations_.at(count_++).waitValue = {};
     operation.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
     operation.address = address_of(&word);

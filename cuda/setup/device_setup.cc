@@ -9,7 +9,7 @@
 namespace tutti::cuda {
 namespace {
 
-using Uuid = decltype(Site::gpu);
+using Uuid = decltype(GpuPeerInfo::gpu);
 
 // A GPU that this process cannot see may yet be reachable. Setting up the route will tell.
 bool may_reach(int device, const Uuid& gpu) {
@@ -22,22 +22,25 @@ bool may_reach(int device, const Uuid& gpu) {
   return true;
 }
 
-std::vector<Site> survey(Group& group, const Call& call, const std::vector<int>& exits) {
-  const int device = exits[0];
-  Site own = site_of(group, device);
-  for (const Site& site : group.gather_all(call, own))
-    own.reaches_all &= site.host != own.host || may_reach(device, site.gpu);
-  own.has_rdma = !group.on_one_host() && has_rdma_card();
-  own.several_exits = std::count(exits.begin(), exits.end(), device) < std::ssize(exits);
-  own.has_nccl = (own.has_rdma || group.settings().route == RouteKind::nccl ||
-                  group.choices().names(RouteKind::nccl)) &&
+std::vector<GpuPeerInfo> gather_peer_info(HostComm& host_comm, const Call& call,
+                                          const std::vector<int>& nic_gpus) {
+  const int device = nic_gpus[0];
+  GpuPeerInfo own = peer_info_of(host_comm, device);
+  for (const GpuPeerInfo& info : host_comm.gather_all(call, own))
+    own.reaches_all &= info.host != own.host || may_reach(device, info.gpu);
+  own.has_rdma = !host_comm.on_one_host() && has_rdma_nic();
+  own.several_nic_gpus =
+      std::count(nic_gpus.begin(), nic_gpus.end(), device) < std::ssize(nic_gpus);
+  own.has_nccl = (own.has_rdma || host_comm.settings().route == RouteKind::nccl ||
+                  host_comm.tuning_rules().names(RouteKind::nccl)) &&
                  can_load_nccl();
-  return group.gather_all(call, own);
+  return host_comm.gather_all(call, own);
 }
 
-std::unique_ptr<DeviceRoute> make_route(const Choice& choice, const Setup& setup) {
-  if (!choice.within.empty())
-    return make_tiered_route(setup, choice.within[setup.group.hosts().host_of(setup.group.rank())]);
+std::unique_ptr<DeviceRoute> make_route(const RouteChoice& choice, const SetupContext& setup) {
+  if (!choice.intra_node.empty())
+    return make_hierarchical_route(
+        setup, choice.intra_node[setup.host_comm.hosts().host_of(setup.host_comm.rank())]);
   switch (choice.route) {
     case RouteKind::peer:
       return make_peer_route(setup);
@@ -50,12 +53,12 @@ std::unique_ptr<DeviceRoute> make_route(const Choice& choice, const Setup& setup
   }
 }
 
-std::unique_ptr<DeviceRoute> make_tuned_route(RouteKind kind, const Setup& setup) try {
-  Settings settings = setup.group.settings();
+std::unique_ptr<DeviceRoute> make_tuned_route(RouteKind kind, const SetupContext& setup) try {
+  Settings settings = setup.host_comm.settings();
   settings.route = kind;
-  return make_route(choose_route(setup.sites, settings), setup);
+  return make_route(choose_route(setup.peer_infos, settings), setup);
 } catch (const Error& error) {
-  if (setup.group.health()->failed()) throw;
+  if (setup.host_comm.health()->failed()) throw;
   throw Error(
       ErrorCode::cuda,
       fmt::format("the tuning table names a route that cannot be used: {}", message_of(error)),
@@ -64,69 +67,73 @@ std::unique_ptr<DeviceRoute> make_tuned_route(RouteKind kind, const Setup& setup
 
 }  // namespace
 
-Site site_of(const Group& group, int device) {
-  const Member& member = group.member(group.rank());
-  Site site{member.host, member.process, std::bit_cast<Uuid>(uuid_bytes(device))};
-  site.launches_block = variable("CUDA_LAUNCH_BLOCKING").value_or("0") != "0";
-  return site;
+GpuPeerInfo peer_info_of(const HostComm& host_comm, int device) {
+  const Member& member = host_comm.member(host_comm.rank());
+  GpuPeerInfo info{member.host, member.process, std::bit_cast<Uuid>(uuid_bytes(device))};
+  info.launches_block = variable("CUDA_LAUNCH_BLOCKING").value_or("0") != "0";
+  return info;
 }
 
-std::vector<int> find_exits(const Group& group, std::vector<int> devices) {
+std::vector<int> find_nic_gpus(const HostComm& host_comm, std::vector<int> devices) {
   std::sort(devices.begin(), devices.end());
   devices.erase(std::unique(devices.begin(), devices.end()), devices.end());
-  if (devices.size() == 1 || group.size() == 1) return {devices[0]};
+  if (devices.size() == 1 || host_comm.size() == 1) return {devices[0]};
 
   std::vector<std::string> gpus(devices.size());
   std::transform(devices.begin(), devices.end(), gpus.begin(), pci_bus_id);
-  std::vector<int> exits = choose_exits(Topology::of_this_host(), group.card_bus_ids(), gpus,
-                                        group.hosts().seat_of(group.rank()));
-  for (int& exit : exits) exit = devices[exit];
-  return exits;
+  std::vector<int> nic_gpus =
+      choose_nic_gpus(Topology::of_this_host(), host_comm.nic_bus_ids(), gpus,
+                      host_comm.hosts().local_rank_of(host_comm.rank()));
+  for (int& nic_gpu : nic_gpus) nic_gpu = devices[nic_gpu];
+  return nic_gpus;
 }
 
-Setup Agreement::setup(Group& group, const Call& call, Lane& lane) const {
-  return {group, call, lane, home(), sites, Budget(group.settings().max_scratch_bytes).route};
+SetupContext DeviceSetup::setup(HostComm& host_comm, const Call& call, DeviceQueue& queue) const {
+  return {host_comm,        call,       queue,
+          primary_device(), peer_infos, Budget(host_comm.settings().max_scratch_bytes).route};
 }
 
-Agreement::Agreement(Group& group, const Call& call, Lane& lane, std::vector<int> exits)
-    : exits(std::move(exits)) {
-  const DeviceScope scope(home());
-  if (group.size() == 1) {
+DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& queue,
+                         std::vector<int> nic_gpus)
+    : nic_gpus(std::move(nic_gpus)) {
+  const DeviceScope scope(primary_device());
+  if (host_comm.size() == 1) {
     load_local_kernels();
     return;
   }
-  sites = survey(group, call, this->exits);
-  Choice choice =
-      choose_route(sites, group.settings(), group.size() == std::ssize(group.job()->members()));
-  const Setup common = setup(group, call, lane);
-  common.together([&] {
+  peer_infos = gather_peer_info(host_comm, call, this->nic_gpus);
+  RouteChoice choice = choose_route(peer_infos, host_comm.settings(),
+                                    host_comm.size() == std::ssize(host_comm.job()->members()));
+  const SetupContext common = setup(host_comm, call, queue);
+  common.on_all_ranks([&] {
     load_local_kernels();
-    if (const size_t bytes = Budget(group.settings().max_scratch_bytes).spare)
-      spare.emplace(home(), bytes);
+    if (const size_t bytes = Budget(host_comm.settings().max_scratch_bytes).pack_buffer)
+      pack_buffer.emplace(primary_device(), bytes);
   });
   try {
     route = make_route(choice, common);
   } catch (const Unusable& cause) {
-    const RouteKind forced = group.settings().route;
+    const RouteKind forced = host_comm.settings().route;
     const std::string reason =
         fmt::format("the {} route cannot be used: {}", route_of(choice), message_of(cause));
-    if (forced >= RouteKind::peer || (choice.route == RouteKind::staged && choice.within.empty()))
+    if (forced >= RouteKind::peer ||
+        (choice.route == RouteKind::staged && choice.intra_node.empty()))
       throw Error(ErrorCode::cuda, reason, cause.ranks());
-    group.log()(LogLevel::warn, "falling back to the staged route; {}", reason);
+    host_comm.log()(LogLevel::warn, "falling back to the staged route; {}", reason);
     choice = {RouteKind::staged, reason};
     route = make_staged_route(common);
   }
   kind = choice.route;
-  leaves_from_anywhere =
-      kind == RouteKind::staged && choice.within.empty() && !group.choices().names(RouteKind::nccl);
-  if (group.rank() == 0)
-    group.log()(LogLevel::info, "device buffers take the {} route: {}", route_of(choice),
-                choice.reason);
+  any_device_ok = kind == RouteKind::staged && choice.intra_node.empty() &&
+                  !host_comm.tuning_rules().names(RouteKind::nccl);
+  if (host_comm.rank() == 0)
+    host_comm.log()(LogLevel::info, "device buffers take the {} route: {}", route_of(choice),
+                    choice.reason);
   for (const RouteKind other : {RouteKind::staged, RouteKind::nccl}) {
-    if (group.choices().names(other)) tuned[other] = make_tuned_route(other, common);
+    if (host_comm.tuning_rules().names(other)) tuned[other] = make_tuned_route(other, common);
   }
   // Setting up can wait for the GPU, so no rank may start a kernel that waits for one still at it.
-  group.barrier(call);
+  host_comm.barrier(call);
 }
 
 }  // namespace tutti::cuda

@@ -5,27 +5,27 @@
 namespace tutti::cuda {
 
 // What the ranks settle at `prepare`, or at their first device call.
-struct Agreement {
+struct DeviceSetup {
   // Collective. Picks the route and sets it up; if it proves unusable, `staged` takes its place.
-  Agreement(Group& group, const Call& call, Lane& lane, std::vector<int> exits);
+  DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& queue, std::vector<int> nic_gpus);
 
-  int home() const { return exits[0]; }
-  Setup setup(Group& group, const Call& call, Lane& lane) const;
+  int primary_device() const { return nic_gpus[0]; }
+  SetupContext setup(HostComm& host_comm, const Call& call, DeviceQueue& queue) const;
   bool reaches_peers() const { return kind == RouteKind::peer || kind == RouteKind::shared_gpu; }
 
-  std::vector<int> exits;  // For each network card, this rank's nearest GPU.
-  std::vector<Site> sites;
+  std::vector<int> nic_gpus;  // For each NIC, this rank's nearest GPU.
+  std::vector<GpuPeerInfo> peer_infos;
   RouteKind kind = RouteKind::automatic;  // Stays so for a lone rank, which needs no route.
-  bool leaves_from_anywhere = false;      // Else buffers must be on the home GPU.
+  bool any_device_ok = false;             // Else buffers must be on the home GPU.
   std::unique_ptr<DeviceRoute> route;
   std::map<RouteKind, std::unique_ptr<DeviceRoute>> tuned;  // Those that a tuning table names.
-  std::optional<DeviceMemory> spare;  // For batches and barriers, if the budget has room.
+  std::optional<DeviceMemory> pack_buffer;  // For batches and barriers, if the budget has room.
 };
 
 // What this rank can say without asking the others.
-Site site_of(const Group& group, int device);
+GpuPeerInfo peer_info_of(const HostComm& host_comm, int device);
 
-// For each of the group's cards, the one of `devices` that traffic should leave from.
-std::vector<int> find_exits(const Group& group, std::vector<int> devices);
+// For each of the group's NICs, the one of `devices` that traffic should leave from.
+std::vector<int> find_nic_gpus(const HostComm& host_comm, std::vector<int> devices);
 
 }  // namespace tutti::cuda

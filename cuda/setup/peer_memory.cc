@@ -23,8 +23,9 @@ Handle export_buffer(const Region& region) {
   return handle;
 }
 
-std::byte* import_buffer(const Setup& setup, int rank, const Handle& handle, Region& region) {
-  const bool same_process = setup.group.shares_process(rank);
+std::byte* import_buffer(const SetupContext& setup, int rank, const Handle& handle,
+                         Region& region) {
+  const bool same_process = setup.host_comm.shares_process(rank);
   if (same_process && handle.device == setup.device) return handle.address;
   if (!handle.exported) fail(ErrorCode::cuda, "the buffer of rank {} is not from cudaMalloc", rank);
   if (same_process) {
@@ -43,11 +44,12 @@ std::byte* import_buffer(const Setup& setup, int rank, const Handle& handle, Reg
 
 }  // namespace
 
-void allocate_region(const Setup& setup, bool reach, Region& region) {
+void allocate_region(const SetupContext& setup, bool reach, Region& region) {
   // Allocating can wait for the GPU, and so for a kernel whose partner is not launched yet.
-  setup.group.barrier(setup.call);
+  setup.host_comm.barrier(setup.call);
   std::shared_ptr<DeviceMemory> own;
-  setup.together([&] { own = std::make_shared<DeviceMemory>(region.where.index(), region.bytes); });
+  setup.on_all_ranks(
+      [&] { own = std::make_shared<DeviceMemory>(region.where.index(), region.bytes); });
   region.data = own->data();
   region.resources = {own};
   if (!reach) return;
@@ -57,21 +59,21 @@ void allocate_region(const Setup& setup, bool reach, Region& region) {
   }
 }
 
-void register_region(const Setup& setup, bool reach, Region& region) {
-  setup.group.barrier(setup.call);
+void register_region(const SetupContext& setup, bool reach, Region& region) {
+  setup.host_comm.barrier(setup.call);
   if (!reach) return;
-  const std::vector<Handle> handles = setup.group.gather_all(setup.call, export_buffer(region));
-  const auto error = setup.group.attempt(setup.call, [&] {
-    for (int rank = 0; rank < setup.group.size(); ++rank)
+  const std::vector<Handle> handles = setup.host_comm.gather_all(setup.call, export_buffer(region));
+  const auto error = setup.host_comm.attempt(setup.call, [&] {
+    for (int rank = 0; rank < setup.host_comm.size(); ++rank)
       region.views.push_back(import_buffer(setup, rank, handles[rank], region));
   });
   if (!error) return;
   region.views.clear();
   region.resources.clear();
-  if (setup.group.rank() == 0)
-    setup.group.log()(LogLevel::info, "registered memory will be used as ordinary memory: {}",
-                      message_of(*error));
-  setup.group.barrier(setup.call);
+  if (setup.host_comm.rank() == 0)
+    setup.host_comm.log()(LogLevel::info, "registered memory will be used as ordinary memory: {}",
+                          message_of(*error));
+  setup.host_comm.barrier(setup.call);
 }
 
 }  // namespace tutti::cuda

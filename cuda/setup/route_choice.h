@@ -14,60 +14,62 @@
 namespace tutti::cuda {
 
 // What the ranks know of one of them.
-struct Site {
+struct GpuPeerInfo {
   int host = 0;
   uint64_t process = 0;
   std::array<char, 16> gpu{};  // Its UUID.
   bool reaches_all = true;     // False if its GPU is known to have no peer access to some rank's.
   bool has_rdma = false;
   bool has_nccl = false;
-  bool launches_block = false;  // CUDA_LAUNCH_BLOCKING
-  bool several_exits = false;   // Its network cards are nearest to different GPUs.
+  bool launches_block = false;    // CUDA_LAUNCH_BLOCKING
+  bool several_nic_gpus = false;  // Its NICs are nearest to different GPUs.
 };
 
-inline bool are_siblings(const Site& a, const Site& b) {
+inline bool are_same_gpu_threads(const GpuPeerInfo& a, const GpuPeerInfo& b) {
   return a.process == b.process && a.gpu == b.gpu;
 }
 
-struct Choice {
+struct RouteChoice {
   RouteKind route;
   std::string reason;
   // With `staged` between hosts: the route within each, in the order of Hosts, or `automatic` for
   // a host with one rank. Empty if all data goes through host memory.
-  std::vector<RouteKind> within{};
+  std::vector<RouteKind> intra_node{};
 };
 
 // As in "staged", or "peer and staged".
-std::string route_of(const Choice& choice);
+std::string route_of(const RouteChoice& choice);
 
 // Throws `invalid_argument` if the settings force a route that these ranks cannot take. A part of a
 // job may have one rank on each host, and then has no use for a forced route within hosts.
-Choice choose_route(std::span<const Site> ranks, const Settings& settings, bool whole_job = true);
+RouteChoice choose_route(std::span<const GpuPeerInfo> ranks, const Settings& settings,
+                         bool whole_job = true);
 
 // Whether two ranks that reach each other's memory send by kernels, rather than by copies.
-bool sends_by_kernel(const Site& a, const Site& b, size_t ranks_on_host, const Settings& settings);
+bool sends_by_kernel(const GpuPeerInfo& a, const GpuPeerInfo& b, size_t ranks_on_host,
+                     const Settings& settings);
 
 // Whether on `staged` a kernel does the additions, rather than the host. It would wait for each
 // chunk's turn where processes share a GPU.
-bool folds_on_gpu(const Plan& plan, int hosts, bool takes_turns, const Settings& settings);
+bool reduces_on_gpu(const Plan& plan, int hosts, bool time_sliced, const Settings& settings);
 
 // They take turns on it, so a kernel must not wait for another's.
-bool processes_share_a_gpu(std::span<const Site> ranks);
+bool processes_share_a_gpu(std::span<const GpuPeerInfo> ranks);
 
 // The most ranks that share one GPU.
-int most_on_one_gpu(std::span<const Site> ranks);
+int max_ranks_per_gpu(std::span<const GpuPeerInfo> ranks);
 
 // How the limit on device memory is shared out, in whole pages.
 struct Budget {
   static constexpr size_t kPage = 2 * kMiB;
 
   explicit Budget(size_t limit)
-      : pairs(limit / 4 / kPage * kPage),
-        spare(limit > kPage ? kPage : 0),
-        route(limit - pairs - spare) {}
+      : p2p(limit / 4 / kPage * kPage),
+        pack_buffer(limit > kPage ? kPage : 0),
+        route(limit - p2p - pack_buffer) {}
 
-  size_t pairs;  // A page for each peer on this host.
-  size_t spare;  // Packs small buffers of a batch.
+  size_t p2p;          // A page for each peer on this host.
+  size_t pack_buffer;  // Packs small buffers of a batch.
   size_t route;
 };
 

@@ -36,7 +36,7 @@ class TUTTI_API Transport {
   virtual void connect(int /*rank*/, const std::vector<std::string>& /*addresses*/) {}
   /// Must be symmetric.
   virtual bool reaches(int peer) const = 0;
-  /// The card that traffic leaves by, as "0000:3b:00.0". Empty if there is none.
+  /// The NIC that traffic leaves by, as "0000:3b:00.0". Empty if there is none.
   virtual std::string pci_bus_id() const { return {}; }
 
   /// Sends the start of `head` followed by `body`, and returns how many bytes that was.

@@ -11,7 +11,7 @@
 
 namespace tutti {
 
-class Timeline;
+class Completion;
 
 /// As the peer of a receive into host memory: whoever sends first.
 inline constexpr int any_source = -1;
@@ -38,12 +38,12 @@ class TUTTI_API Work {
   int source() const;
 
  private:
-  friend class Timeline;
-  Work(std::shared_ptr<Timeline> timeline, std::uint64_t ticket) noexcept
-      : timeline_(std::move(timeline)), ticket_(ticket) {}
+  friend class Completion;
+  Work(std::shared_ptr<Completion> completion, std::uint64_t completion_id) noexcept
+      : completion_(std::move(completion)), completion_id_(completion_id) {}
 
-  std::shared_ptr<Timeline> timeline_;
-  std::uint64_t ticket_ = 0;
+  std::shared_ptr<Completion> completion_;
+  std::uint64_t completion_id_ = 0;
 };
 
 }  // namespace tutti

@@ -27,7 +27,7 @@ thread_local size_t allocations = 0;
 namespace tutti::test {
 namespace {
 
-using HotPath = VenueTest;
+using HotPath = LayoutTest;
 
 TEST_P(HotPath, AllocatesNothingOnceWarm) {
   if (kSanitized) GTEST_SKIP() << "the sanitizers have a `new` of their own";
@@ -52,7 +52,7 @@ TEST_P(HotPath, AllocatesNothingOnceWarm) {
   });
 }
 
-IN_EVERY_VENUE(HotPath);
+IN_EVERY_LAYOUT(HotPath);
 
 // As the stages between hosts are queued for device buffers.
 TEST(ProgressThread, KeepsTeamsWithoutAllocating) {

@@ -6,7 +6,7 @@ namespace tutti::test {
 namespace {
 
 TEST(Arguments, AreRefusedByNameBeforeAnythingIsWritten) {
-  run_ranks(venue("memory"), 3, [](Communicator& comm) {
+  run_ranks(layout("memory"), 3, [](Communicator& comm) {
     std::vector<float> data(64);
     std::iota(data.begin(), data.end(), comm.rank());
     const std::vector<float> before = data;

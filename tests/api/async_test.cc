@@ -9,7 +9,7 @@
 namespace tutti::test {
 namespace {
 
-using Background = testing::TestWithParam<Venue>;
+using Background = testing::TestWithParam<TestLayout>;
 
 TEST_P(Background, CallsReturnAtOnceAndKeepTheirOrder) {
   run_ranks(GetParam(), 3, [](Communicator& comm) {
@@ -81,7 +81,7 @@ TEST_P(Background, TheUsersFunctionIsAppliedInRankOrder) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Background, testing::ValuesIn(host_venues()),
+INSTANTIATE_TEST_SUITE_P(Host, Background, testing::ValuesIn(host_layouts()),
                          testing::PrintToStringParamName());
 
 }  // namespace

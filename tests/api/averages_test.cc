@@ -6,7 +6,7 @@
 namespace tutti::test {
 namespace {
 
-using Averages = VenueTest;
+using Averages = LayoutTest;
 
 TEST_P(Averages, NeitherOverflowNorVanish) {
   for (const int ranks : {2, GetParam().device ? 5 : 8}) {
@@ -22,13 +22,13 @@ TEST_P(Averages, NeitherOverflowNorVanish) {
   }
 }
 
-IN_EVERY_VENUE(Averages);
+IN_EVERY_LAYOUT(Averages);
 
 TEST(Host, AveragesStayFiniteInEveryAlgorithm) {
   for (const char* algorithm :
        {"ring", "recursive-doubling", "halving-doubling", "bcube", "tree", "direct", "one-shot"}) {
     SCOPED_TRACE(algorithm);
-    const Venue forced{"forced", false, false, {.route = "network", .algorithm = algorithm}};
+    const TestLayout forced{"forced", false, false, {.route = "network", .algorithm = algorithm}};
     run_ranks(
         forced, 11,
         [&](Communicator& comm) {

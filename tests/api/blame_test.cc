@@ -12,14 +12,14 @@
 namespace tutti::test {
 namespace {
 
-using Suspension = VenueTest;
+using Suspension = LayoutTest;
 
 // Rank 2 is behind when the job is stopped, and for some time after.
 TEST_P(Suspension, OfTheWholeJobCountsForNothing) {
-  const Venue venue = as_processes(GetParam());
-  run_ranks(venue, 3, [&](Communicator& comm) {
-    const auto arena = Arena::make(venue, comm, kMiB);
-    check(comm, *arena, {.count = 5, .tame = true});
+  const TestLayout layout = as_processes(GetParam());
+  run_ranks(layout, 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(layout, comm, kMiB);
+    check(comm, *arena, {.count = 5, .exact_values = true});
     const pid_t own = getpid();
     std::array<pid_t, 3> pids{};
     comm.allgather(own, pids);
@@ -31,18 +31,18 @@ TEST_P(Suspension, OfTheWholeJobCountsForNothing) {
       _exit(0);
     }
     for (int i = 0; i < 50 && comm.rank() == 2; ++i) std::this_thread::sleep_for(10ms);
-    check(comm, *arena, {.count = 5000, .tame = true, .timeout = 2s});
+    check(comm, *arena, {.count = 5000, .exact_values = true, .timeout = 2s});
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Suspension, testing::Values(venue("memory"), venue("network_tcp")),
+INSTANTIATE_TEST_SUITE_P(Host, Suspension, testing::Values(layout("memory"), layout("network_tcp")),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Gpu, Suspension,
-                         testing::Values(venue("peer_processes"), venue("shared_gpu")),
+                         testing::Values(layout("peer_processes"), layout("shared_gpu")),
                          testing::PrintToStringParamName());
 
 TEST(Blame, OneLateRankOfAHundredAndTwentyEightIsNamedAlone) {
-  run_ranks(venue("memory_processes"), 128, [](Communicator& comm) {
+  run_ranks(layout("memory_processes"), 128, [](Communicator& comm) {
     const Error error = expect_error(ErrorCode::timeout, {}, [&] {
       for (; comm.rank() == 42; std::this_thread::sleep_for(50ms)) comm.check();
       comm.barrier({.timeout = 3s});
@@ -55,7 +55,7 @@ TEST(Blame, OneLateRankOfAHundredAndTwentyEightIsNamedAlone) {
 // The deadline is that of the receive, or of a call that waits for the receiver.
 TEST(Blame, AReceiveFromAnySourceLeadsToTheStoppedRank) {
   for (const int impatient : {0, 1}) {
-    run_ranks(venue("memory_processes"), 3, [&](Communicator& comm) {
+    run_ranks(layout("memory_processes"), 3, [&](Communicator& comm) {
       const pid_t own = getpid();
       std::array<pid_t, 3> pids{};
       comm.allgather(own, pids);
@@ -74,7 +74,7 @@ TEST(Blame, AReceiveFromAnySourceLeadsToTheStoppedRank) {
 
 // The others' broadcast needs nothing of rank 1, and so ends well.
 TEST(Blame, ARefusedCallIsFoundBehindAWaitForAMessage) {
-  run_ranks(venue("memory_processes"), 3, [](Communicator& comm) {
+  run_ranks(layout("memory_processes"), 3, [](Communicator& comm) {
     int value = 7;
     const Error error = expect_error(ErrorCode::mismatch, {"disagree"}, [&] {
       if (comm.rank() == 1)
@@ -89,8 +89,8 @@ TEST(Blame, ARefusedCallIsFoundBehindAWaitForAMessage) {
 
 TEST(Blame, AResetOfTheMonitorsLinksIsNoDeath) {
   for (const char* name : {"memory_processes", "namespaces"}) {
-    SKIP_WITHOUT(venue(name));
-    run_ranks(venue(name), 3, [](Communicator& comm) {
+    SKIP_WITHOUT(layout(name));
+    run_ranks(layout(name), 3, [](Communicator& comm) {
       for (int i = 0; i < 5 && comm.rank() == 2; ++i) {
         std::this_thread::sleep_for(100ms);
         reset_connections();
@@ -105,8 +105,8 @@ TEST(Blame, AResetOfTheMonitorsLinksIsNoDeath) {
 }
 
 TEST(Blame, ACableThatIsOutAtFirstUseOnlyDelays) {
-  SKIP_WITHOUT(venue("namespaces"));
-  run_ranks(venue("namespaces"), 3, [](Communicator& comm) {
+  SKIP_WITHOUT(layout("namespaces"));
+  run_ranks(layout("namespaces"), 3, [](Communicator& comm) {
     comm.barrier();
     const std::jthread cable([&] {
       if (comm.rank() == 0) shell("sleep 0.2; ip link set eth0 down; sleep 2; ip link set eth0 up");

@@ -23,7 +23,7 @@ static_assert(!std::is_convertible_v<std::vector<std::string>&, Buffer>);
 static_assert(!std::is_convertible_v<std::vector<Buffer>&, Buffer>);
 
 TEST(Buffers, ATemporarySpanOrOneVariable) {
-  run_ranks(venue("memory"), 3, [](Communicator& comm) {
+  run_ranks(layout("memory"), 3, [](Communicator& comm) {
     std::vector<int> flat(7);
     std::iota(flat.begin(), flat.end(), comm.rank());
     comm.allreduce(std::span(flat).subspan(2, 2));
@@ -41,7 +41,7 @@ TEST(Buffers, ATemporarySpanOrOneVariable) {
 }
 
 TEST(Buffers, PlainStructsAreMovedButNotReduced) {
-  run_ranks(venue("memory"), 3, [](Communicator& comm) {
+  run_ranks(layout("memory"), 3, [](Communicator& comm) {
     const std::vector<size_t> counts{1, 0, 3};
     const std::vector<Particle> own(counts[comm.rank()], {1.5F, comm.rank() + 7, 'p'});
     std::vector<Particle> all(4);

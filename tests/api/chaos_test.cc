@@ -1,6 +1,6 @@
 // One or two faults at random moments of random calls, then a shrink, and again. Some rounds have
-// subgroups, open messages or registered memory. CHAOS_ROUNDS sets how many rounds each venue gets,
-// and CHAOS_SEED where they start.
+// subgroups, open messages or registered memory. CHAOS_ROUNDS sets how many rounds each layout
+// gets, and CHAOS_SEED where they start.
 
 #include <unistd.h>
 
@@ -46,10 +46,10 @@ struct Round {
   bool removes(int rank) const { return kills(rank) || stops(rank); }
 };
 
-Round draw_round(std::mt19937_64& random, const Venue& venue, std::vector<int> left) {
+Round draw_round(std::mt19937_64& random, const TestLayout& layout, std::vector<int> left) {
   const auto pick = [&](int count) { return static_cast<int>(random() % count); };
   std::shuffle(left.begin(), left.end(), random);
-  Round round{static_cast<Fault>(venue.processes ? pick(7) : 4 + pick(3)),
+  Round round{static_cast<Fault>(layout.processes ? pick(7) : 4 + pick(3)),
               SecondFault::none,
               {left[0], left[1]},
               microseconds(pick(30'000)),
@@ -60,8 +60,8 @@ Round draw_round(std::mt19937_64& random, const Venue& venue, std::vector<int> l
               std::array{Memory::ordinary, Memory::allocated, Memory::allocated}[pick(3)],
               random()};
   // UCX's own sockets are not ours to reset.
-  if (round.fault == Fault::reset && venue.config.transport == "ucx") round.fault = Fault::kill;
-  if (venue.processes && round.fault != Fault::pause && left.size() >= 4 && pick(2) == 0) {
+  if (round.fault == Fault::reset && layout.config.transport == "ucx") round.fault = Fault::kill;
+  if (layout.processes && round.fault != Fault::pause && left.size() >= 4 && pick(2) == 0) {
     const bool repeats = round.fault == Fault::kill || round.fault == Fault::abort ||
                          (round.fault == Fault::stop && left.size() >= 5);
     round.second = repeats && pick(2) == 0 ? SecondFault::the_same : SecondFault::kill_in_recovery;
@@ -71,12 +71,12 @@ Round draw_round(std::mt19937_64& random, const Venue& venue, std::vector<int> l
 
 // The rounds of one job, which ends before it has too few ranks for a majority.
 struct Life {
-  Life(std::mt19937_64& random, const Venue& venue, int most_rounds)
+  Life(std::mt19937_64& random, const TestLayout& layout, int most_rounds)
       : ranks(3 + static_cast<int>(random() % 4)) {
     std::vector<int> left(ranks);
     std::iota(left.begin(), left.end(), 0);
     while (left.size() >= 3 && std::ssize(rounds) < most_rounds) {
-      const Round& round = rounds.emplace_back(draw_round(random, venue, left));
+      const Round& round = rounds.emplace_back(draw_round(random, layout, left));
       for (const int rank : left) {
         if (round.kills(rank)) killed.insert(rank);
       }
@@ -91,13 +91,13 @@ struct Life {
 
 class Player {
  public:
-  Player(const Venue& venue, Communicator& comm, const Round& round, int job_rank)
-      : venue_(venue),
+  Player(const TestLayout& layout, Communicator& comm, const Round& round, int job_rank)
+      : layout_(layout),
         comm_(comm),
         round_(round),
         job_rank_(job_rank),
         members_(comm.size()),
-        arena_(Arena::make(venue, comm, kMiB, round.memory)),
+        arena_(Arena::make(layout, comm, kMiB, round.memory)),
         random_(round.seed) {}
 
   // False once this rank is out.
@@ -133,7 +133,7 @@ class Player {
     if (round_.has_subgroups) half_ = comm_.split(comm_.rank() % 2);
     // On the device the first calls set up, which a short timeout would not allow.
     for (Communicator* group : {&comm_, half_ ? &*half_ : &comm_}) {
-      check(*group, *arena_, {.count = 5, .tame = true});
+      check(*group, *arena_, {.count = 5, .exact_values = true});
       check(*group, *arena_, {.form = Form::alltoall, .count = 50, .uneven = true});
       comm_.barrier();
     }
@@ -191,7 +191,7 @@ class Player {
     const bool is_wrong = round_.fault >= Fault::wrong_count && index == round_.calls_before;
     std::mt19937_64 random(random_());
     Communicator& group = half_ && random() % 2 == 0 && !is_wrong ? *half_ : comm_;
-    Scenario scenario = Scenario::random(random, group.size(), 200 * kKiB, !venue_.in_rank_order);
+    Scenario scenario = Scenario::random(random, group.size(), 200 * kKiB, !layout_.in_rank_order);
     scenario.timeout = timeout();
     if (is_wrong) scenario.uneven = false;
     if (is_wrong && round_.strikes(job_rank_)) {
@@ -280,7 +280,7 @@ class Player {
     EXPECT_EQ(std::count(passing_.begin(), passing_.end(), kRestored), passing_.size());
   }
 
-  const Venue& venue_;
+  const TestLayout& layout_;
   Communicator& comm_;
   const Round& round_;
   int job_rank_;
@@ -294,7 +294,7 @@ class Player {
   std::mt19937_64 random_;
 };
 
-using Chaos = VenueTest;
+using Chaos = LayoutTest;
 
 TEST_P(Chaos, NoHangNoWrongValueAndNoWrongCulprit) {
   const int rounds = number_from_environment("CHAOS_ROUNDS", 8);
@@ -315,7 +315,7 @@ TEST_P(Chaos, NoHangNoWrongValueAndNoWrongCulprit) {
                                      fmt::join(round.victims, " and ")));
             if (!Player(GetParam(), comm, round, job_rank).play()) return;
           }
-          check(comm, *Arena::make(GetParam(), comm, kMiB), {.count = 1001, .tame = true});
+          check(comm, *Arena::make(GetParam(), comm, kMiB), {.count = 1001, .exact_values = true});
           comm.barrier();
         },
         seed % 2 == 0 && !GetParam().device ? shrink_chunks : nullptr, life.killed);
@@ -323,7 +323,7 @@ TEST_P(Chaos, NoHangNoWrongValueAndNoWrongCulprit) {
   }
 }
 
-IN_EVERY_VENUE(Chaos);
+IN_EVERY_LAYOUT(Chaos);
 
 }  // namespace
 }  // namespace tutti::test

@@ -9,7 +9,7 @@
 namespace tutti::test {
 namespace {
 
-using Failures = VenueTest;
+using Failures = LayoutTest;
 
 // Ranks 0 and 2 make the `usual` call, and rank 1 the `odd` one.
 struct Disagreement {
@@ -65,7 +65,7 @@ TEST_P(Failures, DisagreementNamesTheFieldAndTheMinority) {
     const auto arena = Arena::make(GetParam(), world, 4 * kMiB);
     for (const Disagreement& disagreement : cases) {
       Communicator comm = world.split(0);
-      check(comm, *arena, {.count = 5, .tame = true});
+      check(comm, *arena, {.count = 5, .exact_values = true});
       std::memset(arena->image, 0x3c, arena->size);
       arena->upload(arena->size);
       const Error error = expect_error(ErrorCode::mismatch, disagreement.words, [&] {
@@ -89,7 +89,7 @@ TEST_P(Failures, RegisteredAgainstOrdinaryOrHostAgainstDevice) {
     const auto ordinary = Arena::make(GetParam(), world, kMiB);
     if (GetParam().device) {
       Communicator comm = world.split(0);
-      check(comm, *ordinary, {.count = 5, .tame = true});
+      check(comm, *ordinary, {.count = 5, .exact_values = true});
       std::vector<float> host(64);
       EXPECT_EQ(expect_error(ErrorCode::mismatch, {"memory kind"},
                              [&] {
@@ -117,7 +117,7 @@ TEST_P(Failures, ACallAfterTheOthersHaveClosed) {
   run_ranks(GetParam(), 3, [&](Communicator& world) {
     const auto arena = Arena::make(GetParam(), world, kMiB);
     Communicator comm = world.split(0);
-    check(comm, *arena, {.count = 5, .tame = true});
+    check(comm, *arena, {.count = 5, .exact_values = true});
     if (comm.rank() != 1) return;
     expect_error(ErrorCode::mismatch, {"closed after call", "rank 1", "allreduce"}, [&] {
       allreduce_of<float>(64)(comm, *arena);
@@ -127,20 +127,20 @@ TEST_P(Failures, ACallAfterTheOthersHaveClosed) {
 }
 
 TEST_P(Failures, AKilledRankIsNamedAndStreamsDrain) {
-  const Venue venue = as_processes(GetParam());
-  run_ranks(venue, 3,
+  const TestLayout layout = as_processes(GetParam());
+  run_ranks(layout, 3,
             [&](Communicator& comm) {
-              const auto arena = Arena::make(venue, comm, 4 * kMiB);
-              check(comm, *arena, {.count = 5, .tame = true});
+              const auto arena = Arena::make(layout, comm, 4 * kMiB);
+              check(comm, *arena, {.count = 5, .exact_values = true});
               std::jthread killer;
               EXPECT_EQ(expect_error(ErrorCode::peer_lost, {"rank 1"},
                                      [&] {
-                                       killer = strike_soon(comm, 1, [] { (void)raise(SIGKILL); });
+                                       killer = inject_fault(comm, 1, [] { (void)raise(SIGKILL); });
                                        while (true) allreduce_of<float>(1'000'000)(comm, *arena);
                                      })
                             .ranks(),
                         std::vector{1});
-              if (venue.device)
+              if (layout.device)
                 expect_error(ErrorCode::peer_lost, {"rank 1"}, [&] { arena->download(16); });
             },
             {}, {1});
@@ -149,9 +149,9 @@ TEST_P(Failures, AKilledRankIsNamedAndStreamsDrain) {
 TEST_P(Failures, ALateRankIsWaitedForAndThenNamed) {
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
-    check(comm, *arena, {.count = 5, .tame = true});
+    check(comm, *arena, {.count = 5, .exact_values = true});
     if (comm.rank() == 2) std::this_thread::sleep_for(400ms);
-    check(comm, *arena, {.count = 5000, .tame = true});
+    check(comm, *arena, {.count = 5000, .exact_values = true});
 
     const Error error = expect_error(ErrorCode::timeout,
                                      {"(allreduce) has waited 300ms", "rank 2",
@@ -172,11 +172,11 @@ TEST_P(Failures, ALateRankIsWaitedForAndThenNamed) {
 TEST_P(Failures, AbortEndsTheWaitsOfAllRanks) {
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
-    check(comm, *arena, {.count = 5, .tame = true});
+    check(comm, *arena, {.count = 5, .exact_values = true});
     std::jthread aborter;
     EXPECT_EQ(expect_error(ErrorCode::aborted, {"rank 1 aborted"},
                            [&] {
-                             aborter = strike_soon(comm, 1, [&] { comm.abort(); });
+                             aborter = inject_fault(comm, 1, [&] { comm.abort(); });
                              if (comm.rank() == 2) comm.recv({arena->image, 1}, 0);
                              Work last;
                              for (int i = 0; i < 20; ++i)
@@ -189,10 +189,10 @@ TEST_P(Failures, AbortEndsTheWaitsOfAllRanks) {
   });
 }
 
-IN_EVERY_VENUE(Failures);
+IN_EVERY_LAYOUT(Failures);
 
 TEST(Host, AStoppedRankIsNamedAlone) {
-  run_ranks(venue("memory_processes"), 4, [](Communicator& comm) {
+  run_ranks(layout("memory_processes"), 4, [](Communicator& comm) {
     std::array pid{getpid()};
     comm.broadcast(pid, 2);
     const auto stop_for = [&](milliseconds time) {

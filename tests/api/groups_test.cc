@@ -6,7 +6,7 @@
 namespace tutti::test {
 namespace {
 
-using Groups = VenueTest;
+using Groups = LayoutTest;
 
 std::vector<int> members(Communicator& group, int world_rank) {
   const std::array own{world_rank};
@@ -20,7 +20,7 @@ TEST_P(Groups, SplitAndSubgroupOrderTheirRanksAndWork) {
     const int rank = world.rank();
     const auto arena = Arena::make(GetParam(), world, kMiB);
     const auto exercise = [&](Communicator& group) {
-      check(group, *arena, {.count = 1001, .tame = true, .seed = 3});
+      check(group, *arena, {.count = 1001, .exact_values = true, .seed = 3});
     };
     Communicator half = world.split(rank % 2 - 7, -rank);
     EXPECT_EQ(members(half, rank), (rank % 2 == 0 ? std::vector{4, 2, 0} : std::vector{3, 1}));
@@ -42,10 +42,10 @@ TEST_P(Groups, SplitAndSubgroupOrderTheirRanksAndWork) {
   });
 }
 
-IN_EVERY_VENUE(Groups);
+IN_EVERY_LAYOUT(Groups);
 
 TEST(Host, AFailedGroupLeavesTheOthersWorking) {
-  run_ranks(venue("memory_processes"), 4, [](Communicator& parent) {
+  run_ranks(layout("memory_processes"), 4, [](Communicator& parent) {
     Communicator pair = parent.split(parent.rank() / 2);
     if (parent.rank() == 0) pair.abort();
     if (parent.rank() < 2)
@@ -60,7 +60,7 @@ TEST(Host, AFailedGroupLeavesTheOthersWorking) {
 }
 
 TEST(Host, AHundredGroupsTakeNoThreadAndNoDescriptor) {
-  run_ranks(venue("memory_processes"), 3, [](Communicator& world) {
+  run_ranks(layout("memory_processes"), 3, [](Communicator& world) {
     std::this_thread::sleep_for(200ms);  // Until the monitors have taken their links.
     const auto threads = count_entries("/proc/self/task");
     const auto descriptors = count_entries("/proc/self/fd");

@@ -20,7 +20,7 @@ __attribute__((no_sanitize("thread"))) int peek(const volatile int& value) { ret
 // With the output at the region's start, and in the middle of pages that hold other data too.
 TEST(LateWrites, ARankThatResumesInAnAllreduceHarmsNobody) {
   for (const size_t margin : {0, 301}) {
-    run_ranks(venue("memory_processes"), 3, [&](Communicator& comm) {
+    run_ranks(layout("memory_processes"), 3, [&](Communicator& comm) {
       constexpr size_t kCount = 12 * kMiB + 5;
       const size_t first = margin * (comm.rank() + 1);
       const RegisteredMemory memory = comm.allocate((kCount + 2 * first) * sizeof(int));
@@ -54,7 +54,7 @@ TEST(LateWrites, ARankThatResumesInAnAllreduceHarmsNobody) {
 }
 
 TEST(LateWrites, RegisteredOutputsMayStartAndEndAnywhereInAPage) {
-  run_ranks(venue("memory_processes"), 3, [](Communicator& comm) {
+  run_ranks(layout("memory_processes"), 3, [](Communicator& comm) {
     const RegisteredMemory memory = comm.allocate(kMiB);
     auto* data = static_cast<int*>(memory.data());
     for (const int count : {1024, 4096, 4097, 9001, 100'003}) {
@@ -71,28 +71,28 @@ TEST(LateWrites, RegisteredOutputsMayStartAndEndAnywhereInAPage) {
   });
 }
 
-using LatePeers = VenueTest;
+using LatePeers = LayoutTest;
 
 // The late rank makes its call before it can have heard of the failure, or its GPU does.
 TEST_P(LatePeers, FindTheBuffersOfAFailedCallClosed) {
-  const Venue venue = as_processes(GetParam());
+  const TestLayout layout = as_processes(GetParam());
   for (const int late : {0, 2}) {
-    run_ranks(venue, 3, [&](Communicator& comm) {
+    run_ranks(layout, 3, [&](Communicator& comm) {
       constexpr size_t kCount = 2'000'003;
-      const auto arena = Arena::make(venue, comm, 4 * kCount, Memory::allocated);
-      check(comm, *arena, {.count = 5, .tame = true});
+      const auto arena = Arena::make(layout, comm, 4 * kCount, Memory::allocated);
+      check(comm, *arena, {.count = 5, .exact_values = true});
       pid_t victim = getpid();
       comm.broadcast(victim, late);
       std::fill_n(arena->image_as<int>(), kCount, 1);
       arena->upload(4 * kCount);
       arena->download(4);
       comm.barrier();
-      if (comm.rank() == late) arena->hold_up(venue.device ? 4s : 0s);
+      if (comm.rank() == late) arena->hold_up(layout.device ? 4s : 0s);
       const auto call = [&] {
-        if (comm.rank() == late && !venue.device) (void)raise(SIGSTOP);
+        if (comm.rank() == late && !layout.device) (void)raise(SIGSTOP);
         const Work work =
             comm.allreduce(arena->buffer<int>(0, kCount), arena->on_stream({.timeout = 500ms}));
-        if (comm.rank() == late && venue.device) (void)raise(SIGSTOP);
+        if (comm.rank() == late && layout.device) (void)raise(SIGSTOP);
         work.wait();
       };
       expect_error(ErrorCode::timeout, {}, call);
@@ -100,7 +100,7 @@ TEST_P(LatePeers, FindTheBuffersOfAFailedCallClosed) {
       std::fill_n(arena->image_as<int>(), kCount, kRestored);
       arena->upload(4 * kCount);
       comm = comm.shrink();
-      std::this_thread::sleep_for(venue.device ? 2500ms : 0ms);
+      std::this_thread::sleep_for(layout.device ? 2500ms : 0ms);
       if (comm.rank() == 0) kill(victim, SIGCONT);
       std::this_thread::sleep_for(300ms);
       arena->download(4 * kCount);
@@ -110,10 +110,10 @@ TEST_P(LatePeers, FindTheBuffersOfAFailedCallClosed) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, LatePeers, testing::Values(venue("memory")),
+INSTANTIATE_TEST_SUITE_P(Host, LatePeers, testing::Values(layout("memory")),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Gpu, LatePeers,
-                         testing::Values(venue("peer_processes"), venue("shared_gpu")),
+                         testing::Values(layout("peer_processes"), layout("shared_gpu")),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -8,12 +8,12 @@
 namespace tutti::test {
 namespace {
 
-using Meshes = VenueTest;
+using Meshes = LayoutTest;
 
-Venue patient(Venue venue) {
-  venue.processes = true;
-  venue.config.timeout = 60s;
-  return venue;
+TestLayout patient(TestLayout layout) {
+  layout.processes = true;
+  layout.config.timeout = 60s;
+  return layout;
 }
 
 struct Grid {
@@ -95,11 +95,11 @@ TEST_P(Meshes, AnIdleGroupStaysUsableAndAWaitingSubgroupCallEnds) {
             {}, {4});
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Meshes, testing::Values(venue("memory"), venue("namespaces")),
+INSTANTIATE_TEST_SUITE_P(Host, Meshes, testing::Values(layout("memory"), layout("namespaces")),
                          testing::PrintToStringParamName());
 
 TEST(Host, AnErrorInASubgroupHasBothNumbers) {
-  run_ranks(venue("memory_processes"), 5, [](Communicator& world) {
+  run_ranks(layout("memory_processes"), 5, [](Communicator& world) {
     Communicator group = world.split(world.rank() < 2 ? 0 : 1, -world.rank());
     if (world.rank() < 2) return;
     std::vector<int> values(world.rank() == 4 ? 2 : 3);
@@ -117,7 +117,7 @@ TEST(Host, AnErrorInASubgroupHasBothNumbers) {
 
 TEST(Host, AReduceFunctionCannotCallItsCommunicator) {
   for (const bool async : {false, true}) {
-    run_ranks(venue("memory_processes"), 2, [&](Communicator& comm) {
+    run_ranks(layout("memory_processes"), 2, [&](Communicator& comm) {
       std::array values{1, 2};
       const auto reduce = [&](void* total, const void* next, size_t count) {
         expect_error(ErrorCode::invalid_argument, {"reduce function"}, [&] { comm.barrier(); });

@@ -12,12 +12,12 @@
 namespace tutti::test {
 namespace {
 
-class Messages : public VenueTest {
+class Messages : public LayoutTest {
  protected:
-  static Venue processes() {
-    Venue venue = as_processes(GetParam());
-    venue.config.timeout = 30s;
-    return venue;
+  static TestLayout processes() {
+    TestLayout layout = as_processes(GetParam());
+    layout.config.timeout = 30s;
+    return layout;
   }
 };
 
@@ -75,7 +75,7 @@ TEST_P(Messages, ALateRankWithAnOpenReceiveIsStillLate) {
 }
 
 TEST_P(Messages, ManyOpenOnesMatchInAnyOrderAndOutliveTheirSender) {
-  static constexpr int kCount = affordable(100'000);
+  static constexpr int kCount = scaled_down(100'000);
   run_ranks(processes(), 2, [](Communicator& comm) {
     std::vector<int> values(kCount, -1);
     std::vector<Work> works;
@@ -153,14 +153,14 @@ TEST_P(Messages, ABrokenConnectionIsAnErrorBeforeTheDeadline) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Messages, testing::Values(venue("memory"), venue("network_tcp")),
+INSTANTIATE_TEST_SUITE_P(Host, Messages, testing::Values(layout("memory"), layout("network_tcp")),
                          testing::PrintToStringParamName());
 
 TEST(Host, WhatAnEndedRankSentArrivesHoweverLate) {
-  SKIP_WITHOUT(venue("namespaces"));
+  SKIP_WITHOUT(layout("namespaces"));
   for (const bool closes : {true, false}) {
     // Ranks 0 and 1 share a host, so rank 1 tells rank 2 of rank 0's end at once.
-    run_ranks(venue("namespaces"), 3, [&](Communicator& comm) {
+    run_ranks(layout("namespaces"), 3, [&](Communicator& comm) {
       if (comm.rank() == 1) return std::this_thread::sleep_for(2s);
       std::vector<int> values(4000);
       const auto pass = [&] {
@@ -188,7 +188,7 @@ TEST(Host, WhatAnEndedRankSentArrivesHoweverLate) {
 // The sends fill more than the receiver's TCP window.
 TEST(Host, AMessageThatAnEndedRankNeverReadCostsItsOwnNothing) {
   for (const bool comes_first : {true, false}) {
-    run_ranks(as_processes(venue("network_tcp")), 2, [&](Communicator& comm) {
+    run_ranks(as_processes(layout("network_tcp")), 2, [&](Communicator& comm) {
       const pid_t own = getpid();
       pid_t other = 0;
       comm.exchange({{own, 1 - comm.rank()}}, {{other, 1 - comm.rank()}});

@@ -12,7 +12,7 @@ namespace tutti::test {
 namespace {
 
 TEST(Counters, ShowTheStraggler) {
-  run_ranks(venue("memory"), 4, [](Communicator& comm) {
+  run_ranks(layout("memory"), 4, [](Communicator& comm) {
     std::vector<float> values(100);
     std::vector<float> all(400);
     for (int i = 0; i < 10; ++i) {
@@ -31,7 +31,7 @@ TEST(Counters, ShowTheStraggler) {
 }
 
 TEST(Counters, CountMessagesAndSampleTheirWaits) {
-  run_ranks(venue("memory"), 2, [](Communicator& comm) {
+  run_ranks(layout("memory"), 2, [](Communicator& comm) {
     std::vector<int> values(3);
     if (comm.rank() == 0) std::this_thread::sleep_for(600ms);
     comm.rank() == 0 ? comm.send(values, 1) : comm.recv(values, 0);
@@ -44,7 +44,7 @@ TEST(Counters, CountMessagesAndSampleTheirWaits) {
 }
 
 TEST(Recorder, ShowsBothSidesOfAMessageThatNeverCame) {
-  run_ranks(venue("memory"), 2, [](Communicator& world) {
+  run_ranks(layout("memory"), 2, [](Communicator& world) {
     Communicator comm = world.split(0);
     std::vector<int> values(3);
     if (comm.rank() == 0) comm.send(values, 1, {.tag = 4});
@@ -60,8 +60,8 @@ TEST(Recorder, ShowsBothSidesOfAMessageThatNeverCame) {
 
 class Traces : public testing::Test {
  protected:
-  Venue traced() const {
-    Venue result = venue("memory_processes");
+  TestLayout traced() const {
+    TestLayout result = layout("memory_processes");
     result.config.trace = path_;
     return result;
   }

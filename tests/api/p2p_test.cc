@@ -9,7 +9,7 @@
 namespace tutti::test {
 namespace {
 
-using Pairs = VenueTest;
+using Pairs = LayoutTest;
 
 int value(int rank, size_t index) { return static_cast<int>(index % 1'000'003) * 7 + rank; }
 
@@ -25,13 +25,13 @@ bool holds(const int* data, size_t count, int rank, size_t first = 0) {
 
 TEST_P(Pairs, PassMessagesOfAnySize) {
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
-    constexpr size_t kMost = 1'400'003;
-    const auto arena = Arena::make(GetParam(), comm, 8 * kMost);
+    constexpr size_t kMax = 1'400'003;
+    const auto arena = Arena::make(GetParam(), comm, 8 * kMax);
     const int next = (comm.rank() + 1) % 3;
     const int previous = (comm.rank() + 2) % 3;
     int* image = arena->image_as<int>();
     for (const size_t count :
-         {size_t{0}, size_t{1}, size_t{4096}, size_t{4097}, size_t{262'144}, kMost}) {
+         {size_t{0}, size_t{1}, size_t{4096}, size_t{4097}, size_t{262'144}, kMax}) {
       for (const int distance : {1, 0}) {
         fill(image, count, comm.rank());
         std::fill_n(image + count, count, -1);
@@ -68,10 +68,10 @@ TEST_P(Pairs, PassManyUnevenMessagesAmongAllRanks) {
   const bool slow = GetParam().calls < 10'000;
   const int ranks = slow ? 3 : GetParam().device ? 8 : 5;
   run_ranks(GetParam(), ranks, [&](Communicator& comm) {
-    constexpr size_t kMost = affordable(1'000'000);
-    const auto arena = Arena::make(GetParam(), comm, 8 * kMost * ranks + 4);
+    constexpr size_t kMax = scaled_down(1'000'000);
+    const auto arena = Arena::make(GetParam(), comm, 8 * kMax * ranks + 4);
     check_messages(comm, *arena, slow ? 12 : 60, 3000);
-    check_messages(comm, *arena, 6, kMost);
+    check_messages(comm, *arena, 6, kMax);
   });
 }
 
@@ -121,16 +121,16 @@ TEST_P(Pairs, AlltoallvCountsThatDoNotPairUpAreAMismatch) {
   });
 }
 
-IN_EVERY_VENUE(Pairs);
+IN_EVERY_LAYOUT(Pairs);
 
-using LargePairs = VenueTest;
+using LargePairs = LayoutTest;
 
 TEST_P(LargePairs, BothSendAGibibyteFirst) {
-  const Venue& venue = GetParam();
-  run_ranks(venue, 2, [&](Communicator& comm) {
+  const TestLayout& layout = GetParam();
+  run_ranks(layout, 2, [&](Communicator& comm) {
     constexpr size_t kCount = 256 * kMiB;
-    std::vector<int> host(venue.device ? 0 : 2 * kCount);
-    const auto arena = venue.device ? Arena::make(venue, comm, 8 * kCount) : nullptr;
+    std::vector<int> host(layout.device ? 0 : 2 * kCount);
+    const auto arena = layout.device ? Arena::make(layout, comm, 8 * kCount) : nullptr;
     int* image = arena ? arena->image_as<int>() : host.data();
     int* data = arena ? reinterpret_cast<int*>(arena->data) : image;
     fill(image, kCount, comm.rank());
@@ -144,15 +144,15 @@ TEST_P(LargePairs, BothSendAGibibyteFirst) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Host, LargePairs,
-                         testing::Values(venue("memory_processes"), venue("network_tcp")),
+                         testing::Values(layout("memory_processes"), layout("network_tcp")),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Gpu, LargePairs,
-                         testing::Values(venue("peer"), venue("shared_gpu"), venue("staged")),
+                         testing::Values(layout("peer"), layout("shared_gpu"), layout("staged")),
                          testing::PrintToStringParamName());
 
 TEST(Host, TagsAndAnySourceMatchOutOfOrder) {
   for (const char* name : {"memory_processes", "network_tcp"}) {
-    run_ranks(venue(name), 4, [](Communicator& comm) {
+    run_ranks(layout(name), 4, [](Communicator& comm) {
       // More small messages than a receiver holds, and some large ones.
       constexpr int kTags = 120;
       const auto count_of = [](int tag) { return tag % 10 == 0 ? 50'000UL : 1000UL + tag; };
@@ -179,7 +179,7 @@ TEST(Host, TagsAndAnySourceMatchOutOfOrder) {
 }
 
 TEST(Host, OneThreadSendsWhileAnotherReceives) {
-  run_ranks(venue("memory_processes"), 2, [](Communicator& comm) {
+  run_ranks(layout("memory_processes"), 2, [](Communicator& comm) {
     in_threads(3, [&](int role) {
       std::vector<int> buffer(30'000);
       for (int i = 0; i < 200; ++i) {

@@ -11,14 +11,14 @@
 namespace tutti::test {
 namespace {
 
-using Departures = VenueTest;
+using Departures = LayoutTest;
 
 void exit_without_closing() { _exit(testing::Test::HasFailure() ? 1 : 0); }
 
 TEST_P(Departures, ARankThatFinishesEarlyCostsTheOthersNothing) {
-  const Venue venue = as_processes(GetParam());
+  const TestLayout layout = as_processes(GetParam());
   for (const bool closes : {true, false}) {
-    run_ranks(venue, 3, [&](Communicator& comm) {
+    run_ranks(layout, 3, [&](Communicator& comm) {
       expect_working(comm.split(0));
       std::vector value{comm.rank() + 5};
       comm.broadcast(value, 0);
@@ -107,12 +107,12 @@ TEST_P(Departures, ClosingEndsReceivesThatNobodyWillMatch) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Host, Departures,
-                         testing::Values(venue("memory"), venue("network_tcp"),
-                                         venue("namespaces")),
+                         testing::Values(layout("memory"), layout("network_tcp"),
+                                         layout("namespaces")),
                          testing::PrintToStringParamName());
 
 TEST(Host, ADeathInASplitIsNamedInTheParentsNumbers) {
-  run_ranks(venue("memory_processes"), 4,
+  run_ranks(layout("memory_processes"), 4,
             [](Communicator& comm) {
               if (comm.rank() == 3) die();
               EXPECT_EQ(expect_error(ErrorCode::peer_lost, {"rank 3"},
@@ -126,7 +126,7 @@ TEST(Host, ADeathInASplitIsNamedInTheParentsNumbers) {
 }
 
 TEST(Host, TwoBlockedCommunicatorsAreAbortedInEitherOrder) {
-  run_ranks(venue("memory_processes"), 3, [](Communicator& world) {
+  run_ranks(layout("memory_processes"), 3, [](Communicator& world) {
     for (const int first : {0, 1}) {
       std::array groups{world.split(0), world.split(0)};
       world.barrier();
@@ -145,7 +145,7 @@ TEST(Host, TwoBlockedCommunicatorsAreAbortedInEitherOrder) {
 }
 
 TEST(Host, OverlappingGroupsCloseInAnyOrder) {
-  run_ranks(venue("network_tcp"), 4, [](Communicator& world) {
+  run_ranks(layout("network_tcp"), 4, [](Communicator& world) {
     std::vector<std::optional<Communicator>> groups(3);
     for (int i = 0; i < 3; ++i) groups[i] = world.split((world.rank() + i) / 2 % 2);
     for (auto& group : groups) group->barrier({.async = true});
@@ -156,7 +156,7 @@ TEST(Host, OverlappingGroupsCloseInAnyOrder) {
 
 TEST(Host, AForkedChildNeitherHarmsTheGroupNorHidesItsParentsDeath) {
   for (const char* name : {"memory_processes", "network_tcp"}) {
-    run_ranks(as_processes(venue(name)), 3,
+    run_ranks(as_processes(layout(name)), 3,
               [](Communicator& comm) {
                 std::vector<int> values(10);
                 const Work work = comm.allreduce(values, {.async = true});

@@ -36,9 +36,9 @@ struct AtDestruction {
   }
 };
 
-const std::array<Venue, 2> kExitVenues{
-    Venue{"memory", true},
-    Venue{"tls", true, false, {.transport = "tcp", .secret = "ours", .tls = true}}};
+const std::array<TestLayout, 2> kExitLayouts{
+    TestLayout{"memory", true},
+    TestLayout{"tls", true, false, {.transport = "tcp", .secret = "ours", .tls = true}}};
 
 TEST(Exit, AGlobalCommunicatorFinishesItsCalls) {
   for (int job = 0; job < 10; ++job) {
@@ -47,7 +47,7 @@ TEST(Exit, AGlobalCommunicatorFinishesItsCalls) {
       static std::vector<int> data(300'001, rank);
       static const AtDestruction check{[] { EXPECT_EQ(data.back(), 6); }};
       static Communicator comm =
-          Communicator::connect(rank, 4, directory.url(), kExitVenues[job % 2].config);
+          Communicator::connect(rank, 4, directory.url(), kExitLayouts[job % 2].config);
       if (job < 2 && rank == 3) std::this_thread::sleep_for(1500ms);
       comm.allreduce(data, {.async = true});
       exit_now();
@@ -57,8 +57,8 @@ TEST(Exit, AGlobalCommunicatorFinishesItsCalls) {
 
 // The buffers are younger than anything of the library's, and go while the peer is sending.
 TEST(Exit, CallsInFlightLeaveDestroyedBuffersAlone) {
-  for (const Venue& venue : kExitVenues) {
-    run_ranks(venue, 2, [](Communicator& comm) {
+  for (const TestLayout& layout : kExitLayouts) {
+    run_ranks(layout, 2, [](Communicator& comm) {
       constexpr size_t kBytes = 1 << 20;
       std::array<int, 1> pid{getpid()};
       comm.broadcast(pid, 0, {.async = true}).wait();
@@ -88,7 +88,7 @@ TEST(Exit, CallsInFlightLeaveDestroyedBuffersAlone) {
 
 TEST(Exit, ACallThatHasJustBeenQueuedStillRuns) {
   for (const bool sends : {false, true}) {
-    run_ranks(kExitVenues[0], 2, [&](Communicator& comm) {
+    run_ranks(kExitLayouts[0], 2, [&](Communicator& comm) {
       static std::vector<int> data(100'001, comm.rank() + 1);
       // Long enough for the idle threads to end, which ThreadSanitizer reports unless they detach.
       static const AtDestruction end{[] { std::this_thread::sleep_for(1200ms); }};
@@ -109,7 +109,7 @@ TEST(Exit, MayComeFromAnotherThreadWhileAGlobalCommunicatorWaits) {
     in_processes(2, [&](int rank) {
       static const AtDestruction slow{[] { std::this_thread::sleep_for(200ms); }};
       static Communicator comm =
-          Communicator::connect(rank, 2, directory.url(), kExitVenues[kind % 2].config);
+          Communicator::connect(rank, 2, directory.url(), kExitLayouts[kind % 2].config);
       pid_t waiting = getpid();
       comm.broadcast(waiting, 0);
       while (rank == 1 && kill(waiting, 0) == 0) std::this_thread::sleep_for(10ms);
@@ -132,7 +132,7 @@ TEST(Exit, MayComeFromAnotherThreadWhileAGlobalCommunicatorWaits) {
 }
 
 TEST(Exit, HandlersAndDestructorsMayConnectAndCall) {
-  for (const Venue& venue : kExitVenues) {
+  for (const TestLayout& layout : kExitLayouts) {
     const TemporaryDirectory directory;
     in_processes(3, [&](int rank) {
       static std::optional<Communicator> comm;
@@ -143,9 +143,9 @@ TEST(Exit, HandlersAndDestructorsMayConnectAndCall) {
         comm->exchange({{out, (rank + 1) % 3}}, {{in, (rank + 2) % 3}}, {.async = true}).wait();
         EXPECT_EQ(in[0], (rank + 2) % 3);
         expect_working(comm->split(0));
-        expect_working(Communicator::connect(rank, 3, directory.url(), venue.config));
+        expect_working(Communicator::connect(rank, 3, directory.url(), layout.config));
       }};
-      comm = Communicator::connect(rank, 3, directory.url(), venue.config);
+      comm = Communicator::connect(rank, 3, directory.url(), layout.config);
       std::array token{0};
       std::array back{0};
       comm->exchange({{token, rank}}, {{back, rank}});
@@ -158,7 +158,7 @@ TEST(Exit, HandlersAndDestructorsMayConnectAndCall) {
 // As in a program that had started OpenSSL before it loaded tutti.
 TEST(Exit, OpenSslsCleanUpUnderOurThreadsIsHarmless) {
   for (int job = 0; job < 5; ++job) {
-    run_ranks(kExitVenues[1], 3, [](Communicator& comm) {
+    run_ranks(kExitLayouts[1], 3, [](Communicator& comm) {
       static std::vector<int> data(1 << 20);
       comm.barrier();
       EXPECT_THROW(
@@ -175,9 +175,9 @@ TEST(Exit, OpenSslsCleanUpUnderOurThreadsIsHarmless) {
 
 TEST(Process, SignalsAreLeftToTheProgram) {
   const TemporaryDirectory directory;
-  Venue venue = kExitVenues[1];
-  venue.config.trace = directory.path();
-  run_ranks(venue, 2, [](Communicator& comm) {
+  TestLayout layout = kExitLayouts[1];
+  layout.config.trace = directory.path();
+  run_ranks(layout, 2, [](Communicator& comm) {
     // Starts every kind of thread.
     std::array value{1};
     const Work received = comm.recv(value, 1 - comm.rank(), {.async = true});
@@ -198,7 +198,7 @@ TEST(Process, SignalsAreLeftToTheProgram) {
 }
 
 TEST(Process, UcxKeepsNoSignalHandler) {
-  SKIP_WITHOUT(venue("network_ucx"));
+  SKIP_WITHOUT(layout("network_ucx"));
   const auto handlers = [] {
     std::vector<sighandler_t> all;
     for (const int signal : {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV}) {
@@ -208,16 +208,16 @@ TEST(Process, UcxKeepsNoSignalHandler) {
     }
     return all;
   };
-  run_ranks(venue("network_ucx"), 2, [&, before = handlers()](Communicator& comm) {
+  run_ranks(layout("network_ucx"), 2, [&, before = handlers()](Communicator& comm) {
     expect_working(std::move(comm));
     EXPECT_EQ(handlers(), before);
   });
 }
 
 TEST(Process, ClosedStandardStreamsStayClosed) {
-  for (const Venue& venue : kExitVenues) {
+  for (const TestLayout& layout : kExitLayouts) {
     run_ranks(
-        venue, 3,
+        layout, 3,
         [](Communicator& comm) {
           const RegisteredMemory memory = comm.allocate(100);
           std::array out{comm.rank()};

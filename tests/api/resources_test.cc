@@ -28,9 +28,9 @@ size_t virtual_bytes() {
   return pages * getpagesize();
 }
 
-TEST(Guest, AThousandConnectsLeaveNothing) {
+TEST(Resources, AThousandConnectsLeaveNothing) {
   const TemporaryDirectory directory;
-  const int connects = affordable(1000);
+  const int connects = scaled_down(1000);
   in_processes(2, [&](int rank) {
     const auto cycle = [&](int i) {
       Communicator comm = Communicator::connect(
@@ -59,8 +59,8 @@ TEST(Guest, AThousandConnectsLeaveNothing) {
   });
 }
 
-TEST(Guest, TheMonitorsLinksGrowWithTheLogarithm) {
-  run_ranks(venue("memory_processes"), 32,
+TEST(Resources, TheMonitorsLinksGrowWithTheLogarithm) {
+  run_ranks(layout("memory_processes"), 32,
             [before = count_entries("/proc/self/fd")](Communicator& comm) {
               std::this_thread::sleep_for(200ms);
               EXPECT_LE(count_entries("/proc/self/fd"), before + 2 * 5 + 3);
@@ -88,10 +88,10 @@ void expect_level(Communicator& comm, int cycles, const std::function<void()>& c
   EXPECT_LE(after[2], before[2] + kMiB);
 }
 
-TEST(Guest, GroupsWithUnansweredMessagesLeaveNothing) {
+TEST(Resources, GroupsWithUnansweredMessagesLeaveNothing) {
   for (const char* name : {"memory_processes", "network_tcp"}) {
-    run_ranks(as_processes(venue(name)), 2, [](Communicator& comm) {
-      expect_level(comm, affordable(100), [&] {
+    run_ranks(as_processes(layout(name)), 2, [](Communicator& comm) {
+      expect_level(comm, scaled_down(100), [&] {
         int value = 0;
         Communicator group = comm.split(0);
         if (comm.rank() == 0) group.send(value, 1, {.async = true});
@@ -102,22 +102,22 @@ TEST(Guest, GroupsWithUnansweredMessagesLeaveNothing) {
   }
 }
 
-TEST(Guest, ManyRecoveriesLeaveNothing) {
-  run_ranks(venue("memory_processes"), 3, [](Communicator& comm) {
-    expect_level(comm, affordable(1000), [&] {
+TEST(Resources, ManyRecoveriesLeaveNothing) {
+  run_ranks(layout("memory_processes"), 3, [](Communicator& comm) {
+    expect_level(comm, scaled_down(1000), [&] {
       comm = comm.shrink();
       EXPECT_EQ(comm.size(), 3);
     });
   });
 }
 
-TEST(Guest, NothingPilesUpForAStoppedRank) {
-  run_ranks(venue("memory_processes"), 3, [](Communicator& world) {
+TEST(Resources, NothingPilesUpForAStoppedRank) {
+  run_ranks(layout("memory_processes"), 3, [](Communicator& world) {
     Communicator pair = world.split(world.rank() / 2);
     pid_t stopped = getpid();
     world.broadcast(stopped, 2);
     if (world.rank() == 2) (void)raise(SIGSTOP);
-    if (world.rank() < 2) expect_level(pair, affordable(4000), [&] { pair.split(0).barrier(); });
+    if (world.rank() < 2) expect_level(pair, scaled_down(4000), [&] { pair.split(0).barrier(); });
     if (world.rank() == 0) kill(stopped, SIGCONT);
     expect_working(std::move(world));
   });
@@ -126,7 +126,7 @@ TEST(Guest, NothingPilesUpForAStoppedRank) {
 // Lowers a limit on rank 1 alone.
 void expect_limit_named(int resource, const std::function<rlim_t()>& limit,
                         const std::string& words, const std::function<void(Communicator&)>& call) {
-  run_ranks(venue("memory_processes"), 3, [&](Communicator& comm) {
+  run_ranks(layout("memory_processes"), 3, [&](Communicator& comm) {
     std::this_thread::sleep_for(100ms);  // Until the monitors have taken their links.
     rlimit old{};
     getrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &old);
@@ -143,14 +143,14 @@ void expect_limit_named(int resource, const std::function<rlim_t()>& limit,
   });
 }
 
-TEST(Guest, RunningOutOfDescriptorsNamesTheLimit) {
+TEST(Resources, RunningOutOfDescriptorsNamesTheLimit) {
   if (kSanitized) GTEST_SKIP() << "the sanitizers need descriptors of their own";
   expect_limit_named(
       RLIMIT_NOFILE, [] { return 3; }, "ulimit -n, which is 3",
       [](Communicator& comm) { comm.split(0).barrier(); });
 }
 
-TEST(Guest, RunningOutOfMappingsOrThreadsNamesTheLimits) {
+TEST(Resources, RunningOutOfMappingsOrThreadsNamesTheLimits) {
   if (kSanitized) GTEST_SKIP() << "the sanitizers need address space of their own";
   const auto little_more = [] { return virtual_bytes() + kMiB; };
   expect_limit_named(RLIMIT_AS, little_more, "vm.max_map_count",

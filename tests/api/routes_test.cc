@@ -12,38 +12,39 @@ namespace {
 
 constexpr size_t kArena = 4 * kMiB;
 
-class Routes : public testing::TestWithParam<std::tuple<Venue, int>> {
+class Routes : public testing::TestWithParam<std::tuple<TestLayout, int>> {
  protected:
-  void SetUp() override { SKIP_WITHOUT(venue_); }
+  void SetUp() override { SKIP_WITHOUT(layout_); }
 
-  const Venue& venue_ = std::get<0>(GetParam());
+  const TestLayout& layout_ = std::get<0>(GetParam());
   const int ranks_ = std::get<1>(GetParam());
-  const bool tame_ = !venue_.in_rank_order;
-  const bool slow_ = venue_.calls < 1000;
+  const bool tame_ = !layout_.in_rank_order;
+  const bool slow_ = layout_.calls < 1000;
   // Ranks that take turns on a core are slow, so there only three make the full number of calls.
-  const bool crowded_ = ranks_ > std::max<int>(3, std::thread::hardware_concurrency());
-  const int calls_ = affordable(venue_.calls) / (crowded_ && !venue_.device ? 10 : 1);
+  const bool oversubscribed_ = ranks_ > std::max<int>(3, std::thread::hardware_concurrency());
+  const int calls_ = scaled_down(layout_.calls) / (oversubscribed_ && !layout_.device ? 10 : 1);
 };
 
 TEST_P(Routes, MatchTheReference) {
-  run_ranks(venue_, ranks_, [&](Communicator& comm) {
-    auto arena = Arena::make(venue_, comm, kArena);
+  run_ranks(layout_, ranks_, [&](Communicator& comm) {
+    auto arena = Arena::make(layout_, comm, kArena);
     check_back_to_back(comm, *arena, calls_);
     if (!slow_) check_edge_values(comm, *arena, kSanitized ? 5003 : 100'003, tame_);
-    if (!slow_) check_every_reduction(comm, *arena, affordable(1031), tame_);
-    check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, affordable(600 * kKiB), tame_);
-    if (venue_.device) {
-      check(comm, *arena, {.count = 400'003, .in_place = true, .scaled = true, .tame = tame_});
+    if (!slow_) check_every_reduction(comm, *arena, scaled_down(1031), tame_);
+    check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, scaled_down(600 * kKiB), tame_);
+    if (layout_.device) {
+      check(comm, *arena,
+            {.count = 400'003, .in_place = true, .scaled = true, .exact_values = tame_});
       check_batch(comm, *arena, 40, 60'001);
     }
     if (!slow_) check_replicas(comm, *arena, 3, 5003);
     check_batch(comm, *arena, slow_ ? 10 : 300, 2000);
     for (const Memory memory : {Memory::allocated, Memory::registered}) {
       arena.reset();
-      arena = Arena::make(venue_, comm, kArena, memory);
+      arena = Arena::make(layout_, comm, kArena, memory);
       check_back_to_back(comm, *arena, calls_ / 20);
       check_random_scenarios(comm, *arena, 10 * ranks_ + static_cast<int>(memory), slow_ ? 6 : 30,
-                             affordable(600 * kKiB), tame_);
+                             scaled_down(600 * kKiB), tame_);
     }
   });
 }
@@ -53,48 +54,49 @@ const auto kName = [](const auto& info) {
   return fmt::format("{}_{}", std::get<0>(info.param).name, std::get<1>(info.param));
 };
 INSTANTIATE_TEST_SUITE_P(Host, Routes,
-                         testing::Combine(testing::ValuesIn(host_venues()), kRankCounts), kName);
+                         testing::Combine(testing::ValuesIn(host_layouts()), kRankCounts), kName);
 INSTANTIATE_TEST_SUITE_P(Gpu, Routes,
-                         testing::Combine(testing::ValuesIn(device_venues()), kRankCounts), kName);
+                         testing::Combine(testing::ValuesIn(device_layouts()), kRankCounts), kName);
 
-using Properties = VenueTest;
+using Properties = LayoutTest;
 
 // Each draw is a rank count, an algorithm, and whether the bits must be the rank-order fold's.
 TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
-  const Venue& base = GetParam();
+  const TestLayout& base = GetParam();
   const bool networked = !base.in_rank_order;
   std::vector<std::string> algorithms{"auto", "one-shot", "two-shot"};
   if (networked) algorithms.assign(kAlgorithmNames.begin(), kAlgorithmNames.end() - 1);
   if (networked) algorithms.insert(algorithms.end(), {"bcube:3", "auto"});
-  if (base.calls < 10'000 && (base.device || base.hosts == Venue::Hosts::one) &&
+  if (base.calls < 10'000 && (base.device || base.hosts == TestLayout::Hosts::one) &&
       base.name != "staged")
     algorithms.resize(std::min<size_t>(algorithms.size(), 3));
   if (base.calls < 1000) algorithms.resize(networked ? 2 : 1);
   std::mt19937_64 random(base.name.size());
   for (size_t draw = 0; draw < algorithms.size(); ++draw) {
-    Venue venue = base;
-    venue.config.algorithm = algorithms[draw];
-    venue.config.reproducible = draw == 0;
-    const bool tiered = base.hosts != Venue::Hosts::one;
-    if (venue.device) venue.config.max_scratch_bytes = (tiered ? 8 : 2) * kMiB;
-    const int ranks = base.hosts == Venue::Hosts::namespaces ? 8 - static_cast<int>(draw % 3 / 2)
-                      : base.calls < 1000
-                          ? (tiered ? 4 : 2)
-                          : std::array{3, 5, 7, 6, 2, 4}[(draw + base.name.size()) %
-                                                         (venue.device && venue.processes ? 2 : 6)];
+    TestLayout layout = base;
+    layout.config.algorithm = algorithms[draw];
+    layout.config.reproducible = draw == 0;
+    const bool tiered = base.hosts != TestLayout::Hosts::one;
+    if (layout.device) layout.config.max_scratch_bytes = (tiered ? 8 : 2) * kMiB;
+    const int ranks =
+        base.hosts == TestLayout::Hosts::namespaces ? 8 - static_cast<int>(draw % 3 / 2)
+        : base.calls < 1000
+            ? (tiered ? 4 : 2)
+            : std::array{3, 5, 7, 6, 2, 4}[(draw + base.name.size()) %
+                                           (layout.device && layout.processes ? 2 : 6)];
     const uint64_t seed = random();
     SCOPED_TRACE(algorithms[draw]);
     run_ranks(
-        venue, ranks,
+        layout, ranks,
         [&](Communicator& comm) {
-          const bool tame = networked && draw != 0;
-          const int count = affordable(base.calls < 1000 ? 10 : base.calls < 10'000 ? 60 : 200);
-          check_random_scenarios(comm, *Arena::make(venue, comm, kArena), seed, count, 40 * kKiB,
-                                 tame);
-          const auto arena = Arena::make(venue, comm, kArena, Memory::allocated);
-          check_random_scenarios(comm, *arena, seed + 1, count / 2, 40 * kKiB, tame);
+          const bool exact_values = networked && draw != 0;
+          const int count = scaled_down(base.calls < 1000 ? 10 : base.calls < 10'000 ? 60 : 200);
+          check_random_scenarios(comm, *Arena::make(layout, comm, kArena), seed, count, 40 * kKiB,
+                                 exact_values);
+          const auto arena = Arena::make(layout, comm, kArena, Memory::allocated);
+          check_random_scenarios(comm, *arena, seed + 1, count / 2, 40 * kKiB, exact_values);
           if (draw != 0 || base.calls < 1000) return;
-          check_every_reduction(comm, *arena, affordable(2053), tame);
+          check_every_reduction(comm, *arena, scaled_down(2053), exact_values);
           check_replicas(comm, *arena, 2, 3001, DataType::bf16);
           check_batch(comm, *arena, 100, 700);
         },
@@ -102,12 +104,12 @@ TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
   }
 }
 
-// The reference is the same in every venue, so the bits are too.
+// The reference is the same in every layout, so the bits are too.
 TEST_P(Properties, ReproducibleBitsDoNotDependOnTheSize) {
-  Venue venue = GetParam();
-  venue.config.reproducible = true;
-  run_ranks(venue, 3, [&](Communicator& comm) {
-    const auto arena = Arena::make(venue, comm, 10 * kMiB);
+  TestLayout layout = GetParam();
+  layout.config.reproducible = true;
+  run_ranks(layout, 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(layout, comm, 10 * kMiB);
     for (const DataType type : {DataType::f32, DataType::bf16}) {
       for (const size_t count : {7, 1'200'007})
         check(comm, *arena, {.type = type, .op = Op::avg, .count = count, .seed = 1});
@@ -115,13 +117,13 @@ TEST_P(Properties, ReproducibleBitsDoNotDependOnTheSize) {
   });
 }
 
-IN_EVERY_VENUE(Properties);
+IN_EVERY_LAYOUT(Properties);
 
 // The host's ring would round at each hop, and miss the reference's bits.
 TEST(Staged, TheGpuFoldsAReduceScatterInRankOrder) {
   SKIP_WITHOUT_GPU();
   for (const int ranks : {2, 3, 5}) {
-    Venue staged = venue("staged");
+    TestLayout staged = layout("staged");
     staged.processes = ranks != 3;
     staged.config.algorithm = staged.processes ? "direct" : "auto";
     run_ranks(staged, ranks, [&](Communicator& comm) {
@@ -146,7 +148,7 @@ TEST(Staged, TheGpuFoldsAReduceScatterInRankOrder) {
 
 TEST(Host, CountsBeyondTwoToThe32) {
   static constexpr size_t kCount = (size_t{1} << 32) + 4099;
-  run_ranks(venue("memory"), 2, [](Communicator& comm) {
+  run_ranks(layout("memory"), 2, [](Communicator& comm) {
     // One small segment, mapped again and again, but for the two ends.
     constexpr size_t kTile = 16 * kMiB;
     const size_t span = round_up(kCount, kTile);

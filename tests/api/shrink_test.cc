@@ -14,7 +14,7 @@
 namespace tutti::test {
 namespace {
 
-using Shrinking = VenueTest;
+using Shrinking = LayoutTest;
 
 void expect_failure(Communicator& comm) { EXPECT_THROW(comm.barrier({.timeout = 1s}), Error); }
 
@@ -24,11 +24,11 @@ void await_end_of(pid_t process) {
 }
 
 TEST_P(Shrinking, SurvivorsOfRankZeroGoOnWithTheirInputIntact) {
-  const Venue venue = as_processes(GetParam());
-  run_ranks(venue, 4,
+  const TestLayout layout = as_processes(GetParam());
+  run_ranks(layout, 4,
             [&](Communicator& comm) {
               constexpr size_t kCount = 300'007;
-              auto arena = Arena::make(venue, comm, 8 * kCount);
+              auto arena = Arena::make(layout, comm, 8 * kCount);
               std::iota(arena->image_as<int>(), arena->image_as<int>() + kCount, comm.rank());
               arena->upload(4 * kCount);
               const auto sum = [&] {
@@ -39,7 +39,7 @@ TEST_P(Shrinking, SurvivorsOfRankZeroGoOnWithTheirInputIntact) {
               sum();
               std::jthread killer;
               expect_error(ErrorCode::peer_lost, {"rank 0"}, [&] {
-                killer = strike_soon(comm, 0, [] { (void)raise(SIGKILL); });
+                killer = inject_fault(comm, 0, [] { (void)raise(SIGKILL); });
                 while (true) sum();
               });
 
@@ -53,7 +53,7 @@ TEST_P(Shrinking, SurvivorsOfRankZeroGoOnWithTheirInputIntact) {
             {}, {0});
 }
 
-IN_EVERY_VENUE(Shrinking);
+IN_EVERY_LAYOUT(Shrinking);
 
 TEST(Shrink, TheRendezvousHostDiesAndANewcomerJoins) {
   const TemporaryDirectory next;
@@ -75,7 +75,7 @@ TEST(Shrink, TheRendezvousHostDiesAndANewcomerJoins) {
 
 TEST(Shrink, AnotherDiesMeanwhile) {
   for (const auto delay : {0us, 300us, 1000us, 3000us, 20'000us}) {
-    run_ranks(venue("memory_processes"), 5,
+    run_ranks(layout("memory_processes"), 5,
               [&](Communicator& comm) {
                 const int rank = comm.rank();
                 if (rank == 1) die();
@@ -100,10 +100,10 @@ TEST(Shrink, AnotherDiesMeanwhile) {
 // None of them is a power of two places from another.
 TEST(Shrink, SurvivorsWhoseNeighboursAllDiedFindEachOther) {
   const std::set<int> dead{1, 2, 4, 5, 7, 8, 10, 11};
-  for (const Venue& venue : {venue("memory_processes"), venue("namespaces")}) {
-    SKIP_WITHOUT(venue);
+  for (const TestLayout& layout : {layout("memory_processes"), layout("namespaces")}) {
+    SKIP_WITHOUT(layout);
     run_ranks(
-        venue, 12,
+        layout, 12,
         [&](Communicator& comm) {
           if (dead.contains(comm.rank())) die();
           expect_failure(comm);
@@ -115,7 +115,7 @@ TEST(Shrink, SurvivorsWhoseNeighboursAllDiedFindEachOther) {
 }
 
 TEST(Shrink, OneSurvivorOfTwoGoesOnAndCanShrinkAgain) {
-  run_ranks(venue("memory_processes"), 2,
+  run_ranks(layout("memory_processes"), 2,
             [](Communicator& comm) {
               if (comm.rank() == 0) die();
               expect_failure(comm);
@@ -128,7 +128,7 @@ TEST(Shrink, OneSurvivorOfTwoGoesOnAndCanShrinkAgain) {
 }
 
 TEST(Shrink, AllComeBackFromAMismatch) {
-  run_ranks(venue("network_tcp"), 3, [](Communicator& comm) {
+  run_ranks(layout("network_tcp"), 3, [](Communicator& comm) {
     std::vector<int> values(comm.rank() == 1 ? 4 : 5);
     expect_error(ErrorCode::mismatch, {}, [&] { comm.allreduce(values); });
     comm = comm.shrink();
@@ -138,7 +138,7 @@ TEST(Shrink, AllComeBackFromAMismatch) {
 }
 
 TEST(Shrink, WithNoFailureEarlierCallsFinishAndLaterOnesFail) {
-  run_ranks(venue("memory"), 3, [](Communicator& comm) {
+  run_ranks(layout("memory"), 3, [](Communicator& comm) {
     std::vector value{comm.rank() + 5};
     if (comm.rank() == 1) std::this_thread::sleep_for(700ms);
     comm.broadcast(value, 0, {.async = comm.rank() == 0});
@@ -150,7 +150,7 @@ TEST(Shrink, WithNoFailureEarlierCallsFinishAndLaterOnesFail) {
 }
 
 TEST(Shrink, ALateRankIsLeftOutAndToldSo) {
-  run_ranks(venue("memory_processes"), 3, [](Communicator& world) {
+  run_ranks(layout("memory_processes"), 3, [](Communicator& world) {
     Communicator comm = world.split(0);
     if (comm.rank() != 1) {
       expect_failure(comm);
@@ -163,7 +163,7 @@ TEST(Shrink, ALateRankIsLeftOutAndToldSo) {
 }
 
 TEST(Shrink, AMinorityDoesNotGoOnAndTheSlowMajorityDoes) {
-  run_ranks(venue("memory_processes"), 5, [](Communicator& world) {
+  run_ranks(layout("memory_processes"), 5, [](Communicator& world) {
     Communicator comm = world.split(0);
     if (comm.rank() < 2) {
       expect_failure(comm);
@@ -181,9 +181,9 @@ TEST(Shrink, AMinorityDoesNotGoOnAndTheSlowMajorityDoes) {
 TEST(Shrink, ARankThatResumesAfterTheOthersHaveEndedDoesNotGoOn) {
   const std::array delays{0us, 200us, 500us, 1500us};
   in_processes(delays.size(), [&](int job) {
-    Venue venue = test::venue("memory_processes");
-    venue.config.timeout = 3s;
-    run_ranks(venue, 3, [&](Communicator& comm) {
+    TestLayout layout = test::layout("memory_processes");
+    layout.config.timeout = 3s;
+    run_ranks(layout, 3, [&](Communicator& comm) {
       const pid_t own = getpid();
       std::array<pid_t, 3> pids{};
       comm.allgather(own, pids);
@@ -212,8 +212,8 @@ TEST(Shrink, ARankThatResumesAfterTheOthersHaveEndedDoesNotGoOn) {
 }
 
 TEST(Shrink, OneOfTwoHostsGoesOnWhenTheOthersRanksAreStoppedAndThenKilled) {
-  SKIP_WITHOUT(venue("namespaces"));
-  run_ranks(venue("namespaces"), 4,
+  SKIP_WITHOUT(layout("namespaces"));
+  run_ranks(layout("namespaces"), 4,
             [](Communicator& comm) {
               const pid_t own = getpid();
               std::array<pid_t, 4> pids{};
@@ -229,7 +229,7 @@ TEST(Shrink, OneOfTwoHostsGoesOnWhenTheOthersRanksAreStoppedAndThenKilled) {
 }
 
 TEST(Shrink, OneOfTwoIsNoMajorityWhileTheOtherIsOnlyStopped) {
-  run_ranks(venue("memory_processes"), 2, [](Communicator& comm) {
+  run_ranks(layout("memory_processes"), 2, [](Communicator& comm) {
     std::array pid{getpid()};
     comm.broadcast(pid, 1);
     if (comm.rank() == 1) return void(raise(SIGSTOP));
@@ -241,7 +241,7 @@ TEST(Shrink, OneOfTwoIsNoMajorityWhileTheOtherIsOnlyStopped) {
 }
 
 TEST(Shrink, AbortEndsIt) {
-  run_ranks(venue("memory"), 2, [](Communicator& world) {
+  run_ranks(layout("memory"), 2, [](Communicator& world) {
     Communicator comm = world.split(0);
     world.barrier();
     if (comm.rank() == 0) {
@@ -256,14 +256,14 @@ TEST(Shrink, AbortEndsIt) {
 
 // Ranks 0 to 3 are on hosts 0 and 1, and the rest on hosts 2 and 3, whose cables are pulled.
 void partition(int ranks, const std::function<void(Communicator&)>& then) {
-  SKIP_WITHOUT(venue("namespaces"));
-  Venue venue = test::venue("namespaces");
-  venue.config.silence = 2s;
-  run_ranks(venue, ranks, [&](Communicator& comm) {
+  SKIP_WITHOUT(layout("namespaces"));
+  TestLayout layout = test::layout("namespaces");
+  layout.config.silence = 2s;
+  run_ranks(layout, ranks, [&](Communicator& comm) {
     comm.barrier();
     if (comm.rank() >= 4 && comm.rank() % 2 == 0) {
       std::this_thread::sleep_for(200ms);
-      // Nothing leaves, and what comes is for another card.
+      // Nothing leaves, and what comes is for another NIC.
       shell(
           "tc qdisc add dev eth0 root tbf rate 8bit burst 1 limit 1; ip link set eth0 address "
           "02:00:00:00:00:01");
@@ -295,10 +295,10 @@ TEST(Partition, HalfIsNoMajority) {
 }
 
 TEST(Partition, AStoppedProcessIsNotASilentHost) {
-  SKIP_WITHOUT(venue("namespaces"));
-  Venue venue = test::venue("namespaces");
-  venue.config.silence = 1s;
-  run_ranks(venue, 3, [](Communicator& comm) {
+  SKIP_WITHOUT(layout("namespaces"));
+  TestLayout layout = test::layout("namespaces");
+  layout.config.silence = 1s;
+  run_ranks(layout, 3, [](Communicator& comm) {
     const pid_t own = getpid();
     if (comm.rank() == 2 && fork() == 0) {
       kill(own, SIGSTOP);

@@ -32,14 +32,14 @@ std::string changed(std::string text, const std::string& from, const std::string
   return text.replace(text.find(from), from.size(), to);
 }
 
-TEST(Tuning, ARuleHoldsFromItsSizeInItsLayoutUnlessASettingOverrulesIt) {
+TEST(Thresholds, ARuleHoldsFromItsSizeInItsLayoutUnlessASettingOverrulesIt) {
   const TableFile file(
       table_of(changed(changed(kRule, "100", "5000"), "ring", "tree") + "," + kRule));
   const auto chosen = [&](size_t bytes, Config config = {}, int hosts = 1,
                           Call call = {Collective::allreduce}) {
     config.tuning = file.path();
     Plan plan{{.bytes = bytes}};
-    Choices(read_settings(config), 3, hosts).apply(call, plan);
+    TuningRules(read_settings(config), 3, hosts).apply(call, plan);
     return fmt::format("{} {}", name(plan.route), name(plan.algorithm));
   };
   EXPECT_EQ(chosen(99), "auto auto");
@@ -55,7 +55,7 @@ TEST(Tuning, ARuleHoldsFromItsSizeInItsLayoutUnlessASettingOverrulesIt) {
   EXPECT_EQ(chosen(100, {.route = "network"}), "auto ring");
 }
 
-TEST(Tuning, ADamagedTableIsRefusedWithTheCause) {
+TEST(Thresholds, ADamagedTableIsRefusedWithTheCause) {
   const std::string good = table_of(kRule);
   for (const auto& [text, words] : std::vector<std::pair<std::string, std::string>>{
            {"", "not JSON"},
@@ -85,7 +85,7 @@ TEST(Tuning, ADamagedTableIsRefusedWithTheCause) {
   expect_error(ErrorCode::invalid_argument, {"directory"}, [] { read_settings({.tuning = "/"}); });
 }
 
-TEST(Tuning, RanksMustHaveTheSameRulesHoweverTheyAreWritten) {
+TEST(Thresholds, RanksMustHaveTheSameRulesHoweverTheyAreWritten) {
   const TableFile plain(table_of(kRule));
   const TableFile dressed("\xef\xbb\xbf// Edited.\r\n" + changed(table_of(kRule), ",", " ,\r\n\t"));
   const TableFile other(table_of(changed(kRule, "100", "101")));
@@ -101,32 +101,32 @@ TEST(Tuning, RanksMustHaveTheSameRulesHoweverTheyAreWritten) {
   });
 }
 
-using Tuned = VenueTest;
+using Tuned = LayoutTest;
 
 TEST_P(Tuned, CallsAreRightWhileTheRouteChangesWithTheSize) {
-  Venue venue = GetParam();
+  TestLayout layout = GetParam();
   TuningTable table;
-  const RouteKind other = venue.device ? RouteKind::staged : RouteKind::network;
+  const RouteKind other = layout.device ? RouteKind::staged : RouteKind::network;
   for (const char* collective : kTunableCollectives) {
     for (size_t step = 0; step < 12; ++step) {
-      table.rules.push_back({3, venue.config.transport.empty() ? 1 : 3, venue.device, collective,
+      table.rules.push_back({3, layout.config.transport.empty() ? 1 : 3, layout.device, collective,
                              size_t{8} << step, step % 2 == 0 ? other : RouteKind::automatic,
                              static_cast<Algorithm>(step)});
     }
   }
   const TableFile file(table.to_json());
-  venue.config.tuning = file.path();
-  venue.config.route.clear();
-  run_ranks(venue, 3, [&](Communicator& comm) {
-    const auto arena = Arena::make(venue, comm, 4 * kMiB);
+  layout.config.tuning = file.path();
+  layout.config.route.clear();
+  run_ranks(layout, 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(layout, comm, 4 * kMiB);
     check_random_scenarios(comm, *arena, 1, 100, 40 * kKiB, true);
     check_back_to_back(comm, *arena, 500);
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Tuned, testing::Values(venue("memory"), venue("network_tcp")),
+INSTANTIATE_TEST_SUITE_P(Host, Tuned, testing::Values(layout("memory"), layout("network_tcp")),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Gpu, Tuned, testing::Values(venue("peer"), venue("shared_gpu")),
+INSTANTIATE_TEST_SUITE_P(Gpu, Tuned, testing::Values(layout("peer"), layout("shared_gpu")),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -44,8 +44,8 @@ struct Rank {
 
 class Machine {
  public:
-  Machine(const Geometry& geometry, const std::vector<Schedule>& schedules)
-      : g_(geometry), schedules_(schedules), in_place_(g_.reduces() || g_.to == Party::all) {
+  Machine(const CollShape& shape, const std::vector<Schedule>& schedules)
+      : g_(shape), schedules_(schedules), in_place_(g_.reduces() || g_.to == Role::all) {
     const size_t size =
         g_.has_parts() ? g_.part(g_.ranks - 1).begin + g_.part(g_.ranks - 1).size : g_.bytes;
     for (int rank = 0; rank < g_.ranks; ++rank) {
@@ -67,7 +67,7 @@ class Machine {
   void check_results(bool in_rank_order) {
     for (int source = 0; source < g_.out_parts(); ++source) {
       for (int target = 0; target < g_.in_parts(); ++target)
-        check_piece(g_.from == Party::root ? g_.root : source, target, in_rank_order);
+        check_piece(g_.from == Role::root ? g_.root : source, target, in_rank_order);
     }
   }
 
@@ -97,7 +97,7 @@ class Machine {
       require(step.range.begin + step.range.size <= state.in.size(), rank, "a range out of bounds");
       // The executor reads the input for a fresh step, and else what earlier steps wrote.
       for (size_t at = 0; at < step.range.size && g_.reduces() && step.kind != Kind::receive; ++at)
-        require(step.fresh != state.in[step.range.begin + at].written, rank,
+        require(step.from_input != state.in[step.range.begin + at].written, rank,
                 "a stale or unset range");
       state.by_peer.emplace_back(step.peer, step.kind == Kind::send, i);
       if (step.kind == Kind::receive)
@@ -173,7 +173,7 @@ class Machine {
         Symbol total = terms[0].second[i];
         for (size_t term = 1; term < terms.size(); ++term) total.add(terms[term].second[i]);
         require(total.divisions == 0, rank, "a sum of something already divided");
-        total.divisions = first.completes ? 1 : 0;
+        total.divisions = first.is_final ? 1 : 0;
         own[i] = total;
       }
     }
@@ -183,12 +183,12 @@ class Machine {
     // In place, a part stays where it is in the whole vector.
     const size_t from = g_.in_offset(part) + (in_place_ ? g_.out_offset(source) : 0);
     const size_t to = in_place_ ? from : g_.out_offset(source);
-    const int first = g_.to == Party::all ? 0 : g_.to == Party::root ? g_.root : part;
+    const int first = g_.to == Role::all ? 0 : g_.to == Role::root ? g_.root : part;
     for (size_t i = 0; i < g_.length(source, part); ++i) {
       Symbol expected = Symbol::input(source, from + i);
       for (int rank = 1; rank < g_.ranks && g_.reduces(); ++rank)
         expected.add(Symbol::input(rank, from + i));
-      for (int target = first; target < (g_.to == Party::all ? g_.ranks : first + 1); ++target) {
+      for (int target = first; target < (g_.to == Role::all ? g_.ranks : first + 1); ++target) {
         if (!in_place_ && target == source) continue;  // The route copies that itself.
         const Symbol& got = output(target)[to + i];
         require(got.inputs == expected.inputs, target, "a contribution missing or repeated");
@@ -200,7 +200,7 @@ class Machine {
     }
   }
 
-  const Geometry& g_;
+  const CollShape& g_;
   const std::vector<Schedule>& schedules_;
   bool in_place_;
   std::vector<Rank> ranks_;
@@ -208,10 +208,10 @@ class Machine {
 
 }  // namespace
 
-std::string find_fault(const Geometry& geometry, const std::vector<Schedule>& schedules,
+std::string find_fault(const CollShape& shape, const std::vector<Schedule>& schedules,
                        bool in_rank_order) {
   try {
-    Machine machine(geometry, schedules);
+    Machine machine(shape, schedules);
     machine.run();
     machine.check_results(in_rank_order);
     return {};

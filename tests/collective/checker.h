@@ -12,7 +12,7 @@ namespace tutti::test {
 //  - each output holds each contribution that it should exactly once, and an average is divided
 //  once;
 //  - all ranks hold the same expression, which with `in_rank_order` is the fold from left to right.
-std::string find_fault(const Geometry& geometry, const std::vector<Schedule>& schedules,
+std::string find_fault(const CollShape& shape, const std::vector<Schedule>& schedules,
                        bool in_rank_order);
 
 }  // namespace tutti::test

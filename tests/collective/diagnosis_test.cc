@@ -18,7 +18,7 @@ class Diagnosis : public testing::Test {
       Call call{rank == 3 ? Collective::barrier : Collective::allreduce};
       call.on_device = on_device;
       call.sequence = odd;
-      call.stamp = call.stamp_after(0);
+      call.signature = call.signature_after(0);
       answers_[rank] = {{rank}, std::make_shared<History>(History{latest, {call}})};
     }
   }
@@ -99,10 +99,10 @@ TEST_F(Diagnosis, WaitsThatLeadNowhereLeaveTheStoppedRank) {
 
 // Between hosts, one probe's release lets a stream go on into another probe's stage.
 TEST(Probes, AllWarnTheirPeersBeforeAnyLetsGo) {
-  struct Logger final : Probe {
+  struct Logger final : WatchedWait {
     explicit Logger(std::string& log) : log(log) {}
     void warn_peers() override { log += 'w'; }
-    void release() override { log += 'r'; }
+    void unblock() override { log += 'r'; }
     std::string& log;
   };
   std::string log;

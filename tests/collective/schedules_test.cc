@@ -6,25 +6,25 @@
 namespace tutti::test {
 namespace {
 
-using enum Party;
+using enum Role;
 
-std::vector<Schedule> build_all(const Recipe& recipe, const Geometry& geometry) {
-  std::vector<Schedule> schedules(geometry.ranks);
-  for (int rank = 0; rank < geometry.ranks; ++rank)
-    build_schedule(schedules[rank], recipe, geometry, rank);
+std::vector<Schedule> build_all(const AlgorithmChoice& choice, const CollShape& shape) {
+  std::vector<Schedule> schedules(shape.ranks);
+  for (int rank = 0; rank < shape.ranks; ++rank)
+    build_schedule(schedules[rank], choice, shape, rank);
   return schedules;
 }
 
-void check_every_algorithm(const Geometry& geometry, size_t chunk) {
-  const auto ordered = algorithms_for(geometry, true);
-  for (const Algorithm algorithm : algorithms_for(geometry, false)) {
+void check_every_algorithm(const CollShape& shape, size_t slice) {
+  const auto ordered = algorithms_for(shape, true);
+  for (const Algorithm algorithm : algorithms_for(shape, false)) {
     // Everybody sends everybody everything; a few elements show as much as many.
-    Geometry g = geometry;
+    CollShape g = shape;
     if (algorithm == Algorithm::one_shot) g.bytes = std::min<size_t>(g.bytes, 3);
     for (const int base :
          algorithm == Algorithm::bcube ? std::vector{3, 4, 5, 7, 16, 70} : std::vector{0}) {
       const bool in_rank_order = std::count(ordered.begin(), ordered.end(), algorithm) > 0;
-      ASSERT_EQ(find_fault(g, build_all({algorithm, base, chunk}, g), in_rank_order), "")
+      ASSERT_EQ(find_fault(g, build_all({algorithm, base, slice}, g), in_rank_order), "")
           << name(algorithm) << ' ' << base << " from " << static_cast<int>(g.from) << " to "
           << static_cast<int>(g.to) << ", " << g.ranks << " ranks, " << g.bytes << " elements";
     }
@@ -34,15 +34,15 @@ void check_every_algorithm(const Geometry& geometry, size_t chunk) {
 void check_every_collective(int ranks, const std::vector<size_t>& counts) {
   std::vector<size_t> bounds{0};
   for (int rank = 0; rank < ranks; ++rank) bounds.push_back(bounds.back() + (rank * 5 + 1) % 3);
-  for (const Party from : {all, root, owner}) {
-    for (const Party to : {all, root, owner}) {
+  for (const Role from : {all, root, owner}) {
+    for (const Role to : {all, root, owner}) {
       if (from == root && to == root) continue;
-      Geometry geometry{from, to, 1, ranks, ranks * 2 / 3, 1};
-      for (const size_t count : geometry.has_parts() ? std::vector<size_t>{1} : counts) {
-        geometry.bytes = count;
-        check_every_algorithm(geometry, count / 7 + 1);
+      CollShape shape{from, to, 1, ranks, ranks * 2 / 3, 1};
+      for (const size_t count : shape.has_parts() ? std::vector<size_t>{1} : counts) {
+        shape.bytes = count;
+        check_every_algorithm(shape, count / 7 + 1);
       }
-      if (geometry.has_parts() && from != to && ranks < 100)
+      if (shape.has_parts() && from != to && ranks < 100)
         check_every_algorithm({from, to, 1, ranks, ranks / 2, 2, bounds.data()}, 1);
     }
   }
@@ -60,8 +60,8 @@ TEST(Schedules, AreRightForAThousandRanks) {
 // Rebuilds the ring allreduce of 5 ranks, passing each step through `damage`.
 std::string fault_after(const std::function<void(int, size_t, Schedule&, Step)>& damage,
                         bool in_rank_order = false) {
-  const Geometry geometry{all, all, 1, 5, 0, 10};
-  const std::vector<Schedule> good = build_all({Algorithm::ring}, geometry);
+  const CollShape shape{all, all, 1, 5, 0, 10};
+  const std::vector<Schedule> good = build_all({Algorithm::ring}, shape);
   std::vector<Schedule> damaged(good.size());
   for (int rank = 0; rank < 5; ++rank) {
     for (size_t round = 0; round < good[rank].rounds(); ++round) {
@@ -69,7 +69,7 @@ std::string fault_after(const std::function<void(int, size_t, Schedule&, Step)>&
       for (const Step& step : good[rank][round]) damage(rank, round, damaged[rank], step);
     }
   }
-  return find_fault(geometry, damaged, in_rank_order);
+  return find_fault(shape, damaged, in_rank_order);
 }
 
 TEST(Checker, CatchesBrokenSchedules) {
@@ -94,7 +94,7 @@ TEST(Checker, CatchesBrokenSchedules) {
                         step.kind = step.kind == Step::Kind::send ? step.kind : Step::Kind::receive;
                       }));
   EXPECT_PRED_FORMAT2(IsSubstring, "already divided",
-                      change([](Step& step) { step.completes = true; }));
+                      change([](Step& step) { step.is_final = true; }));
   EXPECT_PRED_FORMAT2(IsSubstring, "range in use", change([](Step& step) {
                         step = {step.kind == Step::Kind::send ? step.kind : Step::Kind::receive,
                                 false,
@@ -105,9 +105,9 @@ TEST(Checker, CatchesBrokenSchedules) {
 }
 
 TEST(CostModel, PicksFewRoundsForSmallCallsAndFewBytesForLarge) {
-  const auto pick = [](Party from, int ranks, size_t bytes, const Config& config = {}) {
+  const auto pick = [](Role from, int ranks, size_t bytes, const Config& config = {}) {
     const Settings settings = read_settings(config);
-    return choose_recipe({from, all, 4, ranks, 0, bytes}, settings, settings.reproducible)
+    return choose_algorithm({from, all, 4, ranks, 0, bytes}, settings, settings.reproducible)
         .algorithm;
   };
   for (const int ranks : {4, 8, 64}) EXPECT_EQ(pick(all, ranks, 8), Algorithm::recursive_doubling);

@@ -15,7 +15,7 @@ TEST(Settings, TakeValuesAsPeopleTypeThem) {
                                                            {"10m", 10min},
                                                            {" 1.5 H\r", 90min},
                                                            {"", 10min},
-                                                           {"1e30", kLongestTimeout}}) {
+                                                           {"1e30", kMaxTimeout}}) {
       set_variable("TUTTI_TIMEOUT", text);
       EXPECT_EQ(read_settings({}).timeout, time) << text;
     }
@@ -79,9 +79,10 @@ TEST(Settings, PlacementSaysWhatIsMissing) {
   in_child([] {
     set_variable("TUTTI_SIZE", "4");
     set_variable("TUTTI_RANK", "4");
-    expect_error(ErrorCode::invalid_argument, {"TUTTI_RANK", "0 to 3"}, placement_from_environment);
+    expect_error(ErrorCode::invalid_argument, {"TUTTI_RANK", "0 to 3"},
+                 launch_info_from_environment);
     set_variable("TUTTI_RANK", "3");
-    expect_error(ErrorCode::invalid_argument, {"TUTTI_RENDEZVOUS"}, placement_from_environment);
+    expect_error(ErrorCode::invalid_argument, {"TUTTI_RENDEZVOUS"}, launch_info_from_environment);
   });
 }
 

@@ -77,10 +77,10 @@ class DeviceArena final : public Arena {
 
 }  // namespace
 
-std::unique_ptr<Arena> make_device_arena(const Venue& venue, Communicator& comm, size_t bytes,
+std::unique_ptr<Arena> make_device_arena(const TestLayout& layout, Communicator& comm, size_t bytes,
                                          Memory memory) {
-  const int device = venue.config.route == "shared-gpu" ? 0 : comm.rank() % cuda::device_count();
-  return std::make_unique<DeviceArena>(comm, device, bytes, memory, !venue.processes);
+  const int device = layout.config.route == "shared-gpu" ? 0 : comm.rank() % cuda::device_count();
+  return std::make_unique<DeviceArena>(comm, device, bytes, memory, !layout.processes);
 }
 
 }  // namespace tutti::test

@@ -15,15 +15,15 @@
 namespace tutti::test {
 namespace {
 
-using GpuFailures = VenueTest;
+using GpuFailures = LayoutTest;
 
 TEST_P(GpuFailures, AFailedCallIsDoneOnlyWhenItsStreamHasPassedIt) {
-  const Venue venue = as_processes(GetParam());
-  run_ranks(venue, 2, [&](Communicator& world) {
-    const auto arena = Arena::make(venue, world, 8 * kMiB);
+  const TestLayout layout = as_processes(GetParam());
+  run_ranks(layout, 2, [&](Communicator& world) {
+    const auto arena = Arena::make(layout, world, 8 * kMiB);
     for (const bool by_next_call : {false, true}) {
       Communicator comm = world.split(0);
-      check(comm, *arena, {.count = 5, .tame = true});
+      check(comm, *arena, {.count = 5, .exact_values = true});
       world.barrier();
       arena->hold_up(500ms);
       const Work work = comm.allreduce(arena->buffer<int>(0, 2'000'000), arena->on_stream());
@@ -41,19 +41,19 @@ TEST_P(GpuFailures, AFailedCallIsDoneOnlyWhenItsStreamHasPassedIt) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Gpu, GpuFailures, testing::ValuesIn(device_venues()),
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuFailures, testing::ValuesIn(device_layouts()),
                          testing::PrintToStringParamName());
 
 TEST(GpuReplays, AfterADeathLeaveNanAndOneWarning) {
   SKIP_WITHOUT_GPU();
-  const Venue venue = test::venue("peer_processes");
+  const TestLayout layout = test::layout("peer_processes");
   // Each kind of kernel meets the death first in one run, and after another has in the rest.
   const std::vector<size_t> counts{1001, 100'001, 1'500'003, 1'500'001, 300'001};
   for (size_t first = 0; first < counts.size(); ++first) {
-    run_ranks(venue, 3,
+    run_ranks(layout, 3,
               [&](Communicator& comm) {
-                const auto plain = Arena::make(venue, comm, 16 * kMiB);
-                const auto registered = Arena::make(venue, comm, 8 * kMiB, Memory::allocated);
+                const auto plain = Arena::make(layout, comm, 16 * kMiB);
+                const auto registered = Arena::make(layout, comm, 8 * kMiB, Memory::allocated);
                 const auto buffer = [&](size_t kind) {
                   return kind == 3
                              ? registered->buffer<float>(1, counts[kind])
@@ -113,15 +113,15 @@ TEST(GpuMemory, RunningOutInMidCallIsACudaError) {
                     StreamView /*stream*/) noexcept override {}
   };
   run_ranks(
-      venue("shared_gpu"), 2,
+      layout("shared_gpu"), 2,
       [](Communicator& comm) {
-        const auto arena = Arena::make(venue("shared_gpu"), comm, kMiB);
+        const auto arena = Arena::make(layout("shared_gpu"), comm, kMiB);
         if (comm.rank() == 1) cuda::set_allocator(std::make_shared<Full>());
         expect_error(ErrorCode::cuda, {"cannot allocate"},
                      [&] { check_replicas(comm, *arena, 2, 1003); });
         expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] { comm.barrier(); });
       },
-      [](int) { tuning.without_peer_access = true; });
+      [](int) { thresholds.without_peer_access = true; });
 }
 
 }  // namespace

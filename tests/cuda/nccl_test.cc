@@ -14,7 +14,7 @@
 namespace tutti::test {
 namespace {
 
-const Venue kNccl{"nccl", true, true, {.route = "nccl"}};
+const TestLayout kNccl{"nccl", true, true, {.route = "nccl"}};
 
 void as_separate_hosts(int process) {
   set_variable("NCCL_HOSTID", fmt::format("host{}", process));
@@ -48,7 +48,7 @@ TEST_F(GpuNccl, MatchesTheReference) {
 
 TEST_F(GpuNccl, ATuningTableSendsSomeSizesToIt) {
   const TemporaryDirectory directory;
-  const Venue tuned{"tuned", true, true, {.tuning = directory.path() / "table.json"}};
+  const TestLayout tuned{"tuned", true, true, {.tuning = directory.path() / "table.json"}};
   std::ofstream(tuned.config.tuning)
       << TuningTable{{{2, 1, true, "allreduce", 100, RouteKind::nccl}}}.to_json();
   run_ranks(
@@ -64,7 +64,7 @@ TEST_F(GpuNccl, ADisagreementIsNamedAndTheStreamDrains) {
       kNccl, 2,
       [](Communicator& comm) {
         const auto arena = Arena::make(kNccl, comm, 4 * kMiB);
-        check(comm, *arena, {.count = 5, .tame = true});
+        check(comm, *arena, {.count = 5, .exact_values = true});
         expect_error(ErrorCode::mismatch, {"count"}, [&] {
           comm.allreduce(arena->buffer<float>(0, 400'000 * (comm.rank() + 1UL)),
                          arena->on_stream());
@@ -80,7 +80,7 @@ TEST_F(GpuNccl, ADisagreementThatNcclDoesNotNoticeFailsTheCallItself) {
       kNccl, 2,
       [](Communicator& comm) {
         const auto arena = Arena::make(kNccl, comm, kMiB);
-        check(comm, *arena, {.count = 5, .tame = true});
+        check(comm, *arena, {.count = 5, .exact_values = true});
         // The progress thread is held up, so NCCL finishes first.
         std::array<int, 1> value{};
         comm.allreduce(value, {.async = true,
@@ -99,7 +99,7 @@ TEST_F(GpuNccl, KeepsTheOrderOfThePerThreadStream) {
       [](Communicator& comm) {
         constexpr int kCount = 100'003;
         const auto arena = Arena::make(kNccl, comm, kMiB);
-        check(comm, *arena, {.count = 5, .tame = true});
+        check(comm, *arena, {.count = 5, .exact_values = true});
         int* image = arena->image_as<int>();
         for (int round = 0; round < 4; ++round) {
           std::iota(image, image + kCount, comm.rank() + round);
@@ -122,7 +122,7 @@ TEST_F(GpuNccl, CombinesOneRanksGpus) {
   };
   if (!holds_in_child(can_play_several_gpus))
     GTEST_SKIP() << "several ranks on one GPU need NCCL 2.30";
-  Venue logged = kNccl;
+  TestLayout logged = kNccl;
   logged.config.log = "info";
   run_ranks(
       logged, 1,
@@ -153,7 +153,7 @@ TEST_F(GpuNccl, CombinesOneRanksGpus) {
                             testing::internal::GetCapturedStderr());
       },
       [](int) {
-        tuning.replicas_on_distinct_gpus = true;
+        thresholds.replicas_on_distinct_gpus = true;
         set_variable("NCCL_MULTI_RANK_GPU_ENABLE", "1");
         set_variable("NCCL_MAX_CTAS", "16");
         set_variable("CUDA_MODULE_LOADING", "EAGER");

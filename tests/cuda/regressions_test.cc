@@ -16,9 +16,9 @@ namespace tutti::test {
 namespace {
 
 using testing::IsSubstring;
-using Field = VenueTest;
+using Regressions = LayoutTest;
 
-Venue by_default(bool processes) { return {"auto", processes, true, {.log = "info"}}; }
+TestLayout by_default(bool processes) { return {"auto", processes, true, {.log = "info"}}; }
 
 // What this process logs while the ranks run `body`. For ranks that are threads, rank 0 reads it.
 std::string logged_during(Communicator& comm, bool reads, const std::function<void()>& body) {
@@ -29,12 +29,12 @@ std::string logged_during(Communicator& comm, bool reads, const std::function<vo
   return reads ? testing::internal::GetCapturedStderr() : "";
 }
 
-void expect_route(const Venue& venue, int ranks, const std::string& words,
+void expect_route(const TestLayout& layout, int ranks, const std::string& words,
                   const std::function<void(int)>& prelude = {}) {
   run_ranks(
-      venue, ranks,
+      layout, ranks,
       [&](Communicator& comm) {
-        const auto arena = Arena::make(venue, comm, kMiB);
+        const auto arena = Arena::make(layout, comm, kMiB);
         const bool reads = comm.rank() == 0;
         const std::string log =
             logged_during(comm, reads, [&] { check(comm, *arena, {.count = 1001}); });
@@ -47,7 +47,7 @@ void expect_route(const Venue& venue, int ranks, const std::string& words,
       prelude);
 }
 
-TEST_P(Field, EveryKindOfMemoryWorksWithEveryOther) {
+TEST_P(Regressions, EveryKindOfMemoryWorksWithEveryOther) {
   run_ranks(GetParam(), 4, [&](Communicator& comm) {
     const auto arena = Arena::make(
         GetParam(), comm, 4 * kMiB,
@@ -56,14 +56,14 @@ TEST_P(Field, EveryKindOfMemoryWorksWithEveryOther) {
       const RegisteredMemory registration =
           registered == 1 ? comm.register_memory({arena->data, arena->size}) : RegisteredMemory();
       for (const size_t count : {11, 300'007})
-        check(comm, *arena, {.count = count, .tame = true, .seed = count});
+        check(comm, *arena, {.count = count, .exact_values = true, .seed = count});
     }
   });
 }
 
-TEST(GpuGuest, FreeMemoryStaysLevelOverManyCommunicators) {
+TEST(GpuResources, FreeMemoryStaysLevelOverManyCommunicators) {
   SKIP_WITHOUT_GPU();
-  run_ranks(venue("peer"), 2, [](Communicator& comm) {
+  run_ranks(layout("peer"), 2, [](Communicator& comm) {
     const auto held_after = [&](int cycles) {
       for (int i = 0; i < cycles; ++i) {
         Communicator child = comm.split(0);
@@ -80,11 +80,11 @@ TEST(GpuGuest, FreeMemoryStaysLevelOverManyCommunicators) {
   });
 }
 
-TEST_P(Field, FreeMemoryStaysLevelAndWithinTheLimit) {
+TEST_P(Regressions, FreeMemoryStaysLevelAndWithinTheLimit) {
   for (const size_t limit : {size_t{0}, 8 * kMiB}) {
-    Venue venue = GetParam();
-    venue.config.max_scratch_bytes = limit;
-    run_ranks(venue, 2, [&](Communicator& comm) {
+    TestLayout layout = GetParam();
+    layout.config.max_scratch_bytes = limit;
+    run_ranks(layout, 2, [&](Communicator& comm) {
       const auto free_now = [&] {
         comm.barrier();
         const auto free = static_cast<int64_t>(cuda::memory_info(0).free);
@@ -96,7 +96,7 @@ TEST_P(Field, FreeMemoryStaysLevelAndWithinTheLimit) {
           const size_t count = 1000 + 170'003 * (round % 4UL);
           const Memory memory =
               std::array{Memory::ordinary, Memory::allocated, Memory::registered}[round % 3];
-          const auto arena = Arena::make(venue, group, 8 * count + 1000, memory);
+          const auto arena = Arena::make(layout, group, 8 * count + 1000, memory);
           check(group, *arena, {.type = DataType::i32, .count = count, .seed = count + round});
           if (round == 0)
             check(group, *arena, {.form = Form::alltoall, .count = 100, .uneven = true});
@@ -123,17 +123,17 @@ TEST_P(Field, FreeMemoryStaysLevelAndWithinTheLimit) {
   }
 }
 
-TEST_P(Field, ANewTypeOrKernelWhileACallIsPending) {
+TEST_P(Regressions, ANewTypeOrKernelWhileACallIsPending) {
   for (const bool blocking : {false, true}) {
     SCOPED_TRACE(blocking);
     // Threads on one GPU must then leave the peer route.
-    Venue venue = GetParam();
-    if (blocking && !venue.processes) venue.config.route = "auto";
+    TestLayout layout = GetParam();
+    if (blocking && !layout.processes) layout.config.route = "auto";
     run_ranks(
-        venue, 2,
+        layout, 2,
         [&](Communicator& comm) {
-          const auto arena = Arena::make(venue, comm, 4 * kMiB);
-          check(comm, *arena, {.count = 5, .tame = true});
+          const auto arena = Arena::make(layout, comm, 4 * kMiB);
+          check(comm, *arena, {.count = 5, .exact_values = true});
           const cuda::Stream other(cuda::current_device());
           comm.barrier();
           // Rank 0 launches the kernel behind its pending call, and rank 1 only then makes its own.
@@ -141,7 +141,7 @@ TEST_P(Field, ANewTypeOrKernelWhileACallIsPending) {
           comm.allreduce(arena->buffer<float>(0, 1000), arena->on_stream());
           comm.allreduce({arena->data, kMiB, DataType::f8e5m2}, arena->on_stream({.op = Op::max}));
           // CUDA stops a whole process to load a kernel of the program's, the awaited thread too.
-          if (!venue.processes) comm.barrier();
+          if (!layout.processes) comm.barrier();
           if (comm.rank() == 0)
             launch_never_used(reinterpret_cast<int*>(arena->data + 2 * kMiB), other.get());
           other.synchronize();
@@ -152,13 +152,13 @@ TEST_P(Field, ANewTypeOrKernelWhileACallIsPending) {
   }
 }
 
-TEST_P(Field, TwoCommunicatorsInOppositeOrders) {
+TEST_P(Regressions, TwoCommunicatorsInOppositeOrders) {
   run_ranks(GetParam(), 2, [&](Communicator& world) {
     std::array comms{world.split(0), world.split(0)};
     std::array arenas{Arena::make(GetParam(), world, 8 * kMiB),
                       Arena::make(GetParam(), world, 8 * kMiB)};
     for (const int i : {0, 1}) {
-      check(comms[i], *arenas[i], {.count = 5, .tame = true});
+      check(comms[i], *arenas[i], {.count = 5, .exact_values = true});
       std::fill_n(arenas[i]->image_as<int>(), 2'000'000, world.rank() + i);
       arenas[i]->upload(8'000'000);
     }
@@ -185,7 +185,7 @@ TEST_P(Field, TwoCommunicatorsInOppositeOrders) {
   });
 }
 
-TEST_P(Field, CallsLeaveTheThreadsDeviceAloneAndKeepTheirOrderAcrossStreams) {
+TEST_P(Regressions, CallsLeaveTheThreadsDeviceAloneAndKeepTheirOrderAcrossStreams) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
     const cuda::Stream other(cuda::current_device());
@@ -212,10 +212,10 @@ TEST_P(Field, CallsLeaveTheThreadsDeviceAloneAndKeepTheirOrderAcrossStreams) {
   });
 }
 
-TEST_P(Field, ACallDoesNotWaitForTheGpuOrForOtherRanks) {
+TEST_P(Regressions, ACallDoesNotWaitForTheGpuOrForOtherRanks) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, 32 * kMiB);
-    check(comm, *arena, {.count = 5, .tame = true});
+    check(comm, *arena, {.count = 5, .exact_values = true});
     std::array go{0};
     if (comm.rank() == 1) comm.recv(go, 0);
     const Work work = comm.allreduce({arena->data, arena->size}, arena->on_stream());
@@ -229,11 +229,11 @@ TEST_P(Field, ACallDoesNotWaitForTheGpuOrForOtherRanks) {
                  [&] { comm.allreduce(arena->buffer<float>(0, 4), host); });
     expect_error(ErrorCode::invalid_argument, {"cannot allocate", "are free"},
                  [&] { comm.allocate(size_t{1} << 42, Location::device(cuda::current_device())); });
-    check(comm, *arena, {.count = 5, .tame = true});
+    check(comm, *arena, {.count = 5, .exact_values = true});
   });
 }
 
-TEST_P(Field, MessagesReplayInAGraphOrAreRefused) {
+TEST_P(Regressions, MessagesReplayInAGraphOrAreRefused) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     constexpr size_t kCount = 600'001;
     const auto arena = Arena::make(GetParam(), comm, 8 * kCount);
@@ -250,7 +250,7 @@ TEST_P(Field, MessagesReplayInAGraphOrAreRefused) {
       comm.exchange(std::vector<Send>(1025, {arena->buffer<int>(0, 1), peer}), {},
                     arena->on_stream());
     });
-    if (GetParam().config.route != "peer" || GetParam().hosts != Venue::Hosts::one) {
+    if (GetParam().config.route != "peer" || GetParam().hosts != TestLayout::Hosts::one) {
       capture(stream, [&] { expect_error(ErrorCode::unsupported, {"at the same time"}, trade); });
       return;
     }
@@ -285,7 +285,7 @@ TEST_P(Field, MessagesReplayInAGraphOrAreRefused) {
   });
 }
 
-TEST_P(Field, AGraphReplaysBetweenEagerCallsOrIsRefused) {
+TEST_P(Regressions, AGraphReplaysBetweenEagerCallsOrIsRefused) {
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, 2 * kMiB);
     cudaStream_t stream = arena->stream().get();
@@ -297,12 +297,12 @@ TEST_P(Field, AGraphReplaysBetweenEagerCallsOrIsRefused) {
     };
     capture(stream, [&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
     comm.prepare({cuda::current_device()});
-    const bool tiered = GetParam().hosts != Venue::Hosts::one;
+    const bool tiered = GetParam().hosts != TestLayout::Hosts::one;
     if (const std::string route = tiered ? "staged" : GetParam().config.route; route != "peer") {
       capture(stream, [&] {
         expect_error(ErrorCode::unsupported, {route, "cannot be captured"}, both);
       });
-      check(comm, *arena, {.count = 5, .tame = true});
+      check(comm, *arena, {.count = 5, .exact_values = true});
       return;
     }
     cudaGraphExec_t replay = nullptr;
@@ -322,7 +322,7 @@ TEST_P(Field, AGraphReplaysBetweenEagerCallsOrIsRefused) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Gpu, Field, testing::ValuesIn(device_venues()),
+INSTANTIATE_TEST_SUITE_P(Gpu, Regressions, testing::ValuesIn(device_layouts()),
                          testing::PrintToStringParamName());
 
 class GpuLayouts : public testing::Test {
@@ -347,23 +347,23 @@ TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
   expect_route(by_default(false), 2,
                "falling back to the staged route; the peer route cannot be used: rank 0: in a "
                "trial allreduce",
-               [](int) { tuning.lose_peer_writes = true; });
-  const Venue venue = by_default(true);
+               [](int) { thresholds.lose_peer_writes = true; });
+  const TestLayout layout = by_default(true);
   run_ranks(
-      venue, 2,
+      layout, 2,
       [&](Communicator& comm) {
-        const auto arena = Arena::make(venue, comm, kMiB);
+        const auto arena = Arena::make(layout, comm, kMiB);
         EXPECT_PRED_FORMAT2(
             IsSubstring, "messages go through the host",
             logged_during(comm, true, [&] { check_messages(comm, *arena, 4, 1000); }));
       },
-      [](int) { tuning.lose_peer_writes = true; });
+      [](int) { thresholds.lose_peer_writes = true; });
 }
 
 // The test for compute-sanitizer, under which only separate processes run kernels side by side.
 TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
   for (const char* name : {"peer_processes", "shared_gpu"}) {
-    Venue capped = venue(name);
+    TestLayout capped = layout(name);
     capped.config.max_blocks = 2;
     capped.config.timeout = 100s;
     run_ranks(
@@ -385,7 +385,7 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
 // So few blocks take many turns each, at drawing tiles and at prefetching.
 TEST_F(GpuLayouts, FewBlocksCoverALongCall) {
   for (const auto& [name, ranks] : {std::pair{"peer", 2}, {"peer", 3}, {"shared_gpu", 3}}) {
-    Venue capped = venue(name);
+    TestLayout capped = layout(name);
     capped.config.max_blocks = 3;
     run_ranks(capped, ranks, [&](Communicator& comm) {
       for (const Memory memory : {Memory::ordinary, Memory::allocated}) {
@@ -402,7 +402,7 @@ TEST_F(GpuLayouts, FewBlocksCoverALongCall) {
 
 TEST_F(GpuLayouts, AStreamThatGivesWayWaitsOnlyWhereProcessesShareTheGpu) {
   for (const char* name : {"shared_gpu", "peer"}) {
-    run_ranks(venue(name), 2, [&](Communicator& comm) {
+    run_ranks(layout(name), 2, [&](Communicator& comm) {
       const cuda::Stream calls(0);
       const cuda::Stream reads(0);
       cuda::DeviceBuffer<int> values(100'003, 0);
@@ -420,10 +420,10 @@ TEST_F(GpuLayouts, AStreamThatGivesWayWaitsOnlyWhereProcessesShareTheGpu) {
       if (comm.rank() == 0) {
         std::this_thread::sleep_for(100ms);
         EXPECT_EQ(cudaStreamQuery(reads.get()),
-                  venue(name).processes ? cudaErrorNotReady : cudaSuccess);
+                  layout(name).processes ? cudaErrorNotReady : cudaSuccess);
         host.barrier();
       }
-      if (!venue(name).processes) work.wait();
+      if (!layout(name).processes) work.wait();
       cuda::copy_to_host(image.data(), values.data(), values.size(), reads);
       reads.synchronize();
       for (int i = 0; i < std::ssize(image); ++i) ASSERT_EQ(image[i], 2 * i + 1);
@@ -434,7 +434,7 @@ TEST_F(GpuLayouts, AStreamThatGivesWayWaitsOnlyWhereProcessesShareTheGpu) {
 
 TEST_F(GpuLayouts, CountsBeyondTwoToThe32) {
   for (const char* name : {"peer", "shared_gpu"}) {
-    run_ranks(venue(name), 2, [](Communicator& comm) {
+    run_ranks(layout(name), 2, [](Communicator& comm) {
       constexpr size_t kCount = (size_t{1} << 32) + 4099;
       const cuda::DeviceScope scope(0);
       const RegisteredMemory registered = comm.allocate(kCount + 1, Location::device(0));
@@ -462,8 +462,8 @@ TEST_F(GpuLayouts, CountsBeyondTwoToThe32) {
 
 // The host and the GPU convert narrow floats with different instructions.
 TEST_F(GpuLayouts, NarrowFloatsGiveTheHostsBitsAtEveryValue) {
-  run_ranks(venue("peer"), 2, [](Communicator& comm) {
-    const auto arena = Arena::make(venue("peer"), comm, kMiB);
+  run_ranks(layout("peer"), 2, [](Communicator& comm) {
+    const auto arena = Arena::make(layout("peer"), comm, kMiB);
     for (const DataType type :
          {DataType::f8e4m3, DataType::f8e5m2, DataType::f16, DataType::bf16}) {
       for (const Op op : ops_for(type)) {

@@ -18,8 +18,8 @@ class GpuReplicas : public testing::Test {
 
 TEST_F(GpuReplicas, AnyNumberOfAnyFloatType) {
   for (const int ranks : {1, 2}) {
-    run_ranks(venue("peer"), ranks, [](Communicator& comm) {
-      const auto arena = Arena::make(venue("peer"), comm, 8 * kMiB);
+    run_ranks(layout("peer"), ranks, [](Communicator& comm) {
+      const auto arena = Arena::make(layout("peer"), comm, 8 * kMiB);
       for (const int replicas : {1, 2, 8, 31, 32, 33, 70})
         check_replicas(comm, *arena, replicas, 1003);
       for (const DataType type : {DataType::f8e4m3, DataType::f8e5m2, DataType::f16, DataType::bf16,
@@ -32,7 +32,7 @@ TEST_F(GpuReplicas, AnyNumberOfAnyFloatType) {
 
 // Each communicator's kernel draws its tiles from a counter of its own, while there are enough.
 TEST_F(GpuReplicas, LongKernelsOfManyCommunicatorsRunAtOnce) {
-  Venue capped = venue("peer");
+  TestLayout capped = layout("peer");
   capped.config.max_blocks = 3;
   const auto together = [&](Communicator& comm) {
     std::vector<Communicator> lone;
@@ -47,7 +47,7 @@ TEST_F(GpuReplicas, LongKernelsOfManyCommunicatorsRunAtOnce) {
       capped, 1,
       [&](Communicator& comm) {
         together(comm);
-        const std::array<cuda::TallyLease, cuda::LocalFold::kTallies - 2> most;
+        const std::array<cuda::GridStateLease, cuda::LocalReduceArgs::kGridStates - 2> most;
         together(comm);
       },
       shrink_chunks);
@@ -75,26 +75,26 @@ class CountingAllocator final : public cuda::Allocator {
 TEST_F(GpuReplicas, GoByCopiesFromTheUsersAllocatorWithoutPeerAccess) {
   const auto counting = std::make_shared<CountingAllocator>();
   run_ranks(
-      venue("shared_gpu"), 2,
+      layout("shared_gpu"), 2,
       [&](Communicator& comm) {
-        check_replicas(comm, *Arena::make(venue("shared_gpu"), comm, 4 * kMiB), 3, 20'011);
+        check_replicas(comm, *Arena::make(layout("shared_gpu"), comm, 4 * kMiB), 3, 20'011);
         EXPECT_GT(counting->calls, 0);
         EXPECT_EQ(counting->held, 0);
       },
       [&](int) {
         shrink_chunks();
-        tuning.without_peer_access = true;
+        thresholds.without_peer_access = true;
         cuda::set_allocator(counting);
       });
 }
 
 TEST_F(GpuReplicas, LeaveByEachCard) {
-  Venue two_cards = venue("staged");
-  two_cards.config.interface = "lo,lo";
+  TestLayout two_nics = layout("staged");
+  two_nics.config.interface = "lo,lo";
   run_ranks(
-      two_cards, 3,
+      two_nics, 3,
       [&](Communicator& comm) {
-        check_replicas(comm, *Arena::make(two_cards, comm, kMiB), 2, 20'011);
+        check_replicas(comm, *Arena::make(two_nics, comm, kMiB), 2, 20'011);
       },
       shrink_chunks);
 }
@@ -102,7 +102,7 @@ TEST_F(GpuReplicas, LeaveByEachCard) {
 // Each buffer is written late on its own stream and read straight after, eagerly and from a graph.
 TEST_F(GpuReplicas, FollowEachBuffersStream) {
   for (const int ranks : {1, 2}) {
-    run_ranks(venue("peer"), ranks, [&](Communicator& comm) {
+    run_ranks(layout("peer"), ranks, [&](Communicator& comm) {
       constexpr size_t kCount = 300'001;
       constexpr int kReplicas = 3;
       std::vector<cuda::Stream> streams;

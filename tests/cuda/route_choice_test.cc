@@ -8,15 +8,15 @@
 namespace tutti::test {
 namespace {
 
-using cuda::Site;
+using cuda::GpuPeerInfo;
 using enum RouteKind;
 
 // A process on each of `gpus` of the server, on each host. With `by_socket`, there is no peer
 // access between the sockets.
-std::vector<Site> place(int hosts, const std::vector<int>& gpus, bool by_socket = false) {
+std::vector<GpuPeerInfo> place(int hosts, const std::vector<int>& gpus, bool by_socket = false) {
   static const Topology server = eight_gpu_server();
   const std::vector<std::string> ids = server.gpus();
-  std::vector<Site> sites;
+  std::vector<GpuPeerInfo> sites;
   for (int host = 0; host < hosts; ++host) {
     for (const int gpu : gpus) {
       const auto is_reachable = [&](int other) {
@@ -34,36 +34,36 @@ std::vector<Site> place(int hosts, const std::vector<int>& gpus, bool by_socket 
 }
 
 template <class Change>
-std::vector<Site> with(std::vector<Site> sites, Change change) {
+std::vector<GpuPeerInfo> with(std::vector<GpuPeerInfo> sites, Change change) {
   std::for_each(sites.begin(), sites.end(), change);
   return sites;
 }
 
-RouteKind route(const std::vector<Site>& sites, const Config& config = {}) {
+RouteKind route(const std::vector<GpuPeerInfo>& sites, const Config& config = {}) {
   return cuda::choose_route(sites, read_settings(config)).route;
 }
 
 const std::vector kAll{0, 1, 2, 3, 4, 5, 6, 7};
 
-TEST(Choice, OneServer) {
+TEST(RouteChoice, OneServer) {
   EXPECT_EQ(route(place(1, kAll)), peer);
   EXPECT_EQ(route(place(1, kAll, true)), staged);
   EXPECT_EQ(route(place(1, {4, 5, 6, 7}, true)), peer);
 }
 
-TEST(Choice, TwoServers) {
+TEST(RouteChoice, TwoServers) {
   EXPECT_EQ(route(place(2, kAll)), nccl);
   EXPECT_EQ(route(place(2, kAll, true)), nccl);
   EXPECT_EQ(route(place(2, kAll), {.reproducible = true}), staged);
   EXPECT_EQ(route(place(2, kAll), {.transport = "tcp"}), staged);
-  EXPECT_EQ(route(with(place(2, kAll), [](Site& site) { site.has_rdma = site.host == 0; })),
+  EXPECT_EQ(route(with(place(2, kAll), [](GpuPeerInfo& site) { site.has_rdma = site.host == 0; })),
             staged);
-  EXPECT_EQ(route(with(place(2, kAll), [](Site& site) { site.has_nccl = false; })), staged);
+  EXPECT_EQ(route(with(place(2, kAll), [](GpuPeerInfo& site) { site.has_nccl = false; })), staged);
   EXPECT_EQ(route(place(2, {0, 0})), staged);
 }
 
-TEST(Choice, GpusCombineWithinEachHostWhereTheyCan) {
-  const auto tiers = [](const std::vector<Site>& sites, Config config = {}) {
+TEST(RouteChoice, GpusCombineWithinEachHostWhereTheyCan) {
+  const auto tiers = [](const std::vector<GpuPeerInfo>& sites, Config config = {}) {
     config.reproducible = true;
     return cuda::route_of(cuda::choose_route(sites, read_settings(config)));
   };
@@ -76,17 +76,17 @@ TEST(Choice, GpusCombineWithinEachHostWhereTheyCan) {
                [&] { tiers(place(2, kAll, true), {.route = "peer"}); });
 }
 
-TEST(Choice, RanksThatShareGpus) {
-  const auto as_threads = [](Site& site) { site.process = 0; };
+TEST(RouteChoice, RanksThatShareGpus) {
+  const auto as_threads = [](GpuPeerInfo& site) { site.process = 0; };
   EXPECT_EQ(route(place(1, {3, 3, 3})), shared_gpu);
   EXPECT_EQ(route(with(place(1, {3, 3, 3}), as_threads)), peer);
-  EXPECT_EQ(route(with(place(1, {3, 3, 3}), [](Site& site) { site.process /= 2; })), staged);
+  EXPECT_EQ(route(with(place(1, {3, 3, 3}), [](GpuPeerInfo& site) { site.process /= 2; })), staged);
   EXPECT_EQ(route(place(1, {0, 0, 1, 1})), staged);
   EXPECT_EQ(route(with(place(1, {0, 0, 1, 1}), as_threads)), peer);
   EXPECT_EQ(route(with(place(1, std::vector(16, 0)), as_threads)), staged);
 }
 
-TEST(Choice, AForcedRouteIsTakenOrRefusedWithTheReason) {
+TEST(RouteChoice, AForcedRouteIsTakenOrRefusedWithTheReason) {
   EXPECT_EQ(route(place(1, {0, 0}), {.route = "peer"}), peer);
   expect_error(ErrorCode::invalid_argument, {"peer", "several hosts"},
                [] { route(place(2, {0}), {.route = "peer"}); });
@@ -98,18 +98,18 @@ TEST(Choice, AForcedRouteIsTakenOrRefusedWithTheReason) {
   });
 }
 
-TEST(Choice, TheGpuFoldsLargeReduceScattersBetweenAFewHosts) {
-  const auto on_gpu = [](const std::vector<Site>& sites, size_t part_bytes,
-                         const Config& config = {}, Party to = Party::owner) {
+TEST(RouteChoice, TheGpuFoldsLargeReduceScattersBetweenAFewHosts) {
+  const auto on_gpu = [](const std::vector<GpuPeerInfo>& sites, size_t part_bytes,
+                         const Config& config = {}, Role to = Role::owner) {
     const Plan plan{{.to = to, .ranks = static_cast<int>(sites.size()), .bytes = part_bytes}};
-    return cuda::folds_on_gpu(plan, sites.back().host + 1, cuda::processes_share_a_gpu(sites),
-                              read_settings(config));
+    return cuda::reduces_on_gpu(plan, sites.back().host + 1, cuda::processes_share_a_gpu(sites),
+                                read_settings(config));
   };
   const auto four = place(4, {0});
-  const auto on_one_gpu = with(four, [](Site& site) { site.gpu = {}; });
+  const auto on_one_gpu = with(four, [](GpuPeerInfo& site) { site.gpu = {}; });
   EXPECT_TRUE(on_gpu(four, 4 * kMiB));
   EXPECT_FALSE(on_gpu(four, 4 * kMiB - 4));
-  EXPECT_FALSE(on_gpu(four, 64 * kMiB, {}, Party::all));
+  EXPECT_FALSE(on_gpu(four, 64 * kMiB, {}, Role::all));
   EXPECT_FALSE(on_gpu(four, 64 * kMiB, {.algorithm = "ring"}));
   EXPECT_FALSE(on_gpu(on_one_gpu, 64 * kMiB));
   EXPECT_TRUE(on_gpu(on_one_gpu, 4, {.algorithm = "direct"}));
@@ -118,16 +118,16 @@ TEST(Choice, TheGpuFoldsLargeReduceScattersBetweenAFewHosts) {
   EXPECT_FALSE(on_gpu(place(3, {0, 1}), 64 * kMiB, {.algorithm = "direct"}));
 }
 
-TEST(Choice, MessagesTakeKernelsOnlyWhereThoseRunAtTheSameTime) {
-  const auto by_kernel = [](const std::vector<Site>& pair, const Settings& settings = {},
+TEST(RouteChoice, MessagesTakeKernelsOnlyWhereThoseRunAtTheSameTime) {
+  const auto by_kernel = [](const std::vector<GpuPeerInfo>& pair, const Settings& settings = {},
                             size_t ranks = 8) {
     return cuda::sends_by_kernel(pair[0], pair[1], ranks, settings);
   };
-  const auto threads = with(place(1, {0, 0}), [](Site& site) { site.process = 0; });
+  const auto threads = with(place(1, {0, 0}), [](GpuPeerInfo& site) { site.process = 0; });
   Settings forced;
   EXPECT_TRUE(by_kernel(place(1, {0, 1})));
   EXPECT_TRUE(by_kernel(threads));
-  EXPECT_FALSE(by_kernel(with(threads, [](Site& site) { site.launches_block = true; })));
+  EXPECT_FALSE(by_kernel(with(threads, [](GpuPeerInfo& site) { site.launches_block = true; })));
   EXPECT_FALSE(by_kernel(place(1, {0, 0})));
   EXPECT_FALSE(by_kernel(place(1, {0, 1}), {}, 9));
   forced.route = peer;

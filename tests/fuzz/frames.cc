@@ -77,15 +77,15 @@ class Playback final : public RemoteTransport {
 };
 
 void sort_messages(std::string_view bytes) {
-  Mesh mesh({nullptr, {}, {0, 1}}, {false, false}, std::make_unique<Playback>(bytes));
-  Sorter sorter(mesh, 0, 2);
-  Delivery delivery(nullptr, nullptr, nullptr);
+  TransportSet transports({nullptr, {}, {0, 1}}, {false, false}, std::make_unique<Playback>(bytes));
+  P2pProtocol sorter(transports, 0, 2);
+  P2pRequest request(nullptr, nullptr, nullptr);
   std::vector<std::byte> small(8);
   std::vector<std::byte> large(20'000);
-  delivery.fill({{{false, small.data(), small.size(), DataType::i8, any_source, 0},
-                  {false, small.data(), small.size(), DataType::i8, 1, 1, true},
-                  {true, large.data(), large.size(), DataType::i8, 1, 0}}});
-  for (Delivery::Item& item : delivery.items) sorter.add(item);
+  request.fill({{{false, small.data(), small.size(), DataType::i8, any_source, 0},
+                 {false, small.data(), small.size(), DataType::i8, 1, 1, true},
+                 {true, large.data(), large.size(), DataType::i8, 1, 0}}});
+  for (P2pRequest::Item& item : request.items) sorter.add(item);
   while (sorter.sweep(nullptr)) {
   }
 }

@@ -43,7 +43,7 @@ void run(char kind, std::string_view bytes) {
       break;
     }
     default:
-      for (const auto& interface : decode<Contact>(bytes).interfaces) {
+      for (const auto& interface : decode<Endpoint>(bytes).interfaces) {
         for (const Address& address : interface) address.describe();
       }
   }

@@ -85,7 +85,8 @@ void SimulatedRank::abort() {
 
 void SimulatedRank::end(State state) {
   if (state != State::killed) {
-    for (Member* member : {&survivors_, &failed_, &mesh_[1], &mesh_[0], &world_}) close(*member);
+    for (Member* member : {&survivors_, &failed_, &transports_[1], &transports_[0], &world_})
+      close(*member);
     monitor_->step(job_.agenda.now());
     monitor_->leave();
   }
@@ -93,7 +94,7 @@ void SimulatedRank::end(State state) {
   --job_.running;
   job_.network.end_process(rank_);
   monitor_.reset();
-  world_ = failed_ = survivors_ = mesh_[0] = mesh_[1] = {};
+  world_ = failed_ = survivors_ = transports_[0] = transports_[1] = {};
   chain_.reset();
 }
 
@@ -113,14 +114,14 @@ void SimulatedRank::begin_call(Member& member, Collective collective) {
   call_ = {.collective = collective, .count = 8};
   if (collective != Collective::connect && std::exchange(errs_, false)) ++call_.count;
   member.health->number(call_);
-  if (!member.health->failed()) member.group->calls[call_.stamp].insert(rank_);
+  if (!member.health->failed()) member.group->calls[call_.signature].insert(rank_);
   in_call_ = &member;
   member.health->attach(this);
 }
 
 bool SimulatedRank::is_call_done() const {
   const Membership& members = *in_call_->group->members;
-  if (in_call_->group->calls[call_.stamp] != members.set()) return false;
+  if (in_call_->group->calls[call_.signature] != members.set()) return false;
   return !job_.network.is_partitioned() ||
          std::none_of(members.job_ranks().begin(), members.job_ranks().end(),
                       [&](int other) { return job_.network.is_cut(rank_, other); });
@@ -133,7 +134,7 @@ std::optional<Stall> SimulatedRank::stall() {
   Stall stall{.sequence = call_.sequence, .peer = (index_in(group, rank_) + size - 1) % size};
   // All have come, and the data cannot pass.
   const std::vector<int> absent =
-      (group.members->set() - in_call_->group->calls[call_.stamp]).list();
+      (group.members->set() - in_call_->group->calls[call_.signature]).list();
   for (int other = 0; other < size && absent.empty(); ++other) {
     if (job_.network.is_cut(rank_, group.members->job_rank(other)))
       return stall.peer = other, stall;
@@ -159,7 +160,7 @@ void SimulatedRank::next_call() {
   const int place = length > 0 ? calls_made_ % 3 : 2;
   phase_ = Phase::calling;
   if (place == 2) return begin_call(world_, Collective::allreduce);
-  if (mesh_[place]) return begin_call(mesh_[place], Collective::allreduce);
+  if (transports_[place]) return begin_call(transports_[place], Collective::allreduce);
   const auto line_of = [&](int index) { return place == 0 ? index / length : index % length; };
   const int own = line_of(index_in(*world_.group, rank_));
   SimulatedGroup& line = job_.group(mix(mix(world_.group->id, place + 1), own), [&] {
@@ -169,8 +170,8 @@ void SimulatedRank::next_call() {
     }
     return ranks;
   });
-  mesh_[place] = open(line, world_, false);
-  begin_call(mesh_[place], Collective::connect);
+  transports_[place] = open(line, world_, false);
+  begin_call(transports_[place], Collective::connect);
 }
 
 // Returns whether anything happened.
@@ -216,7 +217,7 @@ bool SimulatedRank::advance() {
 void SimulatedRank::begin_shrink(const Error& error) {
   job_.observer.error(rank_, error);
   if (world_.group->members->size() == 1) return end(State::gave_up);
-  for (Member& line : mesh_) {
+  for (Member& line : transports_) {
     if (!job_.shape.keeps_mesh ||
         (line && line.health->recorder().latest() == 1 && line.health->failed()))
       close(line);
@@ -273,7 +274,7 @@ bool SimulatedRank::follow_opening() {
     return true;
   }
   job_.observer.went_on(rank_, *world_.group, *survivors_.group);
-  for (Member* old : {&mesh_[0], &mesh_[1], &world_}) close(*old);
+  for (Member* old : {&transports_[0], &transports_[1], &world_}) close(*old);
   world_ = std::exchange(survivors_, {});
   chain_.reset();
   calls_made_ = 0;

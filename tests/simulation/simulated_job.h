@@ -14,12 +14,12 @@ struct SimulatedGroup {
   uint64_t id;
   std::shared_ptr<const Membership> members;
   const SimulatedGroup* shrunk_from;
-  std::map<uint64_t, RankSet> calls{};  // By stamp.
+  std::map<uint64_t, RankSet> calls{};  // By signature.
 };
 
 class SimulatedJob;
 
-class SimulatedRank final : private Probe {
+class SimulatedRank final : private WatchedWait {
  public:
   enum class State : uint8_t { running, finished, gave_up, killed };
 
@@ -69,8 +69,8 @@ class SimulatedRank final : private Probe {
   bool errs_ = false;
 
   Member world_;
-  std::array<Member, 2> mesh_;  // Its row and its column.
-  int calls_made_ = 0;          // In this world.
+  std::array<Member, 2> transports_;  // Its row and its column.
+  int calls_made_ = 0;                // In this world.
   Member* in_call_ = nullptr;
   Call call_;
 

@@ -49,7 +49,7 @@ Deadline SimulatedNetwork::arrival(int from, int to) {
   return agenda_.now() + up_to(agenda_.now() < delayed_until_ ? extra_delay_ : 500us);
 }
 
-void SimulatedNetwork::deliver(int rank, Event event) {
+void SimulatedNetwork::submit(int rank, Event event) {
   if (ports_[rank].has_ended_) return;
   ports_[rank].inbox_.push_back(std::move(event));
   wake_(rank);
@@ -64,7 +64,7 @@ void SimulatedNetwork::carry(LinkId id, int to_end, Event::Kind kind, std::strin
     if (!same.is_open[to_end] || (sent >= same.lost_from[to_end] && kind != Event::Kind::broken))
       return;
     same.is_open[to_end] = kind == Event::Kind::frame;
-    deliver(same.ends[to_end], {kind, from, id, std::move(text)});
+    submit(same.ends[to_end], {kind, from, id, std::move(text)});
   });
 }
 
@@ -75,11 +75,11 @@ void SimulatedNetwork::connect(int rank, int peer, Deadline give_up_at) {
   const Deadline time = is_refused ? agenda_.now() + 1ms : arrival(rank, peer);
   if (time > give_up_at && is_cut(rank, peer) && !is_refused)
     return agenda_.at(give_up_at, [=, this] {
-      deliver(rank, {Event::Kind::unreachable, peer, 0, "silent"});
+      submit(rank, {Event::Kind::unreachable, peer, 0, "silent"});
     });
   agenda_.at(time, [=, this] {
     if (ports_[rank].has_ended_) return;
-    if (is_refused || ports_[peer].has_ended_) return deliver(rank, {Event::Kind::refused, peer});
+    if (is_refused || ports_[peer].has_ended_) return submit(rank, {Event::Kind::refused, peer});
     // Between hosts there is a handshake, which takes both processes.
     const Deadline both_run = std::max(stopped_until(rank), stopped_until(peer));
     if (is_cut(rank, peer) || (!is_local(rank, peer) && both_run > agenda_.now())) {
@@ -90,8 +90,8 @@ void SimulatedNetwork::connect(int rank, int peer, Deadline give_up_at) {
     links_.push_back({{rank, peer}});
     ports_[rank].links_.push_back(id);
     ports_[peer].links_.push_back(id);
-    deliver(rank, {Event::Kind::dialled, peer, id});
-    deliver(peer, {Event::Kind::accepted, rank, id});
+    submit(rank, {Event::Kind::dialled, peer, id});
+    submit(peer, {Event::Kind::accepted, rank, id});
   });
 }
 
@@ -130,7 +130,7 @@ void SimulatedNetwork::reset(LinkId id) {
     links_[id].lost_from[end] = {};
     agenda_.after(1ms * static_cast<int>(random_() % 60), [=, this] {
       if (std::exchange(links_[id].is_open[end], false))
-        deliver(links_[id].ends[end], {Event::Kind::broken, links_[id].ends[1 - end], id});
+        submit(links_[id].ends[end], {Event::Kind::broken, links_[id].ends[1 - end], id});
     });
   }
 }
@@ -160,7 +160,7 @@ void SimulatedNetwork::partition(RankSet hosts, Deadline until, bool refuses) {
       agenda_.at(noticed, [=, this] {
         const Link& link = links_[id];
         if (link.is_open[end])
-          deliver(link.ends[end], {Event::Kind::unreachable, link.ends[1 - end], id, "silent"});
+          submit(link.ends[end], {Event::Kind::unreachable, link.ends[1 - end], id, "silent"});
       });
     }
   }

@@ -90,7 +90,7 @@ class SimulatedNetwork {
 
   bool is_local(int a, int b) const { return layout_.hosts[a] == layout_.hosts[b]; }
   Deadline arrival(int from, int to);
-  void deliver(int rank, Event event);
+  void submit(int rank, Event event);
   void carry(LinkId id, int to_end, Event::Kind kind, std::string text = {});
   void dial(int rank, int peer);
   void connect(int rank, int peer, Deadline give_up_at);

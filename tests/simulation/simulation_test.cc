@@ -241,7 +241,7 @@ class Run {
 };
 
 TEST(Simulation, ThePromisesHoldUnderRandomFaults) {
-  const int runs = number_from_environment("SIMULATION_RUNS", affordable(600));
+  const int runs = number_from_environment("SIMULATION_RUNS", scaled_down(600));
   const int first = number_from_environment("SIMULATION_SEED", 0);
   int recoveries = 0;
   int failures = 0;
@@ -285,7 +285,7 @@ TEST(Simulation, TheCheckerCatchesALaxRuleForTheMajority) {
 }
 
 TEST(Simulation, ARankThatIsStoppedAsItAgreesNeverGoesOnAlone) {
-  for (int seed = 0; seed < affordable(200); ++seed) {
+  for (int seed = 0; seed < scaled_down(200); ++seed) {
     simulated::Run run(seed, 3 + seed % 3);
     run.plan(Fault::abort, Moment::during_calls);
     run.plan(Fault::stop, Moment::as_a_rank_agrees);

@@ -30,10 +30,10 @@ class HostArena final : public Arena {
 
 }  // namespace
 
-std::unique_ptr<Arena> Arena::make([[maybe_unused]] const Venue& venue, Communicator& comm,
+std::unique_ptr<Arena> Arena::make([[maybe_unused]] const TestLayout& layout, Communicator& comm,
                                    size_t bytes, Memory memory) {
 #ifdef TUTTI_HAVE_CUDA
-  if (venue.device) return make_device_arena(venue, comm, bytes, memory);
+  if (layout.device) return make_device_arena(layout, comm, bytes, memory);
 #endif
   return std::make_unique<HostArena>(comm, bytes, memory);
 }

@@ -10,11 +10,11 @@ namespace tutti::test {
 
 enum class Memory { ordinary, allocated, registered, pool, mapped, managed };
 
-// A rank's buffers in a venue, and an image of them on the host.
+// A rank's buffers in a layout, and an image of them on the host.
 class Arena {
  public:
   // Collective. On the device, ranks spread over all GPUs if the route allows it.
-  static std::unique_ptr<Arena> make(const Venue& venue, Communicator& comm, size_t bytes,
+  static std::unique_ptr<Arena> make(const TestLayout& layout, Communicator& comm, size_t bytes,
                                      Memory memory = Memory::ordinary);
   virtual ~Arena() = default;
 
@@ -44,7 +44,7 @@ class Arena {
   size_t size = 0;
 };
 
-std::unique_ptr<Arena> make_device_arena(const Venue& venue, Communicator& comm, size_t bytes,
+std::unique_ptr<Arena> make_device_arena(const TestLayout& layout, Communicator& comm, size_t bytes,
                                          Memory memory);
 
 }  // namespace tutti::test

@@ -8,15 +8,15 @@
 namespace tutti::test {
 
 void check_random_scenarios(Communicator& comm, Arena& arena, uint64_t seed, int count,
-                            size_t most_bytes, bool tame) {
+                            size_t most_bytes, bool exact_values) {
   std::mt19937_64 random(seed);
   for (int i = 0; i < count; ++i) {
     if (i % 16 == 15) comm.barrier(arena.on_stream());
-    check(comm, arena, Scenario::random(random, comm.size(), most_bytes, tame));
+    check(comm, arena, Scenario::random(random, comm.size(), most_bytes, exact_values));
   }
 }
 
-void check_every_reduction(Communicator& comm, Arena& arena, size_t count, bool tame) {
+void check_every_reduction(Communicator& comm, Arena& arena, size_t count, bool exact_values) {
   uint64_t seed = 0;
   for (const DataType type : all_types()) {
     for (const Op op : ops_for(type))
@@ -25,12 +25,12 @@ void check_every_reduction(Communicator& comm, Arena& arena, size_t count, bool 
              .op = op,
              .count = count,
              .in_place = ++seed % 2 == 0,
-             .tame = tame,
+             .exact_values = exact_values,
              .seed = seed});
   }
 }
 
-void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, bool tame) {
+void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, bool exact_values) {
   const Buffer nothing{static_cast<float*>(nullptr), 0};
   comm.allreduce(nothing, arena.on_stream());
   comm.broadcast(nothing, 0, arena.on_stream());
@@ -43,7 +43,7 @@ void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, boo
              .count = each,
              .root = comm.size() - 1,
              .misaligned = true,
-             .tame = tame,
+             .exact_values = exact_values,
              .seed = count});
     }
   }

@@ -7,10 +7,10 @@
 namespace tutti::test {
 
 void check_random_scenarios(Communicator& comm, Arena& arena, uint64_t seed, int count,
-                            size_t most_bytes, bool tame);
-void check_every_reduction(Communicator& comm, Arena& arena, size_t count, bool tame);
+                            size_t most_bytes, bool exact_values);
+void check_every_reduction(Communicator& comm, Arena& arena, size_t count, bool exact_values);
 // Empty calls, awkward counts, and the average of 1, 2 and 6.
-void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, bool tame);
+void check_edge_values(Communicator& comm, Arena& arena, size_t large_prime, bool exact_values);
 // With changing sizes and data, no wait in between, and one rank that stalls now and then.
 void check_back_to_back(Communicator& comm, Arena& arena, int calls);
 void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count,

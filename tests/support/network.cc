@@ -59,34 +59,34 @@ void reset_connections() {
   }
 }
 
-Network::Network(int hosts, int cards, bool addressed) {
+Network::Network(int hosts, int nics, bool addressed) {
   become_root();
   const Descriptor switches = this_namespace();
-  for (int card = 0; card < cards; ++card)
+  for (int nic = 0; nic < nics; ++nic)
     shell(
-        fmt::format("ip link add switch{0} up type bridge forward_delay 0 mcast_snooping 0", card));
+        fmt::format("ip link add switch{0} up type bridge forward_delay 0 mcast_snooping 0", nic));
   for (int host = 0; host < hosts; ++host) {
     checked(unshare(CLONE_NEWNET), "make a namespace");
     hosts_.push_back(this_namespace());
     std::string inside = "ip link set lo up";
     std::string outside = "true";
-    for (int card = 0; card < cards; ++card) {
+    for (int nic = 0; nic < nics; ++nic) {
       inside += fmt::format(
           "; ip link add eth{0} type veth peer name port{1}-{0} netns /proc/self/fd/{2}"
           "; ip link set eth{0} up",
-          card, host, switches.get());
+          nic, host, switches.get());
       if (addressed)
-        inside += fmt::format("; ip address add 10.{0}.0.{1}/24 dev eth{0}", card, host + 1);
-      outside += fmt::format("; ip link set port{1}-{0} master switch{0} up", card, host);
+        inside += fmt::format("; ip address add 10.{0}.0.{1}/24 dev eth{0}", nic, host + 1);
+      outside += fmt::format("; ip link set port{1}-{0} master switch{0} up", nic, host);
     }
     shell(inside);
     checked(setns(switches.get(), CLONE_NEWNET), "enter a namespace");
     shell(outside);
     // The kernel takes a moment to notice the cable.
-    for (int card = 0; card < cards; ++card) {
+    for (int nic = 0; nic < nics; ++nic) {
       run(host, fmt::format("for i in $(seq 300); do ip -o link show eth{} | grep -q 'state UP' && "
                             "break; sleep 0.01; done",
-                            card));
+                            nic));
     }
   }
 }
@@ -111,9 +111,9 @@ void Network::on_each_host(const std::function<void(int)>& body) const {
   });
 }
 
-double bytes_sent(int card) {
+double bytes_sent(int nic) {
   const std::string command =
-      fmt::format("ss -tinH src 10.{}.0.0/24 | grep -oE 'bytes_(sent|retrans):[0-9]+'", card);
+      fmt::format("ss -tinH src 10.{}.0.0/24 | grep -oE 'bytes_(sent|retrans):[0-9]+'", nic);
   FILE* pipe = popen(command.c_str(), "r");  // NOLINT(cert-env33-c)
   if (pipe == nullptr) fail(ErrorCode::system, "this failed: {}", command);
   double bytes = 0;

@@ -13,8 +13,8 @@ namespace tutti::test {
 // have one thread.
 class Network {
  public:
-  // With `addressed`, host h has 10.<card>.0.<h + 1> on each card.
-  explicit Network(int hosts, int cards = 1, bool addressed = true);
+  // With `addressed`, host h has 10.<NIC>.0.<h + 1> on each NIC.
+  explicit Network(int hosts, int nics = 1, bool addressed = true);
 
   // Moves this process, which must have one thread, to the host. It gets its own mounts and name.
   void enter(int host) const;
@@ -27,9 +27,9 @@ class Network {
   std::vector<Descriptor> hosts_;
 };
 
-// What the open TCP connections of this process's host have sent from a card. The interface's own
+// What the open TCP connections of this process's host have sent from a NIC. The interface's own
 // counter would add retransmissions, which a busy machine causes at random.
-double bytes_sent(int card);
+double bytes_sent(int nic);
 // Breaks all the library's connections of this process, as a firewall does that loses its table.
 void reset_connections();
 

@@ -74,84 +74,90 @@ TemporaryDirectory::~TemporaryDirectory() {
   std::filesystem::remove_all(path_, ignored);
 }
 
-const std::vector<Venue>& host_venues() {
-  static const std::vector<Venue> venues{
+const std::vector<TestLayout>& host_layouts() {
+  static const std::vector<TestLayout> layouts{
       {"memory"},
       {"memory_processes", true},
       {"network_shm", true, false, {.route = "network"}, 100'000, false},
       {"network_tcp", false, false, {.transport = "tcp"}, 30'000, false},
       {"network_ucx", true, false, {.transport = "ucx"}, 2000, false},
-      {"played_hosts",
+      {"simulated_hosts",
        false,
        false,
        {.secret = "ours", .tls = true},
        2000,
        false,
-       Venue::Hosts::played},
-      {"namespaces", true, false, {}, 5000, false, Venue::Hosts::namespaces},
+       TestLayout::Hosts::simulated},
+      {"namespaces", true, false, {}, 5000, false, TestLayout::Hosts::namespaces},
   };
-  return venues;
+  return layouts;
 }
 
-const std::vector<Venue>& device_venues() {
-  static const std::vector<Venue> venues{
+const std::vector<TestLayout>& device_layouts() {
+  static const std::vector<TestLayout> layouts{
       {"peer", false, true, {.route = "peer"}},
       {"peer_processes", true, true, {.route = "peer"}, 200},
       {"shared_gpu", true, true, {.route = "shared-gpu"}, 2000},
       {"staged", true, true, {.transport = "tcp", .route = "staged"}, 2000, false},
-      {"tiered", true, true, {}, 1000, false, Venue::Hosts::played},
-      {"tiered_peer", true, true, {.route = "peer"}, 100, false, Venue::Hosts::played},
+      {"hierarchical", true, true, {}, 1000, false, TestLayout::Hosts::simulated},
+      {"hierarchical_peer",
+       true,
+       true,
+       {.route = "peer"},
+       100,
+       false,
+       TestLayout::Hosts::simulated},
   };
-  return venues;
+  return layouts;
 }
 
-Venue venue(const std::string& name) {
-  for (const auto* venues : {&host_venues(), &device_venues()}) {
-    for (const Venue& one : *venues) {
+TestLayout layout(const std::string& name) {
+  for (const auto* layouts : {&host_layouts(), &device_layouts()}) {
+    for (const TestLayout& one : *layouts) {
       if (one.name == name) return one;
     }
   }
-  refuse("there is no venue {}", name);
+  throw_invalid("there is no layout {}", name);
 }
 
-void run_ranks(const Venue& venue, int ranks, const std::function<void(Communicator&)>& body,
+void run_ranks(const TestLayout& layout, int ranks, const std::function<void(Communicator&)>& body,
                const std::function<void(int)>& prelude, const std::set<int>& victims) {
   const TemporaryDirectory directory;
-  Config config = venue.config;
-  if (config.timeout == 0ms) config.timeout = venue.device ? 8s : 100s;
+  Config config = layout.config;
+  if (config.timeout == 0ms) config.timeout = layout.device ? 8s : 100s;
   // Two ranks have a host each, and so no route within one to force.
-  if (venue.hosts == Venue::Hosts::played && ranks == 2 && config.route == "peer")
+  if (layout.hosts == TestLayout::Hosts::simulated && ranks == 2 && config.route == "peer")
     config.route = "auto";
   const auto run = [&](int rank) {
-    SCOPED_TRACE(fmt::format("{}, rank {} of {}", venue.name, rank, ranks));
+    SCOPED_TRACE(fmt::format("{}, rank {} of {}", layout.name, rank, ranks));
     Communicator comm = Communicator::connect(rank, ranks, directory.url(), config);
     body(comm);
   };
   std::optional<Network> network;
   const auto run_process = [&](int process) {
     // Ranks that are threads on one GPU need a hardware queue for each stream.
-    if (!venue.processes) set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+    if (!layout.processes) set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
     if (network) network->enter(process / 2);
-    if (venue.hosts == Venue::Hosts::played)
-      tuning.host_of = [](int rank) { return std::array{0, 1, 0, 1, 1, 2, 2, 0}[rank % 8]; };
-    if (venue.hosts != Venue::Hosts::one) tuning.stripes = 3;
-    if (venue.config.transport == "ucx") use_ucx_over(ranks % 2 == 0 ? "tcp" : "posix");
+    if (layout.hosts == TestLayout::Hosts::simulated)
+      thresholds.host_of = [](int rank) { return std::array{0, 1, 0, 1, 1, 2, 2, 0}[rank % 8]; };
+    if (layout.hosts != TestLayout::Hosts::one) thresholds.stripes = 3;
+    if (layout.config.transport == "ucx") use_ucx_over(ranks % 2 == 0 ? "tcp" : "posix");
     if (prelude) prelude(process);
-    venue.processes ? run(process) : in_threads(ranks, run);
+    layout.processes ? run(process) : in_threads(ranks, run);
   };
-  if (venue.hosts != Venue::Hosts::namespaces)
-    return in_processes(venue.processes ? ranks : 1, run_process, victims);
+  if (layout.hosts != TestLayout::Hosts::namespaces)
+    return in_processes(layout.processes ? ranks : 1, run_process, victims);
   in_child([&] {
     network.emplace((ranks + 1) / 2);
     in_processes(ranks, run_process, victims);
   });
 }
 
-std::string obstacle(const Venue& venue) {
-  if (venue.device && !has_gpu()) return "there is no GPU";
-  if (venue.hosts == Venue::Hosts::namespaces && !has_namespaces())
+std::string why_unavailable(const TestLayout& layout) {
+  if (layout.device && !has_gpu()) return "there is no GPU";
+  if (layout.hosts == TestLayout::Hosts::namespaces && !has_namespaces())
     return "network and mount namespaces are not allowed, or ip(8) is missing";
-  if (venue.config.transport == "ucx" && !holds_in_child([] { return ucx_obstacle().empty(); }))
+  if (layout.config.transport == "ucx" && !holds_in_child([] { return why_no_ucx().empty(); }))
     return "there is no UCX";
   return {};
 }
@@ -171,21 +177,21 @@ void expect_working(Communicator comm) {
 }
 
 void shrink_chunks(int /*process*/) {
-  tuning.slot_bytes = 1024;
-  tuning.one_shot_bytes = tuning.one_shot_root_bytes = 2000;
-  tuning.host_direct_bytes = 64;
-  tuning.message_bytes = 512;
-  tuning.pipeline_bytes = 128;
-  tuning.stripe_bytes = 1500;
-  tuning.slice_bytes = 160;
-  tuning.least_share_bytes = 200;
-  tuning.share_bytes = 4096;
-  tuning.flagged_bytes = 2048;
-  tuning.flagged_shares_bytes = 12 * kKiB;
-  tuning.long_kernel_bytes = 16 * kKiB;
-  tuning.block_step_bytes = 2048;
-  tuning.tray_bytes = 2048;
-  tuning.staged_bytes = 8192;
+  thresholds.slot_bytes = 1024;
+  thresholds.one_shot_bytes = thresholds.one_shot_root_bytes = 2000;
+  thresholds.host_zero_copy_bytes = 64;
+  thresholds.message_bytes = 512;
+  thresholds.pipeline_bytes = 128;
+  thresholds.stripe_bytes = 1500;
+  thresholds.slice_bytes = 160;
+  thresholds.min_shard_bytes = 200;
+  thresholds.shard_bytes = 4096;
+  thresholds.ll_bytes = 2048;
+  thresholds.ll_two_shot_bytes = 12 * kKiB;
+  thresholds.long_kernel_bytes = 16 * kKiB;
+  thresholds.block_step_bytes = 2048;
+  thresholds.bounce_bytes = 2048;
+  thresholds.staged_bytes = 8192;
 }
 
 void die() {
@@ -193,7 +199,7 @@ void die() {
   (void)raise(SIGKILL);
 }
 
-std::jthread strike_soon(Communicator& comm, int rank, const std::function<void()>& fault) {
+std::jthread inject_fault(Communicator& comm, int rank, const std::function<void()>& fault) {
   comm.barrier();
   if (comm.rank() != rank) return {};
   return std::jthread([fault] {

@@ -22,7 +22,7 @@ inline constexpr bool kSanitized = true;
 inline constexpr bool kSanitized = false;
 #endif
 // Fewer repeats or elements under a sanitizer.
-constexpr int affordable(int amount) { return kSanitized ? amount / 20 : amount; }
+constexpr int scaled_down(int amount) { return kSanitized ? amount / 20 : amount; }
 
 // A child may end by SIGKILL only if it is one of `victims`.
 void in_processes(int count, const std::function<void(int)>& body,
@@ -47,7 +47,7 @@ class TemporaryDirectory {
 };
 
 // A route, and how its ranks are started.
-struct Venue {
+struct TestLayout {
   std::string name;
   bool processes = false;
   bool device = false;
@@ -56,25 +56,25 @@ struct Venue {
   bool in_rank_order = true;  // Whether it folds in rank order without being asked.
   enum class Hosts : uint8_t {
     one,
-    played,      // Three, with different numbers of ranks, which are not in order.
+    simulated,   // Three, with different numbers of ranks, which are not in order.
     namespaces,  // Two ranks on each.
   } hosts = Hosts::one;
 
-  friend std::ostream& operator<<(std::ostream& out, const Venue& venue) {
-    return out << venue.name;
+  friend std::ostream& operator<<(std::ostream& out, const TestLayout& layout) {
+    return out << layout.name;
   }
 };
 
-const std::vector<Venue>& host_venues();
-const std::vector<Venue>& device_venues();
-Venue venue(const std::string& name);
-inline Venue as_processes(Venue venue) {
-  venue.processes = true;
-  return venue;
+const std::vector<TestLayout>& host_layouts();
+const std::vector<TestLayout>& device_layouts();
+TestLayout layout(const std::string& name);
+inline TestLayout as_processes(TestLayout layout) {
+  layout.processes = true;
+  return layout;
 }
 
 // `prelude` runs in each process before it connects.
-void run_ranks(const Venue& venue, int ranks, const std::function<void(Communicator&)>& body,
+void run_ranks(const TestLayout& layout, int ranks, const std::function<void(Communicator&)>& body,
                const std::function<void(int process)>& prelude = {},
                const std::set<int>& victims = {});
 
@@ -91,7 +91,7 @@ void die();
 
 // Collective. Runs `fault` on one rank, in the middle of the calls that follow. It spares earlier
 // calls however slow the ranks are, but this one may throw.
-std::jthread strike_soon(Communicator& comm, int rank, const std::function<void()>& fault);
+std::jthread inject_fault(Communicator& comm, int rank, const std::function<void()>& fault);
 
 // On loopback.
 int free_port();
@@ -114,20 +114,21 @@ bool has_gpu();
 #define SKIP_WITHOUT_GPU() \
   if (!::tutti::test::has_gpu()) GTEST_SKIP() << "there is no GPU"
 
-// Why the venue cannot be had here, or nothing.
-std::string obstacle(const Venue& venue);
-#define SKIP_WITHOUT(venue) \
-  if (const std::string why = ::tutti::test::obstacle(venue); !why.empty()) GTEST_SKIP() << why
+// Why the layout cannot be had here, or nothing.
+std::string why_unavailable(const TestLayout& layout);
+#define SKIP_WITHOUT(layout)                                                        \
+  if (const std::string why = ::tutti::test::why_unavailable(layout); !why.empty()) \
+  GTEST_SKIP() << why
 
-// A suite that runs in every venue.
-class VenueTest : public testing::TestWithParam<Venue> {
+// A suite that runs in every layout.
+class LayoutTest : public testing::TestWithParam<TestLayout> {
  protected:
   void SetUp() override { SKIP_WITHOUT(GetParam()); }
 };
-#define IN_EVERY_VENUE(Suite)                                                             \
-  INSTANTIATE_TEST_SUITE_P(Host, Suite, testing::ValuesIn(::tutti::test::host_venues()),  \
-                           testing::PrintToStringParamName());                            \
-  INSTANTIATE_TEST_SUITE_P(Gpu, Suite, testing::ValuesIn(::tutti::test::device_venues()), \
+#define IN_EVERY_LAYOUT(Suite)                                                             \
+  INSTANTIATE_TEST_SUITE_P(Host, Suite, testing::ValuesIn(::tutti::test::host_layouts()),  \
+                           testing::PrintToStringParamName());                             \
+  INSTANTIATE_TEST_SUITE_P(Gpu, Suite, testing::ValuesIn(::tutti::test::device_layouts()), \
                            testing::PrintToStringParamName())
 
 }  // namespace tutti::test

@@ -117,12 +117,12 @@ uint64_t reference_scale(DataType type, uint64_t bits, double factor) {
                           : static_cast<float>(value) * static_cast<float>(factor));
 }
 
-uint64_t sample(DataType type, Op op, bool tame, uint64_t place, int source, int sources) {
+uint64_t sample(DataType type, Op op, bool exact_values, uint64_t place, int source, int sources) {
   const uint64_t random = scramble(scramble(place) + source);
   if (type == DataType::boolean) return random % 4 != 0 ? scramble(place) % 2 : random / 4 % 2;
   if (!is_floating(type))
     return (op == Op::product ? random | 1 : random) & UINT64_MAX >> (64 - 8 * size_of(type));
-  if (!tame)
+  if (!exact_values)
     return encode(
         type, (random % 2 == 0 ? 1 : -1) * (0.25 + static_cast<double>(random >> 11) * 0x1p-52));
   if (op == Op::min || op == Op::max) return encode(type, static_cast<double>(random % 16) - 7.5);

@@ -19,8 +19,8 @@ double decode(DataType type, uint64_t bits);
 uint64_t reference_fold(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor);
 uint64_t reference_scale(DataType type, uint64_t bits, double factor);
 
-// Input of `source`, one of `sources`, at a `place` that stands for the call and the index. `tame`
-// values give the same result in any order; the others round, and integers wrap.
-uint64_t sample(DataType type, Op op, bool tame, uint64_t place, int source, int sources);
+// Input of `source`, one of `sources`, at a `place` that stands for the call and the index.
+// `exact_values` values give the same result in any order; the others round, and integers wrap.
+uint64_t sample(DataType type, Op op, bool exact_values, uint64_t place, int source, int sources);
 
 }  // namespace tutti::test

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kGuard = 64;
 
-// A scenario as one rank has it. It follows the API's documentation, not the library's Geometry.
+// A scenario as one rank has it. It follows the API's documentation, not the library's CollShape.
 struct View : Scenario {
   int rank;
   int ranks;
@@ -52,10 +52,10 @@ struct View : Scenario {
 
   std::optional<double> factor(int source) const {
     if (!scaled || !reduces() || !is_float(type) || source % 3 == 2) return std::nullopt;
-    return tame ? 1 + source % 2 : 0.3 + 0.17 * source;
+    return exact_values ? 1 + source % 2 : 0.3 + 0.17 * source;
   }
   uint64_t input(int source, size_t index) const {
-    return sample(type, op, tame, mix(seed, index), source, ranks);
+    return sample(type, op, exact_values, mix(seed, index), source, ranks);
   }
 };
 
@@ -115,7 +115,8 @@ Work call(Communicator& comm, const View& view, Buffer in, Buffer out, const Opt
 
 }  // namespace
 
-Scenario Scenario::random(std::mt19937_64& random, int ranks, size_t most_bytes, bool tame) {
+Scenario Scenario::random(std::mt19937_64& random, int ranks, size_t most_bytes,
+                          bool exact_values) {
   const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
   const auto one_in = [&](unsigned odds) { return random() % odds == 0; };
   Scenario s;
@@ -130,7 +131,7 @@ Scenario Scenario::random(std::mt19937_64& random, int ranks, size_t most_bytes,
   s.uneven = one_in(3);
   s.misaligned = one_in(3);
   s.scaled = one_in(4);
-  s.tame = tame;
+  s.exact_values = exact_values;
   s.async = one_in(5);
   s.seed = random();
   return s;

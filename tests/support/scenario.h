@@ -31,13 +31,13 @@ struct Scenario {
   bool uneven = false;
   bool misaligned = false;  // Differently on each rank.
   bool scaled = false;      // By a different factor on each rank, and not at all on some.
-  bool tame = false;
+  bool exact_values = false;
   bool async = false;
   uint64_t seed = 0;
   milliseconds timeout{};
 
   // Of at most `most_bytes` for each buffer.
-  static Scenario random(std::mt19937_64& random, int ranks, size_t most_bytes, bool tame);
+  static Scenario random(std::mt19937_64& random, int ranks, size_t most_bytes, bool exact_values);
 };
 
 // Makes the call, and compares the whole arena with the reference: the output, the input, and the

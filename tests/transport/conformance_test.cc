@@ -21,21 +21,21 @@ class Ends {
  public:
   explicit Ends(const std::string& kind) {
     if (kind.starts_with("ucx_")) use_ucx_over(kind.substr(4));
-    std::vector<Contact> contacts;
-    for (Switchboard& board : boards_) {
+    std::vector<Endpoint> endpoints;
+    for (ConnectionManager& board : boards_) {
       board.listen_on(loopback_only(), {});
-      contacts.push_back(board.contact());
+      endpoints.push_back(board.endpoint());
     }
     const Key key = Key::random();
     for (int rank = 0; rank < kRanks; ++rank) {
-      boards_[rank].join(rank, key, contacts, kind == "tls");
-      const Lines lines{&boards_[rank], {7}, {0, 1, 2}};
+      boards_[rank].join(rank, key, endpoints, kind == "tls");
+      const ConnectionScope scope{&boards_[rank], {7}, {0, 1, 2}};
       if (kind == "shm")
-        ends_[rank] = std::make_unique<ShmTransport>(lines, std::vector(kRanks, true));
+        ends_[rank] = std::make_unique<ShmTransport>(scope, std::vector(kRanks, true));
       else if (kind.starts_with("ucx_"))
-        ends_[rank] = make_ucx_transport(lines);
+        ends_[rank] = make_ucx_transport(scope);
       else
-        ends_[rank] = std::make_unique<TcpTransport>(lines, 0);
+        ends_[rank] = std::make_unique<TcpTransport>(scope, 0);
     }
   }
 
@@ -53,7 +53,7 @@ class Ends {
   }
 
  private:
-  std::array<Switchboard, kRanks> boards_;
+  std::array<ConnectionManager, kRanks> boards_;
   std::array<std::unique_ptr<Transport>, kRanks> ends_;
 };
 
@@ -67,7 +67,7 @@ class Conformance : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     if (GetParam().starts_with("ucx_")) {
-      SKIP_WITHOUT(venue("network_ucx"));
+      SKIP_WITHOUT(layout("network_ucx"));
     }
   }
   static void with_ends(const std::function<void(Ends&)>& body) {

@@ -19,7 +19,7 @@ namespace {
 
 class Containers : public testing::Test {
  protected:
-  void SetUp() override { SKIP_WITHOUT(venue("namespaces")); }
+  void SetUp() override { SKIP_WITHOUT(layout("namespaces")); }
 };
 
 void use_much_shared_memory(Communicator& comm) {
@@ -33,7 +33,7 @@ TEST_F(Containers, ASmallDevShm) {
     in_child([&] {
       Network(1).enter(0);
       shell(fmt::format("mount -t tmpfs -o size={} none /dev/shm", size));
-      run_ranks(venue("memory_processes"), 4, use_much_shared_memory);
+      run_ranks(layout("memory_processes"), 4, use_much_shared_memory);
     });
   }
 }
@@ -63,7 +63,7 @@ TEST_F(Containers, RanksKilledDuringSetUpLeaveNothing) {
 }
 
 TEST(Container, ReadingAnotherProcessIsDenied) {
-  run_ranks(venue("memory_processes"), 3, use_much_shared_memory, [](int) {
+  run_ranks(layout("memory_processes"), 3, use_much_shared_memory, [](int) {
     std::vector<sock_filter> rules{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
     for (const unsigned call :
          {SYS_process_vm_readv, SYS_process_vm_writev, SYS_ptrace, SYS_pidfd_getfd}) {
@@ -87,8 +87,8 @@ TEST_F(Containers, SharingIsDecidedByTryingIt) {
       network.enter(rank / 2);
       ASSERT_EQ(sethostname(rank == 1 ? "other" : "alike", 5), 0);
       if (rank == 1) shell("mount -t tmpfs none /dev/shm");
-      const Seat seat{rank, 3, 60s};
-      const Job job(seat, *open_rendezvous(seat, directory.url()), {});
+      const BootstrapArgs bootstrap{rank, 3, 60s};
+      const Job job(bootstrap, *open_rendezvous(bootstrap, directory.url()), {});
       EXPECT_EQ(job.members()[0].host, job.members()[1].host);
       EXPECT_NE(job.members()[0].host, job.members()[2].host);
       expect_working(Communicator::connect(rank, 3, directory.url()));
@@ -99,9 +99,9 @@ TEST_F(Containers, SharingIsDecidedByTryingIt) {
 // At a scheduler's slice a step, these calls would outlast the watchdog.
 TEST(Container, EightRanksOnTwoCores) {
   run_ranks(
-      venue("memory_processes"), 8,
+      layout("memory_processes"), 8,
       [](Communicator& comm) {
-        check_back_to_back(comm, *Arena::make({}, comm, kMiB), affordable(100'000));
+        check_back_to_back(comm, *Arena::make({}, comm, kMiB), scaled_down(100'000));
       },
       [](int) {
         cpu_set_t cores{};

@@ -17,7 +17,7 @@ namespace {
 
 class Namespaces : public testing::Test {
  protected:
-  void SetUp() override { SKIP_WITHOUT(venue("namespaces")); }
+  void SetUp() override { SKIP_WITHOUT(layout("namespaces")); }
   Communicator connect(int rank, int size, Config config = {}) const {
     config.timeout = 60s;
     return Communicator::connect(rank, size, directory_.url(), config);
@@ -75,7 +75,7 @@ TEST_F(Namespaces, ADeadFirstInterfaceWithTheSameAddressOnBoth) {
 TEST_F(Namespaces, AnInterfaceThatDropsEverything) {
   in_child([&] {
     Network(2, 2).on_each_host([&](int host) {
-      // Packets for the other host's first address go to a card that is not there.
+      // Packets for the other host's first address go to a NIC that is not there.
       shell(fmt::format("ip neighbour add 10.0.0.{} lladdr 02:00:00:00:00:99 dev eth0", 2 - host));
       expect_working(connect(host, 2));
     });
@@ -166,9 +166,9 @@ TEST_F(Namespaces, SeveralCardsShareALargeCall) {
   in_child([&] {
     Network(2, 2).on_each_host([&](int host) {
       Communicator comm = connect(host, 2, {.interface = "eth0,eth1"});
-      check(comm, *Arena::make({}, comm, 20 * kMiB), {.count = 2 * kMiB, .tame = true});
+      check(comm, *Arena::make({}, comm, 20 * kMiB), {.count = 2 * kMiB, .exact_values = true});
       comm.barrier();
-      for (const int card : {0, 1}) EXPECT_NEAR(bytes_sent(card), 4 * kMiB, 16 * kKiB) << card;
+      for (const int nic : {0, 1}) EXPECT_NEAR(bytes_sent(nic), 4 * kMiB, 16 * kKiB) << nic;
       comm.barrier();  // A peer that left would close the connections, with their counters.
     });
   });
@@ -183,7 +183,7 @@ TEST_F(Namespaces, LinksCarryTheHierarchicalBound) {
       const int ranks = static_cast<int>(host_of.size());
       in_processes(ranks, [&](int rank) {
         network.enter(host_of[rank]);
-        tuning.share_bytes = 256 * kKiB;
+        thresholds.shard_bytes = 256 * kKiB;
         Communicator comm = connect(rank, ranks);
         const auto arena = Arena::make({}, comm, 20 * kMiB);
         const bool leads =
@@ -194,7 +194,7 @@ TEST_F(Namespaces, LinksCarryTheHierarchicalBound) {
           comm.barrier();
           const double before = leads ? bytes_sent(0) : 0;
           comm.barrier();
-          check(comm, *arena, {.form = form, .count = count, .root = 5, .tame = true});
+          check(comm, *arena, {.form = form, .count = count, .root = 5, .exact_values = true});
           comm.barrier();
           std::array sent{leads ? bytes_sent(0) - before : 0.0};
           comm.allreduce(sent);

@@ -8,11 +8,11 @@ namespace {
 
 using testing::IsSubstring;
 
-Fabric choose(std::vector<Equipment> ranks, const Config& config = {}) {
-  return choose_fabric(read_settings(config), ranks);
+NetConfig choose(std::vector<NetCapabilities> ranks, const Config& config = {}) {
+  return choose_net_config(read_settings(config), ranks);
 }
 
-TEST(Fabric, PrefersUcxWithRdmaCardsAndWarnsWhenTheyGoUnused) {
+TEST(NetConfig, PrefersUcxWithRdmaCardsAndWarnsWhenTheyGoUnused) {
   EXPECT_TRUE(choose({{true}, {true}}).ucx);
   EXPECT_FALSE(choose({{false}, {false}}).ucx);
   EXPECT_EQ(choose({{false}, {false}}).warning, "");
@@ -27,14 +27,14 @@ TEST(Fabric, PrefersUcxWithRdmaCardsAndWarnsWhenTheyGoUnused) {
   });
 }
 
-TEST(Fabric, HasAsManyStripesAsThePoorestRankCanUse) {
+TEST(NetConfig, HasAsManyStripesAsThePoorestRankCanUse) {
   EXPECT_EQ(choose({{false, 16}, {false, 16}}).stripes, 4);
   EXPECT_EQ(choose({{false, 16}, {false, 2}}).stripes, 2);
   EXPECT_EQ(choose({{false, 1, 2}, {false, 0, 2}}).stripes, 2);
   EXPECT_EQ(choose({{false, 0}, {false, 8}}).stripes, 1);
 }
 
-TEST(Fabric, LeavesACoreToTheCallerOfADeviceCall) {
+TEST(NetConfig, LeavesACoreToTheCallerOfADeviceCall) {
   EXPECT_EQ(choose({{false, 16}, {false, 5}}).device_stripes, 4);
   EXPECT_EQ(choose({{false, 16}, {false, 4}}).device_stripes, 3);
   EXPECT_EQ(choose({{false, 1}, {false, 8}}).device_stripes, 1);
@@ -42,18 +42,17 @@ TEST(Fabric, LeavesACoreToTheCallerOfADeviceCall) {
 }
 
 TEST(Interfaces, OnlyEquallyFastCardsShareTheTraffic) {
-  const auto card = [](const char* name, const char* address, int megabits) {
+  const auto nic = [](const char* name, const char* address, int megabits) {
     return Interface{name, Address::resolve(address, 0), megabits};
   };
-  const Interfaces chosen =
-      choose_interfaces({card("lo", "127.0.0.1", 0), card("docker0", "172.17.0.1", -1),
-                         card("eno1", "10.0.0.1", 1000), card("ib0", "10.1.0.1", 100'000),
-                         card("ib1", "10.2.0.1", 100'000)},
-                        {});
+  const Interfaces chosen = choose_interfaces(
+      {nic("lo", "127.0.0.1", 0), nic("docker0", "172.17.0.1", -1), nic("eno1", "10.0.0.1", 1000),
+       nic("ib0", "10.1.0.1", 100'000), nic("ib1", "10.2.0.1", 100'000)},
+      {});
   std::string order;
   for (const Interface& interface : chosen.all) order += interface.name + " ";
   EXPECT_EQ(order, "ib0 ib1 eno1 docker0 ");
-  EXPECT_EQ(chosen.cards, 2);
+  EXPECT_EQ(chosen.nics, 2);
 }
 
 }  // namespace

@@ -92,9 +92,9 @@ TEST_P(Rendezvous, ShowsSettingsThatDiffer) {
 
 TEST_P(Rendezvous, ShowsVersionsThatDiffer) {
   in_processes(2, [&](int rank) {
-    const Seat seat{rank, 2, 60s};
+    const BootstrapArgs bootstrap{rank, 2, 60s};
     expect_error(ErrorCode::mismatch, {"protocol=1", "protocol=2"},
-                 [&] { Job(seat, *open_rendezvous(seat, url_), {}, 1 + rank); });
+                 [&] { Job(bootstrap, *open_rendezvous(bootstrap, url_), {}, 1 + rank); });
   });
 }
 

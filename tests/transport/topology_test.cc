@@ -9,10 +9,10 @@ class Server : public testing::Test {
  protected:
   std::vector<int> exits(const std::vector<std::string>& interfaces,
                          const std::vector<std::string>& gpus, int local_rank) const {
-    std::vector<std::string> cards(interfaces.size());
-    std::transform(interfaces.begin(), interfaces.end(), cards.begin(),
+    std::vector<std::string> nics(interfaces.size());
+    std::transform(interfaces.begin(), interfaces.end(), nics.begin(),
                    [&](const std::string& name) { return topology_.bus_id_of(name); });
-    return choose_exits(topology_, cards, gpus, local_rank);
+    return choose_nic_gpus(topology_, nics, gpus, local_rank);
   }
 
   const Topology topology_ = eight_gpu_server();
@@ -21,21 +21,21 @@ class Server : public testing::Test {
 
 TEST_F(Server, DistanceGrowsFromSwitchToSocketToMachine) {
   ASSERT_EQ(gpus_.size(), 8);
-  EXPECT_EQ(topology_.cards().size(), 8);
-  const auto from_first_card = [&](int gpu) {
+  EXPECT_EQ(topology_.nics().size(), 8);
+  const auto from_first_nic = [&](int gpu) {
     return topology_.distance(topology_.bus_id_of("eth0"), gpus_[gpu]);
   };
-  EXPECT_EQ(from_first_card(0), from_first_card(1));
-  EXPECT_LT(from_first_card(1), from_first_card(2));
-  EXPECT_LT(from_first_card(2), Topology::kBetweenSockets);
-  EXPECT_GT(from_first_card(4), Topology::kBetweenSockets);
+  EXPECT_EQ(from_first_nic(0), from_first_nic(1));
+  EXPECT_LT(from_first_nic(1), from_first_nic(2));
+  EXPECT_LT(from_first_nic(2), Topology::kBetweenSockets);
+  EXPECT_GT(from_first_nic(4), Topology::kBetweenSockets);
   EXPECT_EQ(closest_gpus(topology_, topology_.bus_id_of("mlx5_2"), gpus_), (std::vector{4, 5}));
 }
 
 TEST_F(Server, EachCardsShareLeavesFromItsNearestGpu) {
   EXPECT_EQ(exits({"eth3"}, gpus_, 0), std::vector{6});
   EXPECT_EQ(exits({"eth0", "eth1", "eth2", "eth3"}, gpus_, 0), (std::vector{0, 2, 4, 6}));
-  // A rank with no GPU on the card's switch takes one on its socket.
+  // A rank with no GPU on the NIC's switch takes one on its socket.
   EXPECT_EQ(exits({"eth0"}, {gpus_[7], gpus_[3], gpus_[4]}, 0), std::vector{1});
 }
 

@@ -6,7 +6,7 @@ namespace tutti {
 
 // It polls first, since a launcher's socket may be a blocking one.
 template <class Move>
-size_t Conversation::persist(short event, const Countdown& deadline, Move move) {
+size_t BlockingClient::persist(short event, const Countdown& deadline, Move move) {
   do {
     try {
       const size_t moved =
@@ -19,7 +19,7 @@ size_t Conversation::persist(short event, const Countdown& deadline, Move move) 
   fail(ErrorCode::timeout, "{} did not answer in time", server_);
 }
 
-void Conversation::say(std::string_view bytes, const Countdown& deadline) {
+void BlockingClient::say(std::string_view bytes, const Countdown& deadline) {
   while (!bytes.empty()) {
     bytes.remove_prefix(persist(POLLOUT, deadline, [&] {
       return connection_.send({}, {bytes.data(), bytes.size()});
@@ -27,7 +27,7 @@ void Conversation::say(std::string_view bytes, const Countdown& deadline) {
   }
 }
 
-std::string Conversation::hear(size_t bytes, const Countdown& deadline) {
+std::string BlockingClient::hear(size_t bytes, const Countdown& deadline) {
   std::string heard;
   while (heard.size() < bytes) {
     char block[16384];
@@ -38,7 +38,7 @@ std::string Conversation::hear(size_t bytes, const Countdown& deadline) {
   return heard;
 }
 
-std::string Conversation::hear_line(size_t limit, const Countdown& deadline) {
+std::string BlockingClient::hear_line(size_t limit, const Countdown& deadline) {
   std::string line;
   while (!(line += hear(1, deadline)).ends_with('\n')) {
     if (line.size() > limit) reject("a line that is too long");
@@ -47,7 +47,7 @@ std::string Conversation::hear_line(size_t limit, const Countdown& deadline) {
   return line;
 }
 
-void Conversation::reject(std::string_view what) const {
+void BlockingClient::reject(std::string_view what) const {
   fail(ErrorCode::system, "{} sent {}", server_, what);
 }
 

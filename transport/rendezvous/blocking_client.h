@@ -8,10 +8,10 @@
 namespace tutti {
 
 // Blocking requests to a launcher's server, within the seat's deadline.
-class Conversation {
+class BlockingClient {
  public:
   // `server` names it in errors.
-  Conversation(Descriptor socket, std::string server)
+  BlockingClient(Descriptor socket, std::string server)
       : connection_(std::move(socket)), server_(std::move(server)) {}
 
   void say(std::string_view bytes, const Countdown& deadline);

@@ -15,8 +15,8 @@ FileStore::FileStore(std::filesystem::path directory) : directory_(std::move(dir
   std::error_code error;
   std::filesystem::create_directories(directory_, error);
   if (error) {
-    refuse("cannot use {} as the rendezvous directory: {}", tutti::in_quotes(directory_.native()),
-           error.message());
+    throw_invalid("cannot use {} as the rendezvous directory: {}",
+                  tutti::in_quotes(directory_.native()), error.message());
   }
 }
 
@@ -35,7 +35,7 @@ void FileStore::set(const std::string& key, const std::string& value) {
 std::optional<std::string> FileStore::get(const std::string& key) {
   std::ifstream file(directory_ / key, std::ios::binary);
   std::error_code missing;
-  if (!file || std::filesystem::file_size(directory_ / key, missing) > kLongestTable)
+  if (!file || std::filesystem::file_size(directory_ / key, missing) > kMaxGatheredBytes)
     return std::nullopt;
   return std::string(std::istreambuf_iterator<char>(file), {});
 }

@@ -10,7 +10,7 @@
 namespace tutti {
 namespace {
 
-using Meet = decltype(Placement::meet);
+using Meet = decltype(LaunchInfo::open_bootstrap);
 
 // Each of these is empty where the launcher offers no way to meet.
 
@@ -20,8 +20,9 @@ Meet through_torchrun() {
   const auto host = variable("MASTER_ADDR");
   const auto port = variable("MASTER_PORT");
   if (variable("TORCHELASTIC_USE_AGENT_STORE") != "True" || !host || !port) return {};
-  return [host, number = parse_integer("MASTER_PORT", *port, 1, 65535)](const Seat& seat) {
-    return store_rendezvous(seat, TorchStore::connect(seat, *host, number));
+  return [host,
+          number = parse_integer("MASTER_PORT", *port, 1, 65535)](const BootstrapArgs& bootstrap) {
+    return store_rendezvous(bootstrap, TorchStore::connect(bootstrap, *host, number));
   };
 }
 
@@ -30,8 +31,8 @@ Meet through_pmix() { return pmix_rendezvous; }
 Meet through_pmi() {
   const auto socket = variable("PMI_FD");
   if (!socket) return {};
-  return [number = parse_integer("PMI_FD", *socket, 0, INT_MAX)](const Seat& seat) {
-    return pmi_rendezvous(seat, number);
+  return [number = parse_integer("PMI_FD", *socket, 0, INT_MAX)](const BootstrapArgs& bootstrap) {
+    return pmi_rendezvous(bootstrap, number);
   };
 }
 
@@ -40,8 +41,8 @@ Meet through_slurm() {
   if (variable("SLURM_STEP_NUM_NODES") != "1") return {};
   const std::string step = fmt::format("{} {}.{}", geteuid(), variable("SLURM_JOB_ID").value_or(""),
                                        variable("SLURM_STEP_ID").value_or(""));
-  return [step](const Seat& seat) {
-    return socket_rendezvous(seat, {Address::local(std::hash<std::string>()(step))});
+  return [step](const BootstrapArgs& bootstrap) {
+    return socket_rendezvous(bootstrap, {Address::local(std::hash<std::string>()(step))});
   };
 }
 
@@ -64,11 +65,11 @@ constexpr std::array<Launcher, 5> kLaunchers{{
 
 }  // namespace
 
-Placement placement_from_environment() {
+LaunchInfo launch_info_from_environment() {
   if (variable("TUTTI_RANK").has_value() != variable("TUTTI_SIZE").has_value()) {
-    refuse("only one of TUTTI_RANK and TUTTI_SIZE is set; set both");
+    throw_invalid("only one of TUTTI_RANK and TUTTI_SIZE is set; set both");
   }
-  Placement placement{.meet = [](const Seat&) { return lone_rendezvous(); }};
+  LaunchInfo placement{.open_bootstrap = [](const BootstrapArgs&) { return lone_rendezvous(); }};
   for (const Launcher& launcher : kLaunchers) {
     const auto rank = variable(launcher.rank);
     const auto size = variable(launcher.size);
@@ -76,11 +77,13 @@ Placement placement_from_environment() {
     placement.size = parse_integer(launcher.size, *size, 1, kMaxRanks);
     placement.rank = parse_integer(launcher.rank, *rank, 0, placement.size - 1);
     if (const auto url = variable("TUTTI_RENDEZVOUS"))
-      placement.meet = [url](const Seat& seat) { return open_rendezvous(seat, *url); };
+      placement.open_bootstrap = [url](const BootstrapArgs& bootstrap) {
+        return open_rendezvous(bootstrap, *url);
+      };
     else if (placement.size > 1)
-      placement.meet = launcher.find_way();
-    if (!placement.meet) {
-      refuse(
+      placement.open_bootstrap = launcher.find_way();
+    if (!placement.open_bootstrap) {
+      throw_invalid(
           "{} is {}, but the ranks have nowhere to meet: set TUTTI_RENDEZVOUS to "
           "file:///directory or tcp://host:port{}",
           launcher.size, placement.size, launcher.other_remedy);

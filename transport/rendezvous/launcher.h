@@ -5,13 +5,13 @@
 namespace tutti {
 
 // What the environment says about this process's place in a job.
-struct Placement {
+struct LaunchInfo {
   int rank = 0;
   int size = 1;
-  std::function<std::unique_ptr<Rendezvous>(const Seat&)> meet;
+  std::function<std::unique_ptr<Rendezvous>(const BootstrapArgs&)> open_bootstrap;
 };
 
 // Throws `invalid_argument` when the variables are incomplete or wrong.
-Placement placement_from_environment();
+LaunchInfo launch_info_from_environment();
 
 }  // namespace tutti

@@ -12,7 +12,7 @@
 namespace tutti {
 namespace {
 
-constexpr size_t kLongestLine = 4 * kKiB;
+constexpr size_t kMaxLine = 4 * kKiB;
 // A value is text of under 1,024 characters. Ours are hexadecimal, and a longer one takes several.
 constexpr size_t kPartBytes = 448;
 
@@ -26,11 +26,12 @@ std::string field_of(const std::string& line, std::string_view name) {
 // One client serves the process, since the launcher has one socket for it.
 class PmiRendezvous final : public Rendezvous {
  public:
-  PmiRendezvous(const Seat& seat, int socket) : seat_(seat), lock_(shared().mutex) {
+  PmiRendezvous(const BootstrapArgs& bootstrap, int socket)
+      : bootstrap_(bootstrap), lock_(shared().mutex) {
     if (shared().client) return;
     Descriptor copy(checked(fcntl(socket, F_DUPFD_CLOEXEC, 0),
                             "use the launcher's PMI_FD (set TUTTI_RENDEZVOUS to meet elsewhere)"));
-    shared().client.emplace(std::move(copy), seat.deadline);
+    shared().client.emplace(std::move(copy), bootstrap.deadline);
   }
 
   std::vector<std::string> exchange(const std::string& note) override {
@@ -38,11 +39,11 @@ class PmiRendezvous final : public Rendezvous {
     const auto key = [round = ++shared().rounds](int rank) {
       return fmt::format("tutti-{}-{}", round, rank);
     };
-    client.put(key(seat_.rank), note, seat_.deadline);
-    client.barrier(seat_.deadline);
-    std::vector<std::string> notes(seat_.size);
-    for (int rank = 0; rank < seat_.size; ++rank)
-      notes[rank] = client.get(key(rank), seat_.deadline);
+    client.put(key(bootstrap_.rank), note, bootstrap_.deadline);
+    client.barrier(bootstrap_.deadline);
+    std::vector<std::string> notes(bootstrap_.size);
+    for (int rank = 0; rank < bootstrap_.size; ++rank)
+      notes[rank] = client.get(key(rank), bootstrap_.deadline);
     return notes;
   }
 
@@ -61,7 +62,7 @@ class PmiRendezvous final : public Rendezvous {
     return instance;
   }
 
-  Seat seat_;
+  BootstrapArgs bootstrap_;
   std::lock_guard<std::mutex> lock_;
 };
 
@@ -76,7 +77,7 @@ PmiClient::PmiClient(Descriptor socket, const Countdown& deadline)
 std::string PmiClient::ask(const std::string& request, std::string_view field,
                            const Countdown& deadline) {
   launcher_.say("cmd=" + request + "\n", deadline);
-  const std::string line = launcher_.hear_line(kLongestLine, deadline);
+  const std::string line = launcher_.hear_line(kMaxLine, deadline);
   const std::string code = field_of(line, "rc");
   if (!code.empty() && code != "0") launcher_.reject(in_quotes(line));
   return field_of(line, field);
@@ -96,7 +97,7 @@ void PmiClient::put(const std::string& key, const std::string& value, const Coun
 
 std::string PmiClient::get(const std::string& key, const Countdown& deadline) {
   std::string value;
-  for (size_t at = 0; at <= kLongestNote; at += kPartBytes) {
+  for (size_t at = 0; at <= kMaxPayload; at += kPartBytes) {
     const std::string part =
         ask(fmt::format("get kvsname={} key={}-{}", space_, key, at), "value", deadline);
     for (size_t i = 1; i + 1 < part.size(); i += 2) {
@@ -125,8 +126,8 @@ void PmiClient::finalize() {
   }
 }
 
-std::unique_ptr<Rendezvous> pmi_rendezvous(const Seat& seat, int socket) {
-  return std::make_unique<PmiRendezvous>(seat, socket);
+std::unique_ptr<Rendezvous> pmi_rendezvous(const BootstrapArgs& bootstrap, int socket) {
+  return std::make_unique<PmiRendezvous>(bootstrap, socket);
 }
 
 }  // namespace tutti

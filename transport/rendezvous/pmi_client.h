@@ -20,7 +20,7 @@ class PmiClient {
   // Returns the value of `field` in the answer.
   std::string ask(const std::string& request, std::string_view field, const Countdown& deadline);
 
-  Conversation launcher_;
+  BlockingClient launcher_;
   std::string space_;
 };
 

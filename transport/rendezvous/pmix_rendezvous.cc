@@ -38,7 +38,7 @@ pmix_info_t flag(std::string_view key) {
 
 class PmixRendezvous final : public Rendezvous {
  public:
-  explicit PmixRendezvous(const Seat& seat) : seat_(seat) {
+  explicit PmixRendezvous(const BootstrapArgs& bootstrap) : bootstrap_(bootstrap) {
     const BlockedSignals blocked;  // PMIx starts a thread.
     check(pmix_.PMIx_Init(&self_, nullptr, 0), "PMIx_Init");
   }
@@ -58,14 +58,14 @@ class PmixRendezvous final : public Rendezvous {
     const bool met = fence();
     std::vector<std::string> notes;
     std::vector<int> absent;
-    for (int rank = 0; rank < seat_.size; ++rank) {
-      const auto found = rank == seat_.rank ? note : get(rank, key, met);
+    for (int rank = 0; rank < bootstrap_.size; ++rank) {
+      const auto found = rank == bootstrap_.rank ? note : get(rank, key, met);
       if (found)
         notes.push_back(*found);
       else
         absent.push_back(rank);
     }
-    if (!absent.empty()) Absence::of(seat_, absent).raise_if_set();
+    if (!absent.empty()) BootstrapError::of(bootstrap_, absent).raise_if_set();
     return notes;
   }
 
@@ -88,8 +88,8 @@ class PmixRendezvous final : public Rendezvous {
     if (status == PMIX_OPERATION_SUCCEEDED) return true;
     check(status, "PMIx_Fence_nb");
     (void)promise.release();  // NOLINT(bugprone-unused-return-value): the callback owns it now.
-    while (result.wait_for(seat_.deadline.next_sleep()) != std::future_status::ready) {
-      if (seat_.deadline.is_over()) return false;
+    while (result.wait_for(bootstrap_.deadline.next_sleep()) != std::future_status::ready) {
+      if (bootstrap_.deadline.is_over()) return false;
     }
     return result.get() == PMIX_SUCCESS;
   }
@@ -109,22 +109,22 @@ class PmixRendezvous final : public Rendezvous {
     return note;
   }
 
-  Seat seat_;
+  BootstrapArgs bootstrap_;
   Pmix pmix_;
   pmix_proc_t self_{};
 };
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> pmix_rendezvous(const Seat& seat) {
-  return std::make_unique<PmixRendezvous>(seat);
+std::unique_ptr<Rendezvous> pmix_rendezvous(const BootstrapArgs& bootstrap) {
+  return std::make_unique<PmixRendezvous>(bootstrap);
 }
 
 }  // namespace tutti
 
 #else
 
-std::unique_ptr<tutti::Rendezvous> tutti::pmix_rendezvous(const Seat& /*seat*/) {
+std::unique_ptr<tutti::Rendezvous> tutti::pmix_rendezvous(const BootstrapArgs& /*bootstrap*/) {
   fail(ErrorCode::unsupported,
        "this build has no PMIx, which mpirun needs: rebuild with libpmix-dev, or set "
        "TUTTI_RENDEZVOUS");

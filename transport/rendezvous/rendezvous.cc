@@ -19,30 +19,30 @@ class LoneRendezvous final : public Rendezvous {
 
 class AllgatherRendezvous final : public Rendezvous {
  public:
-  AllgatherRendezvous(const Seat& seat, detail::Allgather allgather)
-      : seat_(seat), allgather_(std::move(allgather)) {}
+  AllgatherRendezvous(const BootstrapArgs& bootstrap, detail::Allgather allgather)
+      : bootstrap_(bootstrap), allgather_(std::move(allgather)) {}
 
   std::vector<std::string> exchange(const std::string& note) override {
     std::string block = encode(note);
     const auto lengths = decode_each<size_t>(gather(encode(block.size())));
-    block.resize(std::min(*std::max_element(lengths.begin(), lengths.end()), kLongestNote));
+    block.resize(std::min(*std::max_element(lengths.begin(), lengths.end()), kMaxPayload));
     return decode_each<std::string>(gather(block));
   }
 
  private:
   std::vector<std::string> gather(const std::string& own) {
-    std::string all(own.size() * seat_.size, '\0');
-    if (!allgather_(own.data(), all.data(), own.size(), seat_.deadline.left())) {
-      fail(ErrorCode::timeout, "not all of the {} ranks called connect within {}", seat_.size,
-           describe(seat_.timeout));
+    std::string all(own.size() * bootstrap_.size, '\0');
+    if (!allgather_(own.data(), all.data(), own.size(), bootstrap_.deadline.left())) {
+      fail(ErrorCode::timeout, "not all of the {} ranks called connect within {}", bootstrap_.size,
+           describe(bootstrap_.timeout));
     }
-    std::vector<std::string> blocks(seat_.size);
+    std::vector<std::string> blocks(bootstrap_.size);
     for (size_t rank = 0; rank < blocks.size(); ++rank)
       blocks[rank] = all.substr(rank * own.size(), own.size());
     return blocks;
   }
 
-  Seat seat_;
+  BootstrapArgs bootstrap_;
   detail::Allgather allgather_;
 };
 
@@ -72,13 +72,13 @@ std::vector<Address> addresses_of(const std::string& host, int port, bool to_lis
 }
 
 constexpr std::string_view kInvitation = "invitation://";
-constexpr size_t kLongestInvitation = 127;
+constexpr size_t kMaxInvitation = 127;
 
-std::unique_ptr<Rendezvous> accept_invitation(Seat seat, const std::string& url) {
+std::unique_ptr<Rendezvous> accept_invitation(BootstrapArgs bootstrap, const std::string& url) {
   const size_t at = url.find('@');
-  if (at == std::string::npos || url.size() > kLongestInvitation)
-    refuse("the invitation is damaged");
-  seat.secret = seat.secret.derive(url.substr(0, at));
+  if (at == std::string::npos || url.size() > kMaxInvitation)
+    throw_invalid("the invitation is damaged");
+  bootstrap.secret = bootstrap.secret.derive(url.substr(0, at));
   std::vector<Address> addresses;
   std::istringstream places(url.substr(at + 1));
   for (std::string place; std::getline(places, place, ',');) {
@@ -86,8 +86,8 @@ std::unique_ptr<Rendezvous> accept_invitation(Seat seat, const std::string& url)
     const int port = parse_integer("a port of the invitation", place.substr(colon + 1), 1, 65535);
     addresses.push_back(Address::resolve(place.substr(0, colon), port)[0]);
   }
-  if (addresses.empty()) refuse("the invitation is damaged");
-  return visit_rendezvous(seat, addresses);
+  if (addresses.empty()) throw_invalid("the invitation is damaged");
+  return visit_rendezvous(bootstrap, addresses);
 }
 
 }  // namespace
@@ -97,13 +97,13 @@ std::string make_invitation(const Settings& settings) {
   const std::string head = fmt::format("{}{:016x}{:016x}", kInvitation, words[0], words[1]);
   std::string url = head;
   std::vector<Descriptor> listeners;
-  for (const Interface& card : choose_interfaces(list_interfaces(), settings.interfaces).all) {
-    for (const Address& address : card.addresses) {
+  for (const Interface& nic : choose_interfaces(list_interfaces(), settings.interfaces).all) {
+    for (const Address& address : nic.addresses) {
       Descriptor listener = listen_within(address, settings.ports);
       if (!listener) continue;
       const std::string place = fmt::format("{}{}:{}", listeners.empty() ? '@' : ',',
                                             address.host(), Address::of(listener).port());
-      if (url.size() + place.size() > kLongestInvitation) continue;
+      if (url.size() + place.size() > kMaxInvitation) continue;
       url += place;
       listeners.push_back(std::move(listener));
     }
@@ -114,44 +114,47 @@ std::string make_invitation(const Settings& settings) {
   return url;
 }
 
-std::unique_ptr<Rendezvous> allgather_rendezvous(const Seat& seat, detail::Allgather allgather) {
-  return std::make_unique<AllgatherRendezvous>(seat, std::move(allgather));
+std::unique_ptr<Rendezvous> allgather_rendezvous(const BootstrapArgs& bootstrap,
+                                                 detail::Allgather allgather) {
+  return std::make_unique<AllgatherRendezvous>(bootstrap, std::move(allgather));
 }
 
 std::unique_ptr<Rendezvous> lone_rendezvous() { return std::make_unique<LoneRendezvous>(); }
 
-std::unique_ptr<Rendezvous> open_rendezvous(const Seat& seat, const std::string& url) {
-  if (url.starts_with(kInvitation)) return accept_invitation(seat, url);
+std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap,
+                                            const std::string& url) {
+  if (url.starts_with(kInvitation)) return accept_invitation(bootstrap, url);
   if (url.starts_with("file:///")) {
-    if (seat.size == 1) return lone_rendezvous();
-    return store_rendezvous(seat, std::make_shared<FileStore>(url.substr(7)));
+    if (bootstrap.size == 1) return lone_rendezvous();
+    return store_rendezvous(bootstrap, std::make_shared<FileStore>(url.substr(7)));
   }
   const size_t colon = url.rfind(':');
   if (!url.starts_with("tcp://") || colon <= 6 || url.back() == ']') {
-    refuse("the rendezvous is {}; write tcp://host:port or file:///directory", in_quotes(url));
+    throw_invalid("the rendezvous is {}; write tcp://host:port or file:///directory",
+                  in_quotes(url));
   }
   std::string host = url.substr(6, colon - 6);
   if (host.front() == '[' && host.back() == ']') host = host.substr(1, host.size() - 2);
   const std::string port = url.substr(colon + 1, url.find('/', colon) - colon - 1);
   const int number = parse_integer("the port of the rendezvous", port, 1, 65535);
-  if (seat.size == 1) return lone_rendezvous();
-  return socket_rendezvous(seat, addresses_of(host, number, seat.rank == 0));
+  if (bootstrap.size == 1) return lone_rendezvous();
+  return socket_rendezvous(bootstrap, addresses_of(host, number, bootstrap.rank == 0));
 }
 
-Absence Absence::of(const Seat& seat, std::vector<int> absent) {
+BootstrapError BootstrapError::of(const BootstrapArgs& bootstrap, std::vector<int> absent) {
   std::string message = fmt::format("{} of {} did not connect within {}", describe_ranks(absent),
-                                    seat.size, describe(seat.timeout));
+                                    bootstrap.size, describe(bootstrap.timeout));
   return {static_cast<int32_t>(ErrorCode::timeout), std::move(message), std::move(absent)};
 }
 
-Absence Absence::wrong_size(const Seat& seat, int rank, int size) {
+BootstrapError BootstrapError::wrong_size(const BootstrapArgs& bootstrap, int rank, int size) {
   return {static_cast<int32_t>(ErrorCode::mismatch),
           fmt::format("ranks disagree on the size of the job: others say {}, rank {} says {}",
-                      seat.size, rank, size),
+                      bootstrap.size, rank, size),
           {rank}};
 }
 
-void Absence::raise_if_set() const {
+void BootstrapError::raise_if_set() const {
   if (code >= 0) throw Error(static_cast<ErrorCode>(code), message, ranks);
 }
 

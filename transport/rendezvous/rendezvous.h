@@ -13,12 +13,12 @@
 
 namespace tutti {
 
-inline constexpr size_t kLongestNote = 4 * kKiB;
+inline constexpr size_t kMaxPayload = 4 * kKiB;
 // All ranks' notes, or any value in a store.
-inline constexpr size_t kLongestTable = 256 * kMiB;
+inline constexpr size_t kMaxGatheredBytes = 256 * kMiB;
 
 // Who we are, and how long the ranks have to meet.
-struct Seat {
+struct BootstrapArgs {
   int rank;
   int size;
   milliseconds timeout;
@@ -39,30 +39,32 @@ class Rendezvous {
 // Hosts a rendezvous, and returns its URL: "invitation://key@host:port,host:port".
 std::string make_invitation(const Settings& settings);
 // From such a URL, "tcp://host:port" or "file:///directory".
-std::unique_ptr<Rendezvous> open_rendezvous(const Seat& seat, const std::string& url);
+std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap, const std::string& url);
 // Rank 0 listens at all of `addresses` that it has, and the others try them all.
-std::unique_ptr<Rendezvous> socket_rendezvous(const Seat& seat,
+std::unique_ptr<Rendezvous> socket_rendezvous(const BootstrapArgs& bootstrap,
                                               const std::vector<Address>& addresses);
 // The same, served by a thread of any process, until the ranks have met or the time is up.
 void host_rendezvous(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout);
-std::unique_ptr<Rendezvous> visit_rendezvous(const Seat& seat,
+std::unique_ptr<Rendezvous> visit_rendezvous(const BootstrapArgs& bootstrap,
                                              const std::vector<Address>& addresses);
-std::unique_ptr<Rendezvous> store_rendezvous(const Seat& seat, std::shared_ptr<Store> store);
-std::unique_ptr<Rendezvous> pmix_rendezvous(const Seat& seat);
+std::unique_ptr<Rendezvous> store_rendezvous(const BootstrapArgs& bootstrap,
+                                             std::shared_ptr<Store> store);
+std::unique_ptr<Rendezvous> pmix_rendezvous(const BootstrapArgs& bootstrap);
 // Through the launcher's socket, as Hydra and `srun --mpi=pmi2` give one.
-std::unique_ptr<Rendezvous> pmi_rendezvous(const Seat& seat, int socket);
+std::unique_ptr<Rendezvous> pmi_rendezvous(const BootstrapArgs& bootstrap, int socket);
 // Through the program's own allgather.
-std::unique_ptr<Rendezvous> allgather_rendezvous(const Seat& seat, detail::Allgather allgather);
+std::unique_ptr<Rendezvous> allgather_rendezvous(const BootstrapArgs& bootstrap,
+                                                 detail::Allgather allgather);
 std::unique_ptr<Rendezvous> lone_rendezvous();
 
 // Why the ranks did not meet, in a form that can be passed on to those that came.
-struct Absence {
+struct BootstrapError {
   int32_t code = -1;  // An ErrorCode, or -1 for none.
   std::string message;
   std::vector<int> ranks;
 
-  static Absence of(const Seat& seat, std::vector<int> absent);
-  static Absence wrong_size(const Seat& seat, int rank, int size);
+  static BootstrapError of(const BootstrapArgs& bootstrap, std::vector<int> absent);
+  static BootstrapError wrong_size(const BootstrapArgs& bootstrap, int rank, int size);
   void raise_if_set() const;
 
   template <class Archive>

@@ -33,38 +33,38 @@ struct Request {
 
 struct Reply {
   std::vector<std::string> notes;
-  Absence absence;
+  BootstrapError bootstrap_error;
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(notes, absence);
+    archive(notes, bootstrap_error);
   }
 };
 
 class Host final : public Rendezvous {
  public:
   // A host that is no rank has a seat of rank -1, and learns the size from its first guest.
-  Host(const Seat& seat, std::vector<Descriptor> listeners)
-      : seat_(seat), reception_(std::in_place, std::move(listeners), seat.secret) {}
+  Host(const BootstrapArgs& bootstrap, std::vector<Descriptor> listeners)
+      : bootstrap_(bootstrap), reception_(std::in_place, std::move(listeners), bootstrap.secret) {}
 
   std::vector<std::string> exchange(const std::string& note) override {
-    reply_ = {std::vector<std::string>(seat_.size), {}};
+    reply_ = {std::vector<std::string>(bootstrap_.size), {}};
     reply_.notes[0] = note;
-    heard_.assign(seat_.size, false);
-    heard_[0] = seat_.rank == 0;
-    while (reply_.absence.code < 0 && !absent().empty()) {
-      if (!seat_.deadline.is_over())
+    heard_.assign(bootstrap_.size, false);
+    heard_[0] = bootstrap_.rank == 0;
+    while (reply_.bootstrap_error.code < 0 && !absent().empty()) {
+      if (!bootstrap_.deadline.is_over())
         listen();
       else
         give_up();
     }
-    if (reception_ && reply_.absence.code == static_cast<int32_t>(ErrorCode::peer_lost))
+    if (reception_ && reply_.bootstrap_error.code == static_cast<int32_t>(ErrorCode::peer_lost))
       tell_latecomers();
     // Free the port before any guest can go on to another connect at the same address.
     reception_.reset();
     guests_.remove_if([](const Guest& guest) { return guest.rank < 0; });
     answer();
-    reply_.absence.raise_if_set();
+    reply_.bootstrap_error.raise_if_set();
     return reply_.notes;
   }
 
@@ -76,7 +76,7 @@ class Host final : public Rendezvous {
 
   std::vector<int> absent() const {
     std::vector<int> ranks;
-    for (int rank = 0; rank < seat_.size; ++rank) {
+    for (int rank = 0; rank < bootstrap_.size; ++rank) {
       if (!heard_[rank]) ranks.push_back(rank);
     }
     return ranks;
@@ -84,22 +84,22 @@ class Host final : public Rendezvous {
 
   // They would otherwise find nobody here, and blame rank 0.
   void tell_latecomers() {
-    const Absence cause = reply_.absence;
-    if (seat_.rank == 0) seat_.deadline.shorten_to(kTimeForLatecomers);
-    while (!absent().empty() && !seat_.deadline.is_over()) {
+    const BootstrapError cause = reply_.bootstrap_error;
+    if (bootstrap_.rank == 0) bootstrap_.deadline.shorten_to(kTimeForLatecomers);
+    while (!absent().empty() && !bootstrap_.deadline.is_over()) {
       guests_.remove_if([&](Guest& guest) {
         if (guest.rank >= 0) guest.socket.send(encode(Reply{{}, cause}));
         return guest.rank >= 0;
       });
       listen();
-      reply_.absence = cause;
+      reply_.bootstrap_error = cause;
     }
   }
 
   void give_up() {
-    reply_.absence = Absence::of(seat_, absent());
+    reply_.bootstrap_error = BootstrapError::of(bootstrap_, absent());
     if (reception_ && reception_->refused() > 0) {
-      reply_.absence.message +=
+      reply_.bootstrap_error.message +=
           fmt::format("; {} caller(s) were refused, as strangers or for another TUTTI_SECRET",
                       reception_->refused());
     }
@@ -109,10 +109,10 @@ class Host final : public Rendezvous {
     std::vector<pollfd> interests;
     if (reception_) reception_->add_interests(interests);
     for (const Guest& guest : guests_) interests.push_back(guest.socket.interest());
-    poll_for(interests, std::min(seat_.deadline.next_sleep(), Reception::kLongestSleep));
+    poll_for(interests, std::min(bootstrap_.deadline.next_sleep(), Acceptor::kMaxSleep));
     if (reception_) {
       reception_->serve([&](Connection connection) {
-        guests_.push_back({FramedSocket(std::move(connection), 2 * kLongestNote)});
+        guests_.push_back({FramedSocket(std::move(connection), 2 * kMaxPayload)});
       });
     }
     guests_.remove_if([&](Guest& guest) { return !hear(guest); });
@@ -123,9 +123,10 @@ class Host final : public Rendezvous {
     const auto frame = guest.socket.receive();
     if (!frame) {
       if (!guest.socket.is_open() && guest.rank >= 0) {
-        reply_.absence = {static_cast<int32_t>(ErrorCode::peer_lost),
-                          fmt::format("rank {} left while the ranks were connecting", guest.rank),
-                          {guest.rank}};
+        reply_.bootstrap_error = {
+            static_cast<int32_t>(ErrorCode::peer_lost),
+            fmt::format("rank {} left while the ranks were connecting", guest.rank),
+            {guest.rank}};
       }
       return guest.socket.is_open();
     }
@@ -135,31 +136,32 @@ class Host final : public Rendezvous {
     } catch (const Error&) {
       return false;
     }
-    if (request.rank <= seat_.rank || request.rank >= request.size || request.size > kMaxRanks)
+    if (request.rank <= bootstrap_.rank || request.rank >= request.size || request.size > kMaxRanks)
       return false;
-    if (seat_.rank < 0 && !std::exchange(has_size_, true)) {
-      seat_.size = request.size;
-      reply_.notes.resize(seat_.size);
-      heard_.resize(seat_.size);
+    if (bootstrap_.rank < 0 && !std::exchange(has_size_, true)) {
+      bootstrap_.size = request.size;
+      reply_.notes.resize(bootstrap_.size);
+      heard_.resize(bootstrap_.size);
     }
     guest.rank = request.rank;
-    if (request.size != seat_.size) {
-      reply_.absence = Absence::wrong_size(seat_, request.rank, request.size);
+    if (request.size != bootstrap_.size) {
+      reply_.bootstrap_error = BootstrapError::wrong_size(bootstrap_, request.rank, request.size);
     } else if (heard_[request.rank]) {
-      reply_.absence = {static_cast<int32_t>(ErrorCode::mismatch),
-                        fmt::format("two processes say that they are rank {}", request.rank),
-                        {request.rank}};
+      reply_.bootstrap_error = {
+          static_cast<int32_t>(ErrorCode::mismatch),
+          fmt::format("two processes say that they are rank {}", request.rank),
+          {request.rank}};
     } else {
       heard_[request.rank] = true;
       reply_.notes[request.rank] = request.note;
-      seat_.deadline.shorten_to(std::clamp(request.patience, 0ms, kLongestTimeout));
+      bootstrap_.deadline.shorten_to(std::clamp(request.patience, 0ms, kMaxTimeout));
     }
     return true;
   }
 
   void answer() {
     const std::string frame = encode(reply_);
-    const Countdown deadline(std::max(seat_.deadline.left(), kLastWord));
+    const Countdown deadline(std::max(bootstrap_.deadline.left(), kLastWord));
     for (Guest& guest : guests_) {
       guest.socket.send(frame);
       while (!guest.socket.flush() && !deadline.is_over()) {
@@ -169,8 +171,8 @@ class Host final : public Rendezvous {
     }
   }
 
-  Seat seat_;
-  std::optional<Reception> reception_;
+  BootstrapArgs bootstrap_;
+  std::optional<Acceptor> reception_;
   std::list<Guest> guests_;
   Reply reply_;
   std::vector<bool> heard_;
@@ -179,14 +181,14 @@ class Host final : public Rendezvous {
 
 class Visitor final : public Rendezvous {
  public:
-  Visitor(const Seat& seat, const std::vector<Address>& addresses, bool invited)
-      : seat_(seat), invited_(invited) {
+  Visitor(const BootstrapArgs& bootstrap, const std::vector<Address>& addresses, bool invited)
+      : bootstrap_(bootstrap), invited_(invited) {
     std::string reasons;
-    for (auto pause = 1ms; !seat.deadline.is_over(); pause = std::min(pause * 2, 100ms)) {
+    for (auto pause = 1ms; !bootstrap.deadline.is_over(); pause = std::min(pause * 2, 100ms)) {
       try {
-        for (Dial dial(addresses, seat.secret, "rendezvous"); !seat.deadline.is_over();
-             dial.sleep(seat.deadline.next_sleep())) {
-          socket_ = FramedSocket(dial.advance(), kLongestTable);
+        for (Connector dial(addresses, bootstrap.secret, "rendezvous");
+             !bootstrap.deadline.is_over(); dial.sleep(bootstrap.deadline.next_sleep())) {
+          socket_ = FramedSocket(dial.advance(), kMaxGatheredBytes);
           if (socket_.is_open()) return;
         }
       } catch (const Error& error) {
@@ -202,31 +204,32 @@ class Visitor final : public Rendezvous {
           fail(ErrorCode::mismatch,
                "the rendezvous refused rank {}: rank 0 has another TUTTI_SECRET, or another "
                "program has that port{}",
-               seat.rank, reasons);
+               bootstrap.rank, reasons);
         }
       }
       std::this_thread::sleep_for(pause);
     }
     blame_host(ErrorCode::timeout,
                fmt::format("did not open the rendezvous at {} within {}, or has given it up{}",
-                           addresses[0].describe(), describe(seat.timeout), reasons));
+                           addresses[0].describe(), describe(bootstrap.timeout), reasons));
   }
 
   std::vector<std::string> exchange(const std::string& note) override {
-    socket_.send(encode(Request{seat_.rank, seat_.size, seat_.deadline.left(), note}));
-    const Countdown last_word(seat_.deadline.left() + kLastWord);
+    socket_.send(
+        encode(Request{bootstrap_.rank, bootstrap_.size, bootstrap_.deadline.left(), note}));
+    const Countdown last_word(bootstrap_.deadline.left() + kLastWord);
     std::optional<std::string> frame;
     while (!(frame = socket_.receive())) {
       if (!socket_.is_open()) blame_host(ErrorCode::peer_lost, "closed the rendezvous");
       if (last_word.is_over())
-        blame_host(ErrorCode::timeout, "did not answer within " + describe(seat_.timeout));
+        blame_host(ErrorCode::timeout, "did not answer within " + describe(bootstrap_.timeout));
       pollfd interest = socket_.interest();
       poll_for({&interest, 1}, last_word.next_sleep());
       socket_.flush();
     }
     const auto reply = decode<Reply>(*frame);
-    reply.absence.raise_if_set();
-    if (std::ssize(reply.notes) != seat_.size)
+    reply.bootstrap_error.raise_if_set();
+    if (std::ssize(reply.notes) != bootstrap_.size)
       fail(ErrorCode::system, "the rendezvous is not tutti's");
     return reply.notes;
   }
@@ -237,16 +240,16 @@ class Visitor final : public Rendezvous {
     throw Error(code, "rank 0 " + deed, {0});
   }
 
-  Seat seat_;
+  BootstrapArgs bootstrap_;
   bool invited_;
   FramedSocket socket_;
 };
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> socket_rendezvous(const Seat& seat,
+std::unique_ptr<Rendezvous> socket_rendezvous(const BootstrapArgs& bootstrap,
                                               const std::vector<Address>& addresses) {
-  if (seat.rank != 0) return std::make_unique<Visitor>(seat, addresses, false);
+  if (bootstrap.rank != 0) return std::make_unique<Visitor>(bootstrap, addresses, false);
   // A name can have addresses that this host lacks, such as ::1 where IPv6 is off.
   std::vector<Descriptor> listeners;
   std::string reason;
@@ -258,11 +261,12 @@ std::unique_ptr<Rendezvous> socket_rendezvous(const Seat& seat,
     }
   }
   if (listeners.empty()) fail(ErrorCode::system, "rank 0 hosts the rendezvous, but {}", reason);
-  return std::make_unique<Host>(seat, std::move(listeners));
+  return std::make_unique<Host>(bootstrap, std::move(listeners));
 }
 
 void host_rendezvous(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout) {
-  const auto host = std::make_shared<Host>(Seat{-1, 1, timeout, secret}, std::move(listeners));
+  const auto host =
+      std::make_shared<Host>(BootstrapArgs{-1, 1, timeout, secret}, std::move(listeners));
   start_thread([host] {
     try {
       while (true) host->exchange({});
@@ -272,9 +276,9 @@ void host_rendezvous(std::vector<Descriptor> listeners, const Key& secret, milli
   }).detach();
 }
 
-std::unique_ptr<Rendezvous> visit_rendezvous(const Seat& seat,
+std::unique_ptr<Rendezvous> visit_rendezvous(const BootstrapArgs& bootstrap,
                                              const std::vector<Address>& addresses) {
-  return std::make_unique<Visitor>(seat, addresses, true);
+  return std::make_unique<Visitor>(bootstrap, addresses, true);
 }
 
 }  // namespace tutti

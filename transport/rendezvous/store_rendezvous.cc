@@ -28,25 +28,25 @@ struct Entry {
 
 struct Table {
   std::vector<Entry> entries;
-  Absence absence;
+  BootstrapError bootstrap_error;
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(entries, absence);
+    archive(entries, bootstrap_error);
   }
 };
 
 class StoreRendezvous final : public Rendezvous {
  public:
-  StoreRendezvous(const Seat& seat, std::shared_ptr<Store> store)
-      : seat_(seat), store_(std::move(store)) {}
+  StoreRendezvous(const BootstrapArgs& bootstrap, std::shared_ptr<Store> store)
+      : bootstrap_(bootstrap), store_(std::move(store)) {}
 
   std::vector<std::string> exchange(const std::string& note) override {
     ++round_;
     pause_ = 200us;
     own_.note = note;
-    const Table table = seat_.rank == 0 ? gather() : follow();
-    table.absence.raise_if_set();
+    const Table table = bootstrap_.rank == 0 ? gather() : follow();
+    table.bootstrap_error.raise_if_set();
     std::vector<std::string> notes;
     for (const Entry& entry : table.entries) notes.push_back(entry.note);
     return notes;
@@ -62,8 +62,8 @@ class StoreRendezvous final : public Rendezvous {
   std::optional<T> get(const std::string& key) {
     const auto value = store_->get(key);
     try {
-      return value && value->size() <= kLongestTable ? std::optional(decode<T>(*value))
-                                                     : std::nullopt;
+      return value && value->size() <= kMaxGatheredBytes ? std::optional(decode<T>(*value))
+                                                         : std::nullopt;
     } catch (const Error&) {
       return std::nullopt;
     }
@@ -77,18 +77,18 @@ class StoreRendezvous final : public Rendezvous {
   // False at the deadline.
   bool pause() {
     for (const Deadline end = Clock::now() + pause_;
-         Clock::now() < end && !seat_.deadline.is_over();)
-      std::this_thread::sleep_until(std::min(end, Clock::now() + seat_.deadline.next_sleep()));
-    pause_ = std::min<std::chrono::microseconds>(pause_ * 3 / 2, 100ms + 1ms * seat_.size);
-    return !seat_.deadline.is_over();
+         Clock::now() < end && !bootstrap_.deadline.is_over();)
+      std::this_thread::sleep_until(std::min(end, Clock::now() + bootstrap_.deadline.next_sleep()));
+    pause_ = std::min<std::chrono::microseconds>(pause_ * 3 / 2, 100ms + 1ms * bootstrap_.size);
+    return !bootstrap_.deadline.is_over();
   }
 
   Table gather() {
     if (round_ == 1) store_->set(kSessionKey, encode(own_.session = own_.nonce));
-    Table table{std::vector<Entry>(seat_.size), {}};
+    Table table{std::vector<Entry>(bootstrap_.size), {}};
     table.entries[0] = own_;
     std::vector<int> absent;
-    for (int rank = 1; rank < seat_.size; ++rank) {
+    for (int rank = 1; rank < bootstrap_.size; ++rank) {
       std::optional<Entry> entry;
       while (!(entry = entry_of(rank)) && absent.empty() && pause()) {
       }
@@ -96,10 +96,11 @@ class StoreRendezvous final : public Rendezvous {
         absent.push_back(rank);
       else
         table.entries[rank] = *entry;
-      if (entry && entry->size != seat_.size)
-        table.absence = Absence::wrong_size(seat_, rank, entry->size);
+      if (entry && entry->size != bootstrap_.size)
+        table.bootstrap_error = BootstrapError::wrong_size(bootstrap_, rank, entry->size);
     }
-    if (!absent.empty() && table.absence.code < 0) table.absence = Absence::of(seat_, absent);
+    if (!absent.empty() && table.bootstrap_error.code < 0)
+      table.bootstrap_error = BootstrapError::of(bootstrap_, absent);
     store_->set(table_key(), encode(table));
     return table;
   }
@@ -107,10 +108,10 @@ class StoreRendezvous final : public Rendezvous {
   // Rank 0 reads one entry after another, so asking much sooner only loads the store.
   void post() {
     const Deadline start = Clock::now();
-    store_->set(entry_key(seat_.rank), encode(own_));
+    store_->set(entry_key(bootstrap_.rank), encode(own_));
     const auto each = std::chrono::duration_cast<std::chrono::microseconds>(Clock::now() - start);
-    pause_ = std::clamp<std::chrono::microseconds>(each * seat_.size / 4, pause_,
-                                                   100ms + 1ms * seat_.size);
+    pause_ = std::clamp<std::chrono::microseconds>(each * bootstrap_.size / 4, pause_,
+                                                   100ms + 1ms * bootstrap_.size);
   }
 
   Table follow() {
@@ -122,31 +123,32 @@ class StoreRendezvous final : public Rendezvous {
         post();
       }
       const auto table = get<Table>(table_key());
-      if (table && std::ssize(table->entries) > seat_.rank &&
-          table->entries[seat_.rank].nonce == own_.nonce &&
-          (std::ssize(table->entries) == seat_.size || table->absence.code >= 0)) {
+      if (table && std::ssize(table->entries) > bootstrap_.rank &&
+          table->entries[bootstrap_.rank].nonce == own_.nonce &&
+          (std::ssize(table->entries) == bootstrap_.size || table->bootstrap_error.code >= 0)) {
         return *table;
       }
     } while (pause());
 
     std::vector<int> absent;
-    for (int rank = 1; rank < seat_.size && own_.session != 0; ++rank) {
+    for (int rank = 1; rank < bootstrap_.size && own_.session != 0; ++rank) {
       if (!entry_of(rank)) absent.push_back(rank);
     }
-    return {{}, Absence::of(seat_, absent.empty() ? std::vector{0} : absent)};
+    return {{}, BootstrapError::of(bootstrap_, absent.empty() ? std::vector{0} : absent)};
   }
 
-  Seat seat_;
+  BootstrapArgs bootstrap_;
   std::shared_ptr<Store> store_;
-  Entry own_{0, random_word(), seat_.size, {}};
+  Entry own_{0, random_word(), bootstrap_.size, {}};
   int round_ = 0;
   std::chrono::microseconds pause_{};
 };
 
 }  // namespace
 
-std::unique_ptr<Rendezvous> store_rendezvous(const Seat& seat, std::shared_ptr<Store> store) {
-  return std::make_unique<StoreRendezvous>(seat, std::move(store));
+std::unique_ptr<Rendezvous> store_rendezvous(const BootstrapArgs& bootstrap,
+                                             std::shared_ptr<Store> store) {
+  return std::make_unique<StoreRendezvous>(bootstrap, std::move(store));
 }
 
 }  // namespace tutti

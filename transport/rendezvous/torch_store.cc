@@ -20,11 +20,12 @@ TorchStore::TorchStore(Descriptor socket, const Countdown& deadline)
   agent_.say(encode(Command::validate, kMagic), deadline_);
 }
 
-std::shared_ptr<Store> TorchStore::connect(const Seat& seat, const std::string& host, int port) {
+std::shared_ptr<Store> TorchStore::connect(const BootstrapArgs& bootstrap, const std::string& host,
+                                           int port) {
   for (const Address& address : Address::resolve(host, port)) {
     if (Descriptor socket =
-            connect_to(address, Clock::now() + std::min(seat.deadline.left(), 10'000ms)))
-      return std::make_shared<TorchStore>(std::move(socket), seat.deadline);
+            connect_to(address, Clock::now() + std::min(bootstrap.deadline.left(), 10'000ms)))
+      return std::make_shared<TorchStore>(std::move(socket), bootstrap.deadline);
   }
   fail_errno(
       fmt::format("reach torchrun's store at MASTER_ADDR {}, port {}", in_quotes(host), port));
@@ -42,7 +43,7 @@ std::optional<std::string> TorchStore::get(const std::string& key) {
   if (agent_.hear(1, deadline_)[0] != kKeysExist) return std::nullopt;
   agent_.say(encode(Command::get) + with_length(key), deadline_);
   const auto length = decode<uint64_t>(agent_.hear(sizeof(uint64_t), deadline_));
-  if (length > kLongestTable) agent_.reject("a value that is too long");
+  if (length > kMaxGatheredBytes) agent_.reject("a value that is too long");
   return agent_.hear(length, deadline_);
 }
 

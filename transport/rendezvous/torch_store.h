@@ -10,13 +10,14 @@ namespace tutti {
 class TorchStore final : public Store {
  public:
   TorchStore(Descriptor socket, const Countdown& deadline);
-  static std::shared_ptr<Store> connect(const Seat& seat, const std::string& host, int port);
+  static std::shared_ptr<Store> connect(const BootstrapArgs& bootstrap, const std::string& host,
+                                        int port);
 
   void set(const std::string& key, const std::string& value) override;
   std::optional<std::string> get(const std::string& key) override;
 
  private:
-  Conversation agent_;
+  BlockingClient agent_;
   Countdown deadline_;
 };
 

@@ -31,23 +31,23 @@ struct ShmTransport::Ring {
   }
 };
 
-ShmTransport::ShmTransport(Lines lines, std::vector<bool> on_this_host)
-    : lines_(std::move(lines)),
+ShmTransport::ShmTransport(ConnectionScope scope, std::vector<bool> on_this_host)
+    : scope_(std::move(scope)),
       on_this_host_(std::move(on_this_host)),
       pairs_(on_this_host_.size()) {}
 
 ShmTransport::Pair* ShmTransport::linked(int peer) {
   Pair& pair = pairs_[peer];
   if (pair.out != nullptr) return &pair;
-  const bool dials = lines_.dials(peer);
+  const bool dials = scope_.dials(peer);
   std::optional<LocalCall> call;
   if (dials) {
     Descriptor segment = create_segment(2 * sizeof(Ring));
-    Descriptor socket =
-        lines_.switchboard->dial_local(lines_.job_ranks[peer], lines_.line, segment);
+    Descriptor socket = scope_.connection_manager->dial_local(scope_.job_ranks[peer],
+                                                              scope_.connection_id, segment);
     call = {std::move(socket), std::move(segment)};
   } else {
-    call = lines_.switchboard->answer_local(lines_.job_ranks[peer], lines_.line);
+    call = scope_.connection_manager->answer_local(scope_.job_ranks[peer], scope_.connection_id);
   }
   if (!call) return nullptr;
   pair.doorbell = std::move(call->socket);

@@ -14,7 +14,7 @@ namespace tutti {
 class ShmTransport final : public Transport {
  public:
   // `on_this_host` has an entry for each rank.
-  ShmTransport(Lines lines, std::vector<bool> on_this_host);
+  ShmTransport(ConnectionScope scope, std::vector<bool> on_this_host);
 
   bool reaches(int peer) const override { return on_this_host_[peer]; }
   size_t send(int peer, Bytes head, Bytes body) override;
@@ -38,7 +38,7 @@ class ShmTransport final : public Transport {
   Pair* linked(int peer);
   static void wake_peer(const Pair& pair);
 
-  Lines lines_;
+  ConnectionScope scope_;
   std::vector<bool> on_this_host_;
   std::vector<Pair> pairs_;
 };

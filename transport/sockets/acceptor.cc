@@ -6,18 +6,17 @@
 
 namespace tutti {
 namespace {
-constexpr size_t kMostCallers = 256;
-constexpr auto kLeastPatience = 2s;
+constexpr size_t kMaxCallers = 256;
+constexpr auto kMinTimeout = 2s;
 }  // namespace
 
-bool Reception::is_full() const { return callers_.size() >= kMostCallers; }
+bool Acceptor::is_full() const { return callers_.size() >= kMaxCallers; }
 
-void Reception::serve(const std::function<void(Connection)>& admit) {
+void Acceptor::serve(const std::function<void(Connection)>& admit) {
   // A caller that has shown the key stays: it may only be stopped.
   if (is_full()) {
     callers_.remove_if([&](const Caller& caller) {
-      return !caller.connection.tls().has_seen_key() &&
-             Clock::now() > caller.since + kLeastPatience;
+      return !caller.connection.tls().has_seen_key() && Clock::now() > caller.since + kMinTimeout;
     });
   }
   for (const Descriptor& listener : listeners_) {
@@ -39,7 +38,7 @@ void Reception::serve(const std::function<void(Connection)>& admit) {
   });
 }
 
-std::vector<std::string> Reception::pending_identities() const {
+std::vector<std::string> Acceptor::pending_identities() const {
   std::vector<std::string> identities;
   for (const Caller& caller : callers_) {
     if (caller.connection.tls().has_seen_key())
@@ -48,7 +47,7 @@ std::vector<std::string> Reception::pending_identities() const {
   return identities;
 }
 
-void Reception::add_interests(std::vector<pollfd>& interests) const {
+void Acceptor::add_interests(std::vector<pollfd>& interests) const {
   for (const Descriptor& listener : listeners_) {
     if (!is_full()) interests.push_back({listener.get(), POLLIN, 0});
   }

@@ -9,16 +9,16 @@ namespace tutti {
 
 // Accepts connections, and lets through those that prove a key. Junk is dropped at once, and silent
 // callers when they crowd out others. Nothing here blocks.
-class Reception {
+class Acceptor {
  public:
-  Reception(std::vector<Descriptor> listeners, const Key& key)
+  Acceptor(std::vector<Descriptor> listeners, const Key& key)
       : listeners_(std::move(listeners)), key_(key) {}
 
   // Hands over each connection whose handshake is now done.
   void serve(const std::function<void(Connection)>& admit);
-  // Adds what to sleep on, for at most kLongestSleep, between calls of `serve`.
+  // Adds what to sleep on, for at most kMaxSleep, between calls of `serve`.
   void add_interests(std::vector<pollfd>& interests) const;
-  static constexpr milliseconds kLongestSleep = 500ms;
+  static constexpr milliseconds kMaxSleep = 500ms;
   // Of the callers that have shown the key, but have yet to finish their handshake.
   std::vector<std::string> pending_identities() const;
   // How many callers failed the handshake.

@@ -22,26 +22,26 @@ constexpr size_t kClosedGroupsKept = 1024;
 }  // namespace
 
 // The first message on a local connection.
-struct Switchboard::Greeting {
+struct ConnectionManager::Greeting {
   Caller caller;
   Key proof;
 };
 
-Switchboard::Switchboard()
+ConnectionManager::ConnectionManager()
     : own_{Address::local(random_word()), {}}, local_listener_(listen_at(own_.local)) {}
 
-Switchboard::~Switchboard() {
+ConnectionManager::~ConnectionManager() {
   if (!thread_.joinable()) return;
   eventfd_write(stop_.get(), 1);
   thread_.join();
 }
 
-void Switchboard::listen_on(const Interfaces& interfaces, PortRange ports) {
+void ConnectionManager::listen_on(const Interfaces& interfaces, PortRange ports) {
   for (const Interface& interface : interfaces.all) {
     std::vector<Address>& open = own_.interfaces.emplace_back();
     for (const Address& address : interface.addresses) {
       // Each interface gets its turn: one may have any number of addresses.
-      if (listeners_.size() == kMostAddresses || open.size() == kMostAddresses / kMostCards) break;
+      if (listeners_.size() == kMaxAddresses || open.size() == kMaxAddresses / kMaxNics) break;
       if (Descriptor listener = listen_within(address, ports))
         open.push_back(Address::of(listeners_.emplace_back(std::move(listener))));
     }
@@ -49,99 +49,102 @@ void Switchboard::listen_on(const Interfaces& interfaces, PortRange ports) {
   if (listeners_.empty()) fail(ErrorCode::system, "no network interface has a usable address");
 }
 
-void Switchboard::join(int rank, const Key& key, std::vector<Contact> contacts, bool encrypt,
-                       milliseconds silence) {
+void ConnectionManager::join(int rank, const Key& key, std::vector<Endpoint> endpoints,
+                             bool encrypt, milliseconds silence) {
   silence_ = silence;
   rank_ = rank;
   key_ = key;
-  contacts_ = std::move(contacts);
+  endpoints_ = std::move(endpoints);
   encrypt_ = encrypt;
   if (listeners_.empty()) return;
   stop_ = Descriptor::event();
-  const auto reception = std::make_shared<Reception>(std::move(listeners_), key_of(rank));
-  thread_ = start_thread([this, reception] { take_calls(*reception); });
+  const auto acceptor = std::make_shared<Acceptor>(std::move(listeners_), key_of(rank));
+  thread_ = start_thread([this, acceptor] { take_calls(*acceptor); });
 }
 
 // Each rank has its own, so a call that reaches the wrong one fails.
-Key Switchboard::key_of(int callee) const { return key_.derive(encode(callee)); }
+Key ConnectionManager::key_of(int callee) const { return key_.derive(encode(callee)); }
 
-Key Switchboard::proof(int callee, const Caller& caller) const {
+Key ConnectionManager::proof(int callee, const Caller& caller) const {
   return key_.derive(encode(callee, caller));
 }
 
-Switchboard::Caller Switchboard::parse(const std::string& identity) {
+ConnectionManager::Caller ConnectionManager::parse(const std::string& identity) {
   Caller caller;
-  std::istringstream(identity) >> caller.rank >> caller.line.group >> caller.line.purpose;
+  std::istringstream(identity) >> caller.rank >> caller.connection_id.group >>
+      caller.connection_id.purpose;
   return caller;
 }
 
-void Switchboard::open_group(uint64_t group) {
+void ConnectionManager::open_group(uint64_t group) {
   const std::lock_guard lock(mutex_);
   open_groups_.insert(group);
   std::erase(closed_groups_, group);
 }
 
-void Switchboard::close_group(uint64_t group) {
+void ConnectionManager::close_group(uint64_t group) {
   const std::lock_guard lock(mutex_);
   open_groups_.erase(group);
   closed_groups_.push_back(group);
   if (closed_groups_.size() > kClosedGroupsKept) closed_groups_.pop_front();
-  std::erase_if(on_hold_, [&](const auto& call) { return call.first.line.group == group; });
+  std::erase_if(on_hold_,
+                [&](const auto& call) { return call.first.connection_id.group == group; });
 }
 
-void Switchboard::hold(const Caller& caller, Connection connection, Descriptor payload) {
-  const uint64_t group = caller.line.group;
-  if (caller.rank < 0 || caller.rank >= std::ssize(contacts_)) return;
+void ConnectionManager::hold(const Caller& caller, Connection connection, Descriptor payload) {
+  const uint64_t group = caller.connection_id.group;
+  if (caller.rank < 0 || caller.rank >= std::ssize(endpoints_)) return;
   if (!open_groups_.contains(group) &&
       std::count(closed_groups_.begin(), closed_groups_.end(), group) > 0)
     return;
   on_hold_[caller] = {std::move(connection), std::move(payload), clock_.look()};
-  if (group == Line::kMonitors) eventfd_write(monitor_called_.get(), 1);
+  if (group == ConnectionId::kMonitors) eventfd_write(monitor_called_.get(), 1);
 }
 
-void Switchboard::drop_abandoned_calls() {
+void ConnectionManager::drop_abandoned_calls() {
   const Clock::duration now = clock_.look();
   if (now < next_drop_) return;
   next_drop_ = now + 1s;
   std::erase_if(on_hold_, [&](const auto& call) {
-    return !open_groups_.contains(call.first.line.group) &&
+    return !open_groups_.contains(call.first.connection_id.group) &&
            now - call.second.since > kKeepAbandonedCalls &&
            poll_for(call.second.connection.socket(), POLLRDHUP, 0us);
   });
 }
 
-Descriptor Switchboard::connect_local(int peer, Deadline deadline) const {
-  Descriptor socket = connect_to(contacts_[peer].local, deadline);
+Descriptor ConnectionManager::connect_local(int peer, Deadline deadline) const {
+  Descriptor socket = connect_to(endpoints_[peer].local, deadline);
   if (socket || errno == EAGAIN) return socket;
   const std::string reason = std::generic_category().message(errno);
   fail(ErrorCode::peer_lost, "cannot reach rank {} of the job on this host: {}", peer, reason);
 }
 
-std::string Switchboard::greeting(int peer, Line line) const {
-  return encode(Greeting{{line, rank_}, proof(peer, {line, rank_})});
+std::string ConnectionManager::greeting(int peer, ConnectionId connection_id) const {
+  return encode(Greeting{{connection_id, rank_}, proof(peer, {connection_id, rank_})});
 }
 
-Descriptor Switchboard::dial_local(int peer, Line line, const Descriptor& payload) {
+Descriptor ConnectionManager::dial_local(int peer, ConnectionId connection_id,
+                                         const Descriptor& payload) {
   Descriptor socket = connect_local(peer, Clock::now() + kDialTime);
   if (!socket) fail(ErrorCode::peer_lost, "rank {} of the job takes no connections", peer);
   // The other ranks' monitors take the descriptors that are on their way, which makes room.
-  for (RunningClock clock; !send_with_descriptor(socket, greeting(peer, line), payload);) {
+  for (RunningClock clock; !send_with_descriptor(socket, greeting(peer, connection_id), payload);) {
     if (clock.look() > kDialTime) fail_errno("pass a descriptor to another rank");
     std::this_thread::sleep_for(2ms);
   }
   return socket;
 }
 
-Descriptor Switchboard::try_dial_local(int peer, Line line) const {
+Descriptor ConnectionManager::try_dial_local(int peer, ConnectionId connection_id) const {
   Descriptor socket = connect_local(peer, Clock::now());
-  if (socket) send_with_descriptor(socket, greeting(peer, line), {});
+  if (socket) send_with_descriptor(socket, greeting(peer, connection_id), {});
   return socket;
 }
 
-std::optional<LocalCall> Switchboard::answer_local(int peer, Line line) {
+std::optional<LocalCall> ConnectionManager::answer_local(int peer, ConnectionId connection_id) {
   const std::lock_guard lock(mutex_);
   take_local_calls();
-  auto call = on_hold_.extract({line, peer});
+  auto call = on_hold_.extract({connection_id, peer});
   if (!call) return std::nullopt;
   if (!call.mapped().payload) {
     errno = EMFILE;  // The one reason for which the kernel drops a descriptor on its way in.
@@ -151,7 +154,7 @@ std::optional<LocalCall> Switchboard::answer_local(int peer, Line line) {
 }
 
 // Only this user's processes get this far. A greeting is one message, and arrives whole.
-void Switchboard::take_local_calls() {
+void ConnectionManager::take_local_calls() {
   while (Descriptor socket = accept_from(local_listener_))
     unidentified_.push_back(std::move(socket));
   unidentified_.remove_if([&](Descriptor& socket) {
@@ -166,12 +169,12 @@ void Switchboard::take_local_calls() {
   });
 }
 
-Dial Switchboard::dial(int peer, Line line, int card) {
-  const auto& interfaces = contacts_[peer].interfaces;
+Connector ConnectionManager::dial(int peer, ConnectionId connection_id, int nic) {
+  const auto& interfaces = endpoints_[peer].interfaces;
   std::vector<Address> addresses;
   for (size_t i = 0; i < interfaces.size(); ++i) {
-    // The card that is asked for, and then the others in their order.
-    const size_t first = card % interfaces.size();
+    // The NIC that is asked for, and then the others in their order.
+    const size_t first = nic % interfaces.size();
     const auto& next = interfaces[i == 0 ? first : i <= first ? i - 1 : i];
     addresses.insert(addresses.end(), next.begin(), next.end());
   }
@@ -187,10 +190,11 @@ Dial Switchboard::dial(int peer, Line line, int card) {
                    [&](const Address& one) { return !outcome(one).value_or(false); }) -
       addresses.begin();
   return {std::move(addresses), key_of(peer),
-          fmt::format("{} {} {}", rank_, line.group, line.purpose), silence_, proven};
+          fmt::format("{} {} {}", rank_, connection_id.group, connection_id.purpose), silence_,
+          proven};
 }
 
-Connection Switchboard::advance(Dial& dial, int peer) {
+Connection ConnectionManager::advance(Connector& dial, int peer) {
   Connection connection;
   try {
     connection = dial.advance();
@@ -209,28 +213,30 @@ Connection Switchboard::advance(Dial& dial, int peer) {
   return connection;
 }
 
-Connection Switchboard::answer(int peer, Line line) {
+Connection ConnectionManager::answer(int peer, ConnectionId connection_id) {
   const std::lock_guard lock(mutex_);
-  if (auto call = on_hold_.extract({line, peer})) return std::move(call.mapped().connection);
+  if (auto call = on_hold_.extract({connection_id, peer}))
+    return std::move(call.mapped().connection);
   if (trouble_) throw Error(*trouble_);
   return {};
 }
 
-bool Switchboard::is_calling(int peer, Line line) {
+bool ConnectionManager::is_calling(int peer, ConnectionId connection_id) {
   const std::lock_guard lock(mutex_);
-  const Caller caller{line, peer};
+  const Caller caller{connection_id, peer};
   return on_hold_.contains(caller) ||
          std::count(shaking_hands_.begin(), shaking_hands_.end(), caller) > 0;
 }
 
-std::vector<std::pair<int, Connection>> Switchboard::answer_monitors() {
+std::vector<std::pair<int, Connection>> ConnectionManager::answer_monitors() {
   const std::lock_guard lock(mutex_);
   take_local_calls();
   drop_abandoned_calls();
   eventfd_t count = 0;
   std::vector<std::pair<int, Connection>> calls;
   // Their line sorts first.
-  while (!on_hold_.empty() && on_hold_.begin()->first.line.group == Line::kMonitors) {
+  while (!on_hold_.empty() &&
+         on_hold_.begin()->first.connection_id.group == ConnectionId::kMonitors) {
     auto call = on_hold_.extract(on_hold_.begin());
     calls.emplace_back(call.key().rank, std::move(call.mapped().connection));
   }
@@ -238,14 +244,14 @@ std::vector<std::pair<int, Connection>> Switchboard::answer_monitors() {
   return calls;
 }
 
-void Switchboard::add_interests(std::vector<pollfd>& interests) {
+void ConnectionManager::add_interests(std::vector<pollfd>& interests) {
   const std::lock_guard lock(mutex_);
   interests.push_back({monitor_called_.get(), POLLIN, 0});
   interests.push_back({local_listener_.get(), POLLIN, 0});
   for (const Descriptor& socket : unidentified_) interests.push_back({socket.get(), POLLIN, 0});
 }
 
-void Switchboard::take_calls(Reception& reception) {
+void ConnectionManager::take_calls(Acceptor& acceptor) {
   const auto admit = [&](Connection connection) {
     const Caller caller = parse(connection.tls().identity());
     if (!encrypt_) connection.stop_encrypting();
@@ -258,9 +264,9 @@ void Switchboard::take_calls(Reception& reception) {
     std::optional<Error> trouble;
     std::vector<Caller> pending;
     try {
-      reception.serve(admit);
-      reception.add_interests(interests);
-      for (const std::string& identity : reception.pending_identities())
+      acceptor.serve(admit);
+      acceptor.add_interests(interests);
+      for (const std::string& identity : acceptor.pending_identities())
         pending.push_back(parse(identity));
     } catch (...) {
       trouble = current_error();
@@ -270,14 +276,14 @@ void Switchboard::take_calls(Reception& reception) {
       trouble_ = trouble;
       shaking_hands_ = std::move(pending);
     }
-    poll_for(interests, Reception::kLongestSleep);
+    poll_for(interests, Acceptor::kMaxSleep);
   } while (interests[0].revents == 0);
 }
 
-Connection Link::advance() {
-  if (switchboard_.rank() > peer_) return switchboard_.answer(peer_, line_);
-  if (!dial_) dial_ = switchboard_.dial(peer_, line_, card_);
-  return switchboard_.advance(*dial_, peer_);
+Connection PendingConnection::advance() {
+  if (connection_manager_.rank() > peer_) return connection_manager_.answer(peer_, connection_id_);
+  if (!dial_) dial_ = connection_manager_.dial(peer_, connection_id_, nic_);
+  return connection_manager_.advance(*dial_, peer_);
 }
 
 bool is_on_this_host(const Address& local) {

@@ -17,7 +17,7 @@
 namespace tutti {
 
 // How to reach a rank.
-struct Contact {
+struct Endpoint {
   Address local;
   std::vector<std::vector<Address>> interfaces;  // The best first.
 
@@ -28,14 +28,14 @@ struct Contact {
 };
 
 // What a connection is for. Both ends derive it.
-struct Line {
+struct ConnectionId {
   static constexpr uint64_t kMonitors = 0;  // In place of a group.
 
   uint64_t group = kMonitors;
   uint64_t purpose = 0;
 
-  Line with(uint64_t detail) const { return {group, mix(purpose + 1, detail)}; }
-  auto operator<=>(const Line&) const = default;  // NOLINT(modernize-use-nullptr)
+  ConnectionId with(uint64_t detail) const { return {group, mix(purpose + 1, detail)}; }
+  auto operator<=>(const ConnectionId&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // A connection on this host, and the descriptor that its caller sent along.
@@ -47,16 +47,16 @@ struct LocalCall {
 // Makes every socket between the ranks of a job, behind one set of listeners per rank. A
 // connection is known by who dialled it and by its line, and proves the job's key. Thread-safe,
 // once joined.
-class Switchboard {
+class ConnectionManager {
  public:
-  Switchboard();
-  ~Switchboard();
+  ConnectionManager();
+  ~ConnectionManager();
 
   void listen_on(const Interfaces& interfaces, PortRange ports);
-  const Contact& contact() const { return own_; }
+  const Endpoint& endpoint() const { return own_; }
   // From now on a thread answers calls over TCP, if it listens for any. A dial that nobody answers
   // is repeated for as long as `silence`.
-  void join(int rank, const Key& key, std::vector<Contact> contacts, bool encrypt,
+  void join(int rank, const Key& key, std::vector<Endpoint> endpoints, bool encrypt,
             milliseconds silence = {});
   int rank() const { return rank_; }
 
@@ -66,18 +66,18 @@ class Switchboard {
   void close_group(uint64_t group);
 
   // On this host. Needs no answer from the peer. Throws `peer_lost` if it does not listen.
-  Descriptor dial_local(int peer, Line line, const Descriptor& payload);
+  Descriptor dial_local(int peer, ConnectionId connection_id, const Descriptor& payload);
   // The same with no payload, and without waiting: empty while the peer's queue is full.
-  Descriptor try_dial_local(int peer, Line line) const;
+  Descriptor try_dial_local(int peer, ConnectionId connection_id) const;
   // Empty until the peer has dialled.
-  std::optional<LocalCall> answer_local(int peer, Line line);
+  std::optional<LocalCall> answer_local(int peer, ConnectionId connection_id);
 
-  // Over TCP, trying the peer's interface number `card` first. Call `advance` until it connects.
-  Dial dial(int peer, Line line, int card);
-  Connection advance(Dial& dial, int peer);
-  Connection answer(int peer, Line line);
+  // Over TCP, trying the peer's interface number `nic` first. Call `advance` until it connects.
+  Connector dial(int peer, ConnectionId connection_id, int nic);
+  Connection advance(Connector& dial, int peer);
+  Connection answer(int peer, ConnectionId connection_id);
   // Whether the peer's call is here, if only in its handshake.
-  bool is_calling(int peer, Line line);
+  bool is_calling(int peer, ConnectionId connection_id);
 
   // For the monitor, which so keeps the local queue short: whoever has dialled its line, in either
   // way, with their ranks.
@@ -87,7 +87,7 @@ class Switchboard {
 
  private:
   struct Caller {
-    Line line;
+    ConnectionId connection_id;
     int64_t rank = 0;
     auto operator<=>(const Caller&) const = default;  // NOLINT(modernize-use-nullptr)
   };
@@ -102,18 +102,18 @@ class Switchboard {
   Key key_of(int callee) const;
   Key proof(int callee, const Caller& caller) const;
   Descriptor connect_local(int peer, Deadline deadline) const;
-  std::string greeting(int peer, Line line) const;
+  std::string greeting(int peer, ConnectionId connection_id) const;
   void hold(const Caller& caller, Connection connection, Descriptor payload);
   void drop_abandoned_calls();
   void take_local_calls();
-  void take_calls(Reception& reception);
+  void take_calls(Acceptor& acceptor);
 
   int rank_ = 0;
   Key key_;
   bool encrypt_ = false;
   milliseconds silence_{};
-  Contact own_;
-  std::vector<Contact> contacts_;
+  Endpoint own_;
+  std::vector<Endpoint> endpoints_;
   Descriptor local_listener_;
   std::vector<Descriptor> listeners_;
   Descriptor monitor_called_ = Descriptor::event();
@@ -134,31 +134,39 @@ class Switchboard {
 };
 
 // One TCP connection of a pair, in the making. The lower rank dials, and the higher answers.
-class Link {
+class PendingConnection {
  public:
-  Link(Switchboard& switchboard, int peer, Line line, int card)
-      : switchboard_(switchboard), peer_(peer), line_(line), card_(card) {}
+  PendingConnection(ConnectionManager& connection_manager, int peer, ConnectionId connection_id,
+                    int nic)
+      : connection_manager_(connection_manager),
+        peer_(peer),
+        connection_id_(connection_id),
+        nic_(nic) {}
 
   // Empty until both ends have come. Throws `peer_lost` if the peer cannot be reached.
   Connection advance();
 
  private:
-  Switchboard& switchboard_;
+  ConnectionManager& connection_manager_;
   int peer_;
-  Line line_;
-  int card_;
-  std::optional<Dial> dial_;
+  ConnectionId connection_id_;
+  int nic_;
+  std::optional<Connector> dial_;
 };
 
 // One group's share of the switchboard: its own lines, and its own numbering of the ranks.
-struct Lines {
-  Switchboard* switchboard;
-  Line line;
+struct ConnectionScope {
+  ConnectionManager* connection_manager;
+  ConnectionId connection_id;
   std::vector<int> job_ranks;
 
-  Link link(int peer, int card) const { return {*switchboard, job_ranks[peer], line, card}; }
-  bool dials(int peer) const { return switchboard->rank() < job_ranks[peer]; }
-  bool is_calling(int peer) const { return switchboard->is_calling(job_ranks[peer], line); }
+  PendingConnection link(int peer, int nic) const {
+    return {*connection_manager, job_ranks[peer], connection_id, nic};
+  }
+  bool dials(int peer) const { return connection_manager->rank() < job_ranks[peer]; }
+  bool is_calling(int peer) const {
+    return connection_manager->is_calling(job_ranks[peer], connection_id);
+  }
 };
 
 // Whether a rank listens at `local` on this host. Trying it is the only test that holds in

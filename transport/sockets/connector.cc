@@ -13,7 +13,7 @@ constexpr auto kTimeToAnswer = 2s;
 constexpr auto kPause = 100ms;  // Between two rounds over the addresses.
 }  // namespace
 
-bool Dial::should_try_another() const {
+bool Connector::should_try_another() const {
   return tried_ < addresses_.size() &&
          std::all_of(attempts_.begin(), attempts_.end(), [](const Attempt& attempt) {
            return Clock::now() - attempt.since >
@@ -21,7 +21,7 @@ bool Dial::should_try_another() const {
          });
 }
 
-void Dial::note_failure(size_t address, const Error& error) {
+void Connector::note_failure(size_t address, const Error& error) {
   if (error.code() == ErrorCode::system) throw Error(error);
   if (error.code() == ErrorCode::mismatch) failure_ = error.code();
   const auto* broken = dynamic_cast<const BrokenStream*>(&error);
@@ -33,7 +33,7 @@ void Dial::note_failure(size_t address, const Error& error) {
   reasons_ += fmt::format("\n  {}   {}", addresses_[address].describe(), message_of(error));
 }
 
-Connection Dial::advance_attempts() {
+Connection Connector::advance_attempts() {
   do {
     if (should_try_another()) {
       try {
@@ -63,7 +63,7 @@ Connection Dial::advance_attempts() {
   return {};
 }
 
-void Dial::give_up_or_start_over() {
+void Connector::give_up_or_start_over() {
   const bool is_overdue = clock_.look() >= patience_;
   // An attempt that has been accepted may wait for a stopped process, whose host is not silent.
   if (patience_ > 0ms && is_overdue && tried_ == addresses_.size()) {
@@ -77,7 +77,7 @@ void Dial::give_up_or_start_over() {
   if (attempts_.empty()) start_over_at_ = Clock::now() + kPause;
 }
 
-Connection Dial::advance() {
+Connection Connector::advance() {
   clock_.look();
   if (start_over_at_) {
     if (Clock::now() < *start_over_at_) return {};
@@ -90,12 +90,12 @@ Connection Dial::advance() {
   return connection;
 }
 
-void Dial::add_interests(std::vector<pollfd>& interests) const {
+void Connector::add_interests(std::vector<pollfd>& interests) const {
   for (const Attempt& attempt : attempts_)
     interests.push_back(attempt.connection.handshake_interest());
 }
 
-void Dial::sleep(milliseconds time) const {
+void Connector::sleep(milliseconds time) const {
   std::vector<pollfd> interests;
   add_interests(interests);
   poll_for(interests, std::min(time, 50ms));

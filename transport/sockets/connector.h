@@ -12,12 +12,12 @@ namespace tutti {
 // A call to somebody with several addresses, any of which may be dead or somebody else's. They are
 // tried in order, a later one joining in while an earlier one is slow. The first to prove the key
 // wins. Nothing here blocks.
-class Dial {
+class Connector {
  public:
   // A dial that nobody answers is repeated for as long as `patience`. The first `proven` addresses
   // have led to the callee's host before, so a refusal from one of them is final.
-  Dial(std::vector<Address> addresses, const Key& key, std::string identity,
-       milliseconds patience = {}, size_t proven = 0)
+  Connector(std::vector<Address> addresses, const Key& key, std::string identity,
+            milliseconds patience = {}, size_t proven = 0)
       : addresses_(std::move(addresses)),
         key_(key),
         identity_(std::move(identity)),

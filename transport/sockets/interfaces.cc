@@ -63,8 +63,8 @@ std::vector<Interface> list_interfaces() {
 }
 
 Interfaces choose_interfaces(std::vector<Interface> all, const std::vector<std::string>& named) {
-  if (named.size() > kMostCards)
-    refuse("TUTTI_INTERFACE names {} interfaces; the most is {}", named.size(), kMostCards);
+  if (named.size() > kMaxNics)
+    throw_invalid("TUTTI_INTERFACE names {} interfaces; the most is {}", named.size(), kMaxNics);
   Interfaces chosen{{}, named.size()};
   for (const std::string& name : named) {
     const auto found = std::find_if(all.begin(), all.end(),
@@ -72,8 +72,8 @@ Interfaces choose_interfaces(std::vector<Interface> all, const std::vector<std::
     if (found == all.end()) {
       std::vector<std::string> names(all.size());
       std::transform(all.begin(), all.end(), names.begin(), [](auto& one) { return one.name; });
-      refuse("TUTTI_INTERFACE names {}; the interfaces that are up are {}", in_quotes(name),
-             fmt::join(names, ", "));
+      throw_invalid("TUTTI_INTERFACE names {}; the interfaces that are up are {}", in_quotes(name),
+                    fmt::join(names, ", "));
     }
     chosen.all.push_back(*found);
   }
@@ -83,11 +83,11 @@ Interfaces choose_interfaces(std::vector<Interface> all, const std::vector<std::
   if (all.empty()) return loopback_only();
   std::stable_sort(all.begin(), all.end(),
                    [](const Interface& a, const Interface& b) { return a.megabits > b.megabits; });
-  // Only cards known to be equally fast share the traffic: a slower one would hold it up.
+  // Only NICs known to be equally fast share the traffic: a slower one would hold it up.
   const size_t equals = std::count_if(all.begin(), all.end(), [&](const Interface& one) {
     return one.megabits > 0 && one.megabits == all[0].megabits;
   });
-  return {all, std::clamp<size_t>(equals, 1, kMostCards)};
+  return {all, std::clamp<size_t>(equals, 1, kMaxNics)};
 }
 
 Interfaces loopback_only() {
@@ -100,7 +100,7 @@ Interfaces loopback_only() {
   fail(ErrorCode::system, "the loopback interface is down");
 }
 
-bool has_rdma_card() {
+bool has_rdma_nic() {
   std::error_code none;
   return std::filesystem::directory_iterator("/sys/class/infiniband", none) !=
          std::filesystem::directory_iterator();

@@ -7,8 +7,8 @@
 
 namespace tutti {
 
-inline constexpr size_t kMostCards = 8;
-inline constexpr size_t kMostAddresses = 32;  // Of one rank.
+inline constexpr size_t kMaxNics = 8;
+inline constexpr size_t kMaxAddresses = 32;  // Of one rank.
 
 struct Interface {
   std::string name;
@@ -21,7 +21,7 @@ struct Interface {
 // The interfaces on which other hosts may reach this one, the best first.
 struct Interfaces {
   std::vector<Interface> all;
-  size_t cards = 1;  // So many at the front share the traffic. The rest are tried if those fail.
+  size_t nics = 1;  // So many at the front share the traffic. The rest are tried if those fail.
 };
 
 // Those that are up, and have an address.
@@ -34,6 +34,6 @@ Interfaces choose_interfaces(std::vector<Interface> all, const std::vector<std::
 Interfaces loopback_only();
 
 // Whether the kernel lists an InfiniBand or RoCE device.
-bool has_rdma_card();
+bool has_rdma_nic();
 
 }  // namespace tutti

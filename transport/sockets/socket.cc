@@ -99,7 +99,7 @@ std::vector<Address> Address::resolve(const std::string& host, int port) {
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* first = nullptr;
   if (const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first)) {
-    refuse("cannot resolve the host {}: {}", in_quotes(host), gai_strerror(error));
+    throw_invalid("cannot resolve the host {}: {}", in_quotes(host), gai_strerror(error));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
   std::vector<Address> addresses;

@@ -16,8 +16,8 @@ namespace {
 
 constexpr size_t kRecord = SSL3_RT_MAX_PLAIN_LENGTH;
 // The most that one call moves, so that the other direction gets its turn.
-constexpr size_t kMostAtOnce = 256 * kKiB;
-constexpr long kLongestHandshakeMessage = 4 * kKiB;
+constexpr size_t kMaxAtOnce = 256 * kKiB;
+constexpr long kMaxHandshakeMessage = 4 * kKiB;
 
 const char* last_reason() {
   const char* reason = ERR_reason_error_string(ERR_peek_last_error());
@@ -58,7 +58,7 @@ struct Tls::Callbacks {
     return copy_key(ssl, key);
   }
   static unsigned answer(SSL* ssl, const char* identity, unsigned char* key, unsigned /*room*/) {
-    if (std::strlen(identity) > kLongestIdentity) return 0;
+    if (std::strlen(identity) > kMaxIdentity) return 0;
     of(ssl).identity_ = identity;
     return copy_key(ssl, key);
   }
@@ -87,7 +87,7 @@ struct Tls::Callbacks {
     SSL_CTX* context = made(SSL_CTX_new(TLS_method()));
     SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
     SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
-    SSL_CTX_set_max_cert_list(context, kLongestHandshakeMessage);
+    SSL_CTX_set_max_cert_list(context, kMaxHandshakeMessage);
     // Nothing may follow the handshake: the stream may go on in the clear.
     SSL_CTX_set_num_tickets(context, 0);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
@@ -143,7 +143,7 @@ bool Tls::wants_to_write() const { return SSL_want_write(ssl_.get()); }
 // A record that did not leave whole is offered again by the caller, as OpenSSL needs.
 size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
   const OpenSslUse use;
-  const size_t total = std::min(head.size + body.size, kMostAtOnce);
+  const size_t total = std::min(head.size + body.size, kMaxAtOnce);
   const auto* first = static_cast<const char*>(head.data);
   const auto* second = static_cast<const char*>(body.data);
   char joined[kRecord];
@@ -170,7 +170,7 @@ size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
 size_t Tls::receive(void* data, size_t size) {
   const OpenSslUse use;
   size_t got = 0;
-  while (got < std::min(size, kMostAtOnce)) {
+  while (got < std::min(size, kMaxAtOnce)) {
     clear_errors();
     const int result = SSL_read(ssl_.get(), static_cast<char*>(data) + got,
                                 static_cast<int>(std::min(size - got, kRecord)));

@@ -15,7 +15,7 @@ namespace tutti {
 // throws `peer_lost`, and a handshake that either end refuses throws `mismatch`.
 class Tls {
  public:
-  static constexpr size_t kLongestIdentity = 64;
+  static constexpr size_t kMaxIdentity = 64;
 
   // The calling end has an `identity`, which the key vouches for. The answering end has none.
   Tls(int socket, const Key& key, std::string identity);

@@ -8,10 +8,10 @@ namespace tutti {
 // closes with unread bytes, or gets more afterwards, drops what it has yet to send.
 class OneWayTcp final : public RemoteTransport {
  public:
-  OneWayTcp(const Lines& lines, int card)
-      : lines_(lines),
-        upwards_({lines.switchboard, lines.line.with(0), lines.job_ranks}, card),
-        downwards_({lines.switchboard, lines.line.with(1), lines.job_ranks}, card) {}
+  OneWayTcp(const ConnectionScope& scope, int nic)
+      : scope_(scope),
+        upwards_({scope.connection_manager, scope.connection_id.with(0), scope.job_ranks}, nic),
+        downwards_({scope.connection_manager, scope.connection_id.with(1), scope.job_ranks}, nic) {}
 
   bool reaches(int /*peer*/) const override { return true; }
   size_t send(int peer, Bytes head, Bytes body) override {
@@ -25,7 +25,7 @@ class OneWayTcp final : public RemoteTransport {
 
  private:
   TcpTransport& way(int peer, bool sending) {
-    return lines_.dials(peer) == sending ? upwards_ : downwards_;
+    return scope_.dials(peer) == sending ? upwards_ : downwards_;
   }
   // Both at once, since only the lower rank dials, and it may not come back for the second.
   bool is_linked(int peer) {
@@ -33,7 +33,7 @@ class OneWayTcp final : public RemoteTransport {
     return downwards_.is_linked(peer) && has_first;
   }
 
-  Lines lines_;
+  ConnectionScope scope_;
   TcpTransport upwards_;
   TcpTransport downwards_;
 };

@@ -4,7 +4,7 @@ namespace tutti {
 
 bool TcpTransport::is_linked(int peer) {
   if (connections_[peer]) return true;
-  const auto link = in_the_making_.try_emplace(peer, lines_.link(peer, card_)).first;
+  const auto link = in_the_making_.try_emplace(peer, scope_.link(peer, nic_)).first;
   connections_[peer] = link->second.advance();
   if (connections_[peer]) in_the_making_.erase(link);
   return static_cast<bool>(connections_[peer]);

@@ -56,7 +56,7 @@ const Topology& Topology::of_this_host() {
 Topology Topology::from_file(const std::string& path) {
   Topology topology;
   if (hwloc_topology_set_xml(topology.tree_.get(), path.c_str()) != 0 || !topology.load()) {
-    refuse("cannot read {} as a topology; `lstopo machine.xml` writes one", in_quotes(path));
+    throw_invalid("cannot read {} as a topology; `lstopo machine.xml` writes one", in_quotes(path));
   }
   return topology;
 }
@@ -73,8 +73,8 @@ std::vector<std::string> Topology::gpus() const {
   return result;
 }
 
-std::vector<Topology::Card> Topology::cards() const {
-  std::vector<Card> result;
+std::vector<Topology::Nic> Topology::nics() const {
+  std::vector<Nic> result;
   for (hwloc_obj* device = nullptr;
        (device = hwloc_get_next_osdev(tree_.get(), device)) != nullptr;) {
     const auto type = device->attr->osdev.type;
@@ -88,8 +88,8 @@ std::vector<Topology::Card> Topology::cards() const {
 }
 
 std::string Topology::bus_id_of(const std::string& interface) const {
-  for (const Card& card : cards()) {
-    if (card.name == interface) return card.bus_id;
+  for (const Nic& nic : nics()) {
+    if (nic.name == interface) return nic.bus_id;
   }
   return {};
 }
@@ -126,12 +126,12 @@ void Topology::place_near(const std::string& bus_id, void* memory, size_t bytes)
   }
 }
 
-std::vector<int> closest_gpus(const Topology& topology, const std::string& card,
+std::vector<int> closest_gpus(const Topology& topology, const std::string& nic,
                               const std::vector<std::string>& gpus) {
   std::vector<int> closest;
   int least = Topology::kUnknown;
   for (int gpu = 0; gpu < std::ssize(gpus); ++gpu) {
-    const int distance = topology.distance(card, gpus[gpu]);
+    const int distance = topology.distance(nic, gpus[gpu]);
     if (distance < least) closest.clear();
     least = std::min(least, distance);
     if (distance == least) closest.push_back(gpu);
@@ -139,11 +139,11 @@ std::vector<int> closest_gpus(const Topology& topology, const std::string& card,
   return closest;
 }
 
-std::vector<int> choose_exits(const Topology& topology, const std::vector<std::string>& cards,
-                              const std::vector<std::string>& gpus, int local_rank) {
+std::vector<int> choose_nic_gpus(const Topology& topology, const std::vector<std::string>& nics,
+                                 const std::vector<std::string>& gpus, int local_rank) {
   std::vector<int> exits;
-  for (const std::string& card : cards) {
-    std::vector<int> closest = closest_gpus(topology, card, gpus);
+  for (const std::string& nic : nics) {
+    std::vector<int> closest = closest_gpus(topology, nic, gpus);
     std::rotate(closest.begin(), closest.begin() + local_rank % std::ssize(closest), closest.end());
     const auto uses = [&](int gpu) { return std::count(exits.begin(), exits.end(), gpu); };
     exits.push_back(*std::min_element(closest.begin(), closest.end(),

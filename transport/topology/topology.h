@@ -13,7 +13,7 @@ namespace tutti {
 // The PCI tree of one machine. Devices go by bus ID, as in "0000:3b:00.0".
 class Topology {
  public:
-  struct Card {
+  struct Nic {
     std::string name;
     std::string bus_id;
     bool rdma;
@@ -28,7 +28,7 @@ class Topology {
 
   // NVIDIA's, in bus order.
   std::vector<std::string> gpus() const;
-  std::vector<Card> cards() const;
+  std::vector<Nic> nics() const;
   // Empty for an interface with no PCI device, such as loopback or veth.
   std::string bus_id_of(const std::string& interface) const;
 
@@ -45,13 +45,13 @@ class Topology {
   std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> tree_;
 };
 
-// The indices of the `gpus` nearest to `card`. All of them where nothing is known.
-std::vector<int> closest_gpus(const Topology& topology, const std::string& card,
+// The indices of the `gpus` nearest to `nic`. All of them where nothing is known.
+std::vector<int> closest_gpus(const Topology& topology, const std::string& nic,
                               const std::vector<std::string>& gpus);
 
-// For each card, the index of the GPU that its traffic leaves from. Among equals, cards take
+// For each NIC, the index of the GPU that its traffic leaves from. Among equals, NICs take
 // different GPUs, and ranks of one host start at different ones.
-std::vector<int> choose_exits(const Topology& topology, const std::vector<std::string>& cards,
-                              const std::vector<std::string>& gpus, int local_rank);
+std::vector<int> choose_nic_gpus(const Topology& topology, const std::vector<std::string>& nics,
+                                 const std::vector<std::string>& gpus, int local_rank);
 
 }  // namespace tutti

@@ -5,10 +5,10 @@
 
 namespace tutti {
 
-std::string ucx_obstacle() { return "this build has no UCX: rebuild with libucx-dev"; }
+std::string why_no_ucx() { return "this build has no UCX: rebuild with libucx-dev"; }
 
-std::unique_ptr<RemoteTransport> make_ucx_transport(Lines /*lines*/) {
-  fail(ErrorCode::unsupported, "{}", ucx_obstacle());
+std::unique_ptr<RemoteTransport> make_ucx_transport(ConnectionScope /*scope*/) {
+  fail(ErrorCode::unsupported, "{}", why_no_ucx());
 }
 
 }  // namespace tutti

@@ -17,8 +17,8 @@
 namespace tutti {
 namespace {
 
-constexpr size_t kLongestTagged = 512 * kKiB;
-constexpr size_t kLongestIntroduction = 64 * kKiB;
+constexpr size_t kMaxTagged = 512 * kKiB;
+constexpr size_t kMaxIntroduction = 64 * kKiB;
 // UCX's messages may arrive after the end of the other connection.
 constexpr auto kLastBytesTime = 200ms;
 
@@ -50,7 +50,7 @@ class Operation {
 
 class UcxTransport final : public RemoteTransport {
  public:
-  explicit UcxTransport(Lines lines) : lines_(std::move(lines)) {}
+  explicit UcxTransport(ConnectionScope scope) : scope_(std::move(scope)) {}
 
   ~UcxTransport() override {
     if (worker_ == nullptr) return;
@@ -130,9 +130,9 @@ class UcxTransport final : public RemoteTransport {
   static constexpr ucp_request_param_t kPlain{};
 
   struct Pair {
-    Pair(const Lines& lines, int peer) : link(lines.link(peer, 0)) {}
+    Pair(const ConnectionScope& scope, int peer) : link(scope.link(peer, 0)) {}
 
-    Link link;
+    PendingConnection link;
     FramedSocket lifeline;
     bool introduced = false;
     std::optional<Deadline> gone;
@@ -193,12 +193,12 @@ class UcxTransport final : public RemoteTransport {
   }
 
   Pair* linked(int peer) {
-    Pair& pair = pairs_.try_emplace(peer, lines_, peer).first->second;
+    Pair& pair = pairs_.try_emplace(peer, scope_, peer).first->second;
     if (pair.endpoint != nullptr) return &pair;
     if (worker_ == nullptr) start_worker();
     progress();  // This peer may be held up by another, whose send awaits our answer.
     if (!pair.introduced) {
-      pair.lifeline = FramedSocket(pair.link.advance(), kLongestIntroduction);
+      pair.lifeline = FramedSocket(pair.link.advance(), kMaxIntroduction);
       if (!pair.lifeline.is_open()) return nullptr;
       pair.lifeline.send(encode(pair.own_tag, address_));
       pair.introduced = true;
@@ -223,7 +223,7 @@ class UcxTransport final : public RemoteTransport {
   }
 
   void start_sending(Pair& pair, Bytes head, Bytes body) {
-    pair.in_flight = std::min(head.size + body.size, kLongestTagged);
+    pair.in_flight = std::min(head.size + body.size, kMaxTagged);
     if (pair.leaving.size() < pair.in_flight) pair.leaving.resize(pair.in_flight);
     const size_t lead = std::min(head.size, pair.in_flight);
     std::copy_n(static_cast<const char*>(body.data), pair.in_flight - lead,
@@ -238,7 +238,7 @@ class UcxTransport final : public RemoteTransport {
         ucx_.ucp_tag_probe_nb(worker_, pair.own_tag, ~ucp_tag_t{0}, 1, &info);
     if (message == nullptr) return;
     // UCX fails the receive of a longer one.
-    pair.arriving = std::min(info.length, kLongestTagged);
+    pair.arriving = std::min(info.length, kMaxTagged);
     pair.taken = 0;
     if (pair.landing.size() < pair.arriving) pair.landing.resize(pair.arriving);
     pair.receiving.start(
@@ -246,7 +246,7 @@ class UcxTransport final : public RemoteTransport {
   }
 
   const Ucx& ucx_ = Ucx::get();
-  Lines lines_;
+  ConnectionScope scope_;
   ucp_worker_h worker_ = nullptr;
   int events_ = -1;
   std::string address_;
@@ -258,7 +258,7 @@ class UcxTransport final : public RemoteTransport {
 
 }  // namespace
 
-std::string ucx_obstacle() {
+std::string why_no_ucx() {
   try {
     Ucx::get();
     return {};
@@ -267,8 +267,8 @@ std::string ucx_obstacle() {
   }
 }
 
-std::unique_ptr<RemoteTransport> make_ucx_transport(Lines lines) {
-  return std::make_unique<UcxTransport>(std::move(lines));
+std::unique_ptr<RemoteTransport> make_ucx_transport(ConnectionScope scope) {
+  return std::make_unique<UcxTransport>(std::move(scope));
 }
 
 }  // namespace tutti

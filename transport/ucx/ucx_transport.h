@@ -10,9 +10,9 @@
 namespace tutti {
 
 // Loads UCX, which installs signal handlers. Returns why it cannot, or nothing.
-std::string ucx_obstacle();
+std::string why_no_ucx();
 
 // Takes nothing of UCX's until it is used.
-std::unique_ptr<RemoteTransport> make_ucx_transport(Lines lines);
+std::unique_ptr<RemoteTransport> make_ucx_transport(ConnectionScope scope);
 
 }  // namespace tutti

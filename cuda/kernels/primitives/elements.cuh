@@ -21,13 +21,13 @@ __device__ __forceinline__ To bits_as(const From& from) {
 }
 
 template <class T, int N>
-struct Lanes {
-  T lane[N];
+struct Array {
+  T items[N];
 };
 
 // The elements of one load of type `Packed`, widened.
 template <class E, class Packed>
-using Unpacked = Lanes<typename E::Wide, sizeof(Packed) / sizeof(typename E::Stored)>;
+using Unpacked = Array<typename E::Wide, sizeof(Packed) / sizeof(typename E::Stored)>;
 
 template <class E>
 inline constexpr __nv_fp8_interpretation_t kFp8Kind =
@@ -70,10 +70,10 @@ __device__ __forceinline__ Unpacked<E, Packed> widen(const Packed& packed) {
   } else if constexpr (kCount == 1) {
     return {{widen_pair<E>(packed).x}};
   } else {
-    const auto pairs = bits_as<Lanes<StoredPair<E>, kCount / 2>>(packed);
-    Lanes<float2, kCount / 2> wide;
+    const auto pairs = bits_as<Array<StoredPair<E>, kCount / 2>>(packed);
+    Array<float2, kCount / 2> wide;
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) wide.lane[i] = widen_pair<E>(pairs.lane[i]);
+    for (int i = 0; i < kCount / 2; ++i) wide.items[i] = widen_pair<E>(pairs.items[i]);
     return bits_as<Unpacked<E, Packed>>(wide);
   }
 }
@@ -84,12 +84,12 @@ __device__ __forceinline__ Packed narrow(const Unpacked<E, Packed>& wide) {
   if constexpr (!E::kNarrow) {
     return bits_as<Packed>(wide);
   } else if constexpr (kCount == 1) {
-    return static_cast<Packed>(narrow_pair<E>({wide.lane[0], 0}));
+    return static_cast<Packed>(narrow_pair<E>({wide.items[0], 0}));
   } else {
-    Lanes<StoredPair<E>, kCount / 2> pairs;
+    Array<StoredPair<E>, kCount / 2> pairs;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i)
-      pairs.lane[i] = narrow_pair<E>({wide.lane[2 * i], wide.lane[2 * i + 1]});
+      pairs.items[i] = narrow_pair<E>({wide.items[2 * i], wide.items[2 * i + 1]});
     return bits_as<Packed>(pairs);
   }
 }
@@ -102,18 +102,18 @@ __device__ __forceinline__ Packed rescale(const Packed& packed, double factor) {
   } else {
     auto wide = widen<E>(packed);
 #pragma unroll
-    for (auto& lane : wide.lane) lane *= static_cast<typename E::Wide>(factor);
+    for (auto& item : wide.items) item *= static_cast<typename E::Wide>(factor);
     return narrow<E, Packed>(wide);
   }
 }
 
 template <class E, Op O, int N>
-__device__ __forceinline__ void accumulate(Lanes<typename E::Wide, N>& total,
-                                           const Lanes<typename E::Wide, N>& next) {
+__device__ __forceinline__ void accumulate(Array<typename E::Wide, N>& total,
+                                           const Array<typename E::Wide, N>& next) {
   using Wide = typename E::Wide;
 #pragma unroll
   for (int i = 0; i < N; ++i)
-    total.lane[i] = static_cast<Wide>(combine<O, Operand<Wide, O>>(total.lane[i], next.lane[i]));
+    total.items[i] = static_cast<Wide>(combine<O, Operand<Wide, O>>(total.items[i], next.items[i]));
 }
 
 // Completes an average. If that `overflows`, the caller must use `average_finitely`.
@@ -122,12 +122,12 @@ __device__ __forceinline__ Packed finish(Unpacked<E, Packed> total, const Reduct
                                          bool& overflows) {
   if (reduction.divisor != 1) {
 #pragma unroll
-    for (auto& lane : total.lane) {
+    for (auto& item : total.items) {
       if constexpr (E::kFloat) {
-        lane /= reduction.float_divisor<typename E::Wide>();
-        overflows |= fabs(lane) > largest<E>();
+        item /= reduction.float_divisor<typename E::Wide>();
+        overflows |= fabs(item) > largest<E>();
       } else {
-        lane = divide(lane, reduction.divisor);
+        item = divide(item, reduction.divisor);
       }
     }
   }
@@ -141,18 +141,18 @@ __device__ __forceinline__ Packed average_finitely(int count, const Reduction& r
   using Wide = typename E::Wide;
   auto plain = widen<E>(load(0));
   auto reduced = plain;
-  for (Wide& lane : reduced.lane) lane *= kHeadroom;
+  for (Wide& item : reduced.items) item *= kHeadroom;
 #pragma unroll 1
   for (int i = 1; i < count; ++i) {
     auto next = widen<E>(load(i));
     accumulate<E, Op::sum>(plain, next);
-    for (Wide& lane : next.lane) lane *= kHeadroom;
+    for (Wide& item : next.items) item *= kHeadroom;
     accumulate<E, Op::sum>(reduced, next);
   }
   const Wide divisor = reduction.float_divisor<Wide>();
 #pragma unroll
   for (size_t i = 0; i < sizeof plain / sizeof(Wide); ++i)
-    plain.lane[i] = finite_average<E>(plain.lane[i] / divisor, reduced.lane[i] / divisor);
+    plain.items[i] = finite_average<E>(plain.items[i] / divisor, reduced.items[i] / divisor);
   return narrow<E, Packed>(plain);
 }
 

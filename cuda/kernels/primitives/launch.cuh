@@ -12,7 +12,7 @@ namespace tutti::cuda {
 
 // From Hopper on, a launch overlaps the end of the kernel before it. So every kernel begins with
 // this.
-__device__ __forceinline__ void await_previous_kernel() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
@@ -20,7 +20,7 @@ __device__ __forceinline__ void await_previous_kernel() {
 
 // Not before the other ranks' blocks are running: on a shared GPU, the next kernel could take their
 // places.
-__device__ __forceinline__ void admit_next_kernel() {
+__device__ __forceinline__ void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif

@@ -18,13 +18,13 @@ __device__ __noinline__ inline void fill_with_nan(std::byte* data, size_t bytes)
 }
 
 // The bytes `range` of each part of `rank`'s output.
-__device__ __noinline__ inline void poison_output(const Task& task, int rank, Range range) {
-  const Geometry g = geometry_of(task);
-  for (int source = 0; source < g.out_parts() && task.has_floats && g.is_target(rank); ++source) {
-    std::byte* part = task.out + g.out_offset(source);
+__device__ __noinline__ inline void poison_output(const CollArgs& args, int rank, Range range) {
+  const CollShape g = shape_of(args);
+  for (int source = 0; source < g.out_parts() && args.has_floats && g.is_target(rank); ++source) {
+    std::byte* part = args.out + g.out_offset(source);
     // What a rank gives itself in place is right already.
-    const int giver = g.from == Party::root ? g.root : source;
-    if (!g.reduces() && giver == rank && part == task.in + g.in_offset(rank)) continue;
+    const int sender = g.from == Role::root ? g.root : source;
+    if (!g.reduces() && sender == rank && part == args.in + g.in_offset(rank)) continue;
     fill_with_nan(part + range.begin, Range::clip(g.length(source, rank), range.begin, range.size));
   }
 }

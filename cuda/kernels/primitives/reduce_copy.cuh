@@ -12,17 +12,17 @@ namespace tutti::cuda {
 
 // `count` addresses: `table[i] + offset`, but `own_address` for number `own`. That one is the
 // user's buffer, which is used once and so kept out of the cache. As a sink it may be null.
-struct Ends {
+struct PtrList {
   std::byte* const* table;
   size_t offset;
   std::byte* own_address;
   int count;
   int own;
 
-  __device__ static Ends user(const std::byte* address) {
+  __device__ static PtrList user(const std::byte* address) {
     return {nullptr, 0, const_cast<std::byte*>(address), 1, 0};
   }
-  __device__ static Ends one(std::byte* const* entry, size_t offset) {
+  __device__ static PtrList one(std::byte* const* entry, size_t offset) {
     return {entry, offset, nullptr, 1, -1};
   }
 
@@ -38,36 +38,36 @@ struct Ends {
   }
 };
 
-struct Move {
-  Move() = default;
-  __device__ Move(const Ends& sources, const Ends& sinks, size_t bytes,
-                  const double* factors = nullptr, bool folds = false)
+struct ReduceCopy {
+  ReduceCopy() = default;
+  __device__ ReduceCopy(const PtrList& sources, const PtrList& sinks, size_t bytes,
+                        const double* factors = nullptr, bool reduces = false)
       : sources(sources),
         sinks(sinks),
         bytes(bytes),
         factors(factors),
-        deck(nullptr),
+        tile_counter(nullptr),
         misalignment(sources.misalignment() | sinks.misalignment()),
-        folds(folds),
+        reduces(reduces),
         whole_grid(false) {}
 
   // All blocks have this move. They take its tiles in turn, or draw them from a counter that starts
   // and ends at 0.
   __device__ void share_with_grid(uint32_t* counter) {
     whole_grid = true;
-    deck = counter;
+    tile_counter = counter;
   }
-  __device__ bool is_copy() const { return !folds && factors == nullptr; }
+  __device__ bool is_copy() const { return !reduces && factors == nullptr; }
   // The bytes that go 16 at a time.
   __device__ size_t body() const { return misalignment == 0 ? bytes / 16 * 16 : 0; }
 
-  Ends sources;
-  Ends sinks;
+  PtrList sources;
+  PtrList sinks;
   size_t bytes;
   const double* factors;  // One for each source, or null.
-  uint32_t* deck;
+  uint32_t* tile_counter;
   unsigned misalignment;
-  bool folds;  // Or else one source passes, whatever the kernel's reduction.
+  bool reduces;  // Or else one source passes, whatever the kernel's reduction.
   bool whole_grid;
 };
 

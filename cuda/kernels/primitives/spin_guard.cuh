@@ -24,54 +24,54 @@ __device__ __forceinline__ uint64_t nanoseconds() {
 
 // One thread's wait. When it lasts, it tells the host, and ends when the host says so. Its own
 // deadline counts only where no monitor watches it, since a GPU runs on while its job is suspended.
-class Patience {
+class SpinGuard {
  public:
-  __device__ Patience(const Duty& duty, Tally& tally, uint32_t step)
-      : duty_(duty), tally_(tally), step_(step) {}
-  __device__ ~Patience() { restart(0); }
+  __device__ SpinGuard(const KernelContext& context, GridState& grid_state, uint32_t step)
+      : context_(context), grid_state_(grid_state), step_(step) {}
+  __device__ ~SpinGuard() { restart(0); }
 
   // The wait is over, and the next is for `step`.
   __device__ void restart(uint32_t step) {
-    if (announced_) shared(duty_.status->stall).store(0, memory_order_relaxed);
+    if (announced_) shared(context_.status->stall).store(0, memory_order_relaxed);
     announced_ = false;
     start_ = 0;
     step_ = step;
   }
 
   // False when it is time to give up.
-  __device__ bool holds(int peer, bool disputed = false) {
-    return ++spins_ % 128 != 0 || look_up(peer, disputed);
+  __device__ bool keep_waiting(int peer, bool mismatched = false) {
+    return ++spins_ % 128 != 0 || check_abort(peer, mismatched);
   }
 
  private:
-  __device__ bool look_up(int peer, bool disputed) {
+  __device__ bool check_abort(int peer, bool mismatched) {
     const uint64_t now = nanoseconds();
     if (start_ == 0) start_ = looked_ = now;
-    if (shared(tally_.gave_up).load(memory_order_relaxed) != 0) return false;
+    if (shared(grid_state_.gave_up).load(memory_order_relaxed) != 0) return false;
     // Block 0 normally speaks for all, but it may have finished.
     if (now - looked_ < (blockIdx.x == 0 ? 1'000'000 : 40'000'000)) return true;
     looked_ = now;
 
-    Status& status = *duty_.status;
-    const auto word =
-        bits_as<uint64_t>(StallWord{static_cast<uint64_t>(peer), disputed, step_, duty_.sequence});
+    Status& status = *context_.status;
+    const auto word = bits_as<uint64_t>(
+        StallWord{static_cast<uint64_t>(peer), mismatched, step_, context_.sequence});
     if (shared(status.abort).load(memory_order_relaxed) == 0) {
       // Of many waiting threads the first speaks, so that the word stays the same.
-      if (disputed || shared(status.stall).load(memory_order_relaxed) == 0) {
+      if (mismatched || shared(status.stall).load(memory_order_relaxed) == 0) {
         shared(status.stall).store(word, memory_order_relaxed);
         announced_ = true;
       }
-      if (now - start_ < duty_.patience_ns ||
+      if (now - start_ < context_.timeout_ns ||
           shared(status.is_watched).load(memory_order_relaxed) != 0)
         return true;
       shared(status.expired).store(word, memory_order_release);
     }
-    shared(tally_.gave_up).store(1, memory_order_release);
+    shared(grid_state_.gave_up).store(1, memory_order_release);
     return false;
   }
 
-  const Duty& duty_;
-  Tally& tally_;
+  const KernelContext& context_;
+  GridState& grid_state_;
   uint32_t step_;
   uint32_t spins_ = 0;
   uint64_t start_ = 0;
@@ -81,25 +81,26 @@ class Patience {
 
 // All threads call it last. True in one thread of the grid, which then sees all that the grid
 // wrote.
-__device__ __forceinline__ bool is_last_to_finish(Tally& tally) {
+__device__ __forceinline__ bool is_last_to_finish(GridState& grid_state) {
   __syncthreads();
   if (threadIdx.x != 0) return false;
   if (gridDim.x == 1) return true;
   __threadfence();
-  return atomicInc(&tally.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+  return atomicInc(&grid_state.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
 }
 
 // All threads call it last.
-__device__ __forceinline__ void hand_in_ticket(const Duty& duty, Tally& tally) {
-  admit_next_kernel();
-  if (duty.ticket != 0 && is_last_to_finish(tally))
-    shared(duty.status->done).store(duty.ticket, memory_order_release);
+__device__ __forceinline__ void signal_completion(const KernelContext& context,
+                                                  GridState& grid_state) {
+  pdl_trigger();
+  if (context.completion_id != 0 && is_last_to_finish(grid_state))
+    shared(context.status->done).store(context.completion_id, memory_order_release);
 }
 
-__device__ __forceinline__ Geometry geometry_of(const Task& task) {
-  Geometry geometry = task.geometry;
-  if (geometry.bounds != nullptr) geometry.bounds = task.bounds;
-  return geometry;
+__device__ __forceinline__ CollShape shape_of(const CollArgs& args) {
+  CollShape shape = args.shape;
+  if (shape.bounds != nullptr) shape.bounds = args.bounds;
+  return shape;
 }
 
 }  // namespace tutti::cuda
