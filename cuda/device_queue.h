@@ -6,7 +6,7 @@
 #include <tutti/cuda/stream.h>
 
 #include "collective/host_comm.h"
-#include "cuda/kernels/kernels.h"
+#include "cuda/kernels/context.h"
 #include "cuda/runtime/stream_mem_ops.h"
 
 namespace tutti::cuda {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "collective/routes/multi_buffer.h"
+#include "cuda/kernels/local.h"
 #include "cuda/p2p/device_p2p.h"
 #include "cuda/replicas.h"
 #include "cuda/setup/peer_memory.h"

@@ -8,6 +8,7 @@
 
 #include "collective/routes/multi_buffer.h"
 #include "core/thresholds.h"
+#include "cuda/kernels/local.h"
 
 namespace tutti::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 #include <atomic>
 
-#include "cuda/kernels/kernels.h"
+#include "cuda/kernels/local.h"
 
 namespace tutti::cuda {
 

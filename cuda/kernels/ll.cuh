@@ -8,6 +8,7 @@
 // Two shots: an allreduce in two such steps. Each thread sends every rank a word of that rank's
 //            share, folds a word of its own share, and sends the result to all.
 
+#include "cuda/kernels/ll.h"
 #include "cuda/kernels/primitives/block_sync.cuh"
 
 namespace tutti::cuda {

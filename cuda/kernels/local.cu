@@ -1,5 +1,6 @@
 // Kernels on one rank's own buffers.
 
+#include "cuda/kernels/local.h"
 #include "cuda/kernels/primitives/launch.cuh"
 #include "cuda/kernels/primitives/loops.cuh"
 #include "cuda/kernels/primitives/spin_guard.cuh"

@@ -2,7 +2,8 @@
 
 // The kernel for sends and receives between ranks whose kernels run at the same time.
 
-#include "cuda/kernels/kernels.h"
+#include "collective/shape.h"
+#include "cuda/kernels/context.h"
 
 namespace tutti::cuda {
 

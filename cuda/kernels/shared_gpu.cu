@@ -1,4 +1,5 @@
 #include "cuda/kernels/primitives/launch.cuh"
+#include "cuda/kernels/shared_gpu.h"
 #include "cuda/kernels/zero_copy.cuh"
 
 namespace tutti::cuda {

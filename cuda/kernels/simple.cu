@@ -1,6 +1,7 @@
 #include "cuda/kernels/primitives/launch.cuh"
 #include "cuda/kernels/primitives/poison.cuh"
 #include "cuda/kernels/simple.cuh"
+#include "cuda/kernels/simple.h"
 
 namespace tutti::cuda {
 namespace {

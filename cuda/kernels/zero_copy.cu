@@ -2,6 +2,7 @@
 #include "cuda/kernels/primitives/launch.cuh"
 #include "cuda/kernels/primitives/poison.cuh"
 #include "cuda/kernels/zero_copy.cuh"
+#include "cuda/kernels/zero_copy.h"
 
 namespace tutti::cuda {
 namespace {

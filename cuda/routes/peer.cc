@@ -5,7 +5,10 @@
 #include <tutti/cuda/grid.h>
 
 #include "core/thresholds.h"
+#include "cuda/kernels/ll.h"
 #include "cuda/kernels/sendrecv.h"
+#include "cuda/kernels/simple.h"
+#include "cuda/kernels/zero_copy.h"
 #include "cuda/same_gpu_threads.h"
 
 namespace tutti::cuda {

@@ -5,6 +5,7 @@
 #include <tutti/cuda/grid.h>
 
 #include "core/thresholds.h"
+#include "cuda/kernels/local.h"
 
 namespace tutti::cuda {
 

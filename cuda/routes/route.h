@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/device_queue.h"
+#include "cuda/kernels/coll_args.h"
 #include "cuda/runtime/device_memory.h"
 #include "cuda/setup/route_choice.h"
 

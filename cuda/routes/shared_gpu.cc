@@ -4,6 +4,7 @@
 #include <tutti/cuda/grid.h>
 
 #include "core/thresholds.h"
+#include "cuda/kernels/shared_gpu.h"
 #include "cuda/routes/route.h"
 
 namespace tutti::cuda {

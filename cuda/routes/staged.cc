@@ -10,6 +10,7 @@
 #include <tutti/cuda/grid.h>
 
 #include "core/thresholds.h"
+#include "cuda/kernels/local.h"
 #include "cuda/same_gpu_threads.h"
 #include "transport/topology/topology.h"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/kernels/local.h"
 #include "cuda/nccl/local_nccl.h"
 #include "transport/topology/topology.h"
 

@@ -2,7 +2,7 @@
 
 #include <tutti/cuda/check.h>
 
-#include "cuda/kernels/kernels.h"
+#include "cuda/kernels/context.h"
 #include "cuda/runtime/kernel_handle.h"
 
 // Two blocks fit on a multiprocessor, so a kernel that waits never fills one.

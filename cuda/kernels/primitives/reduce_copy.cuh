@@ -6,7 +6,7 @@
 // A few threads plan moves into shared memory, and each kernel runs them from one place. That
 // keeps the planning out of the loops' registers, and the loops' code to one copy.
 
-#include "cuda/kernels/kernels.h"
+#include "cuda/kernels/context.h"
 
 namespace tutti::cuda {
 

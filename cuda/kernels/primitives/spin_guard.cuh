@@ -2,6 +2,7 @@
 
 #include <cuda/atomic>
 
+#include "cuda/kernels/coll_args.h"
 #include "cuda/kernels/primitives/elements.cuh"
 #include "cuda/kernels/primitives/launch.cuh"
 

@@ -1,0 +1,65 @@
+#pragma once
+
+// What the collective kernels (ll, simple, zero_copy, shared_gpu) share: the description of a call,
+// and the layout of the scratch memory through which ranks communicate.
+
+#include "collective/shape.h"
+#include "cuda/kernels/context.h"
+
+namespace tutti::cuda {
+
+inline constexpr unsigned kMaxBlocks = 256;  // Of a kernel that uses BlockSync.
+
+// One rank's arguments to one collective.
+struct CollArgs : KernelContext {
+  CollShape shape;                    // `shape.bounds` is a host pointer: kernels use shape_of().
+  size_t bounds[kMaxLocalRanks + 1];  // A copy of `shape.bounds`, unless that is null.
+  const std::byte* in;
+  std::byte* out;
+  Reduction reduction;
+  double factor;       // Scales this rank's input before the reduction, as NCCL's PreMulSum does.
+  uint64_t signature;  // A hash of this call and all before it. Equal on all ranks that agree.
+  bool is_long;        // The call is bound by memory bandwidth, and not by launch latency.
+  bool has_floats;     // A failed call then fills its output with NaN.
+};
+
+// What a block writes to the same block of another rank at a barrier.
+struct alignas(32) SyncFlag {
+  uint64_t header;  // Step and signature. Publishes the other fields, and the step's data.
+  int64_t in;       // Zero-copy: the offsets of the sender's buffers from its PeerPtrs entries,
+  int64_t out;
+  double factor;  // and the sender's CollArgs::factor.
+};
+
+// The start of a rank's scratch memory. Counters live here, since a CUDA graph replays the same
+// arguments. The alignment is for the slots that follow: a warp's access takes whole cache lines.
+struct alignas(512) Control : GridState {
+  // shared_gpu: the step whose descriptors block 0 has fetched. Publishes them, and `gave_up`.
+  uint64_t opened;
+  uint32_t steps[kMaxBlocks];  // By block: the steps taken in all calls so far.
+  SyncFlag sync_flag[kMaxBlocks][2][kMaxLocalRanks];  // By block, parity of the step, and sender.
+};
+
+// The scratch memory of all ranks of the `peer` route. Each rank's is laid out as:
+//
+//   Control
+//   LL slots      [block][parity of the step][sender], of kLlSlotBytes each
+//   Simple slots  [block][parity of the step][sender], of simple_slot_bytes each
+struct Peers {
+  static constexpr size_t kLlSlotBytes = kThreads * 16;  // A thread has 8 of data and 8 of flags.
+
+  std::byte* scratch[kMaxLocalRanks];  // By rank, as mapped into this process.
+  int rank;
+  unsigned blocks;  // How many blocks have slots. A launch may use fewer.
+  bool on_one_gpu;
+  bool prefetches;  // Simple: the blocks are too few to keep memory busy, and leave room in L2.
+  size_t simple_slot_bytes;
+};
+
+// The memory that holds each rank's input and output, as mapped into this process.
+struct PeerPtrs {
+  std::byte* in[kMaxLocalRanks];
+  std::byte* out[kMaxLocalRanks];
+};
+
+}  // namespace tutti::cuda
