@@ -1,10 +1,11 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(tutti-bench main.cc describe.cc failures.cc flags.cc meter.cc pattern.cc rank.cc report.cc
-               schedule_simulator.cc simulation.cc start_up.cc tune.cc workspace.cc peers/tutti.cc)
+add_executable(tutti-bench main.cc describe.cc failures.cc flags.cc pattern.cc rank.cc report.cc
+               schedule_simulator.cc simulation.cc start_up.cc timer.cc tune.cc workspace.cc peers/tutti.cc)
 target_link_libraries(tutti-bench PRIVATE tutti_static CLI11::CLI11 nlohmann_json::nlohmann_json)
 install(TARGETS tutti-bench)
 
+# A peer is another library that --compare can time.
 function(add_peer name)
   string(TOUPPER ${name} upper)
   target_sources(tutti-bench PRIVATE peers/${name}.cc)
@@ -36,7 +37,7 @@ if(TUTTI_CUDA)
   if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
     target_include_directories(tutti-bench SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
     add_peer(nccl ${NCCL_LIBRARY})
-    # It must include nccl.h before tutti's headers.
+    # nccl.h must come before tutti's headers, which a unity build cannot guarantee.
     set_source_files_properties(peers/nccl.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   endif()
 endif()

@@ -7,7 +7,7 @@
 
 namespace tutti::bench {
 
-// One row of the table, on one rank.
+// One call to time, as one rank makes it: a row of the printed table.
 struct Case {
   Kind kind;
   DataType type;
@@ -15,9 +15,9 @@ struct Case {
   int root;
   int rank;
   int ranks;
-  size_t count;  // Of one part.
+  size_t count;  // Elements in one rank's part.
   bool in_place = false;
-  std::vector<std::byte*> ins{};  // One for each of the rank's buffers.
+  std::vector<std::byte*> ins{};  // One pointer per local buffer (--buffers).
   std::vector<std::byte*> outs{};
   StreamView stream{};
 
@@ -39,6 +39,7 @@ struct Case {
   }
   size_t part_bytes() const { return count * size_of(type); }
   size_t bytes() const { return part_bytes() * std::max(in_parts(), out_parts()); }
+  // Sets `count` so that the larger of the input and the output has about `bytes`.
   void resize(size_t bytes) {
     const size_t elements = bytes / size_of(type) / std::max(in_parts(), out_parts());
     count = kind == Kind::barrier ? 0 : std::max<size_t>(elements, 1);
@@ -54,36 +55,38 @@ struct Case {
   Buffer out() const { return {outs[0], count * out_parts(), type}; }
 };
 
-// One way of one library to run a case. It may return before the stream has.
+// One way in which a library can run a case, such as one of its algorithms. On a GPU, `run` may
+// return before the work on the stream has finished.
 struct Variant {
   std::string name;
   std::function<void()> run;
 };
 
-class Contender {
+// A library to time: tutti, or a peer named in --compare.
+class Backend {
  public:
-  virtual ~Contender() = default;
+  virtual ~Backend() = default;
   virtual std::string version() const { return {}; }
-  // None where the library has no such call. The fastest counts.
+  // Empty if the library lacks the call. The table shows the fastest variant.
   virtual std::vector<Variant> variants(const Case& row) = 0;
 };
 
-// What a contender may use to set itself up.
+// What a backend may use to set itself up.
 struct Context {
   const Flags& flags;
   Communicator& comm;
   int ranks_on_gpu;
 };
 
-std::unique_ptr<Contender> make_tutti(const Context& context);
-std::unique_ptr<Contender> make_mpi(const Context& context);
-std::unique_ptr<Contender> make_gloo(const Context& context);
-std::unique_ptr<Contender> make_nccl(const Context& context);
+std::unique_ptr<Backend> make_tutti(const Context& context);
+std::unique_ptr<Backend> make_mpi(const Context& context);
+std::unique_ptr<Backend> make_gloo(const Context& context);
+std::unique_ptr<Backend> make_nccl(const Context& context);
 
-// The 64 tensors of an allreduce_batch, as offsets and counts of elements.
-std::vector<std::pair<size_t, size_t>> cut_batch(const Case& row);
+// Splits the buffer of an allreduce_batch into 64 buffers: (offset, count) pairs, in elements.
+std::vector<std::pair<size_t, size_t>> split_batch(const Case& row);
 
-// Starts MPI, and ends it when the result goes.
+// Calls MPI_Init. Destroying the result calls MPI_Finalize.
 std::shared_ptr<void> start_mpi();
 Communicator connect_over_mpi(const Config& config);
 

@@ -41,7 +41,7 @@ def gpt2() -> tuple[Any, Loss]:
 
 
 def time_steps(model: Any, loss: Loss, backend: str, steps: int) -> list[float]:
-    """Milliseconds a step on the slowest rank, for each of three batches."""
+    """Milliseconds per step on the slowest rank, for each of three batches."""
     group = dist.new_group(backend="tutti" if backend == "no_sync" else backend)
     wrapped = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
     optimizer = torch.optim.SGD(wrapped.parameters(), lr=1e-4)

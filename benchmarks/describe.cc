@@ -1,4 +1,4 @@
-// --describe: what a comparison can use.
+// --describe: lists this build's peer libraries and this machine's GPUs, for scripts/compare.
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>

@@ -1,4 +1,5 @@
-// How soon the slowest rank hears of a fault, how long a shrink takes, and what a wait costs.
+// --failures: how soon the slowest rank learns of a fault, how long a shrink takes, and how much
+// CPU time a waiting rank uses.
 
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -14,54 +15,56 @@
 namespace tutti::bench {
 namespace {
 
-// The ranks are processes, and share this. Its clock is the same for all.
+// Lives in shared memory, since the ranks are forked processes. They read the same clock, so any
+// rank can measure from `fault_at`.
 struct Results {
   enum Row : uint8_t { mismatch, abort, kill, shrink, waiting, kRows };
 
   std::atomic<Deadline> fault_at;
-  std::array<std::array<double, 1024>, kRows> values;
+  std::array<std::array<double, 1024>, kRows> values;  // By row, then rank.
 };
 
-class Sufferer {
+// One rank of the job. The middle rank causes every fault, and is killed by the last one.
+class FailureBench {
  public:
-  Sufferer(const Flags& flags, int rank, const std::string& url, Results& results)
+  FailureBench(const Flags& flags, int rank, const std::string& url, Results& results)
       : results_(results),
         rank_(rank),
-        is_culprit_(rank == flags.threads / 2),
+        is_faulty_(rank == flags.threads / 2),
         comm_(Communicator::connect(rank, flags.threads, url, {.timeout = 60s})),
         memory_(comm_.allocate(1 << 20, flags.cuda ? Location::device(0) : Location::host())) {}
 
   void run() {
     wait_for_a_late_rank();
-    suffer(Results::mismatch, ErrorCode::mismatch, [&] { reduce(999); });
-    suffer(Results::abort, ErrorCode::aborted, [&] { comm_.abort(); });
-    suffer(Results::kill, ErrorCode::peer_lost, [] { (void)raise(SIGKILL); });
+    time_fault(Results::mismatch, ErrorCode::mismatch, [&] { allreduce(999); });
+    time_fault(Results::abort, ErrorCode::aborted, [&] { comm_.abort(); });
+    time_fault(Results::kill, ErrorCode::peer_lost, [] { (void)raise(SIGKILL); });
   }
 
  private:
-  void reduce(size_t count = 1000) {
+  void allreduce(size_t count = 1000) {
     comm_.allreduce({static_cast<float*>(memory_.data()), count});
   }
   static double milliseconds_since(Deadline start) { return (Clock::now() - start) / 1.0ms; }
 
   void wait_for_a_late_rank() {
-    reduce();
+    allreduce();
     const Deadline start = Clock::now();
-    const std::clock_t used = std::clock();
-    if (is_culprit_) std::this_thread::sleep_for(2s);
-    reduce();
-    results_.values[Results::waiting][rank_] =
-        1e5 * static_cast<double>(std::clock() - used) / CLOCKS_PER_SEC / milliseconds_since(start);
+    const std::clock_t cpu_start = std::clock();
+    if (is_faulty_) std::this_thread::sleep_for(2s);
+    allreduce();
+    results_.values[Results::waiting][rank_] = 1e5 * static_cast<double>(std::clock() - cpu_start) /
+                                               CLOCKS_PER_SEC / milliseconds_since(start);
   }
 
-  void suffer(Results::Row row, ErrorCode expected, const std::function<void()>& fault) {
+  void time_fault(Results::Row row, ErrorCode expected, const std::function<void()>& fault) {
     try {
-      for (int call = 0; call < 3; ++call) reduce();
-      if (is_culprit_) {
+      for (int call = 0; call < 3; ++call) allreduce();
+      if (is_faulty_) {
         results_.fault_at = Clock::now();
         fault();
       }
-      while (true) reduce();
+      while (true) allreduce();
     } catch (const Error& error) {
       if (error.code() != expected || error.ranks() != std::vector{comm_.size() / 2}) throw;
     }
@@ -70,13 +73,13 @@ class Sufferer {
     Communicator next = comm_.shrink();
     results_.values[Results::shrink][rank_] = milliseconds_since(start);
     comm_ = std::move(next);
-    reduce();
+    allreduce();
     comm_.barrier();
   }
 
   Results& results_;
   int rank_;
-  bool is_culprit_;
+  bool is_faulty_;
   Communicator comm_;
   RegisteredMemory memory_;
 };
@@ -87,7 +90,7 @@ void run_job(const Flags& flags, Results& results) {
   for (int rank = 0; rank < flags.threads; ++rank) {
     if (checked(fork(), "start a rank") != 0) continue;
     try {
-      Sufferer(flags, rank, "file://" + directory, results).run();
+      FailureBench(flags, rank, "file://" + directory, results).run();
       _exit(0);
     } catch (const Error& error) {
       fmt::print(stderr, "tutti-bench: rank {}: {}\n", rank, error.what());

@@ -7,7 +7,7 @@
 namespace tutti::bench {
 namespace {
 
-// Each value by its name, and all of them by "all".
+// Maps the words of a flag to enum values: each name to its value, and "all" to every value.
 template <class Enum>
 struct Names {
   template <class Name>
@@ -59,8 +59,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
   Flags flags;
   flags.types = {DataType::f32};
   flags.ops = {Op::sum};
-  size_t least = 8;
-  size_t most = 64 << 20;
+  size_t min_bytes = 8;
+  size_t max_bytes = 64 << 20;
   size_t factor = 2;
   std::string memory = "host";
   const auto size = CLI::AsSizeValue(false);
@@ -71,10 +71,10 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
       "libraries.\nRun it under mpirun, or alone with --ranks.",
       "tutti-bench");
   kinds.add_to(app, "collective", flags.kinds, "One, or several with commas");
-  app.add_option("-b,--minbytes", least, "First size, as in 8, 64K or 1G")
+  app.add_option("-b,--minbytes", min_bytes, "First size, as in 8, 64K or 1G")
       ->transform(size)
       ->capture_default_str();
-  app.add_option("-e,--maxbytes", most, "Last size")->transform(size)->capture_default_str();
+  app.add_option("-e,--maxbytes", max_bytes, "Last size")->transform(size)->capture_default_str();
   app.add_option("-f,--stepfactor", factor, "Factor between sizes")
       ->check(CLI::Range(2, 1 << 30))
       ->capture_default_str();
@@ -160,11 +160,12 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
     if (flags.threads > 1024 && !flags.simulate)
       throw CLI::ValidationError("--ranks", "the most is 1024, or 16384 with --simulate");
     flags.cuda = memory == "cuda";
-    if (app.count("-e") == 0) most = std::max(most, least);
-    if (least == 0 || least > most) throw CLI::ValidationError("-b", "must be from 1 to -e");
-    for (size_t bytes = least; app.count("--sizes") == 0; bytes *= factor) {
+    if (app.count("-e") == 0) max_bytes = std::max(max_bytes, min_bytes);
+    if (min_bytes == 0 || min_bytes > max_bytes)
+      throw CLI::ValidationError("-b", "must be from 1 to -e");
+    for (size_t bytes = min_bytes; app.count("--sizes") == 0; bytes *= factor) {
       flags.sizes.push_back(bytes);
-      if (bytes > most / factor) break;
+      if (bytes > max_bytes / factor) break;
     }
     if (*std::max_element(flags.sizes.begin(), flags.sizes.end()) > size_t{1} << 40)
       throw CLI::ValidationError("sizes", "the most is 1T");

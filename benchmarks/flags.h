@@ -33,7 +33,7 @@ struct Flags {
   std::vector<size_t> sizes;
   std::vector<DataType> types;
   std::vector<Op> ops;
-  int iterations = 0;  // 0: as many as make a batch long enough to time.
+  int iterations = 0;  // Calls per batch. 0: enough to fill about 10 ms.
   int warmups = 2;
   int batches = 5;
   int root = 0;
@@ -46,20 +46,20 @@ struct Flags {
   bool beside_matmul = false;
   bool one_by_one = false;
   int buffers = 1;
-  int threads = 0;  // 0: the launcher makes the ranks.
+  int threads = 0;  // --ranks. 0: a launcher starts the ranks as processes.
   int max_blocks = 0;
-  std::vector<std::string> peers;
+  std::vector<std::string> peers;  // --compare: the backends to time beside tutti.
   std::string json;
   std::string tune;
   bool describe = false;
   bool start_up = false;
   bool failures = false;
   bool simulate = false;
-  double latency = 10;     // Of the simulated network: one way, in microseconds,
-  double bandwidth = 100;  // and in Gbit/s.
+  double latency = 10;     // --simulate: one way, in microseconds.
+  double bandwidth = 100;  // --simulate: each host's link, in Gbit/s.
 };
 
-// Nothing, with the exit status in `status`, after --help or a bad flag.
+// After --help or a bad flag, returns nullopt and sets `status` to the exit status.
 std::optional<Flags> parse_flags(int argc, char** argv, int& status);
 
 }  // namespace tutti::bench

@@ -14,12 +14,13 @@
 namespace tutti::bench {
 namespace {
 
-bool run_reporting(const Flags& flags, const std::function<Communicator(const Config&)>& connect) {
+bool connect_and_run(const Flags& flags,
+                     const std::function<Communicator(const Config&)>& connect) {
   try {
     Communicator comm = connect({.max_blocks = flags.max_blocks});
     if (flags.tune.empty() ? run_rank(flags, comm) : tune(flags, comm)) return true;
     if (comm.rank() == 0) fmt::print(stderr, "tutti-bench: some results were wrong\n");
-    comm.barrier();  // mpirun ends all ranks at the first exit.
+    comm.barrier();  // Lets rank 0 print: mpirun kills all ranks once one exits with an error.
   } catch (const std::exception& error) {
     fmt::print(stderr, "tutti-bench: {}\n", error.what());
   }
@@ -27,7 +28,8 @@ bool run_reporting(const Flags& flags, const std::function<Communicator(const Co
 }
 
 bool run_threads(const Flags& flags) {
-  // Ranks that share a GPU and a process need a hardware queue each, and no kernel loaded late.
+  // Threads on one GPU run kernels that wait for each other. Each rank therefore needs its own
+  // hardware queue, and no kernel may be loaded lazily: a load waits for the running kernels.
   // NOLINTBEGIN(concurrency-mt-unsafe)
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   if (!flags.peers.empty() || !flags.tune.empty()) setenv("CUDA_MODULE_LOADING", "EAGER", 0);
@@ -36,7 +38,7 @@ bool run_threads(const Flags& flags) {
   std::vector<std::future<bool>> ranks(flags.threads);
   for (int rank = 0; rank < flags.threads; ++rank) {
     ranks[rank] = std::async(std::launch::async, [&, rank] {
-      return run_reporting(flags, [&](const Config& config) {
+      return connect_and_run(flags, [&](const Config& config) {
         return Communicator::connect(rank, flags.threads, store, config);
       });
     });
@@ -74,10 +76,10 @@ int main(int argc, char** argv) {
 #ifdef BENCH_MPI
   const bool uses_mpi = std::count(flags->peers.begin(), flags->peers.end(), "mpi") > 0;
   const auto mpi = uses_mpi ? start_mpi() : nullptr;
-  if (uses_mpi)
-    connect = connect_over_mpi;  // Under Hydra, MPI has taken the launcher's one socket.
+  // Hydra gives each process one PMI socket, and MPI_Init has taken it.
+  if (uses_mpi) connect = connect_over_mpi;
 #endif
-  // Not by returning: MPI_Finalize would wait for ranks that wait for this one.
-  if (!run_reporting(*flags, connect)) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
+  // exit() skips MPI_Finalize, which would hang while other ranks wait for this failed one.
+  if (!connect_and_run(*flags, connect)) std::exit(1);  // NOLINT(concurrency-mt-unsafe)
   return 0;
 }

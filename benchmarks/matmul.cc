@@ -26,14 +26,14 @@ class CublasMatmul final : public Matmul {
  public:
   explicit CublasMatmul(int device)
       : stream_(device), in_(kRows * kDepth, device), out_(kRows * kDepth, device) {
-    // Zeros would take less power, and run faster than real data.
+    // Random bf16 values: zeros draw less power, so the GPU would run faster than on real data.
     std::vector<uint16_t> values(in_.size());
     std::minstd_rand random(device + 1);
     for (uint16_t& value : values) value = (random() & 0x80ff) | 0x3c00;
     cuda::copy_to_device(in_.data(), values.data(), values.size(), stream_);
     check(cublas_.cublasCreate(&handle_));
     check(cublas_.cublasSetStream(handle_, stream_.get()));
-    queue();  // Loads the kernel before another can be waiting.
+    queue();  // Loads the kernel early: a lazy load could deadlock with a collective's kernel.
     synchronize();
   }
   ~CublasMatmul() override { cublas_.cublasDestroy(handle_); }

@@ -4,8 +4,8 @@
 
 namespace tutti::bench {
 
-// Stands for a model's work beside the calls: a bf16 product of 8192 x 4096 by 4096 x 4096, on a
-// stream of its own.
+// Imitates a model's compute that overlaps the collectives: a bf16 product of 8192 x 4096 by
+// 4096 x 4096, on its own stream.
 class Matmul {
  public:
   virtual ~Matmul() = default;

@@ -7,7 +7,7 @@
 
 namespace tutti::bench {
 
-// Where ranks that are threads meet.
+// An in-process Store, for the bootstrap of ranks that are threads.
 class MemoryStore final : public Store {
  public:
   void set(const std::string& key, const std::string& value) override {

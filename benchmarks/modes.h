@@ -1,6 +1,6 @@
 #pragma once
 
-// What tutti-bench can do instead of timing calls. All throw on a failure.
+// The modes --describe, --simulate, --start-up and --failures. Each throws on a failure.
 
 #include "benchmarks/flags.h"
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kPeriod = 4099;
 
-uint64_t scramble(uint64_t value) { return (value ^ value >> 31) * 0x9e3779b97f4a7c15ULL >> 33; }
+uint64_t mix_bits(uint64_t value) { return (value ^ value >> 31) * 0x9e3779b97f4a7c15ULL >> 33; }
 
 uint64_t encode(DataType type, double value) {
   if (type == DataType::f64) return std::bit_cast<uint64_t>(value);
@@ -22,18 +22,20 @@ uint64_t encode(DataType type, double value) {
 
 }  // namespace
 
-// A source is a buffer of a rank.
+// `source` numbers the input buffers of all ranks: rank * buffers per rank + buffer.
 int Pattern::input(int source, size_t index) const {
   const size_t sources = row_.ranks * row_.ins.size();
-  const uint64_t place = scramble(index % kPeriod + kPeriod * (call_ + 1ULL));
-  const auto random = static_cast<int>(scramble(place * 4096 + source) % 1000);
+  const uint64_t position = mix_bits(index % kPeriod + kPeriod * (call_ + 1ULL));
+  const auto random = static_cast<int>(mix_bits(position * 4096 + source) % 1000);
   const bool narrow = size_of(row_.type) < 4;
   if (row_.type == DataType::boolean) return random % 2;
   if (!row_.reduces() || row_.op >= Op::min) return narrow ? random % 8 : random;
   if (!narrow && row_.op != Op::product) return random;
-  // Only a few sources count at each index.
-  const bool counts = (place + source) % sources < 3;
-  return row_.op == Op::product ? (counts ? 1 + random % 2 : 1) : (counts ? random % 3 : 0);
+  // To keep the result exact, at most three sources contribute at each index. The others hold the
+  // identity of the operation.
+  const bool contributes = (position + source) % sources < 3;
+  return row_.op == Op::product ? (contributes ? 1 + random % 2 : 1)
+                                : (contributes ? random % 3 : 0);
 }
 
 double Pattern::reduced(size_t index) const {
@@ -50,25 +52,25 @@ double Pattern::reduced(size_t index) const {
 }
 
 std::vector<std::byte> Pattern::period(const std::function<double(size_t)>& value) const {
-  const size_t unit = size_of(row_.type);
-  std::vector<std::byte> bytes(std::min(kPeriod, row_.count * row_.ranks) * unit);
-  for (size_t i = 0; i < bytes.size() / unit; ++i) {
+  const size_t element_bytes = size_of(row_.type);
+  std::vector<std::byte> bytes(std::min(kPeriod, row_.count * row_.ranks) * element_bytes);
+  for (size_t i = 0; i < bytes.size() / element_bytes; ++i) {
     const uint64_t bits = encode(row_.type, value(i));
-    std::memcpy(&bytes[i * unit], &bits, unit);
+    std::memcpy(&bytes[i * element_bytes], &bits, element_bytes);
   }
   return bytes;
 }
 
 void Pattern::fill(int buffer, std::byte* data) const {
-  const auto tile = period(
+  const auto repeated = period(
       [&](size_t i) { return input(row_.rank * static_cast<int>(row_.ins.size()) + buffer, i); });
   const size_t bytes = row_.in().bytes();
-  for (size_t at = 0; at < bytes; at += tile.size())
-    std::memcpy(data + at, tile.data(), std::min(tile.size(), bytes - at));
+  for (size_t at = 0; at < bytes; at += repeated.size())
+    std::memcpy(data + at, repeated.data(), std::min(repeated.size(), bytes - at));
 }
 
 size_t Pattern::count_wrong(const std::byte* data) const {
-  const size_t unit = size_of(row_.type);
+  const size_t element_bytes = size_of(row_.type);
   const size_t offset = row_.in_parts() > 1 ? row_.rank * row_.count : 0;
   size_t wrong = 0;
   for (int part = 0; part < static_cast<int>(row_.out_parts()); ++part, data += row_.part_bytes()) {
@@ -76,13 +78,13 @@ size_t Pattern::count_wrong(const std::byte* data) const {
                        : row_.kind == Kind::broadcast || row_.kind == Kind::scatter
                            ? row_.root * static_cast<int>(row_.ins.size())
                            : part;
-    const auto tile = period(
+    const auto repeated = period(
         [&](size_t i) { return row_.reduces() ? reduced(offset + i) : input(source, offset + i); });
-    for (size_t at = 0; at < row_.part_bytes(); at += tile.size()) {
-      const size_t size = std::min(tile.size(), row_.part_bytes() - at);
-      if (std::memcmp(data + at, tile.data(), size) == 0) continue;
-      for (size_t i = 0; i < size; i += unit)
-        wrong += std::memcmp(data + at + i, &tile[i], unit) != 0 ? 1 : 0;
+    for (size_t at = 0; at < row_.part_bytes(); at += repeated.size()) {
+      const size_t size = std::min(repeated.size(), row_.part_bytes() - at);
+      if (std::memcmp(data + at, repeated.data(), size) == 0) continue;
+      for (size_t i = 0; i < size; i += element_bytes)
+        wrong += std::memcmp(data + at + i, &repeated[i], element_bytes) != 0 ? 1 : 0;
     }
   }
   return wrong;

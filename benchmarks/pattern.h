@@ -4,9 +4,9 @@
 
 namespace tutti::bench {
 
-// Inputs that differ by rank, buffer, index and call, and the outputs that they must give. The
-// values are small enough for every order of additions to be exact. They repeat with a prime
-// period, so a gigabyte is filled and checked at the speed of a copy.
+// Inputs that differ by rank, buffer, index and call, and the expected outputs. The values are
+// small enough that a sum is exact in any order. They repeat with a prime period, so a gigabyte is
+// filled and checked at the speed of a copy.
 class Pattern {
  public:
   Pattern(const Case& row, unsigned call) : row_(row), call_(call) {}

@@ -8,15 +8,15 @@
 namespace tutti::bench {
 namespace {
 
-// Makes no call, which leaves the time of what runs beside the calls.
-class Idler final : public Contender {
+// Makes no call, so that --beside-matmul can time the matrix product alone.
+class NoOp final : public Backend {
   std::vector<Variant> variants(const Case& /*row*/) override {
     return {{"", [] {}}};
   }
 };
 
-std::unique_ptr<Contender> make_peer(const std::string& name,
-                                     [[maybe_unused]] const Context& context, Machine& machine) {
+std::unique_ptr<Backend> make_peer(const std::string& name, [[maybe_unused]] const Context& context,
+                                   Machine& machine) {
 #ifdef BENCH_MPI
   if (name == "mpi") return make_mpi(context);
 #endif
@@ -27,8 +27,8 @@ std::unique_ptr<Contender> make_peer(const std::string& name,
   if (name == "nccl") return make_nccl(context);
 #endif
   if (name == "ordinary") return make_tutti(context);
-  if (name == "alone") return std::make_unique<Idler>();
-  if (name == "copy") return machine.copy_bound();
+  if (name == "alone") return std::make_unique<NoOp>();
+  if (name == "copy") return machine.make_copy_bound();
   throw std::runtime_error("--compare " + name + ": this build does not have it");
 }
 
@@ -60,7 +60,7 @@ class Rank {
     }
     if (report_) report_->write_json();
     comm_.barrier();
-    return meter_.all_right();
+    return timer_.all_correct();
   }
 
  private:
@@ -73,11 +73,11 @@ class Rank {
       row.resize(bytes);
       Row result{row};
       if (only_out || (!only_in && !flags_.in_place_only))
-        result.out_of_place = meter_.measure(*tutti_, ours.place(row, false), flags_.check);
-      if (!only_out) result.in_place = meter_.measure(*tutti_, ours.place(row, true), flags_.check);
+        result.out_of_place = timer_.measure(*tutti_, ours.bind(row, false), flags_.check);
+      if (!only_out) result.in_place = timer_.measure(*tutti_, ours.bind(row, true), flags_.check);
       for (size_t i = 0; i < peers_.size(); ++i) {
-        result.peers.push_back(meter_.measure(
-            *peers_[i], ordinary_.value().place(row, !only_out),
+        result.peers.push_back(timer_.measure(
+            *peers_[i], ordinary_.value().bind(row, !only_out),
             flags_.check && flags_.peers[i] != "copy" && flags_.peers[i] != "alone"));
       }
       if (report_) report_->add(std::move(result));
@@ -88,11 +88,11 @@ class Rank {
   const Flags& flags_;
   Communicator& comm_;
   std::unique_ptr<Machine> machine_;
-  Meter meter_{flags_, comm_, *machine_};
+  Timer timer_{flags_, comm_, *machine_};
   std::optional<Workspace> ordinary_;
   std::optional<Workspace> registered_;
-  std::unique_ptr<Contender> tutti_;
-  std::vector<std::unique_ptr<Contender>> peers_;
+  std::unique_ptr<Backend> tutti_;
+  std::vector<std::unique_ptr<Backend>> peers_;
   std::optional<Report> report_;
 };
 

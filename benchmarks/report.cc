@@ -20,7 +20,7 @@ double algorithm_bandwidth(const Case& row, const Timing& timing) {
   return static_cast<double>(row.bytes()) / timing.microseconds / 1e3;
 }
 
-// What the busiest link must carry, as nccl-tests defines it.
+// nccl-tests' busbw: the algorithm bandwidth, scaled to what the busiest link must carry.
 double bus_bandwidth(const Case& row, const Timing& timing) {
   const double others = (row.ranks - 1.0) / row.ranks;
   return algorithm_bandwidth(row, timing) * (row.is_allreduce()                     ? 2 * others
@@ -82,7 +82,7 @@ void Report::begin(Kind kind) {
   fmt::print("#{:>11} {:>11} {:>20} {} {}{}\n", "(B)", "(elements)", "", units, units, peer_units);
 }
 
-// Over the fastest other library.
+// The fastest other library's time divided by tutti's.
 std::optional<double> Report::speedup(const Row& row) const {
   std::optional<double> best;
   for (size_t i = 0; i < row.peers.size(); ++i) {

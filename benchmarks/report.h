@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "benchmarks/meter.h"
+#include "benchmarks/timer.h"
 
 namespace tutti::bench {
 
@@ -10,7 +10,7 @@ struct Row {
   Case what;
   std::optional<Timing> out_of_place{};
   std::optional<Timing> in_place{};
-  std::vector<std::optional<Timing>> peers{};  // In the form that `ours()` has.
+  std::vector<std::optional<Timing>> peers{};  // In place exactly when `ours()` is.
 
   const Timing& ours() const { return in_place ? *in_place : out_of_place.value(); }
 };
@@ -18,7 +18,7 @@ struct Row {
 // Rank 0's table, in the columns of nccl-tests, and its JSON file.
 class Report {
  public:
-  // Throws now, not after the run, if the file cannot be written.
+  // Throws if the JSON file cannot be written, so that a bad path fails before the run.
   Report(const Flags& flags, int ranks, std::string machine, std::vector<std::string> versions);
 
   void begin(Kind kind);
@@ -34,7 +34,7 @@ class Report {
   std::string machine_;
   std::vector<std::string> versions_;
   std::vector<Row> rows_;
-  size_t first_ = 0;  // Of this collective.
+  size_t first_ = 0;  // Index in `rows_` of the current collective's first row.
 };
 
 }  // namespace tutti::bench

@@ -1,11 +1,13 @@
+// --simulate: the simulated time of the algorithm that tutti would choose, beside the cost model's.
+
 #include <fstream>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
 #include "benchmarks/modes.h"
-#include "benchmarks/parties.h"
 #include "benchmarks/schedule_simulator.h"
+#include "benchmarks/shapes.h"
 #include "core/error.h"
 
 namespace tutti::bench {
@@ -17,7 +19,7 @@ void simulate(const Flags& flags) {
     throw_invalid("the root is {}, but there are {} ranks", flags.root, ranks);
   const Settings settings = read_settings({});
   const Costs costs{.latency = flags.latency, .byte = 8e-3 / flags.bandwidth};
-  const size_t unit = size_of(flags.types[0]);
+  const size_t element_bytes = size_of(flags.types[0]);
   nlohmann::json rows = nlohmann::json::array();
   fmt::print("# SIMULATION, not a measurement: {} hosts with a rank each, {} us, {} Gbit/s\n",
              ranks, flags.latency, flags.bandwidth);
@@ -25,13 +27,13 @@ void simulate(const Flags& flags) {
              "simulated, us", "cost model, us");
   for (const Kind kind : flags.kinds) {
     const char* collective = name(kind);
-    const std::optional<CollShape> parties = parties_of(kind);
-    if (!parties) throw_invalid("{} has no schedule to simulate", collective);
-    CollShape shape{parties->from, parties->to, static_cast<uint8_t>(unit), ranks, flags.root};
+    const std::optional<CollShape> roles = tunable_shape(kind);
+    if (!roles) throw_invalid("{} has no schedule to simulate", collective);
+    CollShape shape{roles->from, roles->to, static_cast<uint8_t>(element_bytes), ranks, flags.root};
     const size_t parts = shape.has_parts() ? ranks : 1;
     for (const size_t size : flags.sizes) {
-      shape.bytes = std::max<size_t>(size / parts / unit, 1) * unit;
-      // As a job chooses: it does not know its network.
+      shape.bytes = std::max<size_t>(size / parts / element_bytes, 1) * element_bytes;
+      // The choice ignores `costs`, because a real job does not know its network either.
       const AlgorithmChoice choice = choose_algorithm(shape, settings, settings.reproducible);
       const Simulated time = tutti::simulate(choice, shape, costs);
       const double model = estimate(choice, shape, costs);

@@ -1,3 +1,5 @@
+// --start-up: the time, memory and file descriptors that connecting takes.
+
 #include <chrono>
 #include <filesystem>
 #include <fstream>
@@ -10,7 +12,7 @@
 namespace tutti::bench {
 namespace {
 
-// Pages that processes share count for each in part.
+// Proportional set size: a page that N processes share counts as 1/N of a page for each.
 double proportional_mib() {
   std::ifstream file("/proc/self/smaps");
   double total = 0;
@@ -40,7 +42,7 @@ void report_start_up() {
   if (values.back() != static_cast<float>(comm.size()))
     throw std::runtime_error("the sum is wrong");
 
-  // The rank that came last did not wait for the launcher.
+  // Report the minimum: only the last rank to start spent no time waiting for others to launch.
   comm.allreduce(time, {.op = Op::min});
   comm.allreduce(taken, {.op = Op::max});
   if (comm.rank() == 0) {

@@ -6,9 +6,9 @@
 #include <fstream>
 #include <map>
 
-#include "benchmarks/meter.h"
-#include "benchmarks/parties.h"
 #include "benchmarks/rank.h"
+#include "benchmarks/shapes.h"
+#include "benchmarks/timer.h"
 #include "collective/schedules/algorithms.h"
 #include "core/error.h"
 #include "core/tuning_table.h"
@@ -16,14 +16,14 @@
 namespace tutti::bench {
 namespace {
 
-// What another choice must gain, lest noise make rules.
+// The speedup over the default that a candidate needs. A smaller one could be noise.
 constexpr double kMinGain = 1.1;
 
-using Option = std::pair<RouteKind, Algorithm>;
-constexpr Option kDefault{RouteKind::automatic, Algorithm::automatic};
+using Candidate = std::pair<RouteKind, Algorithm>;
+constexpr Candidate kDefault{RouteKind::automatic, Algorithm::automatic};
 
-std::string describe(Option option) {
-  return fmt::format("{}/{}", name(option.first), name(option.second));
+std::string describe(Candidate candidate) {
+  return fmt::format("{}/{}", name(candidate.first), name(candidate.second));
 }
 
 class Tuner {
@@ -36,54 +36,56 @@ class Tuner {
 
   bool run() {
     if (comm_.size() < 2) throw_invalid("--tune needs two ranks or more");
-    if (std::none_of(flags_.kinds.begin(), flags_.kinds.end(), parties_of))
+    if (std::none_of(flags_.kinds.begin(), flags_.kinds.end(), tunable_shape))
       throw_invalid("--tune: {} has no choices of its own", name(flags_.kinds[0]));
-    // Before the long part, so that a bad file is found at once.
+    // Read the table and try a write first, so that a bad file fails before the timing.
     if (comm_.rank() == 0) {
       if (std::filesystem::exists(flags_.tune)) table_ = TuningTable::read(flags_.tune, "--tune");
-      std::filesystem::remove(write_draft());
+      std::filesystem::remove(write_temporary());
     }
     for (const Kind kind : flags_.kinds) {
-      if (parties_of(kind)) tune(kind);
+      if (tunable_shape(kind)) tune(kind);
     }
-    if (comm_.rank() == 0 && meter_.all_right()) {
-      std::filesystem::rename(write_draft(), std::filesystem::weakly_canonical(flags_.tune));
+    if (comm_.rank() == 0 && timer_.all_correct()) {
+      std::filesystem::rename(write_temporary(), std::filesystem::weakly_canonical(flags_.tune));
       fmt::print("# Wrote {}; name it in TUTTI_TUNING\n", in_quotes(flags_.tune));
     }
     comm_.barrier();
-    return meter_.all_right();
+    return timer_.all_correct();
   }
 
  private:
-  std::string write_draft() const {
+  std::string write_temporary() const {
     std::string path = std::filesystem::weakly_canonical(flags_.tune).string() + ".draft";
     if (!(std::ofstream(path) << table_.to_json() << std::flush))
       fail_errno("write " + in_quotes(flags_.tune));
     return path;
   }
 
-  std::vector<Option> options_for(Kind kind) const {
+  std::vector<Candidate> candidates_for(Kind kind) const {
     using enum RouteKind;
-    CollShape shape = parties_of(kind).value();
+    CollShape shape = tunable_shape(kind).value();
     shape.ranks = comm_.size();
-    std::vector<Option> options{kDefault};
+    std::vector<Candidate> candidates{kDefault};
     if (hosts_ == 1 && !shape.has_parts())
-      options.insert(options.end(),
-                     {{automatic, Algorithm::one_shot}, {automatic, Algorithm::two_shot}});
+      candidates.insert(candidates.end(),
+                        {{automatic, Algorithm::one_shot}, {automatic, Algorithm::two_shot}});
     if (hosts_ > 1 || !flags_.cuda) {
       for (const Algorithm algorithm : algorithms_for(shape, false))
-        options.emplace_back(hosts_ > 1 ? automatic : network, algorithm);
+        candidates.emplace_back(hosts_ > 1 ? automatic : network, algorithm);
     }
     if (flags_.cuda)
-      options.insert(options.end(), {{staged, Algorithm::automatic}, {nccl, Algorithm::automatic}});
-    return options;
+      candidates.insert(candidates.end(),
+                        {{staged, Algorithm::automatic}, {nccl, Algorithm::automatic}});
+    return candidates;
   }
 
-  // Null, on all ranks, if they cannot have it.
-  Contender* contender_for(Option option) {
-    const auto [found, is_new] = entrants_.try_emplace(option);
-    auto& [comm, contender] = found->second;
-    if (!is_new) return contender.get();
+  // Connects a communicator that forces `candidate`, on first use. Returns null on all ranks if
+  // any rank cannot use the candidate.
+  Backend* backend_for(Candidate candidate) {
+    const auto [found, is_new] = backends_.try_emplace(candidate);
+    auto& [comm, backend] = found->second;
+    if (!is_new) return backend.get();
     const auto allgather = [&](const void* own, void* all, size_t bytes, milliseconds /*timeout*/) {
       comm_.allgather({own, bytes, DataType::u8}, {all, bytes * comm_.size(), DataType::u8});
       return true;
@@ -91,18 +93,19 @@ class Tuner {
     std::array works{true};
     try {
       comm = detail::connect_through(comm_.rank(), comm_.size(), allgather,
-                                     {.route = name(option.first),
-                                      .algorithm = name(option.second),
+                                     {.route = name(candidate.first),
+                                      .algorithm = name(candidate.second),
                                       .max_blocks = flags_.max_blocks});
       if (flags_.cuda) comm->prepare({machine_->location().index()});
     } catch (const Error& error) {
-      if (option == kDefault) throw;
-      if (comm_.rank() == 0) fmt::print("# Without {}: {}\n", describe(option), message_of(error));
+      if (candidate == kDefault) throw;
+      if (comm_.rank() == 0)
+        fmt::print("# Without {}: {}\n", describe(candidate), message_of(error));
       works[0] = false;
     }
     comm_.allreduce(works, {.op = Op::min});
-    if (works[0]) contender = make_tutti({flags_, *comm, machine_->ranks_on_gpu()});
-    return contender.get();
+    if (works[0]) backend = make_tutti({flags_, *comm, machine_->ranks_on_gpu()});
+    return backend.get();
   }
 
   void tune(Kind kind) {
@@ -110,19 +113,20 @@ class Tuner {
     row.stream = machine_->stream();
     Rule rule{comm_.size(), hosts_, flags_.cuda, name(kind)};
     std::erase_if(table_.rules, [&](const Rule& old) { return old.subject() == rule.subject(); });
-    std::vector<Option> options = options_for(kind);
-    std::erase_if(options, [&](Option option) { return contender_for(option) == nullptr; });
+    std::vector<Candidate> candidates = candidates_for(kind);
+    std::erase_if(candidates,
+                  [&](Candidate candidate) { return backend_for(candidate) == nullptr; });
 
     std::vector<size_t> sizes = flags_.sizes;
     std::sort(sizes.begin(), sizes.end());
-    // What wins at one size may be ruinous far from it, so rules reach a factor of 2 beyond the
-    // sizes.
-    std::optional<Option> previous;
+    // The winner at one size may be very slow far from that size, so the rules extend only a factor
+    // of 2 beyond the timed range. Between two timed sizes, a rule starts at their geometric mean.
+    std::optional<Candidate> previous;
     size_t previous_bytes = 0;
-    const auto add = [&](size_t from_bytes, Option option) {
+    const auto add = [&](size_t from_bytes, Candidate candidate) {
       rule.from_bytes = from_bytes;
-      std::tie(rule.route, rule.algorithm) = option;
-      if (std::exchange(previous, option) != option) table_.rules.push_back(rule);
+      std::tie(rule.route, rule.algorithm) = candidate;
+      if (std::exchange(previous, candidate) != candidate) table_.rules.push_back(rule);
     };
     for (const size_t size : sizes) {
       row.resize(size);
@@ -131,26 +135,26 @@ class Tuner {
       const double halfway =
           std::sqrt(static_cast<double>(previous_bytes) * static_cast<double>(bytes));
       add(previous ? static_cast<size_t>(std::ceil(halfway)) : bytes / 2,
-          find_best(workspace_.place(row, !row.is_only_out_of_place()), options));
+          find_best(workspace_.bind(row, !row.is_only_out_of_place()), candidates));
       previous_bytes = bytes;
     }
     add(2 * previous_bytes + 1, kDefault);
   }
 
-  Option find_best(const Case& row, const std::vector<Option>& options) {
+  Candidate find_best(const Case& row, const std::vector<Candidate>& candidates) {
     std::string times;
     std::optional<Timing> fastest;
-    Option best = kDefault;
+    Candidate best = kDefault;
     double to_beat = INFINITY;
-    for (const Option& option : options) {
+    for (const Candidate& candidate : candidates) {
       const Timing timing =
-          meter_.measure(contender_for(option)->variants(row)[0], row, true, fastest);
-      times += fmt::format("  {} {:.2f}{}", describe(option), timing.microseconds,
+          timer_.measure(backend_for(candidate)->variants(row)[0], row, true, fastest);
+      times += fmt::format("  {} {:.2f}{}", describe(candidate), timing.microseconds,
                            timing.wrong > 0U ? " WRONG" : "");
       if (timing.microseconds >= to_beat) continue;
       fastest = timing;
-      best = option;
-      to_beat = timing.microseconds / (option == kDefault ? kMinGain : 1);
+      best = candidate;
+      to_beat = timing.microseconds / (candidate == kDefault ? kMinGain : 1);
     }
     if (comm_.rank() == 0) {
       fmt::print("{} {:>11} B: {}\n#   us:{}\n", name(row.kind), row.bytes(), describe(best),
@@ -165,8 +169,8 @@ class Tuner {
   int hosts_;
   std::unique_ptr<Machine> machine_;
   Workspace workspace_{*machine_, Workspace::bytes_for(flags_, comm_.size()), 1, nullptr};
-  Meter meter_{flags_, comm_, *machine_};
-  std::map<Option, std::pair<std::optional<Communicator>, std::unique_ptr<Contender>>> entrants_;
+  Timer timer_{flags_, comm_, *machine_};
+  std::map<Candidate, std::pair<std::optional<Communicator>, std::unique_ptr<Backend>>> backends_;
   TuningTable table_;
 };
 

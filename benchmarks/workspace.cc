@@ -44,7 +44,7 @@ void touch(int* word, cudaStream_t stream);  // touch.cu
 
 namespace {
 
-class CopyBound final : public Contender {
+class CopyBound final : public Backend {
  public:
   CopyBound(int copies, std::byte* target) : copies_(copies), target_(target) {}
 
@@ -65,19 +65,20 @@ class CopyBound final : public Contender {
 
 class Gpu final : public Machine {
  public:
-  Gpu(int local_rank, int local_ranks, int gpus, bool multiplies)
+  Gpu(int local_rank, int local_ranks, int gpus, bool with_matmul)
       : device_(local_rank % gpus),
         gpus_(gpus),
         first_on_gpu_(local_rank < gpus),
-        sharers_((local_ranks - device_ + gpus - 1) / gpus) {
-    touch(word_.data(), stream_.get());  // Loads the kernel before another can be waiting.
-    if (multiplies && first_on_gpu_) matmul_ = make_matmul(device_);
+        ranks_on_gpu_((local_ranks - device_ + gpus - 1) / gpus) {
+    // Loads the kernel early: a lazy load could deadlock with a collective's kernel.
+    touch(word_.data(), stream_.get());
+    if (with_matmul && first_on_gpu_) matmul_ = make_matmul(device_);
   }
 
   std::string describe() const override {
     cudaDeviceProp properties{};
     TUTTI_CHECK(cudaGetDeviceProperties(&properties, device_));
-    return fmt::format("{}, {} rank(s) on it", properties.name, sharers_);
+    return fmt::format("{}, {} rank(s) on it", properties.name, ranks_on_gpu_);
   }
   Location location() const override { return Location::device(device_); }
   std::byte* allocate(size_t bytes, int buffer) override {
@@ -95,26 +96,28 @@ class Gpu final : public Machine {
     return staging_.data();
   }
 
-  int ranks_on_gpu() const override { return sharers_; }
+  int ranks_on_gpu() const override { return ranks_on_gpu_; }
   StreamView stream() const override { return stream_; }
   void synchronize() override {
     stream_.synchronize();
     if (matmul_) matmul_->synchronize();
   }
-  void multiply() override {
+  void queue_matmul() override {
     if (matmul_) matmul_->queue();
   }
-  void run_a_kernel() override { touch(word_.data(), stream_.get()); }
-  // One rank copies for all on its GPU, since processes would take turns.
-  std::unique_ptr<Contender> copy_bound() override {
-    return std::make_unique<CopyBound>(first_on_gpu_ ? sharers_ : 0, allocate(staging_.size(), 0));
+  void queue_small_kernel() override { touch(word_.data(), stream_.get()); }
+  // One rank does the copies of all ranks on its GPU, since separate processes would add the
+  // cost of time slicing.
+  std::unique_ptr<Backend> make_copy_bound() override {
+    return std::make_unique<CopyBound>(first_on_gpu_ ? ranks_on_gpu_ : 0,
+                                       allocate(staging_.size(), 0));
   }
 
  private:
   int device_;
   int gpus_;
   bool first_on_gpu_;
-  int sharers_;
+  int ranks_on_gpu_;
   cuda::DeviceScope scope_{device_};
   cuda::Stream stream_{device_};
   cuda::DeviceBuffer<int> word_{1, device_};
@@ -136,11 +139,11 @@ std::unique_ptr<Machine> Machine::make(const Flags& flags, [[maybe_unused]] Comm
   std::array own{std::hash<std::string>()(system.nodename)};
   std::vector<size_t> hosts(comm.size());
   comm.allgather(own, hosts);
-  const auto before = [&](int rank) {
+  const auto local_ranks_below = [&](int rank) {
     return static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, own[0]));
   };
-  return std::make_unique<Gpu>(before(comm.rank()), before(comm.size()), cuda::device_count(),
-                               flags.beside_matmul);
+  return std::make_unique<Gpu>(local_ranks_below(comm.rank()), local_ranks_below(comm.size()),
+                               cuda::device_count(), flags.beside_matmul);
 #else
   throw std::runtime_error("--memory cuda: this build has no CUDA");
 #endif
@@ -160,7 +163,7 @@ Workspace::Workspace(Machine& machine, size_t bytes, int buffers, Communicator* 
   }
 }
 
-Case Workspace::place(Case row, bool in_place) const {
+Case Workspace::bind(Case row, bool in_place) const {
   row.in_place = in_place;
   row.ins = ins_;
   row.outs = in_place ? ins_ : outs_;

@@ -13,7 +13,8 @@ class Machine {
 
   virtual std::string describe() const = 0;
   virtual Location location() const = 0;
-  // Ordinary memory, which lives as long as the machine. A rank's buffers spread over the GPUs.
+  // Unregistered memory, freed with this object. `buffer` is the index among the rank's buffers,
+  // which go round-robin over the GPUs.
   virtual std::byte* allocate(size_t bytes, int buffer) = 0;
   virtual void write(std::byte* data, size_t bytes,
                      const std::function<void(std::byte*)>& fill) = 0;
@@ -22,21 +23,22 @@ class Machine {
   virtual int ranks_on_gpu() const { return 0; }
   virtual StreamView stream() const { return {}; }
   virtual void synchronize() {}
-  virtual void run_a_kernel() {}
+  virtual void queue_small_kernel() {}
   // Queues a matrix product on another stream, if this is the first rank on its GPU.
-  virtual void multiply() {}
-  // The least that an allreduce on one GPU can take: a copy of each buffer.
-  virtual std::unique_ptr<Contender> copy_bound() { return nullptr; }
+  virtual void queue_matmul() {}
+  // A backend that only copies each buffer once: a lower bound on an allreduce's time on one GPU.
+  virtual std::unique_ptr<Backend> make_copy_bound() { return nullptr; }
 };
 
 // A rank's inputs and outputs, each large enough for every case.
 class Workspace {
  public:
   static size_t bytes_for(const Flags& flags, int ranks);
-  // With `comm`, they come from its `allocate`.
+  // If `comm` is not null, the buffers are registered memory from `comm->allocate`.
   Workspace(Machine& machine, size_t bytes, int buffers, Communicator* comm);
 
-  Case place(Case row, bool in_place) const;
+  // Returns `row` with its pointers set to these buffers.
+  Case bind(Case row, bool in_place) const;
 
  private:
   std::vector<RegisteredMemory> owners_;

@@ -1,1 +1,1 @@
-"""Times tutti beside its peers on this machine, and sets the results against its targets."""
+"""Times tutti and other libraries on this machine, and compares the results with the targets."""

@@ -53,10 +53,10 @@ def describe(bench: str) -> Json:
     return machine | {"cpu": model[1] if model else "", "cores": len(os.sched_getaffinity(0))}
 
 
-def perform(run: Run, timeout: float) -> Json:
+def execute(run: Run, timeout: float) -> Json:
     result: Json = {"name": run.name, "ranks": run.ranks, "command": str(run)}
     with tempfile.NamedTemporaryFile("r") as report:
-        # timeout(1) asks first, which lets a launcher end its ranks.
+        # timeout(1) sends SIGTERM before SIGKILL, which lets a launcher end its ranks.
         limit = ["timeout", "--foreground", "--verbose", "-k", "5", str(timeout)]
         done = subprocess.run(
             [*limit, *run.command, "--json", report.name],
@@ -71,7 +71,7 @@ def perform(run: Run, timeout: float) -> Json:
         return result | {"report": json.load(report)}
 
 
-def publish(results: Json, directory: Path) -> None:
+def write_tables_and_plots(results: Json, directory: Path) -> None:
     machine = results["machine"]
     hardware = [f"{machine['cores']} cores of {machine['cpu']}", *machine["gpus"]]
     head = [", ".join(hardware) + "\n", *summary(results)]
@@ -115,12 +115,12 @@ def main() -> int:
         for number, run in enumerate(runs, 1):
             print(f"[{number}/{len(runs)}] {run.name}, {run.ranks} ranks: ", end="", flush=True)
             start = time.monotonic()
-            results["runs"].append(result := perform(run, flags.timeout))
+            results["runs"].append(result := execute(run, flags.timeout))
             file.write_text(json.dumps(results))
             print(f"{time.monotonic() - start:.0f} s" + (", FAILED" if "error" in result else ""))
     except KeyboardInterrupt:
         print("interrupted")
-    publish(results, flags.out)
+    write_tables_and_plots(results, flags.out)
     return int(sum("report" in run for run in results["runs"]) < len(runs))
 
 

@@ -10,12 +10,12 @@ LIBRARIES = ("mpi", "gloo", "nccl")
 
 @dataclass(order=True)
 class Ratio:
-    """Of the medians, and the least and the most that any two batches give."""
+    """A ratio of median times, with the lowest and highest ratio of any two batches."""
 
     value: float
     least: float
     most: float
-    where: str = ""
+    where: str = ""  # The size, type, model or collective that gave the ratio.
 
 
 def timing(row: Json, who: str) -> Json | None:
@@ -31,13 +31,14 @@ def timing(row: Json, who: str) -> Json | None:
     return found
 
 
-def ratio(over: Json | None, under: Json | None, where: str = "") -> Ratio | None:
-    if over is None or under is None:
+def ratio(baseline: Json | None, subject: Json | None, where: str = "") -> Ratio | None:
+    """The speedup of `subject` over `baseline`."""
+    if baseline is None or subject is None:
         return None
     return Ratio(
-        over["time_us"] / under["time_us"],
-        over["least_us"] / under["most_us"],
-        over["most_us"] / under["least_us"],
+        baseline["time_us"] / subject["time_us"],
+        baseline["least_us"] / subject["most_us"],
+        baseline["most_us"] / subject["least_us"],
         where,
     )
 

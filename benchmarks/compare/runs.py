@@ -20,7 +20,7 @@ OVER_TCP = {
     "NCCL_IB_DISABLE": "1",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-# NCCL takes its sockets only between hosts.
+# NCCL uses sockets only between hosts, so each rank gets a host ID of its own.
 AS_HOSTS = ["sh", "-c", 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$0" "$@"']
 
 
@@ -43,14 +43,14 @@ class Matrix:
     cores: int
     gpus: int
     largest: int
-    other_mpi: tuple[str, str] | None  # Its launcher, and a benchmark built with it.
+    other_mpi: tuple[str, str] | None  # A second MPI's launcher, and a benchmark built with it.
 
     def runs(self) -> Iterator[Run]:
         for ranks in self.ranks:
             yield from self._on_host(ranks)
             if self.gpus:
                 yield from self._on_gpus(ranks)
-        yield from self._odd_cases()
+        yield from self._special_cases()
         if self.gpus:
             script = str(Path(__file__).parents[1] / "ddp.py")
             ranks = max(2, self.gpus)
@@ -98,15 +98,16 @@ class Matrix:
         flags = f"--memory cuda --ranks 1 --buffers {n} -d f8e4m3,f8e5m2,f16,bf16,f32,f64"
         yield Run("buffers", n, self._bench([256 * MIB], "copy", flags), one_gpu)
 
-    def _odd_cases(self) -> Iterator[Run]:
+    def _special_cases(self) -> Iterator[Run]:
         n = self.ranks[-1]
         sizes = [KIB, MIB, 25 * MIB]
         yield Run("host-single", n, mpirun(n) + self._bench([8, KIB], "mpi", "--one-by-one"))
         yield Run("host-bound", n, mpirun(n, bound=True) + self._bench(sizes, "mpi"))
         yield Run("host-bf16", n, mpirun(n) + self._bench(sizes, "", "-d f32,bf16"))
-        crowd = 2 * self.cores
-        yield Run("host-crowded", crowd, mpirun(crowd) + self._bench([KIB, MIB], "mpi"))
-        # Close enough to show a cliff where the algorithm changes.
+        oversubscribed = 2 * self.cores
+        command = mpirun(oversubscribed) + self._bench([KIB, MIB], "mpi")
+        yield Run("host-crowded", oversubscribed, command)
+        # Sizes close enough together to show a cliff where the algorithm changes.
         dense = [4 * int(25 * 1.5**step) for step in range(30)]
         yield Run("host-odd", 5, mpirun(5) + self._bench(dense, "mpi"))
         if not self.gpus:

@@ -1,4 +1,4 @@
-"""tutti's targets, and the tables that set results against them."""
+"""tutti's performance targets, and the tables that compare results with them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,18 +9,18 @@ from .runs import KIB, MIB
 
 @dataclass
 class Target:
-    """The time of `over` by that of `under`: at the worst size, or else the `mean` of all."""
+    """A speedup to reach: of `subject` over `baseline`, at the worst size or as a `mean`."""
 
     name: str
     text: str
     run: str
     goal: float
-    over: str = "best"
-    under: str = "tutti"
-    least: int = 0
-    most: int = 1 << 40
+    baseline: str = "best"
+    subject: str = "tutti"
+    min_bytes: int = 0
+    max_bytes: int = 1 << 40
     mean: bool = False
-    over_run: str | None = None  # Where `over` was timed in another run.
+    baseline_run: str | None = None  # Set if `baseline` was timed in another run.
 
 
 LARGE = 256 * MIB
@@ -29,22 +29,22 @@ TARGETS = [
     Target("H1", "host, mean", "host", 2, mean=True),
     Target("H1", "against the other MPI, worst size", "other-mpi", 1),
     Target("H1", "against the other MPI, mean", "other-mpi", 1, mean=True),
-    Target("H2", "host, registered, from 256 KiB", "host-registered", 3, least=256 * KIB),
+    Target("H2", "host, registered, from 256 KiB", "host-registered", 3, min_bytes=256 * KIB),
     Target("N1", "TCP, worst size", "tcp", 1),
-    Target("N1", "TCP, from 25 MiB", "tcp", 1.5, least=25 * MIB),
+    Target("N1", "TCP, from 25 MiB", "tcp", 1.5, min_bytes=25 * MIB),
     Target("G1", "threads, registered, worst size", "threads", 1.5),
-    Target("G1", "share of the copy bound", "threads", 0.9, "copy", least=LARGE),
-    Target("G2", "threads, to 1 MiB", "threads", 1.5, under="ordinary", most=MIB),
-    Target("G2", "threads, above 1 MiB", "threads", 1, under="ordinary", least=MIB + 1),
+    Target("G1", "share of the copy bound", "threads", 0.9, "copy", min_bytes=LARGE),
+    Target("G2", "threads, to 1 MiB", "threads", 1.5, subject="ordinary", max_bytes=MIB),
+    Target("G2", "threads, above 1 MiB", "threads", 1, subject="ordinary", min_bytes=MIB + 1),
     Target("G2", "the same with 16 blocks each", "few-blocks", 1),
     Target("G2", "a process on each GPU, worst size", "processes", 1),
     Target("G3", "processes on one GPU, registered", "shared-gpu", 10),
-    Target("G3", "share of the copy bound", "shared-gpu", 0.9, "copy", least=LARGE),
-    Target("G4", "processes on one GPU", "shared-gpu", 1, under="ordinary"),
+    Target("G3", "share of the copy bound", "shared-gpu", 0.9, "copy", min_bytes=LARGE),
+    Target("G4", "processes on one GPU", "shared-gpu", 1, subject="ordinary"),
     Target("G4", "the same at 25 MiB", "shared-gpu", 5, "best", "ordinary", 25 * MIB, 25 * MIB),
-    Target("G5", "staged over TCP, from 25 MiB", "staged", 1.5, least=25 * MIB),
-    Target("G5", "share of our host speed", "staged", 1 / 1.15, "tutti", over_run="tcp"),
-    Target("G6", "one rank's buffers, copy bound", "buffers", 0.95, "copy", least=LARGE),
+    Target("G5", "staged over TCP, from 25 MiB", "staged", 1.5, min_bytes=25 * MIB),
+    Target("G5", "share of our host speed", "staged", 1 / 1.15, "tutti", baseline_run="tcp"),
+    Target("G6", "one rank's buffers, copy bound", "buffers", 0.95, "copy", min_bytes=LARGE),
     Target("T1", "DDP, share of the speed of no_sync", "ddp", 1 / 1.3, "no_sync"),
     Target("O1", "other collectives, host, worst mean", "host-others", 1, mean=True),
     Target("O1", "other collectives, GPU, worst mean", "gpu-others", 1, mean=True),
@@ -57,14 +57,14 @@ def rows_of(runs: list[Json], name: str, ranks: int) -> list[Json]:
 
 
 def measure(target: Target, runs: list[Json], ranks: int) -> Ratio | None:
-    elsewhere = {row["bytes"]: row for row in rows_of(runs, target.over_run or "", ranks)}
+    elsewhere = {row["bytes"]: row for row in rows_of(runs, target.baseline_run or "", ranks)}
     by_collective: dict[str, list[Ratio]] = {}
     for row in rows_of(runs, target.run, ranks):
-        source = elsewhere.get(row["bytes"]) if target.over_run else row
-        if source is None or not target.least <= row["bytes"] <= target.most:
+        source = elsewhere.get(row["bytes"]) if target.baseline_run else row
+        if source is None or not target.min_bytes <= row["bytes"] <= target.max_bytes:
             continue
         where = row.get("model") or (row["type"] if target.run == "buffers" else "")
-        found = ratio(timing(source, target.over), timing(row, target.under))
+        found = ratio(timing(source, target.baseline), timing(row, target.subject))
         if found:
             found.where = where or size_name(row["bytes"])
             by_collective.setdefault(row["collective"], []).append(found)

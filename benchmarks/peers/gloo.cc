@@ -31,10 +31,11 @@
 namespace tutti::bench {
 namespace {
 
-// Gloo's ranks all set a key before they get the others', so setting can be an allgather.
-class GatheringStore final : public gloo::rendezvous::Store {
+// Gloo's bootstrap store, on top of tutti. Every rank sets its own key before it gets the others',
+// so `set` can be an allgather and `wait` has nothing to do.
+class AllgatherStore final : public gloo::rendezvous::Store {
  public:
-  explicit GatheringStore(Communicator& comm) : comm_(comm) {}
+  explicit AllgatherStore(Communicator& comm) : comm_(comm) {}
 
   void set(const std::string& key, const std::vector<char>& value) override {
     const auto keys = gather({key.begin(), key.end()});
@@ -72,7 +73,7 @@ void connect(Rendezvous& context, std::shared_ptr<gloo::rendezvous::Store> store
     context.connectFullMesh(*store, device);
 }
 
-class Gloo final : public Contender {
+class Gloo final : public Backend {
  public:
   explicit Gloo(Communicator& comm) : comm_(comm), context_(make_context()) {}
 
@@ -82,7 +83,7 @@ class Gloo final : public Contender {
   }
 
   std::vector<Variant> variants(const Case& row) override {
-    // The classes of the last case may still be owed messages.
+    // Other ranks may still be sending to the previous case's algorithm objects.
     comm_.barrier();
     algorithms_.clear();
     if (row.type != DataType::f32 || row.op != Op::sum || row.bytes() > INT_MAX) return {};
@@ -92,12 +93,15 @@ class Gloo final : public Contender {
     if (row.stream.is_set()) {
 #ifdef BENCH_GLOO_CUDA
       if (row.kind == Kind::broadcast)
-        return {of<gloo::CudaBroadcastOneToAll<float>>("one to all", buffers, count, row.root)};
+        return {class_variant<gloo::CudaBroadcastOneToAll<float>>("one to all", buffers, count,
+                                                                  row.root)};
       if (row.is_allreduce() && row.ranks == 1)
-        return {of<gloo::CudaAllreduceRing<float>>("ring", buffers, count)};
+        return {class_variant<gloo::CudaAllreduceRing<float>>("ring", buffers, count)};
       if (row.is_allreduce()) {
-        return {of<gloo::CudaAllreduceRingChunked<float>>("chunked ring", buffers, count),
-                of<gloo::CudaAllreduceHalvingDoubling<float>>("halving-doubling", buffers, count)};
+        return {
+            class_variant<gloo::CudaAllreduceRingChunked<float>>("chunked ring", buffers, count),
+            class_variant<gloo::CudaAllreduceHalvingDoubling<float>>("halving-doubling", buffers,
+                                                                     count)};
       }
 #endif
       return {};
@@ -107,8 +111,10 @@ class Gloo final : public Contender {
       return {};
     std::vector<Variant> all{{"default", [this, row, buffers] { call(row, buffers); }}};
     if (row.is_allreduce() && row.count >= 1024) {
-      all.push_back(of<gloo::AllreduceRingChunked<float>>("chunked ring", buffers, count));
-      all.push_back(of<gloo::AllreduceHalvingDoubling<float>>("halving-doubling", buffers, count));
+      all.push_back(
+          class_variant<gloo::AllreduceRingChunked<float>>("chunked ring", buffers, count));
+      all.push_back(
+          class_variant<gloo::AllreduceHalvingDoubling<float>>("halving-doubling", buffers, count));
     }
     return all;
   }
@@ -126,15 +132,15 @@ class Gloo final : public Contender {
     attributes.iface = interface != nullptr ? interface : "lo";
     const auto context = std::make_shared<gloo::rendezvous::Context>(comm_.rank(), comm_.size());
     context->setTimeout(std::chrono::minutes(5));
-    connect(*context, std::make_shared<GatheringStore>(comm_),
+    connect(*context, std::make_shared<AllgatherStore>(comm_),
             gloo::transport::tcp::CreateDevice(attributes));
     return context;
   }
 
-  // Each class has connections of its own: it sizes their buffers for its messages, which would
-  // slow another algorithm to a crawl.
+  // A variant that runs one of Gloo's algorithm classes. Each class gets its own connections,
+  // because a class sizes their buffers for its own messages, which would make others very slow.
   template <class Algorithm, class... Arguments>
-  Variant of(const char* name, const Arguments&... arguments) {
+  Variant class_variant(const char* name, const Arguments&... arguments) {
     std::shared_ptr<gloo::Context>& context = class_contexts_[name];
     if (!context) context = make_context();
     gloo::Algorithm* algorithm =
@@ -200,7 +206,7 @@ class Gloo final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_gloo(const Context& context) {
+std::unique_ptr<Backend> make_gloo(const Context& context) {
   return std::make_unique<Gloo>(context.comm);
 }
 

@@ -1,4 +1,4 @@
-// MPI. Device buffers go through pinned host memory, as they must where MPI knows no CUDA.
+// MPI. Device buffers go through pinned host memory, as an MPI that is not CUDA-aware needs.
 
 #include <mpi.h>
 
@@ -16,7 +16,7 @@
 namespace tutti::bench {
 namespace {
 
-class Mpi final : public Contender {
+class Mpi final : public Backend {
  public:
   std::string version() const override {
     std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
@@ -39,10 +39,10 @@ class Mpi final : public Contender {
     if (!kTypes.contains(row.type) || !kOps.contains(row.op) || row.count > INT_MAX ||
         row.ins.size() > 1)
       return {};
-    const auto on = [row, type = kTypes.at(row.type), op = kOps.at(row.op)](
-                        std::byte* in, std::byte* out) { call(row, in, out, type, op); };
+    const auto run_on = [row, type = kTypes.at(row.type), op = kOps.at(row.op)](
+                            std::byte* in, std::byte* out) { call(row, in, out, type, op); };
     if (!row.stream.is_set())
-      return {{"", [=, in = row.ins[0], out = row.outs[0]] { on(in, out); }}};
+      return {{"", [=, in = row.ins[0], out = row.outs[0]] { run_on(in, out); }}};
 #ifdef BENCH_CUDA
     if (pinned_.size() < 2 * row.bytes()) pinned_ = cuda::PinnedBuffer<std::byte>(2 * row.bytes());
     std::byte* in =
@@ -51,11 +51,11 @@ class Mpi final : public Contender {
     return {
         { "through the host",
           [=] {
-            const bool gives =
+            const bool sends =
                 row.rank == row.root || (row.kind != Kind::broadcast && row.kind != Kind::scatter);
-            if (gives) cuda::copy_to_host(in, row.ins[0], row.in().bytes(), row.stream);
+            if (sends) cuda::copy_to_host(in, row.ins[0], row.in().bytes(), row.stream);
             cuda::synchronize(row.stream);
-            on(in, out);
+            run_on(in, out);
             if (row.has_output())
               cuda::copy_to_device(row.outs[0], out, row.out().bytes(), row.stream);
           } }};
@@ -109,6 +109,6 @@ std::shared_ptr<void> start_mpi() {
 
 Communicator connect_over_mpi(const Config& config) { return mpi::connect(MPI_COMM_WORLD, config); }
 
-std::unique_ptr<Contender> make_mpi(const Context& /*context*/) { return std::make_unique<Mpi>(); }
+std::unique_ptr<Backend> make_mpi(const Context& /*context*/) { return std::make_unique<Mpi>(); }
 
 }  // namespace tutti::bench

@@ -13,18 +13,18 @@
 namespace tutti::bench {
 namespace {
 
-class Nccl final : public Contender {
+class Nccl final : public Backend {
  public:
   explicit Nccl(const Context& context) {
-    std::array sharers{context.ranks_on_gpu};
-    context.comm.allreduce(sharers, {.op = Op::max});
-    const int fitting = std::clamp(128 / sharers[0], 1, 64);
-    const int most = context.flags.max_blocks > 0 ? context.flags.max_blocks
-                     : sharers[0] > 1             ? fitting
-                                                  : 0;
-    join(context.comm, "its own choice of blocks", 0, most);
-    if (most > 0 && context.flags.threads > 0)
-      join(context.comm, fmt::format("{} blocks", most), most, most);
+    std::array ranks_on_gpu{context.ranks_on_gpu};
+    context.comm.allreduce(ranks_on_gpu, {.op = Op::max});
+    const int blocks_that_fit = std::clamp(128 / ranks_on_gpu[0], 1, 64);
+    const int max_blocks = context.flags.max_blocks > 0 ? context.flags.max_blocks
+                           : ranks_on_gpu[0] > 1        ? blocks_that_fit
+                                                        : 0;
+    add_comm(context.comm, "its own choice of blocks", 0, max_blocks);
+    if (max_blocks > 0 && context.flags.threads > 0)
+      add_comm(context.comm, fmt::format("{} blocks", max_blocks), max_blocks, max_blocks);
   }
 
   std::string version() const override {
@@ -51,13 +51,13 @@ class Nccl final : public Contender {
   }
 
  private:
-  void join(Communicator& tutti, const std::string& name, int least, int most) {
+  void add_comm(Communicator& tutti, const std::string& name, int min_blocks, int max_blocks) {
     ncclUniqueId id{};
     if (tutti.rank() == 0) TUTTI_CHECK(ncclGetUniqueId(&id));
     tutti.broadcast({id.internal, sizeof id.internal}, 0);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    if (least > 0) config.minCTAs = least;
-    if (most > 0) config.maxCTAs = most;
+    if (min_blocks > 0) config.minCTAs = min_blocks;
+    if (max_blocks > 0) config.maxCTAs = max_blocks;
     ncclComm_t comm = nullptr;
     TUTTI_CHECK_WITH(ncclCommInitRankConfig(&comm, tutti.size(), id, tutti.rank(), &config),
                      "several ranks on one GPU need NCCL 2.30");
@@ -70,9 +70,9 @@ class Nccl final : public Contender {
     cudaStream_t stream = row.stream.get();
     if (row.kind == Kind::allreduce_batch) {
       TUTTI_CHECK(ncclGroupStart());
-      for (const auto& [first, count] : cut_batch(row)) {
-        std::byte* piece = in + first * size_of(row.type);
-        TUTTI_CHECK(ncclAllReduce(piece, piece, count, type, op, comm, stream));
+      for (const auto& [first, count] : split_batch(row)) {
+        std::byte* buffer = in + first * size_of(row.type);
+        TUTTI_CHECK(ncclAllReduce(buffer, buffer, count, type, op, comm, stream));
       }
       return ncclGroupEnd();
     }
@@ -108,7 +108,7 @@ class Nccl final : public Contender {
 
 }  // namespace
 
-std::unique_ptr<Contender> make_nccl(const Context& context) {
+std::unique_ptr<Backend> make_nccl(const Context& context) {
   return std::make_unique<Nccl>(context);
 }
 

@@ -5,7 +5,7 @@
 namespace tutti::bench {
 namespace {
 
-class Tutti final : public Contender {
+class Tutti final : public Backend {
  public:
   explicit Tutti(Communicator& comm) : comm_(comm) {}
 
@@ -25,7 +25,7 @@ class Tutti final : public Contender {
     return [=, this] { comm_.allreduce_multi(replicas, options); };
   }
 
-  // A buffer on another GPU takes the communicator's stream there.
+  // A buffer on another GPU gets no stream, so the communicator uses its own stream on that GPU.
   static StreamView stream_for([[maybe_unused]] const std::byte* data, const Case& row) {
 #ifdef BENCH_CUDA
     if (cuda::device_of(data) != cuda::device_of(row.ins[0])) return {};
@@ -65,10 +65,10 @@ class Tutti final : public Contender {
           comm_.exchange(sends, receives, options);
         };
       case Kind::allreduce_batch: {
-        std::vector<Buffer> pieces;
-        for (const auto& [first, count] : cut_batch(row))
-          pieces.emplace_back(row.ins[0] + first * size_of(row.type), count, row.type);
-        return [=, this] { comm_.allreduce_batch(pieces, options); };
+        std::vector<Buffer> buffers;
+        for (const auto& [first, count] : split_batch(row))
+          buffers.emplace_back(row.ins[0] + first * size_of(row.type), count, row.type);
+        return [=, this] { comm_.allreduce_batch(buffers, options); };
       }
       default:
         return [=, this] { comm_.barrier(options); };
@@ -80,16 +80,16 @@ class Tutti final : public Contender {
 
 }  // namespace
 
-std::vector<std::pair<size_t, size_t>> cut_batch(const Case& row) {
-  std::vector<std::pair<size_t, size_t>> pieces(64);
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    const size_t first = row.count * i / pieces.size();
-    pieces[i] = {first, row.count * (i + 1) / pieces.size() - first};
+std::vector<std::pair<size_t, size_t>> split_batch(const Case& row) {
+  std::vector<std::pair<size_t, size_t>> buffers(64);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const size_t first = row.count * i / buffers.size();
+    buffers[i] = {first, row.count * (i + 1) / buffers.size() - first};
   }
-  return pieces;
+  return buffers;
 }
 
-std::unique_ptr<Contender> make_tutti(const Context& context) {
+std::unique_ptr<Backend> make_tutti(const Context& context) {
   return std::make_unique<Tutti>(context.comm);
 }
 

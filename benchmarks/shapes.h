@@ -8,8 +8,9 @@
 
 namespace tutti::bench {
 
-// Who gives and who takes. None for the calls that have no choice of algorithm of their own.
-inline std::optional<CollShape> parties_of(Kind kind) {
+// Which ranks send and which receive in a collective. Returns nullopt for the calls that have no
+// choice of algorithm of their own, and so cannot be tuned or simulated.
+inline std::optional<CollShape> tunable_shape(Kind kind) {
   const std::string_view collective = name(kind);
   if (std::count(kTunableCollectives.begin(), kTunableCollectives.end(), collective) == 0)
     return std::nullopt;
