@@ -1,5 +1,5 @@
-// ncclGroupStart and ncclGroupEnd. One thread may drive several ranks, whose calls can block until
-// the others have made theirs. So each rank's calls get a thread.
+// ncclGroupStart and ncclGroupEnd. One thread may drive several ranks, and a rank's call can block
+// until the other ranks have made theirs. So a group runs each rank's calls on a separate thread.
 
 #include "group.h"
 
@@ -8,52 +8,53 @@
 #include <future>
 #include <span>
 
-#include "placement.h"
+#include "call_scope.h"
 #include "threads.h"
 
 namespace tutti::nccl {
 namespace {
 
+// A thread that runs one job at a time.
 class Worker {
  public:
   Worker() {
     const BlockedSignals blocked;
-    std::thread([inbox = inbox_] {
-      for (std::unique_lock lock(inbox->mutex);;) {
-        inbox->changed.wait(lock, [&] { return inbox->job.valid() || inbox->closed; });
-        if (inbox->closed) return;
-        std::exchange(inbox->job, {})();
+    std::thread([state = state_] {
+      for (std::unique_lock lock(state->mutex);;) {
+        state->changed.wait(lock, [&] { return state->job.valid() || state->closed; });
+        if (state->closed) return;
+        std::exchange(state->job, {})();
       }
     }).detach();
   }
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() {
-    const std::lock_guard lock(inbox_->mutex);
-    inbox_->closed = true;
-    inbox_->changed.notify_one();
+    const std::lock_guard lock(state_->mutex);
+    state_->closed = true;
+    state_->changed.notify_one();
   }
 
   std::future<void> run(std::packaged_task<void()> job) {
-    const std::lock_guard lock(inbox_->mutex);
-    inbox_->job = std::move(job);
-    inbox_->changed.notify_one();
-    return inbox_->job.get_future();
+    const std::lock_guard lock(state_->mutex);
+    state_->job = std::move(job);
+    state_->changed.notify_one();
+    return state_->job.get_future();
   }
 
  private:
-  struct Inbox {
+  struct State {
     std::mutex mutex;
     std::condition_variable changed;
     std::packaged_task<void()> job;
     bool closed = false;
   };
-  std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
+  std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
 thread_local int depth = 0;
-std::vector<Task>& deferred() { return of_this_thread<std::vector<Task>>(); }
-std::list<Worker>& workers() { return of_this_thread<std::list<Worker>>(); }
+std::vector<Task>& deferred() { return per_thread<std::vector<Task>>(); }
+std::list<Worker>& workers() { return per_thread<std::list<Worker>>(); }
 
 using Tasks = std::vector<const Task*>;
 
@@ -63,14 +64,15 @@ bool overlap(const Buffer& a, const Buffer& b) {
   return std::max(first, second) < std::min(first + a.bytes(), second + b.bytes());
 }
 
-void order(int device, cudaStream_t leader, cudaStream_t follower) {
-  if (leader == follower) return;
+void order_streams(int device, cudaStream_t earlier, cudaStream_t later) {
+  if (earlier == later) return;
   const cuda::Event event(device);
-  event.record(leader);
-  cuda::wait(follower, event);
+  event.record(earlier);
+  cuda::wait(later, event);
 }
 
-// One rank's messages, together, on the stream of one of them.
+// Runs one rank's sends and receives as one exchange, on the stream of the first that has data.
+// Events order the other tasks' streams before and after the exchange.
 void exchange(const Tasks& tasks) {
   const auto has_data = [](const Task* task) {
     return std::get<Message>(task->what).buffer.count() > 0;
@@ -78,17 +80,18 @@ void exchange(const Tasks& tasks) {
   const auto found = std::find_if(tasks.begin(), tasks.end(), has_data);
   const Task& lead = found != tasks.end() ? **found : *tasks[0];
   Rank& rank = *lead.rank;
-  Placement place(rank, lead.on_device, lead.stream);
+  CallScope scope(rank, lead.on_device, lead.stream);
   std::vector<Receive> receives;
   for (const Task* task : tasks) {
-    if (lead.on_device) order(*rank.device(), task->stream, lead.stream);
+    if (lead.on_device) order_streams(*rank.device(), task->stream, lead.stream);
     auto [buffer, peer, sending] = std::get<Message>(task->what);
     if (sending) continue;
-    // PyTorch's pipelines take two messages into one buffer. As in NCCL, either may stay.
+    // PyTorch's pipelines receive two messages into one buffer. NCCL may leave either one there, so
+    // the second goes to a temporary buffer and is dropped.
     for (const Receive& other : receives) {
       if (overlap(other.out, buffer) && other.out.data() == buffer.data() &&
           other.out.bytes() == buffer.bytes())
-        buffer = {place.temporary(buffer.bytes()), buffer.count(), buffer.type()};
+        buffer = {scope.temporary(buffer.bytes()), buffer.count(), buffer.type()};
     }
     receives.push_back({buffer, peer});
   }
@@ -96,22 +99,23 @@ void exchange(const Tasks& tasks) {
   for (const Task* task : tasks) {
     auto [buffer, peer, sending] = std::get<Message>(task->what);
     if (!sending) continue;
-    // NCCL lets a program send from the buffer that it receives into.
+    // NCCL lets a program send from a buffer that it also receives into, so send from a copy.
     for (const Receive& receive : receives) {
       if (!overlap(buffer, receive.out)) continue;
-      void* copy = place.temporary(buffer.bytes());
-      place.copy(copy, buffer);
+      void* copy = scope.temporary(buffer.bytes());
+      scope.copy(copy, buffer);
       buffer = {copy, buffer.count(), buffer.type()};
     }
     sends.push_back({buffer, peer});
   }
-  rank.note(rank.comm().exchange(sends, receives, {.stream = place.stream()}));
+  rank.track(rank.comm().exchange(sends, receives, {.stream = scope.stream()}));
   for (const Task* task : tasks) {
-    if (lead.on_device) order(*rank.device(), lead.stream, task->stream);
+    if (lead.on_device) order_streams(*rank.device(), lead.stream, task->stream);
   }
 }
 
-// Collectives in order, then messages: ranks differ in which of those they have.
+// Runs the collectives in order, and then each rank's sends and receives. Ranks have different
+// sends and receives, so putting them last gives every rank the same order.
 void run(const Tasks& tasks) {
   for (const Task* task : tasks) {
     if (const auto* call = std::get_if<std::function<void()>>(&task->what)) (*call)();
@@ -126,43 +130,44 @@ void run(const Tasks& tasks) {
   for (const Tasks& list : messages) exchange(list);
 }
 
-// Tasks of one rank or one stream stay together, and so in order.
-std::vector<Tasks> separate(std::span<const Task> tasks) {
-  std::vector<Tasks> lanes;
+// Splits a group into queues that can run concurrently. Tasks with the same rank or the same stream
+// go into one queue, in call order.
+std::vector<Tasks> split_into_queues(std::span<const Task> tasks) {
+  std::vector<Tasks> queues;
   for (const Task& task : tasks) {
-    const auto is_tied = [&](const Task* other) {
+    const auto is_ordered_with = [&](const Task* other) {
       return other->rank == task.rank ||
              (other->on_device && task.on_device && other->stream == task.stream &&
               other->rank->device() == task.rank->device());
     };
     Tasks* own = nullptr;
-    for (Tasks& lane : lanes) {
-      if (std::none_of(lane.begin(), lane.end(), is_tied)) continue;
-      if (own == nullptr) own = &lane;
-      if (own == &lane) continue;
-      own->insert(own->end(), lane.begin(), lane.end());
+    for (Tasks& queue : queues) {
+      if (std::none_of(queue.begin(), queue.end(), is_ordered_with)) continue;
+      if (own == nullptr) own = &queue;
+      if (own == &queue) continue;
+      own->insert(own->end(), queue.begin(), queue.end());
       std::sort(own->begin(), own->end());
-      lane.clear();
+      queue.clear();
     }
-    (own != nullptr ? *own : lanes.emplace_back()).push_back(&task);
+    (own != nullptr ? *own : queues.emplace_back()).push_back(&task);
   }
-  std::erase(lanes, Tasks());
-  return lanes;
+  std::erase(queues, Tasks());
+  return queues;
 }
 
 void run_all(std::span<const Task> tasks) {
-  const std::vector<Tasks> lanes = separate(tasks);
-  if (lanes.size() == 1) return run(lanes[0]);
+  const std::vector<Tasks> queues = split_into_queues(tasks);
+  if (queues.size() == 1) return run(queues[0]);
   for (const Task& task : tasks) {
     if (task.stream == cudaStreamPerThread)
       throw Error(ErrorCode::unsupported,
                   "a group of several ranks cannot use cudaStreamPerThread");
   }
-  workers().resize(std::max(workers().size(), lanes.size()));
+  workers().resize(std::max(workers().size(), queues.size()));
   std::vector<std::future<void>> results;
-  results.reserve(lanes.size());
-  for (auto worker = workers().begin(); const Tasks& lane : lanes)
-    results.push_back((worker++)->run(std::packaged_task<void()>([&] { run(lane); })));
+  results.reserve(queues.size());
+  for (auto worker = workers().begin(); const Tasks& queue : queues)
+    results.push_back((worker++)->run(std::packaged_task<void()>([&] { run(queue); })));
   for (const auto& result : results) result.wait();
   for (auto& result : results) result.get();
 }

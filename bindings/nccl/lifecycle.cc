@@ -1,4 +1,4 @@
-// Making, asking and ending communicators, and their memory.
+// Creating, querying and destroying communicators; allocating and registering memory.
 
 #include <tutti/cuda/check.h>
 #include <tutti/cuda/device.h>
@@ -11,41 +11,44 @@
 namespace tutti::nccl {
 namespace {
 
-std::optional<int> own_device() {
+std::optional<int> current_device_if_any() {
   return cuda::device_count() > 0 ? std::optional(cuda::current_device()) : std::nullopt;
 }
 
-// Gives `*handle` the communicator that `make` returns, or null if it returns none or throws.
-void start(ncclComm_t* handle, std::optional<int> device, const std::shared_ptr<Rank>& parent,
-           const std::function<std::optional<Communicator>()>& make) {
+// Sets `*handle` at once, and submits a task that connects it through `make`. If `make` throws or
+// returns no communicator, the task resets `*handle` to null.
+void create_comm(ncclComm_t* handle, std::optional<int> device, const std::shared_ptr<Rank>& parent,
+                 const std::function<std::optional<Communicator>()>& make) {
   const auto rank = Rank::make(device, handle);
   const auto run = [=] {
-    const auto withdraw = [&] { Rank::remove(std::exchange(*handle, nullptr)); };
+    const auto drop_handle = [&] { Rank::remove(std::exchange(*handle, nullptr)); };
     try {
       std::optional<cuda::DeviceScope> scope;
       if (device) scope.emplace(*device);
       if (device) prepare_premultiply();
       if (auto comm = make()) return rank->connect(std::move(*comm));
     } catch (...) {
-      withdraw();
+      drop_handle();
       throw;
     }
-    withdraw();
+    drop_handle();
   };
   submit({parent ? parent : rank, run});
 }
 
-void join(ncclComm_t* handle, std::optional<int> device, int size, const std::string& invitation,
-          int rank, const ncclConfig_t* wishes) {
+void init_rank(ncclComm_t* handle, std::optional<int> device, int size,
+               const std::string& invitation, int rank, const ncclConfig_t* nccl_config) {
   if (!invitation.starts_with("invitation://"))
-    refuse("the unique ID is not from libtutti-nccl: every rank needs that library");
-  const Config config{.max_blocks = wishes != nullptr ? std::max(wishes->maxCTAs, 0) : 0};
-  start(handle, device, nullptr,
-        [=] { return Communicator::connect(rank, size, invitation, config); });
+    throw_invalid("the unique ID is not from libtutti-nccl: every rank needs that library");
+  const Config config{.max_blocks = nccl_config != nullptr ? std::max(nccl_config->maxCTAs, 0) : 0};
+  create_comm(handle, device, nullptr,
+              [=] { return Communicator::connect(rank, size, invitation, config); });
 }
 
-// After a failure the excluded ranks may be dead, so the others first find out who is left.
-Communicator without(Communicator& comm, const std::vector<int>& excluded, bool after_failure) {
+// A communicator of all ranks but `excluded`, which is sorted. After a failure the excluded ranks
+// may be dead, so the remaining ranks first agree on the survivors with `shrink`.
+Communicator exclude_ranks(Communicator& comm, const std::vector<int>& excluded,
+                           bool after_failure) {
   std::optional<Communicator> survivors;
   if (after_failure) survivors = comm.shrink();
   Communicator& from = survivors ? *survivors : comm;
@@ -85,8 +88,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   return guarded([&] {
-    join(handle, own_device(), size, {id.internal, strnlen(id.internal, sizeof id.internal)}, rank,
-         config);
+    init_rank(handle, current_device_if_any(), size,
+              {id.internal, strnlen(id.internal, sizeof id.internal)}, rank, config);
   });
 }
 
@@ -96,22 +99,24 @@ ncclResult_t ncclCommInitRank(ncclComm_t* handle, int size, ncclUniqueId id, int
 
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* handle, int size, int rank, int count,
                                       ncclUniqueId* ids, ncclConfig_t* config) {
-  if (count < 1 || ids == nullptr) return guarded([] { refuse("commIds is empty"); });
+  if (count < 1 || ids == nullptr) return guarded([] { throw_invalid("commIds is empty"); });
   return ncclCommInitRankConfig(handle, size, ids[0], rank, config);
 }
 
 ncclResult_t ncclCommInitAll(ncclComm_t* handles, int size, const int* devices) {
   ncclGroupStart();
   const ncclResult_t result = guarded([&] {
-    if (size < 1 || size > 1024) refuse("ndev is " + std::to_string(size) + "; give 1 to 1024");
+    if (size < 1 || size > 1024)
+      throw_invalid("ndev is " + std::to_string(size) + "; give 1 to 1024");
     const bool has_gpu = cuda::device_count() > 0;
     const auto device = [&](int rank) { return devices != nullptr ? devices[rank] : rank; };
-    // Throws for a device that is not there, before any rank waits for it.
+    // Throws if a device does not exist, before any rank starts to wait for that device's rank.
     for (int rank = 0; has_gpu && rank < size; ++rank) cuda::uuid(device(rank));
     const std::string invitation = Communicator::invite({.interface = "lo"});
     for (int rank = 0; rank < size; ++rank) {
-      join(&required(handles, "comm") + rank, has_gpu ? std::optional(device(rank)) : std::nullopt,
-           size, invitation, rank, nullptr);
+      init_rank(&required(handles, "comm") + rank,
+                has_gpu ? std::optional(device(rank)) : std::nullopt, size, invitation, rank,
+                nullptr);
     }
   });
   const ncclResult_t end = ncclGroupEnd();
@@ -122,7 +127,7 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
                            ncclConfig_t* /*config*/) {
   return guarded([&] {
     const auto parent = Rank::find(handle);
-    start(child, parent->device(), parent, [=] {
+    create_comm(child, parent->device(), parent, [=] {
       std::optional<Communicator> comm = parent->comm().split(color, key);
       if (color == NCCL_SPLIT_NOCOLOR) comm.reset();
       return comm;
@@ -135,15 +140,16 @@ ncclResult_t ncclCommShrink(ncclComm_t handle, int* list, int count, ncclComm_t*
   return guarded([&] {
     const auto parent = Rank::find(handle);
     Communicator& comm = parent->comm();
-    if (count < 1 || count >= comm.size()) refuse("excludeRanksCount is " + std::to_string(count));
+    if (count < 1 || count >= comm.size())
+      throw_invalid("excludeRanksCount is " + std::to_string(count));
     std::vector<int> excluded(&required(list, "excludeRanksList"), list + count);
     std::sort(excluded.begin(), excluded.end());
     if (excluded[0] < 0 || excluded.back() >= comm.size() ||
         std::adjacent_find(excluded.begin(), excluded.end()) != excluded.end())
-      refuse("excludeRanksList has a rank twice, or one out of range");
+      throw_invalid("excludeRanksList has a rank twice, or one out of range");
     if ((flags & NCCL_SHRINK_ABORT) != 0) comm.abort();
-    start(child, parent->device(), parent,
-          [=, &comm] { return without(comm, excluded, has_failed(comm)); });
+    create_comm(child, parent->device(), parent,
+                [=, &comm] { return exclude_ranks(comm, excluded, has_failed(comm)); });
   });
 }
 
@@ -155,15 +161,15 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   return handle == nullptr ? ncclSuccess : guarded([&] { Rank::remove(handle); });
 }
 
-// Programs also abort to end in a hurry. A rank with nothing open only leaves, so that slower ones
-// can finish their last call.
+// Programs also use ncclCommAbort as a quick ncclCommDestroy. So a rank with no call in progress
+// leaves without failing the communicator, and slower ranks can finish their last call.
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   return handle == nullptr ? ncclSuccess : guarded([&] {
     const auto rank = Rank::remove(handle);
     try {
       if (rank.use_count() > 1 || !rank->last().test()) rank->comm().abort();
     } catch (const Error&) {
-      // It has failed already, or never connected.
+      // The communicator has already failed, or never connected.
     }
   });
 }
@@ -191,7 +197,7 @@ ncclResult_t ncclCommCuDevice(ncclComm_t handle, int* device) {
   return guarded([&] { required(device, "device") = Rank::find(handle)->device().value_or(-1); });
 }
 
-// Plain memory, as that is what other processes can map.
+// Uses cudaMalloc, because other processes can map that memory.
 ncclResult_t ncclMemAlloc(void** data, size_t bytes) {
   return guarded([&] { TUTTI_CHECK(cudaMalloc(&required(data, "ptr"), bytes)); });
 }
@@ -200,15 +206,17 @@ ncclResult_t ncclMemFree(void* data) {
   return guarded([&] { TUTTI_CHECK(cudaFree(data)); });
 }
 
-// Only a hint, and one rank's alone; tutti registers collectively. The memory works as it is.
-ncclResult_t ncclCommRegister(ncclComm_t handle, void* data, size_t /*bytes*/, void** ticket) {
+// Does nothing: this call is a hint local to one rank, whereas tutti's registration is collective.
+// Unregistered memory works in every call.
+ncclResult_t ncclCommRegister(ncclComm_t handle, void* data, size_t /*bytes*/,
+                              void** registration) {
   return guarded([&] {
     Rank::find(handle);
-    required(ticket, "handle") = data;
+    required(registration, "handle") = data;
   });
 }
 
-ncclResult_t ncclCommDeregister(ncclComm_t handle, void* /*ticket*/) {
+ncclResult_t ncclCommDeregister(ncclComm_t handle, void* /*registration*/) {
   return guarded([&] { Rank::find(handle); });
 }
 

@@ -9,11 +9,12 @@ struct Handles {
 
   auto find(ncclComm_t handle) {
     const auto found = ranks.find(handle);
-    if (found == ranks.end()) refuse("comm is null, destroyed, or not from libtutti-nccl");
+    if (found == ranks.end()) throw_invalid("comm is null, destroyed, or not from libtutti-nccl");
     return found;
   }
 };
-Handles& handles = *new Handles;  // At exit, CUDA may be gone before a communicator could end.
+// Never destroyed: at exit, CUDA may shut down before the communicators' destructors would run.
+Handles& handles = *new Handles;
 
 }  // namespace
 
@@ -43,12 +44,12 @@ void Rank::connect(Communicator comm) {
 
 Communicator& Rank::comm() {
   const std::lock_guard lock(mutex_);
-  if (!comm_) refuse("comm is not connected yet: that takes the end of its group");
+  if (!comm_) throw_invalid("comm is not connected yet: that takes the end of its group");
   return *comm_;
 }
 
-void Rank::note(Work work) {
-  if (work.test()) return;  // As an empty or captured call is at once.
+void Rank::track(Work work) {
+  if (work.test()) return;  // An empty or captured call is done at once; keep the last real one.
   const std::lock_guard lock(mutex_);
   last_ = std::move(work);
 }
@@ -73,7 +74,8 @@ std::optional<Factor> Rank::factor(ncclRedOp_t op) const {
 
 void Rank::remove(ncclRedOp_t op) {
   const std::lock_guard lock(mutex_);
-  if (factors_.erase(op) == 0) refuse("op is not from ncclRedOpCreatePreMulSum on this comm");
+  if (factors_.erase(op) == 0)
+    throw_invalid("op is not from ncclRedOpCreatePreMulSum on this comm");
 }
 
 ncclWindow_t Rank::add(RegisteredMemory memory) {
@@ -84,7 +86,7 @@ ncclWindow_t Rank::add(RegisteredMemory memory) {
 void Rank::remove(ncclWindow_t window) {
   const std::lock_guard lock(mutex_);
   const auto is_it = [&](RegisteredMemory& one) { return &one == static_cast<void*>(window); };
-  if (windows_.remove_if(is_it) == 0) refuse("win is not registered with this comm");
+  if (windows_.remove_if(is_it) == 0) throw_invalid("win is not registered with this comm");
 }
 
 }  // namespace tutti::nccl

@@ -11,22 +11,23 @@
 
 namespace tutti::nccl {
 
-// What an ncclComm_t stands for. Calls share it, so that another thread may abort it under them.
+// The object behind an ncclComm_t. Each call holds a shared_ptr to it, so another thread can abort
+// and destroy the handle during the call.
 class Rank {
  public:
-  // Gives out its handle at once, as a group may connect it only later. No device: host memory
-  // only.
+  // Sets `*handle` at once, because inside a group the rank connects only at ncclGroupEnd.
+  // Without a `device`, the rank works on host memory only.
   static std::shared_ptr<Rank> make(std::optional<int> device, ncclComm_t* handle);
   static std::shared_ptr<Rank> find(ncclComm_t handle);
   static std::shared_ptr<Rank> remove(ncclComm_t handle);
 
-  // Sets the GPU up too, so that the first call can be captured.
+  // Also does the device set-up, so that even the first call can be captured in a graph.
   void connect(Communicator comm);
   Communicator& comm();
   std::optional<int> device() const { return device_; }
 
-  // A rank's calls end in order, so the last stands for all.
-  void note(Work work);
+  // Remembers the latest call. A rank's calls finish in order, so waiting for it waits for all.
+  void track(Work work);
   Work last() const;
 
   ncclRedOp_t add(const Factor& factor);

@@ -12,7 +12,8 @@
 namespace tutti::nccl {
 namespace {
 
-// Programs ask from any thread, a watchdog's too.
+// One for the process, since a program may call ncclGetLastError from another thread, such as its
+// watchdog.
 struct LastError {
   std::mutex mutex;
   std::string text;
@@ -42,7 +43,7 @@ ncclResult_t record_failure() noexcept {
     throw;
   } catch (const std::exception& failure) {
     const std::lock_guard lock(last_error.mutex);
-    // Most programs print only the code.
+    // Print the message, because most programs print only the result code.
     if (last_error.text != failure.what())
       std::ignore = std::fprintf(stderr, "%s\n", failure.what());
     last_error.text = failure.what();
@@ -63,7 +64,7 @@ using namespace tutti::nccl;
 
 extern "C" {
 
-// libtutti looks for this name, and then leaves NCCL alone.
+// When libtutti finds this symbol, it turns off its `nccl` route, which would call back into here.
 TUTTI_API void tutti_stands_in_for_nccl() {}
 
 ncclResult_t ncclGetVersion(int* version) {
@@ -83,7 +84,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) {
-  std::string& copy = of_this_thread<std::string>();
+  std::string& copy = per_thread<std::string>();
   const std::lock_guard lock(last_error.mutex);
   copy = last_error.text;
   return copy.c_str();

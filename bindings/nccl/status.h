@@ -8,13 +8,13 @@
 
 namespace tutti::nccl {
 
-// Keeps the exception being handled for ncclGetLastError, and returns its code.
+// Call in a catch block. Saves the exception's message for ncclGetLastError, and returns its code.
 ncclResult_t record_failure() noexcept;
 
-// The same, for a function that this library lacks.
+// Records that this library lacks `function`, and returns ncclInvalidUsage.
 int report_unsupported(const char* function) noexcept;
 
-// No exception may reach a C caller.
+// Runs `body` and turns any exception into a result code, since none may reach a C caller.
 template <class Body>
 ncclResult_t guarded(Body body) noexcept {
   try {
@@ -25,13 +25,13 @@ ncclResult_t guarded(Body body) noexcept {
   }
 }
 
-[[noreturn]] inline void refuse(const std::string& message) {
+[[noreturn]] inline void throw_invalid(const std::string& message) {
   throw Error(ErrorCode::invalid_argument, message);
 }
 
 template <class T>
 T& required(T* pointer, const char* name) {
-  if (pointer == nullptr) refuse(std::string(name) + " is null");
+  if (pointer == nullptr) throw_invalid(std::string(name) + " is null");
   return *pointer;
 }
 

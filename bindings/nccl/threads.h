@@ -6,9 +6,9 @@
 
 namespace tutti::nccl {
 
-// As a thread_local T, but exit() does not destroy it, so exit handlers may still make calls.
+// Like a thread_local T, but exit() does not destroy it, so exit handlers may still make calls.
 template <class T>
-T& of_this_thread() {
+T& per_thread() {
   static const pthread_key_t key = [] {
     pthread_key_t made{};
     pthread_key_create(&made, [](void* own) { delete static_cast<T*>(own); });
@@ -18,7 +18,8 @@ T& of_this_thread() {
   return *static_cast<T*>(pthread_getspecific(key));
 }
 
-// Threads that start within this scope leave the process's signals to the program.
+// Blocks signals in this scope. Threads started here inherit the mask, so the process's signals go
+// to the program's own threads.
 class BlockedSignals {
  public:
   BlockedSignals() {

@@ -1,5 +1,5 @@
 // What tutti cannot do: the device-side API, and what NCCL added after 2.28. Each name must be
-// here, or it would resolve to the real NCCL, which would then get a handle of ours. C names carry
+// here, or it would resolve to the real NCCL, which would then get a tutti handle. C names carry
 // no signature, so these ignore their arguments, and this file leaves NCCL's declarations out.
 
 #include <tutti/export.h>
@@ -21,7 +21,7 @@ struct Team {
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define UNSUPPORTED(name) \
   extern "C" TUTTI_API int name() { return tutti::nccl::report_unsupported(#name); }
-// These have no result code, so they return what no team or rank can be.
+// These functions have no result code, so they return an invalid team, rank or count.
 #define WITHOUT_CODE(Type, name, ...)       \
   extern "C" TUTTI_API Type name() {        \
     tutti::nccl::report_unsupported(#name); \

@@ -28,6 +28,7 @@ int value(int rank, size_t index, int call) {
   return static_cast<int>((rank * 37 + index * 11 + static_cast<size_t>(call) * 5) % 23) - 9;
 }
 
+// The parameter says whether the buffers are on the GPU.
 class Nccl : public testing::TestWithParam<bool> {
  protected:
   struct Rank {
@@ -66,7 +67,7 @@ class Nccl : public testing::TestWithParam<bool> {
     TUTTI_CHECK(cudaDeviceSynchronize());
   }
 
-  ncclResult_t together(const std::function<void(Rank&)>& call) {
+  ncclResult_t in_group(const std::function<void(Rank&)>& call) {
     OK(ncclGroupStart());
     for (Rank& rank : ranks_) call(rank);
     return ncclGroupEnd();
@@ -92,18 +93,19 @@ class Nccl : public testing::TestWithParam<bool> {
     }
   }
 
-  void expect(const std::function<ncclResult_t(Rank&)>& call, size_t count,
-              const Reference& reference, int* Rank::*where = &Rank::out) {
+  void expect_result(const std::function<ncclResult_t(Rank&)>& call, size_t count,
+                     const Reference& reference, int* Rank::*where = &Rank::out) {
     fill();
-    OK(together([&](Rank& rank) { OK(call(rank)); }));
+    OK(in_group([&](Rank& rank) { OK(call(rank)); }));
     expect_outputs(count, reference, where);
   }
 
   static ncclResult_t allreduce(Rank& r, ncclRedOp_t op = ncclSum, size_t count = kCount) {
     return ncclAllReduce(r.in, r.out, count, ncclInt, op, r.comm, r.stream);
   }
-  void expect_a_sum() {
-    expect([](Rank& r) { return allreduce(r); }, kCount, [&](int, size_t i) { return sum(i); });
+  void expect_allreduce_works() {
+    expect_result([](Rank& r) { return allreduce(r); }, kCount,
+                  [&](int, size_t i) { return sum(i); });
   }
 
   int input(int rank, size_t index) const { return value(rank, index, calls_); }
@@ -118,46 +120,50 @@ class Nccl : public testing::TestWithParam<bool> {
   std::deque<cuda::Stream> streams_;
 };
 
-TEST_P(Nccl, Reduces) {
-  expect_a_sum();
-  expect([](Rank& r) { return allreduce(r, ncclAvg); }, kCount,
-         [&](int, size_t i) { return sum(i) / kRanks; });
-  expect([](Rank& r) { return allreduce(r, ncclProd); }, kCount,
-         [&](int, size_t i) { return input(0, i) * input(1, i) * input(2, i); });
-  expect([](Rank& r) { return allreduce(r, ncclMin); }, kCount,
-         [&](int, size_t i) {
-           return std::min({input(0, i), input(1, i), input(2, i)});
-         });
-  expect(
+TEST_P(Nccl, RunsReductions) {
+  expect_allreduce_works();
+  expect_result([](Rank& r) { return allreduce(r, ncclAvg); }, kCount,
+                [&](int, size_t i) { return sum(i) / kRanks; });
+  expect_result([](Rank& r) { return allreduce(r, ncclProd); }, kCount,
+                [&](int, size_t i) { return input(0, i) * input(1, i) * input(2, i); });
+  expect_result([](Rank& r) { return allreduce(r, ncclMin); }, kCount,
+                [&](int, size_t i) {
+                  return std::min({input(0, i), input(1, i), input(2, i)});
+                });
+  expect_result(
       [](Rank& r) {
         return ncclReduce(r.in, r.number == 1 ? r.out : nullptr, kCount, ncclInt, ncclSum, 1,
                           r.comm, r.stream);
       },
       kCount, [&](int rank, size_t i) { return rank == 1 ? sum(i) : -77; });
-  expect(
+  expect_result(
       [](Rank& r) {
         return ncclReduceScatter(r.in, r.out, kCount, ncclInt, ncclSum, r.comm, r.stream);
       },
       kCount, [&](int rank, size_t i) { return sum(rank * kCount + i); });
 }
 
-TEST_P(Nccl, Moves) {
+TEST_P(Nccl, RunsDataMovementCalls) {
   const auto gathered = [&](int, size_t i) { return input(i / kCount, i % kCount); };
   const auto swapped = [&](int rank, size_t i) {
     return input(i / kCount, rank * kCount + i % kCount);
   };
-  expect([](Rank& r) { return ncclBroadcast(r.in, r.out, kCount, ncclInt, 2, r.comm, r.stream); },
-         kCount, [&](int, size_t i) { return input(2, i); });
-  expect([](Rank& r) { return ncclAllGather(r.in, r.out, kCount, ncclInt, r.comm, r.stream); },
-         kAll, gathered);
-  expect([](Rank& r) { return ncclGather(r.in, r.out, kCount, ncclInt, 1, r.comm, r.stream); },
-         kAll, [&](int rank, size_t i) { return rank == 1 ? gathered(rank, i) : -77; });
-  expect([](Rank& r) { return ncclScatter(r.in, r.out, kCount, ncclInt, 1, r.comm, r.stream); },
-         kCount, [&](int rank, size_t i) { return input(1, rank * kCount + i); });
-  expect([](Rank& r) { return ncclAlltoAll(r.in, r.in, kCount, ncclInt, r.comm, r.stream); }, kAll,
-         swapped, &Rank::in);
+  expect_result(
+      [](Rank& r) { return ncclBroadcast(r.in, r.out, kCount, ncclInt, 2, r.comm, r.stream); },
+      kCount, [&](int, size_t i) { return input(2, i); });
+  expect_result(
+      [](Rank& r) { return ncclAllGather(r.in, r.out, kCount, ncclInt, r.comm, r.stream); }, kAll,
+      gathered);
+  expect_result(
+      [](Rank& r) { return ncclGather(r.in, r.out, kCount, ncclInt, 1, r.comm, r.stream); }, kAll,
+      [&](int rank, size_t i) { return rank == 1 ? gathered(rank, i) : -77; });
+  expect_result(
+      [](Rank& r) { return ncclScatter(r.in, r.out, kCount, ncclInt, 1, r.comm, r.stream); },
+      kCount, [&](int rank, size_t i) { return input(1, rank * kCount + i); });
+  expect_result([](Rank& r) { return ncclAlltoAll(r.in, r.in, kCount, ncclInt, r.comm, r.stream); },
+                kAll, swapped, &Rank::in);
   for (const auto where : {&Rank::out, &Rank::in}) {
-    expect(
+    expect_result(
         [&](Rank& r) {
           ncclGroupStart();
           for (int peer = 0; peer < kRanks; ++peer) {
@@ -170,9 +176,9 @@ TEST_P(Nccl, Moves) {
   }
 }
 
-TEST_P(Nccl, TakesTwoMessagesIntoOneBuffer) {
+TEST_P(Nccl, ReceivesTwoMessagesIntoOneBuffer) {
   const auto after = [](int rank, int step) { return (rank + step) % kRanks; };
-  expect(
+  expect_result(
       [&](Rank& r) {
         for (const int step : {1, 2}) {
           OK(ncclSend(r.in, kCount, ncclInt, after(r.number, step), r.comm, r.stream));
@@ -183,8 +189,8 @@ TEST_P(Nccl, TakesTwoMessagesIntoOneBuffer) {
       kCount, [&](int rank, size_t i) { return input(after(rank, 1), i); });
 }
 
-TEST_P(Nccl, CopiesEachRanksScalarAtTheCall) {
-  expect(
+TEST_P(Nccl, PreMulSumUsesEachRanksScalar) {
+  expect_result(
       [](Rank& r) {
         int scalar = r.number - 2;
         ncclRedOp_t op{};
@@ -194,7 +200,7 @@ TEST_P(Nccl, CopiesEachRanksScalarAtTheCall) {
       },
       kCount, [&](int, size_t i) { return -2 * input(0, i) - input(1, i); });
   if (!GetParam()) return;
-  expect(
+  expect_result(
       [](Rank& r) {
         ncclRedOp_t op{};
         OK(ncclRedOpCreatePreMulSum(&op, r.in + 1, ncclInt, ncclScalarDevice, r.comm));
@@ -206,14 +212,14 @@ TEST_P(Nccl, CopiesEachRanksScalarAtTheCall) {
       });
 }
 
-TEST_P(Nccl, WorksInWindows) {
+TEST_P(Nccl, RunsOnRegisteredWindows) {
   std::array<ncclWindow_t, kRanks> windows{};
-  OK(together([&](Rank& r) {
+  OK(in_group([&](Rank& r) {
     OK(ncclCommWindowRegister(r.comm, r.in, 2 * kAll * sizeof(int), &windows[r.number], 0));
   }));
-  expect_a_sum();
+  expect_allreduce_works();
   for (Rank& r : ranks_) OK(ncclCommWindowDeregister(r.comm, windows[r.number]));
-  expect_a_sum();
+  expect_allreduce_works();
 }
 
 TEST_P(Nccl, SplitsAndShrinks) {
@@ -222,7 +228,7 @@ TEST_P(Nccl, SplitsAndShrinks) {
     int number = -1;
     OK(ncclCommUserRank(children[second], &number));
     EXPECT_EQ(number, 1);
-    expect(
+    expect_result(
         [&](Rank r) {
           r.comm = children[r.number];
           return r.comm == nullptr ? ncclSuccess : allreduce(r);
@@ -233,7 +239,7 @@ TEST_P(Nccl, SplitsAndShrinks) {
         });
     for (ncclComm_t& child : children) OK(ncclCommDestroy(std::exchange(child, nullptr)));
   };
-  OK(together([&](Rank& r) {
+  OK(in_group([&](Rank& r) {
     OK(ncclCommSplit(r.comm, r.number == 1 ? NCCL_SPLIT_NOCOLOR : 4, -r.number, &children[r.number],
                      nullptr));
   }));
@@ -242,7 +248,7 @@ TEST_P(Nccl, SplitsAndShrinks) {
     if (flags == NCCL_SHRINK_ABORT) {
       OK(ncclCommAbort(std::exchange(ranks_[0].comm, nullptr)));
     }
-    OK(together([&](Rank& r) {
+    OK(in_group([&](Rank& r) {
       int excluded = 0;
       if (r.number == excluded) return;
       OK(ncclCommShrink(r.comm, &excluded, 1, &children[r.number], nullptr, flags));
@@ -251,11 +257,11 @@ TEST_P(Nccl, SplitsAndShrinks) {
   }
 }
 
-TEST_P(Nccl, RefusesBadCallsAndGoesOn) {
-  OK(together([](Rank&) {}));
-  OK(together([](Rank& r) { OK(allreduce(r, ncclSum, 0)); }));
+TEST_P(Nccl, RejectsBadCallsAndStaysUsable) {
+  OK(in_group([](Rank&) {}));
+  OK(in_group([](Rank& r) { OK(allreduce(r, ncclSum, 0)); }));
   EXPECT_EQ(ncclGroupEnd(), ncclInvalidUsage);
-  EXPECT_EQ(together([](Rank& r) { allreduce(r, static_cast<ncclRedOp_t>(9)); }),
+  EXPECT_EQ(in_group([](Rank& r) { allreduce(r, static_cast<ncclRedOp_t>(9)); }),
             ncclInvalidArgument);
   EXPECT_PRED_FORMAT2(IsSubstring, "op is unknown", ncclGetLastError(nullptr));
   int count = 0;
@@ -266,11 +272,11 @@ TEST_P(Nccl, RefusesBadCallsAndGoesOn) {
       reinterpret_cast<ncclResult_t (*)()>(dlsym(RTLD_DEFAULT, "ncclDevCommCreate"));
   EXPECT_EQ(create(), ncclInvalidUsage);
   EXPECT_PRED_FORMAT2(IsSubstring, "does not have ncclDevCommCreate", ncclGetLastError(nullptr));
-  expect_a_sum();
+  expect_allreduce_works();
 }
 
 TEST_P(Nccl, ReportsWhoDisagrees) {
-  together([](Rank& r) { allreduce(r, ncclSum, r.number == 1 ? 7 : 8); });
+  in_group([](Rank& r) { allreduce(r, ncclSum, r.number == 1 ? 7 : 8); });
   ncclCommFinalize(ranks_[0].comm);  // Waits for the stream.
   ncclResult_t error = ncclSuccess;
   OK(ncclCommGetAsyncError(ranks_[0].comm, &error));
@@ -293,18 +299,18 @@ TEST_P(Nccl, AnAbortEndsAnotherThreadsWait) {
 TEST_P(Nccl, StartsRanksFromAUniqueIdInAGroup) {
   ncclUniqueId id;
   OK(ncclGetUniqueId(&id));
-  OK(together([&](Rank& r) {
+  OK(in_group([&](Rank& r) {
     OK(ncclCommDestroy(r.comm));
     OK(ncclCommInitRank(&r.comm, kRanks, id, r.number));
   }));
-  expect_a_sum();
+  expect_allreduce_works();
 }
 
 using GpuNcclAbi = Nccl;
 
 TEST_P(GpuNcclAbi, ReplaysGraphs) {
   for (Rank& r : ranks_) TUTTI_CHECK(cudaStreamBeginCapture(r.stream, cudaStreamCaptureModeGlobal));
-  OK(together([](Rank& r) { OK(allreduce(r)); }));
+  OK(in_group([](Rank& r) { OK(allreduce(r)); }));
   std::array<cudaGraph_t, kRanks> graphs{};
   std::array<cudaGraphExec_t, kRanks> replays{};
   for (Rank& r : ranks_) TUTTI_CHECK(cudaStreamEndCapture(r.stream, &graphs[r.number]));
