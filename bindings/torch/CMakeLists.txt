@@ -3,7 +3,8 @@ cmake_minimum_required(VERSION 3.24)
 project(tutti_torch CXX)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-# The torch that will load it. -E looks past pip's build isolation, which would fetch another.
+# Build against the installed torch, which will load the extension. -E ignores the environment
+# variables through which pip's build isolation hides it.
 execute_process(
   COMMAND ${Python_EXECUTABLE} -E -c "import torch; print(torch.__version__, torch.__path__[0], sep=';', end='')"
   OUTPUT_VARIABLE torch RESULT_VARIABLE failed)
@@ -22,7 +23,7 @@ else()
   add_subdirectory(../.. tutti EXCLUDE_FROM_ALL)
 endif()
 
-Python_add_library(_native MODULE WITH_SOABI backend.cc collectives.cc link.cc messages.cc module.cc operands.cc request.cc)
+Python_add_library(_native MODULE WITH_SOABI backend.cc collectives.cc comm_handle.cc module.cc operands.cc p2p.cc request.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_include_directories(_native SYSTEM PRIVATE ${torch_dir}/include)

@@ -1,4 +1,4 @@
-// A process group's life, and what all of its calls have in common.
+// Creating, splitting and destroying a process group, and the launch path that all calls share.
 
 #include "backend.h"
 
@@ -9,12 +9,13 @@
 namespace tutti::pytorch {
 namespace {
 
-// Asks the driver, which a CUDA tensor has loaded: this module is built without CUDA.
+// This module is built without CUDA, so it looks the function up in the driver. The caller has a
+// CUDA tensor, so the driver is already loaded.
 bool is_capturing(StreamView stream) {
-  static const auto ask = reinterpret_cast<int (*)(CUstream_st*, int*)>(
+  static const auto query = reinterpret_cast<int (*)(CUstream_st*, int*)>(
       dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuStreamIsCapturing"));
   int status = 0;
-  return ask(stream.get(), &status) == 0 && status != 0;
+  return query(stream.get(), &status) == 0 && status != 0;
 }
 
 }  // namespace
@@ -22,16 +23,16 @@ bool is_capturing(StreamView stream) {
 Backend::Backend(Communicator comm, std::chrono::milliseconds timeout,
                  std::vector<int> global_ranks)
     : c10d::Backend(comm.rank(), comm.size()),
-      link_(Link::make(std::move(comm), std::move(global_ranks))),
+      handle_(CommHandle::make(std::move(comm), std::move(global_ranks))),
       timeout_(timeout) {
   init();
 }
 
 Backend::~Backend() {
   try {
-    link_->close();
+    handle_->close();
   } catch (const std::exception&) {
-    link_->close();  // Ctrl-C has aborted the calls, so this time it does not wait.
+    handle_->close();  // Ctrl-C aborted the pending calls, so this close does not block.
   }
 }
 
@@ -44,30 +45,32 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
                                                  const c10::intrusive_ptr<Options>& opts) try {
   if (std::find(ranks.begin(), ranks.end(), rank_) == ranks.end()) return nullptr;
   c10::intrusive_ptr<c10d::Backend> child;
-  link_->run_interruptibly([&] {
-    child = c10::make_intrusive<Backend>(link_->comm()->subgroup(ranks), opts->timeout,
-                                         link_->global_ranks());
+  handle_->run_interruptibly([&] {
+    child = c10::make_intrusive<Backend>(handle_->comm()->subgroup(ranks), opts->timeout,
+                                         handle_->global_ranks());
   });
   return child;
 } catch (const Error& error) {
-  link_->report(error);
+  handle_->report(error);
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) try {
-  if (device.is_cuda()) link_->run_interruptibly([&] { link_->comm()->prepare({device.index()}); });
+  if (device.is_cuda())
+    handle_->run_interruptibly([&] { handle_->comm()->prepare({device.index()}); });
 } catch (const Error& error) {
-  link_->report(error);
+  handle_->report(error);
 }
 
 c10d::ErrorType Backend::getError() try {
-  link_->comm()->check();
+  handle_->comm()->check();
   return c10d::ErrorType::SUCCESS;
 } catch (const Error& error) {
   return error.code() == ErrorCode::timeout ? c10d::ErrorType::TIMEOUT
                                             : c10d::ErrorType::COMM_ERROR;
 }
 
-// An asynchronous call has a stream of its own, so that it overlaps the caller's work.
+// Returns the group's side stream on `device`, ordered after the current stream. Asynchronous calls
+// run there, so that they overlap the caller's work.
 c10::Stream Backend::fork_stream(c10::Device device) {
   const c10::impl::VirtualGuardImpl runtime(device.type());
   std::unique_lock lock(mutex_);
@@ -82,9 +85,9 @@ c10::Stream Backend::fork_stream(c10::Device device) {
   return own;
 }
 
-Backend::Handle Backend::launch(Launch launch, const std::function<void(Context&)>& body) try {
-  const auto comm = link_->comm();
-  const auto request = c10::make_intrusive<Request>(link_, rank_, launch.type, launch.title,
+Backend::WorkPtr Backend::launch(Launch launch, const std::function<void(Context&)>& body) try {
+  const auto comm = handle_->comm();
+  const auto request = c10::make_intrusive<Request>(handle_, rank_, launch.type, launch.title,
                                                     launch.device, std::move(launch.outputs));
   Context context{*comm, *request, request->operands(), {}};
   context.options.timeout =
@@ -113,27 +116,27 @@ Backend::Handle Backend::launch(Launch launch, const std::function<void(Context&
   if (const tutti::Work last = request->last(); !last.test())
     last_on_device_ = last;
   else if (is_capturing(context.options.stream))
-    link_->watch_replays();
+    handle_->watch_replays();
   return request;
 } catch (const Error& error) {
-  link_->report(error);
+  handle_->report(error);
 }
 
-void Backend::meeting(const Context& context, const std::vector<int>& peers,
-                      const std::function<void()>& call) {
+void Backend::with_first_connect(const Context& context, const std::vector<int>& peers,
+                                 const std::function<void()>& call) {
   bool is_first = false;
   if (context.options.stream.is_set()) {
     const std::lock_guard lock(mutex_);
-    for (const int peer : peers) is_first |= !met_.contains(peer);
+    for (const int peer : peers) is_first |= !connected_.contains(peer);
   }
   if (!is_first) return call();
   const c10::Stream stream = current_stream(context.request.device());
-  link_->run_interruptibly([&] {
+  handle_->run_interruptibly([&] {
     const c10::StreamGuard guard(stream);
     call();
   });
   const std::lock_guard lock(mutex_);
-  met_.insert(peers.begin(), peers.end());
+  connected_.insert(peers.begin(), peers.end());
 }
 
 }  // namespace tutti::pytorch

@@ -12,48 +12,49 @@ namespace tutti::pytorch {
 // One process group, for CPU and CUDA tensors alike.
 class Backend final : public c10d::Backend {
  public:
-  using Handle = c10::intrusive_ptr<c10d::Work>;
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
   using Lists = std::vector<Tensors>;
-  using Rows = std::vector<int64_t>;
+  using SplitSizes = std::vector<int64_t>;
 
   Backend(Communicator comm, std::chrono::milliseconds timeout, std::vector<int> global_ranks);
   ~Backend() override;
 
   // collectives.cc
-  Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
-  Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
-  Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
-    return allreduce(tensors, opts);  // Which refuses them.
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
+    return allreduce(tensors, opts);  // allreduce rejects sparse tensors.
   }
-  Handle allreduce_coalesced(Tensors& tensors,
-                             const c10d::AllreduceCoalescedOptions& opts) override;
-  Handle reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
-  Handle allgather(Lists& outs, Tensors& ins, const c10d::AllgatherOptions& opts) override;
-  Handle _allgather_base(at::Tensor& out, at::Tensor& in,
-                         const c10d::AllgatherOptions& opts) override;
-  Handle allgather_coalesced(Lists& outs, Tensors& ins,
-                             const c10d::AllgatherOptions& opts) override;
-  Handle allgather_into_tensor_coalesced(Tensors& outs, Tensors& ins,
-                                         const c10d::AllgatherOptions& opts) override;
-  Handle gather(Lists& outs, Tensors& ins, const c10d::GatherOptions& opts) override;
-  Handle scatter(Tensors& outs, Lists& ins, const c10d::ScatterOptions& opts) override;
-  Handle reduce_scatter(Tensors& outs, Lists& ins, const c10d::ReduceScatterOptions& opts) override;
-  Handle _reduce_scatter_base(at::Tensor& out, at::Tensor& in,
-                              const c10d::ReduceScatterOptions& opts) override;
-  Handle reduce_scatter_tensor_coalesced(Tensors& outs, Tensors& ins,
-                                         const c10d::ReduceScatterOptions& opts) override;
-  Handle alltoall_base(at::Tensor& out, at::Tensor& in, Rows& out_rows, Rows& in_rows,
-                       const c10d::AllToAllOptions& opts) override;
-  Handle alltoall(Tensors& outs, Tensors& ins, const c10d::AllToAllOptions& opts) override;
-  Handle barrier(const c10d::BarrierOptions& opts) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& opts) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
+  WorkPtr allgather(Lists& outs, Tensors& ins, const c10d::AllgatherOptions& opts) override;
+  WorkPtr _allgather_base(at::Tensor& out, at::Tensor& in,
+                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_coalesced(Lists& outs, Tensors& ins,
+                              const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outs, Tensors& ins,
+                                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr gather(Lists& outs, Tensors& ins, const c10d::GatherOptions& opts) override;
+  WorkPtr scatter(Tensors& outs, Lists& ins, const c10d::ScatterOptions& opts) override;
+  WorkPtr reduce_scatter(Tensors& outs, Lists& ins,
+                         const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& out, at::Tensor& in,
+                               const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outs, Tensors& ins,
+                                          const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr alltoall_base(at::Tensor& out, at::Tensor& in, SplitSizes& out_rows, SplitSizes& in_rows,
+                        const c10d::AllToAllOptions& opts) override;
+  WorkPtr alltoall(Tensors& outs, Tensors& ins, const c10d::AllToAllOptions& opts) override;
+  WorkPtr barrier(const c10d::BarrierOptions& opts) override;
 
-  // messages.cc
-  Handle send(Tensors& tensors, int peer, int tag) override;
-  Handle recv(Tensors& tensors, int peer, int tag) override;
-  Handle recvAnysource(Tensors& tensors, int tag) override;
+  // p2p.cc
+  WorkPtr send(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
-  Handle endCoalescing() override;
+  WorkPtr endCoalescing() override;
 
   // backend.cc
   const std::string getBackendName() const override { return "tutti"; }
@@ -65,10 +66,10 @@ class Backend final : public c10d::Backend {
                                           const c10::intrusive_ptr<Options>& opts) override;
   void eagerConnectSingleDevice(at::Device device) override;
   void setSequenceNumberForGroup() override {}  // tutti numbers its calls itself.
-  uint64_t getSequenceNumberForGroup() override { return link_->comm()->counters().calls; }
+  uint64_t getSequenceNumberForGroup() override { return handle_->comm()->counters().calls; }
   c10d::ErrorType getError() override;
-  void abort() override { link_->abort(); }
-  void shutdown() override { link_->close(); }
+  void abort() override { handle_->abort(); }
+  void shutdown() override { handle_->close(); }
 
  private:
   // What a call's body works with.
@@ -98,24 +99,25 @@ class Backend final : public c10d::Backend {
     std::vector<c10::intrusive_ptr<Request>> collectives;
   };
 
-  Handle launch(Launch launch, const std::function<void(Context&)>& body);
+  WorkPtr launch(Launch launch, const std::function<void(Context&)>& body);
   template <class Opts>
-  Handle collective(c10d::OpType type, const char* title, const at::Tensor& first, Tensors outputs,
-                    const Opts& opts, const std::function<void(Context&)>& body);
+  WorkPtr collective(c10d::OpType type, const char* title, const at::Tensor& first, Tensors outputs,
+                     const Opts& opts, const std::function<void(Context&)>& body);
   c10::Stream fork_stream(c10::Device device);
-  // Runs `call`, which blocks if it is the first on the device with one of `peers`.
-  void meeting(const Context& context, const std::vector<int>& peers,
-               const std::function<void()>& call);
-  Handle post(const Message& message);
-  Handle exchange(const std::vector<Message>& messages, c10::Device device,
-                  const std::vector<c10::intrusive_ptr<Request>>& earlier);
+  // Runs `call`. The first device call with a peer blocks while the two ranks connect, so if any of
+  // `peers` is new, `call` runs on another thread and Ctrl-C can end the wait.
+  void with_first_connect(const Context& context, const std::vector<int>& peers,
+                          const std::function<void()>& call);
+  WorkPtr post(const Message& message);
+  WorkPtr exchange(const std::vector<Message>& messages, c10::Device device,
+                   const std::vector<c10::intrusive_ptr<Request>>& collectives);
 
-  std::shared_ptr<Link> link_;
+  std::shared_ptr<CommHandle> handle_;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::mutex mutex_;
   std::map<c10::DeviceIndex, c10::Stream> streams_;
-  std::set<int> met_;  // Peers, and kEverybody for collectives.
-  static constexpr int kEverybody = -1;
+  std::set<int> connected_;  // Peers of earlier device calls; kAllRanks for a collective.
+  static constexpr int kAllRanks = -1;
   std::map<std::thread::id, Batch> batches_;
   tutti::Work last_on_device_;
 };

@@ -1,4 +1,4 @@
-// The extension module, and meeting through PyTorch's store.
+// The extension module, and the bootstrap through PyTorch's store.
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
@@ -26,7 +26,9 @@ class TorchStore final : public Store {
     return store_->check({key}) ? std::optional(store_->get_to_str(key)) : std::nullopt;
   }
 
-  std::exception_ptr interruption;  // Which tutti would pass on as an Error.
+  // What a signal handler raised, such as KeyboardInterrupt. tutti would turn it into an Error, so
+  // `connect` rethrows the original.
+  std::exception_ptr interruption;
 
  private:
   c10::intrusive_ptr<c10d::Store> store_;
@@ -47,27 +49,30 @@ c10::intrusive_ptr<Backend> connect(const c10::intrusive_ptr<c10d::Store>& their
 }
 
 // PyTorch deep-copies a backend's options for a split.
-struct Copyable final : c10d::Backend::Options {
-  explicit Copyable(const c10d::Backend::Options& plain) : c10d::Backend::Options(plain) {}
+struct CopyableOptions final : c10d::Backend::Options {
+  explicit CopyableOptions(const c10d::Backend::Options& plain) : c10d::Backend::Options(plain) {}
 };
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
-  py::class_<Copyable, c10d::Backend::Options, c10::intrusive_ptr<Copyable>>(module, "Options")
-      .def("__deepcopy__", [](const Copyable& self, const py::dict&) {
-        return c10::make_intrusive<Copyable>(self);
+  py::class_<CopyableOptions, c10d::Backend::Options, c10::intrusive_ptr<CopyableOptions>>(
+      module, "Options")
+      .def("__deepcopy__", [](const CopyableOptions& self, const py::dict&) {
+        return c10::make_intrusive<CopyableOptions>(self);
       });
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly(
           "options",
-          [](Backend& self) { return c10::make_intrusive<Copyable>(*self.getBackendOptions()); })
+          [](Backend& self) {
+            return c10::make_intrusive<CopyableOptions>(*self.getBackendOptions());
+          })
       .def("_set_default_timeout", &Backend::setTimeout)
-      // Only its members make a group.
+      // Nothing to do: ranks outside a new group take no part in creating it.
       .def("perform_nocolor_split", [](Backend&, const py::object&) {});
   module.def("connect", &connect, without_gil);
-  module.def("close_all", &Link::close_all, without_gil);
+  module.def("close_all", &CommHandle::close_all, without_gil);
 }
 
 }  // namespace tutti::pytorch

@@ -33,11 +33,11 @@ std::optional<DataType> type_of(const at::Tensor& tensor) {
 // A type that tutti lacks can still be moved, as bytes.
 DataType wire_type(const at::Tensor& tensor) { return type_of(tensor).value_or(DataType::u8); }
 
-Buffer buffer_of(const at::Tensor& dense) {
-  return {dense.data_ptr(), count_of(dense), wire_type(dense)};
+Buffer buffer_of(const at::Tensor& contiguous) {
+  return {contiguous.data_ptr(), count_of(contiguous), wire_type(contiguous)};
 }
 
-// The caller's tensor may need gradients, or be one of inference mode.
+// Inference mode allows the copy even if `to` requires grad or is an inference tensor.
 void copy_values(const at::Tensor& to, const at::Tensor& from) {
   const c10::InferenceMode plain;
   to.copy_(from);
@@ -52,19 +52,19 @@ void Operands::check(const at::Tensor& tensor) const {
                     ", but another of the call is on ", device_);
 }
 
-Buffer Operands::hold(const at::Tensor& tensor, bool reads, bool writes) {
+Buffer Operands::to_buffer(const at::Tensor& tensor, bool reads, bool writes) {
   check(tensor);
   held_.push_back(tensor);
   if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) return buffer_of(tensor);
   TORCH_CHECK_VALUE(!writes || at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
                     "tutti: elements of an output share memory, as after expand(); clone it");
-  const at::Tensor dense = held_.emplace_back(at::empty(tensor.sizes(), tensor.options()));
-  if (reads) copy_values(dense, tensor);
-  if (writes) returns_.emplace_back(tensor, dense);
-  return buffer_of(dense);
+  const at::Tensor contiguous = held_.emplace_back(at::empty(tensor.sizes(), tensor.options()));
+  if (reads) copy_values(contiguous, tensor);
+  if (writes) copy_backs_.emplace_back(tensor, contiguous);
+  return buffer_of(contiguous);
 }
 
-Buffer Operands::join(const Tensors& tensors, const at::Tensor& like, bool writes) {
+Buffer Operands::flatten(const Tensors& tensors, const at::Tensor& like, bool writes) {
   int64_t total = 0;
   for (const at::Tensor& tensor : tensors) {
     check(tensor);
@@ -72,23 +72,23 @@ Buffer Operands::join(const Tensors& tensors, const at::Tensor& like, bool write
                       ", but another of the call is ", like.dtype());
     total += tensor.numel();
   }
-  const at::Tensor dense = held_.emplace_back(at::empty({total}, like.options()));
+  const at::Tensor contiguous = held_.emplace_back(at::empty({total}, like.options()));
   for (int64_t offset = 0; const at::Tensor& tensor : tensors) {
-    const at::Tensor part = dense.narrow(0, offset, tensor.numel()).view(tensor.sizes());
+    const at::Tensor part = contiguous.narrow(0, offset, tensor.numel()).view(tensor.sizes());
     offset += tensor.numel();
     held_.push_back(tensor);
     if (writes)
-      returns_.emplace_back(tensor, part);
+      copy_backs_.emplace_back(tensor, part);
     else
       copy_values(part, tensor);
   }
-  return buffer_of(dense);
+  return buffer_of(contiguous);
 }
 
-void Operands::finish(std::optional<c10::Stream> foreign) {
-  for (const auto& [to, from] : returns_) {
+void Operands::finish(std::optional<c10::Stream> side_stream) {
+  for (const auto& [to, from] : copy_backs_) {
     copy_values(to, from);
-    if (foreign) to.record_stream(*foreign);
+    if (side_stream) to.record_stream(*side_stream);
   }
 }
 
@@ -107,7 +107,7 @@ std::vector<size_t> counts_of(const at::Tensor& tensor, const std::vector<int64_
   return counts;
 }
 
-Options reducing(Options options, const c10d::ReduceOp& op, const at::Tensor& tensor) {
+Options reduction_options(Options options, const c10d::ReduceOp& op, const at::Tensor& tensor) {
   // In the order of PyTorch's RedOpType.
   constexpr std::array ops{Op::sum,     Op::avg,    Op::product, Op::min, Op::max,
                            Op::bit_and, Op::bit_or, Op::bit_xor, Op::sum};

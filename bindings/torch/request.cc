@@ -8,10 +8,12 @@ namespace {
 
 thread_local bool in_callback = false;
 
-void give_way(Link& link, const tutti::Work& work, c10::Device device) try {
+// Call before the current stream waits for an event recorded after `work`. Where processes share a
+// GPU, the event wait alone would hold the GPU for a whole time slice and starve the other ranks.
+void give_way(CommHandle& handle, const tutti::Work& work, c10::Device device) try {
   work.give_way(static_cast<CUstream_st*>(current_stream(device).native_handle()));
 } catch (const Error& error) {
-  link.report(error);
+  handle.report(error);
 }
 
 }  // namespace
@@ -20,14 +22,14 @@ c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-Request::Request(std::shared_ptr<Link> link, int rank, c10d::OpType type, const char* title,
+Request::Request(std::shared_ptr<CommHandle> handle, int rank, c10d::OpType type, const char* title,
                  c10::Device device, Tensors outputs)
     : c10d::Work(rank, type, title),
-      link_(std::move(link)),
+      handle_(std::move(handle)),
       device_(device),
       outputs_(std::move(outputs)),
       operands_(device),
-      // Without its device, a future would not make its readers' streams wait.
+      // A future synchronizes its consumers' streams only on the devices listed here.
       future_(c10::make_intrusive<c10::ivalue::Future>(
           c10::ListType::ofTensors(),
           device.is_cpu() ? std::vector<c10::Device>() : std::vector{device})) {}
@@ -49,18 +51,19 @@ void Request::start_on_host(bool wait_here) {
       throw;
     }
   }
-  open_ = works_.size();
+  unfinished_ = works_.size();
   const auto self = c10::intrusive_ptr<Request>::reclaim_copy(this);
   for (const tutti::Work& work : works_) {
-    link_->follow(work, [self](const Error* error) {
-      if (--self->open_ == 0 || error != nullptr) self->settle(error);
+    handle_->on_completion(work, [self](const Error* error) {
+      if (--self->unfinished_ == 0 || error != nullptr) self->resolve(error);
     });
   }
 }
 
 void Request::abandon() {
   for (const tutti::Work& work : works_)
-    link_->follow(work, [held = c10::intrusive_ptr<Request>::reclaim_copy(this)](const Error*) {});
+    handle_->on_completion(
+        work, [held = c10::intrusive_ptr<Request>::reclaim_copy(this)](const Error*) {});
 }
 
 void Request::start_on_device(c10::Stream stream, bool hold_tensors) {
@@ -68,29 +71,32 @@ void Request::start_on_device(c10::Stream stream, bool hold_tensors) {
   queued_.emplace(device_.type()).record(stream);
   future_->markCompleted(outputs_);
   finish();
-  // On the caller's own stream a call is like any kernel. On another, its tensors must outlast it.
+  // On the caller's stream, stream order protects the tensors, as for any kernel. On the side
+  // stream, they must be kept alive until the call has finished.
   const auto held = hold_tensors ? c10::intrusive_ptr<Request>::reclaim_copy(this) : nullptr;
   for (const tutti::Work& work : works_) {
-    link_->follow(work, [link = link_, held](const Error* error) {
-      if (error != nullptr) link->report_late(*error);
+    handle_->on_completion(work, [handle = handle_, held](const Error* error) {
+      if (error != nullptr) handle->report_async(*error);
     });
   }
-  // DDP waits for the futures' events when the backward pass ends, in a callback after this one.
+  // At the end of the backward pass, DDP waits for the futures' events in an autograd callback,
+  // without calling `wait`. This callback is queued earlier, so `give_way` still comes first.
   if (held && torch::autograd::get_current_graph_task_id() >= 0) {
     torch::autograd::Engine::get_default_engine().queue_callback(
-        [link = link_, work = last(), device = device_] { give_way(*link, work, device); });
+        [handle = handle_, work = last(), device = device_] { give_way(*handle, work, device); });
   }
 }
 
-// By the first to see the end: a waiting thread, or tutti's thread for callbacks.
-void Request::settle(const Error* error) {
+// Completes a host call and its future. A waiting thread and tutti's callback thread may both get
+// here; only the first does the work.
+void Request::resolve(const Error* error) {
   bool is_first = false;
   std::exception_ptr failure;
-  std::call_once(settled_, [&] {
+  std::call_once(resolved_, [&] {
     is_first = true;
     try {
-      if (error != nullptr) link_->report(*error);
-      for (const auto& other : included_) other->settle(nullptr);
+      if (error != nullptr) handle_->report(*error);
+      for (const auto& other : included_) other->resolve(nullptr);
       operands_.finish();
     } catch (...) {
       failure = std::current_exception();
@@ -112,12 +118,12 @@ bool Request::test() const {
 
 void Request::await(std::chrono::milliseconds timeout) {
   try {
-    if (!link_->poll([&] { return test(); }, timeout))
+    if (!handle_->poll([&] { return test(); }, timeout))
       throw_backend_error(c10::str("tutti: the call is not done after ", timeout.count(), " ms"));
-    if (device_.is_cpu()) settle(nullptr);
+    if (device_.is_cpu()) resolve(nullptr);
   } catch (const Error& error) {
-    if (device_.is_cpu()) settle(&error);
-    link_->report(error);
+    if (device_.is_cpu()) resolve(&error);
+    handle_->report(error);
   }
   if (const std::exception_ptr failure = exception()) std::rethrow_exception(failure);
 }
@@ -141,7 +147,7 @@ bool Request::wait(std::chrono::milliseconds timeout) {
     else
       test();
   } catch (const Error& error) {
-    link_->report(error);
+    handle_->report(error);
   }
   synchronize();
   return true;
@@ -149,7 +155,7 @@ bool Request::wait(std::chrono::milliseconds timeout) {
 
 void Request::synchronize() {
   if (queued_) {
-    give_way(*link_, last(), device_);
+    give_way(*handle_, last(), device_);
     queued_->block(current_stream(device_));
   }
   c10d::Work::synchronize();

@@ -1,4 +1,4 @@
-"""Every call of torch.distributed, against sums made on one rank."""
+"""Every call of torch.distributed, against results computed locally."""
 
 import functools
 
@@ -11,18 +11,23 @@ Op = dist.ReduceOp
 
 
 def check_reductions(device, rank, size):
-    folds = {Op.SUM: torch.add, Op.PRODUCT: torch.mul, Op.MIN: torch.minimum, Op.MAX: torch.maximum}
-    bits = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch.bitwise_xor}
+    arithmetic = {
+        Op.SUM: torch.add,
+        Op.PRODUCT: torch.mul,
+        Op.MIN: torch.minimum,
+        Op.MAX: torch.maximum,
+    }
+    bitwise = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch.bitwise_xor}
     floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-    cases = [(t, op, fold) for t in floats for op, fold in folds.items()]
+    cases = [(t, op, combine) for t in floats for op, combine in arithmetic.items()]
     for dtype in [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]:
-        cases += [(dtype, op, fold) for op, fold in (folds | bits).items()]
+        cases += [(dtype, op, combine) for op, combine in (arithmetic | bitwise).items()]
     cases.append((torch.complex64, Op.SUM, torch.add))
-    for call, (dtype, op, fold) in enumerate(cases):
+    for call, (dtype, op, combine) in enumerate(cases):
         inputs = [data(r, 1009, call=call, dtype=dtype) for r in range(size)]
         tensor = inputs[rank].to(device, copy=True)
         dist.all_reduce(tensor, op)
-        same(tensor, functools.reduce(fold, inputs))
+        same(tensor, functools.reduce(combine, inputs))
 
     inputs = [data(r, size, 7) for r in range(size)]
     own = torch.empty(1, 7, device=device)
@@ -91,7 +96,7 @@ def check_objects(device, rank, size):
     assert found == [1, "1"]
 
 
-def check_messages(device, rank, size):
+def check_sends_and_receives(device, rank, size):
     after, before = (rank + 1) % size, (rank - 1) % size
     found = torch.zeros(2, 1_000_003, device=device)
     sent = data(rank, 2, 1_000_003, device=device)
@@ -133,8 +138,8 @@ def check_futures_and_dropped_work(device, rank, size):
     same(tensors, [sum(inputs)[:5], sum(inputs)])
 
 
-def check_the_backward_pass_goes_on_beside_a_call(device, rank, size):
-    """Rank 0 computes a later gradient before the others have even begun."""
+def check_the_backward_pass_overlaps_a_call(device, rank, size):
+    """Rank 0 computes a later gradient before the other ranks have joined its allreduce."""
     host = dist.new_group()
     for others_are_late in (False, True):  # The first round loads the kernels.
         bucket = data(rank, 100_003, device=device)
@@ -171,7 +176,7 @@ def check_subgroups(device, rank, size):
         dist.destroy_process_group(group)
 
 
-def check_refusals_leave_the_group_usable(device, rank, size):
+def check_rejected_calls_leave_the_group_usable(device, rank, size):
     tensor = data(rank, 4, 2, device=device)
     with pytest.raises(dist.DistBackendError, match="f32 does not have"):
         dist.all_reduce(tensor.t(), Op.BAND)

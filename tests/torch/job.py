@@ -36,5 +36,6 @@ def same(found, expected):
 
 
 def delay(device):
+    """Keeps the current stream busy, which exposes a call that does not wait for it."""
     if device.type == "cuda":
         torch.cuda._sleep(20_000_000)

@@ -1,4 +1,4 @@
-"""A program that only replays a graph hears of a death, and gets NaN until then."""
+"""A program that only replays a graph learns of a rank's death, and gets NaN until then."""
 
 import os
 import time

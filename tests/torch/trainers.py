@@ -33,11 +33,11 @@ def train(model, batches, part=slice(None)):
 
 
 def compare(device, parallelize, part=slice(None)):
-    alone, batches = make(device)
-    model = parallelize(copy.deepcopy(alone))
-    torch.testing.assert_close(train(model, batches, part), train(alone, batches))
+    reference, batches = make(device)
+    model = parallelize(copy.deepcopy(reference))
+    torch.testing.assert_close(train(model, batches, part), train(reference, batches))
     found = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
-    torch.testing.assert_close(found, list(alone.parameters()))
+    torch.testing.assert_close(found, list(reference.parameters()))
 
 
 def sharded_over(mesh):
@@ -72,9 +72,9 @@ def check_tensor_parallel(device, rank, size):
 
 
 def check_pipeline(device, rank, size):
-    alone, batches = make(device)
+    reference, batches = make(device)
     own = slice(rank, rank + 1 if rank < size - 1 else None)
-    model = copy.deepcopy(alone)[own]
+    model = copy.deepcopy(reference)[own]
     stage = PipelineStage(model, rank, size, device)
     schedule = Schedule1F1B(stage, 6, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.SGD([{"params": list(model.parameters())}], lr=0.1, momentum=0.5)
@@ -82,8 +82,8 @@ def check_pipeline(device, rank, size):
         optimizer.zero_grad()
         schedule.step(*[x][: rank == 0], target=y if rank == size - 1 else None)
         optimizer.step()
-    train(alone, batches)
-    torch.testing.assert_close(list(model.parameters()), list(alone[own].parameters()))
+    train(reference, batches)
+    torch.testing.assert_close(list(model.parameters()), list(reference[own].parameters()))
 
 
 if __name__ == "__main__":

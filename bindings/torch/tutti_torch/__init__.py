@@ -36,7 +36,7 @@ def _connect(group: Any, _options: Any) -> Any:
 
 
 def _register() -> None:
-    """Runs inside `import torch`, which an exception would break, so it loads nothing."""
+    """Runs inside `import torch`. An exception would break that, so the extension loads later."""
     import torch.distributed as dist
 
     if dist.is_available():

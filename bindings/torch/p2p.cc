@@ -4,15 +4,15 @@
 
 namespace tutti::pytorch {
 
-Backend::Handle Backend::send(Tensors& tensors, int peer, int tag) {
+Backend::WorkPtr Backend::send(Tensors& tensors, int peer, int tag) {
   return post({tensors.at(0), true, peer, tag});
 }
 
-Backend::Handle Backend::recv(Tensors& tensors, int peer, int tag) {
+Backend::WorkPtr Backend::recv(Tensors& tensors, int peer, int tag) {
   return post({tensors.at(0), false, peer, tag});
 }
 
-Backend::Handle Backend::recvAnysource(Tensors& tensors, int tag) {
+Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
   return post({tensors.at(0), false, any_source, tag});
 }
 
@@ -21,7 +21,7 @@ void Backend::startCoalescing() {
   batches_[std::this_thread::get_id()] = {};
 }
 
-Backend::Handle Backend::endCoalescing() {
+Backend::WorkPtr Backend::endCoalescing() {
   std::unique_lock lock(mutex_);
   const auto node = batches_.extract(std::this_thread::get_id());
   lock.unlock();
@@ -33,7 +33,7 @@ Backend::Handle Backend::endCoalescing() {
   return exchange(messages, device, collectives);
 }
 
-Backend::Handle Backend::post(const Message& message) {
+Backend::WorkPtr Backend::post(const Message& message) {
   std::unique_lock lock(mutex_);
   if (const auto batch = batches_.find(std::this_thread::get_id()); batch != batches_.end()) {
     batch->second.messages.push_back(message);
@@ -43,8 +43,8 @@ Backend::Handle Backend::post(const Message& message) {
   return exchange({message}, message.tensor.device(), {});
 }
 
-Backend::Handle Backend::exchange(const std::vector<Message>& messages, c10::Device device,
-                                  const std::vector<c10::intrusive_ptr<Request>>& earlier) {
+Backend::WorkPtr Backend::exchange(const std::vector<Message>& messages, c10::Device device,
+                                   const std::vector<c10::intrusive_ptr<Request>>& collectives) {
   using c10d::OpType;
   const bool alone = messages.size() == 1;
   const auto [type, title] = !alone                ? std::pair(OpType::COALESCED, "tutti:coalesced")
@@ -65,13 +65,14 @@ Backend::Handle Backend::exchange(const std::vector<Message>& messages, c10::Dev
         sends.push_back({c.operands.read(tensor), peer, tag});
       else if (tensor.layout() != at::kStrided || taken.insert(tensor.data_ptr()).second)
         receives.push_back({c.operands.write(tensor), peer, tag});
-      else  // PyTorch's pipelines take two messages into one tensor. The later one stays.
+      else  // PyTorch's pipelines receive twice into one tensor. The later message wins.
         receives.push_back({c.operands.write(Tensors{tensor}, tensor), peer, tag});
     }
     if (alone) c.request.set_source(messages[0].peer);
     if (!messages.empty())
-      meeting(c, peers, [&] { c.request.add(c.comm.exchange(sends, receives, c.options)); });
-    for (const auto& request : earlier) c.request.include(request);
+      with_first_connect(c, peers,
+                         [&] { c.request.add(c.comm.exchange(sends, receives, c.options)); });
+    for (const auto& request : collectives) c.request.include(request);
   });
 }
 
