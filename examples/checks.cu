@@ -1,5 +1,5 @@
-// The checked calls, extended to cuBLAS, cuSPARSE, cuRAND and Thrust; and the allocator hook as
-// Thrust's allocator.
+// Extends TUTTI_CHECK to cuBLAS, cuSPARSE, cuRAND and Thrust, and gives Thrust its temporary memory
+// through tutti's allocator hook.
 
 #include <cublas_v2.h>
 #include <curand.h>

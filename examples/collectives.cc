@@ -12,19 +12,20 @@ int main() {
   const int rank = comm.rank();
   const int size = comm.size();
 
-  // Sharded training: each rank gets the average of its shard, and then all get all shards.
+  // Sharded training: each rank gets the average of its shard, then gathers all the shards.
   std::vector<float> gradients(4UL * size, static_cast<float>(rank));
   const tutti::Buffer shard{gradients.data() + 4L * rank, 4};
   comm.reduce_scatter(gradients, shard, {.op = tutti::Op::avg});
   const tutti::Work gathering = comm.allgather(shard, gradients, {.async = true});
 
-  // Meanwhile, pass a value round the ring. One exchange cannot deadlock.
+  // Meanwhile, pass a value round the ring. In one exchange, the send and the receive progress
+  // together, so they cannot deadlock.
   std::vector<int> own{rank};
   std::vector<int> neighbour{-1};
   comm.exchange({{own, (rank + 1) % size}}, {{neighbour, (rank + size - 1) % size}});
   gathering.wait();
 
-  // A reduction of our own, among the ranks of the same parity: the largest magnitude.
+  // A custom reduction, among the ranks of the same parity: the largest magnitude.
   tutti::Communicator half = comm.split(rank % 2);
   std::vector<int> largest{-rank};
   half.allreduce(largest, {.function = [](void* total, const void* next, size_t count) {

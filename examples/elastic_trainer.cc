@@ -16,14 +16,14 @@ static int row_length(int ranks) {
 
 int main() {
   auto world = tutti::Communicator::from_environment();
-  const bool doomed = world.rank() == 0 && world.size() > 1;
-  std::vector<double> weights = draw_weights(world.rank());
+  const bool is_victim = world.rank() == 0 && world.size() > 1;
+  std::vector<double> weights = random_weights(world.rank());
 
   for (int step = 0; step <= kSteps;) {
     try {
       auto row = world.split(world.rank() / row_length(world.size()));
       auto column = world.split(world.rank() % row_length(world.size()));
-      // Some ranks may have finished the step in which others failed, so all follow rank 0.
+      // Some ranks may have finished the step in which others failed, so all take rank 0's state.
       std::vector<double> state = weights;
       state.push_back(step);
       world.broadcast(state, /*root=*/0);
@@ -31,11 +31,11 @@ int main() {
       weights.assign(state.begin(), state.end() - 1);
 
       for (; step <= kSteps; ++step) {
-        if (doomed && step == 150) (void)std::raise(SIGKILL);
+        if (is_victim && step == 150) (void)std::raise(SIGKILL);
         Gradient gradient = compute_gradient(weights, step, world.rank(), world.size());
         row.allreduce_batch({gradient.values, gradient.loss});
         column.allreduce_batch({gradient.values, gradient.loss}, {.scale = 1.0 / kBatch});
-        descend(weights, gradient);
+        sgd_step(weights, gradient);
         if (world.rank() == 0 && step % 100 == 0)
           std::printf("step %3d  loss %.8f\n", step, gradient.loss);
         (void)std::fflush(stdout);

@@ -14,7 +14,7 @@ int main() {
   const cu::DeviceScope scope(device);
   const cu::Stream stream(device);
 
-  comm.prepare({device});  // Setting up blocks, so it comes before the capture.
+  comm.prepare({device});  // Device set-up is blocking, so it must precede the capture.
   const tutti::RegisteredMemory memory = comm.allocate(4 << 20, tutti::Location::device(device));
   auto* values = static_cast<float*>(memory.data());
 

@@ -7,8 +7,8 @@
 int main() {
   auto comm = tutti::Communicator::from_environment();
 
-  // Each rank draws its own weights, and all start from rank 0's.
-  std::vector<double> weights = draw_weights(comm.rank());
+  // The ranks start with different random weights; the broadcast gives them all rank 0's.
+  std::vector<double> weights = random_weights(comm.rank());
   comm.broadcast(weights, /*root=*/0);
 
   for (int step = 0; step <= kSteps; ++step) {

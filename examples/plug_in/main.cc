@@ -1,5 +1,5 @@
-// A Store and a Transport of your own. Here the processes meet in a directory, and talk through
-// named pipes in it: plug_in DIRECTORY RANK SIZE
+// A Store and a Transport of your own. Here the processes bootstrap through files in a directory,
+// and send data through named pipes in it: plug_in DIRECTORY RANK SIZE
 
 #include <fcntl.h>
 #include <poll.h>
@@ -81,7 +81,7 @@ class PipeTransport final : public tutti::Transport {
     const auto [entry, is_new] = pipes_.try_emplace({from, to});
     if (is_new) {
       const Path path = directory_ / (addresses_[from] + "-" + addresses_[to]);
-      mkfifo(path.c_str(), 0600);  // Unless the other end has.
+      mkfifo(path.c_str(), 0600);  // Fails harmlessly if the other rank made it first.
       entry->second = open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC);
     }
     return entry->second;
@@ -106,6 +106,7 @@ int main(int argc, char** argv) {
   std::vector<int> values(100'000, comm.rank() + 1);
   comm.allreduce(values);
   std::printf("rank %d: the sum is %d\n", comm.rank(), values.back());
-  // A pipe forgets what it holds once nobody has it open, so wait until all have read theirs.
+  // A pipe loses its data once no process has it open. So wait until all ranks have read theirs,
+  // with a barrier on a second communicator that does not use the pipes.
   tutti::Communicator::connect(comm.rank(), comm.size(), store).barrier();
 }

@@ -16,35 +16,36 @@
 namespace tutti::mpi {
 namespace detail {
 
-/// Allgathers on a duplicate of a communicator, where they meet no message of the program's.
-class Meeting {
+/// Runs the bootstrap's allgathers, with a timeout. They use a duplicate of the MPI communicator,
+/// so they cannot match any of the program's own calls.
+class BootstrapAllgather {
  public:
-  explicit Meeting(MPI_Comm comm) : original_(comm) {}
-  Meeting(const Meeting&) = delete;
-  Meeting& operator=(const Meeting&) = delete;
-  ~Meeting() {
-    // MPI cannot cancel a collective, and may yet write what it was given.
+  explicit BootstrapAllgather(MPI_Comm comm) : original_(comm) {}
+  BootstrapAllgather(const BootstrapAllgather&) = delete;
+  BootstrapAllgather& operator=(const BootstrapAllgather&) = delete;
+  ~BootstrapAllgather() {
+    // MPI cannot cancel a collective. After a timeout it may still use the buffers, so leak them.
     if (request_ != MPI_REQUEST_NULL)
-      static_cast<void>(held_.release());  // NOLINT(bugprone-unused-return-value)
-    else if (held_->comm != MPI_COMM_NULL)
-      MPI_Comm_free(&held_->comm);
+      static_cast<void>(in_flight_.release());  // NOLINT(bugprone-unused-return-value)
+    else if (in_flight_->comm != MPI_COMM_NULL)
+      MPI_Comm_free(&in_flight_->comm);
   }
 
   bool allgather(const void* own, void* all, std::size_t bytes, int ranks,
                  std::chrono::milliseconds timeout) {
     std::chrono::nanoseconds left = timeout;
-    if (held_->comm == MPI_COMM_NULL) {
-      check(MPI_Comm_idup(original_, &held_->comm, &request_), "MPI_Comm_idup");
-      if (!finish(left)) return false;
+    if (in_flight_->comm == MPI_COMM_NULL) {
+      check(MPI_Comm_idup(original_, &in_flight_->comm, &request_), "MPI_Comm_idup");
+      if (!wait(left)) return false;
     }
-    held_->own.assign(static_cast<const char*>(own), bytes);
-    held_->all.resize(bytes * ranks);
+    in_flight_->own.assign(static_cast<const char*>(own), bytes);
+    in_flight_->all.resize(bytes * ranks);
     const int count = static_cast<int>(bytes);
-    check(MPI_Iallgather(held_->own.data(), count, MPI_BYTE, held_->all.data(), count, MPI_BYTE,
-                         held_->comm, &request_),
+    check(MPI_Iallgather(in_flight_->own.data(), count, MPI_BYTE, in_flight_->all.data(), count,
+                         MPI_BYTE, in_flight_->comm, &request_),
           "MPI_Iallgather");
-    if (!finish(left)) return false;
-    held_->all.copy(static_cast<char*>(all), held_->all.size());
+    if (!wait(left)) return false;
+    in_flight_->all.copy(static_cast<char*>(all), in_flight_->all.size());
     return true;
   }
 
@@ -57,26 +58,28 @@ class Meeting {
   }
 
  private:
-  struct Held {
+  struct InFlight {
     MPI_Comm comm = MPI_COMM_NULL;
     std::string own;
     std::string all;
   };
 
-  bool finish(std::chrono::nanoseconds& left) {
-    auto looked = std::chrono::steady_clock::now();
+  // Polls the request, and subtracts the time taken from `left`. Returns false if that runs out.
+  bool wait(std::chrono::nanoseconds& left) {
+    auto last_poll = std::chrono::steady_clock::now();
     for (int done = 0;; std::this_thread::sleep_for(std::chrono::microseconds(50))) {
       check(MPI_Test(&request_, &done, MPI_STATUS_IGNORE), "MPI_Test");
       if (done != 0 || left.count() < 0) return done != 0;
-      // A longer gap means that the job was suspended, which does not count.
-      const auto before = std::exchange(looked, std::chrono::steady_clock::now());
-      left -= std::min<std::chrono::nanoseconds>(looked - before, std::chrono::milliseconds(250));
+      // A gap over 250 ms means that the job was suspended, which must not use up the timeout.
+      const auto before = std::exchange(last_poll, std::chrono::steady_clock::now());
+      left -=
+          std::min<std::chrono::nanoseconds>(last_poll - before, std::chrono::milliseconds(250));
     }
   }
 
   MPI_Comm original_;
   MPI_Request request_ = MPI_REQUEST_NULL;
-  std::unique_ptr<Held> held_ = std::make_unique<Held>();
+  std::unique_ptr<InFlight> in_flight_ = std::make_unique<InFlight>();
 };
 
 }  // namespace detail
@@ -95,16 +98,16 @@ inline Communicator connect(MPI_Comm comm, const Config& config = {}) {
   int inter = 0;
   int rank = 0;
   int size = 0;
-  detail::Meeting::check(MPI_Comm_test_inter(comm, &inter), "MPI_Comm_test_inter");
+  detail::BootstrapAllgather::check(MPI_Comm_test_inter(comm, &inter), "MPI_Comm_test_inter");
   require(inter == 0, "comm is an intercommunicator; merge it first");
   MPI_Comm_rank(comm, &rank);
   MPI_Comm_size(comm, &size);
 
-  detail::Meeting meeting(comm);
+  detail::BootstrapAllgather bootstrap(comm);
   return tutti::detail::connect_through(
       rank, size,
       [&](const void* own, void* all, std::size_t bytes, std::chrono::milliseconds timeout) {
-        return meeting.allgather(own, all, bytes, size, timeout);
+        return bootstrap.allgather(own, all, bytes, size, timeout);
       },
       config);
 }
