@@ -8,7 +8,7 @@ namespace tutti {
 namespace {
 
 constexpr size_t kMaxSteps = 3'000'000;
-constexpr int kSamples = 32;
+constexpr int kSampledRanks = 32;
 
 struct SimRank {
   Schedule schedule;
@@ -38,11 +38,12 @@ struct SimRank {
       if (step.kind != Step::Kind::send) messages.emplace_back(start_of(step.peer), &step);
     }
     std::sort(messages.begin(), messages.end());
-    double link = 0;
+    double link_free_at = 0;
     for (const auto& [start, step] : messages) {
       const auto bytes = static_cast<double>(step->range.size);
-      link = std::max(link, start) + bytes * costs.byte;
-      now = std::max(link, now + (step->kind == Step::Kind::reduce ? bytes * costs.reduced : 0));
+      link_free_at = std::max(link_free_at, start) + bytes * costs.byte;
+      now = std::max(link_free_at,
+                     now + (step->kind == Step::Kind::reduce ? bytes * costs.reduced : 0));
     }
     now = std::max(now, sends_end);
     ++round;
@@ -98,10 +99,10 @@ Simulated simulate_chunk(const AlgorithmChoice& choice, const CollShape& shape,
   if (steps <= kMaxSteps) return {simulate_all(sim_ranks, costs)};
 
   double end = 0;
-  for (int sample = 0; sample < kSamples; ++sample) {
+  for (int sample = 0; sample < kSampledRanks; ++sample) {
     SimRank sim_rank;
     build_schedule(sim_rank.schedule, choice, shape,
-                   (shape.root + sample * shape.ranks / kSamples) % shape.ranks);
+                   (shape.root + sample * shape.ranks / kSampledRanks) % shape.ranks);
     while (sim_rank.round < sim_rank.schedule.rounds()) {
       sim_rank.send(costs, [](int, double) {});
       sim_rank.receive(costs, [&](int) { return sim_rank.now + costs.message + costs.latency; });
@@ -115,10 +116,10 @@ Simulated simulate_chunk(const AlgorithmChoice& choice, const CollShape& shape,
 
 Simulated simulate(const AlgorithmChoice& choice, const CollShape& shape, const Costs& costs) {
   const size_t chunk_bytes = chunk_bytes_of(choice, shape);
-  const size_t whole = shape.bytes / chunk_bytes;
+  const size_t full_chunks = shape.bytes / chunk_bytes;
   Simulated total;
   for (const auto& [at, times] :
-       {std::pair(size_t{0}, whole), std::pair(whole * chunk_bytes, size_t{1})}) {
+       {std::pair(size_t{0}, full_chunks), std::pair(full_chunks * chunk_bytes, size_t{1})}) {
     if (times == 0 || at == shape.bytes) continue;
     const Simulated one = simulate_chunk(choice, shape.chunk(at, chunk_bytes), costs);
     total = {total.microseconds + one.microseconds * static_cast<double>(times),

@@ -4,7 +4,7 @@ namespace tutti {
 namespace {
 
 // Ranks that did the same. Those without a call had closed the communicator.
-struct Side {
+struct CallVariant {
   const Call* call;
   const History* history;
   RankSet ranks;
@@ -14,78 +14,82 @@ std::string name_call(uint64_t sequence) {
   return sequence == 0 ? "a send or receive" : fmt::format("call {}", sequence);
 }
 
-const History* history_of(const Evidence& evidence, int rank) {
-  const auto found = evidence.answers.find(rank);
-  return found == evidence.answers.end() ? nullptr : found->second.history.get();
+const History* history_of(const JobStatus& status, int rank) {
+  const auto found = status.answers.find(rank);
+  return found == status.answers.end() ? nullptr : found->second.history.get();
 }
 
 // A line for each of the rank's last sends and receives.
-std::string list_p2p_records(const Evidence& evidence, int rank) {
-  const History* history = history_of(evidence, rank);
+std::string list_p2p_records(const JobStatus& status, int rank) {
+  const History* history = history_of(status, rank);
   if (history == nullptr) return {};
   std::string text =
-      fmt::format("\n  {} {}", evidence.names.brief({rank}),
+      fmt::format("\n  {} {}", status.names.brief({rank}),
                   history->p2p_records.empty() ? "has made no send or receive" : "last called");
   for (const P2pRecord& p2p_record : history->p2p_records) text += "\n    " + describe(p2p_record);
   return text;
 }
 
-std::vector<Side> sides_at(const Evidence& evidence, uint64_t sequence) {
-  std::vector<Side> sides;
-  const auto side_of = [&](const History& history) -> RankSet& {
+std::vector<CallVariant> variants_at(const JobStatus& status, uint64_t sequence) {
+  std::vector<CallVariant> variants;
+  const auto ranks_of_variant = [&](const History& history) -> RankSet& {
     const Call* call = history.find(sequence);
-    for (Side& side : sides) {
-      if (side.call != nullptr && call != nullptr ? side.call->signature == call->signature
-                                                  : side.call == call)
-        return side.ranks;
+    for (CallVariant& variant : variants) {
+      if (variant.call != nullptr && call != nullptr ? variant.call->signature == call->signature
+                                                     : variant.call == call)
+        return variant.ranks;
     }
-    return sides.emplace_back(Side{call, &history, {}}).ranks;
+    return variants.emplace_back(CallVariant{call, &history, {}}).ranks;
   };
-  for (const auto& [rank, answer] : evidence.answers) {
+  for (const auto& [rank, answer] : status.answers) {
     if (answer.history && answer.history->find(sequence) != nullptr)
-      side_of(*answer.history).insert(rank);
+      ranks_of_variant(*answer.history).insert(rank);
   }
-  for (const auto& [ranks, closure] : evidence.departures) {
-    if (closure.history.find(sequence) != nullptr || closure.history.latest < sequence)
-      side_of(closure.history) |= ranks;
+  for (const auto& [ranks, close_info] : status.close_records) {
+    if (close_info.history.find(sequence) != nullptr || close_info.history.latest < sequence)
+      ranks_of_variant(close_info.history) |= ranks;
   }
   // The majority first. On a tie, a rank that made a good call is the one in the right.
-  const auto weight = [&](const Side& side) {
-    return std::tuple(side.ranks.size(),
-                      side.call != nullptr && side.call->collective != Collective::refused,
-                      -evidence.names.members.ranks_of(side.ranks).at(0));
+  const auto weight = [&](const CallVariant& variant) {
+    return std::tuple(variant.ranks.size(),
+                      variant.call != nullptr && variant.call->collective != Collective::refused,
+                      -status.names.members.ranks_of(variant.ranks).at(0));
   };
-  std::sort(sides.begin(), sides.end(),
-            [&](const Side& a, const Side& b) { return weight(a) > weight(b); });
-  return sides;
+  std::sort(variants.begin(), variants.end(),
+            [&](const CallVariant& a, const CallVariant& b) { return weight(a) > weight(b); });
+  return variants;
 }
 
-Failure describe_disagreement(const Names& names, const std::vector<Side>& sides,
+Failure describe_disagreement(const RankNames& names, const std::vector<CallVariant>& variants,
                               uint64_t sequence) {
   constexpr size_t kMaxLines = 32;
-  const Call* first = sides[0].call;
-  const Call* second = sides[1].call;
-  const bool one_collective = std::all_of(sides.begin(), sides.end(), [&](const Side& side) {
-    return first != nullptr && side.call != nullptr && side.call->collective == first->collective;
-  });
+  const Call* first = variants[0].call;
+  const Call* second = variants[1].call;
+  const bool one_collective =
+      std::all_of(variants.begin(), variants.end(), [&](const CallVariant& variant) {
+        return first != nullptr && variant.call != nullptr &&
+               variant.call->collective == first->collective;
+      });
   const char* field = first != nullptr && second != nullptr ? first_difference(*first, *second)
                                                             : "some have closed the communicator";
   Failure failure{ErrorCode::mismatch,
                   fmt::format("ranks disagree on call {}{}: {}", sequence,
                               one_collective ? fmt::format(" ({})", name(first->collective)) : "",
                               field != nullptr ? field : "an earlier call")};
-  for (const Side& side : std::span(sides).subspan(1)) failure.culprits |= side.ranks;
-  for (const Side& side : std::span(sides).first(std::min(sides.size(), kMaxLines))) {
-    std::string what = side.call != nullptr
-                           ? describe_arguments(*side.call)
-                           : fmt::format("closed after call {}", side.history->latest);
-    if (side.call != nullptr && !one_collective)
-      what = name(side.call->collective) + (what.empty() ? "" : ": " + what);
-    failure.message += fmt::format("\n  {}   {}", names.of(side.ranks), what);
+  for (const CallVariant& variant : std::span(variants).subspan(1))
+    failure.culprits |= variant.ranks;
+  for (const CallVariant& variant :
+       std::span(variants).first(std::min(variants.size(), kMaxLines))) {
+    std::string what = variant.call != nullptr
+                           ? describe_arguments(*variant.call)
+                           : fmt::format("closed after call {}", variant.history->latest);
+    if (variant.call != nullptr && !one_collective)
+      what = name(variant.call->collective) + (what.empty() ? "" : ": " + what);
+    failure.message += fmt::format("\n  {}   {}", names.of(variant.ranks), what);
   }
-  if (sides.size() > kMaxLines)
-    failure.message += fmt::format("\n  and {} more kinds of call", sides.size() - kMaxLines);
-  if (const Call* before = sides[0].history->find(sequence - 1))
+  if (variants.size() > kMaxLines)
+    failure.message += fmt::format("\n  and {} more kinds of call", variants.size() - kMaxLines);
+  if (const Call* before = variants[0].history->find(sequence - 1))
     failure.message += "\n  before it   " + describe(*before);
   return failure;
 }
@@ -93,16 +97,16 @@ Failure describe_disagreement(const Names& names, const std::vector<Side>& sides
 // Follows ranks that wait for each other, through any group, to the one that waits for nobody.
 class WaitChains {
  public:
-  static constexpr int kCircle = -1;
+  static constexpr int kCycle = -1;
 
   // A wait much shorter than `delay` does not explain it.
-  WaitChains(const Evidence& evidence, Clock::duration delay)
-      : answers_(evidence.answers), least_(std::min<Clock::duration>(delay / 2, 500ms)) {}
+  WaitChains(const JobStatus& status, Clock::duration delay)
+      : answers_(status.answers), min_wait_(std::min<Clock::duration>(delay / 2, 500ms)) {}
 
   // Report::kNobody for a rank that has not answered.
   int awaited_by(int rank) const {
     const auto found = answers_.find(rank);
-    if (found == answers_.end() || milliseconds(found->second.report.waited_ms) < least_)
+    if (found == answers_.end() || milliseconds(found->second.report.waited_ms) < min_wait_)
       return Report::kNobody;
     return found->second.report.waits_for;
   }
@@ -110,7 +114,7 @@ class WaitChains {
   int end_of(int rank) {
     std::vector<int> path;
     // A rank on the path is marked as part of a circle until the path has an end.
-    while (awaited_by(rank) >= 0 && ends_.try_emplace(rank, kCircle).second)
+    while (awaited_by(rank) >= 0 && ends_.try_emplace(rank, kCycle).second)
       rank = awaited_by(path.emplace_back(rank));
     const int end = awaited_by(rank) >= 0 ? ends_[rank] : rank;
     for (const int passed : path) ends_[passed] = end;
@@ -118,35 +122,35 @@ class WaitChains {
   }
 
  private:
-  const std::map<int, Testimony>& answers_;
-  Clock::duration least_;
+  const std::map<int, RankStatus>& answers_;
+  Clock::duration min_wait_;
   std::map<int, int> ends_;
 };
 
 // Who holds a wait up, by the strength of the evidence.
-struct Delayers {
-  RankSet late;       // Their answers show that they have not made the call, or what it waits for.
-  RankSet stopped;    // Somebody waits for them, and they do not answer.
-  RankSet entangled;  // They are late, but wait in turn, and the waits lead to nobody.
-  RankSet slow;       // They have made the call.
+struct Stragglers {
+  RankSet late;     // Their answers show that they have not made the call, or what it waits for.
+  RankSet stopped;  // Somebody waits for them, and they do not answer.
+  RankSet blocked;  // They are late, but wait in turn, and the waits lead to nobody.
+  RankSet slow;     // They have made the call.
 };
 
-RankSet find_unanswered(const Evidence& evidence, const RankSet& among) {
+RankSet find_unanswered(const JobStatus& status, const RankSet& among) {
   RankSet ranks;
-  for (const int rank : (among - evidence.departed).list()) {
-    if (!evidence.answers.contains(rank)) ranks.insert(rank);
+  for (const int rank : (among - status.departed).list()) {
+    if (!status.answers.contains(rank)) ranks.insert(rank);
   }
   return ranks;
 }
 
-Delayers find_delayers(const Evidence& evidence, const Stall& stall) {
-  const Membership& members = evidence.names.members;
+Stragglers find_stragglers(const JobStatus& status, const Stall& stall) {
+  const Membership& members = status.names.members;
   RankSet late;
   RankSet awaited;
   if (stall.peer >= 0) (stall.sequence == 0 ? late : awaited).insert(members.job_rank(stall.peer));
   for (const int rank : stall.missing) awaited.insert(members.job_rank(rank));
-  for (const auto& [rank, answer] : evidence.answers) {
-    if (stall.sequence == 0 || !members.set().contains(rank) || evidence.departed.contains(rank))
+  for (const auto& [rank, answer] : status.answers) {
+    if (stall.sequence == 0 || !members.set().contains(rank) || status.departed.contains(rank))
       continue;
     if (!answer.history || answer.history->latest < stall.sequence)
       late.insert(rank);
@@ -154,49 +158,49 @@ Delayers find_delayers(const Evidence& evidence, const Stall& stall) {
       awaited.insert(answer.report.waits_for);
   }
 
-  Delayers found;
-  WaitChains chains(evidence, stall.age());
+  Stragglers found;
+  WaitChains chains(status, stall.age());
   for (const int rank : (late | awaited).list()) {
     const int end = chains.end_of(rank);
-    const bool leads_nowhere =
-        end == WaitChains::kCircle || chains.awaited_by(end) != Report::kNobody;
-    if (!leads_nowhere && !evidence.answers.contains(end))
+    const bool is_inconclusive =
+        end == WaitChains::kCycle || chains.awaited_by(end) != Report::kNobody;
+    if (!is_inconclusive && !status.answers.contains(end))
       found.stopped.insert(end);
     else if (late.contains(rank))
-      leads_nowhere ? found.entangled.insert(rank) : found.late.insert(end);
+      is_inconclusive ? found.blocked.insert(rank) : found.late.insert(end);
     else if (rank == members.job_rank(stall.peer))
-      leads_nowhere ? found.entangled.insert(rank) : found.slow.insert(end);
+      is_inconclusive ? found.blocked.insert(rank) : found.slow.insert(end);
   }
   // Waits may lead nowhere though they have a cause: a rank reports only one of those that it waits
   // for, and none in NCCL or in a receive from any source.
-  if (found.late.empty() && found.stopped.empty() && (stall.peer < 0 || !found.entangled.empty()))
+  if (found.late.empty() && found.stopped.empty() && (stall.peer < 0 || !found.blocked.empty()))
     found.stopped =
-        find_unanswered(evidence, found.entangled.empty() ? members.set() : evidence.around);
+        find_unanswered(status, found.blocked.empty() ? members.set() : status.outer_ranks);
   return found;
 }
 
-std::string list_the_late(const Evidence& evidence, const RankSet& late, uint64_t sequence) {
+std::string list_late_ranks(const JobStatus& status, const RankSet& late, uint64_t sequence) {
   std::map<uint64_t, RankSet> by_latest;
   RankSet elsewhere;
   for (const int rank : late.list()) {
-    const History* history = history_of(evidence, rank);
+    const History* history = history_of(status, rank);
     const bool is_behind = history != nullptr && history->latest < sequence;
     (is_behind ? by_latest[history->latest] : elsewhere).insert(rank);
   }
   std::string text;
   for (const auto& [latest, ranks] : by_latest) {
-    text += fmt::format("\n  {}   not yet in this call", evidence.names.of(ranks));
-    if (const Call* made = history_of(evidence, ranks.list()[0])->find(latest))
+    text += fmt::format("\n  {}   not yet in this call", status.names.of(ranks));
+    if (const Call* made = history_of(status, ranks.list()[0])->find(latest))
       text += "; the last was " + describe(*made);
   }
   if (elsewhere.empty()) return text;
   return text + fmt::format("\n  {}   has not made the matching call, or one that it waits for",
-                            evidence.names.of(elsewhere));
+                            status.names.of(elsewhere));
 }
 
 }  // namespace
 
-std::string Names::brief(const RankSet& ranks) const {
+std::string RankNames::brief(const RankSet& ranks) const {
   const std::vector<int> inside = members.ranks_of(ranks);
   const std::vector<int> outside = (ranks - members.set()).list();
   if (outside.empty()) return describe_ranks(inside);
@@ -204,24 +208,24 @@ std::string Names::brief(const RankSet& ranks) const {
          " of the job";
 }
 
-std::string Names::of(const RankSet& ranks) const {
+std::string RankNames::of(const RankSet& ranks) const {
   if (ranks.size() != 1) return brief(ranks);
   return fmt::format("{} ({})", brief(ranks), job.layout->labels.at(ranks.end() - 1));
 }
 
-std::optional<Failure> find_disagreement(const Evidence& evidence, uint64_t sequence) {
+std::optional<Failure> find_disagreement(const JobStatus& status, uint64_t sequence) {
   // Counting down, since another rank may name the largest number.
   for (uint64_t left = std::min(sequence, History::kCalls); left > 0; --left) {
     const uint64_t at = sequence - left + 1;
-    const std::vector<Side> sides = sides_at(evidence, at);
-    if (sides.size() > 1) return describe_disagreement(evidence.names, sides, at);
+    const std::vector<CallVariant> variants = variants_at(status, at);
+    if (variants.size() > 1) return describe_disagreement(status.names, variants, at);
   }
   return std::nullopt;
 }
 
-Failure explain_delay(const Evidence& evidence, const Stall& stall) {
-  const Names& names = evidence.names;
-  const History* own = history_of(evidence, names.job.rank);
+Failure explain_delay(const JobStatus& status, const Stall& stall) {
+  const RankNames& names = status.names;
+  const History* own = history_of(status, names.job.rank);
   const Call* call = own != nullptr ? own->find(stall.sequence) : nullptr;
   const auto waited = std::chrono::duration_cast<milliseconds>(stall.age());
   std::string message =
@@ -232,12 +236,12 @@ Failure explain_delay(const Evidence& evidence, const Stall& stall) {
     if (!ranks.empty()) message += fmt::format("\n  {}   {}", names.of(ranks), what);
   };
 
-  const Delayers found = find_delayers(evidence, stall);
+  const Stragglers found = find_stragglers(status, stall);
   RankSet culprits = found.late | found.stopped;
   add_line(found.stopped, "no answer: stopped, or cut off");
-  message += list_the_late(evidence, found.late, stall.sequence);
-  if (culprits.empty() && !found.entangled.empty()) {
-    culprits = found.entangled;
+  message += list_late_ranks(status, found.late, stall.sequence);
+  if (culprits.empty() && !found.blocked.empty()) {
+    culprits = found.blocked;
     add_line(culprits, "waiting too: the ranks wait for each other");
     if (call != nullptr && call->on_device)
       message += "; another communicator's call may be ahead of this one on a stream";
@@ -249,28 +253,28 @@ Failure explain_delay(const Evidence& evidence, const Stall& stall) {
                              "another communicator's call, is ahead of it");
   }
 
-  const RankSet unknown = find_unanswered(evidence, names.members.set()) - culprits;
+  const RankSet unknown = find_unanswered(status, names.members.set()) - culprits;
   add_line(unknown, "no answer either, but not known to hold anybody up");
   if (stall.sequence == 0) {
     const int peer = names.members.job_rank(stall.peer);
-    message += list_p2p_records(evidence, names.job.rank);
-    if (peer != names.job.rank) message += list_p2p_records(evidence, peer);
+    message += list_p2p_records(status, names.job.rank);
+    if (peer != names.job.rank) message += list_p2p_records(status, peer);
   }
   return {ErrorCode::timeout, message, culprits, culprits | unknown};
 }
 
-std::optional<Failure> find_deadlock(const Evidence& evidence) {
-  const Names& names = evidence.names;
+std::optional<Failure> find_deadlock(const JobStatus& status) {
+  const RankNames& names = status.names;
   RankSet stuck;
-  for (const auto& [rank, answer] : evidence.answers) {
+  for (const auto& [rank, answer] : status.answers) {
     if (answer.report.is_stuck_closing != 0 && answer.history) stuck.insert(rank);
   }
   // A rank is free if it waits for one that is.
-  for (RankSet freed = names.members.set() - evidence.departed - stuck; !freed.empty();) {
+  for (RankSet freed = names.members.set() - status.departed - stuck; !freed.empty();) {
     stuck = stuck - freed;
     const RankSet just_freed = std::exchange(freed, {});
     for (const int rank : stuck.list()) {
-      const int peer = evidence.answers.at(rank).report.waits_for;
+      const int peer = status.answers.at(rank).report.waits_for;
       if (peer < 0 || just_freed.contains(peer)) freed.insert(rank);
     }
   }
@@ -278,17 +282,17 @@ std::optional<Failure> find_deadlock(const Evidence& evidence) {
   return Failure{
       ErrorCode::mismatch,
       fmt::format("{} closed the communicator with a send or receive open that nobody will match{}",
-                  names.brief(stuck), list_p2p_records(evidence, names.job.rank)),
+                  names.brief(stuck), list_p2p_records(status, names.job.rank)),
       stuck};
 }
 
-bool is_any_late(const Evidence& evidence, uint64_t sequence) {
-  return std::any_of(evidence.answers.begin(), evidence.answers.end(), [&](const auto& entry) {
+bool is_any_late(const JobStatus& status, uint64_t sequence) {
+  return std::any_of(status.answers.begin(), status.answers.end(), [&](const auto& entry) {
     return entry.second.history && entry.second.history->latest < sequence;
   });
 }
 
-Failure name_the_lost(const Names& names, const RankSet& lost, const std::optional<Call>& call) {
+Failure lost_ranks(const RankNames& names, const RankSet& lost, const std::optional<Call>& call) {
   return {ErrorCode::peer_lost,
           fmt::format("lost {}: {}\n  {} was in {}", names.of(lost),
                       names.job.cause_of_loss(lost.list()[0]), names.brief({names.job.rank}),
@@ -296,14 +300,14 @@ Failure name_the_lost(const Names& names, const RankSet& lost, const std::option
           lost};
 }
 
-Failure broken_connection(const Names& names, int peer, const std::string& cause) {
+Failure broken_connection(const RankNames& names, int peer, const std::string& cause) {
   return {ErrorCode::peer_lost,
           fmt::format("lost the connection from {} to {}: {}", names.of({names.job.rank}),
                       names.of({peer}), cause),
           {names.job.rank, peer}};
 }
 
-Failure closed_without_message(const Names& names, int peer) {
+Failure closed_without_message(const RankNames& names, int peer) {
   const int own = names.job.rank;
   return {ErrorCode::mismatch,
           fmt::format("{} closed the communicator without the {} that {} waits for",

@@ -7,7 +7,7 @@
 namespace tutti {
 
 // How errors speak of ranks.
-struct Names {
+struct RankNames {
   const JobView& job;
   const Membership& members;
 
@@ -19,39 +19,39 @@ struct Names {
 };
 
 // What is known of one rank after a status round.
-struct Testimony {
+struct RankStatus {
   Report report;
   std::shared_ptr<const History> history;  // Null unless it has the group open.
 };
 
 // Ranks that closed a group in the same way.
-struct Departure {
+struct CloseRecord {
   RankSet ranks;
-  Closure closure;
+  CloseInfo close_info;
 };
 
-struct Evidence {
-  Names names;
-  const std::map<int, Testimony>& answers;  // A rank that did not answer has no entry.
-  const std::vector<Departure>& departures;
-  RankSet departed;  // The members that have closed the group, and all that are lost.
-  RankSet around;    // The members, and the other ranks of the group that it was split from.
+struct JobStatus {
+  RankNames names;
+  const std::map<int, RankStatus>& answers;  // A rank that did not answer has no entry.
+  const std::vector<CloseRecord>& close_records;
+  RankSet departed;     // The members that have closed the group, and all that are lost.
+  RankSet outer_ranks;  // The members, and the other ranks of the group that it was split from.
 };
 
 // The first call up to `sequence` on which the ranks differ. The minority is at fault.
-std::optional<Failure> find_disagreement(const Evidence& evidence, uint64_t sequence);
+std::optional<Failure> find_disagreement(const JobStatus& status, uint64_t sequence);
 // Why this rank's `stall` has lasted so long, as a `timeout`.
-Failure explain_delay(const Evidence& evidence, const Stall& stall);
+Failure explain_delay(const JobStatus& status, const Stall& stall);
 // Whether this rank waits only for ranks that are closing too, and that wait in turn.
-std::optional<Failure> find_deadlock(const Evidence& evidence);
+std::optional<Failure> find_deadlock(const JobStatus& status);
 // Whether some member has yet to make call `sequence`.
-bool is_any_late(const Evidence& evidence, uint64_t sequence);
+bool is_any_late(const JobStatus& status, uint64_t sequence);
 
 // `call` is the one that this rank was in, unless that was a send or a receive.
-Failure name_the_lost(const Names& names, const RankSet& lost, const std::optional<Call>& call);
-Failure broken_connection(const Names& names, int peer, const std::string& cause);
+Failure lost_ranks(const RankNames& names, const RankSet& lost, const std::optional<Call>& call);
+Failure broken_connection(const RankNames& names, int peer, const std::string& cause);
 // `peer` may be negative, for all the others.
-Failure closed_without_message(const Names& names, int peer);
+Failure closed_without_message(const RankNames& names, int peer);
 
 // These take the group's numbers.
 Error called_shrink(int rank);

@@ -5,15 +5,16 @@
 
 namespace tutti {
 
-milliseconds patience_for(int job_size) {
+milliseconds response_timeout_for(int job_size) {
   return 200ms + milliseconds(static_cast<int>(40 * std::sqrt(job_size)));
 }
 
 // The program may exit on the error. Unless the others hear the cause first, they blame this rank.
 void Health::throw_error() const {
-  for (RunningClock clock; unannounced_ && clock.look() < 2 * patience_for(members_->job_size());)
+  for (RunningClock clock;
+       unannounced_ && clock.look() < 2 * response_timeout_for(members_->job_size());)
     std::this_thread::sleep_for(100us);
-  ++throws_;
+  ++throw_count_;
   throw Error(*error_);
 }
 
@@ -21,8 +22,8 @@ void Health::check_thoroughly() {
   std::optional<Error> pending_error;
   {
     const std::lock_guard lock(mutex_);
-    for (auto watched = probes_.begin(); watched != probes_.end() && !pending_error; ++watched)
-      pending_error = watched->probe->pending_error();
+    for (auto attached = waits_.begin(); attached != waits_.end() && !pending_error; ++attached)
+      pending_error = attached->wait->pending_error();
   }
   // The monitor is about to hear the cause, and will say it better.
   for (RunningClock clock; pending_error && !failed() && clock.look() < grace();)
@@ -34,10 +35,10 @@ void Health::check_thoroughly() {
 bool Health::fail(const Error& error) {
   if (failed()) return false;
   // These two codes promise that the communicator still works.
-  const bool is_refusal =
+  const bool is_recoverable =
       error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported;
   return fail_with(members_->with_job_ranks(
-      is_refusal ? Error(ErrorCode::system, message_of(error), error.ranks()) : error));
+      is_recoverable ? Error(ErrorCode::system, message_of(error), error.ranks()) : error));
 }
 
 bool Health::fail(const Failure& failure) {
@@ -48,11 +49,11 @@ bool Health::fail_with(const Error& error) {
   const std::lock_guard lock(mutex_);
   if (failed()) return false;
   error_ = error;
-  unannounced_ = static_cast<bool>(alarm_);
+  unannounced_ = static_cast<bool>(monitor_wakeup_);
   failed_.store(true, std::memory_order_release);
-  for (const Watched& watched : probes_) watched.probe->warn_peers();
-  for (const Watched& watched : probes_) watched.probe->unblock();
-  if (alarm_) alarm_();
+  for (const AttachedWait& attached : waits_) attached.wait->warn_peers();
+  for (const AttachedWait& attached : waits_) attached.wait->unblock();
+  if (monitor_wakeup_) monitor_wakeup_();
   return true;
 }
 
@@ -61,57 +62,58 @@ void Health::raise(const Error& error) {
   throw_error();
 }
 
-void Health::attach(WatchedWait* probe) {
+void Health::attach(WatchedWait* wait) {
   const std::lock_guard lock(mutex_);
-  probes_.push_back({probe, {}});
+  waits_.push_back({wait, {}});
   if (!failed()) return;
-  probe->warn_peers();
-  probe->unblock();
+  wait->warn_peers();
+  wait->unblock();
 }
 
-void Health::detach(WatchedWait* probe) {
+void Health::detach(WatchedWait* wait) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(probes_, [&](const Watched& watched) { return watched.probe == probe; });
+  std::erase_if(waits_, [&](const AttachedWait& attached) { return attached.wait == wait; });
 }
 
 void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
   const std::lock_guard lock(mutex_);
-  const Clock::duration period = now - std::exchange(sampled_, now).value_or(now);
+  const Clock::duration period = now - std::exchange(last_sample_, now).value_or(now);
   stalls.clear();
-  for (auto& [probe, sightings] : probes_) {
+  for (auto& [wait, stall_times] : waits_) {
     if (failed()) {
-      probe->unblock();
+      wait->unblock();
       continue;
     }
     const size_t first = stalls.size();
-    probe->add_stalls(stalls);
-    Sightings earlier = std::exchange(sightings, {});
+    wait->add_stalls(stalls);
+    StallTimesByKey earlier = std::exchange(stall_times, {});
     for (Stall& stall : std::span(stalls).subspan(first)) {
       // A break begins a new wait, so that only answers from after it are used to judge it.
-      const std::pair key(stall.sequence, stall.broken.empty() ? stall.progress : ~stall.progress);
-      sightings.insert(earlier.extract(key));
-      Sighting& sighting = sightings.try_emplace(key, Sighting{now, now, 0}).first->second;
-      if (std::exchange(sighting.looks, stall.looks) != stall.looks || stall.looks == 0)
-        sighting.seen = now;
-      stall.since = sighting.since;
-      stall.seen = sighting.seen;
-      if (!probe->times_itself() && stall.blocks) recorder_.count_wait(stall.peer, period);
+      const std::pair key(stall.sequence,
+                          stall.connection_error.empty() ? stall.progress : ~stall.progress);
+      stall_times.insert(earlier.extract(key));
+      StallTimes& times = stall_times.try_emplace(key, StallTimes{now, now, 0}).first->second;
+      if (std::exchange(times.polls, stall.polls) != stall.polls || stall.polls == 0)
+        times.last_seen = now;
+      stall.since = times.since;
+      stall.last_seen = times.last_seen;
+      if (!wait->records_wait_time() && stall.blocks) recorder_.count_wait(stall.peer, period);
       if (stall.timeout == 0ms)
         stall.timeout =
-            timeout_or_default(recorder_.recall(stall.sequence).value_or(Call{}).timeout);
+            timeout_or_default(recorder_.find_call(stall.sequence).value_or(Call{}).timeout);
     }
   }
 }
 
-void Health::set_alarm(std::function<void()> alarm) {
+void Health::set_monitor_wakeup(std::function<void()> wakeup) {
   const std::lock_guard lock(mutex_);
-  alarm_ = std::move(alarm);
+  monitor_wakeup_ = std::move(wakeup);
   unannounced_ = false;
 }
 
-void Health::raise_alarm() {
+void Health::wake_monitor() {
   const std::lock_guard lock(mutex_);
-  if (alarm_) alarm_();
+  if (monitor_wakeup_) monitor_wakeup_();
 }
 
 }  // namespace tutti

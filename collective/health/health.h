@@ -15,28 +15,28 @@
 namespace tutti {
 
 // How long the monitors of a job of this size allow for a question and its answers.
-milliseconds patience_for(int job_size);
+milliseconds response_timeout_for(int job_size);
 
 // A wait for another rank that has lasted a while.
 struct Stall {
-  uint64_t sequence = 0;    // 0 for a send or a receive.
-  uint64_t progress = 0;    // Changes whenever the wait is a new one.
-  int peer = -1;            // Who is awaited, if that is known.
-  bool mismatched = false;  // The peer's flag or header had another signature.
-  milliseconds timeout{};   // Zero: that of call `sequence`.
-  std::string broken{};     // Why its connection has ended, if it has.
+  uint64_t sequence = 0;           // 0 for a send or a receive.
+  uint64_t progress = 0;           // Changes whenever the wait is a new one.
+  int peer = -1;                   // Who is awaited, if that is known.
+  bool mismatched = false;         // The peer's flag or header had another signature.
+  milliseconds timeout{};          // Zero: that of call `sequence`.
+  std::string connection_error{};  // Why its connection has ended, if it has.
   InFlight in_flight = InFlight::none;
   // For a thread's wait: goes up each time that the thread has looked in vain. A thread that gets
   // no turn is not waiting for anybody.
-  uint64_t looks = 0;
+  uint64_t polls = 0;
   bool blocks = true;          // False for an open message that the program is not yet asking for.
   bool is_optional = false;    // Another rank's message would do as well.
   std::vector<int> missing{};  // Further ranks that are known to be awaited.
 
   // Filled in by Health, on the monitor's clock.
   Deadline since{};
-  Deadline seen{};  // When the wait was last known to go on.
-  Clock::duration age() const { return seen - since; }
+  Deadline last_seen{};  // When the wait was last known to go on.
+  Clock::duration age() const { return last_seen - since; }
 };
 
 // Something that waits for other ranks: a thread, a kernel or a stream. Its calls are quick, come
@@ -56,7 +56,7 @@ class WatchedWait {
   // Why work that has finished may be wrong, although the group has not failed yet.
   virtual std::optional<Error> pending_error() { return std::nullopt; }
   // Whether it tells the recorder how long it waits. If not, its stalls are sampled.
-  virtual bool times_itself() const { return false; }
+  virtual bool records_wait_time() const { return false; }
 
  protected:
   ~WatchedWait() = default;
@@ -72,7 +72,7 @@ class Health {
         timeout_(timeout),
         oversubscribed_(oversubscribed),
         recorder_(group, members_->size()) {
-    probes_.reserve(8);
+    waits_.reserve(8);
   }
 
   const ForkGuard& fork_guard() const { return fork_guard_; }
@@ -89,7 +89,7 @@ class Health {
     return timeout > 0ms ? std::min(timeout, kMaxTimeout) : timeout_;
   }
   // How long after a deadline a wait ends by itself, should the monitor not have ended it.
-  milliseconds grace() const { return 5s + 20 * patience_for(members_->job_size()); }
+  milliseconds grace() const { return 5s + 20 * response_timeout_for(members_->job_size()); }
 
   void number(Call& call) {
     call.timeout = timeout_or_default(call.timeout);
@@ -115,30 +115,30 @@ class Health {
   [[noreturn]] void raise(const Error& error);
   const Error& error() const { return *error_; }
   // How often the error has been thrown.
-  uint64_t throws() const { return throws_; }
+  uint64_t throw_count() const { return throw_count_; }
   // The other ranks have been told of the failure.
   void mark_announced() { unannounced_ = false; }
 
-  void attach(WatchedWait* probe);
-  void detach(WatchedWait* probe);
+  void attach(WatchedWait* wait);
+  void detach(WatchedWait* wait);
 
   // For the monitor. On a failed group it releases the probes again, and finds nothing.
   void find_stalls(Deadline now, std::vector<Stall>& stalls);
-  // `alarm` is called when there is news that should not wait for the monitor's next look.
-  void set_alarm(std::function<void()> alarm);
-  void raise_alarm();
+  // `wakeup` is called when there is news that should not wait for the monitor's next look.
+  void set_monitor_wakeup(std::function<void()> wakeup);
+  void wake_monitor();
 
  private:
-  struct Sighting {
+  struct StallTimes {
     Deadline since;
-    Deadline seen;
-    uint64_t looks;
+    Deadline last_seen;
+    uint64_t polls;
   };
   // By sequence and progress.
-  using Sightings = std::map<std::pair<uint64_t, uint64_t>, Sighting>;
-  struct Watched {
-    WatchedWait* probe;
-    Sightings sightings;
+  using StallTimesByKey = std::map<std::pair<uint64_t, uint64_t>, StallTimes>;
+  struct AttachedWait {
+    WatchedWait* wait;
+    StallTimesByKey stall_times;
   };
 
   bool fail_with(const Error& error);
@@ -152,30 +152,30 @@ class Health {
   std::optional<Error> error_;
   std::atomic<bool> unannounced_{false};  // These three publish nothing.
   std::atomic<bool> closing_{false};
-  mutable std::atomic<uint64_t> throws_{0};
+  mutable std::atomic<uint64_t> throw_count_{0};
   ForkGuard fork_guard_;
   ExitHold exit_hold_;
   Recorder recorder_;
 
   std::mutex mutex_;
-  std::vector<Watched> probes_;
-  std::optional<Deadline> sampled_;
-  std::function<void()> alarm_;
+  std::vector<AttachedWait> waits_;
+  std::optional<Deadline> last_sample_;
+  std::function<void()> monitor_wakeup_;
 };
 
 // Keeps a WatchedWait attached. It must be the last member of its owner.
 class WaitRegistration {
  public:
-  WaitRegistration(Health& health, WatchedWait& probe) : health_(health), probe_(probe) {
-    health.attach(&probe);
+  WaitRegistration(Health& health, WatchedWait& wait) : health_(health), wait_(wait) {
+    health.attach(&wait);
   }
   WaitRegistration(const WaitRegistration&) = delete;
   WaitRegistration& operator=(const WaitRegistration&) = delete;
-  ~WaitRegistration() { health_.detach(&probe_); }
+  ~WaitRegistration() { health_.detach(&wait_); }
 
  private:
   Health& health_;
-  WatchedWait& probe_;
+  WatchedWait& wait_;
 };
 
 }  // namespace tutti

@@ -2,7 +2,7 @@
 
 namespace tutti {
 
-void JobView::hear(const Statement& statement) {
+void JobView::handle(const Statement& statement) {
   const RankSet others = statement.ranks - RankSet{rank};
   switch (statement.key.topic) {
     case Topic::unreachable:
@@ -13,8 +13,8 @@ void JobView::hear(const Statement& statement) {
         return;
       unreachable |= others - dead;
       break;
-    case Topic::proven:
-      proven |= others;
+    case Topic::proven_dead:
+      proven_dead |= others;
       dead |= others;
       break;
     case Topic::culprit:

@@ -16,22 +16,22 @@ struct JobLayout {
 // What one monitor knows of the job's ranks, whatever their groups.
 struct JobView {
   JobView(int rank, std::shared_ptr<const JobLayout> layout)
-      : rank(rank), layout(std::move(layout)), patience(patience_for(size())) {}
+      : rank(rank), layout(std::move(layout)), response_timeout(response_timeout_for(size())) {}
 
   int size() const { return static_cast<int>(layout->hosts.size()); }
   bool shares_host(int other) const { return layout->hosts[other] == layout->hosts[rank]; }
   // Takes in a statement about the job.
-  void hear(const Statement& statement);
+  void handle(const Statement& statement);
   // How a lost rank's loss showed.
   std::string cause_of_loss(int other) const;
 
   int rank;
   std::shared_ptr<const JobLayout> layout;
-  milliseconds patience;
+  milliseconds response_timeout;
 
   // These only grow. See Topic.
   RankSet dead;
-  RankSet proven;
+  RankSet proven_dead;
   RankSet culprits;
   RankSet unreachable;
   RankSet lost;  // Dead or unreachable.

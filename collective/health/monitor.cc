@@ -7,7 +7,7 @@ constexpr auto kTick = 50ms;
 
 // Nonsense in one statement must not cost the others.
 template <class Work>
-void ignoring_nonsense(Work work) try {
+void ignoring_malformed(Work work) try {
   work();
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
 }
@@ -19,65 +19,65 @@ bool excludes_somebody(const Statement& statement) {
 }  // namespace
 
 Monitor::Monitor(int rank, std::shared_ptr<const JobLayout> layout, MonitorNetwork& network,
-                 Log log, RivalRule rival_rule)
+                 Log log, MaybeAliveRule maybe_alive_rule)
     : job_(rank, std::move(layout)),
       table_(job_.size()),
       overlay_(job_, network, table_, *this),
-      context_{job_, *this, overlay_, rival_rule, log} {}
+      context_{job_, *this, overlay_, maybe_alive_rule, log} {}
 
-std::optional<int> Monitor::find_unheard() const {
+std::optional<int> Monitor::find_missing_neighbour() const {
   // After a loss the job cannot start anyway, and its first call says why.
-  return job_.lost.empty() ? overlay_.find_unheard() : std::nullopt;
+  return job_.lost.empty() ? overlay_.find_missing_neighbour() : std::nullopt;
 }
 
 void Monitor::publish(const Statement& statement) {
-  has_spoken_ |= table_.merge(statement, job_.rank, now_);
+  has_own_update_ |= table_.merge(statement, job_.rank, now_);
 }
 
 Clock::duration Monitor::step(Deadline real_time) {
   now_ = Deadline(clock_.look(real_time));
   overlay_.receive(now_);
-  hear_news();
+  handle_updates();
   for (const Reports& reports : overlay_.take_reports()) {
     const auto group = groups_.find(reports.round.group);
     if (group != groups_.end())
-      ignoring_nonsense([&] { group->second.watchdog.hear(reports, now_); });
+      ignoring_malformed([&] { group->second.watchdog.handle(reports, now_); });
   }
   tick_groups();
-  note_longest_wait();
+  update_longest_wait();
   answer_rounds();
   flush();
   table_.expire(now_, [&](const Statement& statement) { return is_needed(statement); });
-  if (table_.has_news() || overlay_.has_reports()) return 0ms;
+  if (table_.has_updates() || overlay_.has_reports()) return 0ms;
   return std::clamp<Clock::duration>(overlay_.next_due().value_or(now_ + kTick) - now_, 0ms, kTick);
 }
 
 void Monitor::flush() {
-  overlay_.send(now_, has_spoken_);
-  has_spoken_ = false;
+  overlay_.send(now_, has_own_update_);
+  has_own_update_ = false;
   for (auto& [id, group] : groups_) {
     if (group.watchdog.has_announced()) group.watchdog.health().mark_announced();
   }
 }
 
-void Monitor::hear_news() {
-  while (const StatementTable::Entry* entry = table_.take_news())
-    ignoring_nonsense([&] { hear(entry->statement); });
+void Monitor::handle_updates() {
+  while (const StatementTable::Entry* entry = table_.take_update())
+    ignoring_malformed([&] { handle(entry->statement); });
 }
 
-void Monitor::hear(const Statement& statement) {
+void Monitor::handle(const Statement& statement) {
   const Statement::Key& key = statement.key;
-  if (key.topic <= Topic::unreachable) return job_.hear(statement);
+  if (key.topic <= Topic::unreachable) return job_.handle(statement);
   if (key.topic > Topic::withdrawn) return;
   if (key.topic == Topic::round) {
-    asked_[key] = {decode<Question>(statement.payload), statement.priority,
-                   now_ + 2 * job_.patience, std::nullopt};
+    open_requests_[key] = {decode<StatusRequest>(statement.payload), statement.priority,
+                           now_ + 2 * job_.response_timeout, std::nullopt};
   }
   if (const auto group = groups_.find(key.group); group != groups_.end())
-    group->second.watchdog.hear(statement, now_);
+    group->second.watchdog.handle(statement, now_);
   if (!excludes_somebody(statement) || !decode<RankSet>(statement.payload).contains(job_.rank))
     return;
-  for (auto& [id, group] : groups_) group.watchdog.agreement().hear_exclusion(statement);
+  for (auto& [id, group] : groups_) group.watchdog.agreement().handle_exclusion(statement);
   publish({key, {job_.rank}, statement.payload});  // The others may now forget it.
 }
 
@@ -87,12 +87,12 @@ bool Monitor::is_needed(const Statement& statement) const {
   if (key.topic == Topic::query || key.topic == Topic::round || key.topic == Topic::paused)
     return false;
   // However long a rank that was left out is stopped, it must hear so before it hears of deaths.
-  bool is_unheard = false;
-  ignoring_nonsense([&] {
-    is_unheard = excludes_somebody(statement) &&
-                 !(statement.ranks | job_.dead).includes(decode<RankSet>(statement.payload));
+  bool is_unacknowledged = false;
+  ignoring_malformed([&] {
+    is_unacknowledged = excludes_somebody(statement) &&
+                        !(statement.ranks | job_.dead).includes(decode<RankSet>(statement.payload));
   });
-  return is_unheard || groups_.contains(key.group);
+  return is_unacknowledged || groups_.contains(key.group);
 }
 
 void Monitor::tick_groups() {
@@ -106,13 +106,13 @@ void Monitor::tick_groups() {
     for (auto& [other_id, other] : groups_) other.watchdog.follow_shrink(watchdog, now_);
   }
   for (auto& [id, group] : groups_) group.watchdog.announce_failure();
-  note_thrown_errors();
+  track_thrown_errors();
 }
 
 // A rank that has just come out of a long wait is behind for that reason, and so still reports it.
-void Monitor::note_longest_wait() {
-  const Clock::duration remembered = milliseconds(longest_wait_.waited_ms) / 2;
-  if (now_ - longest_wait_seen_ > std::min<Clock::duration>(remembered, 8 * job_.patience))
+void Monitor::update_longest_wait() {
+  const Clock::duration retention = milliseconds(longest_wait_.waited_ms) / 2;
+  if (now_ - longest_wait_seen_ > std::min<Clock::duration>(retention, 8 * job_.response_timeout))
     longest_wait_ = {job_.rank};
   for (const auto& [id, group] : groups_) {
     for (const Stall& stall : group.watchdog.stalls()) {
@@ -129,7 +129,7 @@ Report Monitor::report_of(const Watchdog& watchdog, const Stall& stall) const {
           static_cast<uint32_t>(std::min<int64_t>(stall.age() / 1ms, UINT32_MAX))};
 }
 
-Reports::Bundle Monitor::make_report(uint64_t group, const Asked& asked) const {
+Reports::Bundle Monitor::make_report(uint64_t group, const OpenRequest& open) const {
   Report report = longest_wait_;
   const auto found = groups_.find(group);
   if (found == groups_.end()) return {{}, {report}};
@@ -140,28 +140,28 @@ Reports::Bundle Monitor::make_report(uint64_t group, const Asked& asked) const {
     report.is_stuck_closing = 1;
   }
   const Recorder& recorder = watchdog.health().recorder();
-  History history = History::of(recorder, asked.question.sequence);
-  if (job_.rank == asked.root || job_.rank == asked.question.peer)
+  History history = History::of(recorder, open.request.sequence);
+  if (job_.rank == open.root || job_.rank == open.request.peer)
     history.p2p_records = recorder.p2p_records();
   return {encode(history), {report}};
 }
 
 void Monitor::answer_rounds() {
-  for (auto entry = asked_.begin(); entry != asked_.end();) {
-    auto& [key, asked] = *entry;
+  for (auto entry = open_requests_.begin(); entry != open_requests_.end();) {
+    auto& [key, open] = *entry;
     const auto group = groups_.find(key.group);
-    const uint64_t made =
-        std::min(asked.question.sequence,
+    const uint64_t reached =
+        std::min(open.request.sequence,
                  group == groups_.end() ? 0 : group->second.watchdog.health().recorder().latest());
-    if (std::exchange(asked.reported, made) != made)
-      overlay_.pass_up({key, asked.root, 0, {make_report(key.group, asked)}});
-    const bool is_over = made == asked.question.sequence || now_ > asked.until;
-    entry = is_over ? asked_.erase(entry) : std::next(entry);
+    if (std::exchange(open.reported, reached) != reached)
+      overlay_.forward_reports({key, open.root, 0, {make_report(key.group, open)}});
+    const bool is_over = reached == open.request.sequence || now_ > open.until;
+    entry = is_over ? open_requests_.erase(entry) : std::next(entry);
   }
 }
 
 void Monitor::watch(std::shared_ptr<Health> health, uint64_t parent, bool by_shrink) {
-  note_thrown_errors();
+  track_thrown_errors();
   const auto known = groups_.find(parent);
   const int depth =
       known == groups_.end() ? 0 : known->second.watchdog.ancestry().depth + (by_shrink ? 0 : 1);
@@ -171,8 +171,8 @@ void Monitor::watch(std::shared_ptr<Health> health, uint64_t parent, bool by_shr
   const Ancestry ancestry{
       parent, depth, depth == 0 ? health->members() : known->second.watchdog.ancestry().outermost};
   groups_.try_emplace(id, context_, std::move(health), ancestry);
-  table_.repeat(id);
-  hear_news();
+  table_.replay(id);
+  handle_updates();
 }
 
 void Monitor::unwatch(const Health& health) {
@@ -186,14 +186,14 @@ void Monitor::fail_all(const Error& error) {
 }
 
 void Monitor::leave() {
-  publish({{0, Topic::proven}, {job_.rank}});
+  publish({{0, Topic::proven_dead}, {job_.rank}});
   flush();
 }
 
-void Monitor::note_thrown_errors() {
+void Monitor::track_thrown_errors() {
   for (auto& [id, group] : groups_) {
-    const uint64_t throws = group.watchdog.health().throws();
-    if (std::exchange(group.throws, throws) == throws) continue;
+    const uint64_t throw_count = group.watchdog.health().throw_count();
+    if (std::exchange(group.throw_count, throw_count) == throw_count) continue;
     const auto error = std::make_shared<const Failure>(group.watchdog.failure());
     for (auto& [other_id, other] : groups_) {
       other.last_error = error;
@@ -203,7 +203,7 @@ void Monitor::note_thrown_errors() {
 }
 
 std::optional<Failure> Monitor::last_error_for(const Health& health) {
-  note_thrown_errors();
+  track_thrown_errors();
   const Group& group = groups_.at(health.group());
   if (!group.last_error ||
       group.calls_before_error != group.watchdog.health().recorder().count_calls())

@@ -13,12 +13,12 @@ namespace tutti {
 class Monitor final : private Publisher {
  public:
   Monitor(int rank, std::shared_ptr<const JobLayout> layout, MonitorNetwork& network, Log log,
-          RivalRule rival_rule = count_rivals);
+          MaybeAliveRule maybe_alive_rule = find_maybe_alive);
 
   // Does what is due, and returns how long it may rest unless the network or a Health has news.
   Clock::duration step(Deadline real_time);
   // A neighbour that the job's start still waits for.
-  std::optional<int> find_unheard() const;
+  std::optional<int> find_missing_neighbour() const;
   size_t count_statements() const { return table_.size(); }
 
   // Each of these tells the other ranks at once, or else at the next step.
@@ -42,31 +42,31 @@ class Monitor final : private Publisher {
         : watchdog(context, std::move(health), std::move(ancestry)) {}
 
     Watchdog watchdog;
-    uint64_t throws = 0;
+    uint64_t throw_count = 0;
     // The last error that was thrown in another group, and how many calls this one had made by
     // then.
     std::shared_ptr<const Failure> last_error;
     uint64_t calls_before_error = 0;
   };
   // A round that this rank answers, and answers again if it makes the call meanwhile.
-  struct Asked {
-    Question question;
+  struct OpenRequest {
+    StatusRequest request;
     int root;
     Deadline until;
     std::optional<uint64_t> reported;
   };
 
   void publish(const Statement& statement) override;
-  void hear_news();
-  void hear(const Statement& statement);
+  void handle_updates();
+  void handle(const Statement& statement);
   void tick_groups();
   void answer_rounds();
-  void note_longest_wait();
+  void update_longest_wait();
   Report report_of(const Watchdog& watchdog, const Stall& stall) const;
-  Reports::Bundle make_report(uint64_t group, const Asked& asked) const;
+  Reports::Bundle make_report(uint64_t group, const OpenRequest& open) const;
   void flush();
   bool is_needed(const Statement& statement) const;
-  void note_thrown_errors();
+  void track_thrown_errors();
   std::optional<Failure> last_error_for(const Health& health);
   Watchdog& watchdog_of(const Health& health) { return groups_.at(health.group()).watchdog; }
 
@@ -78,9 +78,9 @@ class Monitor final : private Publisher {
   Deadline now_{};
   Report longest_wait_{job_.rank};
   Deadline longest_wait_seen_{};
-  bool has_spoken_ = false;
+  bool has_own_update_ = false;
   std::map<uint64_t, Group> groups_;
-  std::map<Statement::Key, Asked> asked_;
+  std::map<Statement::Key, OpenRequest> open_requests_;
 };
 
 }  // namespace tutti

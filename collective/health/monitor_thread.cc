@@ -25,8 +25,8 @@ MonitorThread::~MonitorThread() { stop(); }
 
 void MonitorThread::await_neighbours(milliseconds timeout) {
   std::unique_lock lock(mutex_);
-  for (RunningClock clock; const std::optional<int> peer = monitor_.find_unheard();) {
-    if (const auto& trouble = network_.trouble()) throw Error(*trouble);
+  for (RunningClock clock; const std::optional<int> peer = monitor_.find_missing_neighbour();) {
+    if (const auto& connect_error = network_.connect_error()) throw Error(*connect_error);
     if (clock.look() > timeout) {
       throw Error(ErrorCode::timeout,
                   fmt::format("rank {} came to the rendezvous, but did not answer within {}", *peer,
@@ -46,10 +46,10 @@ void MonitorThread::stop() {
   thread_.join();
 }
 
-void MonitorThread::wake() const { eventfd_write(alarm_.get(), 1); }
+void MonitorThread::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 void MonitorThread::watch(const std::shared_ptr<Health>& health, uint64_t parent, bool by_shrink) {
-  health->set_alarm([this] { wake(); });
+  health->set_monitor_wakeup([this] { wake(); });
   const std::lock_guard lock(mutex_);
   monitor_.watch(health, parent, by_shrink);
 }
@@ -57,7 +57,7 @@ void MonitorThread::watch(const std::shared_ptr<Health>& health, uint64_t parent
 void MonitorThread::unwatch(Health& health) {
   const std::lock_guard lock(mutex_);
   monitor_.unwatch(health);
-  health.set_alarm({});
+  health.set_monitor_wakeup({});
 }
 
 void MonitorThread::pass_on_last_error(const Health& health) {
@@ -83,11 +83,11 @@ RankSet MonitorThread::shrink(const Health& health, const std::shared_ptr<Shrink
 }
 
 Clock::duration MonitorThread::step(std::vector<pollfd>& interests) try {
-  const Clock::duration rest = monitor_.step(Clock::now());
+  const Clock::duration sleep_time = monitor_.step(Clock::now());
   if (stopping_) monitor_.leave();
-  interests.assign(1, {alarm_.get(), POLLIN, 0});
+  interests.assign(1, {wakeup_.get(), POLLIN, 0});
   network_.add_interests(interests);
-  return network_.has_new_dials() ? 0ms : rest;
+  return network_.has_new_dials() ? 0ms : sleep_time;
 } catch (...) {
   monitor_.fail_all(current_error());
   return 50ms;
@@ -97,16 +97,17 @@ void MonitorThread::run() {
   std::vector<pollfd> interests;
   while (true) {
     std::unique_lock lock(mutex_);
-    const Clock::duration rest = step(interests);
+    const Clock::duration sleep_time = step(interests);
     stepped_.notify_all();
     if (stopping_) return;
     lock.unlock();
     errno = 0;
     // A process that is over its limit of descriptors may not even poll them.
-    if (!poll_for(interests, std::chrono::ceil<std::chrono::microseconds>(rest)) && errno == EINVAL)
-      std::this_thread::sleep_for(std::min<Clock::duration>(rest, 5ms));
+    if (!poll_for(interests, std::chrono::ceil<std::chrono::microseconds>(sleep_time)) &&
+        errno == EINVAL)
+      std::this_thread::sleep_for(std::min<Clock::duration>(sleep_time, 5ms));
     eventfd_t count = 0;
-    eventfd_read(alarm_.get(), &count);
+    eventfd_read(wakeup_.get(), &count);
   }
 }
 

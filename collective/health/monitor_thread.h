@@ -35,7 +35,7 @@ class MonitorThread {
   void stop();
   void wake() const;
 
-  const Descriptor alarm_ = Descriptor::event();
+  const Descriptor wakeup_ = Descriptor::event();
   std::mutex mutex_;
   std::condition_variable stepped_;
   SocketNetwork network_;

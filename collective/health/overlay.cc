@@ -5,7 +5,7 @@ namespace {
 
 // A rank sends no more than this without an acknowledgement, which bounds what waits for a stopped
 // neighbour. It fits in any socket, with each frame counted as at least kMinFrameCost.
-constexpr size_t kWindow = 16 * kKiB;
+constexpr size_t kMaxUnacknowledged = 16 * kKiB;
 constexpr size_t kMinFrameCost = 512;
 constexpr auto kTimeBetweenDials = 5ms;
 constexpr int kMaxExtraLinks = 32;
@@ -14,11 +14,11 @@ constexpr int kExtraLinksAtOnce = 8;
 struct FrameHeader {
   bool acknowledges = false;
   bool has_body = false;
-  bool fills_window = false;  // No further body comes until this frame is acknowledged.
+  bool requests_acknowledgement = false;  // No further body comes until this frame is acknowledged.
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(acknowledges, has_body, fills_window);
+    archive(acknowledges, has_body, requests_acknowledgement);
   }
 };
 
@@ -38,21 +38,21 @@ Overlay::Overlay(const JobView& job, MonitorNetwork& network, StatementTable& ta
     want((job.rank + distance) % job.size());
 }
 
-std::optional<int> Overlay::find_unheard() const {
+std::optional<int> Overlay::find_missing_neighbour() const {
   for (int distance = 1; distance < job_.size(); distance *= 2) {
     for (const int offset : {distance, job_.size() - distance}) {
       const int rank = (job_.rank + offset) % job_.size();
       const auto peer = peers_.find(rank);
-      if (peer == peers_.end() || !peer->second.was_heard || !peer->second.out) return rank;
+      if (peer == peers_.end() || !peer->second.has_sent_frame || !peer->second.out) return rank;
     }
   }
   return std::nullopt;
 }
 
-void Overlay::reach_out(const RankSet& ranks) {
-  const int most = std::min(extra_links_ + kExtraLinksAtOnce, kMaxExtraLinks);
+void Overlay::add_extra_links(const RankSet& ranks) {
+  const int limit = std::min(extra_links_ + kExtraLinksAtOnce, kMaxExtraLinks);
   for (const int rank : ranks.list()) {
-    if (extra_links_ == most) return;
+    if (extra_links_ == limit) return;
     if (rank == job_.rank || peers_.contains(rank)) continue;
     want(rank);
     ++extra_links_;
@@ -75,7 +75,7 @@ void Overlay::handle(const Event& event, Deadline now) {
       Peer& peer = peers_[event.rank];
       peer.is_dialling = false;
       // At the start, a firewall is the likelier cause, and the details help to find it.
-      const bool is_start = !peer.was_heard && job_.lost.empty();
+      const bool is_start = !peer.has_sent_frame && job_.lost.empty();
       return publisher_.publish(
           {{0, Topic::dead, is_start ? 1U : 0U}, {event.rank}, is_start ? event.text : ""});
     }
@@ -110,11 +110,11 @@ void Overlay::add_link(const Event& event) {
   Peer& peer = peers_[event.rank];
   peer.is_wanted = true;
   if (was_dialled) peer.is_dialling = false;
-  if (is_writable && !peer.out) write_to(peer, event.link);
-  peer.has_called = !peer.out;
+  if (is_writable && !peer.out) set_out_link(peer, event.link);
+  peer.awaits_dial = !peer.out;
 }
 
-void Overlay::write_to(Peer& peer, LinkId link) {
+void Overlay::set_out_link(Peer& peer, LinkId link) {
   peer.out = link;
   peer.sent_version = 0;
   peer.unacknowledged = 0;
@@ -125,11 +125,11 @@ void Overlay::write_to(Peer& peer, LinkId link) {
 void Overlay::drop_link(LinkId link, bool in_order) {
   const Link dropped = links_.extract(link).mapped();
   Peer& peer = peers_[dropped.rank];
-  peer.said_all |= in_order && dropped.is_up_to_date;
+  peer.closed_cleanly |= in_order && dropped.is_up_to_date;
   if (peer.out != link) return;
   peer.out.reset();
   for (const auto& [id, other] : links_) {
-    if (other.rank == dropped.rank && other.is_writable) write_to(peer, id);
+    if (other.rank == dropped.rank && other.is_writable) set_out_link(peer, id);
   }
 }
 
@@ -137,20 +137,20 @@ void Overlay::read_frame(Link& link, std::string_view frame, Deadline now) {
   Peer& peer = peers_[link.rank];
   Reader reader(frame);
   const auto header = reader.read<FrameHeader>();
-  if (header.acknowledges && peer.unacknowledged >= kWindow) {
+  if (header.acknowledges && peer.unacknowledged >= kMaxUnacknowledged) {
     peer.unacknowledged = 0;
     peer.owes_frame = true;  // If only to say that nothing was held back.
   }
   if (!header.has_body) return;
   for (auto count = reader.read<uint32_t>(); count > 0; --count) {
-    reader(heard_);
-    table_.merge(heard_, link.rank, now);
+    reader(incoming_);
+    table_.merge(incoming_, link.rank, now);
   }
-  while (!reader.is_at_end()) pass_up(reader.read<Reports>());
-  peer.was_heard = true;
-  peer.said_all = false;
-  peer.owes_acknowledgement |= header.fills_window;
-  link.is_up_to_date = !header.fills_window;
+  while (!reader.is_at_end()) forward_reports(reader.read<Reports>());
+  peer.has_sent_frame = true;
+  peer.closed_cleanly = false;
+  peer.owes_acknowledgement |= header.requests_acknowledgement;
+  link.is_up_to_date = !header.requests_acknowledgement;
 }
 
 std::optional<int> Overlay::parent_for(const Reports& reports) const {
@@ -159,18 +159,18 @@ std::optional<int> Overlay::parent_for(const Reports& reports) const {
   return round->source;
 }
 
-void Overlay::pass_up(Reports reports) {
+void Overlay::forward_reports(Reports reports) {
   const std::optional<int> parent = parent_for(reports);
   if (!parent || ++reports.hops == UINT8_MAX) return;
-  if (*parent == job_.rank) return arrived_.push_back(std::move(reports));
-  Reports& waiting = climbing_[reports.round];
+  if (*parent == job_.rank) return root_reports_.push_back(std::move(reports));
+  Reports& waiting = outgoing_reports_[reports.round];
   if (waiting.bundles.empty() || waiting.root != reports.root)
     waiting = std::move(reports);
   else
     waiting.add(std::move(reports));
 }
 
-void Overlay::mend(Deadline now) {
+void Overlay::reconnect(Deadline now) {
   while (successor_ != job_.rank && job_.lost.contains(successor_))
     successor_ = (successor_ + 1) % job_.size();
   if (successor_ != job_.rank) want(successor_);
@@ -178,41 +178,41 @@ void Overlay::mend(Deadline now) {
   next_dial_.reset();
   for (auto& [rank, peer] : peers_) {
     const bool is_dead = job_.dead.contains(rank);
-    if (is_dead && std::exchange(peer.said_all, false))
-      publisher_.publish({{0, Topic::proven}, {rank}});
+    if (is_dead && std::exchange(peer.closed_cleanly, false))
+      publisher_.publish({{0, Topic::proven_dead}, {rank}});
     if (peer.out || peer.is_dialling || !peer.is_wanted || is_dead ||
-        (job_.unreachable.contains(rank) && !peer.has_called))
+        (job_.unreachable.contains(rank) && !peer.awaits_dial))
       continue;
     if (now < peer.next_dial) {
       next_dial_ = peer.next_dial;
       continue;
     }
     peer.is_dialling = true;
-    peer.has_called = false;
+    peer.awaits_dial = false;
     peer.next_dial = now + kTimeBetweenDials;
     network_.dial(rank);
   }
 }
 
 void Overlay::send(Deadline now, bool urgent) {
-  mend(now);
-  std::erase_if(climbing_, [&](const auto& entry) { return !parent_for(entry.second); });
-  is_holding_back_ = false;
+  reconnect(now);
+  std::erase_if(outgoing_reports_, [&](const auto& entry) { return !parent_for(entry.second); });
+  is_batching_ = false;
   const bool is_due = urgent || now >= next_send_;
   std::map<uint64_t, std::string> changes_since;
   for (auto& [rank, peer] : peers_) {
     if (!peer.out) continue;
-    const bool has_room = peer.unacknowledged < kWindow;
-    const bool has_news =
+    const bool has_room = peer.unacknowledged < kMaxUnacknowledged;
+    const bool has_updates =
         peer.sent_version < table_.version() ||
-        std::any_of(climbing_.begin(), climbing_.end(),
+        std::any_of(outgoing_reports_.begin(), outgoing_reports_.end(),
                     [&, to = rank](const auto& entry) { return parent_for(entry.second) == to; });
-    if (has_room && (peer.owes_frame || (has_news && is_due))) {
+    if (has_room && (peer.owes_frame || (has_updates && is_due))) {
       send_frame(rank, peer, changes_since);
       if (is_due) next_send_ = now + time_between_frames(job_.size());
       continue;
     }
-    is_holding_back_ |= has_room && has_news;
+    is_batching_ |= has_room && has_updates;
     if (std::exchange(peer.owes_acknowledgement, false))
       network_.send(*peer.out, encode(FrameHeader{true}));
   }
@@ -226,7 +226,7 @@ void Overlay::send_frame(int rank, Peer& peer, std::map<uint64_t, std::string>& 
     changes = writer.take();
   }
   std::string reports;
-  std::erase_if(climbing_, [&](const auto& entry) {
+  std::erase_if(outgoing_reports_, [&](const auto& entry) {
     if (parent_for(entry.second) != rank) return false;
     reports += encode(entry.second);
     return true;
@@ -235,12 +235,12 @@ void Overlay::send_frame(int rank, Peer& peer, std::map<uint64_t, std::string>& 
   peer.owes_frame = false;
   peer.unacknowledged += std::max(changes.size() + reports.size(), kMinFrameCost);
   std::string frame = encode(FrameHeader{std::exchange(peer.owes_acknowledgement, false), true,
-                                         peer.unacknowledged >= kWindow});
+                                         peer.unacknowledged >= kMaxUnacknowledged});
   network_.send(peer.out.value(), frame.append(changes).append(reports));
 }
 
 std::optional<Deadline> Overlay::next_due() const {
-  if (!is_holding_back_) return next_dial_;
+  if (!is_batching_) return next_dial_;
   return std::min(next_send_, next_dial_.value_or(next_send_));
 }
 

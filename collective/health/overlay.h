@@ -31,15 +31,15 @@ class Overlay {
 
   // Sends `reports` on to the neighbour from which this rank heard of their round. Those links form
   // a tree, with no rank in it that was stopped at the time.
-  void pass_up(Reports reports);
+  void forward_reports(Reports reports);
   // Those that have reached their root here.
-  bool has_reports() const { return !arrived_.empty(); }
-  std::vector<Reports> take_reports() { return std::exchange(arrived_, {}); }
+  bool has_reports() const { return !root_reports_.empty(); }
+  std::vector<Reports> take_reports() { return std::exchange(root_reports_, {}); }
 
   // Dials a few of `ranks`, in case all their own neighbours are stopped.
-  void reach_out(const RankSet& ranks);
+  void add_extra_links(const RankSet& ranks);
   // A first neighbour that has not been heard yet.
-  std::optional<int> find_unheard() const;
+  std::optional<int> find_missing_neighbour() const;
 
  private:
   using LinkId = MonitorNetwork::LinkId;
@@ -48,10 +48,10 @@ class Overlay {
   struct Peer {
     std::optional<LinkId> out;  // The link that this rank writes to.
     bool is_dialling = false;
-    bool has_called = false;  // It is alive, whatever was thought of it, and waits to be dialled.
+    bool awaits_dial = false;  // It is alive, whatever was thought of it, and waits to be dialled.
     bool is_wanted = false;
-    bool was_heard = false;
-    bool said_all = false;  // Its link has ended in order, and it had held nothing back.
+    bool has_sent_frame = false;
+    bool closed_cleanly = false;  // Its link has ended in order, and it had held nothing back.
     Deadline next_dial{};
 
     uint64_t sent_version = 0;
@@ -68,10 +68,10 @@ class Overlay {
   void want(int rank) { peers_[rank].is_wanted = true; }
   void handle(const Event& event, Deadline now);
   void add_link(const Event& event);
-  void write_to(Peer& peer, LinkId link);
+  void set_out_link(Peer& peer, LinkId link);
   void drop_link(LinkId link, bool in_order);
   void read_frame(Link& link, std::string_view frame, Deadline now);
-  void mend(Deadline now);
+  void reconnect(Deadline now);
   void send_frame(int rank, Peer& peer, std::map<uint64_t, std::string>& changes_since);
   std::optional<int> parent_for(const Reports& reports) const;
 
@@ -84,13 +84,13 @@ class Overlay {
   int successor_;
   int extra_links_ = 0;
 
-  std::map<Statement::Key, Reports> climbing_;
-  std::vector<Reports> arrived_;
+  std::map<Statement::Key, Reports> outgoing_reports_;
+  std::vector<Reports> root_reports_;
   Deadline next_send_{};
   std::optional<Deadline> next_dial_;
-  bool is_holding_back_ = false;
+  bool is_batching_ = false;
   std::vector<Event> events_;
-  Statement heard_;  // Kept for its capacity: most of what arrives is known already.
+  Statement incoming_;  // Kept for its capacity: most of what arrives is known already.
 };
 
 }  // namespace tutti

@@ -8,10 +8,10 @@ namespace {
 
 // How long a wait must go on after a rank has left. A thread only has to look once more. What a
 // kernel or a stream says may be old, and a program's transport may be slow.
-constexpr auto kTimeToLook = 20ms;
-constexpr auto kTimeToArrive = 200ms;
+constexpr auto kPollGrace = 20ms;
+constexpr auto kArrivalGrace = 200ms;
 // The same where the rank was sending, or where nothing tells whom the wait is for.
-constexpr auto kLongTimeToArrive = 500ms;
+constexpr auto kLongArrivalGrace = 500ms;
 constexpr auto kStuckAfter = 1s;
 
 }  // namespace
@@ -20,42 +20,42 @@ bool Watchdog::is_stuck_closing(const Stall& stall) const {
   const int peer = members().job_rank(stall.peer);
   const RankSet departed = closed_ | job_.lost;
   // What a rank sent before it left may still be on its way.
-  const bool awaits_the_departed =
-      peer >= 0 ? departed.contains(peer)
-                : stall.in_flight != InFlight::none &&
-                      departed.includes(members().set() - RankSet{job_.rank});
+  const bool awaits_departed = peer >= 0
+                                   ? departed.contains(peer)
+                                   : stall.in_flight != InFlight::none &&
+                                         departed.includes(members().set() - RankSet{job_.rank});
   return health_->is_closing() && stall.sequence == 0 && !stall.is_optional &&
-         stall.age() >= kStuckAfter && !awaits_the_departed;
+         stall.age() >= kStuckAfter && !awaits_departed;
 }
 
 // Whether nothing more will come from the ranks that the wait is for, which have left.
-bool Watchdog::has_run_dry(const Stall& stall, bool all_closed, Deadline now) {
-  if (!stall.broken.empty() || stall.age() >= stall.timeout) return true;
+bool Watchdog::is_drained(const Stall& stall, bool all_closed, Deadline now) {
+  if (!stall.connection_error.empty() || stall.age() >= stall.timeout) return true;
   if (stall.in_flight == InFlight::until_end ||
       (stall.in_flight == InFlight::unknown && all_closed))
     return false;
-  const Deadline noticed = noticed_.try_emplace(stall.peer, now).first->second;
-  const Clock::duration lasted = stall.seen - std::max(noticed, stall.since);
-  if (stall.sequence != 0 && stall.peer < 0) return lasted >= kLongTimeToArrive;
-  if (stall.looks != 0 && stall.in_flight == InFlight::none) return lasted >= kTimeToLook;
-  return lasted >= (all_closed ? kLongTimeToArrive : kTimeToArrive);
+  const Deadline noticed = departure_noticed_.try_emplace(stall.peer, now).first->second;
+  const Clock::duration lasted = stall.last_seen - std::max(noticed, stall.since);
+  if (stall.sequence != 0 && stall.peer < 0) return lasted >= kLongArrivalGrace;
+  if (stall.polls != 0 && stall.in_flight == InFlight::none) return lasted >= kPollGrace;
+  return lasted >= (all_closed ? kLongArrivalGrace : kArrivalGrace);
 }
 
-std::optional<Failure> Watchdog::blame_the_departed(const Stall& stall,
+std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
                                                     const std::optional<Call>& call, Deadline now) {
   if (stall.is_optional || (closed_.empty() && job_.lost.empty())) return std::nullopt;
   const RankSet lost = (job_.lost & members().set()) - closed_;
   // These come first, since other ranks may have left because of them.
   if (const RankSet known = lost & (job_.culprits | job_.unreachable); !known.empty())
-    return name_the_lost(names(), known, call);
+    return lost_ranks(names(), known, call);
 
-  for (const auto& [ranks, closure] : departures_) {
-    if (closure.has_cause && closure.history.latest < stall.sequence)
-      return closure.cause.passed_on();
+  for (const auto& [ranks, close_info] : close_records_) {
+    if (close_info.has_cause && close_info.history.latest < stall.sequence)
+      return close_info.cause.passed_on();
   }
   RankSet missing;
   for (const int rank : stall.missing) missing.insert(members().job_rank(rank));
-  if (missing.intersects(lost)) return name_the_lost(names(), missing & lost, call);
+  if (missing.intersects(lost)) return lost_ranks(names(), missing & lost, call);
 
   // NCCL does not say whom it waits for. A receive from any rank is content with any.
   const int peer = members().job_rank(stall.peer);
@@ -64,20 +64,20 @@ std::optional<Failure> Watchdog::blame_the_departed(const Stall& stall,
                           : is_message ? members().set() - RankSet{job_.rank}
                                        : lost;
   if (awaited.empty() || !(is_message ? lost | closed_ : lost).includes(awaited) ||
-      !has_run_dry(stall, !awaited.intersects(lost), now))
+      !is_drained(stall, !awaited.intersects(lost), now))
     return std::nullopt;
-  if (awaited.intersects(lost)) return name_the_lost(names(), awaited & lost, call);
-  for (const auto& [ranks, closure] : departures_) {
-    if (closure.has_cause && ranks.intersects(awaited)) return closure.cause.passed_on();
+  if (awaited.intersects(lost)) return lost_ranks(names(), awaited & lost, call);
+  for (const auto& [ranks, close_info] : close_records_) {
+    if (close_info.has_cause && ranks.intersects(awaited)) return close_info.cause.passed_on();
   }
   return closed_without_message(names(), peer);
 }
 
 void Watchdog::follow_parent(const Watchdog& parent) {
   if (health_->failed() || stalls_.empty() || stalls_[0].sequence != 1) return;
-  for (const auto& [ranks, closure] : parent.departures_) {
-    if (closure.has_cause && ranks.intersects(members().set()))
-      return fail(closure.cause.passed_on());
+  for (const auto& [ranks, close_info] : parent.close_records_) {
+    if (close_info.has_cause && ranks.intersects(members().set()))
+      return fail(close_info.cause.passed_on());
   }
   if (ancestry_.depth != parent.ancestry_.depth) return;
   if (const RankSet gone = parent.agreement_.withdrawn() & members().set(); !gone.empty())
@@ -94,12 +94,12 @@ void Watchdog::follow_shrink(const Watchdog& other, Deadline now) {
   const bool is_outer = ancestry_.depth < other.ancestry_.depth;
   const bool is_inner = is_own || ancestry_.depth > other.ancestry_.depth;
   if ((shrink.outcome() && !is_inner) || (is_outer && cause.suspects.contains(job_.rank))) return;
-  const RankSet away =
+  const RankSet shrinking =
       (is_inner ? shrink.joined() : shrink.joined() - shrink.withdrawn()) & members().set();
 
   // Those ranks have done their part of their calls so far, and such calls may finish.
   const auto without_call = [&](uint64_t sequence) {
-    RankSet ranks = away;
+    RankSet ranks = shrinking;
     for (const auto& [after, paused] : paused_) {
       if (after.first == other.health_->group() && after.second >= sequence) ranks = ranks - paused;
     }
@@ -108,19 +108,19 @@ void Watchdog::follow_shrink(const Watchdog& other, Deadline now) {
   if (is_own && !without_call(health_->recorder().latest()).empty()) return fail(cause);
   for (const Stall& stall : stalls_) {
     const int peer = members().job_rank(stall.peer);
-    const Clock::duration lasted = std::min(stall.age(), now - shrink.first_heard());
+    const Clock::duration lasted = std::min(stall.age(), now - shrink.first_join_time());
     if (stall.is_optional || (is_outer && lasted < kStuckAfter)) continue;
     // It may wait for a stopped rank, and must come before the shrink's own deadline.
     if (is_inner && stall.blocks && lasted >= health_->timeout_or_default({}) / 2)
       return fail(cause);
-    if (away.empty()) continue;
+    if (shrinking.empty()) continue;
     if (stall.sequence == 0) {
-      if ((stall.blocks || is_own) && (peer < 0 || away.contains(peer)) &&
-          lasted >= kTimeToArrive + job_.patience)
+      if ((stall.blocks || is_own) && (peer < 0 || shrinking.contains(peer)) &&
+          lasted >= kArrivalGrace + job_.response_timeout)
         return fail(cause);
       continue;
     }
-    const std::optional<Call> call = health_->recorder().recall(stall.sequence);
+    const std::optional<Call> call = health_->recorder().find_call(stall.sequence);
     const bool needs_all = peer < 0 || stall.sequence == 1 || (call && needs_every_rank(*call));
     const RankSet absent = without_call(stall.sequence);
     if (needs_all ? !absent.empty() : absent.contains(peer)) return fail(cause);

@@ -12,13 +12,13 @@ std::string describe(const P2pRecord& p2p_record) {
 }
 
 template <class T>
-void Recorder::Record<T>::store(const T& value) {
+void Recorder::AtomicRecord<T>::store(const T& value) {
   const auto words = std::bit_cast<Words>(value);
   for (size_t i = 0; i < words.size(); ++i) words_[i].store(words[i], std::memory_order_release);
 }
 
 template <class T>
-T Recorder::Record<T>::load() const {
+T Recorder::AtomicRecord<T>::load() const {
   Words words{};
   for (size_t i = 0; i < words.size(); ++i) words[i] = words_[i].load(std::memory_order_acquire);
   return std::bit_cast<T>(words);
@@ -36,7 +36,7 @@ void Recorder::note(const P2pRecord& p2p_record) {
   p2p_records_[p2p_count_.fetch_add(1, std::memory_order_relaxed) % kP2pRecords].store(p2p_record);
 }
 
-std::optional<Call> Recorder::recall(uint64_t sequence) const {
+std::optional<Call> Recorder::find_call(uint64_t sequence) const {
   if (sequence == 0 || sequence > latest()) return std::nullopt;
   const Call call = calls_[sequence % kCalls].load();
   // The writer may have come round to this record meanwhile.

@@ -47,14 +47,14 @@ class Recorder {
   uint64_t latest() const { return latest_.load(std::memory_order_acquire); }
   // Collectives and messages together.
   uint64_t count_calls() const { return latest() + p2p_count_; }
-  std::optional<Call> recall(uint64_t sequence) const;
+  std::optional<Call> find_call(uint64_t sequence) const;
   // The oldest first. One that is being written may be garbled, so they are only for people.
   std::vector<P2pRecord> p2p_records() const;
   Counters counters() const;
 
  private:
   template <class T>
-  class Record {
+  class AtomicRecord {
    public:
     void store(const T& value);
     T load() const;
@@ -70,8 +70,8 @@ class Recorder {
   std::atomic<uint64_t> p2p_count_{0};
   std::atomic<uint64_t> p2p_bytes_{0};
   std::vector<std::atomic<Clock::rep>> waited_;
-  std::array<Record<P2pRecord>, kP2pRecords> p2p_records_;
-  std::array<Record<Call>, kCalls> calls_;
+  std::array<AtomicRecord<P2pRecord>, kP2pRecords> p2p_records_;
+  std::array<AtomicRecord<Call>, kCalls> calls_;
 };
 
 }  // namespace tutti

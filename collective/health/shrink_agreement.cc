@@ -6,7 +6,7 @@
 namespace tutti {
 namespace {
 
-constexpr auto kSecondChance = 750ms;  // With the job's patience, a second or more.
+constexpr auto kLateRankGrace = 750ms;  // With the job's patience, a second or more.
 
 uint64_t hash_of(const RankSet& ranks) {
   uint64_t hash = 1;
@@ -16,8 +16,8 @@ uint64_t hash_of(const RankSet& ranks) {
 
 }  // namespace
 
-RankSet count_rivals(const Absentees& absentees) {
-  return absentees.is_opposed ? absentees.all : absentees.all - absentees.job.proven;
+RankSet find_maybe_alive(const ExcludedRanks& excluded) {
+  return excluded.is_voted_against ? excluded.all : excluded.all - excluded.job.proven_dead;
 }
 
 uint64_t id_of_survivors(uint64_t group, const RankSet& survivors) {
@@ -28,10 +28,10 @@ void ShrinkAgreement::begin(std::shared_ptr<ShrinkChain> chain, const Failure& c
                             Deadline now) {
   chain_ = std::move(chain);
   chain_->groups.push_back(health_.group());
-  chain_->is_opposed |= is_opposed_;
+  chain_->is_voted_against |= is_voted_against_;
   suspects_ |= cause.suspects;
-  all_due_ = now + health_.timeout_or_default({});
-  last_news_ = now;
+  join_deadline_ = now + health_.timeout_or_default({});
+  last_activity_ = now;
   if (!outcome_) publisher_.publish({{health_.group(), Topic::joined}, {job_.rank}, encode(cause)});
 }
 
@@ -40,8 +40,8 @@ void ShrinkAgreement::withdraw(const Failure& reason) {
   publisher_.publish({{health_.group(), Topic::withdrawn}, {job_.rank}});
 }
 
-Failure ShrinkAgreement::left_out() const {
-  const Names names{job_, chain_ ? *chain_->caller->members() : *health_.members()};
+Failure ShrinkAgreement::exclusion_failure() const {
+  const RankNames names{job_, chain_ ? *chain_->caller->members() : *health_.members()};
   return {
       ErrorCode::timeout,
       fmt::format("the others have shrunk the communicator without {}, which was late or cut off",
@@ -49,13 +49,13 @@ Failure ShrinkAgreement::left_out() const {
       {job_.rank}};
 }
 
-void ShrinkAgreement::hear(const Statement& statement, Deadline now) {
-  last_news_ = now;
+void ShrinkAgreement::handle(const Statement& statement, Deadline now) {
+  last_activity_ = now;
   const RankSet ranks = statement.ranks & members();
   if (statement.key.topic == Topic::withdrawn) {
     withdrawn_ |= ranks;
   } else if (statement.key.topic == Topic::joined) {
-    if (!cause_) first_heard_ = now;
+    if (!cause_) first_join_time_ = now;
     if (!cause_) cause_ = decode<Failure>(statement.payload);
     suspects_ |= cause_->suspects;
     joined_ |= ranks;
@@ -68,28 +68,28 @@ void ShrinkAgreement::hear(const Statement& statement, Deadline now) {
   }
 }
 
-void ShrinkAgreement::hear_exclusion(const Statement& statement) {
+void ShrinkAgreement::handle_exclusion(const Statement& statement) {
   const auto concerns = [&](uint64_t group) {
     return group == statement.key.group || group == statement.key.number;
   };
   if (!concerns(health_.group()) &&
       !(chain_ && std::any_of(chain_->groups.begin(), chain_->groups.end(), concerns)))
     return;
-  is_opposed_ = true;
-  if (chain_) chain_->is_opposed = true;
+  is_voted_against_ = true;
+  if (chain_) chain_->is_voted_against = true;
   // A decision had a majority, so it shuts this rank out whatever it had agreed before.
   if (statement.key.topic != Topic::decision) return;
-  withdraw(left_out());
-  if (chain_) chain_->caller->fail(left_out());
+  withdraw(exclusion_failure());
+  if (chain_) chain_->caller->fail(exclusion_failure());
 }
 
 RankSet ShrinkAgreement::find_excluded(const RankSet& closed, Deadline now) {
-  RankSet excluded = voted_out_.value_or(RankSet()) | (job_.lost & members()) | closed | withdrawn_;
-  if (chain_ && now >= last_news_ + kSecondChance + job_.patience) {
+  RankSet excluded = own_vote_.value_or(RankSet()) | (job_.lost & members()) | closed | withdrawn_;
+  if (chain_ && now >= last_activity_ + kLateRankGrace + job_.response_timeout) {
     excluded |= (suspects_ & members()) - joined_;
-    if (now >= all_due_) {
+    if (now >= join_deadline_) {
       excluded |= members() - joined_;
-      if (voted_out_ == excluded) excluded |= members() - ballots_[hash_of(excluded)].voters;
+      if (own_vote_ == excluded) excluded |= members() - ballots_[hash_of(excluded)].voters;
     }
   }
   for (const auto& [hash, ballot] : ballots_) {
@@ -100,21 +100,23 @@ RankSet ShrinkAgreement::find_excluded(const RankSet& closed, Deadline now) {
 
 bool ShrinkAgreement::has_majority(const RankSet& survivors, Deadline now) {
   const Membership& all = *chain_->caller->members();
-  const RankSet rivals = rule_({all.set() - survivors, withdrawn_, job_, chain_->is_opposed});
-  if (survivors.size() > rivals.size()) {
+  const RankSet maybe_alive =
+      rule_({all.set() - survivors, withdrawn_, job_, chain_->is_voted_against});
+  if (survivors.size() > maybe_alive.size()) {
     in_minority_since_.reset();
     return true;
   }
   // A late rank may yet come, or the proof of a death.
   if (!in_minority_since_) in_minority_since_ = now;
-  if (now - *in_minority_since_ < kSecondChance + 2 * job_.patience) return false;
+  if (now - *in_minority_since_ < kLateRankGrace + 2 * job_.response_timeout) return false;
   withdraw(
       {ErrorCode::peer_lost,
        fmt::format("cannot shrink: only {} of the {} ranks that are not known to be dead have "
                    "come, which is no majority\n  {}   late, stopped or cut off, and may go on "
                    "as the job",
-                   survivors.size(), survivors.size() + rivals.size(), Names{job_, all}.of(rivals)),
-       rivals});
+                   survivors.size(), survivors.size() + maybe_alive.size(),
+                   RankNames{job_, all}.of(maybe_alive)),
+       maybe_alive});
   return false;
 }
 
@@ -128,14 +130,14 @@ void ShrinkAgreement::publish(Topic topic, const RankSet& excluded) {
 void ShrinkAgreement::tick(const RankSet& closed, Deadline now) {
   if (outcome_ || (!chain_ && ballots_.empty())) return;
   for (const auto& [hash, ballot] : ballots_) {
-    if (voted_out_ && ballot.voters.contains(job_.rank) && !voted_out_->includes(ballot.deciders))
+    if (own_vote_ && ballot.voters.contains(job_.rank) && !own_vote_->includes(ballot.deciders))
       return publish(Topic::decision, ballot.excluded);
   }
   const RankSet excluded = find_excluded(closed, now);
-  if (excluded.contains(job_.rank)) return withdraw(left_out());
+  if (excluded.contains(job_.rank)) return withdraw(exclusion_failure());
   const RankSet survivors = members() - excluded;
   if (!chain_ || !has_majority(survivors, now) || !joined_.includes(survivors)) return;
-  if (std::exchange(voted_out_, excluded) != excluded) publish(Topic::vote, excluded);
+  if (std::exchange(own_vote_, excluded) != excluded) publish(Topic::vote, excluded);
   if (ballots_[hash_of(excluded)].voters.includes(survivors)) publish(Topic::decision, excluded);
 }
 

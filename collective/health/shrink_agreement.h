@@ -7,17 +7,17 @@
 namespace tutti {
 
 // What a rank knows of those that it would go on without.
-struct Absentees {
+struct ExcludedRanks {
   RankSet all;
   RankSet withdrawn;
   const JobView& job;
-  bool is_opposed;  // Some rank has voted to go on without this one.
+  bool is_voted_against;  // Some rank has voted to go on without this one.
 };
 
 // The absentees that the survivors must outnumber: all but those whose death is proven. A rank that
 // has been voted against accepts no proof, since the dead may have gone on, and finished.
-RankSet count_rivals(const Absentees& absentees);
-using RivalRule = RankSet (*)(const Absentees&);
+RankSet find_maybe_alive(const ExcludedRanks& excluded);
+using MaybeAliveRule = RankSet (*)(const ExcludedRanks&);
 
 // The group that the survivors of `group` form.
 uint64_t id_of_survivors(uint64_t group, const RankSet& survivors);
@@ -26,7 +26,7 @@ uint64_t id_of_survivors(uint64_t group, const RankSet& survivors);
 struct ShrinkChain {
   std::vector<uint64_t> groups;    // The first is the one that the program shrinks.
   std::shared_ptr<Health> caller;  // Has that group's members. Failing it ends the call.
-  bool is_opposed = false;
+  bool is_voted_against = false;
 };
 
 // How the ranks of a failed group agree on who goes on. It has no leader, so any rank may die at
@@ -43,14 +43,15 @@ class ShrinkAgreement {
  public:
   using Outcome = std::variant<RankSet, Failure>;  // The survivors, or why this rank is none.
 
-  ShrinkAgreement(const JobView& job, Publisher& publisher, const Health& health, RivalRule rule)
+  ShrinkAgreement(const JobView& job, Publisher& publisher, const Health& health,
+                  MaybeAliveRule rule)
       : job_(job), publisher_(publisher), health_(health), rule_(rule) {}
 
   void begin(std::shared_ptr<ShrinkChain> chain, const Failure& cause, Deadline now);
   // `statement` is about this group.
-  void hear(const Statement& statement, Deadline now);
+  void handle(const Statement& statement, Deadline now);
   // A vote or a decision that leaves this rank out, in any group.
-  void hear_exclusion(const Statement& statement);
+  void handle_exclusion(const Statement& statement);
   void tick(const RankSet& closed, Deadline now);
   void withdraw(const Failure& reason);
 
@@ -60,7 +61,7 @@ class ShrinkAgreement {
   const RankSet& withdrawn() const { return withdrawn_; }
   // What made the first of those join.
   const std::optional<Failure>& cause() const { return cause_; }
-  Deadline first_heard() const { return first_heard_; }
+  Deadline first_join_time() const { return first_join_time_; }
 
  private:
   struct Ballot {
@@ -70,7 +71,7 @@ class ShrinkAgreement {
   };
 
   const RankSet& members() const { return health_.members()->set(); }
-  Failure left_out() const;
+  Failure exclusion_failure() const;
   RankSet find_excluded(const RankSet& closed, Deadline now);
   bool has_majority(const RankSet& survivors, Deadline now);
   void publish(Topic topic, const RankSet& excluded);
@@ -78,21 +79,21 @@ class ShrinkAgreement {
   const JobView& job_;
   Publisher& publisher_;
   const Health& health_;
-  RivalRule rule_;
+  MaybeAliveRule rule_;
 
   RankSet joined_;
   RankSet withdrawn_;
   RankSet suspects_;
   std::optional<Failure> cause_;
-  Deadline first_heard_{};
+  Deadline first_join_time_{};
   std::map<uint64_t, Ballot> ballots_;  // By the hash of whom they exclude.
-  bool is_opposed_ = false;
+  bool is_voted_against_ = false;
 
   std::shared_ptr<ShrinkChain> chain_;
-  Deadline all_due_{};
-  Deadline last_news_{};  // Deadlines run from here, and so grow with the job.
+  Deadline join_deadline_{};
+  Deadline last_activity_{};  // Deadlines run from here, and so grow with the job.
   std::optional<Deadline> in_minority_since_;
-  std::optional<RankSet> voted_out_;
+  std::optional<RankSet> own_vote_;
   std::optional<Outcome> outcome_;
 };
 

@@ -42,7 +42,7 @@ bool SocketNetwork::advance_dial(int rank, std::optional<Connector>& dial,
   return true;
 } catch (const Error& error) {
   if (error.code() != ErrorCode::peer_lost) {
-    trouble_ = error;
+    connect_error_ = error;
     return false;
   }
   const bool was_refused = !dial || dial->was_refused();
@@ -88,13 +88,13 @@ void SocketNetwork::check_keepalives(std::vector<Event>& events) {
 }
 
 void SocketNetwork::collect(std::vector<Event>& events) {
-  trouble_.reset();
+  connect_error_.reset();
   has_new_dials_ = false;
   try {
     for (auto& [rank, connection] : connection_manager_.answer_monitors())
       events.push_back(add_link(Event::Kind::accepted, rank, std::move(connection)));
   } catch (const Error& error) {
-    trouble_ = error;
+    connect_error_ = error;
   }
   // What a rank said before its end comes before the refusal that shows that end.
   read_links(events);
@@ -108,7 +108,7 @@ void SocketNetwork::add_interests(std::vector<pollfd>& interests) const {
   for (const auto& [rank, dial] : dials_) {
     if (dial) dial->add_interests(interests);
   }
-  if (!trouble_) connection_manager_.add_interests(interests);
+  if (!connect_error_) connection_manager_.add_interests(interests);
 }
 
 }  // namespace tutti

@@ -28,7 +28,7 @@ class SocketNetwork final : public MonitorNetwork {
   void add_interests(std::vector<pollfd>& interests) const;
   bool has_new_dials() const { return has_new_dials_; }
   // Why the last `collect` could not make or take a connection. The next one tries again.
-  const std::optional<Error>& trouble() const { return trouble_; }
+  const std::optional<Error>& connect_error() const { return connect_error_; }
 
  private:
   struct Link {
@@ -53,7 +53,7 @@ class SocketNetwork final : public MonitorNetwork {
   std::map<int, std::optional<Connector>> dials_;  // A local one has no state.
   LinkId last_link_ = 0;
   bool has_new_dials_ = false;
-  std::optional<Error> trouble_;
+  std::optional<Error> connect_error_;
   Deadline next_keepalive_check_{};
 };
 

@@ -7,7 +7,7 @@ History History::of(const Recorder& recorder, uint64_t sequence) {
   const uint64_t last = std::min(sequence, history.latest);
   for (uint64_t at = last - std::min(last, kCalls) + 1; at <= last; ++at) {
     // Without the rank's own timeout, so that equal histories merge.
-    if (const auto call = recorder.recall(at)) history.calls.emplace_back(*call).timeout = {};
+    if (const auto call = recorder.find_call(at)) history.calls.emplace_back(*call).timeout = {};
   }
   return history;
 }

@@ -14,7 +14,7 @@ namespace tutti {
 enum class Topic : uint64_t {
   // About the job, with no group.
   dead,         // They take no connection any more. The payload says how that showed.
-  proven,       // They have ended, and all that they said before has been passed on.
+  proven_dead,  // They have ended, and all that they said before has been passed on.
   culprit,      // They are dead, and a call has failed for want of them.
   unreachable,  // The host numbered `number` cannot reach them, so they may be running still.
 
@@ -70,7 +70,7 @@ struct History {
 };
 
 // The last word of ranks that leave a group.
-struct Closure {
+struct CloseInfo {
   History history;
   bool has_cause = false;  // They leave because of another group's failure.
   Failure cause{};
@@ -82,7 +82,7 @@ struct Closure {
 };
 
 // What the root of a status round asks about.
-struct Question {
+struct StatusRequest {
   uint64_t sequence = 0;
   int32_t peer = -1;  // It adds its last sends and receives, as the root does.
   int32_t warns = 0;  // The root is about to log a warning, so nobody else need.

@@ -4,8 +4,8 @@ namespace tutti {
 namespace {
 
 // Long enough for a rank that has yet to open the group.
-constexpr auto kKeep = 1min;
-constexpr size_t kBudget = 1 * kMiB;
+constexpr auto kRetention = 1min;
+constexpr size_t kBaseBudget = 1 * kMiB;
 
 }  // namespace
 
@@ -13,8 +13,8 @@ size_t StatementTable::cost(const Statement& statement) {
   return 256 + statement.payload.size() + statement.ranks.words().size_bytes();
 }
 
-void StatementTable::mark_as_news(Entry& entry) {
-  if (!std::exchange(entry.is_news, true)) news_.push_back(&entry);
+void StatementTable::queue_update(Entry& entry) {
+  if (!std::exchange(entry.is_queued, true)) updates_.push_back(&entry);
 }
 
 bool StatementTable::merge(const Statement& statement, int source, Deadline now) {
@@ -26,11 +26,11 @@ bool StatementTable::merge(const Statement& statement, int source, Deadline now)
     found->second = entries_.insert(entries_.end(), {statement, source});
   } else {
     Statement& known = found->second->statement;
-    const bool takes_over = statement.priority < known.priority;
-    if (!takes_over && known.ranks.includes(statement.ranks)) return false;
+    const bool outranks = statement.priority < known.priority;
+    if (!outranks && known.ranks.includes(statement.ranks)) return false;
     bytes_ -= cost(known);
     known.ranks |= statement.ranks;
-    if (takes_over) {
+    if (outranks) {
       known.payload = statement.payload;
       known.priority = statement.priority;
       found->second->source = source;
@@ -43,15 +43,15 @@ bool StatementTable::merge(const Statement& statement, int source, Deadline now)
   entry.version = ++version_;
   entry.changed = now;
   bytes_ += cost(entry.statement);
-  mark_as_news(entry);
+  queue_update(entry);
   return true;
 }
 
-const StatementTable::Entry* StatementTable::take_news() {
-  if (news_.empty()) return nullptr;
-  Entry* entry = news_.front();
-  news_.pop_front();
-  entry->is_news = false;
+const StatementTable::Entry* StatementTable::take_update() {
+  if (updates_.empty()) return nullptr;
+  Entry* entry = updates_.front();
+  updates_.pop_front();
+  entry->is_queued = false;
   return entry;
 }
 
@@ -60,10 +60,10 @@ const StatementTable::Entry* StatementTable::find(const Statement::Key& key) con
   return found == index_.end() ? nullptr : &*found->second;
 }
 
-void StatementTable::repeat(uint64_t group) {
+void StatementTable::replay(uint64_t group) {
   for (auto next = index_.lower_bound({group}); next != index_.end() && next->first.group == group;
        ++next)
-    mark_as_news(*next->second);
+    queue_update(*next->second);
 }
 
 void StatementTable::write_since(uint64_t version, Writer& writer) const {
@@ -75,12 +75,12 @@ void StatementTable::write_since(uint64_t version, Writer& writer) const {
 }
 
 void StatementTable::expire(Deadline now, const std::function<bool(const Statement&)>& is_needed) {
-  const size_t budget = kBudget + size_t{64} * job_size_;
+  const size_t budget = kBaseBudget + size_t{64} * job_size_;
   if (now < next_expiry_ && bytes_ <= std::max(budget, bytes_after_expiry_) + budget / 4) return;
   next_expiry_ = now + 1s;
   for (auto entry = entries_.begin();
-       entry != entries_.end() && (bytes_ > budget || now - entry->changed > kKeep);) {
-    if (entry->is_news || is_needed(entry->statement)) {
+       entry != entries_.end() && (bytes_ > budget || now - entry->changed > kRetention);) {
+    if (entry->is_queued || is_needed(entry->statement)) {
       ++entry;
       continue;
     }

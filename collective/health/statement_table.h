@@ -19,7 +19,7 @@ class StatementTable {
     int source;  // The neighbour that brought the payload, or this rank.
     uint64_t version = 0;
     Deadline changed{};
-    bool is_news = false;
+    bool is_queued = false;
   };
 
   explicit StatementTable(int job_size) : job_size_(job_size) {}
@@ -27,11 +27,11 @@ class StatementTable {
   // Returns whether it added anything.
   bool merge(const Statement& statement, int source, Deadline now);
   // The next entry that has changed since it was last returned.
-  const Entry* take_news();
-  bool has_news() const { return !news_.empty(); }
+  const Entry* take_update();
+  bool has_updates() const { return !updates_.empty(); }
   const Entry* find(const Statement::Key& key) const;
   // Makes all that is known of a group news again.
-  void repeat(uint64_t group);
+  void replay(uint64_t group);
 
   uint64_t version() const { return version_; }
   // Writes the statements that have changed after `version`, with their number in front.
@@ -45,12 +45,12 @@ class StatementTable {
   using Entries = std::list<Entry>;
 
   static size_t cost(const Statement& statement);
-  void mark_as_news(Entry& entry);
+  void queue_update(Entry& entry);
 
   int job_size_;
   Entries entries_;  // By version.
   std::map<Statement::Key, Entries::iterator> index_;
-  std::list<Entry*> news_;
+  std::list<Entry*> updates_;
   uint64_t version_ = 0;
   size_t bytes_ = 0;
   size_t bytes_after_expiry_ = 0;

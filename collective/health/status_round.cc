@@ -4,17 +4,17 @@
 
 namespace tutti {
 
-Statement StatusRound::ask(uint64_t group, uint64_t number, int root, Deadline now) {
+Statement StatusRound::start_attempt(uint64_t group, uint64_t number, int root, Deadline now) {
   if (attempts_++ == 0) {
     first_number_ = number;
     start_ = now;
   }
   key_ = {group, Topic::round, number, is_urgent(purpose_) ? 1U : 0U};
-  last_news_ = now;
-  return {key_, {}, encode(question_), root};
+  last_activity_ = now;
+  return {key_, {}, encode(request_), root};
 }
 
-void StatusRound::hear(const Reports& reports, const Membership& members, Deadline now) {
+void StatusRound::handle(const Reports& reports, const Membership& members, Deadline now) {
   if (reports.round.detail != key_.detail || reports.round.number < first_number_) return;
   for (const Reports::Bundle& bundle : reports.bundles) {
     const auto history = bundle.history.empty()
@@ -27,12 +27,12 @@ void StatusRound::hear(const Reports& reports, const Membership& members, Deadli
           report.waits_for >= members.job_size() ||
           (history && !members.set().contains(report.rank)))
         continue;
-      Testimony& known = answers_[report.rank];
+      RankStatus& known = answers_[report.rank];
       // A rank answers again when it makes a call, and its answers may take different ways.
       if (known.history && known.history->latest > latest) continue;
       known = {report, history};
-      has_news_ = true;
-      if (!answered_.contains(report.rank)) last_news_ = now;
+      has_new_answers_ = true;
+      if (!answered_.contains(report.rank)) last_activity_ = now;
       answered_.insert(report.rank);
       if (report.waits_for >= 0) awaited_.insert(report.waits_for);
       if (members.set().contains(report.rank))
@@ -42,11 +42,11 @@ void StatusRound::hear(const Reports& reports, const Membership& members, Deadli
   }
 }
 
-RankSet StatusRound::find_missing(const RankSet& members, const RankSet& around,
+RankSet StatusRound::find_missing(const RankSet& members, const RankSet& outer_ranks,
                                   const RankSet& departed) const {
   // A chain of waits may lead out of the group.
   const bool follows_waits = purpose_ == Purpose::deadline || purpose_ == Purpose::warning;
-  return (follows_waits ? around | awaited_ : members) - answered_ - departed;
+  return (follows_waits ? outer_ranks | awaited_ : members) - answered_ - departed;
 }
 
 bool StatusRound::has_attempts_left() const {

@@ -7,14 +7,14 @@
 namespace tutti {
 
 std::optional<Stall> Waiter::stall() {
-  const Error* broken = broken_;
+  const Error* connection_error = connection_error_;
   return Stall{.sequence = call_.sequence,
                .peer = peer_,
                .mismatched = mismatched_,
                .timeout = call_.timeout,
-               .broken = broken != nullptr ? message_of(*broken) : "",
+               .connection_error = connection_error != nullptr ? message_of(*connection_error) : "",
                .in_flight = in_flight_,
-               .looks = looks_,
+               .polls = polls_,
                .missing = roll_ != nullptr ? roll_->missing() : std::vector<int>()};
 }
 
@@ -22,7 +22,7 @@ void Waiter::stalled(int peer) {
   ExitHold::safe_point();
   health_.check();
   peer_ = peer;
-  ++looks_;
+  ++polls_;
   if (!std::exchange(attached_, true)) {
     clock_ = {};
     health_.attach(this);
@@ -35,23 +35,23 @@ void Waiter::stalled(int peer) {
 void Waiter::report_mismatch(int peer) {
   peer_ = peer;
   mismatched_ = true;
-  await_verdict(peer, unexplained_mismatch(call_.sequence, peer));
+  await_diagnosis(peer, unexplained_mismatch(call_.sequence, peer));
 }
 
 void Waiter::lose(int peer, const Error& cause) {
   peer_ = peer;
-  broken_ = &cause_.emplace(cause);
-  await_verdict(
+  connection_error_ = &cause_.emplace(cause);
+  await_diagnosis(
       peer,
       {ErrorCode::peer_lost, fmt::format("lost rank {}: {}", peer, message_of(cause)), {peer}});
 }
 
-void Waiter::await_verdict(int peer, const Error& otherwise) {
+void Waiter::await_diagnosis(int peer, const Error& fallback) {
   stalled(peer);
-  health_.raise_alarm();
+  health_.wake_monitor();
   for (RunningClock clock; clock.look() < health_.grace(); stalled(peer))
     std::this_thread::sleep_for(1ms);
-  health_.raise(otherwise);
+  health_.raise(fallback);
 }
 
 }  // namespace tutti

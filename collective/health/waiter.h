@@ -53,10 +53,10 @@ class Waiter final : private WatchedWait {
 
  private:
   std::optional<Stall> stall() override;
-  bool times_itself() const override { return true; }
-  bool has_given_up() const { return mismatched_ || broken_ != nullptr; }
+  bool records_wait_time() const override { return true; }
+  bool has_given_up() const { return mismatched_ || connection_error_ != nullptr; }
   void stalled(int peer);
-  [[noreturn]] void await_verdict(int peer, const Error& otherwise);
+  [[noreturn]] void await_diagnosis(int peer, const Error& fallback);
 
   Health& health_;
   const Call& call_;
@@ -67,9 +67,9 @@ class Waiter final : private WatchedWait {
   std::optional<Error> cause_;
   std::atomic<int> peer_{-1};
   std::atomic<InFlight> in_flight_{InFlight::none};
-  std::atomic<uint64_t> looks_{0};
+  std::atomic<uint64_t> polls_{0};
   std::atomic<bool> mismatched_{false};
-  std::atomic<const Error*> broken_{nullptr};  // Publishes `cause_`.
+  std::atomic<const Error*> connection_error_{nullptr};  // Publishes `cause_`.
 };
 
 }  // namespace tutti

@@ -8,9 +8,9 @@
 namespace tutti {
 namespace {
 
-constexpr auto kAskAfter = 100ms;
+constexpr auto kQueryAfter = 100ms;
 constexpr auto kSuspectAfter = 300ms;
-constexpr auto kTrustDisputeAfter = 500ms;  // A kernel may see a flag of the call before.
+constexpr auto kTrustMismatchAfter = 500ms;  // A kernel may see a flag of the call before.
 constexpr auto kWarnAfter = 1min;
 constexpr auto kTimeBetweenRounds = 50ms;
 constexpr size_t kQueriesKept = 64;
@@ -25,7 +25,7 @@ Watchdog::Watchdog(const Context& context, std::shared_ptr<Health> health, Ances
       log_(context.log),
       health_(std::move(health)),
       ancestry_(std::move(ancestry)),
-      agreement_(job_, publisher_, *health_, context.rival_rule) {}
+      agreement_(job_, publisher_, *health_, context.maybe_alive_rule) {}
 
 void Watchdog::publish(Topic topic, uint64_t number, uint64_t detail, std::string payload) {
   const bool is_about_this_rank = topic == Topic::closed || topic == Topic::paused;
@@ -34,7 +34,7 @@ void Watchdog::publish(Topic topic, uint64_t number, uint64_t detail, std::strin
                       std::move(payload)});
 }
 
-void Watchdog::hear(const Statement& statement, Deadline now) {
+void Watchdog::handle(const Statement& statement, Deadline now) {
   const Statement::Key& key = statement.key;
   const RankSet others = (statement.ranks & members().set()) - RankSet{job_.rank};
   switch (key.topic) {
@@ -43,7 +43,7 @@ void Watchdog::hear(const Statement& statement, Deadline now) {
       if (queries_.size() > kQueriesKept) queries_.pop_front();
       return;
     case Topic::round:
-      return hear_round(statement, now);
+      return handle_round(statement, now);
     case Topic::failure:
       failure_is_known_ = true;
       return fail(decode<Failure>(statement.payload));
@@ -51,10 +51,10 @@ void Watchdog::hear(const Statement& statement, Deadline now) {
       const RankSet added = others - closed_;
       if (added.empty()) return;
       const auto same =
-          std::find_if(departures_.begin(), departures_.end(),
+          std::find_if(close_records_.begin(), close_records_.end(),
                        [&](const auto& known) { return known.ranks.intersects(others); });
-      if (same == departures_.end())
-        departures_.push_back({added, decode<Closure>(statement.payload)});
+      if (same == close_records_.end())
+        close_records_.push_back({added, decode<CloseInfo>(statement.payload)});
       else
         same->ranks |= added;
       closed_ |= added;
@@ -64,31 +64,31 @@ void Watchdog::hear(const Statement& statement, Deadline now) {
       if (!others.empty()) paused_[{key.detail, key.number}] |= others;
       return;
     default:
-      agreement_.hear(statement, now);
+      agreement_.handle(statement, now);
   }
 }
 
 // Of the ranks that begin a round at once, the lowest is its root. Its verdict serves them all.
-void Watchdog::hear_round(const Statement& statement, Deadline now) {
-  Rounds& rounds = rounds_[statement.key.detail != 0 ? 1 : 0];
+void Watchdog::handle_round(const Statement& statement, Deadline now) {
+  RoundState& rounds = rounds_[statement.key.detail != 0 ? 1 : 0];
   if (statement.priority == job_.rank || statement.key.number < rounds.latest) return;
   rounds.latest = statement.key.number;
-  rounds.next_allowed = std::max(rounds.next_allowed, now + 4 * job_.patience);
+  rounds.next_allowed = std::max(rounds.next_allowed, now + 4 * job_.response_timeout);
   if (round_ && round_->is_current(statement.key)) round_.reset();
-  if (const auto question = decode<Question>(statement.payload); question.warns != 0)
-    warned_ = question.sequence;
+  if (const auto request = decode<StatusRequest>(statement.payload); request.warns != 0)
+    warned_ = request.sequence;
 }
 
-void Watchdog::hear(const Reports& reports, Deadline now) {
-  if (round_) round_->hear(reports, members(), now);
+void Watchdog::handle(const Reports& reports, Deadline now) {
+  if (round_) round_->handle(reports, members(), now);
 }
 
 void Watchdog::tick(Deadline now) {
   health_->find_stalls(now, stalls_);
   for (const Stall& stall : stalls_) {
-    if (!health_->failed()) examine(stall, now);
+    if (!health_->failed()) check_stall(stall, now);
   }
-  if (stalls_.empty()) noticed_.clear();
+  if (stalls_.empty()) departure_noticed_.clear();
   if (!health_->failed()) compare_queries(now);
   if (round_ && !health_->failed()) advance_round(now);
   announce_failure();
@@ -127,14 +127,15 @@ void Watchdog::announce_failure() {
 void Watchdog::close(const std::optional<Failure>& cause) {
   announce_failure();
   const uint64_t latest = health_->recorder().latest();
-  Closure closure{{latest}};
+  CloseInfo close_info{{latest}};
   // In a failed group nobody compares calls any more.
   if (!health_->failed())
-    closure = {History::of(health_->recorder(), latest), cause.has_value(),
-               cause.value_or(Failure())};
-  const Call* last = closure.history.find(latest);
+    close_info = {History::of(health_->recorder(), latest), cause.has_value(),
+                  cause.value_or(Failure())};
+  const Call* last = close_info.history.find(latest);
   publish(Topic::closed, health_->failed() ? 0 : latest,
-          mix(last != nullptr ? last->signature : 0, closure.has_cause ? 1 : 0), encode(closure));
+          mix(last != nullptr ? last->signature : 0, close_info.has_cause ? 1 : 0),
+          encode(close_info));
 }
 
 void Watchdog::pause_for(uint64_t shrinking) {
@@ -152,21 +153,20 @@ void Watchdog::fail_to_shrink() {
   pause_for(health_->group());
 }
 
-std::optional<StatusRound::Purpose> Watchdog::reason_to_ask(const Stall& stall,
-                                                            const std::optional<Call>& call) const {
+std::optional<StatusRound::Purpose> Watchdog::round_purpose_for(
+    const Stall& stall, const std::optional<Call>& call) const {
   // The peer's answer shows that it outlived the connection.
   if (stall.is_optional) {
     const int peer = members().job_rank(stall.peer);
-    if (stall.age() < kAskAfter || closed_.contains(peer) || job_.lost.contains(peer))
+    if (stall.age() < kQueryAfter || closed_.contains(peer) || job_.lost.contains(peer))
       return std::nullopt;
     return Purpose::routine;
   }
-  const bool closed_early =
-      std::any_of(departures_.begin(), departures_.end(), [&](const Departure& departure) {
-        return departure.closure.history.latest < stall.sequence;
-      });
+  const bool closed_early = std::any_of(
+      close_records_.begin(), close_records_.end(),
+      [&](const CloseRecord& record) { return record.close_info.history.latest < stall.sequence; });
   if (stall.age() >= stall.timeout) return Purpose::deadline;
-  if (stall.mismatched || closed_early || !stall.broken.empty()) return Purpose::mismatch;
+  if (stall.mismatched || closed_early || !stall.connection_error.empty()) return Purpose::mismatch;
   if (stall.age() >= kWarnAfter && stall.blocks && warned_ != stall.sequence)
     return Purpose::warning;
   const bool is_suspicious =
@@ -176,24 +176,25 @@ std::optional<StatusRound::Purpose> Watchdog::reason_to_ask(const Stall& stall,
   return std::nullopt;
 }
 
-void Watchdog::examine(const Stall& stall, Deadline now) {
-  const std::optional<Call> call = health_->recorder().recall(stall.sequence);
-  if (const auto failure = blame_the_departed(stall, call, now)) return fail(*failure);
-  if (const auto purpose = reason_to_ask(stall, call))
+void Watchdog::check_stall(const Stall& stall, Deadline now) {
+  const std::optional<Call> call = health_->recorder().find_call(stall.sequence);
+  if (const auto failure = diagnose_peer_loss(stall, call, now)) return fail(*failure);
+  if (const auto purpose = round_purpose_for(stall, call))
     begin_round(*purpose, stall.sequence, members().job_rank(stall.peer), now);
-  if (stall.age() < kAskAfter || stall.is_optional) return;
+  if (stall.age() < kQueryAfter || stall.is_optional) return;
   // A message may be missing because its sender went another way at the last collective.
   const Recorder& recorder = health_->recorder();
-  const std::optional<Call> asked = stall.sequence == 0 ? recorder.recall(recorder.latest()) : call;
-  const auto is_ours = [&](const Query& query) { return query.sequence == asked->sequence; };
-  if (asked && std::none_of(queries_.begin(), queries_.end(), is_ours))
-    publish(Topic::query, asked->sequence, asked->signature);
+  const std::optional<Call> queried =
+      stall.sequence == 0 ? recorder.find_call(recorder.latest()) : call;
+  const auto is_ours = [&](const Query& query) { return query.sequence == queried->sequence; };
+  if (queried && std::none_of(queries_.begin(), queries_.end(), is_ours))
+    publish(Topic::query, queried->sequence, queried->signature);
 }
 
 // A query stays, since it may be about a call that this rank has yet to make.
 void Watchdog::compare_queries(Deadline now) {
   for (const Query& query : queries_) {
-    const auto call = health_->recorder().recall(query.sequence);
+    const auto call = health_->recorder().find_call(query.sequence);
     if (call && call->signature != query.signature)
       return begin_round(Purpose::mismatch, query.sequence, -1, now);
   }
@@ -204,39 +205,41 @@ void Watchdog::begin_round(Purpose purpose, uint64_t sequence, int peer, Deadlin
   if (round_ && (StatusRound::is_urgent(round_->purpose()) || !is_urgent)) return;
   if (now < rounds_[is_urgent ? 1 : 0].next_allowed) return;
   round_.emplace(purpose, sequence, peer, job_.lost.size());
-  ask(now);
+  start_attempt(now);
 }
 
-void Watchdog::ask(Deadline now) {
-  Rounds& rounds = rounds_[StatusRound::is_urgent(round_->purpose()) ? 1 : 0];
-  publisher_.publish(round_->ask(health_->group(), ++rounds.latest, job_.rank, now));
+void Watchdog::start_attempt(Deadline now) {
+  RoundState& rounds = rounds_[StatusRound::is_urgent(round_->purpose()) ? 1 : 0];
+  publisher_.publish(round_->start_attempt(health_->group(), ++rounds.latest, job_.rank, now));
 }
 
 void Watchdog::advance_round(Deadline now) {
-  const bool is_quiet = round_->quiet_for(now) >= job_.patience;
-  if (!round_->has_news() && !is_quiet) return;
-  const RankSet& around = ancestry_.outermost->set();
-  const Evidence live{names(), round_->answers(), departures_, closed_ | job_.lost, around};
-  const RankSet missing = round_->find_missing(members().set(), around, live.departed);
+  const bool is_quiet = round_->quiet_for(now) >= job_.response_timeout;
+  if (!round_->take_new_answers() && !is_quiet) return;
+  const RankSet& outer_ranks = ancestry_.outermost->set();
+  const JobStatus status{names(), round_->answers(), close_records_, closed_ | job_.lost,
+                         outer_ranks};
+  const RankSet missing = round_->find_missing(members().set(), outer_ranks, status.departed);
   if (!missing.empty() && !is_quiet) return;
-  const std::optional<Failure> disagreement = find_disagreement(live, round_->sequence());
+  const std::optional<Failure> disagreement = find_disagreement(status, round_->sequence());
   // Who is in the minority is known only once all have made the call.
   if (!missing.empty() || (disagreement && round_->is_any_behind())) {
     if (!is_quiet) return;
     if (round_->has_attempts_left()) {
-      overlay_.reach_out(missing);
-      return ask(now);
+      overlay_.add_extra_links(missing);
+      return start_attempt(now);
     }
   }
 
   if (disagreement) fail(*disagreement);
   Clock::duration longest{};
   for (const Stall& stall : stalls_) {
-    if (stall.sequence == round_->sequence() && !health_->failed()) judge(stall, *round_, live);
+    if (stall.sequence == round_->sequence() && !health_->failed())
+      diagnose(stall, *round_, status);
     longest = std::max(longest, stall.age());
   }
   std::erase_if(queries_, [&](const Query& query) {
-    const auto call = health_->recorder().recall(query.sequence);
+    const auto call = health_->recorder().find_call(query.sequence);
     return query.sequence == round_->sequence() && call && call->signature != query.signature;
   });
   // A routine round may well find nothing, and so is asked ever less often.
@@ -246,15 +249,16 @@ void Watchdog::advance_round(Deadline now) {
   round_.reset();
 }
 
-void Watchdog::judge(const Stall& stall, const StatusRound& round, const Evidence& evidence) {
+void Watchdog::diagnose(const Stall& stall, const StatusRound& round, const JobStatus& status) {
   // The answers say nothing of a wait that began after them.
   if (stall.since > round.start()) return;
-  const std::optional<Call> call = health_->recorder().recall(stall.sequence);
+  const std::optional<Call> call = health_->recorder().find_call(stall.sequence);
   const int peer = members().job_rank(stall.peer);
-  const bool has_left = evidence.departed.contains(peer);
-  if (!stall.broken.empty() &&
-      (!stall.is_optional || (evidence.answers.contains(peer) && !has_left))) {
-    if (stall.sequence != 0 || !has_left) fail(broken_connection(names(), peer, stall.broken));
+  const bool has_left = status.departed.contains(peer);
+  if (!stall.connection_error.empty() &&
+      (!stall.is_optional || (status.answers.contains(peer) && !has_left))) {
+    if (stall.sequence != 0 || !has_left)
+      fail(broken_connection(names(), peer, stall.connection_error));
     return;
   }
   if (stall.is_optional) return;
@@ -262,18 +266,18 @@ void Watchdog::judge(const Stall& stall, const StatusRound& round, const Evidenc
   // A lost rank cannot have finished a call that needs a rank that is yet to make it.
   if (const RankSet lost = (job_.lost & members().set()) - closed_;
       call && !lost.empty() && round.losses_at_start() == job_.lost.size() &&
-      needs_every_rank(*call) && is_any_late(evidence, stall.sequence))
-    return fail(name_the_lost(names(), lost, call));
-  if (const auto deadlock = is_stuck_closing(stall) ? find_deadlock(evidence) : std::nullopt)
+      needs_every_rank(*call) && is_any_late(status, stall.sequence))
+    return fail(lost_ranks(names(), lost, call));
+  if (const auto deadlock = is_stuck_closing(stall) ? find_deadlock(status) : std::nullopt)
     return fail(*deadlock);
-  if (stall.mismatched && stall.age() >= kTrustDisputeAfter)
+  if (stall.mismatched && stall.age() >= kTrustMismatchAfter)
     return void(health_->fail(unexplained_mismatch(stall.sequence, stall.peer)));
 
   if (round.purpose() == Purpose::deadline && stall.age() >= stall.timeout)
-    return fail(explain_delay(evidence, stall));
+    return fail(explain_delay(status, stall));
   if (round.purpose() == Purpose::warning && stall.age() >= kWarnAfter &&
       std::exchange(warned_, stall.sequence) != stall.sequence)
-    log_(LogLevel::warn, "{}", message_of(members().localise(explain_delay(evidence, stall))));
+    log_(LogLevel::warn, "{}", message_of(members().localise(explain_delay(status, stall))));
 }
 
 }  // namespace tutti

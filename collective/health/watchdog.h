@@ -24,7 +24,7 @@ class Watchdog {
     const JobView& job;
     Publisher& publisher;
     Overlay& overlay;
-    RivalRule rival_rule;
+    MaybeAliveRule maybe_alive_rule;
     Log log;
   };
 
@@ -35,8 +35,8 @@ class Watchdog {
   ShrinkAgreement& agreement() { return agreement_; }
   const std::vector<Stall>& stalls() const { return stalls_; }
 
-  void hear(const Statement& statement, Deadline now);
-  void hear(const Reports& reports, Deadline now);
+  void handle(const Statement& statement, Deadline now);
+  void handle(const Reports& reports, Deadline now);
   void tick(Deadline now);
 
   // Fails this group if it waits for a rank that has gone to shrink `other`, which may be itself.
@@ -68,27 +68,28 @@ class Watchdog {
     uint64_t signature;
   };
   // The rounds of one urgency.
-  struct Rounds {
+  struct RoundState {
     uint64_t latest = 0;
     Deadline next_allowed{};
   };
 
   const Membership& members() const { return *health_->members(); }
-  Names names() const { return {job_, members()}; }
+  RankNames names() const { return {job_, members()}; }
   void publish(Topic topic, uint64_t number, uint64_t detail, std::string payload = {});
-  void hear_round(const Statement& statement, Deadline now);
+  void handle_round(const Statement& statement, Deadline now);
 
-  bool has_run_dry(const Stall& stall, bool all_closed, Deadline now);
-  std::optional<Failure> blame_the_departed(const Stall& stall, const std::optional<Call>& call,
+  bool is_drained(const Stall& stall, bool all_closed, Deadline now);
+  std::optional<Failure> diagnose_peer_loss(const Stall& stall, const std::optional<Call>& call,
                                             Deadline now);
-  std::optional<Purpose> reason_to_ask(const Stall& stall, const std::optional<Call>& call) const;
-  void examine(const Stall& stall, Deadline now);
+  std::optional<Purpose> round_purpose_for(const Stall& stall,
+                                           const std::optional<Call>& call) const;
+  void check_stall(const Stall& stall, Deadline now);
   void compare_queries(Deadline now);
 
   void begin_round(Purpose purpose, uint64_t sequence, int peer, Deadline now);
-  void ask(Deadline now);
+  void start_attempt(Deadline now);
   void advance_round(Deadline now);
-  void judge(const Stall& stall, const StatusRound& round, const Evidence& evidence);
+  void diagnose(const Stall& stall, const StatusRound& round, const JobStatus& status);
 
   const JobView& job_;
   Publisher& publisher_;
@@ -98,16 +99,16 @@ class Watchdog {
   Ancestry ancestry_;
   std::vector<Stall> stalls_;
 
-  std::vector<Departure> departures_;
+  std::vector<CloseRecord> close_records_;
   RankSet closed_;
-  std::map<int, Deadline> noticed_;  // When an awaited rank was first seen to have left.
+  std::map<int, Deadline> departure_noticed_;  // When an awaited rank was first seen to have left.
   // The ranks that have gone to shrink, by that group and by their last call in this one.
   std::map<std::pair<uint64_t, uint64_t>, RankSet> paused_;
 
   std::deque<Query> queries_;  // Recent ones, this rank's too.
   std::optional<StatusRound> round_;
-  std::array<Rounds, 2> rounds_;    // Routine, and urgent.
-  std::optional<uint64_t> warned_;  // The call that the last warning was about.
+  std::array<RoundState, 2> rounds_;  // Routine, and urgent.
+  std::optional<uint64_t> warned_;    // The call that the last warning was about.
 
   RankSet suspects_;
   bool failure_is_known_ = false;

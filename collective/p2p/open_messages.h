@@ -13,11 +13,11 @@ class OpenMessages {
   using Item = P2pRequest::Item;
 
   void add(Item& item) {
-    ListNode& ring = rings_[item.request->timeout];
-    if (ring.newer == nullptr) ring = {&ring, &ring};
-    item.older = ring.older;
-    item.newer = &ring;
-    ring.older = ring.older->newer = &item;
+    ListNode& head = lists_[item.request->timeout];
+    if (head.newer == nullptr) head = {&head, &head};
+    item.older = head.older;
+    item.newer = &head;
+    head.older = head.older->newer = &item;
     ++count_;
   }
 
@@ -26,7 +26,7 @@ class OpenMessages {
     item.newer->older = item.older;
     --count_;
     // The last ring stays, since most programs have one timeout.
-    if (item.older == item.newer && rings_.size() > 1) rings_.erase(item.request->timeout);
+    if (item.older == item.newer && lists_.size() > 1) lists_.erase(item.request->timeout);
   }
 
   bool empty() const { return count_ == 0; }
@@ -36,14 +36,14 @@ class OpenMessages {
   void for_each_oldest(Visit visit) const {
     constexpr int kMaxWatched = 64;
     int watched = 0;
-    for (const auto& [timeout, ring] : rings_) {
-      if (ring.newer != &ring) visit(static_cast<const Item&>(*ring.newer));
+    for (const auto& [timeout, head] : lists_) {
+      if (head.newer != &head) visit(static_cast<const Item&>(*head.newer));
       if (++watched == kMaxWatched) return;
     }
   }
 
  private:
-  std::map<milliseconds, ListNode> rings_;
+  std::map<milliseconds, ListNode> lists_;
   size_t count_ = 0;
 };
 

@@ -6,18 +6,18 @@ namespace tutti {
 namespace {
 
 // A program that polls its Work asks at least this often.
-constexpr auto kInterestLasts = 300ms;
+constexpr auto kAwaitedMarkLifetime = 300ms;
 // A thread whose other messages keep it from sleeping shows its waits after so many sweeps.
 constexpr unsigned kSweepsPerReport = 256;
-constexpr size_t kMaxKeptRequests = 16;
+constexpr size_t kMaxPooledRequests = 16;
 
 }  // namespace
 
 P2pEngine::P2pEngine(HostComm& host_comm)
     : host_comm_(host_comm),
       protocol_(host_comm.p2p_transports(), host_comm.rank(), host_comm.size()),
-      interest_(std::make_shared<Interest>(host_comm.size() + 1)),
-      last_interest_(host_comm.size() + 1) {
+      awaited_peers_(std::make_shared<AwaitedPeers>(host_comm.size() + 1)),
+      last_awaited_(host_comm.size() + 1) {
   host_comm_.health()->attach(this);
 }
 
@@ -52,20 +52,21 @@ void P2pEngine::publish_stalls() {
   std::vector<Stall> stalls;
   protocol_.list_stalls(stalls);
   const Deadline now = Clock::now();
-  ++looks_;
+  ++polls_;
   for (Stall& stall : stalls) {
     const size_t index = stall.peer >= 0 ? stall.peer : host_comm_.size();
-    if ((*interest_)[index].exchange(false, std::memory_order_relaxed)) last_interest_[index] = now;
-    stall.looks = looks_;
+    if ((*awaited_peers_)[index].exchange(false, std::memory_order_relaxed))
+      last_awaited_[index] = now;
+    stall.polls = polls_;
     stall.blocks = !stall.is_optional &&
-                   (thread_.is_stopping() || now - last_interest_[index] < kInterestLasts);
+                   (thread_.is_stopping() || now - last_awaited_[index] < kAwaitedMarkLifetime);
   }
   const std::lock_guard lock(stalls_mutex_);
   stalls_ = std::move(stalls);
 }
 
 // For a lone rank, which has no monitor.
-void P2pEngine::keep_own_deadlines() {
+void P2pEngine::check_deadlines() {
   std::vector<Stall> stalls;
   host_comm_.health()->find_stalls(Deadline(own_clock_.look()), stalls);
   for (const Stall& stall : stalls) {
@@ -73,24 +74,24 @@ void P2pEngine::keep_own_deadlines() {
   }
 }
 
-std::shared_ptr<P2pRequest> P2pEngine::unused_request() {
-  const auto found = std::find_if(finished_.begin(), finished_.end(),
+std::shared_ptr<P2pRequest> P2pEngine::acquire_request() {
+  const auto found = std::find_if(request_pool_.begin(), request_pool_.end(),
                                   [](const auto& one) { return one.use_count() == 1; });
-  if (found == finished_.end())
+  if (found == request_pool_.end())
     return std::make_shared<P2pRequest>(host_comm_.health(), host_comm_.callback_thread(),
-                                        interest_);
+                                        awaited_peers_);
   // A copy: counting it orders us after its last user.
   std::shared_ptr<P2pRequest> request = *found;
-  finished_.erase(found);
+  request_pool_.erase(found);
   return request;
 }
 
 void P2pEngine::retire(P2pRequest& request) {
-  const size_t place = request.place;
+  const size_t open_index = request.open_index;
   in_background_ -= request.in_background ? 1 : 0;
-  open_.back()->place = place;
-  std::swap(open_[place], open_.back());
-  if (finished_.size() < kMaxKeptRequests) finished_.push_back(std::move(open_.back()));
+  open_.back()->open_index = open_index;
+  std::swap(open_[open_index], open_.back());
+  if (request_pool_.size() < kMaxPooledRequests) request_pool_.push_back(std::move(open_.back()));
   open_.pop_back();
 }
 
@@ -99,11 +100,11 @@ Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool as
   std::unique_lock lock(mutex_);
   health.check();
   if (ops.empty()) return {};
-  const std::shared_ptr<P2pRequest> request = unused_request();
+  const std::shared_ptr<P2pRequest> request = acquire_request();
   request->fill(ops);
   request->timeout = health.timeout_or_default(timeout);
   request->in_background = async;
-  request->place = open_.size();
+  request->open_index = open_.size();
   open_.push_back(request);
   in_background_ += async ? 1 : 0;
   try {
@@ -114,7 +115,7 @@ Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool as
   sweep(nullptr);
 
   if (!async) {
-    drive(lock, request.get());
+    progress_until_done(lock, request.get());
     health.check();
   } else if (!request->is_done()) {
     if (!pending_) pending_.emplace();
@@ -141,16 +142,16 @@ bool P2pEngine::sweep(std::vector<pollfd>* wakeups) {
   for (P2pRequest* request : protocol_.finished()) retire(*request);
   protocol_.finished().clear();
   if (in_background_ == 0) pending_.reset();
-  if (protocol_.has_new_break()) {
+  if (protocol_.take_new_error()) {
     publish_stalls();
-    health.raise_alarm();
+    health.wake_monitor();
   } else if (has_finished && open_.empty() && !stalls_.empty()) {
     publish_stalls();
   }
   return moved;
 }
 
-void P2pEngine::drive(std::unique_lock<std::mutex>& lock, const P2pRequest* awaited) {
+void P2pEngine::progress_until_done(std::unique_lock<std::mutex>& lock, const P2pRequest* awaited) {
   Backoff backoff(host_comm_.health()->oversubscribed());
   std::vector<pollfd> wakeups;
   microseconds sleep = 0us;
@@ -159,9 +160,9 @@ void P2pEngine::drive(std::unique_lock<std::mutex>& lock, const P2pRequest* awai
     wakeups.clear();
     const bool moved = sweep(sleep > 0us ? &wakeups : nullptr);
     if (sleep > 0us || sweeps % kSweepsPerReport == 0) {
-      if (awaited != nullptr) awaited->show_interest();
+      if (awaited != nullptr) awaited->mark_awaited();
       if (stalls_wanted_.load(std::memory_order_relaxed)) publish_stalls();
-      if (host_comm_.size() == 1) keep_own_deadlines();
+      if (host_comm_.size() == 1) check_deadlines();
     }
     lock.unlock();
     if (moved) {
@@ -183,7 +184,7 @@ void P2pEngine::run() {
     {
       const ExitHold::Scope on_user_memory(host_comm_.health()->exit_hold());
       lock.lock();
-      drive(lock, nullptr);
+      progress_until_done(lock, nullptr);
     }
   } while (thread_.wait_for_work(lock, [&] { return in_background_ > 0; }));
 }

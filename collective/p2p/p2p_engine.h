@@ -26,29 +26,29 @@ class P2pEngine final : private WatchedWait {
  private:
   void add_stalls(std::vector<Stall>& stalls) override;
   void publish_stalls();
-  void keep_own_deadlines();
-  std::shared_ptr<P2pRequest> unused_request();
+  void check_deadlines();
+  std::shared_ptr<P2pRequest> acquire_request();
   void retire(P2pRequest& request);
   bool sweep(std::vector<pollfd>* wakeups);
   // Until `awaited` is done, or with null until all in the background are.
-  void drive(std::unique_lock<std::mutex>& lock, const P2pRequest* awaited);
+  void progress_until_done(std::unique_lock<std::mutex>& lock, const P2pRequest* awaited);
   void run();
 
   HostComm& host_comm_;
   std::mutex mutex_;
   P2pProtocol protocol_;
   std::vector<std::shared_ptr<P2pRequest>> open_;
-  std::vector<std::shared_ptr<P2pRequest>> finished_;  // A few, to use again.
+  std::vector<std::shared_ptr<P2pRequest>> request_pool_;  // A few, to use again.
   size_t in_background_ = 0;
   std::optional<ExitHold::Pending> pending_;
-  std::shared_ptr<Interest> interest_;
-  std::vector<Deadline> last_interest_;
+  std::shared_ptr<AwaitedPeers> awaited_peers_;
+  std::vector<Deadline> last_awaited_;
 
   // The monitor must not wait for `mutex_`, so it asks a driving thread for a copy of the waits.
   std::atomic<bool> stalls_wanted_{false};
   std::mutex stalls_mutex_;
   std::vector<Stall> stalls_;  // Written under both locks.
-  uint64_t looks_ = 0;
+  uint64_t polls_ = 0;
   RunningClock own_clock_;
 
   OnDemandThread thread_;

@@ -20,7 +20,7 @@ struct P2pOp {
 
 // For each peer, and last for any source: whether the program has lately asked for a message with
 // it. The flags publish nothing.
-using Interest = std::vector<std::atomic<bool>>;
+using AwaitedPeers = std::vector<std::atomic<bool>>;
 
 // A member of a circular list, which it can leave in constant time.
 struct ListNode {
@@ -37,12 +37,13 @@ class P2pRequest final : public Completion {
     P2pRequest* request;
     uint64_t id = 0;
     Item* next_to_match = nullptr;
-    bool is_under_way = false;  // It needs only the stream, and no call of the peer's.
+    bool is_in_transfer = false;  // It needs only the stream, and no call of the peer's.
   };
 
   P2pRequest(std::shared_ptr<Health> health, std::shared_ptr<CallbackThread> callback_thread,
-             std::shared_ptr<Interest> interest)
-      : Completion(std::move(health), std::move(callback_thread)), interest_(std::move(interest)) {}
+             std::shared_ptr<AwaitedPeers> awaited_peers)
+      : Completion(std::move(health), std::move(callback_thread)),
+        awaited_peers_(std::move(awaited_peers)) {}
 
   void fill(std::span<const P2pOp> ops) {
     items.clear();
@@ -51,30 +52,31 @@ class P2pRequest final : public Completion {
       items.emplace_back(op, this);
       peers_.push_back(op.peer);
     }
-    left_.store(ops.size(), std::memory_order_relaxed);
+    remaining_.store(ops.size(), std::memory_order_relaxed);
   }
   // Returns whether that was the last item.
   bool finish_one() {
-    const size_t left = left_.load(std::memory_order_relaxed) - 1;
-    left_.store(left, std::memory_order_release);
-    if (left == 0) doorbell_.ring();
-    return left == 0;
+    const size_t remaining = remaining_.load(std::memory_order_relaxed) - 1;
+    remaining_.store(remaining, std::memory_order_release);
+    if (remaining == 0) doorbell_.ring();
+    return remaining == 0;
   }
   void abandon() {
-    left_.store(0, std::memory_order_release);
+    remaining_.store(0, std::memory_order_release);
     doorbell_.ring();
   }
-  bool is_done() const { return left_.load(std::memory_order_acquire) == 0; }
+  bool is_done() const { return remaining_.load(std::memory_order_acquire) == 0; }
 
-  void show_interest() const {
+  void mark_awaited() const {
     for (const int peer : peers_) {
-      std::atomic<bool>& flag = peer == any_source ? interest_->back() : (*interest_)[peer];
+      std::atomic<bool>& flag =
+          peer == any_source ? awaited_peers_->back() : (*awaited_peers_)[peer];
       if (!flag.load(std::memory_order_relaxed)) flag.store(true, std::memory_order_relaxed);
     }
   }
   bool reached(uint64_t /*completion_id*/) override {
     if (is_done()) return true;
-    show_interest();
+    mark_awaited();
     return false;
   }
   int source() const override {
@@ -84,16 +86,16 @@ class P2pRequest final : public Completion {
   std::vector<Item> items;
   milliseconds timeout{};
   bool in_background = false;
-  size_t place = 0;  // Among the open ones.
+  size_t open_index = 0;  // Among the open ones.
 
  private:
   void sleep_on(uint64_t /*completion_id*/, microseconds time) override {
     doorbell_.sleep(time, [&] { return is_done(); });
   }
 
-  std::shared_ptr<Interest> interest_;
+  std::shared_ptr<AwaitedPeers> awaited_peers_;
   std::vector<int> peers_;
-  std::atomic<size_t> left_{0};  // At zero, publishes the received data.
+  std::atomic<size_t> remaining_{0};  // At zero, publishes the received data.
   Doorbell doorbell_;
 };
 

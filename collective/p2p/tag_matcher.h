@@ -28,7 +28,7 @@ struct UnexpectedMessage {
   int source;
   MessageHeader header;
   std::vector<std::byte> payload;
-  P2pRequest::Item* own;  // The send, if it is this rank's.
+  P2pRequest::Item* self_send;  // The send, if it is this rank's.
 };
 
 // Pairs messages with receives by source and tag, each in constant time. A message takes the oldest
@@ -38,7 +38,7 @@ class TagMatcher {
   using Item = P2pRequest::Item;
 
   explicit TagMatcher(std::pmr::memory_resource* memory)
-      : receives_(memory), unexpected_(memory), turns_(memory) {}
+      : posted_(memory), unexpected_(memory), sources_by_tag_(memory) {}
 
   void add_receive(Item& receive);
   // Null if there is none.
@@ -59,17 +59,18 @@ class TagMatcher {
   };
   struct Messages {
     std::pmr::list<UnexpectedMessage> queue;
-    Sources::iterator turn;
+    Sources::iterator position;
   };
 
   static uint64_t key_of(int source, int tag) {
     return uint64_t{static_cast<uint32_t>(source)} << 32 | static_cast<uint32_t>(tag);
   }
 
-  std::pmr::unordered_map<uint64_t, Receives> receives_;
+  std::pmr::unordered_map<uint64_t, Receives> posted_;
   size_t from_any_source_ = 0;
   std::pmr::unordered_map<uint64_t, Messages> unexpected_;
-  std::pmr::unordered_map<int, Sources> turns_;  // By tag: who has a message, the next first.
+  std::pmr::unordered_map<int, Sources>
+      sources_by_tag_;  // By tag: who has a message, the next first.
 };
 
 }  // namespace tutti

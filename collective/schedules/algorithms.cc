@@ -80,28 +80,28 @@ void direct_whole(Schedule& schedule, Ring ring) {
 
 // Between input and output, for the collectives that pass nothing on.
 void exchange_parts(Schedule& schedule, Ring ring) {
-  const CollShape& g = ring.shape;
+  const CollShape& shape = ring.shape;
   schedule.round();
   for (int step = 1; step < ring.size(); ++step) {
     const int target = ring.ahead(step);
     const int source = ring.behind(step);
-    if (g.is_source(ring.rank) && g.is_target(target))
-      schedule.send(target, {g.in_offset(target), g.length(ring.rank, target)});
-    if (g.is_source(source) && g.is_target(ring.rank))
-      schedule.receive(source, {g.out_offset(source), g.length(source, ring.rank)});
+    if (shape.is_source(ring.rank) && shape.is_target(target))
+      schedule.send(target, {shape.in_offset(target), shape.length(ring.rank, target)});
+    if (shape.is_source(source) && shape.is_target(ring.rank))
+      schedule.receive(source, {shape.out_offset(source), shape.length(source, ring.rank)});
   }
 }
 
 // The first `core` ranks are a grid with sides of `base`, the last side shorter. A level is one
 // dimension: the ranks that differ in that digit alone.
-struct Grid {
+struct BcubeGrid {
   struct Level {
     int rank, stride, side;
     int digit() const { return rank / stride % side; }
     int member(int index) const { return rank + (index - digit()) * stride; }
   };
 
-  Grid(int rank, int ranks, int base) {
+  BcubeGrid(int rank, int ranks, int base) {
     for (int side = std::min(base, ranks); side > 1; side = std::min(base, ranks / core)) {
       levels[depth++] = {rank, core, side};
       core *= side;
@@ -116,7 +116,7 @@ struct Grid {
 // The ranks beyond the grid, fewer than those in it, each lean on one: they hand over their input
 // first, and get the result last.
 template <class Allreduce>
-void on_grid(Schedule& schedule, Ring ring, const Grid& grid, Allreduce allreduce) {
+void on_grid(Schedule& schedule, Ring ring, const BcubeGrid& grid, Allreduce allreduce) {
   if (ring.rank >= grid.core) {
     schedule.round().send(ring.rank - grid.core, ring.whole());
     schedule.round().receive(ring.rank - grid.core, ring.whole());
@@ -131,7 +131,7 @@ void on_grid(Schedule& schedule, Ring ring, const Grid& grid, Allreduce allreduc
 
 // log2(size) rounds, in each of which partners swap and reduce the whole vector.
 void recursive_doubling(Schedule& schedule, Ring ring) {
-  const Grid grid(ring.rank, ring.size(), 2);
+  const BcubeGrid grid(ring.rank, ring.size(), 2);
   on_grid(schedule, ring, grid, [&] {
     for (int level = 0; level < grid.depth; ++level) {
       const int partner = ring.rank ^ (1 << level);
@@ -143,9 +143,9 @@ void recursive_doubling(Schedule& schedule, Ring ring) {
 }
 
 // Reduce-scatters `range` along one dimension, recurses on this rank's piece, and allgathers.
-void bcube_level(Schedule& schedule, Ring ring, const Grid& grid, int depth, Range range) {
+void bcube_level(Schedule& schedule, Ring ring, const BcubeGrid& grid, int depth, Range range) {
   if (depth == grid.depth) return;
-  const Grid::Level level = grid.levels[depth];
+  const BcubeGrid::Level level = grid.levels[depth];
   const auto range_of = [&](int digit) { return range.shard(digit, level.side, ring.shape.unit); };
   const Range own = range_of(level.digit());
 
@@ -164,25 +164,26 @@ void bcube_level(Schedule& schedule, Ring ring, const Grid& grid, int depth, Ran
 }
 
 void bcube(Schedule& schedule, Ring ring, int base) {
-  const Grid grid(ring.rank, ring.size(), base);
+  const BcubeGrid grid(ring.rank, ring.size(), base);
   on_grid(schedule, ring, grid, [&] { bcube_level(schedule, ring, grid, 0, ring.whole()); });
 }
 
 // Chunk `index` of a pipeline. Empty before the first and after the last.
-Range slice_of(Range range, ptrdiff_t index, size_t slice) {
+Range chunk_of(Range range, ptrdiff_t index, size_t chunk_bytes) {
   if (index < 0) return {};
-  return {range.begin + index * slice, Range::clip(range.size, index * slice, slice)};
+  return {range.begin + index * chunk_bytes,
+          Range::clip(range.size, index * chunk_bytes, chunk_bytes)};
 }
 
 // Two binary trees, each with half of the vector. The second is the mirror image of the first, so
 // a rank is a leaf in one of them. Chunks flow up and back down, one level a round.
-void double_binary_tree(Schedule& schedule, Ring ring, size_t slice) {
+void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk_bytes) {
   const auto depth_of = [](int node) {
     return static_cast<int>(std::bit_width(static_cast<unsigned>(node) + 1)) - 1;
   };
   const int height = depth_of(ring.size() - 1);
   const auto half = [&](int tree) { return ring.whole().shard(tree, 2, ring.shape.unit); };
-  const auto rounds = static_cast<ptrdiff_t>(divide_up(half(0).size, slice)) + 2L * height;
+  const auto rounds = static_cast<ptrdiff_t>(divide_up(half(0).size, chunk_bytes)) + 2L * height;
 
   for (ptrdiff_t round = 0; round < rounds; ++round) {
     schedule.round();
@@ -192,18 +193,18 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t slice) {
       const int depth = depth_of(node);
       const bool is_leaf = 2 * node + 1 >= ring.size();
       // What crosses the edge above a node of some depth, in this round.
-      const auto rising = [&](int at) {
-        return slice_of(half(tree), round - (height - at), slice);
+      const auto up_chunk = [&](int at) {
+        return chunk_of(half(tree), round - (height - at), chunk_bytes);
       };
-      const auto falling = [&](int at) {
-        return slice_of(half(tree), round - (height + at - 1), slice);
+      const auto down_chunk = [&](int at) {
+        return chunk_of(half(tree), round - (height + at - 1), chunk_bytes);
       };
       if (node > 0)
-        schedule.send(mirror((node - 1) / 2), rising(depth), is_leaf)
-            .receive(mirror((node - 1) / 2), falling(depth));
+        schedule.send(mirror((node - 1) / 2), up_chunk(depth), is_leaf)
+            .receive(mirror((node - 1) / 2), down_chunk(depth));
       for (int child = 2 * node + 1; child <= 2 * node + 2 && child < ring.size(); ++child) {
-        schedule.receive_and_reduce(mirror(child), rising(depth + 1), node == 0, kFromInput)
-            .send(mirror(child), falling(depth + 1));
+        schedule.receive_and_reduce(mirror(child), up_chunk(depth + 1), node == 0, kFromInput)
+            .send(mirror(child), down_chunk(depth + 1));
       }
     }
   }
@@ -211,36 +212,36 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t slice) {
 
 // log2(size) rounds, each of which doubles the ranks that have the vector.
 void binomial_broadcast(Schedule& schedule, Ring ring) {
-  const int place = ring.from_root();
-  for (int reach = 1; reach < ring.size(); reach *= 2) {
-    if (place < reach && place + reach < ring.size())
-      schedule.round().send(ring.ahead(reach), ring.whole());
-    if (place >= reach && place < 2 * reach)
-      schedule.round().receive(ring.behind(reach), ring.whole());
+  const int position = ring.from_root();
+  for (int distance = 1; distance < ring.size(); distance *= 2) {
+    if (position < distance && position + distance < ring.size())
+      schedule.round().send(ring.ahead(distance), ring.whole());
+    if (position >= distance && position < 2 * distance)
+      schedule.round().receive(ring.behind(distance), ring.whole());
   }
 }
 
 // The same tree, from the leaves to the root.
 void binomial_reduce(Schedule& schedule, Ring ring) {
-  const int place = ring.from_root();
-  for (auto reach = static_cast<int>(std::bit_floor(static_cast<unsigned>(ring.size() - 1)));
-       reach > 0; reach /= 2) {
-    if (place < reach && place + reach < ring.size())
-      schedule.round().receive_and_reduce(ring.ahead(reach), ring.whole(), reach == 1);
-    if (place >= reach && place < 2 * reach)
-      schedule.round().send(ring.behind(reach), ring.whole());
+  const int position = ring.from_root();
+  for (auto distance = static_cast<int>(std::bit_floor(static_cast<unsigned>(ring.size() - 1)));
+       distance > 0; distance /= 2) {
+    if (position < distance && position + distance < ring.size())
+      schedule.round().receive_and_reduce(ring.ahead(distance), ring.whole(), distance == 1);
+    if (position >= distance && position < 2 * distance)
+      schedule.round().send(ring.behind(distance), ring.whole());
   }
 }
 
 // Each rank passes one chunk on while it receives the next.
-void chain_broadcast(Schedule& schedule, Ring ring, size_t slice) {
-  const auto slices = static_cast<ptrdiff_t>(divide_up(ring.shape.bytes, slice));
-  for (ptrdiff_t index = 0; index <= slices; ++index) {
+void chain_broadcast(Schedule& schedule, Ring ring, size_t chunk_bytes) {
+  const auto chunks = static_cast<ptrdiff_t>(divide_up(ring.shape.bytes, chunk_bytes));
+  for (ptrdiff_t index = 0; index <= chunks; ++index) {
     schedule.round();
     if (ring.from_root() > 0)
-      schedule.receive(ring.previous(), slice_of(ring.whole(), index, slice));
+      schedule.receive(ring.previous(), chunk_of(ring.whole(), index, chunk_bytes));
     if (ring.next() != ring.shape.root)
-      schedule.send(ring.next(), slice_of(ring.whole(), index - 1, slice));
+      schedule.send(ring.next(), chunk_of(ring.whole(), index - 1, chunk_bytes));
   }
 }
 
@@ -254,7 +255,7 @@ void build_reduction(Schedule& schedule, const AlgorithmChoice& choice, Ring rin
     case Algorithm::bcube:
       return bcube(schedule, ring, choice.base);
     case Algorithm::tree:
-      return double_binary_tree(schedule, ring, choice.slice);
+      return double_binary_tree(schedule, ring, choice.pipeline_bytes);
     case Algorithm::binomial:
       return binomial_reduce(schedule, ring);
     case Algorithm::one_shot:
@@ -274,7 +275,7 @@ void build_broadcast(Schedule& schedule, const AlgorithmChoice& choice, Ring rin
     case Algorithm::binomial:
       return binomial_broadcast(schedule, ring);
     case Algorithm::chain:
-      return chain_broadcast(schedule, ring, choice.slice);
+      return chain_broadcast(schedule, ring, choice.pipeline_bytes);
     case Algorithm::scatter_allgather:
       direct_scatter(schedule, ring, Role::root);
       return ring_allgather(schedule, ring, ring.shape.root);

@@ -12,8 +12,8 @@ namespace tutti {
 
 struct AlgorithmChoice {
   Algorithm algorithm = Algorithm::ring;
-  int base = 4;      // Of a bcube.
-  size_t slice = 0;  // Of a pipelined tree or chain, in bytes.
+  int base = 4;               // Of a bcube.
+  size_t pipeline_bytes = 0;  // Of a pipelined tree or chain, in bytes.
 };
 
 // The algorithms that can run `shape`. With `in_rank_order`, only those whose reduction is one

@@ -15,7 +15,7 @@ double estimate_chunk(const AlgorithmChoice& choice, const CollShape& shape, con
   const auto bytes = static_cast<double>(shape.whole_bytes());
   const double shard = bytes / ranks;
   const double levels = std::ceil(std::log2(ranks));
-  const auto slice = static_cast<double>(choice.slice);
+  const auto pipeline_bytes = static_cast<double>(choice.pipeline_bytes);
   // A round in which a rank trades `each` bytes with every one of `peers`.
   const auto round = [&](double peers, double each, bool reduces) {
     const double per_byte = costs.byte * (1 + costs.congestion * std::min(peers - 1, 50.0)) +
@@ -33,38 +33,39 @@ double estimate_chunk(const AlgorithmChoice& choice, const CollShape& shape, con
     }
     return time + (core < shape.ranks ? round(1, bytes, true) + round(1, bytes, false) : 0);
   };
-  const auto there_and_back = [&](double peers, double each) {
+  const auto scatter_and_gather = [&](double peers, double each) {
     return round(peers, each, true) + round(peers, each, false);
   };
   const bool reduces = shape.reduces();
-  const bool spreads = shape.to != Role::owner;
+  const bool gathers = shape.to != Role::owner;
 
   switch (choice.algorithm) {
     case Algorithm::ring: {
-      const double back = shape.to == Role::root ? round(ranks - 1, shard, false)
-                                                 : (ranks - 1) * round(1, shard, false);
-      return (reduces ? (ranks - 1) * round(1, shard, true) : 0) + (spreads ? back : 0);
+      const double gather = shape.to == Role::root ? round(ranks - 1, shard, false)
+                                                   : (ranks - 1) * round(1, shard, false);
+      return (reduces ? (ranks - 1) * round(1, shard, true) : 0) + (gathers ? gather : 0);
     }
     case Algorithm::recursive_doubling:
       return on_grid(2, [&](double, double) { return round(1, bytes, true); });
     case Algorithm::halving_doubling:
-      return on_grid(2, there_and_back);
+      return on_grid(2, scatter_and_gather);
     case Algorithm::bcube:
-      return on_grid(choice.base, there_and_back);
+      return on_grid(choice.base, scatter_and_gather);
     case Algorithm::tree:
-      return (std::ceil(bytes / 2 / slice) + 2 * std::floor(std::log2(ranks)) - 1) *
-             round(4, std::min(slice, bytes / 2), true);
+      return (std::ceil(bytes / 2 / pipeline_bytes) + 2 * std::floor(std::log2(ranks)) - 1) *
+             round(4, std::min(pipeline_bytes, bytes / 2), true);
     case Algorithm::binomial:
       return levels * round(1, bytes, reduces);
     case Algorithm::chain:
-      return (std::ceil(bytes / slice) + ranks - 2) * round(1, std::min(slice, bytes), false);
+      return (std::ceil(bytes / pipeline_bytes) + ranks - 2) *
+             round(1, std::min(pipeline_bytes, bytes), false);
     case Algorithm::scatter_allgather:
       return round(ranks - 1, shard, false) + (ranks - 1) * round(1, shard, false);
     case Algorithm::one_shot:
       return round(ranks - 1, bytes, true);
     default:
       if (shape.has_parts()) return round(ranks - 1, shard, reduces);
-      return reduces ? there_and_back(ranks - 1, shard) : round(ranks - 1, bytes, false);
+      return reduces ? scatter_and_gather(ranks - 1, shard) : round(ranks - 1, bytes, false);
   }
 }
 
@@ -72,24 +73,25 @@ double estimate_chunk(const AlgorithmChoice& choice, const CollShape& shape, con
 
 double estimate(const AlgorithmChoice& choice, const CollShape& shape, const Costs& costs) {
   const size_t chunk_bytes = chunk_bytes_of(choice, shape);
-  const size_t whole = shape.bytes / chunk_bytes;
+  const size_t full_chunks = shape.bytes / chunk_bytes;
   const auto time_of = [&](size_t at) {
     return at < shape.bytes ? estimate_chunk(choice, shape.chunk(at, chunk_bytes), costs) : 0;
   };
-  return time_of(whole * chunk_bytes) + (whole > 0 ? static_cast<double>(whole) * time_of(0) : 0);
+  return time_of(full_chunks * chunk_bytes) +
+         (full_chunks > 0 ? static_cast<double>(full_chunks) * time_of(0) : 0);
 }
 
 AlgorithmChoice choose_algorithm(const CollShape& shape, const Settings& settings,
                                  bool in_rank_order, Algorithm tuned) {
   const Algorithm wanted = tuned != Algorithm::automatic ? tuned : settings.algorithm;
   AlgorithmChoice best;
-  double least = std::numeric_limits<double>::infinity();
+  double best_time = std::numeric_limits<double>::infinity();
   for (const Algorithm algorithm : algorithms_for(shape, in_rank_order)) {
     const AlgorithmChoice choice{algorithm, settings.bcube_base, thresholds.pipeline_bytes};
     if (algorithm == wanted) return choice;
     const double time = estimate(choice, shape);
-    if (time < least) {
-      least = time;
+    if (time < best_time) {
+      best_time = time;
       best = choice;
     }
   }

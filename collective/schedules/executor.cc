@@ -12,11 +12,11 @@ void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
                    const Buffers& buffers) {
   partial_sums_.clear();
   for (size_t round = 0; round < schedule.rounds(); ++round) {
-    open_round(call, plan, schedule[round], buffers);
-    if (!reduces_.empty()) place_arrivals(plan.team.index_or(rank_));
-    move_all(call, plan);
-    for (PendingReduce& reduce_op : reduces_) {
-      if (reduce_op.waits) reduce_slice(plan, reduce_op);
+    begin_round(call, plan, schedule[round], buffers);
+    if (!reduces_.empty()) assign_scratch(plan.team.index_or(rank_));
+    progress_round(call, plan);
+    for (PendingReduce& pending : reduces_) {
+      if (pending.is_deferred) reduce_slice(plan, pending);
     }
   }
 }
@@ -29,8 +29,8 @@ uint32_t Executor::inputs_in(const Step& step) const {
   return latest == partial_sums_.rend() ? 1 : latest->inputs;
 }
 
-void Executor::open_round(const Call& call, const Plan& plan, std::span<const Step> steps,
-                          const Buffers& buffers) {
+void Executor::begin_round(const Call& call, const Plan& plan, std::span<const Step> steps,
+                           const Buffers& buffers) {
   const auto read = [&](const Step& step) -> const std::byte* {
     const size_t at = step.range.begin;
     if (!step.from_input) return buffers.work + at;
@@ -41,7 +41,7 @@ void Executor::open_round(const Call& call, const Plan& plan, std::span<const St
   transfers_.reserve(steps.size());
   wakeups_.reserve(steps.size());
   reduces_.clear();
-  terms_.clear();
+  operands_.clear();
   for (const Step& step : steps) {
     std::byte* data = step.kind == Step::Kind::send ? const_cast<std::byte*>(read(step))
                                                     : buffers.work + step.range.begin;
@@ -51,45 +51,47 @@ void Executor::open_round(const Call& call, const Plan& plan, std::span<const St
                           {0, step.range.size},
                           {call.signature, step.total_bytes, inputs_in(step)}});
     if (step.kind != Step::Kind::reduce) continue;
-    if (reduces_.empty() || reduces_.back().sink != data) {
-      reduces_.push_back({&step, read(step), data, {terms_.size(), 1}, false});
-      terms_.push_back(nullptr);
+    if (reduces_.empty() || reduces_.back().destination != data) {
+      reduces_.push_back({&step, read(step), data, {operands_.size(), 1}, false});
+      operands_.push_back(nullptr);
     }
-    terms_.push_back(&transfers_.back());
-    ++reduces_.back().terms.size;
+    operands_.push_back(&transfers_.back());
+    ++reduces_.back().operands.size;
   }
 }
 
-void Executor::place_arrivals(int own_index) {
+void Executor::assign_scratch(int own_index) {
   const size_t slice = CollShape::chunk_bytes_for(
-      16 * thresholds.slice_bytes, std::max<size_t>(terms_.size() - reduces_.size(), 16));
+      16 * thresholds.slice_bytes, std::max<size_t>(operands_.size() - reduces_.size(), 16));
   size_t needed = 0;
-  for (PendingReduce& reduce_op : reduces_) {
-    const size_t size = reduce_op.step->range.size;
-    reduce_op.waits = std::any_of(transfers_.begin(), transfers_.end(), [&](const Transfer& other) {
-      return other.sends() && other.data < reduce_op.sink + size &&
-             reduce_op.sink < other.data + other.open.size;
-    });
-    const auto terms = std::span(terms_).subspan(reduce_op.terms.begin, reduce_op.terms.size);
-    for (Transfer* term : terms.subspan(1)) {
-      term->open.size = reduce_op.waits ? size : std::min(size, slice);
-      needed += round_up(term->open.size, kCacheLine);
+  for (PendingReduce& pending : reduces_) {
+    const size_t size = pending.step->range.size;
+    pending.is_deferred =
+        std::any_of(transfers_.begin(), transfers_.end(), [&](const Transfer& other) {
+          return other.sends() && other.data < pending.destination + size &&
+                 pending.destination < other.data + other.slice.size;
+        });
+    const auto operands =
+        std::span(operands_).subspan(pending.operands.begin, pending.operands.size);
+    for (Transfer* operand : operands.subspan(1)) {
+      operand->slice.size = pending.is_deferred ? size : std::min(size, slice);
+      needed += round_up(operand->slice.size, kCacheLine);
     }
-    const auto index = [&](const Transfer* term) {
-      return term != nullptr ? term->step->peer : own_index;
+    const auto index = [&](const Transfer* operand) {
+      return operand != nullptr ? operand->step->peer : own_index;
     };
-    std::sort(terms.begin(), terms.end(),
+    std::sort(operands.begin(), operands.end(),
               [&](const Transfer* a, const Transfer* b) { return index(a) < index(b); });
   }
-  if (arrivals_.size() < needed) arrivals_.resize(needed);
-  std::byte* free = arrivals_.data();
-  for (Transfer* term : terms_) {
-    if (term != nullptr)
-      term->data = std::exchange(free, free + round_up(term->open.size, kCacheLine));
+  if (scratch_.size() < needed) scratch_.resize(needed);
+  std::byte* free = scratch_.data();
+  for (Transfer* operand : operands_) {
+    if (operand != nullptr)
+      operand->data = std::exchange(free, free + round_up(operand->slice.size, kCacheLine));
   }
 }
 
-void Executor::move_all(const Call& call, const Plan& plan) {
+void Executor::progress_round(const Call& call, const Plan& plan) {
   Waiter waiter(health_, call);
   microseconds sleep = 0us;  // Above zero, a sweep arms the transports before it tries them.
   while (true) {
@@ -114,8 +116,8 @@ void Executor::move_all(const Call& call, const Plan& plan) {
       finished = false;
       if (has_room && (awaited == nullptr || awaited->sends())) awaited = &transfer;
     }
-    for (PendingReduce& reduce_op : reduces_) {
-      if (moved && !reduce_op.waits) reduce_slice(plan, reduce_op);
+    for (PendingReduce& pending : reduces_) {
+      if (moved && !pending.is_deferred) reduce_slice(plan, pending);
     }
     if (finished) return;
     if (moved)
@@ -134,12 +136,12 @@ bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
   const size_t before = transfer.moved;
   const size_t head = std::min(before, sizeof(Header));
   std::byte* header = reinterpret_cast<std::byte*>(&transfer.header) + head;
-  const size_t filled = before - head - transfer.open.begin;
+  const size_t filled = before - head - transfer.slice.begin;
   std::byte* data = transfer.data + filled;
-  const size_t size = transfer.open.size - filled;
-  const auto attempt = [&](auto move) {
+  const size_t size = transfer.slice.size - filled;
+  const auto attempt = [&](auto io) {
     try {
-      transfer.moved += move();
+      transfer.moved += io();
     } catch (const Error& error) {
       if (error.code() != ErrorCode::peer_lost) throw;
       waiter.lose(peer, error);
@@ -168,32 +170,34 @@ void Executor::check_header(const Call& call, const Transfer& transfer, Waiter& 
 }
 
 // If all of the slice has arrived.
-void Executor::reduce_slice(const Plan& plan, PendingReduce& reduce_op) {
-  const auto terms = std::span(terms_).subspan(reduce_op.terms.begin, reduce_op.terms.size);
-  const auto is_there = [](const Transfer* term) { return term == nullptr || term->is_full(); };
-  if (reduce_op.done || !std::all_of(terms.begin(), terms.end(), is_there)) return;
-  const Range slice = terms[terms[0] == nullptr ? 1 : 0]->open;
+void Executor::reduce_slice(const Plan& plan, PendingReduce& pending) {
+  const auto operands = std::span(operands_).subspan(pending.operands.begin, pending.operands.size);
+  const auto has_arrived = [](const Transfer* operand) {
+    return operand == nullptr || operand->is_full();
+  };
+  if (pending.done || !std::all_of(operands.begin(), operands.end(), has_arrived)) return;
+  const Range slice = operands[operands[0] == nullptr ? 1 : 0]->slice;
   sources_.clear();
-  for (const Transfer* term : terms)
-    sources_.push_back(term != nullptr ? term->data : reduce_op.own + slice.begin);
+  for (const Transfer* operand : operands)
+    sources_.push_back(operand != nullptr ? operand->data : pending.own + slice.begin);
   weights_.clear();
   uint32_t inputs = 0;
-  for (size_t i = 0; i < terms.size() && plan.reduction.averages_floats(); ++i) {
-    const uint32_t count = terms[i] != nullptr
-                               ? std::clamp<uint64_t>(terms[i]->header.inputs, 1, kMaxRanks)
-                               : inputs_in(*reduce_op.step);
+  for (size_t i = 0; i < operands.size() && plan.reduction.averages_floats(); ++i) {
+    const uint32_t count = operands[i] != nullptr
+                               ? std::clamp<uint64_t>(operands[i]->header.inputs, 1, kMaxRanks)
+                               : inputs_in(*pending.step);
     weights_.push_back(static_cast<float>(plan.reduction.partial(count).divisor));
     inputs += count;
   }
-  plan.reduce(sources_, {{reduce_op.sink + slice.begin}}, slice.size,
-              reduce_op.step->is_final ? plan.reduction : plan.reduction.partial(inputs),
+  plan.reduce(sources_, {{pending.destination + slice.begin}}, slice.size,
+              pending.step->is_final ? plan.reduction : plan.reduction.partial(inputs),
               weights_.data());
   const size_t end = slice.begin + slice.size;
-  reduce_op.done = end == reduce_op.step->range.size;
-  if (reduce_op.done && inputs > 0) partial_sums_.push_back({reduce_op.step->range, inputs});
-  for (Transfer* term : terms) {
-    if (term != nullptr)
-      term->open = {end, Range::clip(reduce_op.step->range.size, end, slice.size)};
+  pending.done = end == pending.step->range.size;
+  if (pending.done && inputs > 0) partial_sums_.push_back({pending.step->range, inputs});
+  for (Transfer* operand : operands) {
+    if (operand != nullptr)
+      operand->slice = {end, Range::clip(pending.step->range.size, end, slice.size)};
   }
 }
 

@@ -35,21 +35,21 @@ class Executor {
     const Step* step;
     int peer;  // In the group.
     std::byte* data;
-    Range open;  // The bytes of the message that `data` stands for at present.
+    Range slice;  // The bytes of the message that `data` stands for at present.
     Header header;
     size_t moved = 0;  // Of the header, then of the data.
 
     bool sends() const { return step->kind == Step::Kind::send; }
-    bool is_full() const { return moved == sizeof header + open.begin + open.size; }
+    bool is_full() const { return moved == sizeof header + slice.begin + slice.size; }
     bool done() const { return moved == sizeof header + step->range.size; }
   };
   // The reduces on one range. They arrive, and are folded, a slice at a time.
   struct PendingReduce {
     const Step* step;
     const std::byte* own;
-    std::byte* sink;
-    Range terms;  // In `terms_`.
-    bool waits;   // For the round's end, since a send reads the sink.
+    std::byte* destination;
+    Range operands;    // In `operands_`.
+    bool is_deferred;  // For the round's end, since a send reads the sink.
     bool done = false;
   };
 
@@ -61,13 +61,13 @@ class Executor {
   };
 
   uint32_t inputs_in(const Step& step) const;
-  void open_round(const Call& call, const Plan& plan, std::span<const Step> steps,
-                  const Buffers& buffers);
-  void place_arrivals(int own_index);
-  void move_all(const Call& call, const Plan& plan);
+  void begin_round(const Call& call, const Plan& plan, std::span<const Step> steps,
+                   const Buffers& buffers);
+  void assign_scratch(int own_index);
+  void progress_round(const Call& call, const Plan& plan);
   bool advance(const Call& call, Transfer& transfer, Waiter& waiter);
   void check_header(const Call& call, const Transfer& transfer, Waiter& waiter);
-  void reduce_slice(const Plan& plan, PendingReduce& reduce_op);
+  void reduce_slice(const Plan& plan, PendingReduce& pending);
 
   TransportSet& transports_;
   Health& health_;
@@ -75,8 +75,8 @@ class Executor {
   // These only grow, so that calls allocate nothing once warm.
   std::vector<Transfer> transfers_;
   std::vector<PendingReduce> reduces_;
-  std::vector<Transfer*> terms_;  // Of each fold in rank order, with null for this rank's own.
-  std::vector<std::byte> arrivals_;
+  std::vector<Transfer*> operands_;  // Of each fold in rank order, with null for this rank's own.
+  std::vector<std::byte> scratch_;
   std::vector<const std::byte*> sources_;
   std::vector<float> weights_;
   std::vector<PartialSum> partial_sums_;  // Of this schedule, the latest last.

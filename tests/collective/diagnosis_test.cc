@@ -12,12 +12,12 @@ using testing::IsSubstring;
 // A group of the job's ranks 1, 3 and 5, as rank 1 sees it.
 class Diagnosis : public testing::Test {
  protected:
-  // All are in call `latest`. Rank 3 alone made a barrier of call `odd`.
-  void answer_all(uint64_t latest, uint64_t odd, bool on_device = false) {
+  // All are in call `latest`. Rank 3 alone made a barrier of call `mismatched`.
+  void answer_all(uint64_t latest, uint64_t mismatched, bool on_device = false) {
     for (const int rank : members_.job_ranks()) {
       Call call{rank == 3 ? Collective::barrier : Collective::allreduce};
       call.on_device = on_device;
-      call.sequence = odd;
+      call.sequence = mismatched;
       call.signature = call.signature_after(0);
       answers_[rank] = {{rank}, std::make_shared<History>(History{latest, {call}})};
     }
@@ -26,32 +26,33 @@ class Diagnosis : public testing::Test {
     answers_[rank] = {{rank, waits_for, 5000},
                       rank % 2 == 1 ? std::make_shared<History>(History{latest}) : nullptr};
   }
-  Evidence evidence() const {
-    return {{job_, members_}, answers_, departures_, {}, {1, 2, 3, 4, 5}};
+  JobStatus status() const {
+    return {{job_, members_}, answers_, close_records_, {}, {1, 2, 3, 4, 5}};
   }
   // In call 4, for the group's rank `peer`.
   Failure explain(int peer) const {
-    return explain_delay(evidence(), {.sequence = 4, .peer = peer, .seen = Deadline(5s)});
+    return explain_delay(status(), {.sequence = 4, .peer = peer, .last_seen = Deadline(5s)});
   }
 
   JobView job_{1, std::make_shared<JobLayout>(
                       JobLayout{std::vector<std::string>(6, "here"), std::vector<int>(6)})};
   Membership members_{{1, 3, 5}, 6};
-  std::map<int, Testimony> answers_;
-  std::vector<Departure> departures_;
+  std::map<int, RankStatus> answers_;
+  std::vector<CloseRecord> close_records_;
 };
 
 // The number comes off the wire, so it may be any.
 TEST_F(Diagnosis, LooksAtTheLastCallsAloneWhateverTheirNumber) {
   for (const uint64_t latest : {uint64_t{1}, History::kCalls, History::kCalls + 1, UINT64_MAX}) {
     for (uint64_t back = 0; back <= std::min(latest, History::kCalls); ++back) {
-      const uint64_t odd = latest - back;
-      answer_all(latest, odd);
-      const auto failure = find_disagreement(evidence(), latest);
-      ASSERT_EQ(failure.has_value(), odd > 0 && back < History::kCalls) << odd << " of " << latest;
+      const uint64_t mismatched = latest - back;
+      answer_all(latest, mismatched);
+      const auto failure = find_disagreement(status(), latest);
+      ASSERT_EQ(failure.has_value(), mismatched > 0 && back < History::kCalls)
+          << mismatched << " of " << latest;
       if (!failure) continue;
       EXPECT_EQ(failure->culprits.list(), std::vector{3});
-      EXPECT_PRED_FORMAT2(IsSubstring, fmt::format("on call {}:", odd), failure->message);
+      EXPECT_PRED_FORMAT2(IsSubstring, fmt::format("on call {}:", mismatched), failure->message);
     }
   }
 }
@@ -98,7 +99,7 @@ TEST_F(Diagnosis, WaitsThatLeadNowhereLeaveTheStoppedRank) {
 }
 
 // Between hosts, one probe's release lets a stream go on into another probe's stage.
-TEST(Probes, AllWarnTheirPeersBeforeAnyLetsGo) {
+TEST(WatchedWaits, AllWarnTheirPeersBeforeAnyUnblocks) {
   struct Logger final : WatchedWait {
     explicit Logger(std::string& log) : log(log) {}
     void warn_peers() override { log += 'w'; }

@@ -15,18 +15,21 @@ std::vector<Schedule> build_all(const AlgorithmChoice& choice, const CollShape& 
   return schedules;
 }
 
-void check_every_algorithm(const CollShape& shape, size_t slice) {
+void check_every_algorithm(const CollShape& shape, size_t pipeline_bytes) {
   const auto ordered = algorithms_for(shape, true);
   for (const Algorithm algorithm : algorithms_for(shape, false)) {
     // Everybody sends everybody everything; a few elements show as much as many.
-    CollShape g = shape;
-    if (algorithm == Algorithm::one_shot) g.bytes = std::min<size_t>(g.bytes, 3);
+    CollShape checked = shape;
+    if (algorithm == Algorithm::one_shot) checked.bytes = std::min<size_t>(checked.bytes, 3);
     for (const int base :
          algorithm == Algorithm::bcube ? std::vector{3, 4, 5, 7, 16, 70} : std::vector{0}) {
       const bool in_rank_order = std::count(ordered.begin(), ordered.end(), algorithm) > 0;
-      ASSERT_EQ(find_fault(g, build_all({algorithm, base, slice}, g), in_rank_order), "")
-          << name(algorithm) << ' ' << base << " from " << static_cast<int>(g.from) << " to "
-          << static_cast<int>(g.to) << ", " << g.ranks << " ranks, " << g.bytes << " elements";
+      ASSERT_EQ(
+          find_fault(checked, build_all({algorithm, base, pipeline_bytes}, checked), in_rank_order),
+          "")
+          << name(algorithm) << ' ' << base << " from " << static_cast<int>(checked.from) << " to "
+          << static_cast<int>(checked.to) << ", " << checked.ranks << " ranks, " << checked.bytes
+          << " elements";
     }
   }
 }

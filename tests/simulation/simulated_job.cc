@@ -32,16 +32,17 @@ SimulatedJob::SimulatedJob(const Shape& shape, std::mt19937_64& random, Observer
       random(random),
       observer(std::move(observer)),
       layout(lay_out(shape)),
-      network(agenda, random, *layout, shape.silence,
-              // A real monitor too takes several frames at a time.
-              [this](int rank) { ranks_[rank]->wake(agenda.now() + 2us * this->shape.ranks); }),
+      network(
+          event_queue, random, *layout, shape.silence,
+          // A real monitor too takes several frames at a time.
+          [this](int rank) { ranks_[rank]->wake(event_queue.now() + 2us * this->shape.ranks); }),
       running(shape.ranks) {
   for (int rank = 0; rank < shape.ranks; ++rank)
     ranks_.emplace_back(std::make_unique<SimulatedRank>(*this, rank))->wake({});
 }
 
 bool SimulatedJob::run_until(Deadline limit) {
-  while (running > 0 && agenda.now() < limit && agenda.run_next()) {
+  while (running > 0 && event_queue.now() < limit && event_queue.run_next()) {
   }
   return running == 0;
 }
@@ -55,24 +56,24 @@ SimulatedGroup& SimulatedJob::group(uint64_t id, const std::function<std::vector
 
 SimulatedRank::SimulatedRank(SimulatedJob& job, int rank) : job_(job), rank_(rank) {
   monitor_.emplace(rank, job.layout, job.network.port(rank), Log{LogLevel::off},
-                   job.shape.rival_rule);
+                   job.shape.maybe_alive_rule);
 }
 
 void SimulatedRank::wake(Deadline time) {
   if (time >= due_ || state_ != State::running) return;
   due_ = time;
-  job_.agenda.at(time, [this, time] {
+  job_.event_queue.at(time, [this, time] {
     if (due_ == time && state_ == State::running) run();
   });
 }
 
 void SimulatedRank::run() {
   due_ = kNever;
-  const Deadline now = job_.agenda.now();
+  const Deadline now = job_.event_queue.now();
   if (const Deadline resumes = job_.network.stopped_until(rank_); resumes > now)
     return wake(resumes);
-  const Clock::duration rest = monitor_->step(now);
-  wake(now + (advance() ? 10us : std::max<Clock::duration>(rest, 10us)));
+  const Clock::duration sleep_time = monitor_->step(now);
+  wake(now + (advance() ? 10us : std::max<Clock::duration>(sleep_time, 10us)));
 }
 
 void SimulatedRank::kill() {
@@ -85,16 +86,15 @@ void SimulatedRank::abort() {
 
 void SimulatedRank::end(State state) {
   if (state != State::killed) {
-    for (Member* member : {&survivors_, &failed_, &transports_[1], &transports_[0], &world_})
-      close(*member);
-    monitor_->step(job_.agenda.now());
+    for (Member* member : {&survivors_, &failed_, &mesh_[1], &mesh_[0], &world_}) close(*member);
+    monitor_->step(job_.event_queue.now());
     monitor_->leave();
   }
   state_ = state;
   --job_.running;
   job_.network.end_process(rank_);
   monitor_.reset();
-  world_ = failed_ = survivors_ = transports_[0] = transports_[1] = {};
+  world_ = failed_ = survivors_ = mesh_[0] = mesh_[1] = {};
   chain_.reset();
 }
 
@@ -112,7 +112,7 @@ void SimulatedRank::close(Member& member) {
 
 void SimulatedRank::begin_call(Member& member, Collective collective) {
   call_ = {.collective = collective, .count = 8};
-  if (collective != Collective::connect && std::exchange(errs_, false)) ++call_.count;
+  if (collective != Collective::connect && std::exchange(miscalls_next_, false)) ++call_.count;
   member.health->number(call_);
   if (!member.health->failed()) member.group->calls[call_.signature].insert(rank_);
   in_call_ = &member;
@@ -157,29 +157,29 @@ std::optional<Error> SimulatedRank::end_call() {
 // A world opens its mesh, and then each step has a call in the row, the column and the world.
 void SimulatedRank::next_call() {
   const int length = job_.shape.row_length;
-  const int place = length > 0 ? calls_made_ % 3 : 2;
+  const int axis = length > 0 ? calls_made_ % 3 : 2;
   phase_ = Phase::calling;
-  if (place == 2) return begin_call(world_, Collective::allreduce);
-  if (transports_[place]) return begin_call(transports_[place], Collective::allreduce);
-  const auto line_of = [&](int index) { return place == 0 ? index / length : index % length; };
-  const int own = line_of(index_in(*world_.group, rank_));
-  SimulatedGroup& line = job_.group(mix(mix(world_.group->id, place + 1), own), [&] {
+  if (axis == 2) return begin_call(world_, Collective::allreduce);
+  if (mesh_[axis]) return begin_call(mesh_[axis], Collective::allreduce);
+  const auto subgroup_of = [&](int index) { return axis == 0 ? index / length : index % length; };
+  const int own = subgroup_of(index_in(*world_.group, rank_));
+  SimulatedGroup& subgroup = job_.group(mix(mix(world_.group->id, axis + 1), own), [&] {
     std::vector<int> ranks;
     for (int index = 0; index < world_.group->members->size(); ++index) {
-      if (line_of(index) == own) ranks.push_back(world_.group->members->job_rank(index));
+      if (subgroup_of(index) == own) ranks.push_back(world_.group->members->job_rank(index));
     }
     return ranks;
   });
-  transports_[place] = open(line, world_, false);
-  begin_call(transports_[place], Collective::connect);
+  mesh_[axis] = open(subgroup, world_, false);
+  begin_call(mesh_[axis], Collective::connect);
 }
 
 // Returns whether anything happened.
 bool SimulatedRank::advance() {
-  const Deadline now = job_.agenda.now();
+  const Deadline now = job_.event_queue.now();
   switch (phase_) {
     case Phase::linking:
-      if (monitor_->find_unheard()) return false;
+      if (monitor_->find_missing_neighbour()) return false;
       world_ =
           open(job_.group(1, [&] { return Membership::whole_job(job_.shape.ranks)->job_ranks(); }),
                {}, false);
@@ -217,10 +217,10 @@ bool SimulatedRank::advance() {
 void SimulatedRank::begin_shrink(const Error& error) {
   job_.observer.error(rank_, error);
   if (world_.group->members->size() == 1) return end(State::gave_up);
-  for (Member& line : transports_) {
+  for (Member& subgroup : mesh_) {
     if (!job_.shape.keeps_mesh ||
-        (line && line.health->recorder().latest() == 1 && line.health->failed()))
-      close(line);
+        (subgroup && subgroup.health->recorder().latest() == 1 && subgroup.health->failed()))
+      close(subgroup);
   }
   monitor_->pass_on_last_error(*world_.health);
   chain_ = std::make_shared<ShrinkChain>(
@@ -246,7 +246,7 @@ bool SimulatedRank::follow_agreement() {
   }
   if (!outcome) return false;
   job_.observer.agreed(rank_);
-  if (state_ != State::running || job_.network.stopped_until(rank_) > job_.agenda.now())
+  if (state_ != State::running || job_.network.stopped_until(rank_) > job_.event_queue.now())
     return true;
   const auto& ranks = std::get<RankSet>(*outcome);
   survivors_ = open(
@@ -273,8 +273,8 @@ bool SimulatedRank::follow_opening() {
     agree_on(failed_);
     return true;
   }
-  job_.observer.went_on(rank_, *world_.group, *survivors_.group);
-  for (Member* old : {&transports_[0], &transports_[1], &world_}) close(*old);
+  job_.observer.recovered(rank_, *world_.group, *survivors_.group);
+  for (Member* old : {&mesh_[0], &mesh_[1], &world_}) close(*old);
   world_ = std::exchange(survivors_, {});
   chain_.reset();
   calls_made_ = 0;

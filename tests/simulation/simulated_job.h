@@ -31,7 +31,7 @@ class SimulatedRank final : private WatchedWait {
 
   void kill();
   void be_late(Clock::duration time) { lateness_ = time; }
-  void make_a_wrong_call() { errs_ = true; }
+  void make_a_wrong_call() { miscalls_next_ = true; }
   void abort();
 
  private:
@@ -66,11 +66,11 @@ class SimulatedRank final : private WatchedWait {
   Deadline due_ = kNever;
   Deadline computes_until_{};
   Clock::duration lateness_{};
-  bool errs_ = false;
+  bool miscalls_next_ = false;
 
   Member world_;
-  std::array<Member, 2> transports_;  // Its row and its column.
-  int calls_made_ = 0;                // In this world.
+  std::array<Member, 2> mesh_;  // Its row and its column.
+  int calls_made_ = 0;          // In this world.
   Member* in_call_ = nullptr;
   Call call_;
 
@@ -90,7 +90,7 @@ class SimulatedJob {
     int steps;
     milliseconds timeout;
     milliseconds silence;
-    RivalRule rival_rule = count_rivals;
+    MaybeAliveRule maybe_alive_rule = find_maybe_alive;
   };
   // What the checker, and faults that wait for their moment, are told.
   struct Observer {
@@ -98,7 +98,7 @@ class SimulatedJob {
     std::function<void(int rank, const Error&)> gave_up;
     std::function<void(int rank)> agreed;
     std::function<void(int rank, const SimulatedGroup& before, const SimulatedGroup& after)>
-        went_on;
+        recovered;
   };
 
   SimulatedJob(const Shape& shape, std::mt19937_64& random, Observer observer);
@@ -114,7 +114,7 @@ class SimulatedJob {
   std::mt19937_64& random;
   const Observer observer;
   const std::shared_ptr<const JobLayout> layout;
-  Agenda agenda;
+  EventQueue event_queue;
   SimulatedNetwork network;
   int running;
 

@@ -4,13 +4,13 @@
 
 namespace tutti::test {
 
-void Agenda::at(Deadline time, std::function<void()> action) {
+void EventQueue::at(Deadline time, std::function<void()> action) {
   if (time == kNever) return;
   heap_.push_back({std::max(time, now_), ++count_, std::move(action)});
   std::push_heap(heap_.begin(), heap_.end());
 }
 
-bool Agenda::run_next() {
+bool EventQueue::run_next() {
   if (heap_.empty()) return false;
   std::pop_heap(heap_.begin(), heap_.end());
   const Entry entry = std::move(heap_.back());
@@ -20,9 +20,10 @@ bool Agenda::run_next() {
   return true;
 }
 
-SimulatedNetwork::SimulatedNetwork(Agenda& agenda, std::mt19937_64& random, const JobLayout& layout,
-                                   milliseconds silence, std::function<void(int)> wake)
-    : agenda_(agenda),
+SimulatedNetwork::SimulatedNetwork(EventQueue& event_queue, std::mt19937_64& random,
+                                   const JobLayout& layout, milliseconds silence,
+                                   std::function<void(int)> wake)
+    : event_queue_(event_queue),
       random_(random),
       layout_(layout),
       silence_(silence),
@@ -40,69 +41,72 @@ bool SimulatedNetwork::is_cut(int a, int b) const {
 }
 
 Deadline SimulatedNetwork::arrival(int from, int to) {
-  const auto up_to = [&](Clock::duration most) {
-    return most * static_cast<int>(random_() % 1000) / 1000;
+  const auto up_to = [&](Clock::duration limit) {
+    return limit * static_cast<int>(random_() % 1000) / 1000;
   };
-  if (is_local(from, to)) return agenda_.now() + up_to(100us);
+  if (is_local(from, to)) return event_queue_.now() + up_to(100us);
   // After an outage, TCP takes a while to try again.
   if (is_cut(from, to)) return healed_at_ == kNever ? kNever : healed_at_ + up_to(200ms);
-  return agenda_.now() + up_to(agenda_.now() < delayed_until_ ? extra_delay_ : 500us);
+  return event_queue_.now() + up_to(event_queue_.now() < delayed_until_ ? extra_delay_ : 500us);
 }
 
-void SimulatedNetwork::submit(int rank, Event event) {
+void SimulatedNetwork::deliver(int rank, Event event) {
   if (ports_[rank].has_ended_) return;
   ports_[rank].inbox_.push_back(std::move(event));
   wake_(rank);
 }
 
-void SimulatedNetwork::carry(LinkId id, int to_end, Event::Kind kind, std::string text) {
+void SimulatedNetwork::transmit(LinkId id, int to_end, Event::Kind kind, std::string text) {
   Link& link = links_[id];
   const int from = link.ends[1 - to_end];
   link.last[to_end] = std::max(link.last[to_end], arrival(from, link.ends[to_end]));
-  agenda_.at(link.last[to_end], [=, this, sent = agenda_.now(), text = std::move(text)]() mutable {
+  event_queue_.at(link.last[to_end], [=, this, sent = event_queue_.now(),
+                                      text = std::move(text)]() mutable {
     Link& same = links_[id];
     if (!same.is_open[to_end] || (sent >= same.lost_from[to_end] && kind != Event::Kind::broken))
       return;
     same.is_open[to_end] = kind == Event::Kind::frame;
-    submit(same.ends[to_end], {kind, from, id, std::move(text)});
+    deliver(same.ends[to_end], {kind, from, id, std::move(text)});
   });
 }
 
-void SimulatedNetwork::dial(int rank, int peer) { connect(rank, peer, agenda_.now() + silence_); }
+void SimulatedNetwork::dial(int rank, int peer) {
+  connect(rank, peer, event_queue_.now() + silence_);
+}
 
 void SimulatedNetwork::connect(int rank, int peer, Deadline give_up_at) {
   const bool is_refused = is_cut(rank, peer) && refuses_;
-  const Deadline time = is_refused ? agenda_.now() + 1ms : arrival(rank, peer);
+  const Deadline time = is_refused ? event_queue_.now() + 1ms : arrival(rank, peer);
   if (time > give_up_at && is_cut(rank, peer) && !is_refused)
-    return agenda_.at(give_up_at, [=, this] {
-      submit(rank, {Event::Kind::unreachable, peer, 0, "silent"});
+    return event_queue_.at(give_up_at, [=, this] {
+      deliver(rank, {Event::Kind::unreachable, peer, 0, "silent"});
     });
-  agenda_.at(time, [=, this] {
+  event_queue_.at(time, [=, this] {
     if (ports_[rank].has_ended_) return;
-    if (is_refused || ports_[peer].has_ended_) return submit(rank, {Event::Kind::refused, peer});
+    if (is_refused || ports_[peer].has_ended_) return deliver(rank, {Event::Kind::refused, peer});
     // Between hosts there is a handshake, which takes both processes.
     const Deadline both_run = std::max(stopped_until(rank), stopped_until(peer));
-    if (is_cut(rank, peer) || (!is_local(rank, peer) && both_run > agenda_.now())) {
-      return agenda_.at(std::min(both_run, agenda_.now() + 500ms),
-                        [=, this] { connect(rank, peer, agenda_.now() + silence_); });
+    if (is_cut(rank, peer) || (!is_local(rank, peer) && both_run > event_queue_.now())) {
+      return event_queue_.at(std::min(both_run, event_queue_.now() + 500ms),
+                             [=, this] { connect(rank, peer, event_queue_.now() + silence_); });
     }
     const LinkId id = links_.size();
     links_.push_back({{rank, peer}});
     ports_[rank].links_.push_back(id);
     ports_[peer].links_.push_back(id);
-    submit(rank, {Event::Kind::dialled, peer, id});
-    submit(peer, {Event::Kind::accepted, rank, id});
+    deliver(rank, {Event::Kind::dialled, peer, id});
+    deliver(peer, {Event::Kind::accepted, rank, id});
   });
 }
 
 void SimulatedNetwork::send(int rank, LinkId id, std::string_view frame) {
-  const auto [caller, callee] = links_[id].ends;
-  EXPECT_TRUE(rank == caller || is_local(caller, callee)) << "only the caller may write";
+  const auto [dialler, acceptor] = links_[id].ends;
+  EXPECT_TRUE(rank == dialler || is_local(dialler, acceptor)) << "only the dialler may write";
   ++frames_;
-  carry(id, rank == caller ? 1 : 0, Event::Kind::frame, std::string(frame));
+  transmit(id, rank == dialler ? 1 : 0, Event::Kind::frame, std::string(frame));
 }
 
-void SimulatedNetwork::hang_up(int rank, LinkId id) {
+void SimulatedNetwork::close_link(int rank, LinkId id) {
   Link& link = links_[id];
   const int other = link.ends[0] == rank ? 1 : 0;
   if (!std::exchange(link.is_open[1 - other], false)) return;
@@ -113,12 +117,12 @@ void SimulatedNetwork::hang_up(int rank, LinkId id) {
     link.lost_from[other] = std::min(link.lost_from[other], cut_at_);
     in_order = false;
   }
-  carry(id, other, in_order ? Event::Kind::ended : Event::Kind::broken);
+  transmit(id, other, in_order ? Event::Kind::ended : Event::Kind::broken);
 }
 
 void SimulatedNetwork::end_process(int rank) {
   ports_[rank].has_ended_ = true;
-  for (const LinkId id : ports_[rank].links_) hang_up(rank, id);
+  for (const LinkId id : ports_[rank].links_) close_link(rank, id);
 }
 
 void SimulatedNetwork::stop_process(int rank, Deadline until) {
@@ -128,9 +132,9 @@ void SimulatedNetwork::stop_process(int rank, Deadline until) {
 void SimulatedNetwork::reset(LinkId id) {
   for (const int end : {0, 1}) {
     links_[id].lost_from[end] = {};
-    agenda_.after(1ms * static_cast<int>(random_() % 60), [=, this] {
+    event_queue_.after(1ms * static_cast<int>(random_() % 60), [=, this] {
       if (std::exchange(links_[id].is_open[end], false))
-        submit(links_[id].ends[end], {Event::Kind::broken, links_[id].ends[1 - end], id});
+        deliver(links_[id].ends[end], {Event::Kind::broken, links_[id].ends[1 - end], id});
     });
   }
 }
@@ -148,19 +152,20 @@ void SimulatedNetwork::delay(Clock::duration extra, Deadline until) {
 
 void SimulatedNetwork::partition(RankSet hosts, Deadline until, bool refuses) {
   cut_hosts_ = std::move(hosts);
-  cut_at_ = agenda_.now();
+  cut_at_ = event_queue_.now();
   healed_at_ = until;
   refuses_ = refuses;
   for (LinkId id = 1; id < links_.size(); ++id) {
     if (!is_cut(links_[id].ends[0], links_[id].ends[1])) continue;
     if (refuses) reset(id);
     for (const int end : {0, 1}) {
-      const Deadline noticed = agenda_.now() + silence_ + 1ms * static_cast<int>(random_() % 200);
+      const Deadline noticed =
+          event_queue_.now() + silence_ + 1ms * static_cast<int>(random_() % 200);
       if (refuses || noticed >= until) continue;
-      agenda_.at(noticed, [=, this] {
+      event_queue_.at(noticed, [=, this] {
         const Link& link = links_[id];
         if (link.is_open[end])
-          submit(link.ends[end], {Event::Kind::unreachable, link.ends[1 - end], id, "silent"});
+          deliver(link.ends[end], {Event::Kind::unreachable, link.ends[1 - end], id, "silent"});
       });
     }
   }

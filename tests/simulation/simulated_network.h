@@ -15,7 +15,7 @@ namespace tutti::test {
 inline constexpr Deadline kNever = Deadline::max();
 
 // Runs actions in the order of their times.
-class Agenda {
+class EventQueue {
  public:
   Deadline now() const { return now_; }
   void at(Deadline time, std::function<void()> action);
@@ -46,7 +46,7 @@ class SimulatedNetwork {
    public:
     void dial(int peer) override { network_->dial(rank_, peer); }
     void send(LinkId link, std::string_view frame) override { network_->send(rank_, link, frame); }
-    void close(LinkId link) override { network_->hang_up(rank_, link); }
+    void close(LinkId link) override { network_->close_link(rank_, link); }
     void collect(std::vector<Event>& events) override { std::swap(events, inbox_); }
 
    private:
@@ -60,7 +60,7 @@ class SimulatedNetwork {
   };
 
   // `wake(rank)` is called when something has arrived for it.
-  SimulatedNetwork(Agenda& agenda, std::mt19937_64& random, const JobLayout& layout,
+  SimulatedNetwork(EventQueue& event_queue, std::mt19937_64& random, const JobLayout& layout,
                    milliseconds silence, std::function<void(int)> wake);
 
   Port& port(int rank) { return ports_[rank]; }
@@ -74,7 +74,7 @@ class SimulatedNetwork {
   void delay(Clock::duration extra, Deadline until);
   // Cuts `hosts` off from the rest. With `refuses`, a firewall answers for each side with resets.
   void partition(RankSet hosts, Deadline until, bool refuses);
-  bool is_partitioned() const { return agenda_.now() < healed_at_; }
+  bool is_partitioned() const { return event_queue_.now() < healed_at_; }
   bool is_cut(int a, int b) const;
   uint64_t frames() const { return frames_; }
 
@@ -90,15 +90,15 @@ class SimulatedNetwork {
 
   bool is_local(int a, int b) const { return layout_.hosts[a] == layout_.hosts[b]; }
   Deadline arrival(int from, int to);
-  void submit(int rank, Event event);
-  void carry(LinkId id, int to_end, Event::Kind kind, std::string text = {});
+  void deliver(int rank, Event event);
+  void transmit(LinkId id, int to_end, Event::Kind kind, std::string text = {});
   void dial(int rank, int peer);
   void connect(int rank, int peer, Deadline give_up_at);
   void send(int rank, LinkId id, std::string_view frame);
-  void hang_up(int rank, LinkId id);
+  void close_link(int rank, LinkId id);
   void reset(LinkId id);
 
-  Agenda& agenda_;
+  EventQueue& event_queue_;
   std::mt19937_64& random_;
   const JobLayout& layout_;
   milliseconds silence_;

@@ -30,66 +30,69 @@ enum class Fault : uint8_t {
 };
 
 // When a fault comes.
-enum class Moment : uint8_t { during_calls, after_an_error, as_a_rank_agrees };
+enum class Trigger : uint8_t { during_calls, after_an_error, as_a_rank_agrees };
 
 class Run {
  public:
-  Run(uint64_t seed, int ranks, RivalRule rule = count_rivals)
+  Run(uint64_t seed, int ranks, MaybeAliveRule rule = find_maybe_alive)
       : random_(seed),
-        job_(draw_shape(ranks, rule), random_,
-             {[this](int rank, const Error& error) { note_error(rank, error); },
+        job_(random_shape(ranks, rule), random_,
+             {[this](int rank, const Error& error) { on_error(rank, error); },
               [this](int rank, const Error& error) {
-                last_words_[rank] =
+                final_errors_[rank] =
                     fmt::format("at {} ms, {}", now().time_since_epoch() / 1ms, error.what());
               },
-              [this](int rank) { note_agreement(rank); },
+              [this](int rank) { on_agreement(rank); },
               [this](int rank, const auto& before, const auto& after) {
-                note_going_on(rank, before, after);
+                on_recovery(rank, before, after);
               }}) {}
 
-  void plan(Fault fault, Moment moment) {
-    if (moment != Moment::during_calls) return waiting_.emplace_back(moment, fault), void();
-    job_.agenda.at(Deadline(up_to(400ms) + 500ms), [=, this] { strike(fault, pick(size())); });
+  void plan(Fault fault, Trigger trigger) {
+    if (trigger != Trigger::during_calls)
+      return triggered_faults_.emplace_back(trigger, fault), void();
+    job_.event_queue.at(Deadline(up_to(400ms) + 500ms), [=, this] { inject(fault, pick(size())); });
   }
   // Otherwise a stopped rank may be back before it is named.
-  void exceed_deadlines_by(Clock::duration time) { least_excess_ = time; }
+  void exceed_deadlines_by(Clock::duration time) { min_excess_ = time; }
   void plan_at_random() {
     for (int count = 1 + pick(3), index = 0; index < count; ++index) {
-      const auto moment = static_cast<Moment>(index == 0 ? 0 : pick(3));
+      const auto trigger = static_cast<Trigger>(index == 0 ? 0 : pick(3));
       const auto fault = static_cast<Fault>(pick(static_cast<int>(Fault::count)));
-      plan(moment == Moment::as_a_rank_agrees && pick(2) == 0 ? Fault::stop : fault, moment);
+      plan(trigger == Trigger::as_a_rank_agrees && pick(2) == 0 ? Fault::stop : fault, trigger);
     }
   }
 
   // Returns the promises that were broken.
-  std::string play() {
-    if (!job_.run_until(Deadline(30min))) complain("a rank hangs");
+  std::string execute() {
+    if (!job_.run_until(Deadline(30min))) add_violation("a rank hangs");
     // Faults in fewer than half of the ranks, or deaths that every survivor sees, end nobody else.
-    const bool must_go_on =
+    const bool must_recover =
         !is_cut_ && (2 * at_fault_.size() < size() ||
                      (size() <= 5 && only_deaths_ && at_fault_.size() < size()));
-    for (int rank = 0; rank < size() && must_go_on; ++rank) {
+    for (int rank = 0; rank < size() && must_recover; ++rank) {
       if (!at_fault_.contains(rank) && job_.rank(rank).state() != SimulatedRank::State::finished)
-        complain(fmt::format("healthy rank {} does not finish: {}", rank, last_words_[rank]));
+        add_violation(
+            fmt::format("healthy rank {} does not finish: {}", rank, final_errors_[rank]));
     }
-    return complaints_.empty() ? "" : fmt::format("{} ranks;{}\n{}", size(), story_, complaints_);
+    return violations_.empty() ? ""
+                               : fmt::format("{} ranks;{}\n{}", size(), fault_log_, violations_);
   }
 
-  bool has_gone_on() const { return !gone_on_.empty(); }
+  bool has_recovered() const { return !recovered_.empty(); }
   double frames_per_rank() const { return static_cast<double>(job_.network.frames()) / size(); }
 
  private:
   int pick(int count) { return static_cast<int>(random_() % count); }
-  Clock::duration up_to(Clock::duration most) { return most * pick(1000) / 1000; }
+  Clock::duration up_to(Clock::duration limit) { return limit * pick(1000) / 1000; }
   int size() const { return job_.shape.ranks; }
-  Deadline now() const { return job_.agenda.now(); }
+  Deadline now() const { return job_.event_queue.now(); }
 
-  SimulatedJob::Shape draw_shape(int ranks, RivalRule rule) {
+  SimulatedJob::Shape random_shape(int ranks, MaybeAliveRule rule) {
     // Small jobs have most kinds of race, and large ones take long.
     if (ranks == 0) {
-      int most = 8;
-      while (most < 4096 && pick(most < 64 ? 3 : 4) == 0) most *= 2;
-      ranks = most == 8 ? 2 + pick(7) : most - pick(most / 2);
+      int limit = 8;
+      while (limit < 4096 && pick(limit < 64 ? 3 : 4) == 0) limit *= 2;
+      ranks = limit == 8 ? 2 + pick(7) : limit - pick(limit / 2);
     }
     const int row_length = ranks <= 128 && pick(2) == 0 ? 2 + pick(std::min(ranks, 12)) : 0;
     return {ranks,
@@ -98,28 +101,28 @@ class Run {
             pick(2) == 0,
             pick(2) == 0,
             row_length > 0 ? 4 : 10,
-            3s + 4 * patience_for(ranks),
+            3s + 4 * response_timeout_for(ranks),
             pick(2) == 0 ? 3s : 30s,
             rule};
   }
 
   // Past the deadline, and at times past the minute for which monitors keep their statements.
   Clock::duration too_long() {
-    return job_.shape.timeout + least_excess_ + up_to(pick(4) == 0 ? 200s : 15s);
+    return job_.shape.timeout + min_excess_ + up_to(pick(4) == 0 ? 200s : 15s);
   }
 
   RankSet some_hosts(int rank) {
     RankSet hosts{job_.layout->hosts[rank]};
-    for (int other = 0, share = pick(3); other < size(); other += job_.shape.ranks_per_host) {
-      if (pick(4) < share) hosts.insert(other);
+    for (int other = 0, odds = pick(3); other < size(); other += job_.shape.ranks_per_host) {
+      if (pick(4) < odds) hosts.insert(other);
     }
     return hosts;
   }
 
-  void strike(Fault fault, int rank) {
+  void inject(Fault fault, int rank) {
     SimulatedNetwork& network = job_.network;
-    story_ += fmt::format(" fault {} at rank {} after {} ms;", static_cast<int>(fault), rank,
-                          now().time_since_epoch() / 1ms);
+    fault_log_ += fmt::format(" fault {} at rank {} after {} ms;", static_cast<int>(fault), rank,
+                              now().time_since_epoch() / 1ms);
     if (fault >= Fault::death && fault <= Fault::abort) at_fault_.insert(rank);
     only_deaths_ &=
         fault == Fault::death || fault == Fault::many_deaths || fault == Fault::suspension;
@@ -138,10 +141,10 @@ class Run {
       case Fault::death:
         return job_.rank(rank).kill();
       case Fault::many_deaths:
-        for (const int share = 1 + pick(6); const int other : all_ranks()) {
-          if (other != rank && pick(8) >= share) continue;
+        for (const int odds = 1 + pick(6); const int other : all_ranks()) {
+          if (other != rank && pick(8) >= odds) continue;
           at_fault_.insert(other);
-          job_.agenda.after(up_to(20ms), [=, this] { job_.rank(other).kill(); });
+          job_.event_queue.after(up_to(20ms), [=, this] { job_.rank(other).kill(); });
         }
         return;
       case Fault::stop:
@@ -165,27 +168,27 @@ class Run {
 
   std::vector<int> all_ranks() const { return Membership::whole_job(size())->job_ranks(); }
 
-  void release(Moment moment, const std::function<void(Fault)>& action) {
-    for (const auto& [when, fault] : std::exchange(waiting_, {}))
-      when == moment ? action(fault) : void(waiting_.emplace_back(when, fault));
+  void fire(Trigger trigger, const std::function<void(Fault)>& action) {
+    for (const auto& [when, fault] : std::exchange(triggered_faults_, {}))
+      when == trigger ? action(fault) : void(triggered_faults_.emplace_back(when, fault));
   }
 
-  void note_agreement(int rank) {
-    release(Moment::as_a_rank_agrees, [&](Fault fault) {
+  void on_agreement(int rank) {
+    fire(Trigger::as_a_rank_agrees, [&](Fault fault) {
       if (fault == Fault::death) {
         // Not under its own feet.
         job_.network.stop_process(rank, now() + 1ms);
-        job_.agenda.after(0ms, [=, this] { strike(fault, rank); });
+        job_.event_queue.after(0ms, [=, this] { inject(fault, rank); });
       } else {
-        strike(fault, rank);
+        inject(fault, rank);
       }
     });
   }
 
-  void note_error(int rank, const Error& error) {
-    release(Moment::after_an_error, [&](Fault fault) {
-      job_.agenda.after(up_to(pick(2) == 0 ? 20ms : 2000ms),
-                        [=, this] { strike(fault, pick(size())); });
+  void on_error(int rank, const Error& error) {
+    fire(Trigger::after_an_error, [&](Fault fault) {
+      job_.event_queue.after(up_to(pick(2) == 0 ? 20ms : 2000ms),
+                             [=, this] { inject(fault, pick(size())); });
     });
     if (is_cut_) return;  // Each side then names the other.
     // Of two that disagree, or of the two that have come, either may be in the minority.
@@ -198,46 +201,46 @@ class Run {
     };
     if (at_fault_.empty() || error.job_ranks().empty() ||
         !std::all_of(error.job_ranks().begin(), error.job_ranks().end(), is_to_blame))
-      complain(fmt::format("rank {} blames the innocent: {}", rank, error.what()));
+      add_violation(fmt::format("rank {} blames the innocent: {}", rank, error.what()));
   }
 
-  void note_going_on(int rank, const SimulatedGroup& before, const SimulatedGroup& after) {
-    if (!gone_on_.emplace(&after, &before).second && gone_on_[&after] == &before) return;
+  void on_recovery(int rank, const SimulatedGroup& before, const SimulatedGroup& after) {
+    if (!recovered_.emplace(&after, &before).second && recovered_[&after] == &before) return;
     const auto descends = [](const SimulatedGroup* group, const SimulatedGroup* ancestor) {
       while (group != nullptr && group != ancestor) group = group->shrunk_from;
       return group != nullptr;
     };
-    for (const auto& [other, parent] : gone_on_) {
+    for (const auto& [other, parent] : recovered_) {
       if (!descends(other, &after) && !descends(&after, other))
-        complain(fmt::format("two sets go on: {}, and {}",
-                             describe_ranks(other->members->job_ranks()),
-                             describe_ranks(after.members->job_ranks())));
+        add_violation(fmt::format("two sets go on: {}, and {}",
+                                  describe_ranks(other->members->job_ranks()),
+                                  describe_ranks(after.members->job_ranks())));
     }
     int alive = 0;
     for (const int absent : (before.members->set() - after.members->set()).list())
       alive += job_.rank(absent).state() == SimulatedRank::State::running ? 1 : 0;
     if (alive >= after.members->size())
-      complain(
+      add_violation(
           fmt::format("a minority goes on: rank {} and {} more", rank, after.members->size() - 1));
   }
 
-  void complain(const std::string& text) {
-    if (complaints_.size() < 1000)
-      complaints_ += fmt::format("at {} ms, {}\n", now().time_since_epoch() / 1ms, text);
+  void add_violation(const std::string& text) {
+    if (violations_.size() < 1000)
+      violations_ += fmt::format("at {} ms, {}\n", now().time_since_epoch() / 1ms, text);
   }
 
   std::mt19937_64 random_;
   SimulatedJob job_;
-  std::vector<std::pair<Moment, Fault>> waiting_;
+  std::vector<std::pair<Trigger, Fault>> triggered_faults_;
   RankSet at_fault_;
-  Clock::duration least_excess_{};
+  Clock::duration min_excess_{};
   bool is_cut_ = false;
   bool only_deaths_ = true;
   bool has_wrong_call_ = false;
-  std::map<const SimulatedGroup*, const SimulatedGroup*> gone_on_;
-  std::map<int, std::string> last_words_;
-  std::string story_;
-  std::string complaints_;
+  std::map<const SimulatedGroup*, const SimulatedGroup*> recovered_;
+  std::map<int, std::string> final_errors_;
+  std::string fault_log_;
+  std::string violations_;
 };
 
 TEST(Simulation, ThePromisesHoldUnderRandomFaults) {
@@ -249,10 +252,10 @@ TEST(Simulation, ThePromisesHoldUnderRandomFaults) {
     alarm(900);
     simulated::Run run(seed, 0);
     run.plan_at_random();
-    const std::string broken = run.play();
+    const std::string broken = run.execute();
     EXPECT_EQ(broken, "") << "seed " << seed;
     failures += broken.empty() ? 0 : 1;
-    recoveries += run.has_gone_on() ? 1 : 0;
+    recoveries += run.has_recovered() ? 1 : 0;
   }
   EXPECT_GE(recoveries, runs / 4);
 }
@@ -260,24 +263,24 @@ TEST(Simulation, ThePromisesHoldUnderRandomFaults) {
 TEST(Simulation, FourThousandRanksNameALateOneAndGoOn) {
   simulated::Run run(1, 4096);
   run.exceed_deadlines_by(1min);
-  run.plan(Fault::stop, Moment::during_calls);
-  EXPECT_EQ(run.play(), "");
-  EXPECT_TRUE(run.has_gone_on());
+  run.plan(Fault::stop, Trigger::during_calls);
+  EXPECT_EQ(run.execute(), "");
+  EXPECT_TRUE(run.has_recovered());
   // A message from each rank to all would take a hundred thousand frames a rank.
   EXPECT_LT(run.frames_per_rank(), 3000);
 }
 
 // That rule took any closed link for a death, and did not count ranks that had withdrawn.
 TEST(Simulation, TheCheckerCatchesALaxRuleForTheMajority) {
-  const RivalRule lax = [](const Absentees& absentees) {
-    return absentees.all - absentees.withdrawn - absentees.job.dead;
+  const MaybeAliveRule lax = [](const ExcludedRanks& excluded) {
+    return excluded.all - excluded.withdrawn - excluded.job.dead;
   };
-  for (const RivalRule rule : {lax, RivalRule{count_rivals}}) {
+  for (const MaybeAliveRule rule : {lax, MaybeAliveRule{find_maybe_alive}}) {
     std::string broken;
     for (int seed = 0; seed < 40; ++seed) {
       simulated::Run run(seed, 4, rule);
-      run.plan(Fault::firewall, Moment::during_calls);
-      broken += run.play();
+      run.plan(Fault::firewall, Trigger::during_calls);
+      broken += run.execute();
     }
     for (const char* words : {"two sets go on", "a minority goes on"})
       EXPECT_EQ(broken.find(words) != std::string::npos, rule == lax) << words;
@@ -287,9 +290,9 @@ TEST(Simulation, TheCheckerCatchesALaxRuleForTheMajority) {
 TEST(Simulation, ARankThatIsStoppedAsItAgreesNeverGoesOnAlone) {
   for (int seed = 0; seed < scaled_down(200); ++seed) {
     simulated::Run run(seed, 3 + seed % 3);
-    run.plan(Fault::abort, Moment::during_calls);
-    run.plan(Fault::stop, Moment::as_a_rank_agrees);
-    EXPECT_EQ(run.play(), "") << "seed " << seed;
+    run.plan(Fault::abort, Trigger::during_calls);
+    run.plan(Fault::stop, Trigger::as_a_rank_agrees);
+    EXPECT_EQ(run.execute(), "") << "seed " << seed;
   }
 }
 
