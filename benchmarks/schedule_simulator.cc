@@ -7,9 +7,12 @@
 namespace tutti {
 namespace {
 
+// Above this many steps over all ranks, only a sample of ranks is simulated, to bound time and
+// memory.
 constexpr size_t kMaxSteps = 3'000'000;
 constexpr int kSampledRanks = 32;
 
+// One rank's position in its schedule, and its clock in microseconds.
 struct SimRank {
   Schedule schedule;
   size_t round = 0;
@@ -18,7 +21,7 @@ struct SimRank {
   bool has_sent = false;
   std::multimap<int, double> inbox{};  // By sender: when a message starts to arrive.
 
-  // Calls `post(peer, when the message starts to arrive)`.
+  // Sends the round's messages back to back. Calls `post(peer, time at which it starts to arrive)`.
   template <class Post>
   void send(const Costs& costs, Post post) {
     sends_end = now;
@@ -49,6 +52,7 @@ struct SimRank {
     ++round;
   }
 
+  // Whether the peers have sent all that this round receives.
   bool has_messages() const {
     std::map<int, size_t> needed;
     return std::all_of(schedule[round].begin(), schedule[round].end(), [&](const Step& step) {
@@ -59,6 +63,8 @@ struct SimRank {
   }
 };
 
+// Runs each rank until it lacks a message, and resumes it when one is posted. Returns the time at
+// which the last rank finishes.
 double simulate_all(std::vector<SimRank>& sim_ranks, const Costs& costs) {
   std::deque<int> ready;
   std::vector<bool> is_ready(sim_ranks.size(), true);

@@ -3,7 +3,8 @@
 namespace tutti {
 namespace {
 
-// Ranks that did the same. Those without a call had closed the communicator.
+// Ranks that made the same call at one sequence number. A null `call` means that they had closed
+// the communicator before it.
 struct CallVariant {
   const Call* call;
   const History* history;
@@ -30,6 +31,7 @@ std::string list_p2p_records(const JobStatus& status, int rank) {
   return text;
 }
 
+// Groups the ranks by what they did at call `sequence`. More than one variant is a mismatch.
 std::vector<CallVariant> variants_at(const JobStatus& status, uint64_t sequence) {
   std::vector<CallVariant> variants;
   const auto ranks_of_variant = [&](const History& history) -> RankSet& {
@@ -49,7 +51,8 @@ std::vector<CallVariant> variants_at(const JobStatus& status, uint64_t sequence)
     if (close_info.history.find(sequence) != nullptr || close_info.history.latest < sequence)
       ranks_of_variant(close_info.history) |= ranks;
   }
-  // The majority first. On a tie, a rank that made a good call is the one in the right.
+  // The largest variant comes first, and counts as right. Ties go to a valid call, and then to the
+  // lowest rank.
   const auto weight = [&](const CallVariant& variant) {
     return std::tuple(variant.ranks.size(),
                       variant.call != nullptr && variant.call->collective != Collective::refused,
@@ -94,14 +97,17 @@ Failure describe_disagreement(const RankNames& names, const std::vector<CallVari
   return failure;
 }
 
-// Follows ranks that wait for each other, through any group, to the one that waits for nobody.
+// Follows the wait-for graph, through any group, to the rank at the end of each chain.
 class WaitChains {
  public:
   static constexpr int kCycle = -1;
+  // A wait of this length always counts, however long the delay.
+  static constexpr auto kSignificantWait = 500ms;
 
-  // A wait much shorter than `delay` does not explain it.
+  // A wait much shorter than `delay` cannot explain that delay, and is ignored.
   WaitChains(const JobStatus& status, Clock::duration delay)
-      : answers_(status.answers), min_wait_(std::min<Clock::duration>(delay / 2, 500ms)) {}
+      : answers_(status.answers),
+        min_wait_(std::min<Clock::duration>(delay / 2, kSignificantWait)) {}
 
   // Report::kNobody for a rank that has not answered.
   int awaited_by(int rank) const {
@@ -111,9 +117,11 @@ class WaitChains {
     return found->second.report.waits_for;
   }
 
+  // The first rank along the chain that waits for no known rank, or kCycle.
   int end_of(int rank) {
     std::vector<int> path;
-    // A rank on the path is marked as part of a circle until the path has an end.
+    // Ranks on the path are provisionally marked kCycle, which is the answer if the path meets
+    // itself.
     while (awaited_by(rank) >= 0 && ends_.try_emplace(rank, kCycle).second)
       rank = awaited_by(path.emplace_back(rank));
     const int end = awaited_by(rank) >= 0 ? ends_[rank] : rank;
@@ -127,11 +135,11 @@ class WaitChains {
   std::map<int, int> ends_;
 };
 
-// Who holds a wait up, by the strength of the evidence.
+// The ranks that hold up a wait, from the strongest evidence to the weakest.
 struct Stragglers {
   RankSet late;     // Their answers show that they have not made the call, or what it waits for.
   RankSet stopped;  // Somebody waits for them, and they do not answer.
-  RankSet blocked;  // They are late, but wait in turn, and the waits lead to nobody.
+  RankSet blocked;  // They wait too, in a cycle or for an unknown rank.
   RankSet slow;     // They have made the call.
 };
 
@@ -171,8 +179,8 @@ Stragglers find_stragglers(const JobStatus& status, const Stall& stall) {
     else if (rank == members.job_rank(stall.peer))
       is_inconclusive ? found.blocked.insert(rank) : found.slow.insert(end);
   }
-  // Waits may lead nowhere though they have a cause: a rank reports only one of those that it waits
-  // for, and none in NCCL or in a receive from any source.
+  // An inconclusive chain may still have a cause, since a rank reports only one of the ranks that
+  // it waits for, and none in NCCL or in a receive from any source. Then blame the silent ranks.
   if (found.late.empty() && found.stopped.empty() && (stall.peer < 0 || !found.blocked.empty()))
     found.stopped =
         find_unanswered(status, found.blocked.empty() ? members.set() : status.outer_ranks);
@@ -214,7 +222,8 @@ std::string RankNames::of(const RankSet& ranks) const {
 }
 
 std::optional<Failure> find_disagreement(const JobStatus& status, uint64_t sequence) {
-  // Counting down, since another rank may name the largest number.
+  // Oldest call first. The loop counts down, since `sequence` comes off the wire and may be
+  // UINT64_MAX.
   for (uint64_t left = std::min(sequence, History::kCalls); left > 0; --left) {
     const uint64_t at = sequence - left + 1;
     const std::vector<CallVariant> variants = variants_at(status, at);
@@ -269,7 +278,7 @@ std::optional<Failure> find_deadlock(const JobStatus& status) {
   for (const auto& [rank, answer] : status.answers) {
     if (answer.report.is_stuck_closing != 0 && answer.history) stuck.insert(rank);
   }
-  // A rank is free if it waits for one that is.
+  // Remove each rank that waits for a rank that is not stuck. Those that remain are deadlocked.
   for (RankSet freed = names.members.set() - status.departed - stuck; !freed.empty();) {
     stuck = stuck - freed;
     const RankSet just_freed = std::exchange(freed, {});

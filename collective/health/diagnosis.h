@@ -1,12 +1,13 @@
 #pragma once
 
-// From what each rank reports to who is at fault. Pure functions, in the job's numbers.
+// Root-cause analysis: pure functions from the ranks' reports to a Failure that names the ranks at
+// fault. Rank numbers are the job's unless stated otherwise.
 
 #include "collective/health/job_view.h"
 
 namespace tutti {
 
-// How errors speak of ranks.
+// Formats ranks for error messages.
 struct RankNames {
   const JobView& job;
   const Membership& members;
@@ -18,47 +19,49 @@ struct RankNames {
   std::string brief(const RankSet& ranks) const;
 };
 
-// What is known of one rank after a status round.
+// One rank's answer in a status round.
 struct RankStatus {
   Report report;
-  std::shared_ptr<const History> history;  // Null unless it has the group open.
+  std::shared_ptr<const History> history;  // Null unless the rank has the group open.
 };
 
-// Ranks that closed a group in the same way.
+// Ranks that closed a group after the same call.
 struct CloseRecord {
   RankSet ranks;
   CloseInfo close_info;
 };
 
+// All that the root knows at the end of a status round.
 struct JobStatus {
   RankNames names;
   const std::map<int, RankStatus>& answers;  // A rank that did not answer has no entry.
   const std::vector<CloseRecord>& close_records;
-  RankSet departed;     // The members that have closed the group, and all that are lost.
-  RankSet outer_ranks;  // The members, and the other ranks of the group that it was split from.
+  RankSet departed;     // The members that have closed the group, and all lost ranks.
+  RankSet outer_ranks;  // The members of the outermost group that this one was split from.
 };
 
-// The first call up to `sequence` on which the ranks differ. The minority is at fault.
+// Finds the first call on which the ranks differ, among the last History::kCalls up to `sequence`.
+// The minority is at fault.
 std::optional<Failure> find_disagreement(const JobStatus& status, uint64_t sequence);
-// Why this rank's `stall` has lasted so long, as a `timeout`.
+// A `timeout` that blames the ranks at the ends of the chains of waits behind this rank's `stall`.
 Failure explain_delay(const JobStatus& status, const Stall& stall);
-// Whether this rank waits only for ranks that are closing too, and that wait in turn.
+// A failure if this rank is closing the group, and waits only for ranks that are stuck closing too.
 std::optional<Failure> find_deadlock(const JobStatus& status);
 // Whether some member has yet to make call `sequence`.
 bool is_any_late(const JobStatus& status, uint64_t sequence);
 
-// `call` is the one that this rank was in, unless that was a send or a receive.
+// `call` is the collective that this rank was in; empty for a send or a receive.
 Failure lost_ranks(const RankNames& names, const RankSet& lost, const std::optional<Call>& call);
 Failure broken_connection(const RankNames& names, int peer, const std::string& cause);
-// `peer` may be negative, for all the others.
+// A negative `peer` stands for all other ranks.
 Failure closed_without_message(const RankNames& names, int peer);
 
-// These take the group's numbers.
+// The functions from here on take the group's rank numbers.
 Error called_shrink(int rank);
-// For when the other ranks' answers say nothing.
+// Fallbacks for when no status round explains the fault.
 Error unexplained_timeout(uint64_t sequence, int peer);
 Error unexplained_mismatch(uint64_t sequence, int peer);
-// Two ranks of an alltoallv differ on these bytes.
+// The two ranks of a pair in an alltoallv disagree on its size. `sent` and `expected` are in bytes.
 Error unpaired_counts(const Call& call, int source, size_t sent, int target, size_t expected);
 
 }  // namespace tutti

@@ -4,15 +4,34 @@
 #include <thread>
 
 namespace tutti {
+namespace {
+
+// The response timeout: a base for scheduling delays on a loaded host, and a term that grows with
+// the job, whose answers take more hops and are batched for longer.
+constexpr auto kBaseResponseTimeout = 200ms;
+constexpr double kResponseMsPerSqrtRank = 40;
+// The grace period leaves the monitor time for several status rounds, with their retries.
+constexpr auto kBaseGrace = 5s;
+constexpr int kResponseTimeoutsInGrace = 20;
+// The most that a throw is delayed for the monitor to announce the failure, in response timeouts.
+constexpr int kMaxAnnounceDelay = 2;
+
+}  // namespace
 
 milliseconds response_timeout_for(int job_size) {
-  return 200ms + milliseconds(static_cast<int>(40 * std::sqrt(job_size)));
+  return kBaseResponseTimeout +
+         milliseconds(static_cast<int>(kResponseMsPerSqrtRank * std::sqrt(job_size)));
 }
 
-// The program may exit on the error. Unless the others hear the cause first, they blame this rank.
+milliseconds Health::grace() const {
+  return kBaseGrace + kResponseTimeoutsInGrace * response_timeout_for(members_->job_size());
+}
+
+// First waits for the monitor to announce the failure. The program may exit on the error, and peers
+// that had not heard the cause would blame this rank.
 void Health::throw_error() const {
-  for (RunningClock clock;
-       unannounced_ && clock.look() < 2 * response_timeout_for(members_->job_size());)
+  const milliseconds limit = kMaxAnnounceDelay * response_timeout_for(members_->job_size());
+  for (RunningClock clock; unannounced_ && clock.look() < limit;)
     std::this_thread::sleep_for(100us);
   ++throw_count_;
   throw Error(*error_);
@@ -25,7 +44,7 @@ void Health::check_thoroughly() {
     for (auto attached = waits_.begin(); attached != waits_.end() && !pending_error; ++attached)
       pending_error = attached->wait->pending_error();
   }
-  // The monitor is about to hear the cause, and will say it better.
+  // Prefer the monitor's diagnosis, which should arrive soon and names the cause.
   for (RunningClock clock; pending_error && !failed() && clock.look() < grace();)
     std::this_thread::sleep_for(1ms);
   if (pending_error) fail(*pending_error);
@@ -34,7 +53,7 @@ void Health::check_thoroughly() {
 
 bool Health::fail(const Error& error) {
   if (failed()) return false;
-  // These two codes promise that the communicator still works.
+  // These two codes promise that the communicator still works, so a failure must not carry them.
   const bool is_recoverable =
       error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported;
   return fail_with(members_->with_job_ranks(
@@ -88,7 +107,8 @@ void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
     wait->add_stalls(stalls);
     StallTimesByKey earlier = std::exchange(stall_times, {});
     for (Stall& stall : std::span(stalls).subspan(first)) {
-      // A break begins a new wait, so that only answers from after it are used to judge it.
+      // A broken connection starts a new stall, so that it is diagnosed only from a status round
+      // that began after the break.
       const std::pair key(stall.sequence,
                           stall.connection_error.empty() ? stall.progress : ~stall.progress);
       stall_times.insert(earlier.extract(key));

@@ -1,5 +1,8 @@
 #pragma once
 
+// The interface between a communicator and the monitor. The communicator records its calls and
+// registers its waits here; the monitor samples the waits, and sets the error.
+
 #include <atomic>
 #include <functional>
 #include <map>
@@ -14,55 +17,58 @@
 
 namespace tutti {
 
-// How long the monitors of a job of this size allow for a question and its answers.
+// How long a monitor waits for other monitors to answer. Most of the protocol's timeouts are
+// multiples of it.
 milliseconds response_timeout_for(int job_size);
 
-// A wait for another rank that has lasted a while.
+// A snapshot of one unfinished wait for another rank. Ranks have the group's numbers.
 struct Stall {
-  uint64_t sequence = 0;           // 0 for a send or a receive.
-  uint64_t progress = 0;           // Changes whenever the wait is a new one.
-  int peer = -1;                   // Who is awaited, if that is known.
+  uint64_t sequence = 0;           // The collective's number, or 0 for a send or a receive.
+  uint64_t progress = 0;           // Any change of this value restarts the stall's age.
+  int peer = -1;                   // The awaited rank, or -1 if unknown.
   bool mismatched = false;         // The peer's flag or header had another signature.
-  milliseconds timeout{};          // Zero: that of call `sequence`.
-  std::string connection_error{};  // Why its connection has ended, if it has.
+  milliseconds timeout{};          // Zero: the timeout of call `sequence`.
+  std::string connection_error{};  // Empty while the connection to the peer is up.
   InFlight in_flight = InFlight::none;
-  // For a thread's wait: goes up each time that the thread has looked in vain. A thread that gets
-  // no turn is not waiting for anybody.
+  // How often a waiting thread has polled in vain; 0 for a kernel or a stream. The stall ages only
+  // while the count rises, since a thread that is not scheduled is not being held up by a peer.
   uint64_t polls = 0;
-  bool blocks = true;          // False for an open message that the program is not yet asking for.
-  bool is_optional = false;    // Another rank's message would do as well.
+  bool blocks = true;          // False for an open message that the program is not yet waiting for.
+  bool is_optional = false;    // A receive from any source: another rank's message would do.
   std::vector<int> missing{};  // Further ranks that are known to be awaited.
 
   // Filled in by Health, on the monitor's clock.
-  Deadline since{};
-  Deadline last_seen{};  // When the wait was last known to go on.
+  Deadline since{};      // When the monitor first saw the wait.
+  Deadline last_seen{};  // When the wait was last known to continue.
   Clock::duration age() const { return last_seen - since; }
 };
 
-// Something that waits for other ranks: a thread, a kernel or a stream. Its calls are quick, come
-// from any thread, and make no CUDA call.
+// Something that waits for other ranks: a thread, a kernel or a stream. Its methods run on any
+// thread, under the lock of its Health, so they must be quick and make no CUDA call.
 class WatchedWait {
  public:
   virtual std::optional<Stall> stall() { return std::nullopt; }
-  // For a probe with several waits at once.
+  // Override this instead of `stall` to report several waits at once.
   virtual void add_stalls(std::vector<Stall>& stalls) {
     if (std::optional<Stall> one = stall()) stalls.push_back(std::move(*one));
   }
-  // The group has failed. This comes before any probe lets go, since a stream that one releases may
-  // pass its undefined data to other ranks through another.
+  // The group has failed. Called on every wait before any is unblocked, since a released stream may
+  // pass undefined data to other ranks through another wait's route.
   virtual void warn_peers() {}
-  // The group has failed: let go. Repeated for as long as the probe is attached.
+  // The group has failed: stop waiting. Called repeatedly for as long as the wait is attached.
   virtual void unblock() {}
   // Why work that has finished may be wrong, although the group has not failed yet.
   virtual std::optional<Error> pending_error() { return std::nullopt; }
-  // Whether it tells the recorder how long it waits. If not, its stalls are sampled.
+  // Whether it adds its own waiting time to the Recorder. If not, Health estimates that time from
+  // the monitor's samples.
   virtual bool records_wait_time() const { return false; }
 
  protected:
   ~WatchedWait() = default;
 };
 
-// One rank's state in one group: the calls it made, what it waits for, and why it failed.
+// One rank's state in one group: the calls it made, what it waits for, and why it failed. A failure
+// is permanent.
 class Health {
  public:
   Health(uint64_t group, std::shared_ptr<const Membership> members, milliseconds timeout,
@@ -77,7 +83,7 @@ class Health {
 
   const ForkGuard& fork_guard() const { return fork_guard_; }
   const ExitHold& exit_hold() const { return exit_hold_; }
-  // The program has called the communicator, or one of its Works.
+  // Called on entry to each method of the communicator or of its Works.
   void enter() const {
     fork_guard_.throw_if_inherited();
     exit_hold_.lift();
@@ -88,9 +94,11 @@ class Health {
   milliseconds timeout_or_default(milliseconds timeout) const {
     return timeout > 0ms ? std::min(timeout, kMaxTimeout) : timeout_;
   }
-  // How long after a deadline a wait ends by itself, should the monitor not have ended it.
-  milliseconds grace() const { return 5s + 20 * response_timeout_for(members_->job_size()); }
+  // How long past its deadline a wait goes on before it fails by itself. This is a fallback for a
+  // monitor that gives no diagnosis.
+  milliseconds grace() const;
 
+  // Gives `call` its timeout, sequence number and signature, and records it.
   void number(Call& call) {
     call.timeout = timeout_or_default(call.timeout);
     recorder_.number(call);
@@ -105,10 +113,10 @@ class Health {
   void check() const {
     if (failed()) throw_error();
   }
-  // Also asks the probes. For the end of device work.
+  // Like `check`, but also throws a wait's `pending_error`. For the end of device work.
   void check_thoroughly();
-  // The first failure is the one that stays. Returns whether this is it. An Error names ranks by
-  // their numbers in this group.
+  // Fails the group and unblocks its waits. Only the first failure is kept; returns whether this
+  // was the first. An Error has the group's rank numbers, and a Failure the job's.
   bool fail(const Error& error);
   bool fail(const Failure& failure);
   // Fails, and throws whichever failure came first.
@@ -122,9 +130,10 @@ class Health {
   void attach(WatchedWait* wait);
   void detach(WatchedWait* wait);
 
-  // For the monitor. On a failed group it releases the probes again, and finds nothing.
+  // For the monitor: replaces `stalls` with the current ones, and tracks their age. On a failed
+  // group it unblocks the waits again, and finds none.
   void find_stalls(Deadline now, std::vector<Stall>& stalls);
-  // `wakeup` is called when there is news that should not wait for the monitor's next look.
+  // `wakeup` makes the monitor run before its next tick, for a failure or a broken connection.
   void set_monitor_wakeup(std::function<void()> wakeup);
   void wake_monitor();
 
@@ -134,7 +143,7 @@ class Health {
     Deadline last_seen;
     uint64_t polls;
   };
-  // By sequence and progress.
+  // The key is a stall's sequence and progress.
   using StallTimesByKey = std::map<std::pair<uint64_t, uint64_t>, StallTimes>;
   struct AttachedWait {
     WatchedWait* wait;
@@ -157,13 +166,14 @@ class Health {
   ExitHold exit_hold_;
   Recorder recorder_;
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards the members below, and the write of error_.
   std::vector<AttachedWait> waits_;
   std::optional<Deadline> last_sample_;
   std::function<void()> monitor_wakeup_;
 };
 
-// Keeps a WatchedWait attached. It must be the last member of its owner.
+// Keeps a WatchedWait attached. It must be its owner's last member, so that the monitor never sees
+// a partly built or partly destroyed owner.
 class WaitRegistration {
  public:
   WaitRegistration(Health& health, WatchedWait& wait) : health_(health), wait_(wait) {

@@ -6,8 +6,8 @@ void JobView::handle(const Statement& statement) {
   const RankSet others = statement.ranks - RankSet{rank};
   switch (statement.key.topic) {
     case Topic::unreachable:
-      // Of two hosts that cannot reach each other, the first to say so is believed. A host that
-      // says so of this one is itself out of reach, whatever has come through since.
+      // When two hosts report each other as unreachable, the first report wins. A report that names
+      // this rank is ignored, since from here it is the reporter that was cut off.
       if (statement.key.number >= layout->hosts.size() || statement.ranks.contains(rank) ||
           unreachable.contains(static_cast<int>(statement.key.number)))
         return;

@@ -1,5 +1,7 @@
 #pragma once
 
+// A monitor's view of which ranks of the job are alive.
+
 #include <map>
 
 #include "collective/health/health.h"
@@ -7,10 +9,10 @@
 
 namespace tutti {
 
-// Both have an entry for each rank.
+// Where the job's ranks run. Both vectors have an entry for each rank.
 struct JobLayout {
   std::vector<std::string> labels;  // "node-b, pid 8812"
-  std::vector<int> hosts;
+  std::vector<int> hosts;           // A host is numbered by its lowest rank.
 };
 
 // What one monitor knows of the job's ranks, whatever their groups.
@@ -20,16 +22,16 @@ struct JobView {
 
   int size() const { return static_cast<int>(layout->hosts.size()); }
   bool shares_host(int other) const { return layout->hosts[other] == layout->hosts[rank]; }
-  // Takes in a statement about the job.
+  // Applies a statement whose topic is about the job, not about a group.
   void handle(const Statement& statement);
-  // How a lost rank's loss showed.
+  // How the loss of rank `other` was detected, for error messages.
   std::string cause_of_loss(int other) const;
 
   int rank;
   std::shared_ptr<const JobLayout> layout;
   milliseconds response_timeout;
 
-  // These only grow. See Topic.
+  // These sets only grow, and never hold this rank. Topic defines them.
   RankSet dead;
   RankSet proven_dead;
   RankSet culprits;
@@ -38,7 +40,7 @@ struct JobView {
   std::map<Statement::Key, std::pair<RankSet, std::string>> causes;
 };
 
-// How the parts of a monitor speak to all ranks, this one included.
+// Floods a statement to every rank's monitor, this rank's included.
 class Publisher {
  public:
   virtual void publish(const Statement& statement) = 0;

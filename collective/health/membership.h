@@ -1,5 +1,8 @@
 #pragma once
 
+// Translates between the two numberings of a rank: in the job, which monitors use, and in a group,
+// which the program sees.
+
 #include <memory>
 #include <string>
 
@@ -8,7 +11,7 @@
 
 namespace tutti {
 
-// An error in the job's numbers, as it passes between ranks and between groups.
+// An error with the job's rank numbers, in the form that passes between ranks and between groups.
 struct Failure {
   ErrorCode code = ErrorCode::system;
   std::string message;
@@ -18,7 +21,7 @@ struct Failure {
   static Failure of(const Error& error) {
     return {error.code(), message_of(error), RankSet(error.job_ranks())};
   }
-  // The same, as the cause of another group's failure.
+  // This failure, reworded as the cause of another group's failure.
   Failure passed_on() const;
 
   template <class Archive>
@@ -39,12 +42,12 @@ class Membership {
   const std::vector<int>& job_ranks() const { return job_ranks_; }
   const RankSet& set() const { return set_; }
 
-  // A negative number stays as it is.
+  // A negative number (any rank, or an unknown one) is returned unchanged.
   int job_rank(int rank) const { return rank < 0 ? rank : job_ranks_[rank]; }
   // The group's own numbers for those of `job_ranks` that are members, ascending.
   std::vector<int> ranks_of(const RankSet& job_ranks) const;
 
-  // Both give an error with both kinds of number. `error` has the group's.
+  // Both return an Error that lists its ranks in both numberings. `error` has the group's numbers.
   Error localise(const Failure& failure) const;
   Error with_job_ranks(const Error& error) const;
 

@@ -3,9 +3,15 @@
 namespace tutti {
 namespace {
 
+// The longest sleep between two steps, and so the period at which stalls are sampled.
 constexpr auto kTick = 50ms;
+// These two are in response timeouts. A status request stays open for longer than its root waits
+// for the next answer.
+constexpr int kRequestLifetime = 2;
+// A finished wait is reported for half as long as it lasted, up to this: time for a few rounds.
+constexpr int kMaxWaitRetention = 8;
 
-// Nonsense in one statement must not cost the others.
+// A payload that does not decode is dropped, without affecting the other statements.
 template <class Work>
 void ignoring_malformed(Work work) try {
   work();
@@ -52,6 +58,8 @@ Clock::duration Monitor::step(Deadline real_time) {
   return std::clamp<Clock::duration>(overlay_.next_due().value_or(now_ + kTick) - now_, 0ms, kTick);
 }
 
+// Sends pending updates. A thread that was waiting for its group's failure to be announced may then
+// throw (see Health::throw_error).
 void Monitor::flush() {
   overlay_.send(now_, has_own_update_);
   has_own_update_ = false;
@@ -71,22 +79,24 @@ void Monitor::handle(const Statement& statement) {
   if (key.topic > Topic::withdrawn) return;
   if (key.topic == Topic::round) {
     open_requests_[key] = {decode<StatusRequest>(statement.payload), statement.priority,
-                           now_ + 2 * job_.response_timeout, std::nullopt};
+                           now_ + kRequestLifetime * job_.response_timeout, std::nullopt};
   }
   if (const auto group = groups_.find(key.group); group != groups_.end())
     group->second.watchdog.handle(statement, now_);
   if (!excludes_somebody(statement) || !decode<RankSet>(statement.payload).contains(job_.rank))
     return;
   for (auto& [id, group] : groups_) group.watchdog.agreement().handle_exclusion(statement);
-  publish({key, {job_.rank}, statement.payload});  // The others may now forget it.
+  publish({key, {job_.rank}, statement.payload});  // Acknowledges it; see `is_needed`.
 }
 
+// Whether the statement must stay in the table, however old it is.
 bool Monitor::is_needed(const Statement& statement) const {
   const Statement::Key& key = statement.key;
   if (key.topic <= Topic::unreachable) return true;
   if (key.topic == Topic::query || key.topic == Topic::round || key.topic == Topic::paused)
     return false;
-  // However long a rank that was left out is stopped, it must hear so before it hears of deaths.
+  // An exclusion stays until each excluded rank has acknowledged it or died. A rank that resumes
+  // after a long stop must learn of its exclusion before it learns that the survivors have exited.
   bool is_unacknowledged = false;
   ignoring_malformed([&] {
     is_unacknowledged = excludes_somebody(statement) &&
@@ -109,10 +119,12 @@ void Monitor::tick_groups() {
   track_thrown_errors();
 }
 
-// A rank that has just come out of a long wait is behind for that reason, and so still reports it.
+// Picks the wait that this rank reports in status rounds. A rank that has just come out of a long
+// wait is behind because of that wait, and so reports it for a while longer.
 void Monitor::update_longest_wait() {
   const Clock::duration retention = milliseconds(longest_wait_.waited_ms) / 2;
-  if (now_ - longest_wait_seen_ > std::min<Clock::duration>(retention, 8 * job_.response_timeout))
+  if (now_ - longest_wait_seen_ >
+      std::min<Clock::duration>(retention, kMaxWaitRetention * job_.response_timeout))
     longest_wait_ = {job_.rank};
   for (const auto& [id, group] : groups_) {
     for (const Stall& stall : group.watchdog.stalls()) {
@@ -129,6 +141,8 @@ Report Monitor::report_of(const Watchdog& watchdog, const Stall& stall) const {
           static_cast<uint32_t>(std::min<int64_t>(stall.age() / 1ms, UINT32_MAX))};
 }
 
+// This rank's answer to a status request. A rank that does not have the group open sends no
+// history.
 Reports::Bundle Monitor::make_report(uint64_t group, const OpenRequest& open) const {
   Report report = longest_wait_;
   const auto found = groups_.find(group);
@@ -165,12 +179,13 @@ void Monitor::watch(std::shared_ptr<Health> health, uint64_t parent, bool by_shr
   const auto known = groups_.find(parent);
   const int depth =
       known == groups_.end() ? 0 : known->second.watchdog.ancestry().depth + (by_shrink ? 0 : 1);
-  // To make a group is a call of its parent, if one with no number.
+  // Creating a group counts as a call on its parent, although it may have no sequence number.
   if (known != groups_.end()) known->second.last_error.reset();
   const uint64_t id = health->group();
   const Ancestry ancestry{
       parent, depth, depth == 0 ? health->members() : known->second.watchdog.ancestry().outermost};
   groups_.try_emplace(id, context_, std::move(health), ancestry);
+  // Faster ranks may have published statements about the group before it was open here.
   table_.replay(id);
   handle_updates();
 }

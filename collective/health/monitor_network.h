@@ -1,5 +1,7 @@
 #pragma once
 
+// The network as the overlay sees it: sockets in the library, and a simulation in the tests.
+
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -7,11 +9,11 @@
 
 namespace tutti {
 
-// The connections between monitors: sockets, or a simulation in the tests. Nothing here blocks.
+// Links between monitors, each a reliable stream of frames. Nothing here blocks.
 //
-// Between hosts, only the rank that has dialled a link writes to it. So that end never holds unread
-// bytes, and when its process ends, TCP delivers all that it sent and then closes in order. A reset
-// says nothing of the kind.
+// Between hosts, only the rank that dialled a link writes to it. The writer's socket thus never
+// holds unread bytes, so when its process exits, TCP delivers all that was sent and then closes in
+// order. With unread bytes the kernel would send a reset, which can discard the last frames.
 class MonitorNetwork {
  public:
   using LinkId = uint64_t;
@@ -20,11 +22,11 @@ class MonitorNetwork {
     enum class Kind : uint8_t {
       dialled,      // `link` is up. Every dial ends in this, `refused` or `unreachable`.
       accepted,     // `rank` has dialled.
-      refused,      // Its host answers, but it does not. `text` says more.
-      unreachable,  // Its host has not answered a dial or a link for the silence limit.
+      refused,      // The rank's host answers, but the rank does not. `text` has details.
+      unreachable,  // Its host has ignored a dial or a link for the keepalive timeout.
       frame,        // `text` has arrived on `link`.
       ended,        // `link` has closed in order, after all that was sent on it.
-      broken,       // It has closed in any other way.
+      broken,       // `link` has closed in any other way, so frames may be lost.
     };
     Kind kind;
     int rank;
@@ -32,6 +34,7 @@ class MonitorNetwork {
     std::string text{};
   };
 
+  // Starts connecting to `rank`. The result comes as an event.
   virtual void dial(int rank) = 0;
   virtual void send(LinkId link, std::string_view frame) = 0;
   virtual void close(LinkId link) = 0;

@@ -5,6 +5,14 @@
 #include "core/threads.h"
 
 namespace tutti {
+namespace {
+
+// How often start-up checks its timeout, and how soon a step that threw is tried again.
+constexpr auto kRecheckPeriod = 50ms;
+// Without poll, nothing wakes the thread early, so it sleeps no longer than this.
+constexpr auto kMaxSleepWithoutPoll = 5ms;
+
+}  // namespace
 
 MonitorThread::MonitorThread(ConnectionManager& connection_manager,
                              const std::shared_ptr<const JobLayout>& layout,
@@ -33,7 +41,7 @@ void MonitorThread::await_neighbours(milliseconds timeout) {
                               describe(timeout)),
                   {*peer});
     }
-    stepped_.wait_for(lock, 50ms);
+    stepped_.wait_for(lock, kRecheckPeriod);
   }
 }
 
@@ -90,7 +98,7 @@ Clock::duration MonitorThread::step(std::vector<pollfd>& interests) try {
   return network_.has_new_dials() ? 0ms : sleep_time;
 } catch (...) {
   monitor_.fail_all(current_error());
-  return 50ms;
+  return kRecheckPeriod;
 }
 
 void MonitorThread::run() {
@@ -102,10 +110,10 @@ void MonitorThread::run() {
     if (stopping_) return;
     lock.unlock();
     errno = 0;
-    // A process that is over its limit of descriptors may not even poll them.
+    // poll fails with EINVAL when given more descriptors than the process's current limit allows.
     if (!poll_for(interests, std::chrono::ceil<std::chrono::microseconds>(sleep_time)) &&
         errno == EINVAL)
-      std::this_thread::sleep_for(std::min<Clock::duration>(sleep_time, 5ms));
+      std::this_thread::sleep_for(std::min<Clock::duration>(sleep_time, kMaxSleepWithoutPoll));
     eventfd_t count = 0;
     eventfd_read(wakeup_.get(), &count);
   }

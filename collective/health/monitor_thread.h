@@ -1,5 +1,7 @@
 #pragma once
 
+// Runs a rank's Monitor on a real thread, clock and sockets.
+
 #include <condition_variable>
 #include <thread>
 
@@ -9,11 +11,11 @@
 
 namespace tutti {
 
-// Runs a rank's Monitor: one thread, whatever the number of groups. It carries no data, so it
-// answers while the program computes, or waits in the wrong call. Thread-safe.
+// One thread serves all the rank's groups. It carries no data, so it keeps answering while the
+// program computes, or waits in the wrong call. Thread-safe.
 class MonitorThread {
  public:
-  // Returns once it is linked to its neighbours.
+  // Returns once the monitor is linked to its neighbours.
   MonitorThread(ConnectionManager& connection_manager,
                 const std::shared_ptr<const JobLayout>& layout, const Settings& settings);
   ~MonitorThread();
@@ -24,8 +26,8 @@ class MonitorThread {
   void pass_on_last_error(const Health& health);
   void withdraw(const Health& health, const Failure& reason);
 
-  // Agrees with the others on who is left of a group, which fails. Fails the chain's caller, and
-  // throws, if this rank is not among them. Gives up if that caller fails.
+  // Fails the group, and blocks until its members agree on the survivors. Throws if this rank is
+  // not among them, or if `chain->caller` fails meanwhile.
   RankSet shrink(const Health& health, const std::shared_ptr<ShrinkChain>& chain);
 
  private:

@@ -3,18 +3,26 @@
 namespace tutti {
 namespace {
 
-// A rank sends no more than this without an acknowledgement, which bounds what waits for a stopped
-// neighbour. It fits in any socket, with each frame counted as at least kMinFrameCost.
+// Flow control: after this many bytes a rank waits for an acknowledgement, which bounds what piles
+// up for a stopped neighbour. The amount fits in any socket buffer, given that each frame counts as
+// at least kMinFrameCost for the kernel's overhead.
 constexpr size_t kMaxUnacknowledged = 16 * kKiB;
 constexpr size_t kMinFrameCost = 512;
+// Keeps a link that breaks at once from being redialled in a busy loop.
 constexpr auto kTimeBetweenDials = 5ms;
+// Limits on `add_extra_links`, in total and per call, since each link holds a descriptor.
 constexpr int kMaxExtraLinks = 32;
 constexpr int kExtraLinksAtOnce = 8;
+// The batching delay is a millisecond for every so many ranks, so small jobs have none. Its cap
+// keeps it below the response timeout.
+constexpr int kRanksPerBatchMs = 32;
+constexpr auto kMaxBatchDelay = 100ms;
 
+// A frame is this header and, if it has a body, a count, that many Statements, and any Reports.
 struct FrameHeader {
   bool acknowledges = false;
   bool has_body = false;
-  bool requests_acknowledgement = false;  // No further body comes until this frame is acknowledged.
+  bool requests_acknowledgement = false;  // No further body comes until it is acknowledged.
 
   template <class Archive>
   void fields(Archive& archive) {
@@ -22,8 +30,11 @@ struct FrameHeader {
   }
 };
 
-// Statements of many ranks merge while they wait, so the frames grow with the logarithm of the job.
-milliseconds time_between_frames(int job_size) { return std::min(1ms * (job_size / 32), 100ms); }
+// Statements of many ranks merge while a frame is delayed, so a rank sends far fewer frames than
+// there are ranks.
+milliseconds time_between_frames(int job_size) {
+  return std::min(1ms * (job_size / kRanksPerBatchMs), kMaxBatchDelay);
+}
 
 }  // namespace
 
@@ -74,12 +85,14 @@ void Overlay::handle(const Event& event, Deadline now) {
     case Event::Kind::refused: {
       Peer& peer = peers_[event.rank];
       peer.is_dialling = false;
-      // At the start, a firewall is the likelier cause, and the details help to find it.
+      // A refusal at start-up is more likely a firewall than a death, so keep the details for the
+      // user.
       const bool is_start = !peer.has_sent_frame && job_.lost.empty();
       return publisher_.publish(
           {{0, Topic::dead, is_start ? 1U : 0U}, {event.rank}, is_start ? event.text : ""});
     }
     case Event::Kind::unreachable: {
+      // Keepalives test the host, so all the ranks on that host become unreachable together.
       if (link == links_.end()) peers_[event.rank].is_dialling = false;
       if (job_.lost.contains(event.rank)) return;
       const std::vector<int>& hosts = job_.layout->hosts;
@@ -153,6 +166,7 @@ void Overlay::read_frame(Link& link, std::string_view frame, Deadline now) {
   link.is_up_to_date = !header.requests_acknowledgement;
 }
 
+// The next hop towards the root. Empty if the round has expired, or a lower rank has taken it over.
 std::optional<int> Overlay::parent_for(const Reports& reports) const {
   const StatementTable::Entry* round = table_.find(reports.round);
   if (round == nullptr || round->statement.priority != reports.root) return std::nullopt;
@@ -170,6 +184,7 @@ void Overlay::forward_reports(Reports reports) {
     waiting.add(std::move(reports));
 }
 
+// Publishes proofs of death, and dials each wanted peer that has no link to write to.
 void Overlay::reconnect(Deadline now) {
   while (successor_ != job_.rank && job_.lost.contains(successor_))
     successor_ = (successor_ + 1) % job_.size();
@@ -199,6 +214,8 @@ void Overlay::send(Deadline now, bool urgent) {
   std::erase_if(outgoing_reports_, [&](const auto& entry) { return !parent_for(entry.second); });
   is_batching_ = false;
   const bool is_due = urgent || now >= next_send_;
+  // Encoded changes by starting version. Most peers are at the same version, and share one
+  // encoding.
   std::map<uint64_t, std::string> changes_since;
   for (auto& [rank, peer] : peers_) {
     if (!peer.out) continue;

@@ -1,5 +1,19 @@
 #pragma once
 
+// The overlay network between monitors. It floods statements to all ranks, routes a status round's
+// reports to its root, and detects deaths.
+//
+// Topology: a rank dials the ranks 1, 2, 4, ... places after it, and is dialled by those as far
+// before it, which gives about 2 log N neighbours and paths of at most log N hops. It also keeps a
+// link to the next rank that is not lost, so that no number of deaths disconnects the survivors.
+//
+// Deaths: a closed link may be a mere network fault, so it is dialled again. Only a refused dial
+// counts as a death. The death is proven if the rank's link closed in order with nothing held back,
+// since this rank then has every statement that the dead rank made.
+//
+// Ordering: a frame carries every change of the table that its link has not carried yet. So a rank
+// that receives a statement also has all that the statement's author knew when making it.
+
 #include <map>
 #include <optional>
 
@@ -9,36 +23,29 @@
 
 namespace tutti {
 
-// One monitor's links, over which statements flood the job and reports climb to their root.
-//
-// A rank dials those 1, 2, 4, ... places after it, and so has about 2 log N neighbours. It also
-// keeps a link to the next rank that is left, so that no number of deaths cuts off the living. A
-// link that closes is dialled again, and only a refusal counts as a death.
-//
-// A frame carries all that its link has not carried yet. So whoever hears a statement has heard all
-// that its maker knew.
+// One monitor's end of the overlay.
 class Overlay {
  public:
   Overlay(const JobView& job, MonitorNetwork& network, StatementTable& table, Publisher& publisher);
 
-  // Takes in what has arrived, and dials whom it must.
+  // Handles the network's events, and merges the statements that have arrived into the table.
   void receive(Deadline now);
-  // Sends the table's changes and the waiting reports. Unless it is `urgent`, a large job first
-  // lets them gather.
+  // Dials missing links, and sends the table's changes and the pending reports. Unless `urgent`, a
+  // large job batches them first.
   void send(Deadline now, bool urgent);
-  // When it next has work that no event will bring.
+  // When a batch or a dial is next due. No network event will signal that.
   std::optional<Deadline> next_due() const;
 
-  // Sends `reports` on to the neighbour from which this rank heard of their round. Those links form
-  // a tree, with no rank in it that was stopped at the time.
+  // Passes `reports` to the neighbour from which this rank received their round's request. Those
+  // links form a tree of ranks that were running when the request spread.
   void forward_reports(Reports reports);
-  // Those that have reached their root here.
+  // Reports for rounds of which this rank is the root.
   bool has_reports() const { return !root_reports_.empty(); }
   std::vector<Reports> take_reports() { return std::exchange(root_reports_, {}); }
 
-  // Dials a few of `ranks`, in case all their own neighbours are stopped.
+  // Dials a few of `ranks` directly, in case all their own neighbours are stopped.
   void add_extra_links(const RankSet& ranks);
-  // A first neighbour that has not been heard yet.
+  // A neighbour of the initial topology with which frames cannot yet pass both ways.
   std::optional<int> find_missing_neighbour() const;
 
  private:
@@ -48,21 +55,22 @@ class Overlay {
   struct Peer {
     std::optional<LinkId> out;  // The link that this rank writes to.
     bool is_dialling = false;
-    bool awaits_dial = false;  // It is alive, whatever was thought of it, and waits to be dialled.
-    bool is_wanted = false;
+    bool awaits_dial = false;  // It has dialled in, so dial back even if thought unreachable.
+    bool is_wanted = false;    // Keep a link to it.
     bool has_sent_frame = false;
-    bool closed_cleanly = false;  // Its link has ended in order, and it had held nothing back.
+    bool closed_cleanly = false;  // Its link ended in order, with nothing held back.
     Deadline next_dial{};
 
-    uint64_t sent_version = 0;
-    size_t unacknowledged = 0;
+    uint64_t sent_version = 0;  // Of the table, as last sent on `out`.
+    size_t unacknowledged = 0;  // Bytes; see kMaxUnacknowledged.
     bool owes_acknowledgement = false;
-    bool owes_frame = false;
+    bool owes_frame = false;  // Send one even if the table has not changed.
   };
   struct Link {
     int rank;
     bool is_writable;
-    bool is_up_to_date = false;
+    bool is_up_to_date =
+        false;  // Flow control was not holding the sender back after its last frame.
   };
 
   void want(int rank) { peers_[rank].is_wanted = true; }
@@ -81,16 +89,16 @@ class Overlay {
   Publisher& publisher_;
   std::map<int, Peer> peers_;
   std::map<LinkId, Link> links_;
-  int successor_;
+  int successor_;  // The next rank that is not lost.
   int extra_links_ = 0;
 
-  std::map<Statement::Key, Reports> outgoing_reports_;
+  std::map<Statement::Key, Reports> outgoing_reports_;  // By round.
   std::vector<Reports> root_reports_;
   Deadline next_send_{};
   std::optional<Deadline> next_dial_;
   bool is_batching_ = false;
   std::vector<Event> events_;
-  Statement incoming_;  // Kept for its capacity: most of what arrives is known already.
+  Statement incoming_;  // Reused to avoid allocations: most arrivals are duplicates.
 };
 
 }  // namespace tutti

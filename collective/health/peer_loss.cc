@@ -1,17 +1,19 @@
-// Whether a rank that has left a group is why a call waits. It may as well have finished its part,
-// which must cost the others nothing.
+// Decides whether a stalled call is waiting for a rank that has exited, closed the group or gone to
+// shrink one. A rank that finished its part before it left must not cause an error.
 
 #include "collective/health/watchdog.h"
 
 namespace tutti {
 namespace {
 
-// How long a wait must go on after a rank has left. A thread only has to look once more. What a
-// kernel or a stream says may be old, and a program's transport may be slow.
+// How long a wait must outlast its peer's departure before it fails, since the peer's last data may
+// still arrive. A thread with nothing in flight only has to poll once more.
 constexpr auto kPollGrace = 20ms;
+// A kernel's or a stream's stall may be out of date, and the program's own transport may be slow.
 constexpr auto kArrivalGrace = 200ms;
-// The same where the rank was sending, or where nothing tells whom the wait is for.
+// For a peer that closed the group normally, or a collective that does not say whom it waits for.
 constexpr auto kLongArrivalGrace = 500ms;
+// The age from which a wait is suspected of deadlocking with a close or a shrink.
 constexpr auto kStuckAfter = 1s;
 
 }  // namespace
@@ -28,7 +30,8 @@ bool Watchdog::is_stuck_closing(const Stall& stall) const {
          stall.age() >= kStuckAfter && !awaits_departed;
 }
 
-// Whether nothing more will come from the ranks that the wait is for, which have left.
+// Whether no more data can come from the awaited ranks, all of which have left. `all_closed`: they
+// closed the group, and none was lost.
 bool Watchdog::is_drained(const Stall& stall, bool all_closed, Deadline now) {
   if (!stall.connection_error.empty() || stall.age() >= stall.timeout) return true;
   if (stall.in_flight == InFlight::until_end ||
@@ -45,7 +48,8 @@ std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
                                                     const std::optional<Call>& call, Deadline now) {
   if (stall.is_optional || (closed_.empty() && job_.lost.empty())) return std::nullopt;
   const RankSet lost = (job_.lost & members().set()) - closed_;
-  // These come first, since other ranks may have left because of them.
+  // Unreachable ranks, and deaths that have failed a call already, are blamed first: other ranks
+  // may have left because of them.
   if (const RankSet known = lost & (job_.culprits | job_.unreachable); !known.empty())
     return lost_ranks(names(), known, call);
 
@@ -57,7 +61,8 @@ std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
   for (const int rank : stall.missing) missing.insert(members().job_rank(rank));
   if (missing.intersects(lost)) return lost_ranks(names(), missing & lost, call);
 
-  // NCCL does not say whom it waits for. A receive from any rank is content with any.
+  // With no known peer, a receive from any source fails once all other members have left. A
+  // collective (in NCCL, say) is assumed to wait for the lost ranks.
   const int peer = members().job_rank(stall.peer);
   const bool is_message = stall.sequence == 0;
   const RankSet awaited = peer >= 0    ? RankSet{peer}
@@ -74,6 +79,7 @@ std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
 }
 
 void Watchdog::follow_parent(const Watchdog& parent) {
+  // Call 1 is the connect that opens a group.
   if (health_->failed() || stalls_.empty() || stalls_[0].sequence != 1) return;
   for (const auto& [ranks, close_info] : parent.close_records_) {
     if (close_info.has_cause && ranks.intersects(members().set()))
@@ -89,15 +95,16 @@ void Watchdog::follow_shrink(const Watchdog& other, Deadline now) {
   if (health_->failed() || shrink.has_begun() || !shrink.cause()) return;
   const bool is_own = &other == this;
   const Failure cause = is_own ? *shrink.cause() : shrink.cause()->passed_on();
-  // A group around the shrinking one is where ranks meet again afterwards. It gives way only if its
-  // wait keeps the shrink from ending.
+  // An outer group, such as the one that the shrinking group was split from, is where ranks meet
+  // again after the shrink. It fails only if its wait keeps the shrink from finishing.
   const bool is_outer = ancestry_.depth < other.ancestry_.depth;
   const bool is_inner = is_own || ancestry_.depth > other.ancestry_.depth;
   if ((shrink.outcome() && !is_inner) || (is_outer && cause.suspects.contains(job_.rank))) return;
   const RankSet shrinking =
       (is_inner ? shrink.joined() : shrink.joined() - shrink.withdrawn()) & members().set();
 
-  // Those ranks have done their part of their calls so far, and such calls may finish.
+  // The shrinking ranks that have not made call `sequence`. They have done their part of the calls
+  // that they did make, so those calls may still finish.
   const auto without_call = [&](uint64_t sequence) {
     RankSet ranks = shrinking;
     for (const auto& [after, paused] : paused_) {
@@ -110,7 +117,8 @@ void Watchdog::follow_shrink(const Watchdog& other, Deadline now) {
     const int peer = members().job_rank(stall.peer);
     const Clock::duration lasted = std::min(stall.age(), now - shrink.first_join_time());
     if (stall.is_optional || (is_outer && lasted < kStuckAfter)) continue;
-    // It may wait for a stopped rank, and must come before the shrink's own deadline.
+    // This rank may be waiting for a stopped rank. Fail at half the timeout, so that it can join
+    // the shrink before the others exclude it.
     if (is_inner && stall.blocks && lasted >= health_->timeout_or_default({}) / 2)
       return fail(cause);
     if (shrinking.empty()) continue;

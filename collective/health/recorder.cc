@@ -39,7 +39,7 @@ void Recorder::note(const P2pRecord& p2p_record) {
 std::optional<Call> Recorder::find_call(uint64_t sequence) const {
   if (sequence == 0 || sequence > latest()) return std::nullopt;
   const Call call = calls_[sequence % kCalls].load();
-  // The writer may have come round to this record meanwhile.
+  // The ring may have wrapped, and the writer reached this record, during the load.
   if (latest() + 1 >= sequence + kCalls) return std::nullopt;
   return call;
 }
@@ -53,7 +53,7 @@ std::vector<P2pRecord> Recorder::p2p_records() const {
 }
 
 Counters Recorder::counters() const {
-  // The first call is the library's own, which connects.
+  // Call 1 is the library's own connect, which does not count.
   Counters counters{count_calls() - 1, bytes_ + p2p_bytes_, {}};
   for (const auto& time : waited_) counters.waited.emplace_back(Clock::duration(time));
   return counters;

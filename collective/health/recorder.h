@@ -1,5 +1,7 @@
 #pragma once
 
+// The flight recorder, from which status rounds and `Communicator::counters` are answered.
+
 #include <array>
 #include <atomic>
 #include <optional>
@@ -11,7 +13,7 @@
 
 namespace tutti {
 
-// A send or a receive, as it is remembered.
+// A logged send or receive.
 struct P2pRecord {
   uint64_t count = 0;
   int32_t peer = 0;
@@ -23,11 +25,11 @@ struct P2pRecord {
 // As in "send f32 x 8 to rank 1, tag 0".
 std::string describe(const P2pRecord& p2p_record);
 
-// The flight recorder of one rank in one group: its last calls, and its counters. Any thread may
-// read it, and writers never wait.
+// The last calls and the counters of one rank in one group. Any thread may read it, and writers
+// never wait.
 class Recorder {
  public:
-  // How many collectives are remembered. Fewer than this may be queued.
+  // How many collectives are kept. It must exceed the number that can be queued.
   static constexpr uint64_t kCalls = 1024;
   static constexpr uint64_t kP2pRecords = 4;
 
@@ -38,21 +40,24 @@ class Recorder {
   void count_bytes(uint64_t bytes) {
     bytes_.store(bytes_.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
   }
-  // From any thread.
+  // Logs a send or a receive. Any thread may call it.
   void note(const P2pRecord& p2p_record);
   void count_wait(int peer, Clock::duration time) {
     if (peer >= 0) waited_[peer].fetch_add(time.count(), std::memory_order_relaxed);
   }
 
+  // The sequence number of the last collective.
   uint64_t latest() const { return latest_.load(std::memory_order_acquire); }
   // Collectives and messages together.
   uint64_t count_calls() const { return latest() + p2p_count_; }
+  // Empty if that call has not been made yet, or has been overwritten.
   std::optional<Call> find_call(uint64_t sequence) const;
-  // The oldest first. One that is being written may be garbled, so they are only for people.
+  // The oldest first. A record that is being written may be torn, so use them only in messages.
   std::vector<P2pRecord> p2p_records() const;
   Counters counters() const;
 
  private:
+  // A T stored as atomic words, so that a concurrent read may be torn but is no data race.
   template <class T>
   class AtomicRecord {
    public:

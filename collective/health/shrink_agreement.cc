@@ -6,7 +6,8 @@
 namespace tutti {
 namespace {
 
-constexpr auto kLateRankGrace = 750ms;  // With the job's patience, a second or more.
+// How long a late rank gets to join. Response timeouts are added, which makes it a second or more.
+constexpr auto kLateRankGrace = 750ms;
 
 uint64_t hash_of(const RankSet& ranks) {
   uint64_t hash = 1;
@@ -62,7 +63,7 @@ void ShrinkAgreement::handle(const Statement& statement, Deadline now) {
   } else {
     Ballot& ballot = ballots_[statement.key.detail];
     ballot.excluded = decode<RankSet>(statement.payload) & members();
-    // An excluded rank adds itself only to say that it has heard.
+    // An excluded rank adds itself to the statement only as an acknowledgement.
     (statement.key.topic == Topic::vote ? ballot.voters : ballot.deciders) |=
         ranks - ballot.excluded;
   }
@@ -77,7 +78,7 @@ void ShrinkAgreement::handle_exclusion(const Statement& statement) {
     return;
   is_voted_against_ = true;
   if (chain_) chain_->is_voted_against = true;
-  // A decision had a majority, so it shuts this rank out whatever it had agreed before.
+  // A decision had a majority, so it excludes this rank whatever this rank had decided before.
   if (statement.key.topic != Topic::decision) return;
   withdraw(exclusion_failure());
   if (chain_) chain_->caller->fail(exclusion_failure());
@@ -85,6 +86,9 @@ void ShrinkAgreement::handle_exclusion(const Statement& statement) {
 
 RankSet ShrinkAgreement::find_excluded(const RankSet& closed, Deadline now) {
   RankSet excluded = own_vote_.value_or(RankSet()) | (job_.lost & members()) | closed | withdrawn_;
+  // Once the agreement has gone quiet, exclude the suspects that have not joined. Past the group's
+  // timeout, exclude any rank that has not joined, and then any that has not matched this rank's
+  // vote.
   if (chain_ && now >= last_activity_ + kLateRankGrace + job_.response_timeout) {
     excluded |= (suspects_ & members()) - joined_;
     if (now >= join_deadline_) {
@@ -106,7 +110,7 @@ bool ShrinkAgreement::has_majority(const RankSet& survivors, Deadline now) {
     in_minority_since_.reset();
     return true;
   }
-  // A late rank may yet come, or the proof of a death.
+  // Wait before withdrawing: a late rank may yet join, or a death be proven.
   if (!in_minority_since_) in_minority_since_ = now;
   if (now - *in_minority_since_ < kLateRankGrace + 2 * job_.response_timeout) return false;
   withdraw(
@@ -129,6 +133,7 @@ void ShrinkAgreement::publish(Topic topic, const RankSet& excluded) {
 
 void ShrinkAgreement::tick(const RankSet& closed, Deadline now) {
   if (outcome_ || (!chain_ && ballots_.empty())) return;
+  // Adopt a decision on a set that this rank voted for, unless it has excluded all the deciders.
   for (const auto& [hash, ballot] : ballots_) {
     if (own_vote_ && ballot.voters.contains(job_.rank) && !own_vote_->includes(ballot.deciders))
       return publish(Topic::decision, ballot.excluded);

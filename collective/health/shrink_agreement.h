@@ -1,47 +1,58 @@
 #pragma once
 
+// The consensus protocol behind `shrink`: the members of a failed group agree on who survives. It
+// has no leader, so any rank may die at any point.
+//
+// 1. Join. A rank that calls shrink publishes `joined`.
+// 2. Vote. A rank excludes the members that are lost, have closed the group, have withdrawn or are
+//    too late. It publishes that set once all the others have joined, provided that they outnumber
+//    the excluded ranks that may be alive. A rank that stays in the minority withdraws.
+// 3. Converge. A rank adds the exclusions in the votes of ranks that it keeps, and votes again. Its
+//    set only grows, so the votes converge.
+// 4. Decide. A rank decides once all the ranks that it keeps have cast the same vote. It votes no
+//    more, so the others either adopt its decision or exclude it.
+//
+// There is no split brain. Two disjoint sets cannot each outnumber the other, unless the later one
+// discounts the earlier one's ranks as proven dead. But a proof of death arrives after all that the
+// dead rank said (overlay.h), including its vote against the later set, and a rank that has been
+// voted against accepts no proof.
+
 #include <variant>
 
 #include "collective/health/job_view.h"
 
 namespace tutti {
 
-// What a rank knows of those that it would go on without.
+// What a rank knows about the ranks that it would exclude.
 struct ExcludedRanks {
   RankSet all;
   RankSet withdrawn;
   const JobView& job;
-  bool is_voted_against;  // Some rank has voted to go on without this one.
+  bool is_voted_against;  // Some rank has voted to exclude this one.
 };
 
-// The absentees that the survivors must outnumber: all but those whose death is proven. A rank that
-// has been voted against accepts no proof, since the dead may have gone on, and finished.
+// The excluded ranks that the survivors must outnumber: all but the proven dead. A rank that has
+// been voted against counts those too, since they may have shrunk without it and finished the job.
 RankSet find_maybe_alive(const ExcludedRanks& excluded);
+// Replaceable, so that a test can show that a laxer rule is caught.
 using MaybeAliveRule = RankSet (*)(const ExcludedRanks&);
 
-// The group that the survivors of `group` form.
+// The ID of the group that the survivors of `group` form.
 uint64_t id_of_survivors(uint64_t group, const RankSet& survivors);
 
-// One call of shrink. If a rank fails before the new group is open, that group is shrunk in turn.
+// One call of shrink. If a rank fails before the survivors' group is open, that group is shrunk in
+// turn, so one call may run a chain of agreements.
 struct ShrinkChain {
   std::vector<uint64_t> groups;    // The first is the one that the program shrinks.
   std::shared_ptr<Health> caller;  // Has that group's members. Failing it ends the call.
   bool is_voted_against = false;
 };
 
-// How the ranks of a failed group agree on who goes on. It has no leader, so any rank may die at
-// any point.
-//
-// A rank votes once all that it would keep have joined, and only if they are a majority. It takes
-// in the others' votes, so the set that it leaves out only grows. It decides once all that it keeps
-// have voted the same. A rank that has decided votes no more, so the others either adopt its
-// decision or leave it out.
-//
-// Two sets with no rank in common cannot both go on. For that, the later would need the earlier's
-// deaths proven, and such a proof comes after the earlier's votes, which make it void.
+// One rank's state in one group's agreement. It collects the others' statements even before this
+// rank calls `begin`.
 class ShrinkAgreement {
  public:
-  using Outcome = std::variant<RankSet, Failure>;  // The survivors, or why this rank is none.
+  using Outcome = std::variant<RankSet, Failure>;  // The survivors, or why this rank is not one.
 
   ShrinkAgreement(const JobView& job, Publisher& publisher, const Health& health,
                   MaybeAliveRule rule)
@@ -52,6 +63,7 @@ class ShrinkAgreement {
   void handle(const Statement& statement, Deadline now);
   // A vote or a decision that leaves this rank out, in any group.
   void handle_exclusion(const Statement& statement);
+  // Votes or decides, if it can. `closed` has the members that have closed the group.
   void tick(const RankSet& closed, Deadline now);
   void withdraw(const Failure& reason);
 
@@ -59,11 +71,12 @@ class ShrinkAgreement {
   const std::optional<Outcome>& outcome() const { return outcome_; }
   const RankSet& joined() const { return joined_; }
   const RankSet& withdrawn() const { return withdrawn_; }
-  // What made the first of those join.
+  // The failure in the first `joined` statement to arrive, and when that arrived.
   const std::optional<Failure>& cause() const { return cause_; }
   Deadline first_join_time() const { return first_join_time_; }
 
  private:
+  // One proposed set of exclusions, and the ranks that have voted for it or decided on it.
   struct Ballot {
     RankSet excluded;
     RankSet voters;
@@ -89,11 +102,11 @@ class ShrinkAgreement {
   std::map<uint64_t, Ballot> ballots_;  // By the hash of whom they exclude.
   bool is_voted_against_ = false;
 
-  std::shared_ptr<ShrinkChain> chain_;
+  std::shared_ptr<ShrinkChain> chain_;  // Null until this rank joins.
   Deadline join_deadline_{};
-  Deadline last_activity_{};  // Deadlines run from here, and so grow with the job.
+  Deadline last_activity_{};  // Late ranks are excluded only once statements stop coming.
   std::optional<Deadline> in_minority_since_;
-  std::optional<RankSet> own_vote_;
+  std::optional<RankSet> own_vote_;  // The ranks that this rank last voted to exclude.
   std::optional<Outcome> outcome_;
 };
 

@@ -5,12 +5,17 @@
 namespace tutti {
 namespace {
 
+// Far above a full statement table. It bounds what a corrupt length can make a rank allocate.
 constexpr size_t kMaxFrame = 32 * kMiB;
+// How long a neighbour that does not read may delay this rank's exit.
+constexpr auto kFinalFlushTime = 200ms;
+// A check costs a system call for each link, and keepalives are at least a second apart.
+constexpr auto kKeepaliveCheckPeriod = 200ms;
 
 }  // namespace
 
 SocketNetwork::~SocketNetwork() {
-  const Deadline deadline = Clock::now() + 200ms;
+  const Deadline deadline = Clock::now() + kFinalFlushTime;
   for (auto& [id, link] : links_) {
     while (!link.socket.flush() && Clock::now() < deadline) std::this_thread::sleep_for(1ms);
   }
@@ -32,7 +37,7 @@ MonitorNetwork::Event SocketNetwork::add_link(Event::Kind kind, int rank, Connec
   return {kind, rank, last_link_};
 }
 
-// Returns whether it has ended.
+// Returns whether the dial has finished, in success or failure.
 bool SocketNetwork::advance_dial(int rank, std::optional<Connector>& dial,
                                  std::vector<Event>& events) try {
   Connection connection = dial ? connection_manager_.advance(*dial, rank)
@@ -58,7 +63,8 @@ void SocketNetwork::read_links(std::vector<Event>& events) {
   auto next = ready.begin();
   for (auto entry = links_.begin(); entry != links_.end(); ++next) {
     auto& [id, link] = *entry;
-    // TLS may have read ahead during the handshake.
+    // A new link is read whatever poll says, since TLS may have buffered frames during its
+    // handshake.
     if (std::exchange(link.is_new, false) || next->revents != 0 || !is_known) {
       link.socket.flush();
       while (auto frame = link.socket.receive())
@@ -72,10 +78,11 @@ void SocketNetwork::read_links(std::vector<Event>& events) {
   }
 }
 
-// A silent link stays open. If the network comes back, the far side hears what happened meanwhile.
+// A silent link is reported once, and stays open: if the network recovers, the far side learns what
+// happened meanwhile.
 void SocketNetwork::check_keepalives(std::vector<Event>& events) {
   if (Clock::now() < next_keepalive_check_) return;
-  next_keepalive_check_ = Clock::now() + 200ms;
+  next_keepalive_check_ = Clock::now() + kKeepaliveCheckPeriod;
   for (auto& [id, link] : links_) {
     if (is_local(link.rank) || link.is_silent || time_unanswered(link.socket.socket()) < silence_)
       continue;
@@ -96,7 +103,7 @@ void SocketNetwork::collect(std::vector<Event>& events) {
   } catch (const Error& error) {
     connect_error_ = error;
   }
-  // What a rank said before its end comes before the refusal that shows that end.
+  // Read before dialling, so that a rank's last frames precede the refusal that shows its death.
   read_links(events);
   for (auto dial = dials_.begin(); dial != dials_.end();)
     dial = advance_dial(dial->first, dial->second, events) ? dials_.erase(dial) : std::next(dial);

@@ -1,5 +1,12 @@
 #pragma once
 
+// The monitors' links as sockets: Unix sockets within a host, and TCP between hosts.
+//
+// Monitors send no heartbeats of their own, since those could not tell a stopped process from a
+// lost host. TCP's keepalives can: the kernel answers them even for a stopped process. A host that
+// leaves them unanswered for `silence` (the keepalive timeout, TUTTI_SILENCE) is reported as
+// unreachable.
+
 #include <map>
 
 #include "collective/health/job_view.h"
@@ -9,8 +16,7 @@
 
 namespace tutti {
 
-// The monitors' links as sockets. Between hosts, TCP's keepalive tells a silent host from a stopped
-// process. Not thread-safe.
+// Not thread-safe.
 class SocketNetwork final : public MonitorNetwork {
  public:
   SocketNetwork(ConnectionManager& connection_manager, std::shared_ptr<const JobLayout> layout,
@@ -24,10 +30,10 @@ class SocketNetwork final : public MonitorNetwork {
   void close(LinkId link) override { links_.erase(link); }
   void collect(std::vector<Event>& events) override;
 
-  // What to sleep on until the next `collect`, and whether there is work for it already.
+  // The descriptors to poll before the next `collect`. With new dials, the caller must not sleep.
   void add_interests(std::vector<pollfd>& interests) const;
   bool has_new_dials() const { return has_new_dials_; }
-  // Why the last `collect` could not make or take a connection. The next one tries again.
+  // Why the last `collect` could not make or accept a connection. The next one tries again.
   const std::optional<Error>& connect_error() const { return connect_error_; }
 
  private:
@@ -35,7 +41,7 @@ class SocketNetwork final : public MonitorNetwork {
     int rank;
     FramedSocket socket;
     bool is_new = true;
-    bool is_silent = false;
+    bool is_silent = false;  // Already reported as unreachable.
   };
 
   bool is_local(int rank) const {

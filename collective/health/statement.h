@@ -1,6 +1,7 @@
 #pragma once
 
-// What the ranks' monitors tell each other. All rank numbers here are the job's.
+// The monitors' messages. A Statement is a fact that is flooded to every rank; Reports are the
+// answers of a status round, and travel to one rank. All rank numbers here are the job's.
 
 #include <memory>
 
@@ -10,27 +11,32 @@
 
 namespace tutti {
 
-// What a statement says of its `ranks`, and what its key's `number` and `detail` are.
+// What a statement says about its `ranks` ("they" below), and what its key's `number` and `detail`
+// mean. The order matters: code tells the topics about the job by comparing with `unreachable`.
 enum class Topic : uint64_t {
   // About the job, with no group.
-  dead,         // They take no connection any more. The payload says how that showed.
-  proven_dead,  // They have ended, and all that they said before has been passed on.
-  culprit,      // They are dead, and a call has failed for want of them.
+  dead,         // They refuse connections. The payload, if any, says how that was detected.
+  proven_dead,  // They have exited, and every statement that they made has been passed on.
+  culprit,      // They are dead, and their death has failed a call.
   unreachable,  // The host numbered `number` cannot reach them, so they may be running still.
 
-  query,    // Somebody waits in call `number`, whose signature is `detail`. Does any have another?
+  // About a group.
+  query,    // Some rank waits in call `number` with signature `detail`. Members compare theirs.
   round,    // Everybody report to the rank in `priority`. `detail` is 1 if it is urgent.
-  failure,  // The group has failed.
-  closed,   // They have left the group. The payload is a Closure.
-  paused,   // They have gone to shrink group `detail`, after this group's call `number`.
+  failure,  // The group has failed. The payload is the Failure.
+  closed,   // They have closed the group. The payload is a CloseInfo.
+  paused,   // They are shrinking group `detail`, and stop here after call `number`.
 
-  joined,     // They are shrinking the group. The payload is the Failure that made them.
-  vote,       // They would go on without the ranks in the payload. `number` is the first group of
-  decision,   // the shrink, and `detail` tells the payloads apart. A decision is a unanimous vote.
-  withdrawn,  // They will not be among those that go on.
+  // About a group's shrink. In a vote or a decision, `number` is the first group of the
+  // ShrinkChain, and `detail` is a hash of the payload.
+  joined,     // They have called shrink. The payload is the Failure that caused it.
+  vote,       // They propose to continue without the ranks in the payload.
+  decision,   // They have seen that vote become unanimous.
+  withdrawn,  // They will not be among the survivors.
 };
 
-// Equal statements of many ranks merge into one, so a job sends few however large it is.
+// A fact about some ranks. Statements with the same key merge into one, so N ranks that say the
+// same thing cost one table entry, not N.
 struct Statement {
   struct Key {
     uint64_t group = 0;
@@ -42,7 +48,7 @@ struct Statement {
 
   Key key;
   RankSet ranks{};        // Merged by union.
-  std::string payload{};  // That of the lowest `priority`, or else of the first to arrive.
+  std::string payload{};  // A merge keeps that of the lowest `priority`; on a tie, the first.
   int32_t priority = 0;
   uint8_t hops = 0;
 
@@ -57,9 +63,10 @@ struct History {
   static constexpr uint64_t kCalls = 16;
 
   uint64_t latest = 0;
-  std::vector<Call> calls{};  // Up to the one in question.
+  std::vector<Call> calls{};  // At most kCalls, ending at the call in question.
   std::vector<P2pRecord> p2p_records{};
 
+  // The calls up to `sequence`, or up to the latest if the rank has not got that far.
   static History of(const Recorder& recorder, uint64_t sequence);
   const Call* find(uint64_t sequence) const;
 
@@ -69,10 +76,10 @@ struct History {
   }
 };
 
-// The last word of ranks that leave a group.
+// What ranks publish when they close a group, since they can report no history afterwards.
 struct CloseInfo {
   History history;
-  bool has_cause = false;  // They leave because of another group's failure.
+  bool has_cause = false;  // They close it because of another group's failure.
   Failure cause{};
 
   template <class Archive>
@@ -84,25 +91,26 @@ struct CloseInfo {
 // What the root of a status round asks about.
 struct StatusRequest {
   uint64_t sequence = 0;
-  int32_t peer = -1;  // It adds its last sends and receives, as the root does.
-  int32_t warns = 0;  // The root is about to log a warning, so nobody else need.
+  int32_t peer = -1;  // This rank and the root add their last sends and receives.
+  int32_t warns = 0;  // The root will log a warning about the call, so other ranks need not.
 };
 
-// One rank's answer.
+// One rank's answer in a status round: its longest wait.
 struct Report {
-  static constexpr int32_t kAnybody = -1;
+  static constexpr int32_t kAnybody = -1;  // It waits, but not for one known rank.
   static constexpr int32_t kNobody = -2;
 
   int32_t rank = 0;
   int32_t waits_for = kNobody;  // In any of its groups.
   uint32_t waited_ms = 0;
-  int32_t is_stuck_closing = 0;  // It is closing the group in question, and the wait is in that.
+  int32_t is_stuck_closing = 0;  // See Watchdog::is_stuck_closing. The wait is then that one.
 };
 
-// The answers of some ranks, on their way up the tree.
+// The answers of some ranks, merged on their way up the tree to the round's root.
 struct Reports {
+  // Ranks with equal histories share one copy, which keeps the answers of a large job small.
   struct Bundle {
-    std::string history;  // Encoded, and the same for them all. Empty outside the group.
+    std::string history;  // An encoded History. Empty for ranks without the group open.
     std::vector<Report> reports;
 
     template <class Archive>

@@ -3,14 +3,20 @@
 namespace tutti {
 namespace {
 
-// Long enough for a rank that has yet to open the group.
+// How long an unchanged entry is kept, for the sake of ranks that have yet to open its group.
 constexpr auto kRetention = 1min;
+// The table's memory budget. It grows with the job, as the sets of ranks do.
 constexpr size_t kBaseBudget = 1 * kMiB;
+constexpr size_t kBudgetPerRank = 64;
+// An estimate of an entry's fixed size, with its list and map nodes.
+constexpr size_t kEntryOverhead = 256;
+// Expiry scans the table, so it runs only this often, or after growth by a quarter of the budget.
+constexpr auto kExpiryPeriod = 1s;
 
 }  // namespace
 
 size_t StatementTable::cost(const Statement& statement) {
-  return 256 + statement.payload.size() + statement.ranks.words().size_bytes();
+  return kEntryOverhead + statement.payload.size() + statement.ranks.words().size_bytes();
 }
 
 void StatementTable::queue_update(Entry& entry) {
@@ -18,7 +24,7 @@ void StatementTable::queue_update(Entry& entry) {
 }
 
 bool StatementTable::merge(const Statement& statement, int source, Deadline now) {
-  // The hop count ends a statement that would otherwise circle among tables that have dropped it.
+  // The hop limit stops a statement from circulating forever among tables that keep expiring it.
   if (statement.ranks.end() > static_cast<size_t>(job_size_) || statement.hops == UINT8_MAX)
     return false;
   const auto [found, is_new] = index_.try_emplace(statement.key);
@@ -75,9 +81,9 @@ void StatementTable::write_since(uint64_t version, Writer& writer) const {
 }
 
 void StatementTable::expire(Deadline now, const std::function<bool(const Statement&)>& is_needed) {
-  const size_t budget = kBaseBudget + size_t{64} * job_size_;
+  const size_t budget = kBaseBudget + kBudgetPerRank * job_size_;
   if (now < next_expiry_ && bytes_ <= std::max(budget, bytes_after_expiry_) + budget / 4) return;
-  next_expiry_ = now + 1s;
+  next_expiry_ = now + kExpiryPeriod;
   for (auto entry = entries_.begin();
        entry != entries_.end() && (bytes_ > budget || now - entry->changed > kRetention);) {
     if (entry->is_queued || is_needed(entry->statement)) {

@@ -1,5 +1,7 @@
 #pragma once
 
+// The state that flooding replicates.
+
 #include <functional>
 #include <list>
 #include <map>
@@ -9,9 +11,9 @@
 
 namespace tutti {
 
-// The statements that one monitor has heard or made. Each change gets a version, so all that a link
-// needs is the last version that it has carried: a new link, or one to a stopped rank, has no
-// queue.
+// The statements that one monitor has received or made. Each change gets the next version number,
+// so a link needs no send queue, only the last version that it carried. A stopped neighbour thus
+// costs no memory, and a new link catches up from version 0.
 class StatementTable {
  public:
   struct Entry {
@@ -19,25 +21,26 @@ class StatementTable {
     int source;  // The neighbour that brought the payload, or this rank.
     uint64_t version = 0;
     Deadline changed{};
-    bool is_queued = false;
+    bool is_queued = false;  // In `updates_`.
   };
 
   explicit StatementTable(int job_size) : job_size_(job_size) {}
 
-  // Returns whether it added anything.
+  // Returns whether the statement changed the table.
   bool merge(const Statement& statement, int source, Deadline now);
-  // The next entry that has changed since it was last returned.
+  // The next entry that has changed since it was last returned, or null.
   const Entry* take_update();
   bool has_updates() const { return !updates_.empty(); }
   const Entry* find(const Statement::Key& key) const;
-  // Makes all that is known of a group news again.
+  // Queues all of a group's entries as updates again.
   void replay(uint64_t group);
 
   uint64_t version() const { return version_; }
-  // Writes the statements that have changed after `version`, with their number in front.
+  // Writes a count, and then the statements that have changed after `version`.
   void write_since(uint64_t version, Writer& writer) const;
 
-  // Drops old entries, and the oldest while there are too many, but none that `is_needed`.
+  // Drops entries that are too old, and the oldest while the table is over its memory budget. Keeps
+  // any that `is_needed`.
   void expire(Deadline now, const std::function<bool(const Statement&)>& is_needed);
   size_t size() const { return entries_.size(); }
 
@@ -48,7 +51,7 @@ class StatementTable {
   void queue_update(Entry& entry);
 
   int job_size_;
-  Entries entries_;  // By version.
+  Entries entries_;  // In order of version.
   std::map<Statement::Key, Entries::iterator> index_;
   std::list<Entry*> updates_;
   uint64_t version_ = 0;

@@ -3,6 +3,20 @@
 #include "core/wire.h"
 
 namespace tutti {
+namespace {
+
+int max_attempts(StatusRound::Purpose purpose) {
+  switch (purpose) {
+    case StatusRound::Purpose::routine:
+      return 1;  // It is repeated anyway while the wait lasts.
+    case StatusRound::Purpose::mismatch:
+      return 2;  // Further answers only refine who is in the minority.
+    default:
+      return 3;  // These report silent ranks as stopped, so they try hardest to reach them.
+  }
+}
+
+}  // namespace
 
 Statement StatusRound::start_attempt(uint64_t group, uint64_t number, int root, Deadline now) {
   if (attempts_++ == 0) {
@@ -28,7 +42,8 @@ void StatusRound::handle(const Reports& reports, const Membership& members, Dead
           (history && !members.set().contains(report.rank)))
         continue;
       RankStatus& known = answers_[report.rank];
-      // A rank answers again when it makes a call, and its answers may take different ways.
+      // A rank answers again after each call that it makes, and its answers may arrive out of
+      // order.
       if (known.history && known.history->latest > latest) continue;
       known = {report, history};
       has_new_answers_ = true;
@@ -44,13 +59,11 @@ void StatusRound::handle(const Reports& reports, const Membership& members, Dead
 
 RankSet StatusRound::find_missing(const RankSet& members, const RankSet& outer_ranks,
                                   const RankSet& departed) const {
-  // A chain of waits may lead out of the group.
+  // Explaining a delay means following a chain of waits, which may lead out of the group.
   const bool follows_waits = purpose_ == Purpose::deadline || purpose_ == Purpose::warning;
   return (follows_waits ? outer_ranks | awaited_ : members) - answered_ - departed;
 }
 
-bool StatusRound::has_attempts_left() const {
-  return attempts_ < (purpose_ == Purpose::routine ? 1 : purpose_ == Purpose::mismatch ? 2 : 3);
-}
+bool StatusRound::has_attempts_left() const { return attempts_ < max_attempts(purpose_); }
 
 }  // namespace tutti

@@ -27,7 +27,8 @@ void Waiter::stalled(int peer) {
     clock_ = {};
     health_.attach(this);
   }
-  // With a tenth to spare: the monitor's clock may have lost more than this thread's.
+  // The fallback deadline. The extra tenth lets the monitor, whose clock may have counted less
+  // running time than this thread's, reach its deadline first.
   if (clock_.look() > call_.timeout * 11 / 10 + health_.grace())
     health_.raise(unexplained_timeout(call_.sequence, peer));
 }
@@ -46,6 +47,8 @@ void Waiter::lose(int peer, const Error& cause) {
       {ErrorCode::peer_lost, fmt::format("lost rank {}: {}", peer, message_of(cause)), {peer}});
 }
 
+// `stalled` throws as soon as the monitor fails the group. After the grace period, `fallback` is
+// thrown instead.
 void Waiter::await_diagnosis(int peer, const Error& fallback) {
   stalled(peer);
   health_.wake_monitor();

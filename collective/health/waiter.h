@@ -1,15 +1,18 @@
 #pragma once
 
+// The backoff and failure checks of a host thread that polls for another rank.
+
 #include "collective/health/health.h"
 #include "core/backoff.h"
 
 namespace tutti {
 
-// A thread's wait for other ranks. Once it sleeps, the monitor sees it, and ends it by failing the
-// group.
+// Call `pause` after each poll that finds nothing, and `progressed` after each that does. The
+// Waiter attaches to Health only once the backoff reaches sleeping, so a short wait takes no lock.
+// The monitor ends a wait by failing the group, which makes `pause` throw.
 class Waiter final : private WatchedWait {
  public:
-  // Lists the ranks that the present step lacks. The monitor's thread calls it.
+  // Lists the ranks that the current step still waits for. Called on the monitor's thread.
   class Roll {
    public:
     virtual std::vector<int> missing() const = 0;
@@ -24,8 +27,8 @@ class Waiter final : private WatchedWait {
   Waiter& operator=(const Waiter&) = delete;
   ~Waiter() { progressed(); }
 
-  // Returns how long the caller may sleep before it looks again. Throws if the group has failed.
-  // `in_flight()` tells what may still arrive from the peer, should that have left.
+  // Returns how long the caller may sleep before its next poll. Throws if the group has failed.
+  // `in_flight()` tells whether data may still arrive if the peer has exited.
   template <class AskInFlight>
   microseconds pause(int peer, AskInFlight in_flight) {
     peer_.store(peer, std::memory_order_relaxed);
@@ -46,9 +49,10 @@ class Waiter final : private WatchedWait {
     if (std::exchange(attached_, false)) health_.detach(this);
   }
 
-  // `peer` sent another signature. Waits for the monitor to find out who called what.
+  // `peer` sent another signature. Waits for the monitor to find out who called what, and throws.
   [[noreturn]] void report_mismatch(int peer);
-  // The connection to `peer` broke. It may only have given up, so the monitor gets to speak first.
+  // The connection to `peer` broke. The peer may have quit over another rank's fault, so this waits
+  // for the monitor's diagnosis before it throws.
   [[noreturn]] void lose(int peer, const Error& cause);
 
  private:

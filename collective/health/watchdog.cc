@@ -1,4 +1,4 @@
-// What a watchdog hears and says, and its status rounds. departures.cc has the ranks that leave.
+// A watchdog's statements, queries and status rounds. peer_loss.cc handles ranks that have left.
 
 #include "collective/health/watchdog.h"
 
@@ -8,11 +8,19 @@
 namespace tutti {
 namespace {
 
+// The ages at which a stall causes a query, a routine status round if it looks suspicious, and a
+// warning in the log. Shorter waits are normal, and cause no traffic.
 constexpr auto kQueryAfter = 100ms;
 constexpr auto kSuspectAfter = 300ms;
-constexpr auto kTrustMismatchAfter = 500ms;  // A kernel may see a flag of the call before.
 constexpr auto kWarnAfter = 1min;
-constexpr auto kTimeBetweenRounds = 50ms;
+// A kernel may briefly see the flag of the previous call, so a wrong signature must persist.
+constexpr auto kTrustMismatchAfter = 500ms;
+// The bounds of the pause after a round that this rank has led.
+constexpr auto kMinTimeBetweenRounds = 50ms;
+constexpr auto kMaxTimeBetweenRounds = 10s;
+// The pause after another rank's request, in response timeouts: time for all its attempts.
+constexpr int kPauseForOtherRoot = 4;
+// These bound the memory for queries, and the size of a failure that is flooded.
 constexpr size_t kQueriesKept = 64;
 constexpr size_t kMaxMessage = 64 * kKiB;
 
@@ -68,12 +76,14 @@ void Watchdog::handle(const Statement& statement, Deadline now) {
   }
 }
 
-// Of the ranks that begin a round at once, the lowest is its root. Its verdict serves them all.
+// When several ranks start a round at once, their requests merge and the lowest rank becomes the
+// root. The others drop their rounds, since the root's diagnosis reaches them all.
 void Watchdog::handle_round(const Statement& statement, Deadline now) {
   RoundState& rounds = rounds_[statement.key.detail != 0 ? 1 : 0];
   if (statement.priority == job_.rank || statement.key.number < rounds.latest) return;
   rounds.latest = statement.key.number;
-  rounds.next_allowed = std::max(rounds.next_allowed, now + 4 * job_.response_timeout);
+  rounds.next_allowed =
+      std::max(rounds.next_allowed, now + kPauseForOtherRoot * job_.response_timeout);
   if (round_ && round_->is_current(statement.key)) round_.reset();
   if (const auto request = decode<StatusRequest>(statement.payload); request.warns != 0)
     warned_ = request.sequence;
@@ -105,7 +115,7 @@ Failure Watchdog::failure() const {
   Failure failure = Failure::of(health_->error());
   failure.suspects = suspects_;
   if (failure.code == ErrorCode::timeout) failure.suspects |= failure.culprits;
-  // An error that blames nobody is this rank's own, and the others need to know whose.
+  // An error that names no rank is this rank's own, so name this rank for the others.
   if (failure.culprits.empty() && failure.code != ErrorCode::timeout) {
     failure.culprits.insert(job_.rank);
     failure.message = fmt::format("{} failed: {}", names().of(failure.culprits), failure.message);
@@ -118,7 +128,8 @@ void Watchdog::announce_failure() {
   if (!health_->failed() || std::exchange(failure_is_known_, true)) return;
   round_.reset();
   const Failure own = failure();
-  // Other groups need to know, or they would blame the ranks that now give up.
+  // Tell the other groups which death was the cause, or they would blame the ranks that exit on
+  // this error.
   if (own.code == ErrorCode::peer_lost && own.culprits.intersects(job_.dead))
     publisher_.publish({{0, Topic::culprit}, own.culprits & job_.dead});
   publish(Topic::failure, 0, 0, encode(own));
@@ -153,9 +164,11 @@ void Watchdog::fail_to_shrink() {
   pause_for(health_->group());
 }
 
+// Why the stall calls for a status round, if it does.
 std::optional<StatusRound::Purpose> Watchdog::round_purpose_for(
     const Stall& stall, const std::optional<Call>& call) const {
-  // The peer's answer shows that it outlived the connection.
+  // A receive from any source has lost one peer's connection. That is an error only if the peer is
+  // still in the group, which its answer in a round would show.
   if (stall.is_optional) {
     const int peer = members().job_rank(stall.peer);
     if (stall.age() < kQueryAfter || closed_.contains(peer) || job_.lost.contains(peer))
@@ -169,6 +182,8 @@ std::optional<StatusRound::Purpose> Watchdog::round_purpose_for(
   if (stall.mismatched || closed_early || !stall.connection_error.empty()) return Purpose::mismatch;
   if (stall.age() >= kWarnAfter && stall.blocks && warned_ != stall.sequence)
     return Purpose::warning;
+  // A lost member may already have done its part of the call, and a closing peer may yet match the
+  // message. Only a round can tell.
   const bool is_suspicious =
       call ? needs_every_rank(*call) && !closed_.includes(job_.lost & members().set())
            : is_stuck_closing(stall);
@@ -182,7 +197,7 @@ void Watchdog::check_stall(const Stall& stall, Deadline now) {
   if (const auto purpose = round_purpose_for(stall, call))
     begin_round(*purpose, stall.sequence, members().job_rank(stall.peer), now);
   if (stall.age() < kQueryAfter || stall.is_optional) return;
-  // A message may be missing because its sender went another way at the last collective.
+  // A stalled send or receive queries the last collective: the peer may have diverged there.
   const Recorder& recorder = health_->recorder();
   const std::optional<Call> queried =
       stall.sequence == 0 ? recorder.find_call(recorder.latest()) : call;
@@ -191,7 +206,8 @@ void Watchdog::check_stall(const Stall& stall, Deadline now) {
     publish(Topic::query, queried->sequence, queried->signature);
 }
 
-// A query stays, since it may be about a call that this rank has yet to make.
+// A query is kept after the comparison, since it may be about a call that this rank has yet to
+// make.
 void Watchdog::compare_queries(Deadline now) {
   for (const Query& query : queries_) {
     const auto call = health_->recorder().find_call(query.sequence);
@@ -213,6 +229,7 @@ void Watchdog::start_attempt(Deadline now) {
   publisher_.publish(round_->start_attempt(health_->group(), ++rounds.latest, job_.rank, now));
 }
 
+// Waits for more answers, retries, or ends the round with a diagnosis.
 void Watchdog::advance_round(Deadline now) {
   const bool is_quiet = round_->quiet_for(now) >= job_.response_timeout;
   if (!round_->take_new_answers() && !is_quiet) return;
@@ -222,7 +239,7 @@ void Watchdog::advance_round(Deadline now) {
   const RankSet missing = round_->find_missing(members().set(), outer_ranks, status.departed);
   if (!missing.empty() && !is_quiet) return;
   const std::optional<Failure> disagreement = find_disagreement(status, round_->sequence());
-  // Who is in the minority is known only once all have made the call.
+  // The minority of a disagreement is known only once every member has made the call.
   if (!missing.empty() || (disagreement && round_->is_any_behind())) {
     if (!is_quiet) return;
     if (round_->has_attempts_left()) {
@@ -242,15 +259,17 @@ void Watchdog::advance_round(Deadline now) {
     const auto call = health_->recorder().find_call(query.sequence);
     return query.sequence == round_->sequence() && call && call->signature != query.signature;
   });
-  // A routine round may well find nothing, and so is asked ever less often.
+  // A routine round may well find nothing, so such rounds back off as the wait grows.
   const bool is_urgent = StatusRound::is_urgent(round_->purpose());
   rounds_[is_urgent ? 1 : 0].next_allowed =
-      now + std::clamp<Clock::duration>(is_urgent ? 0s : longest, kTimeBetweenRounds, 10s);
+      now + std::clamp<Clock::duration>(is_urgent ? 0s : longest, kMinTimeBetweenRounds,
+                                        kMaxTimeBetweenRounds);
   round_.reset();
 }
 
+// Fails the group, or logs a warning, if the finished round gives a reason to.
 void Watchdog::diagnose(const Stall& stall, const StatusRound& round, const JobStatus& status) {
-  // The answers say nothing of a wait that began after them.
+  // The answers may predate a wait that began during the round.
   if (stall.since > round.start()) return;
   const std::optional<Call> call = health_->recorder().find_call(stall.sequence);
   const int peer = members().job_rank(stall.peer);
@@ -263,7 +282,8 @@ void Watchdog::diagnose(const Stall& stall, const StatusRound& round, const JobS
   }
   if (stall.is_optional) return;
 
-  // A lost rank cannot have finished a call that needs a rank that is yet to make it.
+  // If the call needs every rank and a live member has yet to make it, a rank that was lost before
+  // the round cannot have finished it.
   if (const RankSet lost = (job_.lost & members().set()) - closed_;
       call && !lost.empty() && round.losses_at_start() == job_.lost.size() &&
       needs_every_rank(*call) && is_any_late(status, stall.sequence))

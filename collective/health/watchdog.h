@@ -1,5 +1,14 @@
 #pragma once
 
+// The per-group part of the monitor, which decides when a wait is a failure.
+//
+// At each tick the watchdog checks every stall of its group, from the cheapest test to the dearest:
+//  - The awaited rank is lost or has closed the group: fail with no round (peer_loss.cc).
+//  - The wait has lasted kQueryAfter: flood a query with the call's number and signature. A member
+//    with another signature for that number starts a status round.
+//  - The wait has timed out, seen a wrong signature or lost its connection: start a status round.
+// When a round ends, its root diagnoses the reports, and floods the failure if it finds one.
+
 #include <deque>
 
 #include "collective/health/shrink_agreement.h"
@@ -10,14 +19,13 @@ namespace tutti {
 
 class Overlay;
 
-// Where a group comes from.
+// A group's place in the tree of splits and shrinks.
 struct Ancestry {
-  uint64_t parent = 0;  // None for the job's first.
-  int depth = 0;        // A split or a subgroup is one deeper than its parent, and a shrink is not.
+  uint64_t parent = 0;  // 0 for the job's first group.
+  int depth = 0;        // A split or a subgroup adds one to its parent's; a shrink does not.
   std::shared_ptr<const Membership> outermost;  // Of its nearest ancestor of depth 0, or its own.
 };
 
-// The monitor's work for one group: turns stalls into questions, and answers into failures.
 class Watchdog {
  public:
   struct Context {
@@ -39,26 +47,30 @@ class Watchdog {
   void handle(const Reports& reports, Deadline now);
   void tick(Deadline now);
 
-  // Fails this group if it waits for a rank that has gone to shrink `other`, which may be itself.
+  // Fails this group if it waits for a rank that is busy shrinking `other`, which may be this
+  // group.
   void follow_shrink(const Watchdog& other, Deadline now);
-  // The same for a group that is being opened, and a rank that has given its `parent` up.
+  // Fails this group while it is being opened, if a member has abandoned `parent` or its shrink and
+  // so will never come.
   void follow_parent(const Watchdog& parent);
 
   void fail(const Failure& failure);
   // Tells the other ranks of a failure, unless it came from them.
   void announce_failure();
   bool has_announced() const { return failure_is_known_ && health_->failed(); }
-  // The group's failure, as the other ranks are told it.
+  // The group's failure, as it is sent to the other ranks.
   Failure failure() const;
-  // This rank is leaving the group.
+  // Announces that this rank leaves the group. `cause` is another group's failure, if that is why.
   void close(const std::optional<Failure>& cause);
-  // Fails the group here. The others finish the calls that this rank has made.
+  // Fails the group for a shrink. If it was healthy, no failure is flooded, so that the other ranks
+  // can finish the calls that this rank has already made.
   void fail_to_shrink();
-  // Tells them that this rank makes no call here until `shrinking` has been shrunk.
+  // Announces that this rank makes no call on this group until group `shrinking` has been shrunk.
   void pause_for(uint64_t shrinking);
-  // Forgets such news about groups that are not open here.
+  // Drops other ranks' pauses for groups that are not open on this rank.
   void forget_pauses(const std::function<bool(uint64_t group)>& is_open);
-  // Whether the wait is one that only closing ranks could end.
+  // Whether this rank is closing the group, and has long waited in a send or receive with a rank
+  // that is still there. If that rank is stuck likewise, the two are deadlocked.
   bool is_stuck_closing(const Stall& stall) const;
 
  private:
@@ -67,7 +79,7 @@ class Watchdog {
     uint64_t sequence;
     uint64_t signature;
   };
-  // The rounds of one urgency.
+  // The numbering and the rate limit of status rounds of one urgency.
   struct RoundState {
     uint64_t latest = 0;
     Deadline next_allowed{};
@@ -101,8 +113,8 @@ class Watchdog {
 
   std::vector<CloseRecord> close_records_;
   RankSet closed_;
-  std::map<int, Deadline> departure_noticed_;  // When an awaited rank was first seen to have left.
-  // The ranks that have gone to shrink, by that group and by their last call in this one.
+  std::map<int, Deadline> departure_noticed_;  // When an awaited rank was first seen to be gone.
+  // Ranks that are busy with a shrink, by the shrinking group and by their last call in this group.
   std::map<std::pair<uint64_t, uint64_t>, RankSet> paused_;
 
   std::deque<Query> queries_;  // Recent ones, this rank's too.
@@ -111,7 +123,7 @@ class Watchdog {
   std::optional<uint64_t> warned_;    // The call that the last warning was about.
 
   RankSet suspects_;
-  bool failure_is_known_ = false;
+  bool failure_is_known_ = false;  // The other ranks need no announcement.
   ShrinkAgreement agreement_;
 };
 

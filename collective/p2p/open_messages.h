@@ -1,13 +1,15 @@
 #pragma once
 
+// Tracks unfinished sends and receives, so that the monitor can watch many at a small cost.
+
 #include <map>
 
 #include "collective/p2p/request.h"
 
 namespace tutti {
 
-// The open sends and receives with one peer, as the monitor must see them. Of those with one
-// timeout only the oldest is watched: the others are due later, or wait for it.
+// The open messages with one peer, in one list for each timeout. Only the oldest of each list is
+// watched, since the others time out later or are queued behind it.
 class OpenMessages {
  public:
   using Item = P2pRequest::Item;
@@ -25,16 +27,17 @@ class OpenMessages {
     item.older->newer = item.newer;
     item.newer->older = item.older;
     --count_;
-    // The last ring stays, since most programs have one timeout.
+    // Drop a list that is now empty, unless it is the only one: most programs use a single timeout,
+    // and would allocate the list again for each message.
     if (item.older == item.newer && lists_.size() > 1) lists_.erase(item.request->timeout);
   }
 
   bool empty() const { return count_ == 0; }
 
-  // Those with the shortest timeouts first.
+  // Visits the oldest message of each list, the shortest timeouts first.
   template <class Visit>
   void for_each_oldest(Visit visit) const {
-    constexpr int kMaxWatched = 64;
+    constexpr int kMaxWatched = 64;  // Bounds the cost if each message has its own timeout.
     int watched = 0;
     for (const auto& [timeout, head] : lists_) {
       if (head.newer != &head) visit(static_cast<const Item&>(*head.newer));

@@ -5,11 +5,14 @@
 namespace tutti {
 namespace {
 
-// A program that polls its Work asks at least this often.
+// A message counts as blocking for this long after the program last waited for it or polled it.
 constexpr auto kAwaitedMarkLifetime = 300ms;
 // A thread whose other messages keep it from sleeping shows its waits after so many sweeps.
 constexpr unsigned kSweepsPerReport = 256;
+// Finished requests are reused, up to this many, so that a warm call allocates nothing.
 constexpr size_t kMaxPooledRequests = 16;
+// Another thread may consume a sleeper's data, or add work, without waking it.
+constexpr auto kMaxP2pSleep = 1000us;
 
 }  // namespace
 
@@ -65,7 +68,7 @@ void P2pEngine::publish_stalls() {
   stalls_ = std::move(stalls);
 }
 
-// For a lone rank, which has no monitor.
+// A group of one rank has no watchdog, so the engine times out its sends to self.
 void P2pEngine::check_deadlines() {
   std::vector<Stall> stalls;
   host_comm_.health()->find_stalls(Deadline(own_clock_.look()), stalls);
@@ -80,7 +83,8 @@ std::shared_ptr<P2pRequest> P2pEngine::acquire_request() {
   if (found == request_pool_.end())
     return std::make_shared<P2pRequest>(host_comm_.health(), host_comm_.callback_thread(),
                                         awaited_peers_);
-  // A copy: counting it orders us after its last user.
+  // Copy rather than move: unlike use_count, updating the count orders this thread after the
+  // request's last user.
   std::shared_ptr<P2pRequest> request = *found;
   request_pool_.erase(found);
   return request;
@@ -169,8 +173,7 @@ void P2pEngine::progress_until_done(std::unique_lock<std::mutex>& lock, const P2
       backoff.reset();
     } else if (sleep > 0us) {
       ExitHold::safe_point();
-      // Another thread may take our data, or add work, and would not wake us.
-      poll_for(wakeups, std::min(sleep, 1000us));
+      poll_for(wakeups, std::min(sleep, kMaxP2pSleep));
     }
     sleep = moved ? 0us : backoff.next();
     lock.lock();

@@ -1,5 +1,7 @@
 #pragma once
 
+// The progress engine for sends and receives on host memory.
+
 #include <thread>
 
 #include "collective/host_comm.h"
@@ -8,18 +10,18 @@
 
 namespace tutti {
 
-// Sends and receives on host memory. All that are open progress together, driven by the threads
-// that wait in them, and by a thread of its own for those that nobody waits in. Thread-safe.
+// All open messages progress together. Threads in blocking calls drive the protocol themselves, and
+// an on-demand thread drives it while async requests are open. Thread-safe.
 class P2pEngine final : private WatchedWait {
  public:
   explicit P2pEngine(HostComm& host_comm);
   ~P2pEngine();
-  // Waits for what is open.
+  // Waits for the open async requests, and stops the thread.
   void finish();
-  // In a failed group: returns once no buffer is in use.
+  // For a failed group: abandons all requests, and returns once no buffer is in use.
   void release_buffers();
 
-  // Returns when all parcels are done, or with `async` at once.
+  // Returns when all `ops` are done, or at once with `async`.
   Work submit(std::span<const P2pOp> ops, milliseconds timeout, bool async);
   bool has_blocking_call();
 
@@ -30,7 +32,7 @@ class P2pEngine final : private WatchedWait {
   std::shared_ptr<P2pRequest> acquire_request();
   void retire(P2pRequest& request);
   bool sweep(std::vector<pollfd>* wakeups);
-  // Until `awaited` is done, or with null until all in the background are.
+  // Runs until `awaited` is done or, if that is null, until all async requests are.
   void progress_until_done(std::unique_lock<std::mutex>& lock, const P2pRequest* awaited);
   void run();
 
@@ -38,13 +40,14 @@ class P2pEngine final : private WatchedWait {
   std::mutex mutex_;
   P2pProtocol protocol_;
   std::vector<std::shared_ptr<P2pRequest>> open_;
-  std::vector<std::shared_ptr<P2pRequest>> request_pool_;  // A few, to use again.
-  size_t in_background_ = 0;
+  std::vector<std::shared_ptr<P2pRequest>> request_pool_;  // Finished ones, for reuse.
+  size_t in_background_ = 0;                               // How many of `open_` are async.
   std::optional<ExitHold::Pending> pending_;
   std::shared_ptr<AwaitedPeers> awaited_peers_;
   std::vector<Deadline> last_awaited_;
 
-  // The monitor must not wait for `mutex_`, so it asks a driving thread for a copy of the waits.
+  // The monitor must not wait for `mutex_`. It reads a copy of the stalls, and sets this flag to
+  // have a progressing thread refresh that copy. The flag publishes nothing.
   std::atomic<bool> stalls_wanted_{false};
   std::mutex stalls_mutex_;
   std::vector<Stall> stalls_;  // Written under both locks.

@@ -25,7 +25,8 @@ void P2pProtocol::finish(Item& item) {
 
 void P2pProtocol::add(Item& item) {
   item.id = ++last_id_;
-  // A source whose messages are here already must not keep the others from being heard.
+  // For fairness, read from the other peers first. Otherwise a source with a backlog of unexpected
+  // messages would match every receive from any source.
   if (item.peer == any_source && matcher_.has_message(any_source, item.tag)) {
     for (int peer = 0; peer < std::ssize(peers_); ++peer) {
       if (peer == rank_ || matcher_.has_message(peer, item.tag)) continue;
@@ -52,13 +53,14 @@ void P2pProtocol::add_send(Item& send) {
     header.kind = Kind::eager;
     state.credit -= header.cost();
   } else {
-    // Now, since the acceptance may arrive before a transport reports the offer as sent.
+    // Registered before the RTS is sent: the CTS may arrive before the transport reports that send.
     state.awaiting_cts.emplace(send.id, &send);
   }
   send.is_in_transfer = true;
   state.outgoing.push_back({header, &send});
 }
 
+// Checks that the message fits the receive, and binds a receive from any source to `source`.
 void P2pProtocol::match(Item& receive, int source, const Header& header) {
   const bool fits =
       receive.may_be_shorter ? header.bytes <= receive.bytes : header.bytes == receive.bytes;
@@ -89,6 +91,7 @@ void P2pProtocol::on_message(UnexpectedMessage message) {
     matcher_.add_message(std::move(message));
 }
 
+// Answers an RTS with a CTS, or copies the payload of an eager message or a send to self.
 void P2pProtocol::deliver(Item& receive, UnexpectedMessage message) {
   match(receive, message.source, message.header);
   PeerState& state = *peers_[message.source];
@@ -112,7 +115,7 @@ bool P2pProtocol::sweep(std::vector<pollfd>* wakeups) {
   if (from_any_source_.empty()) {
     for (size_t i = 0; i < active_.size(); ++i) moved |= progress_peer(active_[i], wakeups);
   } else {
-    // The source that was served last is asked last.
+    // Any peer may match. Go round-robin, starting after the one that matched last.
     const int ranks = static_cast<int>(peers_.size());
     for (int step = 1, last = last_source_; step <= ranks; ++step)
       moved |= progress_peer((last + step) % ranks, wakeups);
@@ -124,12 +127,13 @@ bool P2pProtocol::sweep(std::vector<pollfd>* wakeups) {
   return moved;
 }
 
+// Runs `io` unless its direction has ended. A lost connection is stored in `error`, not thrown.
 template <class Io>
 void P2pProtocol::try_io(std::string& error, Io io) try {
   if (error.empty()) io();
 } catch (const Error& caught) {
   if (caught.code() != ErrorCode::peer_lost) throw;
-  // It may only have finished. The monitor judges whoever still waits for it.
+  // The peer may simply have finished. The monitor decides whether a wait for it is an error.
   error = message_of(caught).empty() ? "the stream has ended" : message_of(caught);
   has_new_error_ = true;
 }
@@ -137,7 +141,8 @@ void P2pProtocol::try_io(std::string& error, Io io) try {
 bool P2pProtocol::progress_peer(int peer, std::vector<pollfd>* wakeups) {
   if (peer == rank_) return false;
   PeerState& state = state_of(peer);
-  // A rank that sends also listens: the peer's own sends may be what its receives are behind.
+  // A rank with only sends open reads too: it needs the CTS, and the peer may have to finish its
+  // own sends before it posts the receive.
   const auto expects_input = [&] { return !state.open.empty() || !from_any_source_.empty(); };
   if (!expects_input() || !state.receive_error.empty()) return false;
   for (const bool sending : {true, false}) {
@@ -189,7 +194,7 @@ void P2pProtocol::receive_frame(int peer, PeerState& state) {
   }
 }
 
-// Finds where the payload goes.
+// Validates a complete header, and chooses where its payload goes.
 void P2pProtocol::on_header(int peer, PeerState& state) {
   Frame& frame = state.incoming;
   if (frame.header.kind > Kind::data || frame.header.type > DataType::boolean ||
@@ -248,6 +253,8 @@ void P2pProtocol::list_stalls(std::vector<Stall>& stalls) {
            .in_flight = in_flight_from(peer)});
     });
   }
+  // A receive from any source has one stall of its own, and an optional one for each broken
+  // connection.
   InFlight from_any = InFlight::none;
   for (int peer = 0; peer < std::ssize(peers_) && !from_any_source_.empty(); ++peer) {
     if (from_any != InFlight::until_end && in_flight_from(peer) != InFlight::none)

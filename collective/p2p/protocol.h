@@ -1,5 +1,17 @@
 #pragma once
 
+// The wire protocol of host sends and receives: eager for small messages, and rendezvous for the
+// rest.
+//
+// Eager: the header and the payload go at once, and the receiver buffers them if no receive is
+// posted. Each eager message uses up some of the sender's credit, which bounds that buffering.
+//
+// Rendezvous: the sender sends a request to send (RTS). Once a receive matches, the receiver
+// answers clear to send (CTS), and the data goes straight into the receive's buffer.
+//
+// A CTS also returns the credit of the eager messages matched so far. A sender that runs out of
+// credit falls back to rendezvous, and so gets its credit back.
+
 #include <poll.h>
 
 #include <deque>
@@ -10,11 +22,7 @@
 
 namespace tutti {
 
-// Moves the bytes of sends and receives. Nothing here blocks, and one thread uses it at a time.
-//
-// A small message goes at once, while the sender has credit with the receiver; that bounds what a
-// receiver holds for receives not yet made. Any other is offered, and goes once it is accepted.
-// Credit comes back with an acceptance.
+// Nothing here blocks, and one thread uses it at a time.
 class P2pProtocol {
  public:
   using Item = P2pRequest::Item;
@@ -22,31 +30,36 @@ class P2pProtocol {
   P2pProtocol(TransportSet& transports, int rank, int ranks)
       : transports_(transports), rank_(rank), peers_(ranks) {}
 
+  // Posts a send or a receive. `item` must stay valid until it finishes, or until `clear`.
   void add(Item& item);
-  // Returns whether anything moved. With `wakeups`, also arms the transports and lists them there.
+  // One pass of progress over the peers. Returns whether any bytes moved. With `wakeups`, it also
+  // arms the transports, and appends the descriptors to poll.
   bool sweep(std::vector<pollfd>* wakeups);
-  // The deliveries that have finished. The caller empties it.
+  // The requests that have finished. The caller empties the list.
   std::vector<P2pRequest*>& finished() { return finished_; }
   // Forgets every item.
   void clear();
 
-  // What the open items wait for, less `polls` and `blocks`.
+  // Appends what the open items wait for. The caller fills in `polls` and `blocks`.
   void list_stalls(std::vector<Stall>& stalls);
-  // Whether a stream has broken since it was last asked.
+  // Whether a connection has broken since the last call.
   bool take_new_error() { return std::exchange(has_new_error_, false); }
 
  private:
   using Header = MessageHeader;
   using Kind = Header::Kind;
 
+  // The largest eager message. Beyond it, a round trip is preferred to buffering and a copy.
   static constexpr size_t kEagerBytes = 16 * kKiB;
+  // The most that a receiver buffers for one sender.
   static constexpr size_t kCredit = 256 * kKiB;
+  // Buffers of unexpected messages are reused, up to this many, to avoid allocations.
   static constexpr size_t kMaxFreeBuffers = 64;
 
   struct Frame {
     Header header{};
     Item* item = nullptr;
-    size_t moved = 0;
+    size_t moved = 0;  // Bytes of the header, and then of the payload.
   };
   struct PeerState {
     explicit PeerState(std::pmr::memory_resource* memory)
@@ -55,17 +68,18 @@ class P2pProtocol {
     OpenMessages open;
     std::pmr::deque<Frame> outgoing;
     Frame incoming;
-    std::vector<std::byte> unexpected_payload;  // Takes an eager payload that has no receive.
-    std::pmr::unordered_map<uint64_t, Item*> awaiting_cts;
-    std::pmr::deque<std::pair<uint64_t, Item*>> awaiting_data;  // Their data comes in this order.
-    size_t credit = kCredit;
-    size_t credit_to_return = 0;
-    uint64_t bytes_moved = 0;
+    std::vector<std::byte> unexpected_payload;  // For an incoming eager message with no receive.
+    std::pmr::unordered_map<uint64_t, Item*> awaiting_cts;      // Sends, by ID.
+    std::pmr::deque<std::pair<uint64_t, Item*>> awaiting_data;  // Receives, in CTS order.
+    size_t credit = kCredit;      // What this rank may still send eagerly.
+    size_t credit_to_return = 0;  // Goes to the peer with the next CTS.
+    uint64_t bytes_moved = 0;     // In both directions.
     uint64_t bytes_moved_when_listed = 0;
-    // Why each direction has ended. What the peer sent can still be read after the other has.
+    // Why each direction has ended, if it has. The peer's data can still be read after a send
+    // fails.
     std::string send_error;
     std::string receive_error;
-    bool is_active = false;
+    bool is_active = false;  // In `active_`.
   };
 
   PeerState& state_of(int peer);
@@ -93,9 +107,9 @@ class P2pProtocol {
   std::vector<std::unique_ptr<PeerState>> peers_;  // Made when first needed.
   std::vector<int> active_;                        // The peers that may have open items.
   OpenMessages from_any_source_;
-  int last_source_ = 0;  // The last to be matched with such a receive.
+  int last_source_ = 0;  // The last peer to match a receive from any source.
   std::vector<P2pRequest*> finished_;
-  std::vector<std::vector<std::byte>> free_buffers_;  // Payload buffers to use again.
+  std::vector<std::vector<std::byte>> free_buffers_;
   uint64_t last_id_ = 0;
   bool has_new_error_ = false;
 };

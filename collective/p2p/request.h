@@ -1,5 +1,7 @@
 #pragma once
 
+// The description of host sends and receives, and the request that tracks one call's worth of them.
+
 #include <vector>
 
 #include "collective/completion.h"
@@ -14,30 +16,32 @@ struct P2pOp {
   size_t bytes;
   DataType type;
   int peer;
-  int tag;  // Negative tags are the library's own.
-  bool may_be_shorter = false;
+  int tag;                      // Negative tags are the library's own.
+  bool may_be_shorter = false;  // For a receive: `bytes` is only a capacity.
 };
 
-// For each peer, and last for any source: whether the program has lately asked for a message with
-// it. The flags publish nothing.
+// A flag for each peer, and a last one for any source: the program has recently waited for, or
+// polled, a message with that peer. Only such messages count as blocking the rank. The flags
+// publish nothing.
 using AwaitedPeers = std::vector<std::atomic<bool>>;
 
-// A member of a circular list, which it can leave in constant time.
+// A node of an intrusive circular list, which can be unlinked in constant time.
 struct ListNode {
   ListNode* older = nullptr;
   ListNode* newer = nullptr;
 };
 
-// The parcels of one call, and the Work that waits for them all.
+// The sends and receives of one call, like an MPI request. The call's Work completes when all of
+// them have. It is modified only under the P2pEngine's lock.
 class P2pRequest final : public Completion {
  public:
   struct Item : P2pOp, ListNode {
     Item(const P2pOp& op, P2pRequest* request) : P2pOp(op), request(request) {}
 
     P2pRequest* request;
-    uint64_t id = 0;
-    Item* next_to_match = nullptr;
-    bool is_in_transfer = false;  // It needs only the stream, and no call of the peer's.
+    uint64_t id = 0;                // Rises in the order of posting.
+    Item* next_to_match = nullptr;  // The next posted receive with this source and tag.
+    bool is_in_transfer = false;    // It waits for the transport, not for the peer's call.
   };
 
   P2pRequest(std::shared_ptr<Health> health, std::shared_ptr<CallbackThread> callback_thread,
@@ -45,6 +49,7 @@ class P2pRequest final : public Completion {
       : Completion(std::move(health), std::move(callback_thread)),
         awaited_peers_(std::move(awaited_peers)) {}
 
+  // Resets the request for a new call.
   void fill(std::span<const P2pOp> ops) {
     items.clear();
     peers_.clear();
@@ -61,6 +66,7 @@ class P2pRequest final : public Completion {
     if (remaining == 0) doorbell_.ring();
     return remaining == 0;
   }
+  // Completes the request without its data, because the group has failed.
   void abandon() {
     remaining_.store(0, std::memory_order_release);
     doorbell_.ring();
@@ -86,7 +92,7 @@ class P2pRequest final : public Completion {
   std::vector<Item> items;
   milliseconds timeout{};
   bool in_background = false;
-  size_t open_index = 0;  // Among the open ones.
+  size_t open_index = 0;  // In P2pEngine's list of open requests.
 
  private:
   void sleep_on(uint64_t /*completion_id*/, microseconds time) override {
@@ -94,6 +100,7 @@ class P2pRequest final : public Completion {
   }
 
   std::shared_ptr<AwaitedPeers> awaited_peers_;
+  // A copy of the items' peers for `mark_awaited`, which runs without the engine's lock.
   std::vector<int> peers_;
   std::atomic<size_t> remaining_{0};  // At zero, publishes the received data.
   Doorbell doorbell_;

@@ -50,6 +50,7 @@ std::optional<UnexpectedMessage> TagMatcher::take_message(int source, int tag) {
   Messages& messages = found->second;
   std::optional message(std::move(messages.queue.front()));
   messages.queue.pop_front();
+  // The source goes to the back of the round-robin, or leaves it if it has no more messages.
   sources.splice(sources.end(), sources, messages.position);
   if (!messages.queue.empty()) return message;
   sources.pop_back();

@@ -1,5 +1,7 @@
 #pragma once
 
+// MPI-style tag matching, with a queue of posted receives and a queue of unexpected messages.
+
 #include <list>
 #include <memory_resource>
 #include <unordered_map>
@@ -8,7 +10,7 @@
 
 namespace tutti {
 
-// What precedes each frame between two ranks.
+// The header of each frame between two ranks. protocol.h describes the kinds.
 struct MessageHeader {
   enum class Kind : uint8_t { eager, rts, cts, data };
 
@@ -16,23 +18,24 @@ struct MessageHeader {
   DataType type;
   uint16_t unused;
   int32_t tag;
-  uint64_t bytes;  // In an acceptance, the credit returned.
-  uint64_t id;     // The sender's.
+  uint64_t bytes;  // The message's size. In a CTS, the credit that is returned.
+  uint64_t id;     // The ID of the sender's item.
 
   size_t payload() const { return kind == Kind::eager || kind == Kind::data ? bytes : 0; }
+  // The credit that the message takes if it is sent eagerly.
   size_t cost() const { return sizeof(MessageHeader) + bytes; }
 };
 
-// A message that came before its receive.
+// An eager message or an RTS that may have arrived before its receive was posted.
 struct UnexpectedMessage {
   int source;
   MessageHeader header;
   std::vector<std::byte> payload;
-  P2pRequest::Item* self_send;  // The send, if it is this rank's.
+  P2pRequest::Item* self_send;  // The send, if this rank is sending to itself.
 };
 
-// Pairs messages with receives by source and tag, each in constant time. A message takes the oldest
-// receive that fits. A receive from any source takes the sources in turn.
+// Matches by source and tag, in constant time. A message takes the oldest receive that fits. A
+// receive from any source takes the sources round-robin, so that none starves.
 class TagMatcher {
  public:
   using Item = P2pRequest::Item;
@@ -41,7 +44,7 @@ class TagMatcher {
       : posted_(memory), unexpected_(memory), sources_by_tag_(memory) {}
 
   void add_receive(Item& receive);
-  // Null if there is none.
+  // Removes and returns the oldest receive that matches, or null.
   Item* take_receive(int source, int tag);
 
   void add_message(UnexpectedMessage message);
@@ -53,13 +56,14 @@ class TagMatcher {
 
  private:
   using Sources = std::pmr::list<int>;
+  // A FIFO, linked through Item::next_to_match.
   struct Receives {
     Item* oldest;
     Item* newest;
   };
   struct Messages {
     std::pmr::list<UnexpectedMessage> queue;
-    Sources::iterator position;
+    Sources::iterator position;  // This source's entry in `sources_by_tag_`.
   };
 
   static uint64_t key_of(int source, int tag) {
@@ -67,10 +71,11 @@ class TagMatcher {
   }
 
   std::pmr::unordered_map<uint64_t, Receives> posted_;
-  size_t from_any_source_ = 0;
+  size_t from_any_source_ = 0;  // How many posted receives accept any source.
   std::pmr::unordered_map<uint64_t, Messages> unexpected_;
   std::pmr::unordered_map<int, Sources>
-      sources_by_tag_;  // By tag: who has a message, the next first.
+      // The sources that have an unexpected message with each tag, in round-robin order.
+      sources_by_tag_;
 };
 
 }  // namespace tutti

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "collective/schedules/bcube_grid.h"
 #include "core/thresholds.h"
 
 namespace tutti {
@@ -11,7 +12,13 @@ namespace {
 
 constexpr bool kFromInput = true;
 
-// The ranks in a circle, as one of them sees it, and the vector that they work on.
+// Limits on a schedule's chunk, in units of thresholds.message_bytes. A broadcast's pipeline fills
+// and drains once for each chunk, so its chunks are long.
+constexpr size_t kMinBroadcastMessages = 64;
+// A chunk that needs scratch memory stops growing with the number of ranks here.
+constexpr size_t kMaxScratchMessages = 16;
+
+// One rank's view of the ranks as a ring, and of the vector that they work on.
 struct Ring {
   int rank;
   const CollShape& shape;
@@ -29,7 +36,8 @@ struct Ring {
   }
 };
 
-// Size - 1 rounds. Rank r ends up with the reduced share r.
+// Ring reduce-scatter: size - 1 rounds, each sending one shard. Rank r ends up with the reduced
+// shard r.
 void ring_reduce_scatter(Schedule& schedule, Ring ring) {
   for (int step = 1; step < ring.size(); ++step) {
     schedule.round()
@@ -39,7 +47,8 @@ void ring_reduce_scatter(Schedule& schedule, Ring ring) {
   }
 }
 
-// Size - 1 rounds. Rank `skip_rank` has everything already, and is sent nothing.
+// Ring allgather: size - 1 rounds, each passing one shard on. Rank `skip_rank` has everything
+// already, and is sent nothing.
 void ring_allgather(Schedule& schedule, Ring ring, int skip_rank = -1) {
   for (int step = 1; step < ring.size(); ++step) {
     schedule.round();
@@ -66,19 +75,22 @@ void direct(Schedule& schedule, Ring ring, Role from, Role to, RangeOf range_of)
   }
 }
 
+// Sends each shard to its owner. If all ranks send, the owner reduces: a reduce-scatter.
 void direct_scatter(Schedule& schedule, Ring ring, Role from) {
   direct(schedule, ring, from, Role::owner, [&](int, int target) { return ring.shard(target); });
 }
 
+// Each owner sends its shard to the root, or to all ranks.
 void direct_gather(Schedule& schedule, Ring ring, Role to) {
   direct(schedule, ring, Role::owner, to, [&](int source, int) { return ring.shard(source); });
 }
 
+// Each source sends the whole vector to each target: a one-shot reduction, or a flat broadcast.
 void direct_whole(Schedule& schedule, Ring ring) {
   direct(schedule, ring, ring.shape.from, ring.shape.to, [&](int, int) { return ring.whole(); });
 }
 
-// Between input and output, for the collectives that pass nothing on.
+// Gather, scatter and alltoall: one round, straight from each input to each output.
 void exchange_parts(Schedule& schedule, Ring ring) {
   const CollShape& shape = ring.shape;
   schedule.round();
@@ -92,46 +104,26 @@ void exchange_parts(Schedule& schedule, Ring ring) {
   }
 }
 
-// The first `core` ranks are a grid with sides of `base`, the last side shorter. A level is one
-// dimension: the ranks that differ in that digit alone.
-struct BcubeGrid {
-  struct Level {
-    int rank, stride, side;
-    int digit() const { return rank / stride % side; }
-    int member(int index) const { return rank + (index - digit()) * stride; }
-  };
-
-  BcubeGrid(int rank, int ranks, int base) {
-    for (int side = std::min(base, ranks); side > 1; side = std::min(base, ranks / core)) {
-      levels[depth++] = {rank, core, side};
-      core *= side;
-    }
-  }
-
-  int core = 1;
-  int depth = 0;
-  std::array<Level, 32> levels{};
-};
-
-// The ranks beyond the grid, fewer than those in it, each lean on one: they hand over their input
-// first, and get the result last.
+// Runs `allreduce` on the ranks of the grid. Each extra rank, beyond the grid, sends its input to a
+// partner in the grid first, and gets the result from that partner last.
 template <class Allreduce>
 void on_grid(Schedule& schedule, Ring ring, const BcubeGrid& grid, Allreduce allreduce) {
-  if (ring.rank >= grid.core) {
-    schedule.round().send(ring.rank - grid.core, ring.whole());
-    schedule.round().receive(ring.rank - grid.core, ring.whole());
+  if (ring.rank >= grid.size) {
+    schedule.round().send(ring.rank - grid.size, ring.whole());
+    schedule.round().receive(ring.rank - grid.size, ring.whole());
     return;
   }
-  const int extra_rank = ring.rank + grid.core;
+  const int extra_rank = ring.rank + grid.size;
   if (extra_rank < ring.size())
     schedule.round().receive_and_reduce(extra_rank, ring.whole(), false);
   allreduce();
   if (extra_rank < ring.size()) schedule.round().send(extra_rank, ring.whole());
 }
 
-// log2(size) rounds, in each of which partners swap and reduce the whole vector.
+// Recursive doubling: log2(size) rounds, in each of which partners swap and reduce the whole
+// vector.
 void recursive_doubling(Schedule& schedule, Ring ring) {
-  const BcubeGrid grid(ring.rank, ring.size(), 2);
+  const BcubeGrid grid(ring.size(), 2);
   on_grid(schedule, ring, grid, [&] {
     for (int level = 0; level < grid.depth; ++level) {
       const int partner = ring.rank ^ (1 << level);
@@ -142,29 +134,32 @@ void recursive_doubling(Schedule& schedule, Ring ring) {
   });
 }
 
-// Reduce-scatters `range` along one dimension, recurses on this rank's piece, and allgathers.
+// Reduce-scatters `range` along one dimension, recurses on this rank's shard, and allgathers.
 void bcube_level(Schedule& schedule, Ring ring, const BcubeGrid& grid, int depth, Range range) {
   if (depth == grid.depth) return;
   const BcubeGrid::Level level = grid.levels[depth];
   const auto range_of = [&](int digit) { return range.shard(digit, level.side, ring.shape.unit); };
-  const Range own = range_of(level.digit());
+  const int own_digit = level.digit_of(ring.rank);
+  const Range own = range_of(own_digit);
 
   schedule.round();
   for (int digit = 0; digit < level.side; ++digit) {
-    if (digit == level.digit()) continue;
-    schedule.send(level.member(digit), range_of(digit))
-        .receive_and_reduce(level.member(digit), own, depth + 1 == grid.depth);
+    if (digit == own_digit) continue;
+    const int peer = level.peer_of(ring.rank, digit);
+    schedule.send(peer, range_of(digit)).receive_and_reduce(peer, own, depth + 1 == grid.depth);
   }
   bcube_level(schedule, ring, grid, depth + 1, own);
   schedule.round();
   for (int digit = 0; digit < level.side; ++digit) {
-    if (digit != level.digit())
-      schedule.send(level.member(digit), own).receive(level.member(digit), range_of(digit));
+    if (digit == own_digit) continue;
+    const int peer = level.peer_of(ring.rank, digit);
+    schedule.send(peer, own).receive(peer, range_of(digit));
   }
 }
 
+// Allreduce on a grid. With base 2 this is recursive halving and doubling.
 void bcube(Schedule& schedule, Ring ring, int base) {
-  const BcubeGrid grid(ring.rank, ring.size(), base);
+  const BcubeGrid grid(ring.size(), base);
   on_grid(schedule, ring, grid, [&] { bcube_level(schedule, ring, grid, 0, ring.whole()); });
 }
 
@@ -175,8 +170,9 @@ Range chunk_of(Range range, ptrdiff_t index, size_t chunk_bytes) {
           Range::clip(range.size, index * chunk_bytes, chunk_bytes)};
 }
 
-// Two binary trees, each with half of the vector. The second is the mirror image of the first, so
-// a rank is a leaf in one of them. Chunks flow up and back down, one level a round.
+// Allreduce on two binary trees, each with half of the vector. The second mirrors the first, so
+// every rank is a leaf in at least one. Chunks are reduced up to the root and broadcast back down,
+// one level a round.
 void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk_bytes) {
   const auto depth_of = [](int node) {
     return static_cast<int>(std::bit_width(static_cast<unsigned>(node) + 1)) - 1;
@@ -192,7 +188,7 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk_bytes) {
       const int node = mirror(ring.rank);
       const int depth = depth_of(node);
       const bool is_leaf = 2 * node + 1 >= ring.size();
-      // What crosses the edge above a node of some depth, in this round.
+      // The chunks that cross the edge above a node of depth `at` in this round.
       const auto up_chunk = [&](int at) {
         return chunk_of(half(tree), round - (height - at), chunk_bytes);
       };
@@ -210,7 +206,7 @@ void double_binary_tree(Schedule& schedule, Ring ring, size_t chunk_bytes) {
   }
 }
 
-// log2(size) rounds, each of which doubles the ranks that have the vector.
+// Binomial tree: log2(size) rounds, each of which doubles the ranks that have the vector.
 void binomial_broadcast(Schedule& schedule, Ring ring) {
   const int position = ring.from_root();
   for (int distance = 1; distance < ring.size(); distance *= 2) {
@@ -233,7 +229,7 @@ void binomial_reduce(Schedule& schedule, Ring ring) {
   }
 }
 
-// Each rank passes one chunk on while it receives the next.
+// Pipelined chain from the root: each rank forwards one chunk while it receives the next.
 void chain_broadcast(Schedule& schedule, Ring ring, size_t chunk_bytes) {
   const auto chunks = static_cast<ptrdiff_t>(divide_up(ring.shape.bytes, chunk_bytes));
   for (ptrdiff_t index = 0; index <= chunks; ++index) {
@@ -288,7 +284,7 @@ void build_broadcast(Schedule& schedule, const AlgorithmChoice& choice, Ring rin
 
 std::span<const Algorithm> algorithms_for(const CollShape& shape, bool in_rank_order) {
   using enum Algorithm;
-  // Those that fold in rank order come first.
+  // Those that reduce in rank order come first.
   static constexpr std::array kAllreduce{direct,           one_shot, ring, recursive_doubling,
                                          halving_doubling, bcube,    tree};
   static constexpr std::array kReduce{direct, one_shot, ring, binomial};
@@ -307,13 +303,16 @@ std::span<const Algorithm> algorithms_for(const CollShape& shape, bool in_rank_o
 size_t chunk_bytes_of(const AlgorithmChoice& choice, const CollShape& shape) {
   const size_t ranks = shape.ranks;
   const size_t message = thresholds.message_bytes;
-  if (!shape.reduces() && !shape.has_parts()) return std::max<size_t>(ranks, 64) * message;
+  if (!shape.reduces() && !shape.has_parts())
+    return std::max<size_t>(ranks, kMinBroadcastMessages) * message;
+  // Gather, scatter and allgather use no scratch memory, and so run as one chunk.
   if (!shape.reduces() && shape.from != shape.to) return SIZE_MAX;
   const bool holds_all_inputs = shape.has_parts() || choice.algorithm == Algorithm::one_shot;
   const bool needs_scratch = holds_all_inputs || shape.to != Role::all ||
                              choice.algorithm == Algorithm::recursive_doubling;
-  return CollShape::chunk_bytes_for((needs_scratch ? std::min<size_t>(ranks, 16) : ranks) * message,
-                                    holds_all_inputs ? ranks : 1);
+  return CollShape::chunk_bytes_for(
+      (needs_scratch ? std::min<size_t>(ranks, kMaxScratchMessages) : ranks) * message,
+      holds_all_inputs ? ranks : 1);
 }
 
 void build_schedule(Schedule& schedule, const AlgorithmChoice& choice, const CollShape& shape,

@@ -1,7 +1,7 @@
 #pragma once
 
-// Algorithms, as pure functions from a rank and a geometry to a schedule. docs/algorithms.md gives
-// their steps and bytes.
+// The collective algorithms, as pure functions from a rank and a CollShape to a Schedule.
+// docs/algorithms.md gives their rounds and bytes.
 
 #include <span>
 
@@ -12,19 +12,21 @@ namespace tutti {
 
 struct AlgorithmChoice {
   Algorithm algorithm = Algorithm::ring;
-  int base = 4;               // Of a bcube.
-  size_t pipeline_bytes = 0;  // Of a pipelined tree or chain, in bytes.
+  int base = 4;               // The radix of a bcube.
+  size_t pipeline_bytes = 0;  // The chunk size within a pipelined tree or chain.
 };
 
-// The algorithms that can run `shape`. With `in_rank_order`, only those whose reduction is one
-// fold over all ranks.
+// The algorithms that can run `shape`. With `in_rank_order`, only those in which one rank reduces
+// all inputs of an element at once, in rank order, which makes the result reproducible.
 std::span<const Algorithm> algorithms_for(const CollShape& shape, bool in_rank_order);
 
-// How many bytes of each part one schedule takes, which bounds the scratch memory.
+// A large call runs as one schedule for each chunk, which bounds the scratch memory. Returns how
+// many bytes of each part a chunk covers.
 size_t chunk_bytes_of(const AlgorithmChoice& choice, const CollShape& shape);
 
-// Replaces `schedule`. It works on the whole vector, in which parts lie where the geometry
-// says. But gather, scatter and alltoall send from the input and receive into the output.
+// Overwrites `schedule` with the steps of `rank`. Ranges are offsets in the whole vector, with its
+// parts laid out as in `shape`. In gather, scatter and alltoall they are offsets in the input for
+// sends, and in the output for receives.
 void build_schedule(Schedule& schedule, const AlgorithmChoice& choice, const CollShape& shape,
                     int rank);
 

@@ -4,11 +4,18 @@
 #include <cmath>
 #include <limits>
 
+#include "collective/schedules/bcube_grid.h"
 #include "core/thresholds.h"
 
 namespace tutti {
-
 namespace {
+
+// Congestion stops growing at this many further peers, so that it cannot dominate a large job's
+// estimate.
+constexpr double kMaxCongestingPeers = 50;
+// A rank of a double binary tree has a parent and two children in one tree, and a parent in the
+// other.
+constexpr double kTreePeers = 4;
 
 double estimate_chunk(const AlgorithmChoice& choice, const CollShape& shape, const Costs& costs) {
   const double ranks = shape.ranks;
@@ -16,22 +23,23 @@ double estimate_chunk(const AlgorithmChoice& choice, const CollShape& shape, con
   const double shard = bytes / ranks;
   const double levels = std::ceil(std::log2(ranks));
   const auto pipeline_bytes = static_cast<double>(choice.pipeline_bytes);
-  // A round in which a rank trades `each` bytes with every one of `peers`.
+  // A round in which a rank exchanges `each` bytes with every one of `peers`.
   const auto round = [&](double peers, double each, bool reduces) {
-    const double per_byte = costs.byte * (1 + costs.congestion * std::min(peers - 1, 50.0)) +
-                            (reduces ? costs.reduced : 0);
+    const double per_byte =
+        costs.byte * (1 + costs.congestion * std::min(peers - 1, kMaxCongestingPeers)) +
+        (reduces ? costs.reduced : 0);
     return costs.latency + peers * (costs.message + each * per_byte);
   };
-  // Levels of a grid with sides of `base`, and the two rounds of the ranks beyond it.
-  const auto on_grid = [&](int base, auto level) {
+  // The sum of `level_time(peers, shard bytes)` over a grid's levels, and two rounds for any extra
+  // ranks.
+  const auto on_grid = [&](int base, auto level_time) {
+    const BcubeGrid grid(shape.ranks, base);
     double time = 0;
-    int core = 1;
-    for (int side = std::min(base, shape.ranks); side > 1;
-         side = std::min(base, shape.ranks / core)) {
-      core *= side;
-      time += level(side - 1, bytes / core);
+    for (int depth = 0; depth < grid.depth; ++depth) {
+      const auto [stride, side] = grid.levels[depth];
+      time += level_time(side - 1, bytes / (stride * side));
     }
-    return time + (core < shape.ranks ? round(1, bytes, true) + round(1, bytes, false) : 0);
+    return time + (grid.size < shape.ranks ? round(1, bytes, true) + round(1, bytes, false) : 0);
   };
   const auto scatter_and_gather = [&](double peers, double each) {
     return round(peers, each, true) + round(peers, each, false);
@@ -53,7 +61,7 @@ double estimate_chunk(const AlgorithmChoice& choice, const CollShape& shape, con
       return on_grid(choice.base, scatter_and_gather);
     case Algorithm::tree:
       return (std::ceil(bytes / 2 / pipeline_bytes) + 2 * std::floor(std::log2(ranks)) - 1) *
-             round(4, std::min(pipeline_bytes, bytes / 2), true);
+             round(kTreePeers, std::min(pipeline_bytes, bytes / 2), true);
     case Algorithm::binomial:
       return levels * round(1, bytes, reduces);
     case Algorithm::chain:

@@ -7,6 +7,14 @@
 #include "core/thresholds.h"
 
 namespace tutti {
+namespace {
+
+// With more incoming operands than this, slices shrink, so that the scratch memory stays bounded.
+constexpr size_t kMaxFullSlices = 16;
+// A transport with no descriptor cannot wake a sleeping thread, and is polled at least this often.
+constexpr auto kMaxSleepWithoutWakeup = 1000us;
+
+}  // namespace
 
 void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
                    const Buffers& buffers) {
@@ -21,6 +29,7 @@ void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
   }
 }
 
+// How many ranks' inputs this rank's data in the step's range sums.
 uint32_t Executor::inputs_in(const Step& step) const {
   if (step.from_input) return 1;
   const auto latest = std::find_if(
@@ -60,9 +69,12 @@ void Executor::begin_round(const Call& call, const Plan& plan, std::span<const S
   }
 }
 
+// Gives each incoming operand its scratch memory, and sorts each reduction's operands by rank. A
+// deferred reduction needs room for whole messages; any other, for one slice of each.
 void Executor::assign_scratch(int own_index) {
   const size_t slice = CollShape::chunk_bytes_for(
-      16 * thresholds.slice_bytes, std::max<size_t>(operands_.size() - reduces_.size(), 16));
+      kMaxFullSlices * thresholds.slice_bytes,
+      std::max<size_t>(operands_.size() - reduces_.size(), kMaxFullSlices));
   size_t needed = 0;
   for (PendingReduce& pending : reduces_) {
     const size_t size = pending.step->range.size;
@@ -108,12 +120,13 @@ void Executor::progress_round(const Call& call, const Plan& plan) {
         const auto [descriptor, events] =
             transports_.to(transfer.peer).arm(transfer.peer, transfer.sends());
         wakeups_.push_back({descriptor, events, 0});
-        if (descriptor < 0) sleep = std::min(sleep, 1000us);
+        if (descriptor < 0) sleep = std::min(sleep, kMaxSleepWithoutWakeup);
       }
       if (has_room) moved |= advance(call, transfer, waiter);
       if (transfer.done()) continue;
       busy = sweep_;
       finished = false;
+      // Report a receive to the monitor in preference to a send.
       if (has_room && (awaited == nullptr || awaited->sends())) awaited = &transfer;
     }
     for (PendingReduce& pending : reduces_) {
@@ -130,6 +143,7 @@ void Executor::progress_round(const Call& call, const Plan& plan) {
   }
 }
 
+// Moves as much of one transfer as the transport allows. Returns whether any bytes moved.
 bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
   const int peer = transfer.peer;
   Transport& transport = transports_.to(peer);
@@ -169,7 +183,8 @@ void Executor::check_header(const Call& call, const Transfer& transfer, Waiter& 
         unpaired_counts(call, transfer.peer, transfer.header.total_bytes, rank_, step.total_bytes));
 }
 
-// If all of the slice has arrived.
+// Reduces the current slice if it has arrived from every peer, and moves the transfers on to the
+// next.
 void Executor::reduce_slice(const Plan& plan, PendingReduce& pending) {
   const auto operands = std::span(operands_).subspan(pending.operands.begin, pending.operands.size);
   const auto has_arrived = [](const Transfer* operand) {

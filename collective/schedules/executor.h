@@ -1,5 +1,11 @@
 #pragma once
 
+// Runs any schedule over any transport, on the calling thread.
+//
+// Within a round all transfers progress together, without blocking. A plain receive lands in the
+// work buffer. Data to be reduced lands in scratch memory, and is reduced a slice at a time, while
+// the slice is still in the cache.
+
 #include <vector>
 
 #include "collective/health/waiter.h"
@@ -9,52 +15,57 @@
 
 namespace tutti {
 
-// Runs any schedule over any transport.
 class Executor {
  public:
-  // Fresh steps read `in`; all else reads and writes `work`.
+  // Steps with `from_input` read `in`. All other reads, and all writes, use `work`.
   struct Buffers {
     const std::byte* in;
     std::byte* work;
-    size_t stride = 0;  // If set, `work` has its parts so far apart, and `in` as the plan has them.
+    // If set, the parts in `work` are this far apart, while `in` has the plan's layout.
+    size_t stride = 0;
   };
 
   Executor(TransportSet& transports, Health& health, int rank, int ranks)
       : transports_(transports), health_(health), rank_(rank), busy_(2UL * ranks) {}
 
-  // `plan` says how to fold, and who the schedule's ranks are.
+  // `plan` gives the reduction, and maps the schedule's ranks to the group's.
   void run(const Call& call, const Plan& plan, const Schedule& schedule, const Buffers& buffers);
 
  private:
+  // Precedes each message. The receiver checks the first two fields against its own.
   struct Header {
     uint64_t signature;
     uint64_t total_bytes;
-    uint64_t inputs;  // How many ranks' inputs the data is the sum of, in an average of floats.
+    uint64_t inputs;  // In an average of floats: how many ranks' inputs the data sums.
   };
+  // A step in progress.
   struct Transfer {
     const Step* step;
     int peer;  // In the group.
     std::byte* data;
-    Range slice;  // The bytes of the message that `data` stands for at present.
+    Range slice;  // The range of the message that `data` currently holds.
     Header header;
-    size_t moved = 0;  // Of the header, then of the data.
+    size_t moved = 0;  // Bytes of the header, and then of the data.
 
     bool sends() const { return step->kind == Step::Kind::send; }
+    // The current slice has been transferred. For a reduce step, it must be reduced before the
+    // next.
     bool is_full() const { return moved == sizeof header + slice.begin + slice.size; }
     bool done() const { return moved == sizeof header + step->range.size; }
   };
-  // The reduces on one range. They arrive, and are folded, a slice at a time.
+  // The reduce steps of a round on one range, which form a single reduction.
   struct PendingReduce {
     const Step* step;
     const std::byte* own;
     std::byte* destination;
     Range operands;    // In `operands_`.
-    bool is_deferred;  // For the round's end, since a send reads the sink.
+    bool is_deferred;  // Until the round ends, since a send reads the destination.
     bool done = false;
   };
 
-  // A range of the work buffer that holds the sum of so many ranks' inputs. In an average of floats
-  // it is stored divided by the next power of two, so that it neither overflows nor vanishes.
+  // In an average of floats: a range of the work buffer that holds the sum of `inputs` ranks'
+  // inputs. The sum is stored divided by the next power of two, so that it neither overflows nor
+  // underflows.
   struct PartialSum {
     Range range;
     uint32_t inputs;
@@ -75,13 +86,15 @@ class Executor {
   // These only grow, so that calls allocate nothing once warm.
   std::vector<Transfer> transfers_;
   std::vector<PendingReduce> reduces_;
-  std::vector<Transfer*> operands_;  // Of each fold in rank order, with null for this rank's own.
+  // The operands of each reduction, in rank order, with null for this rank's own data.
+  std::vector<Transfer*> operands_;
   std::vector<std::byte> scratch_;
   std::vector<const std::byte*> sources_;
   std::vector<float> weights_;
   std::vector<PartialSum> partial_sums_;  // Of this schedule, the latest last.
   std::vector<pollfd> wakeups_;
-  // For each peer and direction, the last sweep that left it mid-message.
+  // For each peer and direction, the last sweep in which a message was left unfinished. Later
+  // messages on that stream skip the sweep, which keeps them in order.
   std::vector<uint64_t> busy_;
   uint64_t sweep_ = 0;
 };

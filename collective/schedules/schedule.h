@@ -1,5 +1,8 @@
 #pragma once
 
+// A collective algorithm as data: the sends, receives and reductions of one rank. algorithms.h
+// builds schedules, and executor.h runs them.
+
 #include <span>
 #include <vector>
 
@@ -7,20 +10,23 @@
 
 namespace tutti {
 
+// One message to or from `peer`. A `reduce` step receives, and reduces the data into `range`.
 struct Step {
   enum class Kind : uint8_t { send, receive, reduce };
   Kind kind;
   bool is_final;  // A reduce after which the range holds every rank's contribution.
   int peer;
   Range range;
-  size_t total_bytes;  // Both ends must have the same: the size of what the message is a piece of.
-  bool from_input =
-      false;  // No earlier step has written the range, so the rank's input can be read.
+  // The size of the data of which this message is a chunk. The receiver checks that both agree.
+  size_t total_bytes;
+  // No earlier step has written the range, so it is read from the input buffer. That saves copying
+  // the input to the work buffer first.
+  bool from_input = false;
 };
 
-// What one rank does, in rounds. The steps of a round run at the same time, and messages between
-// two ranks keep their order. Sends read what the buffer held before the round. Reduces that follow
-// each other on one range are one fold, with the rank's own, in rank order.
+// What one rank does, in rounds. The steps of a round run concurrently, and messages between two
+// ranks keep their order. Sends read what the buffer held before the round. Consecutive reduce
+// steps on one range form a single reduction, with the rank's own data, in rank order.
 class Schedule {
  public:
   void clear() {
@@ -29,13 +35,14 @@ class Schedule {
     writes_ = written_ = false;
   }
 
+  // Starts a round, unless the current one is still empty.
   Schedule& round() {
     if (starts_.empty() || starts_.back() < steps_.size()) starts_.push_back(steps_.size());
     written_ = writes_;
     return *this;
   }
-  // Both ends drop a step on an empty range. `from_input` need only be given once a round has
-  // written.
+  // A step on an empty range is dropped, on both ends. `from_input` is implied until a round has
+  // written to the buffer.
   Schedule& send(int peer, Range range, bool from_input = false) {
     return add_unless_empty({Step::Kind::send, false, peer, range, range.size, from_input});
   }
@@ -61,9 +68,9 @@ class Schedule {
   Schedule& add_unless_empty(const Step& step) { return step.range.size > 0 ? add(step) : *this; }
 
   std::vector<Step> steps_;
-  std::vector<size_t> starts_;
-  bool writes_ = false;   // Whether any step so far does,
-  bool written_ = false;  // and any before this round.
+  std::vector<size_t> starts_;  // Each round's first step.
+  bool writes_ = false;         // Some step so far writes to the buffer.
+  bool written_ = false;        // Some step before the current round does.
 };
 
 }  // namespace tutti

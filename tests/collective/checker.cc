@@ -18,8 +18,8 @@ using Kind = Step::Kind;
 // which inputs are in it and how often.
 struct Symbol {
   uint64_t inputs = 0;
-  uint64_t expression = 0;
-  int divisions = 0;
+  uint64_t expression = 0;  // A hash of the order and grouping of the additions.
+  int divisions = 0;        // How often an average would have been divided.
   bool written = false;
 
   static Symbol input(int rank, size_t index) {
@@ -36,12 +36,15 @@ struct Rank {
   std::vector<Symbol> in;
   std::vector<Symbol> out;  // Unused where the schedule works in place.
   size_t round = 0;
+  // The rest describes the steps of the current round.
   std::vector<bool> matched{};
   size_t unmatched = 0;
   std::vector<std::vector<Symbol>> received{};
   std::vector<std::tuple<int, bool, size_t>> by_peer{};  // Peer, whether it is a send, and step.
 };
 
+// Runs all ranks in one thread. A message passes only while its sender and its receiver are both in
+// the round that has it, so a schedule that relies on buffering deadlocks.
 class SymbolicExecutor {
  public:
   SymbolicExecutor(const CollShape& shape, const std::vector<Schedule>& schedules)
@@ -98,7 +101,8 @@ class SymbolicExecutor {
       const Step& step = round[i];
       require(step.peer >= 0 && step.peer < shape_.ranks && step.peer != rank, rank, "a bad peer");
       require(step.range.begin + step.range.size <= state.in.size(), rank, "a range out of bounds");
-      // The executor reads the input for a fresh step, and else what earlier steps wrote.
+      // The executor reads the input for a `from_input` step, and otherwise what earlier steps
+      // wrote.
       for (size_t at = 0; at < step.range.size && shape_.reduces() && step.kind != Kind::receive;
            ++at)
         require(step.from_input != state.in[step.range.begin + at].written, rank,
@@ -122,7 +126,7 @@ class SymbolicExecutor {
     }
   }
 
-  // The first step of `rank` that sends to `peer` and has not been met.
+  // The first unmatched step of `rank` that sends to `peer`.
   std::optional<size_t> next_send(int rank, int peer) const {
     const Rank& state = ranks_[rank];
     for (auto at = std::lower_bound(state.by_peer.begin(), state.by_peer.end(),

@@ -1,3 +1,5 @@
+// Feeds made-up status reports to the diagnosis, and checks whom it blames.
+
 #include "collective/health/diagnosis.h"
 
 #include <gtest/gtest.h>
@@ -12,7 +14,7 @@ using testing::IsSubstring;
 // A group of the job's ranks 1, 3 and 5, as rank 1 sees it.
 class Diagnosis : public testing::Test {
  protected:
-  // All are in call `latest`. Rank 3 alone made a barrier of call `mismatched`.
+  // All ranks are in call `latest`. At call `mismatched`, rank 3 alone called barrier.
   void answer_all(uint64_t latest, uint64_t mismatched, bool on_device = false) {
     for (const int rank : members_.job_ranks()) {
       Call call{rank == 3 ? Collective::barrier : Collective::allreduce};
@@ -29,7 +31,7 @@ class Diagnosis : public testing::Test {
   JobStatus status() const {
     return {{job_, members_}, answers_, close_records_, {}, {1, 2, 3, 4, 5}};
   }
-  // In call 4, for the group's rank `peer`.
+  // Explains a wait of 5 s in call 4, for the group's rank `peer`.
   Failure explain(int peer) const {
     return explain_delay(status(), {.sequence = 4, .peer = peer, .last_seen = Deadline(5s)});
   }
@@ -41,7 +43,7 @@ class Diagnosis : public testing::Test {
   std::vector<CloseRecord> close_records_;
 };
 
-// The number comes off the wire, so it may be any.
+// The sequence number comes off the wire, so it may have any value.
 TEST_F(Diagnosis, LooksAtTheLastCallsAloneWhateverTheirNumber) {
   for (const uint64_t latest : {uint64_t{1}, History::kCalls, History::kCalls + 1, UINT64_MAX}) {
     for (uint64_t back = 0; back <= std::min(latest, History::kCalls); ++back) {
@@ -98,7 +100,7 @@ TEST_F(Diagnosis, WaitsThatLeadNowhereLeaveTheStoppedRank) {
   }
 }
 
-// Between hosts, one probe's release lets a stream go on into another probe's stage.
+// Between hosts, unblocking one stage of a call lets its stream run on into the next stage.
 TEST(WatchedWaits, AllWarnTheirPeersBeforeAnyUnblocks) {
   struct Logger final : WatchedWait {
     explicit Logger(std::string& log) : log(log) {}

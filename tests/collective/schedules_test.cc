@@ -1,3 +1,6 @@
+// Checks every algorithm's schedules symbolically, the checker itself, and the cost model's
+// choices.
+
 #include <gtest/gtest.h>
 
 #include "collective/schedules/cost_model.h"
@@ -18,7 +21,7 @@ std::vector<Schedule> build_all(const AlgorithmChoice& choice, const CollShape& 
 void check_every_algorithm(const CollShape& shape, size_t pipeline_bytes) {
   const auto ordered = algorithms_for(shape, true);
   for (const Algorithm algorithm : algorithms_for(shape, false)) {
-    // Everybody sends everybody everything; a few elements show as much as many.
+    // One-shot sends the whole vector between all pairs, so a few elements test as much as many.
     CollShape checked = shape;
     if (algorithm == Algorithm::one_shot) checked.bytes = std::min<size_t>(checked.bytes, 3);
     for (const int base :

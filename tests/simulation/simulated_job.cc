@@ -5,6 +5,13 @@
 namespace tutti::test {
 namespace {
 
+// The time that a step of a rank takes, so that the clock always advances.
+constexpr auto kStepTime = 10us;
+// A rank computes for a random time below this between calls.
+constexpr int kMaxComputeMs = 100;
+// A stall lists no more missing ranks than this, which keeps large jobs quick to simulate.
+constexpr size_t kMaxMissingListed = 4;
+
 std::shared_ptr<const JobLayout> lay_out(const SimulatedJob::Shape& shape) {
   JobLayout layout{std::vector<std::string>(shape.ranks, "simulated"), {}};
   // A host has the number of its lowest rank.
@@ -34,7 +41,7 @@ SimulatedJob::SimulatedJob(const Shape& shape, std::mt19937_64& random, Observer
       layout(lay_out(shape)),
       network(
           event_queue, random, *layout, shape.silence,
-          // A real monitor too takes several frames at a time.
+          // The delay lets frames gather, as they do for a real monitor.
           [this](int rank) { ranks_[rank]->wake(event_queue.now() + 2us * this->shape.ranks); }),
       running(shape.ranks) {
   for (int rank = 0; rank < shape.ranks; ++rank)
@@ -73,7 +80,7 @@ void SimulatedRank::run() {
   if (const Deadline resumes = job_.network.stopped_until(rank_); resumes > now)
     return wake(resumes);
   const Clock::duration sleep_time = monitor_->step(now);
-  wake(now + (advance() ? 10us : std::max<Clock::duration>(sleep_time, 10us)));
+  wake(now + (advance() ? kStepTime : std::max<Clock::duration>(sleep_time, kStepTime)));
 }
 
 void SimulatedRank::kill() {
@@ -132,21 +139,22 @@ std::optional<Stall> SimulatedRank::stall() {
   const SimulatedGroup& group = *in_call_->group;
   const int size = group.members->size();
   Stall stall{.sequence = call_.sequence, .peer = (index_in(group, rank_) + size - 1) % size};
-  // All have come, and the data cannot pass.
   const std::vector<int> absent =
       (group.members->set() - in_call_->group->calls[call_.signature]).list();
+  // If all ranks have made the call, a partition is holding up the data.
   for (int other = 0; other < size && absent.empty(); ++other) {
     if (job_.network.is_cut(rank_, group.members->job_rank(other)))
       return stall.peer = other, stall;
   }
   if (job_.shape.waits_in_ring) return stall;
   stall.peer = index_in(group, absent.at(0));
-  for (const int other : std::span(absent).first(std::min<size_t>(absent.size(), 4)))
+  for (const int other :
+       std::span(absent).first(std::min<size_t>(absent.size(), kMaxMissingListed)))
     stall.missing.push_back(index_in(group, other));
   return stall;
 }
 
-// Once the call is done or has failed.
+// To be called once the call is done or has failed. Returns the error, if any.
 std::optional<Error> SimulatedRank::end_call() {
   const bool is_done = is_call_done();
   Health& health = *std::exchange(in_call_, nullptr)->health;
@@ -154,7 +162,8 @@ std::optional<Error> SimulatedRank::end_call() {
   return is_done ? std::nullopt : error_of(health);
 }
 
-// A world opens its mesh, and then each step has a call in the row, the column and the world.
+// Each step has a call on the row (axis 0), the column (1) and the world (2). In the first step,
+// the row's and the column's calls are the connects that open them.
 void SimulatedRank::next_call() {
   const int length = job_.shape.row_length;
   const int axis = length > 0 ? calls_made_ % 3 : 2;
@@ -208,12 +217,12 @@ bool SimulatedRank::advance() {
   } else {
     phase_ = Phase::computing;
     computes_until_ =
-        now + 1ms * static_cast<int>(job_.random() % 100) + std::exchange(lateness_, {});
+        now + 1ms * static_cast<int>(job_.random() % kMaxComputeMs) + std::exchange(lateness_, {});
   }
   return true;
 }
 
-// The rest follows Communicator::shrink.
+// This function and those below mirror Communicator::shrink in api/split.cc.
 void SimulatedRank::begin_shrink(const Error& error) {
   job_.observer.error(rank_, error);
   if (world_.group->members->size() == 1) return end(State::gave_up);

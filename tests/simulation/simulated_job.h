@@ -1,15 +1,16 @@
 #pragma once
 
-// A job whose monitors are the real ones, and whose programs, data and network are simulated. Each
-// rank makes steps of calls, in a mesh of rows and columns or without one, and shrinks on any
-// error.
+// A job with the real monitors, and with simulated programs, data and network. Each rank runs steps
+// of allreduces, on the world alone or also on its row and column of a 2-D mesh. On any error it
+// shrinks the world and starts again.
 
 #include "collective/health/monitor.h"
 #include "tests/simulation/simulated_network.h"
 
 namespace tutti::test {
 
-// What the ranks of a group share: who has made which call.
+// Stands in for a group's data path: a call completes once all members have made it with the same
+// signature.
 struct SimulatedGroup {
   uint64_t id;
   std::shared_ptr<const Membership> members;
@@ -19,6 +20,7 @@ struct SimulatedGroup {
 
 class SimulatedJob;
 
+// One rank's program, as a state machine, and its monitor.
 class SimulatedRank final : private WatchedWait {
  public:
   enum class State : uint8_t { running, finished, gave_up, killed };
@@ -26,16 +28,17 @@ class SimulatedRank final : private WatchedWait {
   SimulatedRank(SimulatedJob& job, int rank);
 
   State state() const { return state_; }
-  // Makes sure that it runs by `time`, unless it is stopped.
+  // Schedules the rank to run by `time`, unless it is stopped.
   void wake(Deadline time);
 
+  // Faults. Lateness and a wrong call apply to the rank's next call.
   void kill();
   void be_late(Clock::duration time) { lateness_ = time; }
   void make_a_wrong_call() { miscalls_next_ = true; }
   void abort();
 
  private:
-  // A rank's side of a group.
+  // This rank's handle on a group.
   struct Member {
     SimulatedGroup* group = nullptr;
     std::shared_ptr<Health> health;
@@ -76,7 +79,7 @@ class SimulatedRank final : private WatchedWait {
 
   std::shared_ptr<ShrinkChain> chain_;
   Member failed_;     // A group of survivors that failed before it was open.
-  Member survivors_;  // The one that is being opened.
+  Member survivors_;  // The group of survivors that is being opened.
 };
 
 class SimulatedJob {
@@ -85,14 +88,14 @@ class SimulatedJob {
     int ranks;
     int ranks_per_host;
     int row_length;      // 0: no mesh.
-    bool keeps_mesh;     // Until after the shrink.
-    bool waits_in_ring;  // Else a waiting rank sees who is missing.
+    bool keeps_mesh;     // Rows and columns stay open during a shrink.
+    bool waits_in_ring;  // A stall names the previous rank, not the ranks that are missing.
     int steps;
     milliseconds timeout;
     milliseconds silence;
     MaybeAliveRule maybe_alive_rule = find_maybe_alive;
   };
-  // What the checker, and faults that wait for their moment, are told.
+  // Callbacks for checking the run, and for faults that are triggered by its events.
   struct Observer {
     std::function<void(int rank, const Error&)> error;
     std::function<void(int rank, const Error&)> gave_up;

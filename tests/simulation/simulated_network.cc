@@ -3,6 +3,18 @@
 #include <gtest/gtest.h>
 
 namespace tutti::test {
+namespace {
+
+// Each of these delays is random, up to the given time.
+constexpr auto kMaxLocalLatency = 100us;
+constexpr auto kMaxRemoteLatency = 500us;
+constexpr auto kMaxRetransmitDelay = 200ms;  // After an outage, until TCP tries again.
+constexpr int kMaxResetDelayMs = 60;       // More than a tick, so the ends notice in either order.
+constexpr int kMaxKeepaliveDelayMs = 200;  // The period of SocketNetwork's keepalive check.
+// How often a dial is retried while its handshake cannot finish.
+constexpr auto kHandshakeRetry = 500ms;
+
+}  // namespace
 
 void EventQueue::at(Deadline time, std::function<void()> action) {
   if (time == kNever) return;
@@ -40,14 +52,16 @@ bool SimulatedNetwork::is_cut(int a, int b) const {
          cut_hosts_.contains(layout_.hosts[a]) != cut_hosts_.contains(layout_.hosts[b]);
 }
 
+// When a packet that is sent now arrives.
 Deadline SimulatedNetwork::arrival(int from, int to) {
   const auto up_to = [&](Clock::duration limit) {
     return limit * static_cast<int>(random_() % 1000) / 1000;
   };
-  if (is_local(from, to)) return event_queue_.now() + up_to(100us);
-  // After an outage, TCP takes a while to try again.
-  if (is_cut(from, to)) return healed_at_ == kNever ? kNever : healed_at_ + up_to(200ms);
-  return event_queue_.now() + up_to(event_queue_.now() < delayed_until_ ? extra_delay_ : 500us);
+  if (is_local(from, to)) return event_queue_.now() + up_to(kMaxLocalLatency);
+  if (is_cut(from, to))
+    return healed_at_ == kNever ? kNever : healed_at_ + up_to(kMaxRetransmitDelay);
+  return event_queue_.now() +
+         up_to(event_queue_.now() < delayed_until_ ? extra_delay_ : kMaxRemoteLatency);
 }
 
 void SimulatedNetwork::deliver(int rank, Event event) {
@@ -84,10 +98,10 @@ void SimulatedNetwork::connect(int rank, int peer, Deadline give_up_at) {
   event_queue_.at(time, [=, this] {
     if (ports_[rank].has_ended_) return;
     if (is_refused || ports_[peer].has_ended_) return deliver(rank, {Event::Kind::refused, peer});
-    // Between hosts there is a handshake, which takes both processes.
+    // Between hosts there is a handshake, for which both processes must be running.
     const Deadline both_run = std::max(stopped_until(rank), stopped_until(peer));
     if (is_cut(rank, peer) || (!is_local(rank, peer) && both_run > event_queue_.now())) {
-      return event_queue_.at(std::min(both_run, event_queue_.now() + 500ms),
+      return event_queue_.at(std::min(both_run, event_queue_.now() + kHandshakeRetry),
                              [=, this] { connect(rank, peer, event_queue_.now() + silence_); });
     }
     const LinkId id = links_.size();
@@ -132,7 +146,7 @@ void SimulatedNetwork::stop_process(int rank, Deadline until) {
 void SimulatedNetwork::reset(LinkId id) {
   for (const int end : {0, 1}) {
     links_[id].lost_from[end] = {};
-    event_queue_.after(1ms * static_cast<int>(random_() % 60), [=, this] {
+    event_queue_.after(1ms * static_cast<int>(random_() % kMaxResetDelayMs), [=, this] {
       if (std::exchange(links_[id].is_open[end], false))
         deliver(links_[id].ends[end], {Event::Kind::broken, links_[id].ends[1 - end], id});
     });
@@ -160,7 +174,7 @@ void SimulatedNetwork::partition(RankSet hosts, Deadline until, bool refuses) {
     if (refuses) reset(id);
     for (const int end : {0, 1}) {
       const Deadline noticed =
-          event_queue_.now() + silence_ + 1ms * static_cast<int>(random_() % 200);
+          event_queue_.now() + silence_ + 1ms * static_cast<int>(random_() % kMaxKeepaliveDelayMs);
       if (refuses || noticed >= until) continue;
       event_queue_.at(noticed, [=, this] {
         const Link& link = links_[id];

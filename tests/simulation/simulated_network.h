@@ -1,6 +1,7 @@
 #pragma once
 
-// Links between monitors that behave as sockets do, on a simulated clock.
+// A discrete-event simulation of the monitors' sockets, with delays, resets, partitions and stopped
+// processes.
 
 #include <functional>
 #include <map>
@@ -14,7 +15,7 @@ namespace tutti::test {
 
 inline constexpr Deadline kNever = Deadline::max();
 
-// Runs actions in the order of their times.
+// The simulated clock. Runs actions in order of time, and on a tie in order of scheduling.
 class EventQueue {
  public:
   Deadline now() const { return now_; }
@@ -22,7 +23,7 @@ class EventQueue {
   void after(Clock::duration time, std::function<void()> action) {
     at(now_ + time, std::move(action));
   }
-  // False if there is none.
+  // Advances the clock to the next action, and runs it. Returns false if there is none.
   bool run_next();
 
  private:
@@ -41,7 +42,7 @@ class EventQueue {
 
 class SimulatedNetwork {
  public:
-  // One rank's end of it.
+  // One rank's interface to the network.
   class Port final : public MonitorNetwork {
    public:
     void dial(int peer) override { network_->dial(rank_, peer); }
@@ -59,7 +60,7 @@ class SimulatedNetwork {
     Deadline stopped_until_{};
   };
 
-  // `wake(rank)` is called when something has arrived for it.
+  // `wake(rank)` is called when an event arrives for that rank. `silence` is the keepalive timeout.
   SimulatedNetwork(EventQueue& event_queue, std::mt19937_64& random, const JobLayout& layout,
                    milliseconds silence, std::function<void(int)> wake);
 
@@ -68,11 +69,12 @@ class SimulatedNetwork {
   void stop_process(int rank, Deadline until);
   Deadline stopped_until(int rank) const { return ports_[rank].stopped_until_; }
 
-  // Of all its links. Each end notices at a time of its own.
+  // Resets all the rank's links to other hosts. The two ends notice at different times.
   void reset_links(int rank);
-  // Each packet between hosts takes up to `extra` longer.
+  // Until `until`, each packet between hosts takes a random time of up to `extra`.
   void delay(Clock::duration extra, Deadline until);
-  // Cuts `hosts` off from the rest. With `refuses`, a firewall answers for each side with resets.
+  // Cuts `hosts` off from the rest. Packets are dropped or, with `refuses`, answered with resets,
+  // as by a firewall.
   void partition(RankSet hosts, Deadline until, bool refuses);
   bool is_partitioned() const { return event_queue_.now() < healed_at_; }
   bool is_cut(int a, int b) const;
@@ -82,9 +84,10 @@ class SimulatedNetwork {
   using Event = MonitorNetwork::Event;
   using LinkId = MonitorNetwork::LinkId;
   struct Link {
-    std::array<int, 2> ends;                            // The one that dialled comes first.
-    std::array<Deadline, 2> last{};                     // When the latest packet reaches each end.
-    std::array<Deadline, 2> lost_from{kNever, kNever};  // What is sent to it from then on is lost.
+    std::array<int, 2> ends;         // The one that dialled comes first.
+    std::array<Deadline, 2> last{};  // When the latest packet reaches each end.
+    std::array<Deadline, 2> lost_from{kNever,
+                                      kNever};  // Frames sent to an end from then on are lost.
     std::array<bool, 2> is_open{true, true};
   };
 

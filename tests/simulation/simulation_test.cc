@@ -1,5 +1,7 @@
-// Faults in simulated jobs, drawn from a seed, and the promises that must hold after each run.
-// SIMULATION_RUNS sets how many runs there are, and SIMULATION_SEED where they start.
+// Injects seeded random faults into simulated jobs, and checks the monitor's guarantees: no rank
+// hangs, errors blame only faulty ranks, a healthy majority recovers, and neither a minority nor
+// two separate sets of survivors go on. SIMULATION_RUNS sets the number of runs, and
+// SIMULATION_SEED the first seed.
 
 #include <unistd.h>
 
@@ -16,22 +18,23 @@ enum class Fault : uint8_t {
   delay,
   short_stop,
   short_outage,
-  // These are some ranks' fault,
+  // These are the fault of particular ranks.
   death,
   many_deaths,
   stop,
   lateness,
   wrong_call,
   abort,
-  // and these are nobody's.
+  // These are the network's fault.
   partition,
   firewall,
   count
 };
 
-// When a fault comes.
+// When a fault is injected.
 enum class Trigger : uint8_t { during_calls, after_an_error, as_a_rank_agrees };
 
+// One simulated job, its faults and its checks.
 class Run {
  public:
   Run(uint64_t seed, int ranks, MaybeAliveRule rule = find_maybe_alive)
@@ -52,7 +55,8 @@ class Run {
       return triggered_faults_.emplace_back(trigger, fault), void();
     job_.event_queue.at(Deadline(up_to(400ms) + 500ms), [=, this] { inject(fault, pick(size())); });
   }
-  // Otherwise a stopped rank may be back before it is named.
+  // Makes long faults outlast the timeout by at least `time`. Otherwise a stopped rank may resume
+  // before it is blamed.
   void exceed_deadlines_by(Clock::duration time) { min_excess_ = time; }
   void plan_at_random() {
     for (int count = 1 + pick(3), index = 0; index < count; ++index) {
@@ -62,10 +66,11 @@ class Run {
     }
   }
 
-  // Returns the promises that were broken.
+  // Runs the job. Returns the violated guarantees, or an empty string.
   std::string execute() {
     if (!job_.run_until(Deadline(30min))) add_violation("a rank hangs");
-    // Faults in fewer than half of the ranks, or deaths that every survivor sees, end nobody else.
+    // Healthy ranks must finish if fewer than half of the ranks are faulty, or if the only faults
+    // are deaths in a job so small that every survivor sees them.
     const bool must_recover =
         !is_cut_ && (2 * at_fault_.size() < size() ||
                      (size() <= 5 && only_deaths_ && at_fault_.size() < size()));
@@ -88,7 +93,7 @@ class Run {
   Deadline now() const { return job_.event_queue.now(); }
 
   SimulatedJob::Shape random_shape(int ranks, MaybeAliveRule rule) {
-    // Small jobs have most kinds of race, and large ones take long.
+    // Favour small jobs: they show most kinds of race, and large ones take long.
     if (ranks == 0) {
       int limit = 8;
       while (limit < 4096 && pick(limit < 64 ? 3 : 4) == 0) limit *= 2;
@@ -176,7 +181,7 @@ class Run {
   void on_agreement(int rank) {
     fire(Trigger::as_a_rank_agrees, [&](Fault fault) {
       if (fault == Fault::death) {
-        // Not under its own feet.
+        // The rank is in the middle of a step, so stop it now and kill it from the event queue.
         job_.network.stop_process(rank, now() + 1ms);
         job_.event_queue.after(0ms, [=, this] { inject(fault, rank); });
       } else {
@@ -190,8 +195,9 @@ class Run {
       job_.event_queue.after(up_to(pick(2) == 0 ? 20ms : 2000ms),
                              [=, this] { inject(fault, pick(size())); });
     });
-    if (is_cut_) return;  // Each side then names the other.
-    // Of two that disagree, or of the two that have come, either may be in the minority.
+    if (is_cut_) return;  // Each side of a partition blames the other.
+    // In a small group, or with further faults, the ranks with the right call may not be a
+    // majority.
     if (error.code() == ErrorCode::mismatch && has_wrong_call_ &&
         (size() < 5 || job_.shape.row_length > 0 || at_fault_.size() > 1))
       return;
@@ -270,7 +276,8 @@ TEST(Simulation, FourThousandRanksNameALateOneAndGoOn) {
   EXPECT_LT(run.frames_per_rank(), 3000);
 }
 
-// That rule took any closed link for a death, and did not count ranks that had withdrawn.
+// The lax rule discounts ranks that have withdrawn or that refuse connections, without proof of
+// death. A firewall makes live ranks refuse, so both sides then go on.
 TEST(Simulation, TheCheckerCatchesALaxRuleForTheMajority) {
   const MaybeAliveRule lax = [](const ExcludedRanks& excluded) {
     return excluded.all - excluded.withdrawn - excluded.job.dead;
