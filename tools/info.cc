@@ -1,4 +1,4 @@
-// tutti-info: what tutti finds on a machine, and what it would do there.
+// tutti-info: prints a machine's GPUs and NICs, and the routes that tutti would choose there.
 
 #include <algorithm>
 #include <cstring>
@@ -25,9 +25,10 @@ namespace {
 struct Gpu {
   std::string bus_id;
   std::string details{};
-  bool reaches_all = true;
+  bool reaches_all = true;  // Whether it has peer access to every other GPU.
 };
 
+// This host, or another machine as its hwloc export describes it.
 struct Machine {
   const Topology& topology;
   bool is_this_host;
@@ -63,8 +64,8 @@ Machine this_host() {
   return machine;
 }
 
-// An export does not record peer access. It is taken to hold within a socket.
-Machine described(const Topology& topology) {
+// An hwloc export does not record peer access, so assume it within a CPU socket.
+Machine from_export(const Topology& topology) {
   Machine machine{topology, false};
   const std::vector<std::string> ids = topology.gpus();
   for (const std::string& id : ids) {
@@ -82,7 +83,8 @@ void print_closest(const Machine& machine, const std::string& interface) {
   std::transform(nics.begin(), nics.end(), names.begin(),
                  [](const Topology::Nic& nic) { return nic.name; });
   if (std::count(names.begin(), names.end(), interface) == 0) {
-    // One with no PCI device is no error: all GPUs are equally near.
+    // An interface with no PCI device is valid, and all GPUs are equally near it. On this host,
+    // `choose_interfaces` throws if the name does not exist at all.
     if (machine.is_this_host)
       choose_interfaces(list_interfaces(), {interface});
     else if (interface != "lo")
@@ -120,7 +122,7 @@ void print_interfaces(const Settings& settings) {
     std::string addresses;
     for (const Address& address : interfaces.all[i].addresses) addresses += " " + address.host();
     fmt::print("  {:<12} {:<7}{}\n", interfaces.all[i].name,
-               i < interfaces.nics ? "in use" : "spare", addresses);
+               i < interfaces.nics ? "in use" : "backup", addresses);
   }
 }
 
@@ -134,18 +136,20 @@ void print_routes(const Machine& machine, const Settings& settings) {
   const std::vector<Topology::Nic> nics = machine.topology.nics();
   const bool has_rdma =
       std::any_of(nics.begin(), nics.end(), [](const Topology::Nic& nic) { return nic.rdma; });
-  const auto print = [&](const char* layout, int hosts, size_t gpus, int sharers, bool threads) {
-    std::vector<cuda::GpuPeerInfo> sites;
-    for (size_t rank = 0; rank < hosts * gpus * sharers; ++rank) {
-      const size_t gpu = rank / sharers;
-      cuda::GpuPeerInfo site{
+  // Makes up the ranks of a layout, and passes them to the library's own choice of route.
+  const auto print = [&](const char* layout, int hosts, size_t gpus, int ranks_per_gpu,
+                         bool threads) {
+    std::vector<cuda::GpuPeerInfo> peers;
+    for (size_t rank = 0; rank < hosts * gpus * ranks_per_gpu; ++rank) {
+      const size_t gpu = rank / ranks_per_gpu;
+      cuda::GpuPeerInfo peer{
           static_cast<int>(apart ? rank : gpu / gpus),       threads ? 0 : rank, {},
           gpus == 1 || machine.gpus[gpu % gpus].reaches_all, has_rdma,           machine.has_nccl};
-      std::memcpy(site.gpu.data(), &gpu, sizeof gpu);
-      sites.push_back(site);
+      std::memcpy(peer.gpu.data(), &gpu, sizeof gpu);
+      peers.push_back(peer);
     }
     try {
-      const cuda::RouteChoice choice = cuda::choose_route(sites, settings);
+      const cuda::RouteChoice choice = cuda::choose_route(peers, settings);
       fmt::print("  {:<38} {}: {}\n", layout, cuda::route_of(choice), choice.reason);
     } catch (const Error& error) {
       fmt::print("  {:<38} refused: {}\n", layout, message_of(error));
@@ -172,7 +176,7 @@ int run(int argc, char** argv) {
 
   const std::optional<Topology> loaded =
       file ? std::optional(Topology::from_file(*file)) : std::nullopt;
-  const Machine machine = loaded ? described(*loaded) : this_host();
+  const Machine machine = loaded ? from_export(*loaded) : this_host();
   if (interface) {
     print_closest(machine, *interface);
     return 0;

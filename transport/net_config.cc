@@ -15,7 +15,8 @@ bool wants_ucx(const Settings& settings, bool all_have_rdma) {
 
 namespace {
 
-// One core cannot fill a fast link, and nor can one connection.
+// Neither one core nor one connection can fill a fast link. A rank can use a stripe for each NIC,
+// or for each free core up to four, whichever is more. The job takes the minimum over its ranks.
 int count_stripes(std::span<const NetCapabilities> ranks, int busy_cores) {
   int stripes = kMaxNics;
   for (const NetCapabilities& one : ranks) {
@@ -31,18 +32,18 @@ int count_stripes(std::span<const NetCapabilities> ranks, int busy_cores) {
 NetConfig choose_net_config(const Settings& settings, std::span<const NetCapabilities> ranks) {
   std::vector<int> without_rdma;
   std::string why_unavailable;
-  int blocked = 0;
+  int rank_without_ucx = 0;
   for (int rank = 0; const NetCapabilities& one : ranks) {
     if (!one.has_rdma) without_rdma.push_back(rank);
     if (why_unavailable.empty() && !one.why_no_ucx.empty()) {
       why_unavailable = fmt::format("rank {}: {}", rank, one.why_no_ucx);
-      blocked = rank;
+      rank_without_ucx = rank;
     }
     ++rank;
   }
   if (wants_ucx(settings, without_rdma.empty()) && why_unavailable.empty()) return {true};
   if (settings.transport == TransportKind::ucx)
-    throw Error(ErrorCode::unsupported, why_unavailable, {blocked});
+    throw Error(ErrorCode::unsupported, why_unavailable, {rank_without_ucx});
 
   NetConfig tcp;
   if (!settings.make_transport) tcp = {false, count_stripes(ranks, 0), count_stripes(ranks, 1)};

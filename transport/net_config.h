@@ -1,6 +1,7 @@
 #pragma once
 
-// What carries bytes between hosts. A pure function of what the ranks have.
+// Chooses what carries bytes between hosts: UCX, or TCP and over how many connections. The choice
+// is a pure function of the ranks' capabilities, so all ranks make the same one.
 
 #include <span>
 #include <string>
@@ -9,12 +10,12 @@
 
 namespace tutti {
 
-// What one rank brings.
+// What one rank can use. Ranks exchange these at the rendezvous.
 struct NetCapabilities {
   bool has_rdma = false;
-  int cores = 1;  // Its share of its machine's.
+  int cores = 1;  // The rank's fraction of its machine's cores.
   int nics = 1;
-  std::string why_no_ucx{};  // Why it cannot load UCX. Empty too if it has not tried.
+  std::string why_no_ucx{};  // Why UCX failed to load. Empty if it loaded or was not tried.
 
   template <class Archive>
   void fields(Archive& archive) {
@@ -24,13 +25,13 @@ struct NetCapabilities {
 
 struct NetConfig {
   bool ucx = false;
-  int stripes = 1;  // How many connections, each with a thread, share a large transfer.
-  // The same for device buffers, whose caller goes on beside the transfer and needs a core too.
+  int stripes = 1;  // How many connections, each with a thread, carry a large transfer.
+  // The same for device buffers. Their caller keeps running during the transfer, and needs a core.
   int device_stripes = 1;
-  std::string warning{};
+  std::string warning{};  // Set if RDMA NICs go unused.
 };
 
-// Whether to try loading UCX, which has side effects.
+// Whether to try loading UCX. Loading starts a thread, so it is done only if UCX may be chosen.
 bool wants_ucx(const Settings& settings, bool all_have_rdma);
 
 // Throws `unsupported` if UCX is forced and some rank lacks it.

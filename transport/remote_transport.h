@@ -1,22 +1,24 @@
 #pragma once
 
+// The interface of the built-in transports between hosts. It adds to Transport what the monitor
+// needs to decide whether a rank that has exited is the reason for a stall.
+
 #include <cstdint>
 
 #include <tutti/transport.h>
 
 namespace tutti {
 
-// What may still arrive from a rank that has left.
+// Whether bytes may still arrive from a rank that has exited.
 enum class InFlight : uint8_t {
-  none,       // All that it sent can be read at once.
-  until_end,  // There is a stream, which says when it has ended.
-  unknown,    // The program's own transport carries it.
+  none,       // No: all that it sent is already readable.
+  until_end,  // Yes, until the stream from it reports its end.
+  unknown,    // The user's own transport carries them, and cannot be asked.
 };
 
-// One of tutti's transports between hosts.
 class RemoteTransport : public Transport {
  public:
-  // Whether the peer has begun a stream, on which bytes may be under way.
+  // Whether a connection with the peer exists or is arriving, so that bytes may be in flight.
   virtual bool has_stream(int peer) = 0;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Picks the transport for each peer.
+
 #include <memory>
 #include <vector>
 
@@ -10,14 +12,15 @@
 
 namespace tutti {
 
-// One stream to each peer: by shared memory on this host, and by `remote` beyond it.
+// One stream to each peer: over the user's own transport if it reaches the peer, otherwise over
+// shared memory within this host, and over `remote` between hosts.
 class TransportSet {
  public:
   TransportSet(const ConnectionScope& scope, std::vector<bool> on_this_host,
                std::unique_ptr<RemoteTransport> remote)
       : shm_(scope, std::move(on_this_host)), remote_(std::move(remote)) {}
 
-  // From now on the user's transport carries all traffic to the peers that it reaches.
+  // Installs the user's transport, from `Config::make_transport`.
   void prefer(std::unique_ptr<Transport> own) { own_ = std::move(own); }
   const Transport* own() const { return own_.get(); }
 

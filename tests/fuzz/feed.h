@@ -1,5 +1,7 @@
 #pragma once
 
+// Helpers that pass a fuzzer's input to code that reads from a socket.
+
 #include <sys/socket.h>
 
 #include <array>
@@ -17,15 +19,15 @@ inline std::array<Descriptor, 2> socket_pair() {
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
-// The other end of `far` reads `bytes`, and then the end of the stream.
-inline void feed(const Descriptor& far, std::string_view bytes) {
-  send(far.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-  shutdown(far.get(), SHUT_WR);
+// Makes the other end of `socket` read `bytes`, and then the end of the stream.
+inline void feed(const Descriptor& socket, std::string_view bytes) {
+  send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  shutdown(socket.get(), SHUT_WR);
 }
 
-// Junk may cause an Error, and nothing else.
+// Bad input may throw an Error. Any other exception, or a crash, is a finding.
 template <class Parse>
-void survive(Parse parse) {
+void ignore_errors(Parse parse) {
   try {
     parse();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)

@@ -1,4 +1,4 @@
-// What a connection carries once it is up: the monitors' frames, and sends and receives.
+// Fuzzes what an established connection carries: the monitors' frames, and point-to-point messages.
 
 #include "collective/health/monitor.h"
 #include "collective/p2p/protocol.h"
@@ -8,10 +8,12 @@
 namespace tutti::fuzz {
 namespace {
 
-// Rank 1 is linked, and says whatever it is given.
-class Script final : public MonitorNetwork {
+// A network with one link, from rank 1, which delivers the frames that are pushed.
+class ScriptedNetwork final : public MonitorNetwork {
  public:
-  void say(std::string frame) { events_.push_back({Event::Kind::frame, 1, 1, std::move(frame)}); }
+  void push_frame(std::string frame) {
+    events_.push_back({Event::Kind::frame, 1, 1, std::move(frame)});
+  }
 
   void dial(int /*rank*/) override {}
   void send(LinkId /*link*/, std::string_view /*frame*/) override {}
@@ -22,7 +24,8 @@ class Script final : public MonitorNetwork {
   std::vector<Event> events_{{Event::Kind::accepted, 1, 1}};
 };
 
-// Random bytes would rarely name the group, so they fill in a statement that does.
+// Random bytes would rarely decode, or name the watched communicator. So the input only fills in
+// the fields of a valid statement, with small values.
 std::string frame_from(Reader& reader) {
   const auto small = [&] { return uint64_t{reader.read<uint8_t>()}; };
   Statement statement{{small() % 2, static_cast<Topic>(small() % 16), small() % 4, small() % 4},
@@ -33,10 +36,10 @@ std::string frame_from(Reader& reader) {
   return encode(false, true, false, uint32_t{1}, statement);
 }
 
-void hear_frames(std::string_view bytes, bool framed) {
-  Script script;
+void fuzz_monitor(std::string_view bytes, bool framed) {
+  ScriptedNetwork network;
   const auto layout = std::make_shared<JobLayout>(JobLayout{{"a", "b", "c"}, {0, 0, 2}});
-  Monitor monitor(0, layout, script, {LogLevel::off});
+  Monitor monitor(0, layout, network, {LogLevel::off});
   const auto members = Membership::whole_job(3);
   const auto health = std::make_shared<Health>(1, members, 1s, false);
   Call call{Collective::allreduce};
@@ -47,22 +50,23 @@ void hear_frames(std::string_view bytes, bool framed) {
                                       {}, std::make_shared<Health>(0, members, 1s, false)}));
   }
   Deadline now{};
-  const auto hear = [&](std::string frame) {
-    script.say(std::move(frame));
+  const auto deliver = [&](std::string frame) {
+    network.push_frame(std::move(frame));
     for (int i = 0; i < 2; ++i) monitor.step(now += 250ms);
   };
   if (!framed) {
-    for (Reader reader(bytes);;) hear(frame_from(reader));
+    for (Reader reader(bytes);;) deliver(frame_from(reader));
   }
   auto ends = socket_pair();
   feed(ends[1], bytes);
   FramedSocket socket(Connection(std::move(ends[0])), 1024);
-  while (auto frame = socket.receive()) hear(std::move(*frame));
+  while (auto frame = socket.receive()) deliver(std::move(*frame));
 }
 
-class Playback final : public RemoteTransport {
+// Receives the given bytes, and discards what is sent.
+class ReplayTransport final : public RemoteTransport {
  public:
-  explicit Playback(std::string_view bytes) : bytes_(bytes) {}
+  explicit ReplayTransport(std::string_view bytes) : bytes_(bytes) {}
   bool reaches(int /*peer*/) const override { return true; }
   bool has_stream(int /*peer*/) override { return true; }
   size_t send(int /*peer*/, Bytes head, Bytes body) override { return head.size + body.size; }
@@ -76,17 +80,18 @@ class Playback final : public RemoteTransport {
   std::string_view bytes_;
 };
 
-void sort_messages(std::string_view bytes) {
-  TransportSet transports({nullptr, {}, {0, 1}}, {false, false}, std::make_unique<Playback>(bytes));
-  P2pProtocol sorter(transports, 0, 2);
+void fuzz_p2p(std::string_view bytes) {
+  TransportSet transports({nullptr, {}, {0, 1}}, {false, false},
+                          std::make_unique<ReplayTransport>(bytes));
+  P2pProtocol protocol(transports, 0, 2);
   P2pRequest request(nullptr, nullptr, nullptr);
   std::vector<std::byte> small(8);
   std::vector<std::byte> large(20'000);
   request.fill({{{false, small.data(), small.size(), DataType::i8, any_source, 0},
                  {false, small.data(), small.size(), DataType::i8, 1, 1, true},
                  {true, large.data(), large.size(), DataType::i8, 1, 0}}});
-  for (P2pRequest::Item& item : request.items) sorter.add(item);
-  while (sorter.sweep(nullptr)) {
+  for (P2pRequest::Item& item : request.items) protocol.add(item);
+  while (protocol.sweep(nullptr)) {
   }
 }
 
@@ -97,7 +102,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   using namespace tutti::fuzz;
   if (size == 0) return 0;
   const std::string_view bytes(data + 1, size - 1);
-  survive(
-      [&] { (data[0] & 2) != 0 ? sort_messages(bytes) : hear_frames(bytes, (data[0] & 1) != 0); });
+  ignore_errors(
+      [&] { (data[0] & 2) != 0 ? fuzz_p2p(bytes) : fuzz_monitor(bytes, (data[0] & 1) != 0); });
   return 0;
 }

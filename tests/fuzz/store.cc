@@ -1,4 +1,4 @@
-// What a rendezvous reads: a store's values, the ranks' notes, and a launcher's answers.
+// Fuzzes what a rendezvous reads: a store's values, the ranks' payloads, and a launcher's replies.
 
 #include "collective/job.h"
 #include "core/wire.h"
@@ -30,7 +30,7 @@ void run(char kind, std::string_view bytes) {
   switch (kind & 7) {
     case 0:
     case 1:
-      store_rendezvous({kind & 1, 2, 0ms}, std::make_shared<JunkStore>(bytes))->exchange("note");
+      store_rendezvous({kind & 1, 2, 0ms}, std::make_shared<JunkStore>(bytes))->exchange("payload");
       break;
     case 2: {
       TorchStore store(std::move(ends[0]), deadline);
@@ -53,6 +53,7 @@ void run(char kind, std::string_view bytes) {
 }  // namespace tutti::fuzz
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
-  if (size > 0) tutti::fuzz::survive([&] { tutti::fuzz::run(data[0], {data + 1, size - 1}); });
+  if (size > 0)
+    tutti::fuzz::ignore_errors([&] { tutti::fuzz::run(data[0], {data + 1, size - 1}); });
   return 0;
 }

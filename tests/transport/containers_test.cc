@@ -1,4 +1,5 @@
-// What containers take away.
+// Jobs under the restrictions of containers: a small /dev/shm, no ptrace, separate mounts and host
+// names, and few cores.
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -96,7 +97,8 @@ TEST_F(Containers, SharingIsDecidedByTryingIt) {
   });
 }
 
-// At a scheduler's slice a step, these calls would outlast the watchdog.
+// If waiting ranks kept spinning, each step would take a scheduler time slice, and these calls
+// would outlast the test's watchdog.
 TEST(Container, EightRanksOnTwoCores) {
   run_ranks(
       layout("memory_processes"), 8,

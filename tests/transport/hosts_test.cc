@@ -1,4 +1,4 @@
-// Start-up and traffic between hosts that are network namespaces.
+// Start-up and traffic between hosts, each simulated by a network namespace.
 
 #include <linux/if_ether.h>
 #include <netinet/in.h>
@@ -40,14 +40,14 @@ std::vector<std::pair<std::string, int>> listeners() {
   return found;
 }
 
-TEST_F(Namespaces, AHostNameThatIsLoopbackOrNothingAtHome) {
-  for (const char* at_home : {"127.0.1.1 node0", ""}) {
+TEST_F(Namespaces, AHostNameThatItsOwnHostResolvesToLoopbackOrNotAtAll) {
+  for (const char* own_entry : {"127.0.1.1 node0", ""}) {
     in_child([&] {
       Network(2).on_each_host([&](int host) {
         shell(
             fmt::format("mount -t tmpfs none /etc; echo 'hosts: files' >/etc/nsswitch.conf; echo "
                         "'{}' >/etc/hosts",
-                        host == 0 ? at_home : "10.0.0.1 node0"));
+                        host == 0 ? own_entry : "10.0.0.1 node0"));
         ASSERT_EQ(sethostname(host == 0 ? "node0" : "node1", 5), 0);
         expect_working(Communicator::connect(host, 2, "tcp://node0:5000", {.timeout = 60s}));
       });
@@ -101,7 +101,7 @@ TEST_F(Namespaces, EitherFamilyOfAddressesOrBoth) {
   }
 }
 
-TEST_F(Namespaces, ListenersStayInASmallRangeAndShrugOffStrays) {
+TEST_F(Namespaces, ListenersStayInASmallRangeAndIgnoreStrayClients) {
   in_child([&] {
     Network(2).on_each_host([&](int host) {
       const Address own = Address::resolve(fmt::format("10.0.0.{}", host + 1), 7000)[0];
@@ -162,7 +162,7 @@ TEST_F(Namespaces, TlsKeepsTheDataOffTheWire) {
   }
 }
 
-TEST_F(Namespaces, SeveralCardsShareALargeCall) {
+TEST_F(Namespaces, SeveralNicsShareALargeCall) {
   in_child([&] {
     Network(2, 2).on_each_host([&](int host) {
       Communicator comm = connect(host, 2, {.interface = "eth0,eth1"});
@@ -186,17 +186,17 @@ TEST_F(Namespaces, LinksCarryTheHierarchicalBound) {
         thresholds.shard_bytes = 256 * kKiB;
         Communicator comm = connect(rank, ranks);
         const auto arena = Arena::make({}, comm, 20 * kMiB);
-        const bool leads =
+        const bool is_first_on_host =
             std::find(host_of.begin(), host_of.end(), host_of[rank]) == host_of.begin() + rank;
-        // By all hosts together, in units of the whole vector.
+        // The bytes that all hosts together send for one call, in units of the whole vector.
         const auto sent_by = [&](Form form, size_t parts) {
           const size_t count = 2 * kMiB / parts;
           comm.barrier();
-          const double before = leads ? bytes_sent(0) : 0;
+          const double before = is_first_on_host ? bytes_sent(0) : 0;
           comm.barrier();
           check(comm, *arena, {.form = form, .count = count, .root = 5, .exact_values = true});
           comm.barrier();
-          std::array sent{leads ? bytes_sent(0) - before : 0.0};
+          std::array sent{is_first_on_host ? bytes_sent(0) - before : 0.0};
           comm.allreduce(sent);
           return sent[0] / static_cast<double>(count * parts * sizeof(float));
         };

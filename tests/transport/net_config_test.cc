@@ -1,3 +1,5 @@
+// The choice of UCX or TCP, of the number of stripes, and of interfaces.
+
 #include "transport/net_config.h"
 
 #include "tests/support/ranks.h"
@@ -12,7 +14,7 @@ NetConfig choose(std::vector<NetCapabilities> ranks, const Config& config = {}) 
   return choose_net_config(read_settings(config), ranks);
 }
 
-TEST(NetConfig, PrefersUcxWithRdmaCardsAndWarnsWhenTheyGoUnused) {
+TEST(NetConfig, PrefersUcxWithRdmaNicsAndWarnsWhenTheyGoUnused) {
   EXPECT_TRUE(choose({{true}, {true}}).ucx);
   EXPECT_FALSE(choose({{false}, {false}}).ucx);
   EXPECT_EQ(choose({{false}, {false}}).warning, "");
@@ -27,7 +29,7 @@ TEST(NetConfig, PrefersUcxWithRdmaCardsAndWarnsWhenTheyGoUnused) {
   });
 }
 
-TEST(NetConfig, HasAsManyStripesAsThePoorestRankCanUse) {
+TEST(NetConfig, HasAsManyStripesAsEveryRankCanUse) {
   EXPECT_EQ(choose({{false, 16}, {false, 16}}).stripes, 4);
   EXPECT_EQ(choose({{false, 16}, {false, 2}}).stripes, 2);
   EXPECT_EQ(choose({{false, 1, 2}, {false, 0, 2}}).stripes, 2);
@@ -41,7 +43,7 @@ TEST(NetConfig, LeavesACoreToTheCallerOfADeviceCall) {
   EXPECT_EQ(choose({{false, 2, 2}, {false, 2, 2}}).device_stripes, 2);
 }
 
-TEST(Interfaces, OnlyEquallyFastCardsShareTheTraffic) {
+TEST(Interfaces, OnlyEquallyFastNicsShareTheTraffic) {
   const auto nic = [](const char* name, const char* address, int megabits) {
     return Interface{name, Address::resolve(address, 0), megabits};
   };

@@ -1,3 +1,5 @@
+// Connecting a job through each kind of rendezvous, and the errors when that fails.
+
 #include <netinet/in.h>
 #include <sys/resource.h>
 
@@ -118,7 +120,7 @@ TEST(Connect, IgnoresStrayClients) {
   });
 }
 
-TEST(Connect, ALatecomerIsToldWhoDiedAtTheRendezvous) {
+TEST(Connect, ALateRankIsToldWhoDiedAtTheRendezvous) {
   const std::string url = fmt::format("tcp://127.0.0.1:{}", free_port());
   in_processes(4,
                [&](int rank) {
@@ -154,17 +156,17 @@ TEST(Connect, RefusesAnotherSecret) {
 class SlowStore final : public Store {
  public:
   void set(const std::string& key, const std::string& value) override {
-    dawdle();
+    count_and_delay();
     store_.set(key, value);
   }
   std::optional<std::string> get(const std::string& key) override {
-    dawdle();
+    count_and_delay();
     return store_.get(key);
   }
   std::atomic<int> operations{0};
 
  private:
-  void dawdle() {
+  void count_and_delay() {
     ++operations;
     std::this_thread::sleep_for(10ms);
   }
@@ -220,7 +222,7 @@ TEST(Connect, RefusesBadArguments) {
                [] { Communicator::connect(0, 0, "file:///tmp"); });
 }
 
-// Hands over a few bytes at a time, between threads.
+// A user's transport between threads, which sends only a few bytes per call.
 class Trickle final : public Transport {
  public:
   struct Wires {

@@ -1,3 +1,5 @@
+// PCI distances and the choice of a GPU for each NIC, on a made-up server with eight GPUs.
+
 #include <gtest/gtest.h>
 
 #include "tests/support/server.h"
@@ -7,8 +9,8 @@ namespace {
 
 class Server : public testing::Test {
  protected:
-  std::vector<int> exits(const std::vector<std::string>& interfaces,
-                         const std::vector<std::string>& gpus, int local_rank) const {
+  std::vector<int> nic_gpus(const std::vector<std::string>& interfaces,
+                            const std::vector<std::string>& gpus, int local_rank) const {
     std::vector<std::string> nics(interfaces.size());
     std::transform(interfaces.begin(), interfaces.end(), nics.begin(),
                    [&](const std::string& name) { return topology_.bus_id_of(name); });
@@ -32,21 +34,22 @@ TEST_F(Server, DistanceGrowsFromSwitchToSocketToMachine) {
   EXPECT_EQ(closest_gpus(topology_, topology_.bus_id_of("mlx5_2"), gpus_), (std::vector{4, 5}));
 }
 
-TEST_F(Server, EachCardsShareLeavesFromItsNearestGpu) {
-  EXPECT_EQ(exits({"eth3"}, gpus_, 0), std::vector{6});
-  EXPECT_EQ(exits({"eth0", "eth1", "eth2", "eth3"}, gpus_, 0), (std::vector{0, 2, 4, 6}));
+TEST_F(Server, EachNicSendsFromItsNearestGpu) {
+  EXPECT_EQ(nic_gpus({"eth3"}, gpus_, 0), std::vector{6});
+  EXPECT_EQ(nic_gpus({"eth0", "eth1", "eth2", "eth3"}, gpus_, 0), (std::vector{0, 2, 4, 6}));
   // A rank with no GPU on the NIC's switch takes one on its socket.
-  EXPECT_EQ(exits({"eth0"}, {gpus_[7], gpus_[3], gpus_[4]}, 0), std::vector{1});
+  EXPECT_EQ(nic_gpus({"eth0"}, {gpus_[7], gpus_[3], gpus_[4]}, 0), std::vector{1});
 }
 
-TEST_F(Server, TiesSpreadByLocalRankAndByCard) {
-  EXPECT_EQ(exits({"eth1"}, gpus_, 1), std::vector{3});
-  EXPECT_EQ(exits({"eth1"}, gpus_, 2), std::vector{2});
-  EXPECT_EQ(exits({"eth0", "eth1"}, {gpus_[4], gpus_[6]}, 0), (std::vector{0, 1}));
+TEST_F(Server, TiesSpreadByLocalRankAndByNic) {
+  EXPECT_EQ(nic_gpus({"eth1"}, gpus_, 1), std::vector{3});
+  EXPECT_EQ(nic_gpus({"eth1"}, gpus_, 2), std::vector{2});
+  EXPECT_EQ(nic_gpus({"eth0", "eth1"}, {gpus_[4], gpus_[6]}, 0), (std::vector{0, 1}));
 }
 
 TEST_F(Server, AnInterfaceWithNoDeviceIsNoError) {
-  for (int rank = 0; rank < 9; ++rank) EXPECT_EQ(exits({"lo"}, gpus_, rank), std::vector{rank % 8});
+  for (int rank = 0; rank < 9; ++rank)
+    EXPECT_EQ(nic_gpus({"lo"}, gpus_, rank), std::vector{rank % 8});
 }
 
 }  // namespace

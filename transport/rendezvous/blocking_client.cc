@@ -4,13 +4,14 @@
 
 namespace tutti {
 
-// It polls first, since a launcher's socket may be a blocking one.
-template <class Move>
-size_t BlockingClient::persist(short event, const Countdown& deadline, Move move) {
+// Repeats `transfer` until it moves some bytes. Polls first, since a socket inherited from the
+// launcher may be in blocking mode.
+template <class Transfer>
+size_t BlockingClient::transfer_some(short event, const Countdown& deadline, Transfer transfer) {
   do {
     try {
       const size_t moved =
-          poll_for(connection_.socket(), event, deadline.next_sleep()) ? move() : 0;
+          poll_for(connection_.socket(), event, deadline.next_sleep()) ? transfer() : 0;
       if (moved > 0) return moved;
     } catch (const Error& error) {
       fail(ErrorCode::system, "lost {}: {}", server_, message_of(error));
@@ -19,28 +20,28 @@ size_t BlockingClient::persist(short event, const Countdown& deadline, Move move
   fail(ErrorCode::timeout, "{} did not answer in time", server_);
 }
 
-void BlockingClient::say(std::string_view bytes, const Countdown& deadline) {
+void BlockingClient::write(std::string_view bytes, const Countdown& deadline) {
   while (!bytes.empty()) {
-    bytes.remove_prefix(persist(POLLOUT, deadline, [&] {
+    bytes.remove_prefix(transfer_some(POLLOUT, deadline, [&] {
       return connection_.send({}, {bytes.data(), bytes.size()});
     }));
   }
 }
 
-std::string BlockingClient::hear(size_t bytes, const Countdown& deadline) {
-  std::string heard;
-  while (heard.size() < bytes) {
+std::string BlockingClient::read(size_t bytes, const Countdown& deadline) {
+  std::string received;
+  while (received.size() < bytes) {
     char block[16384];
-    heard.append(block, persist(POLLIN, deadline, [&] {
-                   return connection_.receive(block, std::min(sizeof block, bytes - heard.size()));
-                 }));
+    const size_t wanted = std::min(sizeof block, bytes - received.size());
+    const auto receive = [&] { return connection_.receive(block, wanted); };
+    received.append(block, transfer_some(POLLIN, deadline, receive));
   }
-  return heard;
+  return received;
 }
 
-std::string BlockingClient::hear_line(size_t limit, const Countdown& deadline) {
+std::string BlockingClient::read_line(size_t limit, const Countdown& deadline) {
   std::string line;
-  while (!(line += hear(1, deadline)).ends_with('\n')) {
+  while (!(line += read(1, deadline)).ends_with('\n')) {
     if (line.size() > limit) reject("a line that is too long");
   }
   line.pop_back();

@@ -1,5 +1,7 @@
 #pragma once
 
+// Blocking reads and writes for the clients of a launcher's server: PMI and torchrun's store.
+
 #include <string>
 
 #include "transport/rendezvous/rendezvous.h"
@@ -7,22 +9,23 @@
 
 namespace tutti {
 
-// Blocking requests to a launcher's server, within the seat's deadline.
+// Each call throws `timeout` at its deadline, and `system` if the connection breaks.
 class BlockingClient {
  public:
-  // `server` names it in errors.
+  // `server` is the server's name in error messages.
   BlockingClient(Descriptor socket, std::string server)
       : connection_(std::move(socket)), server_(std::move(server)) {}
 
-  void say(std::string_view bytes, const Countdown& deadline);
-  std::string hear(size_t bytes, const Countdown& deadline);
-  // Up to a newline, which is dropped. Reads nothing beyond it.
-  std::string hear_line(size_t limit, const Countdown& deadline);
+  void write(std::string_view bytes, const Countdown& deadline);
+  std::string read(size_t bytes, const Countdown& deadline);
+  // Reads up to a newline, and returns the line without it. Reads nothing beyond the newline.
+  std::string read_line(size_t limit, const Countdown& deadline);
+  // Throws "<server> sent <what>", for a reply that breaks the protocol or reports an error.
   [[noreturn]] void reject(std::string_view what) const;
 
  private:
-  template <class Move>
-  size_t persist(short event, const Countdown& deadline, Move move);
+  template <class Transfer>
+  size_t transfer_some(short event, const Countdown& deadline, Transfer transfer);
 
   Connection connection_;
   std::string server_;

@@ -20,16 +20,17 @@ FileStore::FileStore(std::filesystem::path directory) : directory_(std::move(dir
   }
 }
 
+// Writes a temporary file and renames it, so that a reader never sees half a value.
 void FileStore::set(const std::string& key, const std::string& value) {
   const std::string action = "write in " + tutti::in_quotes(directory_.native());
-  std::string draft = directory_ / (key + ".XXXXXX");
+  std::string temporary = directory_ / (key + ".XXXXXX");
   {
-    // Closed before it is renamed, which is when NFS shows other hosts what it holds.
-    const Descriptor file = Descriptor::open([&] { return mkostemp(draft.data(), O_CLOEXEC); });
+    // Close before renaming: NFS shows a file's contents to other hosts only once it is closed.
+    const Descriptor file = Descriptor::open([&] { return mkostemp(temporary.data(), O_CLOEXEC); });
     if (!file) fail_errno(action);
     file.write_at(0, value, action);
   }
-  checked(std::rename(draft.c_str(), (directory_ / key).c_str()), action);
+  checked(std::rename(temporary.c_str(), (directory_ / key).c_str()), action);
 }
 
 std::optional<std::string> FileStore::get(const std::string& key) {

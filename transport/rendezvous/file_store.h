@@ -1,12 +1,14 @@
 #pragma once
 
+// The store behind a "file:///directory" rendezvous.
+
 #include <filesystem>
 
 #include <tutti/store.h>
 
 namespace tutti {
 
-// A file per key, in a directory that all ranks see. Only their owner can read the files.
+// A file per key, in a directory that all ranks see. Only the owning user can read the files.
 class FileStore final : public Store {
  public:
   explicit FileStore(std::filesystem::path directory);

@@ -1,17 +1,20 @@
 #pragma once
 
+// Detects the launcher (torchrun, mpirun, Hydra, srun) from its environment variables.
+
 #include "transport/rendezvous/rendezvous.h"
 
 namespace tutti {
 
-// What the environment says about this process's place in a job.
+// This process's rank, the size of its job, and how to open the job's rendezvous.
 struct LaunchInfo {
   int rank = 0;
   int size = 1;
   std::function<std::unique_ptr<Rendezvous>(const BootstrapArgs&)> open_bootstrap;
 };
 
-// Throws `invalid_argument` when the variables are incomplete or wrong.
+// With no launcher, the process is rank 0 of 1. Throws `invalid_argument` if the variables are
+// incomplete or wrong.
 LaunchInfo launch_info_from_environment();
 
 }  // namespace tutti

@@ -13,8 +13,9 @@ namespace tutti {
 namespace {
 
 constexpr size_t kMaxLine = 4 * kKiB;
-// A value is text of under 1,024 characters. Ours are hexadecimal, and a longer one takes several.
-constexpr size_t kPartBytes = 448;
+// A PMI value is text of under 1,024 characters. So payloads are written in hexadecimal, and split
+// into chunks with a key each.
+constexpr size_t kPmiChunkBytes = 448;
 
 std::string field_of(const std::string& line, std::string_view name) {
   const size_t at = line.find(fmt::format(" {}=", name));
@@ -23,7 +24,8 @@ std::string field_of(const std::string& line, std::string_view name) {
   return line.substr(begin, line.find(' ', begin) - begin);
 }
 
-// One client serves the process, since the launcher has one socket for it.
+// The launcher gives a process one socket, so all rendezvous share one client. Each holds the
+// client's lock for its lifetime.
 class PmiRendezvous final : public Rendezvous {
  public:
   PmiRendezvous(const BootstrapArgs& bootstrap, int socket)
@@ -34,22 +36,23 @@ class PmiRendezvous final : public Rendezvous {
     shared().client.emplace(std::move(copy), bootstrap.deadline);
   }
 
-  std::vector<std::string> exchange(const std::string& note) override {
+  std::vector<std::string> exchange(const std::string& payload) override {
     PmiClient& client = *shared().client;
     const auto key = [round = ++shared().rounds](int rank) {
       return fmt::format("tutti-{}-{}", round, rank);
     };
-    client.put(key(bootstrap_.rank), note, bootstrap_.deadline);
+    client.put(key(bootstrap_.rank), payload, bootstrap_.deadline);
     client.barrier(bootstrap_.deadline);
-    std::vector<std::string> notes(bootstrap_.size);
+    std::vector<std::string> payloads(bootstrap_.size);
     for (int rank = 0; rank < bootstrap_.size; ++rank)
-      notes[rank] = client.get(key(rank), bootstrap_.deadline);
-    return notes;
+      payloads[rank] = client.get(key(rank), bootstrap_.deadline);
+    return payloads;
   }
 
  private:
   struct Shared {
     ~Shared() {
+      // A forked child must not end its parent's session.
       if (client && process == getpid()) client->finalize();
     }
     std::mutex mutex;
@@ -70,49 +73,49 @@ class PmiRendezvous final : public Rendezvous {
 
 PmiClient::PmiClient(Descriptor socket, const Countdown& deadline)
     : launcher_(std::move(socket), "the launcher's PMI server") {
-  ask("init pmi_version=1 pmi_subversion=1", "rc", deadline);
-  space_ = ask("get_my_kvsname", "kvsname", deadline);
+  request("init pmi_version=1 pmi_subversion=1", "rc", deadline);
+  kvs_name_ = request("get_my_kvsname", "kvsname", deadline);
 }
 
-std::string PmiClient::ask(const std::string& request, std::string_view field,
-                           const Countdown& deadline) {
-  launcher_.say("cmd=" + request + "\n", deadline);
-  const std::string line = launcher_.hear_line(kMaxLine, deadline);
+std::string PmiClient::request(const std::string& command, std::string_view field,
+                               const Countdown& deadline) {
+  launcher_.write("cmd=" + command + "\n", deadline);
+  const std::string line = launcher_.read_line(kMaxLine, deadline);
   const std::string code = field_of(line, "rc");
   if (!code.empty() && code != "0") launcher_.reject(in_quotes(line));
   return field_of(line, field);
 }
 
-// Each part starts with "+" if another follows, else with ".".
+// Each chunk starts with "+" if another follows, and otherwise with ".".
 void PmiClient::put(const std::string& key, const std::string& value, const Countdown& deadline) {
   const std::basic_string_view bytes(reinterpret_cast<const unsigned char*>(value.data()),
                                      value.size());
-  for (size_t at = 0; at == 0 || at < bytes.size(); at += kPartBytes) {
-    ask(fmt::format("put kvsname={} key={}-{} value={}{:02x}", space_, key, at,
-                    at + kPartBytes < bytes.size() ? '+' : '.',
-                    fmt::join(bytes.substr(at, kPartBytes), "")),
-        "rc", deadline);
+  for (size_t at = 0; at == 0 || at < bytes.size(); at += kPmiChunkBytes) {
+    request(fmt::format("put kvsname={} key={}-{} value={}{:02x}", kvs_name_, key, at,
+                        at + kPmiChunkBytes < bytes.size() ? '+' : '.',
+                        fmt::join(bytes.substr(at, kPmiChunkBytes), "")),
+            "rc", deadline);
   }
 }
 
 std::string PmiClient::get(const std::string& key, const Countdown& deadline) {
   std::string value;
-  for (size_t at = 0; at <= kMaxPayload; at += kPartBytes) {
-    const std::string part =
-        ask(fmt::format("get kvsname={} key={}-{}", space_, key, at), "value", deadline);
-    for (size_t i = 1; i + 1 < part.size(); i += 2) {
+  for (size_t at = 0; at <= kMaxPayload; at += kPmiChunkBytes) {
+    const std::string chunk =
+        request(fmt::format("get kvsname={} key={}-{}", kvs_name_, key, at), "value", deadline);
+    for (size_t i = 1; i + 1 < chunk.size(); i += 2) {
       unsigned char byte = 0;
-      std::from_chars(&part[i], &part[i] + 2, byte, 16);
+      std::from_chars(&chunk[i], &chunk[i] + 2, byte, 16);
       value += static_cast<char>(byte);
     }
-    if (!part.starts_with('+')) return value;
+    if (!chunk.starts_with('+')) return value;
   }
   launcher_.reject("a value that is too long");
 }
 
 void PmiClient::barrier(const Countdown& deadline) {
   try {
-    ask("barrier_in", "rc", deadline);
+    request("barrier_in", "rc", deadline);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::timeout) throw;
     fail(ErrorCode::timeout, "not all ranks connected in time; the launcher does not say which");
@@ -121,7 +124,7 @@ void PmiClient::barrier(const Countdown& deadline) {
 
 void PmiClient::finalize() {
   try {
-    ask("finalize", "rc", Countdown(1s));
+    request("finalize", "rc", Countdown(1s));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): MPI_Finalize has done it.
   }
 }

@@ -1,27 +1,30 @@
 #pragma once
 
+// A client of the key-value space that Hydra and `srun --mpi=pmi2` serve on PMI_FD.
+
 #include "transport/rendezvous/blocking_client.h"
 
 namespace tutti {
 
-// A client of the PMI-1 wire protocol: lines of "cmd=put key=k value=v".
+// Speaks the PMI-1 wire protocol: lines of "cmd=put key=k value=v".
 class PmiClient {
  public:
   PmiClient(Descriptor socket, const Countdown& deadline);
 
-  // Others can get it after the next barrier. A key is put once.
+  // Other ranks can get the value after the next barrier. A key may be put only once.
   void put(const std::string& key, const std::string& value, const Countdown& deadline);
   std::string get(const std::string& key, const Countdown& deadline);
   void barrier(const Countdown& deadline);
-  // The launcher fails a job whose client exits without this, and serves it no more afterwards.
+  // The launcher fails the job if a client exits without this, and serves no request after it.
   void finalize();
 
  private:
-  // Returns the value of `field` in the answer.
-  std::string ask(const std::string& request, std::string_view field, const Countdown& deadline);
+  // Sends one command, and returns the value of `field` in the reply.
+  std::string request(const std::string& command, std::string_view field,
+                      const Countdown& deadline);
 
   BlockingClient launcher_;
-  std::string space_;
+  std::string kvs_name_;
 };
 
 }  // namespace tutti

@@ -1,4 +1,4 @@
-// Meeting through the launcher's PMIx server, as under mpirun.
+// A rendezvous through the launcher's PMIx server, as under mpirun: put, commit, fence, get.
 
 #include "core/error.h"
 #include "transport/rendezvous/rendezvous.h"
@@ -45,28 +45,28 @@ class PmixRendezvous final : public Rendezvous {
   // mpirun fails a job whose client exits without this.
   ~PmixRendezvous() override { pmix_.PMIx_Finalize(nullptr, 0); }
 
-  std::vector<std::string> exchange(const std::string& note) override {
+  std::vector<std::string> exchange(const std::string& payload) override {
     // The server keeps keys for the life of the job, so each exchange needs its own.
     static std::atomic<int> exchanges;
     const std::string key = fmt::format("tutti.{}", exchanges++);
     pmix_value_t value{};
     value.type = PMIX_BYTE_OBJECT;
-    value.data.bo = {const_cast<char*>(note.data()), note.size()};
+    value.data.bo = {const_cast<char*>(payload.data()), payload.size()};
     check(pmix_.PMIx_Put(PMIX_GLOBAL, key.c_str(), &value), "PMIx_Put");
     check(pmix_.PMIx_Commit(), "PMIx_Commit");
 
-    const bool met = fence();
-    std::vector<std::string> notes;
+    const bool fenced = fence();
+    std::vector<std::string> payloads;
     std::vector<int> absent;
     for (int rank = 0; rank < bootstrap_.size; ++rank) {
-      const auto found = rank == bootstrap_.rank ? note : get(rank, key, met);
+      const auto found = rank == bootstrap_.rank ? payload : get(rank, key, fenced);
       if (found)
-        notes.push_back(*found);
+        payloads.push_back(*found);
       else
         absent.push_back(rank);
     }
-    if (!absent.empty()) BootstrapError::of(bootstrap_, absent).raise_if_set();
-    return notes;
+    if (!absent.empty()) BootstrapError::timed_out(bootstrap_, absent).throw_if_set();
+    return payloads;
   }
 
  private:
@@ -75,7 +75,7 @@ class PmixRendezvous final : public Rendezvous {
       fail(ErrorCode::system, "{} failed: {}", call, pmix_.PMIx_Error_string(status));
   }
 
-  // False at the deadline.
+  // A barrier that also distributes the committed values. False if it fails or times out.
   bool fence() {
     using Promise = std::promise<pmix_status_t>;
     auto promise = std::make_unique<Promise>();
@@ -94,19 +94,20 @@ class PmixRendezvous final : public Rendezvous {
     return result.get() == PMIX_SUCCESS;
   }
 
-  std::optional<std::string> get(int rank, const std::string& key, bool met) {
+  // After a failed fence this does not wait, so that the absent ranks can be named.
+  std::optional<std::string> get(int rank, const std::string& key, bool fenced) {
     pmix_proc_t peer = self_;
     peer.rank = static_cast<pmix_rank_t>(rank);
     const pmix_info_t no_waiting = flag(PMIX_IMMEDIATE);
     pmix_value_t* value = nullptr;
-    if (pmix_.PMIx_Get(&peer, key.c_str(), met ? nullptr : &no_waiting, met ? 0 : 1, &value) !=
-        PMIX_SUCCESS) {
+    if (pmix_.PMIx_Get(&peer, key.c_str(), fenced ? nullptr : &no_waiting, fenced ? 0 : 1,
+                       &value) != PMIX_SUCCESS) {
       return std::nullopt;
     }
-    std::string note(value->data.bo.bytes, value->data.bo.size);
+    std::string payload(value->data.bo.bytes, value->data.bo.size);
     std::free(value->data.bo.bytes);
     std::free(value);
-    return note;
+    return payload;
   }
 
   BootstrapArgs bootstrap_;

@@ -13,17 +13,18 @@
 namespace tutti {
 namespace {
 
-class LoneRendezvous final : public Rendezvous {
-  std::vector<std::string> exchange(const std::string& note) override { return {note}; }
+class SingleRankRendezvous final : public Rendezvous {
+  std::vector<std::string> exchange(const std::string& payload) override { return {payload}; }
 };
 
 class AllgatherRendezvous final : public Rendezvous {
  public:
-  AllgatherRendezvous(const BootstrapArgs& bootstrap, detail::Allgather allgather)
+  AllgatherRendezvous(const BootstrapArgs& bootstrap, AllgatherFunction allgather)
       : bootstrap_(bootstrap), allgather_(std::move(allgather)) {}
 
-  std::vector<std::string> exchange(const std::string& note) override {
-    std::string block = encode(note);
+  std::vector<std::string> exchange(const std::string& payload) override {
+    // The allgather needs equal sizes, so gather the sizes first and pad to the largest.
+    std::string block = encode(payload);
     const auto lengths = decode_each<size_t>(gather(encode(block.size())));
     block.resize(std::min(*std::max_element(lengths.begin(), lengths.end()), kMaxPayload));
     return decode_each<std::string>(gather(block));
@@ -43,7 +44,7 @@ class AllgatherRendezvous final : public Rendezvous {
   }
 
   BootstrapArgs bootstrap_;
-  detail::Allgather allgather_;
+  AllgatherFunction allgather_;
 };
 
 bool is_own_name(const std::string& host) {
@@ -53,7 +54,9 @@ bool is_own_name(const std::string& host) {
   return host.substr(0, host.find('.')) == own.substr(0, own.find('.'));
 }
 
-// A host often knows its own name only as loopback, or not at all, while the others know better.
+// A host often resolves its own name to loopback, or not at all, while other hosts resolve it to a
+// real address. The server then listens at the wildcard addresses, unless the URL asks for
+// loopback.
 std::vector<Address> addresses_of(const std::string& host, int port, bool to_listen) {
   std::vector<Address> addresses;
   try {
@@ -71,61 +74,65 @@ std::vector<Address> addresses_of(const std::string& host, int port, bool to_lis
   return {Address::resolve("0.0.0.0", port)[0], Address::resolve("::", port)[0]};
 }
 
-constexpr std::string_view kInvitation = "invitation://";
-constexpr size_t kMaxInvitation = 127;
+constexpr std::string_view kInvitationScheme = "invitation://";
+// With its terminator, an invitation fits in the 128 bytes of an ncclUniqueId.
+constexpr size_t kMaxInvitationLength = 127;
 
-std::unique_ptr<Rendezvous> accept_invitation(BootstrapArgs bootstrap, const std::string& url) {
+std::unique_ptr<Rendezvous> open_invitation(BootstrapArgs bootstrap, const std::string& url) {
   const size_t at = url.find('@');
-  if (at == std::string::npos || url.size() > kMaxInvitation)
+  if (at == std::string::npos || url.size() > kMaxInvitationLength)
     throw_invalid("the invitation is damaged");
   bootstrap.secret = bootstrap.secret.derive(url.substr(0, at));
   std::vector<Address> addresses;
-  std::istringstream places(url.substr(at + 1));
-  for (std::string place; std::getline(places, place, ',');) {
-    const size_t colon = place.rfind(':');
-    const int port = parse_integer("a port of the invitation", place.substr(colon + 1), 1, 65535);
-    addresses.push_back(Address::resolve(place.substr(0, colon), port)[0]);
+  std::istringstream host_ports(url.substr(at + 1));
+  for (std::string host_port; std::getline(host_ports, host_port, ',');) {
+    const size_t colon = host_port.rfind(':');
+    const int port =
+        parse_integer("a port of the invitation", host_port.substr(colon + 1), 1, 65535);
+    addresses.push_back(Address::resolve(host_port.substr(0, colon), port)[0]);
   }
   if (addresses.empty()) throw_invalid("the invitation is damaged");
-  return visit_rendezvous(bootstrap, addresses);
+  return invitation_rendezvous(bootstrap, addresses);
 }
 
 }  // namespace
 
 std::string make_invitation(const Settings& settings) {
   const auto words = decode<std::array<uint64_t, 2>>(encode(Key::random()));
-  const std::string head = fmt::format("{}{:016x}{:016x}", kInvitation, words[0], words[1]);
+  const std::string head = fmt::format("{}{:016x}{:016x}", kInvitationScheme, words[0], words[1]);
   std::string url = head;
   std::vector<Descriptor> listeners;
   for (const Interface& nic : choose_interfaces(list_interfaces(), settings.interfaces).all) {
     for (const Address& address : nic.addresses) {
       Descriptor listener = listen_within(address, settings.ports);
       if (!listener) continue;
-      const std::string place = fmt::format("{}{}:{}", listeners.empty() ? '@' : ',',
-                                            address.host(), Address::of(listener).port());
-      if (url.size() + place.size() > kMaxInvitation) continue;
-      url += place;
+      const std::string host_port = fmt::format("{}{}:{}", listeners.empty() ? '@' : ',',
+                                                address.host(), Address::of(listener).port());
+      if (url.size() + host_port.size() > kMaxInvitationLength) continue;
+      url += host_port;
       listeners.push_back(std::move(listener));
     }
   }
   if (listeners.empty()) fail(ErrorCode::system, "no interface has an address to listen at");
-  host_rendezvous(std::move(listeners), Key().derive(settings.secret).derive(head),
-                  settings.timeout);
+  serve_invitation(std::move(listeners), Key().derive(settings.secret).derive(head),
+                   settings.timeout);
   return url;
 }
 
 std::unique_ptr<Rendezvous> allgather_rendezvous(const BootstrapArgs& bootstrap,
-                                                 detail::Allgather allgather) {
+                                                 AllgatherFunction allgather) {
   return std::make_unique<AllgatherRendezvous>(bootstrap, std::move(allgather));
 }
 
-std::unique_ptr<Rendezvous> lone_rendezvous() { return std::make_unique<LoneRendezvous>(); }
+std::unique_ptr<Rendezvous> single_rank_rendezvous() {
+  return std::make_unique<SingleRankRendezvous>();
+}
 
 std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap,
                                             const std::string& url) {
-  if (url.starts_with(kInvitation)) return accept_invitation(bootstrap, url);
+  if (url.starts_with(kInvitationScheme)) return open_invitation(bootstrap, url);
   if (url.starts_with("file:///")) {
-    if (bootstrap.size == 1) return lone_rendezvous();
+    if (bootstrap.size == 1) return single_rank_rendezvous();
     return store_rendezvous(bootstrap, std::make_shared<FileStore>(url.substr(7)));
   }
   const size_t colon = url.rfind(':');
@@ -137,11 +144,11 @@ std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap,
   if (host.front() == '[' && host.back() == ']') host = host.substr(1, host.size() - 2);
   const std::string port = url.substr(colon + 1, url.find('/', colon) - colon - 1);
   const int number = parse_integer("the port of the rendezvous", port, 1, 65535);
-  if (bootstrap.size == 1) return lone_rendezvous();
+  if (bootstrap.size == 1) return single_rank_rendezvous();
   return socket_rendezvous(bootstrap, addresses_of(host, number, bootstrap.rank == 0));
 }
 
-BootstrapError BootstrapError::of(const BootstrapArgs& bootstrap, std::vector<int> absent) {
+BootstrapError BootstrapError::timed_out(const BootstrapArgs& bootstrap, std::vector<int> absent) {
   std::string message = fmt::format("{} of {} did not connect within {}", describe_ranks(absent),
                                     bootstrap.size, describe(bootstrap.timeout));
   return {static_cast<int32_t>(ErrorCode::timeout), std::move(message), std::move(absent)};
@@ -154,7 +161,7 @@ BootstrapError BootstrapError::wrong_size(const BootstrapArgs& bootstrap, int ra
           {rank}};
 }
 
-void BootstrapError::raise_if_set() const {
+void BootstrapError::throw_if_set() const {
   if (code >= 0) throw Error(static_cast<ErrorCode>(code), message, ranks);
 }
 

@@ -1,11 +1,14 @@
 #pragma once
 
+// The bootstrap: a slow allgather through which ranks exchange their addresses before they have any
+// connection to each other. There is one implementation for each way of starting a job.
+
 #include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include <tutti/communicator.h>
+#include <tutti/store.h>
 
 #include "core/types.h"
 #include "transport/sockets/key.h"
@@ -13,59 +16,65 @@
 
 namespace tutti {
 
-inline constexpr size_t kMaxPayload = 4 * kKiB;
-// All ranks' notes, or any value in a store.
+inline constexpr size_t kMaxPayload = 4 * kKiB;  // What one rank may give to one exchange.
+// The limit on all ranks' payloads together, and on any value in a store.
 inline constexpr size_t kMaxGatheredBytes = 256 * kMiB;
 
-// Who we are, and how long the ranks have to meet.
+// This process's place in the job, and the time allowed for the whole bootstrap.
 struct BootstrapArgs {
   int rank;
   int size;
   milliseconds timeout;
-  Key secret{};  // From TUTTI_SECRET. Without one, it is known to all.
+  Key secret{};  // Derived from TUTTI_SECRET. If that is unset, anybody can compute it.
   Countdown deadline{timeout};
 };
 
-// Where the ranks meet before they have any other connection.
 class Rendezvous {
  public:
   virtual ~Rendezvous() = default;
 
-  // Every rank gives a note and gets all of them, in rank order. Throws `timeout`, naming the
-  // absent ranks, at the seat's deadline.
-  virtual std::vector<std::string> exchange(const std::string& note) = 0;
+  // An allgather: every rank gives a payload, and gets all of them in rank order. It may be called
+  // several times. Throws `timeout` at `BootstrapArgs::deadline`, naming the absent ranks if known.
+  virtual std::vector<std::string> exchange(const std::string& payload) = 0;
 };
 
-// Hosts a rendezvous, and returns its URL: "invitation://key@host:port,host:port".
+// The same type as `detail::Allgather` in <tutti/communicator.h>.
+using AllgatherFunction =
+    std::function<bool(const void* own, void* all, size_t bytes, milliseconds timeout)>;
+
+// Starts a rendezvous server in this process, like ncclGetUniqueId, and returns its URL:
+// "invitation://key@host:port,host:port".
 std::string make_invitation(const Settings& settings);
-// From such a URL, "tcp://host:port" or "file:///directory".
+// Opens an invitation's URL, "tcp://host:port" or "file:///directory".
 std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap, const std::string& url);
-// Rank 0 listens at all of `addresses` that it has, and the others try them all.
+// Rank 0 listens at those of `addresses` that its host has, and the other ranks try them all.
 std::unique_ptr<Rendezvous> socket_rendezvous(const BootstrapArgs& bootstrap,
                                               const std::vector<Address>& addresses);
-// The same, served by a thread of any process, until the ranks have met or the time is up.
-void host_rendezvous(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout);
-std::unique_ptr<Rendezvous> visit_rendezvous(const BootstrapArgs& bootstrap,
-                                             const std::vector<Address>& addresses);
+// The server of an invitation. It runs on a detached thread, in a process that need not be a rank,
+// until the ranks disconnect or the timeout passes.
+void serve_invitation(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout);
+// A client of that server. Every rank is one, rank 0 included.
+std::unique_ptr<Rendezvous> invitation_rendezvous(const BootstrapArgs& bootstrap,
+                                                  const std::vector<Address>& addresses);
 std::unique_ptr<Rendezvous> store_rendezvous(const BootstrapArgs& bootstrap,
                                              std::shared_ptr<Store> store);
 std::unique_ptr<Rendezvous> pmix_rendezvous(const BootstrapArgs& bootstrap);
-// Through the launcher's socket, as Hydra and `srun --mpi=pmi2` give one.
+// Over the PMI socket that Hydra and `srun --mpi=pmi2` pass to a process.
 std::unique_ptr<Rendezvous> pmi_rendezvous(const BootstrapArgs& bootstrap, int socket);
-// Through the program's own allgather.
+// Over the program's own allgather, such as MPI's.
 std::unique_ptr<Rendezvous> allgather_rendezvous(const BootstrapArgs& bootstrap,
-                                                 detail::Allgather allgather);
-std::unique_ptr<Rendezvous> lone_rendezvous();
+                                                 AllgatherFunction allgather);
+std::unique_ptr<Rendezvous> single_rank_rendezvous();
 
-// Why the ranks did not meet, in a form that can be passed on to those that came.
+// Why a rendezvous failed, in a form that can be sent to the ranks that did arrive.
 struct BootstrapError {
   int32_t code = -1;  // An ErrorCode, or -1 for none.
   std::string message;
   std::vector<int> ranks;
 
-  static BootstrapError of(const BootstrapArgs& bootstrap, std::vector<int> absent);
+  static BootstrapError timed_out(const BootstrapArgs& bootstrap, std::vector<int> absent);
   static BootstrapError wrong_size(const BootstrapArgs& bootstrap, int rank, int size);
-  void raise_if_set() const;
+  void throw_if_set() const;
 
   template <class Archive>
   void fields(Archive& archive) {

@@ -1,5 +1,6 @@
-// Meeting at a socket. Rank 0, or whoever made the invitation, listens there, gathers the notes and
-// sends them all back. It is always encrypted, since the notes carry the job's key.
+// A rendezvous over sockets, in a star. The server is rank 0, or the process that made the
+// invitation. It gathers a Request from each client, and sends every client the same Reply. The
+// connections stay encrypted, since the job's key is derived from the payloads.
 
 #include <list>
 #include <thread>
@@ -14,121 +15,123 @@
 namespace tutti {
 namespace {
 
-// How long after its own deadline a guest listens for rank 0 to say who is missing.
-constexpr milliseconds kLastWord = 1s;
-// How long rank 0 stays to tell those still to come of a rank that has left.
-constexpr auto kTimeForLatecomers = 10s;
+// How long past its own deadline a client waits for the server to name the absent ranks.
+constexpr milliseconds kReplyGraceTime = 1s;
+// After a rank has disconnected, how long rank 0 keeps listening to tell the ranks yet to arrive.
+constexpr auto kLateRankWait = 10s;
 
 struct Request {
   int rank = 0;
   int size = 0;
-  milliseconds patience{};
-  std::string note;
+  milliseconds time_left{};  // The server gives up at the earliest deadline of any rank.
+  std::string payload;
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(rank, size, patience, note);
+    archive(rank, size, time_left, payload);
   }
 };
 
 struct Reply {
-  std::vector<std::string> notes;
-  BootstrapError bootstrap_error;
+  std::vector<std::string> payloads;
+  BootstrapError error;
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(notes, bootstrap_error);
+    archive(payloads, error);
   }
 };
 
-class Host final : public Rendezvous {
+class RendezvousServer final : public Rendezvous {
  public:
-  // A host that is no rank has a seat of rank -1, and learns the size from its first guest.
-  Host(const BootstrapArgs& bootstrap, std::vector<Descriptor> listeners)
-      : bootstrap_(bootstrap), reception_(std::in_place, std::move(listeners), bootstrap.secret) {}
+  // An invitation's server is not a rank. It has rank -1, and learns the size of the job from the
+  // first request.
+  RendezvousServer(const BootstrapArgs& bootstrap, std::vector<Descriptor> listeners)
+      : bootstrap_(bootstrap), acceptor_(std::in_place, std::move(listeners), bootstrap.secret) {}
 
-  std::vector<std::string> exchange(const std::string& note) override {
+  std::vector<std::string> exchange(const std::string& payload) override {
     reply_ = {std::vector<std::string>(bootstrap_.size), {}};
-    reply_.notes[0] = note;
-    heard_.assign(bootstrap_.size, false);
-    heard_[0] = bootstrap_.rank == 0;
-    while (reply_.bootstrap_error.code < 0 && !absent().empty()) {
+    reply_.payloads[0] = payload;
+    arrived_.assign(bootstrap_.size, false);
+    arrived_[0] = bootstrap_.rank == 0;
+    while (reply_.error.code < 0 && !absent().empty()) {
       if (!bootstrap_.deadline.is_over())
-        listen();
+        poll_peers();
       else
-        give_up();
+        set_timeout_error();
     }
-    if (reception_ && reply_.bootstrap_error.code == static_cast<int32_t>(ErrorCode::peer_lost))
-      tell_latecomers();
-    // Free the port before any guest can go on to another connect at the same address.
-    reception_.reset();
-    guests_.remove_if([](const Guest& guest) { return guest.rank < 0; });
-    answer();
-    reply_.bootstrap_error.raise_if_set();
-    return reply_.notes;
+    if (acceptor_ && reply_.error.code == static_cast<int32_t>(ErrorCode::peer_lost))
+      notify_late_ranks();
+    // Free the port before replying: a rank may then connect its next job at the same address.
+    acceptor_.reset();
+    peers_.remove_if([](const Peer& peer) { return peer.rank < 0; });
+    send_replies();
+    reply_.error.throw_if_set();
+    return reply_.payloads;
   }
 
  private:
-  struct Guest {
+  struct Peer {
     FramedSocket socket;
-    int rank = -1;
+    int rank = -1;  // Unknown until its first request.
   };
 
   std::vector<int> absent() const {
     std::vector<int> ranks;
     for (int rank = 0; rank < bootstrap_.size; ++rank) {
-      if (!heard_[rank]) ranks.push_back(rank);
+      if (!arrived_[rank]) ranks.push_back(rank);
     }
     return ranks;
   }
 
-  // They would otherwise find nobody here, and blame rank 0.
-  void tell_latecomers() {
-    const BootstrapError cause = reply_.bootstrap_error;
-    if (bootstrap_.rank == 0) bootstrap_.deadline.shorten_to(kTimeForLatecomers);
+  // Sends the error to each rank as it arrives. A late rank would otherwise find no server, and
+  // blame rank 0 for the failure of another rank.
+  void notify_late_ranks() {
+    const BootstrapError cause = reply_.error;
+    if (bootstrap_.rank == 0) bootstrap_.deadline.shorten_to(kLateRankWait);
     while (!absent().empty() && !bootstrap_.deadline.is_over()) {
-      guests_.remove_if([&](Guest& guest) {
-        if (guest.rank >= 0) guest.socket.send(encode(Reply{{}, cause}));
-        return guest.rank >= 0;
+      peers_.remove_if([&](Peer& peer) {
+        if (peer.rank >= 0) peer.socket.send(encode(Reply{{}, cause}));
+        return peer.rank >= 0;
       });
-      listen();
-      reply_.bootstrap_error = cause;
+      poll_peers();
+      reply_.error = cause;
     }
   }
 
-  void give_up() {
-    reply_.bootstrap_error = BootstrapError::of(bootstrap_, absent());
-    if (reception_ && reception_->refused() > 0) {
-      reply_.bootstrap_error.message +=
-          fmt::format("; {} caller(s) were refused, as strangers or for another TUTTI_SECRET",
-                      reception_->refused());
+  void set_timeout_error() {
+    reply_.error = BootstrapError::timed_out(bootstrap_, absent());
+    if (acceptor_ && acceptor_->refused() > 0) {
+      reply_.error.message += fmt::format(
+          "; {} connection(s) were refused, from another program or with another "
+          "TUTTI_SECRET",
+          acceptor_->refused());
     }
   }
 
-  void listen() {
+  void poll_peers() {
     std::vector<pollfd> interests;
-    if (reception_) reception_->add_interests(interests);
-    for (const Guest& guest : guests_) interests.push_back(guest.socket.interest());
+    if (acceptor_) acceptor_->add_interests(interests);
+    for (const Peer& peer : peers_) interests.push_back(peer.socket.interest());
     poll_for(interests, std::min(bootstrap_.deadline.next_sleep(), Acceptor::kMaxSleep));
-    if (reception_) {
-      reception_->serve([&](Connection connection) {
-        guests_.push_back({FramedSocket(std::move(connection), 2 * kMaxPayload)});
+    if (acceptor_) {
+      acceptor_->serve([&](Connection connection) {
+        peers_.push_back({FramedSocket(std::move(connection), 2 * kMaxPayload)});
       });
     }
-    guests_.remove_if([&](Guest& guest) { return !hear(guest); });
+    peers_.remove_if([&](Peer& peer) { return !read_request(peer); });
   }
 
-  // False for a connection to drop.
-  bool hear(Guest& guest) {
-    const auto frame = guest.socket.receive();
+  // Handles the peer's next request, if it has arrived. Returns false if the peer is to be dropped.
+  bool read_request(Peer& peer) {
+    const auto frame = peer.socket.receive();
     if (!frame) {
-      if (!guest.socket.is_open() && guest.rank >= 0) {
-        reply_.bootstrap_error = {
-            static_cast<int32_t>(ErrorCode::peer_lost),
-            fmt::format("rank {} left while the ranks were connecting", guest.rank),
-            {guest.rank}};
+      if (!peer.socket.is_open() && peer.rank >= 0) {
+        reply_.error = {static_cast<int32_t>(ErrorCode::peer_lost),
+                        fmt::format("rank {} left while the ranks were connecting", peer.rank),
+                        {peer.rank}};
       }
-      return guest.socket.is_open();
+      return peer.socket.is_open();
     }
     Request request;
     try {
@@ -140,55 +143,57 @@ class Host final : public Rendezvous {
       return false;
     if (bootstrap_.rank < 0 && !std::exchange(has_size_, true)) {
       bootstrap_.size = request.size;
-      reply_.notes.resize(bootstrap_.size);
-      heard_.resize(bootstrap_.size);
+      reply_.payloads.resize(bootstrap_.size);
+      arrived_.resize(bootstrap_.size);
     }
-    guest.rank = request.rank;
+    peer.rank = request.rank;
     if (request.size != bootstrap_.size) {
-      reply_.bootstrap_error = BootstrapError::wrong_size(bootstrap_, request.rank, request.size);
-    } else if (heard_[request.rank]) {
-      reply_.bootstrap_error = {
-          static_cast<int32_t>(ErrorCode::mismatch),
-          fmt::format("two processes say that they are rank {}", request.rank),
-          {request.rank}};
+      reply_.error = BootstrapError::wrong_size(bootstrap_, request.rank, request.size);
+    } else if (arrived_[request.rank]) {
+      reply_.error = {static_cast<int32_t>(ErrorCode::mismatch),
+                      fmt::format("two processes say that they are rank {}", request.rank),
+                      {request.rank}};
     } else {
-      heard_[request.rank] = true;
-      reply_.notes[request.rank] = request.note;
-      bootstrap_.deadline.shorten_to(std::clamp(request.patience, 0ms, kMaxTimeout));
+      arrived_[request.rank] = true;
+      reply_.payloads[request.rank] = request.payload;
+      bootstrap_.deadline.shorten_to(std::clamp(request.time_left, 0ms, kMaxTimeout));
     }
     return true;
   }
 
-  void answer() {
+  void send_replies() {
     const std::string frame = encode(reply_);
-    const Countdown deadline(std::max(bootstrap_.deadline.left(), kLastWord));
-    for (Guest& guest : guests_) {
-      guest.socket.send(frame);
-      while (!guest.socket.flush() && !deadline.is_over()) {
-        pollfd interest = guest.socket.interest();
+    const Countdown deadline(std::max(bootstrap_.deadline.left(), kReplyGraceTime));
+    for (Peer& peer : peers_) {
+      peer.socket.send(frame);
+      while (!peer.socket.flush() && !deadline.is_over()) {
+        pollfd interest = peer.socket.interest();
         poll_for({&interest, 1}, deadline.next_sleep());
       }
     }
   }
 
   BootstrapArgs bootstrap_;
-  std::optional<Acceptor> reception_;
-  std::list<Guest> guests_;
+  std::optional<Acceptor> acceptor_;  // Only during the first exchange.
+  std::list<Peer> peers_;
   Reply reply_;
-  std::vector<bool> heard_;
+  std::vector<bool> arrived_;  // By rank, for the current exchange.
   bool has_size_ = false;
 };
 
-class Visitor final : public Rendezvous {
+class RendezvousClient final : public Rendezvous {
  public:
-  Visitor(const BootstrapArgs& bootstrap, const std::vector<Address>& addresses, bool invited)
+  // Retries until rank 0 listens. An invitation's server listened before its URL existed, so there
+  // the first failure is final.
+  RendezvousClient(const BootstrapArgs& bootstrap, const std::vector<Address>& addresses,
+                   bool invited)
       : bootstrap_(bootstrap), invited_(invited) {
     std::string reasons;
     for (auto pause = 1ms; !bootstrap.deadline.is_over(); pause = std::min(pause * 2, 100ms)) {
       try {
-        for (Connector dial(addresses, bootstrap.secret, "rendezvous");
-             !bootstrap.deadline.is_over(); dial.sleep(bootstrap.deadline.next_sleep())) {
-          socket_ = FramedSocket(dial.advance(), kMaxGatheredBytes);
+        for (Connector connector(addresses, bootstrap.secret, "rendezvous");
+             !bootstrap.deadline.is_over(); connector.sleep(bootstrap.deadline.next_sleep())) {
+          socket_ = FramedSocket(connector.advance(), kMaxGatheredBytes);
           if (socket_.is_open()) return;
         }
       } catch (const Error& error) {
@@ -209,35 +214,35 @@ class Visitor final : public Rendezvous {
       }
       std::this_thread::sleep_for(pause);
     }
-    blame_host(ErrorCode::timeout,
-               fmt::format("did not open the rendezvous at {} within {}, or has given it up{}",
-                           addresses[0].describe(), describe(bootstrap.timeout), reasons));
+    blame_server(ErrorCode::timeout,
+                 fmt::format("did not open the rendezvous at {} within {}, or has given it up{}",
+                             addresses[0].describe(), describe(bootstrap.timeout), reasons));
   }
 
-  std::vector<std::string> exchange(const std::string& note) override {
+  std::vector<std::string> exchange(const std::string& payload) override {
     socket_.send(
-        encode(Request{bootstrap_.rank, bootstrap_.size, bootstrap_.deadline.left(), note}));
-    const Countdown last_word(bootstrap_.deadline.left() + kLastWord);
+        encode(Request{bootstrap_.rank, bootstrap_.size, bootstrap_.deadline.left(), payload}));
+    const Countdown reply_deadline(bootstrap_.deadline.left() + kReplyGraceTime);
     std::optional<std::string> frame;
     while (!(frame = socket_.receive())) {
-      if (!socket_.is_open()) blame_host(ErrorCode::peer_lost, "closed the rendezvous");
-      if (last_word.is_over())
-        blame_host(ErrorCode::timeout, "did not answer within " + describe(bootstrap_.timeout));
+      if (!socket_.is_open()) blame_server(ErrorCode::peer_lost, "closed the rendezvous");
+      if (reply_deadline.is_over())
+        blame_server(ErrorCode::timeout, "did not answer within " + describe(bootstrap_.timeout));
       pollfd interest = socket_.interest();
-      poll_for({&interest, 1}, last_word.next_sleep());
+      poll_for({&interest, 1}, reply_deadline.next_sleep());
       socket_.flush();
     }
     const auto reply = decode<Reply>(*frame);
-    reply.bootstrap_error.raise_if_set();
-    if (std::ssize(reply.notes) != bootstrap_.size)
+    reply.error.throw_if_set();
+    if (std::ssize(reply.payloads) != bootstrap_.size)
       fail(ErrorCode::system, "the rendezvous is not tutti's");
-    return reply.notes;
+    return reply.payloads;
   }
 
  private:
-  [[noreturn]] void blame_host(ErrorCode code, const std::string& deed) const {
-    if (invited_) fail(code, "the maker of the invitation {}", deed);
-    throw Error(code, "rank 0 " + deed, {0});
+  [[noreturn]] void blame_server(ErrorCode code, const std::string& what) const {
+    if (invited_) fail(code, "the maker of the invitation {}", what);
+    throw Error(code, "rank 0 " + what, {0});
   }
 
   BootstrapArgs bootstrap_;
@@ -249,7 +254,7 @@ class Visitor final : public Rendezvous {
 
 std::unique_ptr<Rendezvous> socket_rendezvous(const BootstrapArgs& bootstrap,
                                               const std::vector<Address>& addresses) {
-  if (bootstrap.rank != 0) return std::make_unique<Visitor>(bootstrap, addresses, false);
+  if (bootstrap.rank != 0) return std::make_unique<RendezvousClient>(bootstrap, addresses, false);
   // A name can have addresses that this host lacks, such as ::1 where IPv6 is off.
   std::vector<Descriptor> listeners;
   std::string reason;
@@ -261,24 +266,24 @@ std::unique_ptr<Rendezvous> socket_rendezvous(const BootstrapArgs& bootstrap,
     }
   }
   if (listeners.empty()) fail(ErrorCode::system, "rank 0 hosts the rendezvous, but {}", reason);
-  return std::make_unique<Host>(bootstrap, std::move(listeners));
+  return std::make_unique<RendezvousServer>(bootstrap, std::move(listeners));
 }
 
-void host_rendezvous(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout) {
-  const auto host =
-      std::make_shared<Host>(BootstrapArgs{-1, 1, timeout, secret}, std::move(listeners));
-  start_thread([host] {
+void serve_invitation(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout) {
+  const auto server = std::make_shared<RendezvousServer>(BootstrapArgs{-1, 1, timeout, secret},
+                                                         std::move(listeners));
+  start_thread([server] {
     try {
-      while (true) host->exchange({});
+      while (true) server->exchange({});
     } catch (const std::exception&) {
-      // The guests have left, or have been told why they did not meet.
+      // The ranks have disconnected, or have been sent the reason for the failure.
     }
   }).detach();
 }
 
-std::unique_ptr<Rendezvous> visit_rendezvous(const BootstrapArgs& bootstrap,
-                                             const std::vector<Address>& addresses) {
-  return std::make_unique<Visitor>(bootstrap, addresses, true);
+std::unique_ptr<Rendezvous> invitation_rendezvous(const BootstrapArgs& bootstrap,
+                                                  const std::vector<Address>& addresses) {
+  return std::make_unique<RendezvousClient>(bootstrap, addresses, true);
 }
 
 }  // namespace tutti

@@ -5,7 +5,7 @@
 namespace tutti {
 namespace {
 
-// A request is one of these, and then its arguments.
+// TCPStore's wire protocol: a request is one of these bytes, and then its arguments.
 enum class Command : uint8_t { validate = 0, set = 1, get = 3, check = 5 };
 constexpr uint32_t kMagic = 0x3c85f7ce;
 constexpr char kKeysExist = 0;
@@ -14,10 +14,10 @@ std::string with_length(const std::string& bytes) { return encode(uint64_t{bytes
 
 }  // namespace
 
-// The rendezvous asks who is absent after its own deadline.
+// The extra time lets a rendezvous that has timed out still query which ranks are absent.
 TorchStore::TorchStore(Descriptor socket, const Countdown& deadline)
     : agent_(std::move(socket), "torchrun's store"), deadline_(deadline.left() + 5s) {
-  agent_.say(encode(Command::validate, kMagic), deadline_);
+  agent_.write(encode(Command::validate, kMagic), deadline_);
 }
 
 std::shared_ptr<Store> TorchStore::connect(const BootstrapArgs& bootstrap, const std::string& host,
@@ -32,19 +32,20 @@ std::shared_ptr<Store> TorchStore::connect(const BootstrapArgs& bootstrap, const
 }
 
 void TorchStore::set(const std::string& key, const std::string& value) {
-  agent_.say(encode(Command::set) + with_length(key) + with_length(value), deadline_);
-  // A set has no answer. This one shows that it has arrived, should the connection end next.
+  agent_.write(encode(Command::set) + with_length(key) + with_length(value), deadline_);
+  // A set has no reply. A round trip after it proves that it has arrived, in case this process
+  // exits next.
   get("tutti-none");
 }
 
 std::optional<std::string> TorchStore::get(const std::string& key) {
-  // To get a missing key is an error there.
-  agent_.say(encode(Command::check, uint64_t{1}) + with_length(key), deadline_);
-  if (agent_.hear(1, deadline_)[0] != kKeysExist) return std::nullopt;
-  agent_.say(encode(Command::get) + with_length(key), deadline_);
-  const auto length = decode<uint64_t>(agent_.hear(sizeof(uint64_t), deadline_));
+  // Check first: the server treats a get of a missing key as an error.
+  agent_.write(encode(Command::check, uint64_t{1}) + with_length(key), deadline_);
+  if (agent_.read(1, deadline_)[0] != kKeysExist) return std::nullopt;
+  agent_.write(encode(Command::get) + with_length(key), deadline_);
+  const auto length = decode<uint64_t>(agent_.read(sizeof(uint64_t), deadline_));
   if (length > kMaxGatheredBytes) agent_.reject("a value that is too long");
-  return agent_.hear(length, deadline_);
+  return agent_.read(length, deadline_);
 }
 
 }  // namespace tutti

@@ -1,5 +1,7 @@
 #pragma once
 
+// Lets ranks under torchrun use its TCPStore as their rendezvous, without linking PyTorch.
+
 #include <tutti/store.h>
 
 #include "transport/rendezvous/blocking_client.h"

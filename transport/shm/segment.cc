@@ -21,32 +21,32 @@ struct stat status_of(int segment) {
 }
 
 #ifdef TUTTI_THREAD_SANITIZER
-// ThreadSanitizer knows memory by its address, so ranks that are threads must share one mapping.
-struct View {
+// ThreadSanitizer tracks memory by address, so ranks that are threads must share one mapping.
+struct SharedMapping {
   void* data;
   int users;
 };
-std::mutex views_mutex;
-auto& views = *new std::map<ino_t, View>;
+std::mutex shared_mappings_mutex;
+auto& shared_mappings = *new std::map<ino_t, SharedMapping>;
 
 void* map(size_t bytes, int flags, int descriptor) {
-  const auto anew = [&] {
+  const auto map_new = [&] {
     return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
   };
-  if (descriptor < 0) return anew();
-  const std::lock_guard lock(views_mutex);
-  View& view = views[status_of(descriptor).st_ino];
-  if (view.users == 0) view.data = anew();
-  if (view.data != MAP_FAILED) ++view.users;
-  return view.data;
+  if (descriptor < 0) return map_new();
+  const std::lock_guard lock(shared_mappings_mutex);
+  SharedMapping& shared = shared_mappings[status_of(descriptor).st_ino];
+  if (shared.users == 0) shared.data = map_new();
+  if (shared.data != MAP_FAILED) ++shared.users;
+  return shared.data;
 }
 
 void unmap(void* data, size_t bytes) {
-  const std::lock_guard lock(views_mutex);
-  const auto view = std::find_if(views.begin(), views.end(),
-                                 [&](auto& entry) { return entry.second.data == data; });
-  if (view != views.end() && --view->second.users > 0) return;
-  if (view != views.end()) views.erase(view);
+  const std::lock_guard lock(shared_mappings_mutex);
+  const auto shared = std::find_if(shared_mappings.begin(), shared_mappings.end(),
+                                   [&](auto& entry) { return entry.second.data == data; });
+  if (shared != shared_mappings.end() && --shared->second.users > 0) return;
+  if (shared != shared_mappings.end()) shared_mappings.erase(shared);
   munmap(data, bytes);
 }
 #else
@@ -59,7 +59,7 @@ void unmap(void* data, size_t bytes) { munmap(data, bytes); }
 }  // namespace
 
 Descriptor create_segment(size_t bytes) {
-  // The kernel accepts any size here, and kills the process once it touches too much.
+  // The kernel accepts any size, and kills the process once it touches too much. So check first.
   struct sysinfo machine {};
   checked(sysinfo(&machine), "read the size of memory");
   const size_t total = (machine.totalram + machine.totalswap) * machine.mem_unit;
@@ -68,7 +68,7 @@ Descriptor create_segment(size_t bytes) {
 
   Descriptor segment = Descriptor::open([] { return memfd_create("tutti", MFD_CLOEXEC); });
   if (!segment) fail_errno("create shared memory");
-  const QuietWrites quiet;  // The kernel counts it as a file.
+  const QuietWrites quiet;  // `ulimit -f` applies to a memfd, and would raise SIGXFSZ.
   checked(ftruncate(segment.get(), static_cast<off_t>(bytes)), "size shared memory");
   return segment;
 }
@@ -78,7 +78,7 @@ void replace_pages(std::byte* data, size_t bytes) {
   const size_t skip = -reinterpret_cast<uintptr_t>(data) % page;
   const size_t size = bytes > skip ? (bytes - skip) / page * page : 0;
   if (size == 0) return;
-  madvise(data + skip, size, MADV_REMOVE);  // Or the memory would be held twice.
+  madvise(data + skip, size, MADV_REMOVE);  // Frees the shared pages.
   if (mmap(data + skip, size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1,
            0) == MAP_FAILED)
     fail_errno("take new pages for the output of a failed call");
@@ -93,7 +93,7 @@ Mapping::Mapping(size_t bytes, int flags, int descriptor) {
   void* data = map(bytes, flags, descriptor);
   if (data == MAP_FAILED) fail_errno("map memory");
   data_ = {static_cast<std::byte*>(data), Unmap{bytes}};
-  madvise(data, bytes, MADV_HUGEPAGE);  // Only a wish.
+  madvise(data, bytes, MADV_HUGEPAGE);  // Best effort.
 }
 
 void Mapping::Unmap::operator()(std::byte* data) const { unmap(data, bytes); }

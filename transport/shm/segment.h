@@ -1,5 +1,7 @@
 #pragma once
 
+// Shared memory segments (memfd) and their mappings.
+
 #include <cstddef>
 #include <memory>
 
@@ -7,21 +9,21 @@
 
 namespace tutti {
 
-// Zeroed memory that other processes can map, given the descriptor. It has no name, so nothing is
-// left behind by a kill, and the size of /dev/shm does not limit it.
+// Creates zeroed memory that other processes can map, given the descriptor. It has no name, so a
+// killed process leaves nothing behind, and the size of /dev/shm does not limit it.
 Descriptor create_segment(size_t bytes);
 
-// Gives this process new, zeroed pages in place of the whole ones in a part of a mapped segment.
-// Other processes keep the old.
+// Replaces the whole pages within a range of a mapped segment by private, zeroed pages. Other
+// processes keep their shared mapping, so their late writes cannot reach this process.
 void replace_pages(std::byte* data, size_t bytes);
 
 // Owns a mapping.
 class Mapping {
  public:
   Mapping() = default;
-  // All of a segment.
+  // Maps all of a segment.
   explicit Mapping(const Descriptor& segment);
-  // Zeroed pages of this process alone.
+  // Maps zeroed pages that are private to this process.
   explicit Mapping(size_t bytes);
 
   std::byte* data() const { return data_.get(); }

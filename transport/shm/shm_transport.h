@@ -1,5 +1,7 @@
 #pragma once
 
+// The shared memory transport within a host.
+
 #include <vector>
 
 #include <tutti/transport.h>
@@ -9,8 +11,9 @@
 
 namespace tutti {
 
-// A ring in shared memory for each direction of a pair, made when first needed. The Unix socket
-// that passed the memory stays as a doorbell, and shows when the peer is gone.
+// Each pair has a single-producer, single-consumer ring buffer for each direction, made on first
+// use. The Unix socket that passed the segment stays open as a doorbell: a byte on it wakes a
+// sleeping peer, and its end shows that the peer is gone.
 class ShmTransport final : public Transport {
  public:
   // `on_this_host` has an entry for each rank.
@@ -28,14 +31,16 @@ class ShmTransport final : public Transport {
     Mapping memory;
     Ring* out = nullptr;
     Ring* in = nullptr;
-    // Our own counters, and the peer's as last read: the shared lines are touched only for news.
+    // Byte counts: this rank's own, and cached copies of the peer's. A copy is refreshed only when
+    // it shows too little room or no data, which saves cache misses on the shared counters.
     uint64_t sent = 0;
     uint64_t peer_received = 0;
     uint64_t received = 0;
     uint64_t peer_sent = 0;
     bool closed = false;
   };
-  Pair* linked(int peer);
+  // Sets the pair up if need be. Null until the lower rank has passed the segment.
+  Pair* connected_pair(int peer);
   static void wake_peer(const Pair& pair);
 
   ConnectionScope scope_;

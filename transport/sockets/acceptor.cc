@@ -6,43 +6,45 @@
 
 namespace tutti {
 namespace {
-constexpr size_t kMaxCallers = 256;
-constexpr auto kMinTimeout = 2s;
+constexpr size_t kMaxHandshakes = 256;
+// How long a client has to show the key before it may be dropped to make room.
+constexpr auto kMinHandshakeTime = 2s;
 }  // namespace
 
-bool Acceptor::is_full() const { return callers_.size() >= kMaxCallers; }
+bool Acceptor::is_full() const { return incoming_.size() >= kMaxHandshakes; }
 
-void Acceptor::serve(const std::function<void(Connection)>& admit) {
-  // A caller that has shown the key stays: it may only be stopped.
+void Acceptor::serve(const std::function<void(Connection)>& on_accepted) {
+  // A client that has shown the key is never dropped: it is a rank, perhaps a suspended one.
   if (is_full()) {
-    callers_.remove_if([&](const Caller& caller) {
-      return !caller.connection.tls().has_seen_key() && Clock::now() > caller.since + kMinTimeout;
+    incoming_.remove_if([&](const Incoming& incoming) {
+      return !incoming.connection.tls().has_seen_key() &&
+             Clock::now() > incoming.accepted_at + kMinHandshakeTime;
     });
   }
   for (const Descriptor& listener : listeners_) {
     while (!is_full()) {
       Descriptor socket = accept_from(listener);
       if (!socket) break;
-      callers_.push_back({Connection(std::move(socket), key_, {}), Clock::now()});
+      incoming_.push_back({Connection(std::move(socket), key_, {}), Clock::now()});
     }
   }
-  callers_.remove_if([&](Caller& caller) {
+  incoming_.remove_if([&](Incoming& incoming) {
     try {
-      if (!caller.connection.tls().shake_hands()) return false;
+      if (!incoming.connection.tls().handshake()) return false;
     } catch (const Error& error) {
       refused_ += error.code() == ErrorCode::mismatch ? 1 : 0;
       return true;
     }
-    admit(std::move(caller.connection));
+    on_accepted(std::move(incoming.connection));
     return true;
   });
 }
 
 std::vector<std::string> Acceptor::pending_identities() const {
   std::vector<std::string> identities;
-  for (const Caller& caller : callers_) {
-    if (caller.connection.tls().has_seen_key())
-      identities.push_back(caller.connection.tls().identity());
+  for (const Incoming& incoming : incoming_) {
+    if (incoming.connection.tls().has_seen_key())
+      identities.push_back(incoming.connection.tls().identity());
   }
   return identities;
 }
@@ -51,7 +53,8 @@ void Acceptor::add_interests(std::vector<pollfd>& interests) const {
   for (const Descriptor& listener : listeners_) {
     if (!is_full()) interests.push_back({listener.get(), POLLIN, 0});
   }
-  for (const Caller& caller : callers_) interests.push_back(caller.connection.handshake_interest());
+  for (const Incoming& incoming : incoming_)
+    interests.push_back(incoming.connection.handshake_interest());
 }
 
 }  // namespace tutti

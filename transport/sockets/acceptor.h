@@ -1,5 +1,7 @@
 #pragma once
 
+// The server side of making a TCP connection: accept(2), then the TLS handshake.
+
 #include <functional>
 #include <list>
 
@@ -7,33 +9,36 @@
 
 namespace tutti {
 
-// Accepts connections, and lets through those that prove a key. Junk is dropped at once, and silent
-// callers when they crowd out others. Nothing here blocks.
+// Accepts connections, and passes on those whose client proves the key. A failed handshake closes
+// its connection at once. An idle client is dropped only when too many handshakes are pending.
+// Nothing here blocks.
 class Acceptor {
  public:
   Acceptor(std::vector<Descriptor> listeners, const Key& key)
       : listeners_(std::move(listeners)), key_(key) {}
 
-  // Hands over each connection whose handshake is now done.
-  void serve(const std::function<void(Connection)>& admit);
-  // Adds what to sleep on, for at most kMaxSleep, between calls of `serve`.
+  // Accepts new connections and advances all handshakes. Passes each connection whose handshake has
+  // finished to `on_accepted`.
+  void serve(const std::function<void(Connection)>& on_accepted);
+  // Adds the descriptors to poll between calls of `serve`. Poll for at most kMaxSleep, since no
+  // descriptor signals that an idle client is due to be dropped.
   void add_interests(std::vector<pollfd>& interests) const;
   static constexpr milliseconds kMaxSleep = 500ms;
-  // Of the callers that have shown the key, but have yet to finish their handshake.
+  // The TLS identities of the clients that have shown the key but not finished their handshake.
   std::vector<std::string> pending_identities() const;
-  // How many callers failed the handshake.
+  // How many handshakes failed in TLS itself, as with a wrong key or another protocol.
   int refused() const { return refused_; }
 
  private:
-  struct Caller {
+  struct Incoming {
     Connection connection;
-    Deadline since;
+    Deadline accepted_at;
   };
   bool is_full() const;
 
   std::vector<Descriptor> listeners_;
   Key key_;
-  std::list<Caller> callers_;  // The oldest first.
+  std::list<Incoming> incoming_;  // Still in their handshakes, the oldest first.
   int refused_ = 0;
 };
 

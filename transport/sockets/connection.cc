@@ -8,8 +8,9 @@
 namespace tutti {
 namespace {
 
-constexpr size_t kAhead = 4 * kKiB + 64;
+constexpr size_t kReadAhead = 4 * kKiB + 64;
 
+// Interprets the result of sendmsg(2) or recv(2).
 size_t bytes_moved(ssize_t result) {
   if (result > 0) return static_cast<size_t>(result);
   if (result < 0 && would_block()) return 0;
@@ -31,15 +32,15 @@ size_t Connection::receive(void* data, size_t size) {
 }
 
 size_t Connection::receive_buffered(void* data, size_t size) {
-  if (ahead_begin_ == ahead_end_) {
-    if (tls_ || size >= kAhead) return receive(data, size);
-    ahead_.resize(kAhead);
-    ahead_end_ = receive(ahead_.data(), kAhead);
-    ahead_begin_ = 0;
+  if (buffer_begin_ == buffer_end_) {
+    if (tls_ || size >= kReadAhead) return receive(data, size);
+    buffer_.resize(kReadAhead);
+    buffer_end_ = receive(buffer_.data(), kReadAhead);
+    buffer_begin_ = 0;
   }
-  size = std::min(size, ahead_end_ - ahead_begin_);
-  std::memcpy(data, ahead_.data() + ahead_begin_, size);
-  ahead_begin_ += size;
+  size = std::min(size, buffer_end_ - buffer_begin_);
+  std::memcpy(data, buffer_.data() + buffer_begin_, size);
+  buffer_begin_ += size;
   return size;
 }
 

@@ -14,16 +14,16 @@
 namespace tutti {
 namespace {
 
-constexpr auto kDialTime = 20s;
+constexpr auto kLocalConnectTimeout = 20s;
 
-constexpr auto kKeepAbandonedCalls = 1min;
+constexpr auto kAbandonedLifetime = 1min;
 constexpr size_t kClosedGroupsKept = 1024;
 
 }  // namespace
 
-// The first message on a local connection.
-struct ConnectionManager::Greeting {
-  Caller caller;
+// The first message on a Unix socket. It does the job of the TLS handshake on a TCP connection.
+struct ConnectionManager::Hello {
+  Origin origin;
   Key proof;
 };
 
@@ -40,7 +40,7 @@ void ConnectionManager::listen_on(const Interfaces& interfaces, PortRange ports)
   for (const Interface& interface : interfaces.all) {
     std::vector<Address>& open = own_.interfaces.emplace_back();
     for (const Address& address : interface.addresses) {
-      // Each interface gets its turn: one may have any number of addresses.
+      // Limit each interface, so that one with many addresses leaves room for the others.
       if (listeners_.size() == kMaxAddresses || open.size() == kMaxAddresses / kMaxNics) break;
       if (Descriptor listener = listen_within(address, ports))
         open.push_back(Address::of(listeners_.emplace_back(std::move(listener))));
@@ -59,21 +59,22 @@ void ConnectionManager::join(int rank, const Key& key, std::vector<Endpoint> end
   if (listeners_.empty()) return;
   stop_ = Descriptor::event();
   const auto acceptor = std::make_shared<Acceptor>(std::move(listeners_), key_of(rank));
-  thread_ = start_thread([this, acceptor] { take_calls(*acceptor); });
+  thread_ = start_thread([this, acceptor] { accept_loop(*acceptor); });
 }
 
-// Each rank has its own, so a call that reaches the wrong one fails.
-Key ConnectionManager::key_of(int callee) const { return key_.derive(encode(callee)); }
+// Each rank accepts with its own key, so a dial that reaches the wrong rank fails its handshake.
+Key ConnectionManager::key_of(int target) const { return key_.derive(encode(target)); }
 
-Key ConnectionManager::proof(int callee, const Caller& caller) const {
-  return key_.derive(encode(callee, caller));
+Key ConnectionManager::proof(int target, const Origin& origin) const {
+  return key_.derive(encode(target, origin));
 }
 
-ConnectionManager::Caller ConnectionManager::parse(const std::string& identity) {
-  Caller caller;
-  std::istringstream(identity) >> caller.rank >> caller.connection_id.group >>
-      caller.connection_id.purpose;
-  return caller;
+// Reads the TLS identity that `dial` writes.
+ConnectionManager::Origin ConnectionManager::parse_identity(const std::string& identity) {
+  Origin origin;
+  std::istringstream(identity) >> origin.rank >> origin.connection_id.group >>
+      origin.connection_id.purpose;
+  return origin;
 }
 
 void ConnectionManager::open_group(uint64_t group) {
@@ -87,28 +88,29 @@ void ConnectionManager::close_group(uint64_t group) {
   open_groups_.erase(group);
   closed_groups_.push_back(group);
   if (closed_groups_.size() > kClosedGroupsKept) closed_groups_.pop_front();
-  std::erase_if(on_hold_,
-                [&](const auto& call) { return call.first.connection_id.group == group; });
+  std::erase_if(unclaimed_,
+                [&](const auto& entry) { return entry.first.connection_id.group == group; });
 }
 
-void ConnectionManager::hold(const Caller& caller, Connection connection, Descriptor payload) {
-  const uint64_t group = caller.connection_id.group;
-  if (caller.rank < 0 || caller.rank >= std::ssize(endpoints_)) return;
+void ConnectionManager::add_unclaimed(const Origin& origin, Connection connection,
+                                      Descriptor payload) {
+  const uint64_t group = origin.connection_id.group;
+  if (origin.rank < 0 || origin.rank >= std::ssize(endpoints_)) return;
   if (!open_groups_.contains(group) &&
       std::count(closed_groups_.begin(), closed_groups_.end(), group) > 0)
     return;
-  on_hold_[caller] = {std::move(connection), std::move(payload), clock_.look()};
-  if (group == ConnectionId::kMonitors) eventfd_write(monitor_called_.get(), 1);
+  unclaimed_[origin] = {std::move(connection), std::move(payload), clock_.look()};
+  if (group == ConnectionId::kMonitors) eventfd_write(monitor_event_.get(), 1);
 }
 
-void ConnectionManager::drop_abandoned_calls() {
+void ConnectionManager::drop_abandoned() {
   const Clock::duration now = clock_.look();
   if (now < next_drop_) return;
   next_drop_ = now + 1s;
-  std::erase_if(on_hold_, [&](const auto& call) {
-    return !open_groups_.contains(call.first.connection_id.group) &&
-           now - call.second.since > kKeepAbandonedCalls &&
-           poll_for(call.second.connection.socket(), POLLRDHUP, 0us);
+  std::erase_if(unclaimed_, [&](const auto& entry) {
+    return !open_groups_.contains(entry.first.connection_id.group) &&
+           now - entry.second.since > kAbandonedLifetime &&
+           poll_for(entry.second.connection.socket(), POLLRDHUP, 0us);
   });
 }
 
@@ -119,17 +121,19 @@ Descriptor ConnectionManager::connect_local(int peer, Deadline deadline) const {
   fail(ErrorCode::peer_lost, "cannot reach rank {} of the job on this host: {}", peer, reason);
 }
 
-std::string ConnectionManager::greeting(int peer, ConnectionId connection_id) const {
-  return encode(Greeting{{connection_id, rank_}, proof(peer, {connection_id, rank_})});
+std::string ConnectionManager::make_hello(int peer, ConnectionId connection_id) const {
+  return encode(Hello{{connection_id, rank_}, proof(peer, {connection_id, rank_})});
 }
 
 Descriptor ConnectionManager::dial_local(int peer, ConnectionId connection_id,
                                          const Descriptor& payload) {
-  Descriptor socket = connect_local(peer, Clock::now() + kDialTime);
+  Descriptor socket = connect_local(peer, Clock::now() + kLocalConnectTimeout);
   if (!socket) fail(ErrorCode::peer_lost, "rank {} of the job takes no connections", peer);
-  // The other ranks' monitors take the descriptors that are on their way, which makes room.
-  for (RunningClock clock; !send_with_descriptor(socket, greeting(peer, connection_id), payload);) {
-    if (clock.look() > kDialTime) fail_errno("pass a descriptor to another rank");
+  // The kernel limits a user's descriptors in flight. The receivers' monitors keep draining them,
+  // so a retry succeeds.
+  for (RunningClock clock;
+       !send_with_descriptor(socket, make_hello(peer, connection_id), payload);) {
+    if (clock.look() > kLocalConnectTimeout) fail_errno("pass a descriptor to another rank");
     std::this_thread::sleep_for(2ms);
   }
   return socket;
@@ -137,34 +141,35 @@ Descriptor ConnectionManager::dial_local(int peer, ConnectionId connection_id,
 
 Descriptor ConnectionManager::try_dial_local(int peer, ConnectionId connection_id) const {
   Descriptor socket = connect_local(peer, Clock::now());
-  if (socket) send_with_descriptor(socket, greeting(peer, connection_id), {});
+  if (socket) send_with_descriptor(socket, make_hello(peer, connection_id), {});
   return socket;
 }
 
-std::optional<LocalCall> ConnectionManager::answer_local(int peer, ConnectionId connection_id) {
+std::optional<LocalConnection> ConnectionManager::answer_local(int peer,
+                                                               ConnectionId connection_id) {
   const std::lock_guard lock(mutex_);
-  take_local_calls();
-  auto call = on_hold_.extract({connection_id, peer});
-  if (!call) return std::nullopt;
-  if (!call.mapped().payload) {
-    errno = EMFILE;  // The one reason for which the kernel drops a descriptor on its way in.
+  accept_local_sockets();
+  auto entry = unclaimed_.extract({connection_id, peer});
+  if (!entry) return std::nullopt;
+  if (!entry.mapped().payload) {
+    errno = EMFILE;  // The kernel drops a passed descriptor if the receiver is at its limit.
     fail_errno("take a descriptor from another rank");
   }
-  return LocalCall{call.mapped().connection.release(), std::move(call.mapped().payload)};
+  return LocalConnection{entry.mapped().connection.release(), std::move(entry.mapped().payload)};
 }
 
-// Only this user's processes get this far. A greeting is one message, and arrives whole.
-void ConnectionManager::take_local_calls() {
+// `accept_from` admits only this user's processes. A Hello is sent in one call, and arrives whole.
+void ConnectionManager::accept_local_sockets() {
   while (Descriptor socket = accept_from(local_listener_))
-    unidentified_.push_back(std::move(socket));
-  unidentified_.remove_if([&](Descriptor& socket) {
-    Greeting heard{};
+    awaiting_hello_.push_back(std::move(socket));
+  awaiting_hello_.remove_if([&](Descriptor& socket) {
+    Hello hello{};
     Descriptor payload;
     const ssize_t got =
-        receive_with_descriptor(socket, std::as_writable_bytes(std::span(&heard, 1)), payload);
+        receive_with_descriptor(socket, std::as_writable_bytes(std::span(&hello, 1)), payload);
     if (got < 0) return !would_block();
-    if (got == sizeof heard && heard.proof == proof(rank_, heard.caller))
-      hold(heard.caller, Connection(std::move(socket)), std::move(payload));
+    if (got == sizeof hello && hello.proof == proof(rank_, hello.origin))
+      add_unclaimed(hello.origin, Connection(std::move(socket)), std::move(payload));
     return true;
   });
 }
@@ -173,7 +178,7 @@ Connector ConnectionManager::dial(int peer, ConnectionId connection_id, int nic)
   const auto& interfaces = endpoints_[peer].interfaces;
   std::vector<Address> addresses;
   for (size_t i = 0; i < interfaces.size(); ++i) {
-    // The NIC that is asked for, and then the others in their order.
+    // The requested NIC first, and then the others in their order.
     const size_t first = nic % interfaces.size();
     const auto& next = interfaces[i == 0 ? first : i <= first ? i - 1 : i];
     addresses.insert(addresses.end(), next.begin(), next.end());
@@ -183,6 +188,7 @@ Connector ConnectionManager::dial(int peer, ConnectionId connection_id, int nic)
     const auto known = reached_.find(one.host());
     return known == reached_.end() ? std::nullopt : std::optional(known->second);
   };
+  // Addresses that failed before go last. The leading ones that worked before are "proven".
   std::stable_partition(addresses.begin(), addresses.end(),
                         [&](const Address& one) { return outcome(one).value_or(true); });
   const size_t proven =
@@ -194,10 +200,10 @@ Connector ConnectionManager::dial(int peer, ConnectionId connection_id, int nic)
           proven};
 }
 
-Connection ConnectionManager::advance(Connector& dial, int peer) {
+Connection ConnectionManager::advance(Connector& connector, int peer) {
   Connection connection;
   try {
-    connection = dial.advance();
+    connection = connector.advance();
   } catch (const Error& error) {
     if (error.code() == ErrorCode::system) throw;
     fail(ErrorCode::peer_lost,
@@ -208,86 +214,86 @@ Connection ConnectionManager::advance(Connector& dial, int peer) {
   if (!connection) return {};
   if (!encrypt_) connection.stop_encrypting();
   const std::lock_guard lock(mutex_);
-  for (const Address& loser : dial.losers()) reached_[loser.host()] = false;
-  reached_[dial.winner().host()] = true;
+  for (const Address& failed : connector.failed_addresses()) reached_[failed.host()] = false;
+  reached_[connector.connected_address().host()] = true;
   return connection;
 }
 
-Connection ConnectionManager::answer(int peer, ConnectionId connection_id) {
+Connection ConnectionManager::accept(int peer, ConnectionId connection_id) {
   const std::lock_guard lock(mutex_);
-  if (auto call = on_hold_.extract({connection_id, peer}))
-    return std::move(call.mapped().connection);
-  if (trouble_) throw Error(*trouble_);
+  if (auto entry = unclaimed_.extract({connection_id, peer}))
+    return std::move(entry.mapped().connection);
+  if (accept_error_) throw Error(*accept_error_);
   return {};
 }
 
-bool ConnectionManager::is_calling(int peer, ConnectionId connection_id) {
+bool ConnectionManager::has_incoming(int peer, ConnectionId connection_id) {
   const std::lock_guard lock(mutex_);
-  const Caller caller{connection_id, peer};
-  return on_hold_.contains(caller) ||
-         std::count(shaking_hands_.begin(), shaking_hands_.end(), caller) > 0;
+  const Origin origin{connection_id, peer};
+  return unclaimed_.contains(origin) ||
+         std::count(handshaking_.begin(), handshaking_.end(), origin) > 0;
 }
 
 std::vector<std::pair<int, Connection>> ConnectionManager::answer_monitors() {
   const std::lock_guard lock(mutex_);
-  take_local_calls();
-  drop_abandoned_calls();
+  accept_local_sockets();
+  drop_abandoned();
   eventfd_t count = 0;
-  std::vector<std::pair<int, Connection>> calls;
-  // Their line sorts first.
-  while (!on_hold_.empty() &&
-         on_hold_.begin()->first.connection_id.group == ConnectionId::kMonitors) {
-    auto call = on_hold_.extract(on_hold_.begin());
-    calls.emplace_back(call.key().rank, std::move(call.mapped().connection));
+  std::vector<std::pair<int, Connection>> accepted;
+  // kMonitors is 0, so the monitors' connections sort first.
+  while (!unclaimed_.empty() &&
+         unclaimed_.begin()->first.connection_id.group == ConnectionId::kMonitors) {
+    auto entry = unclaimed_.extract(unclaimed_.begin());
+    accepted.emplace_back(entry.key().rank, std::move(entry.mapped().connection));
   }
-  if (!calls.empty()) eventfd_read(monitor_called_.get(), &count);
-  return calls;
+  if (!accepted.empty()) eventfd_read(monitor_event_.get(), &count);
+  return accepted;
 }
 
 void ConnectionManager::add_interests(std::vector<pollfd>& interests) {
   const std::lock_guard lock(mutex_);
-  interests.push_back({monitor_called_.get(), POLLIN, 0});
+  interests.push_back({monitor_event_.get(), POLLIN, 0});
   interests.push_back({local_listener_.get(), POLLIN, 0});
-  for (const Descriptor& socket : unidentified_) interests.push_back({socket.get(), POLLIN, 0});
+  for (const Descriptor& socket : awaiting_hello_) interests.push_back({socket.get(), POLLIN, 0});
 }
 
-void ConnectionManager::take_calls(Acceptor& acceptor) {
-  const auto admit = [&](Connection connection) {
-    const Caller caller = parse(connection.tls().identity());
+void ConnectionManager::accept_loop(Acceptor& acceptor) {
+  const auto on_accepted = [&](Connection connection) {
+    const Origin origin = parse_identity(connection.tls().identity());
     if (!encrypt_) connection.stop_encrypting();
     const std::lock_guard lock(mutex_);
-    hold(caller, std::move(connection), {});
+    add_unclaimed(origin, std::move(connection), {});
   };
   std::vector<pollfd> interests;
   do {
     interests.assign(1, {stop_.get(), POLLIN, 0});
-    std::optional<Error> trouble;
-    std::vector<Caller> pending;
+    std::optional<Error> error;
+    std::vector<Origin> pending;
     try {
-      acceptor.serve(admit);
+      acceptor.serve(on_accepted);
       acceptor.add_interests(interests);
       for (const std::string& identity : acceptor.pending_identities())
-        pending.push_back(parse(identity));
+        pending.push_back(parse_identity(identity));
     } catch (...) {
-      trouble = current_error();
+      error = current_error();
     }
     {
       const std::lock_guard lock(mutex_);
-      trouble_ = trouble;
-      shaking_hands_ = std::move(pending);
+      accept_error_ = error;
+      handshaking_ = std::move(pending);
     }
     poll_for(interests, Acceptor::kMaxSleep);
   } while (interests[0].revents == 0);
 }
 
 Connection PendingConnection::advance() {
-  if (connection_manager_.rank() > peer_) return connection_manager_.answer(peer_, connection_id_);
-  if (!dial_) dial_ = connection_manager_.dial(peer_, connection_id_, nic_);
-  return connection_manager_.advance(*dial_, peer_);
+  if (connection_manager_.rank() > peer_) return connection_manager_.accept(peer_, connection_id_);
+  if (!connector_) connector_ = connection_manager_.dial(peer_, connection_id_, nic_);
+  return connection_manager_.advance(*connector_, peer_);
 }
 
 bool is_on_this_host(const Address& local) {
-  return static_cast<bool>(connect_to(local, Clock::now() + kDialTime));
+  return static_cast<bool>(connect_to(local, Clock::now() + kLocalConnectTimeout));
 }
 
 }  // namespace tutti

@@ -1,5 +1,7 @@
 #pragma once
 
+// Makes every connection between the ranks of a job: Unix sockets within a host, TCP between hosts.
+
 #include <deque>
 #include <list>
 #include <map>
@@ -16,10 +18,10 @@
 
 namespace tutti {
 
-// How to reach a rank.
+// The addresses at which a rank listens. Ranks exchange them at the rendezvous.
 struct Endpoint {
-  Address local;
-  std::vector<std::vector<Address>> interfaces;  // The best first.
+  Address local;                                 // Its Unix socket.
+  std::vector<std::vector<Address>> interfaces;  // TCP, by interface, the best first.
 
   template <class Archive>
   void fields(Archive& archive) {
@@ -27,86 +29,96 @@ struct Endpoint {
   }
 };
 
-// What a connection is for. Both ends derive it.
+// Tells apart the connections between one pair of ranks. Both ends compute the same ID.
 struct ConnectionId {
-  static constexpr uint64_t kMonitors = 0;  // In place of a group.
+  static constexpr uint64_t kMonitors = 0;  // The `group` of the monitors' connections.
 
-  uint64_t group = kMonitors;
-  uint64_t purpose = 0;
+  uint64_t group = kMonitors;  // The communicator.
+  uint64_t purpose = 0;        // Which of that communicator's connections.
 
+  // Derives another ID in the same group, such as one for each stripe.
   ConnectionId with(uint64_t detail) const { return {group, mix(purpose + 1, detail)}; }
   auto operator<=>(const ConnectionId&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
-// A connection on this host, and the descriptor that its caller sent along.
-struct LocalCall {
+// An accepted Unix socket, and the descriptor that the dialling rank passed over it.
+struct LocalConnection {
   Descriptor socket;
   Descriptor payload;
 };
 
-// Makes every socket between the ranks of a job, behind one set of listeners per rank. A
-// connection is known by who dialled it and by its line, and proves the job's key. Thread-safe,
-// once joined.
+// Each rank has one set of listeners, shared by all its communicators. One end dials (connects),
+// giving its rank and a ConnectionId, and proves the job's key. The other end keeps the connection
+// as "unclaimed" until its owner asks for that rank and ID, so either end may come first.
+//
+// Ranks here are those of the job. Thread-safe after `join`.
 class ConnectionManager {
  public:
   ConnectionManager();
   ~ConnectionManager();
 
+  // Opens the TCP listeners. A job that needs only Unix sockets does not call this.
   void listen_on(const Interfaces& interfaces, PortRange ports);
   const Endpoint& endpoint() const { return own_; }
-  // From now on a thread answers calls over TCP, if it listens for any. A dial that nobody answers
-  // is repeated for as long as `silence`.
+  // Takes the result of the rendezvous, and starts the accept thread if there are TCP listeners. A
+  // dial that gets no response is retried for `silence`, the keepalive timeout.
   void join(int rank, const Key& key, std::vector<Endpoint> endpoints, bool encrypt,
             milliseconds silence = {});
   int rank() const { return rank_; }
 
-  // Calls wait to be answered until their group closes here. Those for a group that never opens
-  // here are dropped a minute after their callers have hung up.
+  // An unclaimed connection is kept until its group closes on this rank. If the group never opens
+  // here, the connection is dropped once it is a minute old and the peer has closed its end.
   void open_group(uint64_t group);
   void close_group(uint64_t group);
 
-  // On this host. Needs no answer from the peer. Throws `peer_lost` if it does not listen.
+  // Connects to a peer on this host and passes `payload` to it, without waiting for the peer to
+  // claim the connection. Throws `peer_lost` if the peer does not listen.
   Descriptor dial_local(int peer, ConnectionId connection_id, const Descriptor& payload);
-  // The same with no payload, and without waiting: empty while the peer's queue is full.
+  // Like `dial_local` with no payload, but never waits: empty while the peer's backlog is full.
   Descriptor try_dial_local(int peer, ConnectionId connection_id) const;
-  // Empty until the peer has dialled.
-  std::optional<LocalCall> answer_local(int peer, ConnectionId connection_id);
+  // Claims the connection from the peer's `dial_local`. Empty until the peer has dialled.
+  std::optional<LocalConnection> answer_local(int peer, ConnectionId connection_id);
 
-  // Over TCP, trying the peer's interface number `nic` first. Call `advance` until it connects.
+  // Starts a TCP connection, preferring the peer's interface number `nic`. Call `advance` until it
+  // returns the connection.
   Connector dial(int peer, ConnectionId connection_id, int nic);
-  Connection advance(Connector& dial, int peer);
-  Connection answer(int peer, ConnectionId connection_id);
-  // Whether the peer's call is here, if only in its handshake.
-  bool is_calling(int peer, ConnectionId connection_id);
+  Connection advance(Connector& connector, int peer);
+  // Claims the connection from the peer's `dial`. Empty until its handshake has finished.
+  Connection accept(int peer, ConnectionId connection_id);
+  // Whether an unclaimed connection from the peer has arrived, even if still in its handshake.
+  bool has_incoming(int peer, ConnectionId connection_id);
 
-  // For the monitor, which so keeps the local queue short: whoever has dialled its line, in either
-  // way, with their ranks.
+  // Claims all connections from other ranks' monitors, Unix and TCP, each with its rank. Also
+  // accepts every waiting Unix socket, so the monitor's regular calls keep that backlog short.
   std::vector<std::pair<int, Connection>> answer_monitors();
-  // What to sleep on until there may be more.
+  // Adds the descriptors to poll between calls of `answer_monitors`.
   void add_interests(std::vector<pollfd>& interests);
 
  private:
-  struct Caller {
+  // Who dialled a connection, and what for.
+  struct Origin {
     ConnectionId connection_id;
     int64_t rank = 0;
-    auto operator<=>(const Caller&) const = default;  // NOLINT(modernize-use-nullptr)
+    auto operator<=>(const Origin&) const = default;  // NOLINT(modernize-use-nullptr)
   };
-  struct HeldCall {
+  struct Unclaimed {
     Connection connection;
     Descriptor payload;
     Clock::duration since;
   };
-  struct Greeting;
+  struct Hello;
 
-  static Caller parse(const std::string& identity);
-  Key key_of(int callee) const;
-  Key proof(int callee, const Caller& caller) const;
+  static Origin parse_identity(const std::string& identity);
+  Key key_of(int target) const;
+  Key proof(int target, const Origin& origin) const;
   Descriptor connect_local(int peer, Deadline deadline) const;
-  std::string greeting(int peer, ConnectionId connection_id) const;
-  void hold(const Caller& caller, Connection connection, Descriptor payload);
-  void drop_abandoned_calls();
-  void take_local_calls();
-  void take_calls(Acceptor& acceptor);
+  std::string make_hello(int peer, ConnectionId connection_id) const;
+  // These three need `mutex_` held.
+  void add_unclaimed(const Origin& origin, Connection connection, Descriptor payload);
+  void drop_abandoned();
+  void accept_local_sockets();
+
+  void accept_loop(Acceptor& acceptor);
 
   int rank_ = 0;
   Key key_;
@@ -116,24 +128,24 @@ class ConnectionManager {
   std::vector<Endpoint> endpoints_;
   Descriptor local_listener_;
   std::vector<Descriptor> listeners_;
-  Descriptor monitor_called_ = Descriptor::event();
+  Descriptor monitor_event_ = Descriptor::event();  // Set when a monitor's connection arrives.
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards the members down to `accept_error_`.
   RunningClock clock_;
   Clock::duration next_drop_{};
-  std::list<Descriptor> unidentified_;
-  std::map<Caller, HeldCall> on_hold_;
-  std::vector<Caller> shaking_hands_;
+  std::list<Descriptor> awaiting_hello_;  // Accepted Unix sockets whose origin is not yet known.
+  std::map<Origin, Unclaimed> unclaimed_;
+  std::vector<Origin> handshaking_;
   std::set<uint64_t> open_groups_;
-  std::deque<uint64_t> closed_groups_;   // The latest, whose calls may still be on their way.
-  std::map<std::string, bool> reached_;  // Whether each host address that was tried has worked.
-  std::optional<Error> trouble_;         // Why the thread cannot take calls at present.
+  std::deque<uint64_t> closed_groups_;   // The most recent, to reject their late connections.
+  std::map<std::string, bool> reached_;  // By IP address: whether the last dial there worked.
+  std::optional<Error> accept_error_;    // Why the accept thread's last pass failed.
 
   Descriptor stop_;
   std::thread thread_;
 };
 
-// One TCP connection of a pair, in the making. The lower rank dials, and the higher answers.
+// A TCP connection being made, on either end: the lower rank dials, and the higher accepts.
 class PendingConnection {
  public:
   PendingConnection(ConnectionManager& connection_manager, int peer, ConnectionId connection_id,
@@ -143,7 +155,7 @@ class PendingConnection {
         connection_id_(connection_id),
         nic_(nic) {}
 
-  // Empty until both ends have come. Throws `peer_lost` if the peer cannot be reached.
+  // Empty until the handshake has finished. Throws `peer_lost` if the peer cannot be reached.
   Connection advance();
 
  private:
@@ -151,26 +163,27 @@ class PendingConnection {
   int peer_;
   ConnectionId connection_id_;
   int nic_;
-  std::optional<Connector> dial_;
+  std::optional<Connector> connector_;
 };
 
-// One group's share of the switchboard: its own lines, and its own numbering of the ranks.
+// A transport's view of the ConnectionManager: one connection ID, and peers numbered as in the
+// communicator.
 struct ConnectionScope {
   ConnectionManager* connection_manager;
   ConnectionId connection_id;
-  std::vector<int> job_ranks;
+  std::vector<int> job_ranks;  // Indexed by rank in the communicator.
 
-  PendingConnection link(int peer, int nic) const {
+  PendingConnection pending_connection(int peer, int nic) const {
     return {*connection_manager, job_ranks[peer], connection_id, nic};
   }
   bool dials(int peer) const { return connection_manager->rank() < job_ranks[peer]; }
-  bool is_calling(int peer) const {
-    return connection_manager->is_calling(job_ranks[peer], connection_id);
+  bool has_incoming(int peer) const {
+    return connection_manager->has_incoming(job_ranks[peer], connection_id);
   }
 };
 
-// Whether a rank listens at `local` on this host. Trying it is the only test that holds in
-// containers, where host names and mounts say nothing.
+// Whether a rank listens at `local` on this host. It tries to connect, the only test that holds in
+// containers, where host names and mounts prove nothing.
 bool is_on_this_host(const Address& local);
 
 }  // namespace tutti

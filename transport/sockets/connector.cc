@@ -7,28 +7,29 @@
 
 namespace tutti {
 namespace {
-// How long an address has to itself: to accept the connection, and then to answer on it.
-constexpr auto kTimeToAccept = 250ms;
-constexpr auto kTimeToAnswer = 2s;
-constexpr auto kPause = 100ms;  // Between two rounds over the addresses.
+// How long an attempt runs before the next address is tried too: while TCP is still connecting, and
+// once the handshake has begun.
+constexpr auto kTcpConnectDelay = 250ms;
+constexpr auto kHandshakeDelay = 2s;
+constexpr auto kRoundDelay = 100ms;  // Between two rounds over the addresses.
 }  // namespace
 
 bool Connector::should_try_another() const {
   return tried_ < addresses_.size() &&
          std::all_of(attempts_.begin(), attempts_.end(), [](const Attempt& attempt) {
            return Clock::now() - attempt.since >
-                  (attempt.is_connecting() ? kTimeToAccept : kTimeToAnswer);
+                  (attempt.is_connecting() ? kTcpConnectDelay : kHandshakeDelay);
          });
 }
 
-void Connector::note_failure(size_t address, const Error& error) {
+void Connector::record_failure(size_t address, const Error& error) {
   if (error.code() == ErrorCode::system) throw Error(error);
   if (error.code() == ErrorCode::mismatch) failure_ = error.code();
   const auto* broken = dynamic_cast<const BrokenStream*>(&error);
   if (error.code() == ErrorCode::mismatch ||
       (broken != nullptr && broken->number == ECONNREFUSED)) {
     ++refusals_;
-    is_gone_ |= address < proven_ || refusals_ == addresses_.size();
+    peer_is_gone_ |= address < proven_ || refusals_ == addresses_.size();
   }
   reasons_ += fmt::format("\n  {}   {}", addresses_[address].describe(), message_of(error));
 }
@@ -40,22 +41,23 @@ Connection Connector::advance_attempts() {
         attempts_.push_back(
             {{start_connecting(addresses_[tried_]), key_, identity_}, tried_, Clock::now()});
       } catch (const Error& error) {
-        note_failure(tried_, error);
+        record_failure(tried_, error);
       }
       ++tried_;
     }
-    // One at a time, so that only the winner sends its last word, and is the one let in.
+    // Stop at the first handshake to finish. The other attempts never send their last handshake
+    // message, so the server accepts only this connection.
     for (auto attempt = attempts_.begin(); attempt != attempts_.end();) {
       try {
-        if (attempt->connection.tls().shake_hands()) {
-          winner_ = attempt->address;
-          Connection won = std::move(attempt->connection);
+        if (attempt->connection.tls().handshake()) {
+          connected_index_ = attempt->address;
+          Connection connection = std::move(attempt->connection);
           attempts_.clear();
-          return won;
+          return connection;
         }
         ++attempt;
       } catch (const Error& error) {
-        note_failure(attempt->address, error);
+        record_failure(attempt->address, error);
         attempt = attempts_.erase(attempt);
       }
     }
@@ -63,30 +65,31 @@ Connection Connector::advance_attempts() {
   return {};
 }
 
-void Connector::give_up_or_start_over() {
-  const bool is_overdue = clock_.look() >= patience_;
-  // An attempt that has been accepted may wait for a stopped process, whose host is not silent.
-  if (patience_ > 0ms && is_overdue && tried_ == addresses_.size()) {
+void Connector::fail_or_retry() {
+  const bool is_overdue = clock_.look() >= retry_time_;
+  // Time out only the attempts that TCP has not connected. A connected one has reached a live host,
+  // and may be waiting for a suspended process.
+  if (retry_time_ > 0ms && is_overdue && tried_ == addresses_.size()) {
     attempts_.remove_if([&](const Attempt& attempt) {
-      if (!attempt.is_connecting() || Clock::now() - attempt.since < kTimeToAnswer) return false;
-      note_failure(attempt.address, BrokenStream(ETIMEDOUT));
+      if (!attempt.is_connecting() || Clock::now() - attempt.since < kHandshakeDelay) return false;
+      record_failure(attempt.address, BrokenStream(ETIMEDOUT));
       return true;
     });
   }
-  if (is_gone_ || (attempts_.empty() && is_overdue)) throw Error(failure_, reasons_);
-  if (attempts_.empty()) start_over_at_ = Clock::now() + kPause;
+  if (peer_is_gone_ || (attempts_.empty() && is_overdue)) throw Error(failure_, reasons_);
+  if (attempts_.empty()) retry_at_ = Clock::now() + kRoundDelay;
 }
 
 Connection Connector::advance() {
   clock_.look();
-  if (start_over_at_) {
-    if (Clock::now() < *start_over_at_) return {};
-    start_over_at_.reset();
+  if (retry_at_) {
+    if (Clock::now() < *retry_at_) return {};
+    retry_at_.reset();
     tried_ = refusals_ = 0;
     reasons_.clear();
   }
   Connection connection = advance_attempts();
-  if (!connection) give_up_or_start_over();
+  if (!connection) fail_or_retry();
   return connection;
 }
 

@@ -16,45 +16,48 @@
 namespace tutti {
 namespace {
 
-struct Unshared {
-  std::mutex mutex;  // Held over a fork, which so never falls between opening and listing.
+// The open descriptors that came from `Descriptor::unshared`.
+struct UnsharedRegistry {
+  std::mutex mutex;  // Held across fork(2), so no fork falls between opening and registering.
   std::set<int> numbers;
 };
-Unshared& the_unshared();
+UnsharedRegistry& unshared_registry();
 
-// The numbers stay taken, since their owners may yet close them.
-void disarm_in_child() {
+// Points each unshared descriptor at /dev/null. Closing them would free their numbers for reuse,
+// and the child's copies of their owners would later close the wrong files.
+void replace_unshared_in_child() {
   ++forks;
-  const std::set<int>& numbers = the_unshared().numbers;
+  const std::set<int>& numbers = unshared_registry().numbers;
   if (!numbers.empty()) {
     close(*numbers.begin());  // Makes room, should the process be at its limit.
-    const int blank = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    for (const int number : numbers) dup3(blank, number, O_CLOEXEC);
-    if (!numbers.contains(blank)) close(blank);
+    const int null_device = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    for (const int number : numbers) dup3(null_device, number, O_CLOEXEC);
+    if (!numbers.contains(null_device)) close(null_device);
   }
-  the_unshared().mutex.unlock();
+  unshared_registry().mutex.unlock();
 }
 
 // Never destroyed: a communicator may be a global.
-Unshared& the_unshared() {
-  static Unshared* const all = [] {
-    pthread_atfork([] { the_unshared().mutex.lock(); }, [] { the_unshared().mutex.unlock(); },
-                   disarm_in_child);
-    return new Unshared;
+UnsharedRegistry& unshared_registry() {
+  static UnsharedRegistry* const all = [] {
+    pthread_atfork([] { unshared_registry().mutex.lock(); },
+                   [] { unshared_registry().mutex.unlock(); }, replace_unshared_in_child);
+    return new UnsharedRegistry;
   }();
   return *all;
 }
 
-// Holds those of the standard streams' numbers that are free. To read or write still fails there.
-class StandardNumbers {
+// Occupies whichever of 0, 1 and 2 are closed, so that a new descriptor gets a higher number.
+// O_PATH makes reads and writes there fail, as on a closed descriptor.
+class StdioReservation {
  public:
-  StandardNumbers() {
+  StdioReservation() {
     std::array<pollfd, 3> numbers{{{0, 0, 0}, {1, 0, 0}, {2, 0, 0}}};
     poll(numbers.data(), numbers.size(), 0);
     for (size_t i = 0; i < numbers.size(); ++i)
       held_[i] = (numbers[i].revents & POLLNVAL) != 0 ? ::open("/", O_PATH | O_CLOEXEC) : -1;
   }
-  ~StandardNumbers() {
+  ~StdioReservation() {
     const int error = errno;
     for (const int number : held_) {
       if (number >= 0) close(number);
@@ -69,16 +72,16 @@ class StandardNumbers {
 }  // namespace
 
 Descriptor Descriptor::open(const std::function<int()>& make) {
-  const std::lock_guard lock(the_unshared().mutex);
-  const StandardNumbers held;
+  const std::lock_guard lock(unshared_registry().mutex);
+  const StdioReservation held;
   return Descriptor(make());
 }
 
 Descriptor Descriptor::unshared(const std::function<int()>& make) {
-  const std::lock_guard lock(the_unshared().mutex);
-  const StandardNumbers held;
+  const std::lock_guard lock(unshared_registry().mutex);
+  const StdioReservation held;
   Descriptor result(make());
-  if (result) result.unshared_ = the_unshared().numbers.insert(result.number_).second;
+  if (result) result.unshared_ = unshared_registry().numbers.insert(result.number_).second;
   return result;
 }
 
@@ -101,8 +104,8 @@ Descriptor::~Descriptor() {
   if (number_ < 0) return;
   std::unique_lock<std::mutex> lock;
   if (unshared_) {
-    lock = std::unique_lock(the_unshared().mutex);
-    the_unshared().numbers.erase(number_);
+    lock = std::unique_lock(unshared_registry().mutex);
+    unshared_registry().numbers.erase(number_);
   }
   close(number_);
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+// Ownership of file descriptors, with care for fork(2) and for closed standard streams.
+
 #include <sys/types.h>
 #include <unistd.h>
 
@@ -14,13 +16,13 @@ class Descriptor {
  public:
   Descriptor() = default;
   explicit Descriptor(int number) : number_(number) {}
-  // Takes what `make` returns, which is never 0, 1 or 2: a program that has closed those may still
-  // print. Empty, with errno set, if `make` fails.
+  // Owns the descriptor that `make` opens, and keeps it off 0, 1 and 2: a program that has closed
+  // those may still print to them. Empty, with errno set, if `make` fails.
   static Descriptor open(const std::function<int()>& make);
-  // The same, and a forked child does not get it: its copy of a socket would hide this process's
-  // death.
+  // Like `open`, but a forked child does not keep the file open. A child's copy of a socket would
+  // hide this process's death from its peers.
   static Descriptor unshared(const std::function<int()>& make);
-  // An eventfd.
+  // A new non-blocking eventfd.
   static Descriptor event();
   Descriptor(Descriptor&& other) noexcept { *this = std::move(other); }
   Descriptor& operator=(Descriptor&& other) noexcept {
@@ -30,7 +32,7 @@ class Descriptor {
   }
   ~Descriptor();
 
-  // For a file. `action` completes "cannot ...".
+  // Writes all of `bytes` to a file. On failure, the error reads "cannot <action>".
   void write_at(off_t offset, std::string_view bytes, std::string_view action) const;
 
   int get() const { return number_; }

@@ -19,7 +19,7 @@ bool FramedSocket::flush() {
       outgoing_.erase(0, sent);
     }
   } catch (const Error&) {
-    outgoing_.clear();  // The socket stays open: the peer's last words may still be unread.
+    outgoing_.clear();  // The socket stays open: the peer's last frames may still be unread.
   }
   return true;
 }
@@ -34,7 +34,7 @@ bool FramedSocket::read_up_to(size_t bytes) {
       incoming_.append(block, got);
     }
   } catch (const BrokenStream& end) {
-    // Unlike TCP, a local socket delivers everything before it reports a reset.
+    // Unlike TCP, a Unix socket delivers all data before it reports a reset.
     ended_in_order_ =
         incoming_.empty() && (end.number == 0 || Address::of(socket()).family() == AF_UNIX);
     close();

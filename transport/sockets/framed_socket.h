@@ -1,5 +1,7 @@
 #pragma once
 
+// Message framing for control traffic: the rendezvous, the monitors and UCX's address exchange.
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -8,25 +10,26 @@
 
 namespace tutti {
 
-// Control messages with a length in front, over a connection. Nothing here blocks.
+// Sends and receives frames: a 32-bit length, then that many bytes. Nothing here blocks.
 class FramedSocket {
  public:
   FramedSocket() = default;
-  // A frame longer than `limit` closes the socket.
+  // Receiving a frame longer than `limit` closes the socket.
   FramedSocket(Connection connection, size_t limit)
       : connection_(std::move(connection)), limit_(limit) {}
 
   // Queues the frame and sends what the socket takes.
   void send(std::string_view frame);
-  // Returns whether the queue is now empty. A broken socket empties it.
+  // Sends more of the queue, and returns whether it is empty. A broken socket discards the queue.
   bool flush();
-  // The next whole frame. Reads nothing beyond it.
+  // The next frame, if all of it has arrived. Reads nothing beyond that frame.
   std::optional<std::string> receive();
   void close() { connection_ = Connection(); }
 
-  // False once `receive` has met the end of the stream.
+  // False once `receive` has found the end of the stream or an error.
   bool is_open() const { return static_cast<bool>(connection_); }
-  // Once it has: whether that came after all that the other end had sent, and not in a frame.
+  // After the stream has ended: whether everything that the peer sent was received, in whole
+  // frames. A TCP reset may discard data, so it does not count.
   bool ended_in_order() const { return ended_in_order_; }
   const Descriptor& socket() const { return connection_.socket(); }
   pollfd interest() const {

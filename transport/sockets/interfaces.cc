@@ -17,23 +17,27 @@
 namespace tutti {
 namespace {
 
-// Asked of the driver, since /sys may show another namespace's interfaces.
+// As in `Interface::megabits`. It asks the driver, since /sys may show another network namespace. A
+// bridge or tunnel gets -1, because the speed that it reports is made up.
 int speed_of(const std::string& name) {
-  static constexpr std::array<std::string_view, 8> kOverlays{
+  static constexpr std::array<std::string_view, 8> kVirtualDrivers{
       "bridge", "dummy", "geneve", "ipip", "openvswitch", "tun", "vxlan", "wireguard"};
-  const Descriptor any(checked(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0), "open a socket"));
-  const auto ask = [&](auto& question) {
+  const Descriptor ioctl_socket(
+      checked(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0), "open a socket"));
+  const auto query = [&](auto& command) {
     ifreq request{};
     name.copy(request.ifr_name, IFNAMSIZ - 1);
-    request.ifr_data = reinterpret_cast<char*>(&question);
-    return ioctl(any.get(), SIOCETHTOOL, &request) == 0;
+    request.ifr_data = reinterpret_cast<char*>(&command);
+    return ioctl(ioctl_socket.get(), SIOCETHTOOL, &request) == 0;
   };
   ethtool_drvinfo driver{};
   driver.cmd = ETHTOOL_GDRVINFO;
-  if (ask(driver) && std::count(kOverlays.begin(), kOverlays.end(), driver.driver) > 0) return -1;
+  if (query(driver) &&
+      std::count(kVirtualDrivers.begin(), kVirtualDrivers.end(), driver.driver) > 0)
+    return -1;
   ethtool_cmd link{};
   link.cmd = ETHTOOL_GSET;
-  return ask(link) ? std::max(0, static_cast<int>(ethtool_cmd_speed(&link))) : 0;
+  return query(link) ? std::max(0, static_cast<int>(ethtool_cmd_speed(&link))) : 0;
 }
 
 }  // namespace
@@ -47,14 +51,14 @@ std::vector<Interface> list_interfaces() {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
       const Address address = Address::of(entry->ifa_addr);
-      // A link-local address means nothing to another host without that host's own scope.
+      // Another host cannot use a link-local address without a scope ID of its own.
       if ((entry->ifa_flags & IFF_UP) == 0 || address.host().starts_with("fe80:")) continue;
       auto known = std::find_if(interfaces.begin(), interfaces.end(),
                                 [&](const Interface& one) { return one.name == entry->ifa_name; });
       if (known == interfaces.end()) {
-        const bool runs = (entry->ifa_flags & IFF_RUNNING) != 0;
-        known =
-            interfaces.insert(known, {entry->ifa_name, {}, runs ? speed_of(entry->ifa_name) : -1});
+        const bool has_carrier = (entry->ifa_flags & IFF_RUNNING) != 0;
+        known = interfaces.insert(
+            known, {entry->ifa_name, {}, has_carrier ? speed_of(entry->ifa_name) : -1});
       }
       known->addresses.push_back(address);
     }
@@ -83,11 +87,11 @@ Interfaces choose_interfaces(std::vector<Interface> all, const std::vector<std::
   if (all.empty()) return loopback_only();
   std::stable_sort(all.begin(), all.end(),
                    [](const Interface& a, const Interface& b) { return a.megabits > b.megabits; });
-  // Only NICs known to be equally fast share the traffic: a slower one would hold it up.
-  const size_t equals = std::count_if(all.begin(), all.end(), [&](const Interface& one) {
+  // Only NICs known to be equally fast share the traffic: a slower one would delay the whole call.
+  const size_t equally_fast = std::count_if(all.begin(), all.end(), [&](const Interface& one) {
     return one.megabits > 0 && one.megabits == all[0].megabits;
   });
-  return {all, std::clamp<size_t>(equals, 1, kMaxNics)};
+  return {all, std::clamp<size_t>(equally_fast, 1, kMaxNics)};
 }
 
 Interfaces loopback_only() {

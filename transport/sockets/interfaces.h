@@ -1,5 +1,7 @@
 #pragma once
 
+// Lists this host's network interfaces, and chooses those that carry TCP traffic.
+
 #include <string>
 #include <vector>
 
@@ -8,12 +10,13 @@
 namespace tutti {
 
 inline constexpr size_t kMaxNics = 8;
-inline constexpr size_t kMaxAddresses = 32;  // Of one rank.
+inline constexpr size_t kMaxAddresses = 32;  // The most that one rank listens at.
 
 struct Interface {
   std::string name;
   std::vector<Address> addresses;  // IPv4 first.
-  int megabits = 0;                // 0: not known. -1: a bridge or a tunnel, whatever it claims.
+  // Link speed in Mbit/s. 0 if unknown; -1 for a bridge, a tunnel or a link with no carrier.
+  int megabits = 0;
 
   bool is_loopback() const { return addresses[0].is_loopback(); }
 };
@@ -21,14 +24,14 @@ struct Interface {
 // The interfaces on which other hosts may reach this one, the best first.
 struct Interfaces {
   std::vector<Interface> all;
-  size_t nics = 1;  // So many at the front share the traffic. The rest are tried if those fail.
+  size_t nics = 1;  // The first `nics` of `all` share the traffic. The rest are fallbacks.
 };
 
-// Those that are up, and have an address.
+// The interfaces that are up and have an address.
 std::vector<Interface> list_interfaces();
 
-// Those that are `named`, or else all but loopback, by speed. Throws, listing the real ones, on an
-// unknown name.
+// Picks the `named` interfaces (TUTTI_INTERFACE), or else all but loopback, the fastest first. An
+// unknown name throws `invalid_argument`, with a list of the valid ones.
 Interfaces choose_interfaces(std::vector<Interface> all, const std::vector<std::string>& named);
 
 Interfaces loopback_only();

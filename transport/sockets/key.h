@@ -1,18 +1,20 @@
 #pragma once
 
+// The keys with which ranks authenticate their connections.
+
 #include <array>
 #include <string_view>
 
 namespace tutti {
 
-// 256 secret bits, or a proof of having them.
+// A 256-bit secret, or a value derived from one to prove that the sender knows it.
 struct Key {
   std::array<unsigned char, 32> bytes{};
 
   static Key random();
-  // A key of its own for `purpose`. It tells nothing about this one.
+  // HMAC-SHA256 of `purpose` under this key. The result reveals nothing about this key.
   Key derive(std::string_view purpose) const;
-  // Takes the same time wherever the two differ.
+  // Compares in constant time, so that timing does not reveal where two keys differ.
   bool operator==(const Key& other) const;
 };
 

@@ -12,10 +12,10 @@
 namespace tutti {
 namespace {
 
-std::atomic<int> users{0};
-std::atomic<bool> cleaned_up{false};
+std::atomic<int> users{0};            // How many guards exist.
+std::atomic<bool> cleaned_up{false};  // Set once OpenSSL's exit handler has begun.
 
-[[gnu::constructor(101)]] void turn_clean_up_off() {
+[[gnu::constructor(101)]] void disable_exit_handler() {
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 }
 
@@ -27,7 +27,7 @@ void await_users() {
 }  // namespace
 
 OpenSslUse::OpenSslUse() {
-  // Handlers run last to first, so ours comes after libssl has added its own.
+  // Exit handlers run in reverse order. Registering ours after libssl's makes ours run first.
   [[maybe_unused]] static const bool installed =
       OPENSSL_init_ssl(0, nullptr) == 1 && OPENSSL_atexit(await_users) == 1 &&
       pthread_atfork(nullptr, nullptr, [] { users = 0; }) == 0;

@@ -1,11 +1,13 @@
 #pragma once
 
+// Keeps OpenSSL from freeing its state at exit() while tutti's threads still use it.
+
 namespace tutti {
 
-// Held around calls to OpenSSL, which would otherwise free its state at exit() under our threads.
+// A scope guard, held around calls to OpenSSL.
 //
-// Where tutti is loaded before the program first uses OpenSSL, it turns that clean-up off. Where it
-// is loaded later, the clean-up waits for the uses under way, and later ones throw `system`.
+// If tutti is loaded before the program first uses OpenSSL, it turns OpenSSL's exit handler off.
+// Otherwise that handler waits for the guards that exist, and a later guard throws `system`.
 class OpenSslUse {
  public:
   OpenSslUse();

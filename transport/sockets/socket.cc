@@ -30,8 +30,8 @@ Descriptor open_socket(const Address& address) {
   return result;
 }
 
-// Local sockets carry shared memory, which is the user's alone.
-bool is_stranger(const Descriptor& socket) {
+// Unix sockets pass shared memory, which no other user may get.
+bool is_other_user(const Descriptor& socket) {
   if (Address::of(socket).family() != AF_UNIX) return false;
   ucred peer{};
   socklen_t length = sizeof peer;
@@ -39,8 +39,8 @@ bool is_stranger(const Descriptor& socket) {
          peer.uid != geteuid();
 }
 
-// TCP lets a socket connect to itself when it is given the very port that it dials.
-bool is_self(const Descriptor& socket, const Address& remote) {
+// A TCP socket connects to itself if its ephemeral port happens to be the port that it dials.
+bool is_self_connected(const Descriptor& socket, const Address& remote) {
   const Address own = Address::of(socket);
   return own.length == remote.length && std::memcmp(own.get(), remote.get(), own.length) == 0;
 }
@@ -60,7 +60,7 @@ Descriptor try_listening(const Address& address) {
   return {};
 }
 
-// Some bytes, with room for one descriptor.
+// A message for sendmsg(2) or recvmsg(2), with room for one descriptor.
 struct DescriptorMessage {
   iovec part;
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))]{};
@@ -152,11 +152,11 @@ Descriptor listen_within(const Address& address, PortRange ports) {
 }
 
 Descriptor accept_from(const Descriptor& listener) {
-  // Asking first, since a process that is out of descriptors fails here even with nobody waiting.
+  // Poll first: in a process that is out of descriptors, accept4 fails even if no client waits.
   while (poll_for(listener, POLLIN, 0us)) {
     Descriptor socket = Descriptor::unshared(
         [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
-    if (socket && !is_stranger(socket)) return socket;
+    if (socket && !is_other_user(socket)) return socket;
     if (!socket && would_block()) return {};
     if (!socket && errno != ECONNABORTED) fail_errno("accept a connection");
   }
@@ -175,14 +175,14 @@ Descriptor start_connecting(const Address& address) {
   if (address.family() != AF_UNIX) set_option(socket, IPPROTO_TCP, TCP_SYNCNT, 3);
   if (connect(socket.get(), address.get(), address.length) < 0 && errno != EINPROGRESS)
     fail_broken_stream(errno);
-  if (is_stranger(socket) || is_self(socket, address)) fail_broken_stream(ECONNREFUSED);
+  if (is_other_user(socket) || is_self_connected(socket, address)) fail_broken_stream(ECONNREFUSED);
   return socket;
 }
 
 Descriptor connect_to(const Address& address, Deadline deadline) {
   Descriptor socket = open_socket(address);
   int error = 0;
-  // A local listener with a full queue says EAGAIN, where TCP would retry by itself.
+  // A Unix listener with a full backlog gives EAGAIN, where TCP would retry by itself.
   while ((error = connect(socket.get(), address.get(), address.length) < 0 ? errno : 0) == EAGAIN &&
          Clock::now() < deadline) {
     std::this_thread::sleep_for(1ms);
@@ -196,7 +196,8 @@ Descriptor connect_to(const Address& address, Deadline deadline) {
     socklen_t length = sizeof error;
     if (ready) getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length);
   }
-  if (error == 0 && (is_stranger(socket) || is_self(socket, address))) error = ECONNREFUSED;
+  if (error == 0 && (is_other_user(socket) || is_self_connected(socket, address)))
+    error = ECONNREFUSED;
   if (error == 0) return socket;
   socket = Descriptor();
   errno = error;
@@ -208,13 +209,13 @@ void keep_alive(const Descriptor& socket, milliseconds silence) {
   const int seconds = static_cast<int>(std::clamp<int64_t>(silence / 10s, 1, 60));
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, seconds);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT,
-             127);  // The most: the caller judges, not the kernel.
+  // The maximum: the caller, not the kernel, is to decide when the host is lost.
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 127);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE);
 }
 
 milliseconds time_unanswered(const Descriptor& socket) {
-  tcp_info info{};  // Stays zero for a local socket.
+  tcp_info info{};  // Stays zero for a Unix socket.
   socklen_t length = sizeof info;
   getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
   return milliseconds(info.tcpi_probes >= 2 || info.tcpi_retransmits >= 3 ? info.tcpi_last_ack_recv

@@ -1,6 +1,7 @@
 #pragma once
 
-// Stream sockets. Every one made here is non-blocking, and is left to no child process.
+// Thin wrappers over TCP and Unix stream sockets. Every socket made here is non-blocking, and no
+// child process inherits it.
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -45,38 +46,42 @@ struct Address {
 };
 
 Descriptor listen_at(const Address& address);
-// At a free one of `ports`. Empty if the address cannot be used, as an IPv6 one at first.
+// Listens at any free port of `ports`. Empty if the address cannot be bound, as while a new IPv6
+// address is still tentative.
 Descriptor listen_within(const Address& address, PortRange ports);
 
-// Empty when no connection is waiting. Local connections from other users are dropped.
+// Empty when no connection is waiting. Unix connections from other users are dropped.
 Descriptor accept_from(const Descriptor& listener);
 
-// The socket takes no bytes until it is connected. Throws `peer_lost` where that fails at once.
+// Starts a non-blocking connect; sends would block until it finishes. Throws `peer_lost` if it
+// fails at once.
 Descriptor start_connecting(const Address& address);
-// Empty, with errno set, when nobody answers by the deadline.
+// Waits for the connection. Empty, with errno set, if it is refused or the deadline passes.
 Descriptor connect_to(const Address& address, Deadline deadline);
 
-// Has the kernel probe the other host often enough to notice `silence`. That host's kernel answers
-// for a stopped process too.
+// Turns on TCP keepalive, with probes frequent enough to notice a host that is silent for
+// `silence`. The peer's kernel answers them, so a suspended process does not look dead.
 void keep_alive(const Descriptor& socket, milliseconds silence);
-// How long the other host has said nothing, if several packets to it are unanswered. Else zero.
+// The time since the peer's last ACK, if several probes or retransmissions are unanswered.
+// Otherwise zero.
 milliseconds time_unanswered(const Descriptor& socket);
 
 // Sleeps until one of `descriptors` is ready, for at most `time`.
 bool poll_for(std::span<pollfd> descriptors, std::chrono::microseconds time);
 bool poll_for(const Descriptor& descriptor, short events, std::chrono::microseconds time);
 
-// Sends `bytes`, and `payload` if there is one, as the first message on a local socket. False while
-// this user has too many descriptors on their way.
+// Sends `bytes`, and `payload` if there is one (SCM_RIGHTS), as the first message on a Unix socket.
+// Returns false while this user has too many descriptors in flight; try again later.
 bool send_with_descriptor(const Descriptor& socket, std::string_view bytes,
                           const Descriptor& payload);
-// As recv(2), and takes the descriptor that came with the bytes, if the process has room for it.
+// As recv(2). `payload` gets the descriptor that came with the bytes, and is empty if none did or
+// the process is at its limit of descriptors.
 ssize_t receive_with_descriptor(const Descriptor& socket, std::span<std::byte> bytes,
                                 Descriptor& payload);
 
-// Whether a failed send or receive only has to be tried again.
+// Whether errno says that a failed send or receive only has to be tried again.
 bool would_block();
-// A `peer_lost` for an errno, or with 0 for the end of the stream.
+// A `peer_lost` error that keeps its errno in `number`, or 0 for the end of the stream.
 struct BrokenStream : Error {
   explicit BrokenStream(int error);
   int number;

@@ -14,9 +14,9 @@
 namespace tutti {
 namespace {
 
-constexpr size_t kRecord = SSL3_RT_MAX_PLAIN_LENGTH;
-// The most that one call moves, so that the other direction gets its turn.
-constexpr size_t kMaxAtOnce = 256 * kKiB;
+constexpr size_t kTlsRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
+// Bounds one send or receive, so that the other direction is not starved.
+constexpr size_t kMaxTlsBytesPerCall = 256 * kKiB;
 constexpr long kMaxHandshakeMessage = 4 * kKiB;
 
 const char* last_reason() {
@@ -30,14 +30,14 @@ void clear_errors() {
   errno = 0;
 }
 
-void free_unless_gone(SSL* ssl) try {
+void free_unless_exiting(SSL* ssl) try {
   const OpenSslUse use;
   SSL_free(ssl);
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the process is about to end.
 }
 
 template <class T>
-T* made(T* object) {
+T* non_null(T* object) {
   if (object == nullptr) fail(ErrorCode::system, "OpenSSL cannot start TLS: {}", last_reason());
   return object;
 }
@@ -52,31 +52,34 @@ struct Tls::Callbacks {
     std::memcpy(key, &of(ssl).key_, sizeof(Key));
     return sizeof(Key);
   }
-  static unsigned call(SSL* ssl, const char* /*hint*/, char* identity, unsigned room,
-                       unsigned char* key, unsigned /*key_room*/) {
-    identity[of(ssl).identity_.copy(identity, room - 1)] = '\0';
+  static unsigned client_psk(SSL* ssl, const char* /*hint*/, char* identity, unsigned capacity,
+                             unsigned char* key, unsigned /*key_capacity*/) {
+    identity[of(ssl).identity_.copy(identity, capacity - 1)] = '\0';
     return copy_key(ssl, key);
   }
-  static unsigned answer(SSL* ssl, const char* identity, unsigned char* key, unsigned /*room*/) {
+  static unsigned server_psk(SSL* ssl, const char* identity, unsigned char* key,
+                             unsigned /*capacity*/) {
     if (std::strlen(identity) > kMaxIdentity) return 0;
     of(ssl).identity_ = identity;
     return copy_key(ssl, key);
   }
 
-  static int note_retry(BIO* bio, ssize_t result, int direction) {
+  static int set_retry_flags(BIO* bio, ssize_t result, int direction) {
     BIO_clear_retry_flags(bio);
     if (result < 0 && would_block()) BIO_set_flags(bio, BIO_FLAGS_SHOULD_RETRY | direction);
     return static_cast<int>(result);
   }
 
-  // OpenSSL's own socket BIO would raise SIGPIPE.
+  // A BIO that sends with MSG_NOSIGNAL. OpenSSL's own socket BIO would raise SIGPIPE.
   static BIO_METHOD* make_method() {
-    BIO_METHOD* method = made(BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "tutti"));
+    BIO_METHOD* method =
+        non_null(BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "tutti"));
     BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
-      return note_retry(bio, ::send(socket_of(bio), data, size, MSG_NOSIGNAL), BIO_FLAGS_WRITE);
+      return set_retry_flags(bio, ::send(socket_of(bio), data, size, MSG_NOSIGNAL),
+                             BIO_FLAGS_WRITE);
     });
     BIO_meth_set_read(method, [](BIO* bio, char* data, int size) {
-      return note_retry(bio, recv(socket_of(bio), data, size, 0), BIO_FLAGS_READ);
+      return set_retry_flags(bio, recv(socket_of(bio), data, size, 0), BIO_FLAGS_READ);
     });
     BIO_meth_set_ctrl(
         method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
@@ -84,28 +87,31 @@ struct Tls::Callbacks {
   }
 
   static SSL_CTX* make_context() {
-    SSL_CTX* context = made(SSL_CTX_new(TLS_method()));
+    SSL_CTX* context = non_null(SSL_CTX_new(TLS_method()));
     SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
     SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
     SSL_CTX_set_max_cert_list(context, kMaxHandshakeMessage);
-    // Nothing may follow the handshake: the stream may go on in the clear.
+    // No session tickets: they would follow the handshake, where the stream may be in the clear.
     SSL_CTX_set_num_tickets(context, 0);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_mode(context, SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER | SSL_MODE_RELEASE_BUFFERS);
-    SSL_CTX_set_psk_client_callback(context, call);
-    SSL_CTX_set_psk_server_callback(context, answer);
+    SSL_CTX_set_psk_client_callback(context, client_psk);
+    SSL_CTX_set_psk_server_callback(context, server_psk);
     return context;
   }
 };
 
 Tls::Tls(int socket, const Key& key, std::string identity)
-    : socket_(socket), key_(key), identity_(std::move(identity)), ssl_(nullptr, free_unless_gone) {
+    : socket_(socket),
+      key_(key),
+      identity_(std::move(identity)),
+      ssl_(nullptr, free_unless_exiting) {
   const OpenSslUse use;
   static SSL_CTX* const context = Callbacks::make_context();
   static const BIO_METHOD* const method = Callbacks::make_method();
-  ssl_.reset(made(SSL_new(context)));
+  ssl_.reset(non_null(SSL_new(context)));
   SSL_set_app_data(ssl_.get(), this);
-  BIO* bio = made(BIO_new(method));
+  BIO* bio = non_null(BIO_new(method));
   BIO_set_data(bio, this);
   BIO_set_init(bio, 1);
   SSL_set_bio(ssl_.get(), bio, bio);
@@ -114,7 +120,7 @@ Tls::Tls(int socket, const Key& key, std::string identity)
   identity_.empty() ? SSL_set_accept_state(ssl_.get()) : SSL_set_connect_state(ssl_.get());
 }
 
-void Tls::require_only_a_wait(int result) const {
+void Tls::throw_unless_would_block(int result) const {
   const int kind = SSL_get_error(ssl_.get(), result);
   if (kind == SSL_ERROR_WANT_READ || kind == SSL_ERROR_WANT_WRITE) return;
   if (kind != SSL_ERROR_SSL) fail_broken_stream(errno);
@@ -124,12 +130,12 @@ void Tls::require_only_a_wait(int result) const {
        "TLS failed: {}", reason);
 }
 
-bool Tls::shake_hands() {
+bool Tls::handshake() {
   const OpenSslUse use;
   clear_errors();
   const int result = SSL_do_handshake(ssl_.get());
   if (result != 1) {
-    require_only_a_wait(result);
+    throw_unless_would_block(result);
     return false;
   }
   if (!has_seen_key()) fail(ErrorCode::mismatch, "the other end did not use the key");
@@ -137,29 +143,32 @@ bool Tls::shake_hands() {
   return true;
 }
 
+// OpenSSL reports an accepted pre-shared key as a resumed session.
 bool Tls::has_seen_key() const { return SSL_session_reused(ssl_.get()) == 1; }
 bool Tls::wants_to_write() const { return SSL_want_write(ssl_.get()); }
 
-// A record that did not leave whole is offered again by the caller, as OpenSSL needs.
+// OpenSSL requires a write that would block to be repeated with the same bytes. Such a record is
+// not counted as sent, so the caller offers it again.
 size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
   const OpenSslUse use;
-  const size_t total = std::min(head.size + body.size, kMaxAtOnce);
+  const size_t total = std::min(head.size + body.size, kMaxTlsBytesPerCall);
   const auto* first = static_cast<const char*>(head.data);
   const auto* second = static_cast<const char*>(body.data);
-  char joined[kRecord];
+  // SSL_write takes one buffer, so a record that includes bytes of `head` is assembled here.
+  char joined[kTlsRecordBytes];
   size_t sent = 0;
   while (sent < total) {
-    const size_t size = std::min(total - sent, kRecord);
+    const size_t size = std::min(total - sent, kTlsRecordBytes);
     if (sent < head.size) {
-      const size_t lead = std::min(head.size - sent, size);
-      std::copy_n(second, size - lead, std::copy_n(first + sent, lead, joined));
+      const size_t from_head = std::min(head.size - sent, size);
+      std::copy_n(second, size - from_head, std::copy_n(first + sent, from_head, joined));
     }
     clear_errors();
     const int result =
         SSL_write(ssl_.get(), sent < head.size ? joined : second + (sent - head.size),
                   static_cast<int>(size));
     if (result <= 0) {
-      require_only_a_wait(result);
+      throw_unless_would_block(result);
       break;
     }
     sent += size;
@@ -170,15 +179,15 @@ size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
 size_t Tls::receive(void* data, size_t size) {
   const OpenSslUse use;
   size_t got = 0;
-  while (got < std::min(size, kMaxAtOnce)) {
+  while (got < std::min(size, kMaxTlsBytesPerCall)) {
     clear_errors();
     const int result = SSL_read(ssl_.get(), static_cast<char*>(data) + got,
-                                static_cast<int>(std::min(size - got, kRecord)));
+                                static_cast<int>(std::min(size - got, kTlsRecordBytes)));
     if (result > 0) {
       got += result;
       continue;
     }
-    if (got == 0) require_only_a_wait(result);  // Else the next call meets it again.
+    if (got == 0) throw_unless_would_block(result);  // Otherwise the next call reports the error.
     break;
   }
   return got;

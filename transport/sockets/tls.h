@@ -1,5 +1,7 @@
 #pragma once
 
+// Authenticates a TCP connection, and can encrypt it, with OpenSSL and no certificates.
+
 #include <memory>
 #include <string>
 
@@ -17,15 +19,18 @@ class Tls {
  public:
   static constexpr size_t kMaxIdentity = 64;
 
-  // The calling end has an `identity`, which the key vouches for. The answering end has none.
+  // The client passes a PSK `identity`, which the handshake authenticates. The server passes an
+  // empty one, and reads the client's from `identity()`.
   Tls(int socket, const Key& key, std::string identity);
   Tls(const Tls&) = delete;
   Tls& operator=(const Tls&) = delete;
 
-  // True once both ends have proven the key. Reads nothing beyond the handshake.
-  bool shake_hands();
-  // Whether a caller's first message was made with the key.
+  // Advances the handshake, and returns true once both ends have proven the key. Reads no byte
+  // beyond the handshake, so the stream can continue in the clear.
+  bool handshake();
+  // On the server: whether the client's first message was made with the key.
   bool has_seen_key() const;
+  // Whether the last operation stopped because the socket could not be written.
   bool wants_to_write() const;
   const std::string& identity() const { return identity_; }
 
@@ -35,7 +40,7 @@ class Tls {
 
  private:
   struct Callbacks;
-  void require_only_a_wait(int result) const;
+  void throw_unless_would_block(int result) const;
 
   int socket_;
   Key key_;

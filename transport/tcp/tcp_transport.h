@@ -1,5 +1,7 @@
 #pragma once
 
+// The TCP transport between hosts.
+
 #include <map>
 #include <vector>
 
@@ -20,15 +22,15 @@ class TcpTransport final : public RemoteTransport {
   size_t send(int peer, Bytes head, Bytes body) override;
   size_t receive(int peer, void* data, size_t size) override;
   Wakeup arm(int peer, bool sending) override;
-  bool has_stream(int peer) override { return connections_[peer] || scope_.is_calling(peer); }
-  // Works on the connection, if it is not there yet.
-  bool is_linked(int peer);
+  bool has_stream(int peer) override { return connections_[peer] || scope_.has_incoming(peer); }
+  // Advances the connection to `peer` without blocking, and returns whether it is ready.
+  bool try_connect(int peer);
 
  private:
   ConnectionScope scope_;
   int nic_;
   std::vector<Connection> connections_;
-  std::map<int, PendingConnection> in_the_making_;
+  std::map<int, PendingConnection> pending_;
 };
 
 }  // namespace tutti

@@ -17,7 +17,7 @@ std::string bus_id(const hwloc_obj* device) {
   return fmt::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.dev, pci.func);
 }
 
-// The device, its bridges, and last the part of the machine that they hang from.
+// The device, the bridges above it, and last their first non-I/O ancestor, such as a CPU socket.
 std::vector<hwloc_obj*> path_up(hwloc_obj* object) {
   std::vector<hwloc_obj*> path{object};
   while (hwloc_obj_type_is_io(path.back()->type) != 0) path.push_back(path.back()->parent);
@@ -102,25 +102,25 @@ int Topology::distance(const std::string& a, const std::string& b) const {
   if (find(a) == nullptr || find(b) == nullptr) return kUnknown;
   std::vector<hwloc_obj*> from = path_up(find(a));
   std::vector<hwloc_obj*> to = path_up(find(b));
-  int between = 0;
+  int socket_penalty = 0;
   if (from.back() != to.back()) {
     const auto socket = [&](hwloc_obj* object) {
       return object->type == HWLOC_OBJ_PACKAGE
                  ? object
                  : hwloc_get_ancestor_obj_by_type(tree_.get(), HWLOC_OBJ_PACKAGE, object);
     };
-    between = socket(from.back()) == socket(to.back()) ? 0 : kBetweenSockets;
+    socket_penalty = socket(from.back()) == socket(to.back()) ? 0 : kBetweenSockets;
   }
   while (!from.empty() && !to.empty() && from.back() == to.back()) {
     from.pop_back();
     to.pop_back();
   }
-  return between + static_cast<int>(from.size() + to.size());
+  return socket_penalty + static_cast<int>(from.size() + to.size());
 }
 
 void Topology::place_near(const std::string& bus_id, void* memory, size_t bytes) const {
   if (hwloc_obj* device = find(bus_id)) {
-    // Only a wish: containers often forbid it.
+    // Best effort: containers often forbid it.
     hwloc_set_area_membind(tree_.get(), memory, bytes, path_up(device).back()->nodeset,
                            HWLOC_MEMBIND_BIND, HWLOC_MEMBIND_BYNODESET);
   }
@@ -129,27 +129,27 @@ void Topology::place_near(const std::string& bus_id, void* memory, size_t bytes)
 std::vector<int> closest_gpus(const Topology& topology, const std::string& nic,
                               const std::vector<std::string>& gpus) {
   std::vector<int> closest;
-  int least = Topology::kUnknown;
+  int min_distance = Topology::kUnknown;
   for (int gpu = 0; gpu < std::ssize(gpus); ++gpu) {
     const int distance = topology.distance(nic, gpus[gpu]);
-    if (distance < least) closest.clear();
-    least = std::min(least, distance);
-    if (distance == least) closest.push_back(gpu);
+    if (distance < min_distance) closest.clear();
+    min_distance = std::min(min_distance, distance);
+    if (distance == min_distance) closest.push_back(gpu);
   }
   return closest;
 }
 
 std::vector<int> choose_nic_gpus(const Topology& topology, const std::vector<std::string>& nics,
                                  const std::vector<std::string>& gpus, int local_rank) {
-  std::vector<int> exits;
+  std::vector<int> nic_gpus;
   for (const std::string& nic : nics) {
     std::vector<int> closest = closest_gpus(topology, nic, gpus);
     std::rotate(closest.begin(), closest.begin() + local_rank % std::ssize(closest), closest.end());
-    const auto uses = [&](int gpu) { return std::count(exits.begin(), exits.end(), gpu); };
-    exits.push_back(*std::min_element(closest.begin(), closest.end(),
-                                      [&](int a, int b) { return uses(a) < uses(b); }));
+    const auto uses = [&](int gpu) { return std::count(nic_gpus.begin(), nic_gpus.end(), gpu); };
+    nic_gpus.push_back(*std::min_element(closest.begin(), closest.end(),
+                                         [&](int a, int b) { return uses(a) < uses(b); }));
   }
-  return exits;
+  return nic_gpus;
 }
 
 }  // namespace tutti

@@ -1,5 +1,7 @@
 #pragma once
 
+// The PCI topology from hwloc, used to pair each NIC with its nearest GPU.
+
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -10,7 +12,7 @@ struct hwloc_obj;
 
 namespace tutti {
 
-// The PCI tree of one machine. Devices go by bus ID, as in "0000:3b:00.0".
+// The PCI tree of one machine. Devices are named by bus ID, as in "0000:3b:00.0".
 class Topology {
  public:
   struct Nic {
@@ -23,16 +25,16 @@ class Topology {
   static constexpr int kBetweenSockets = 100;
 
   static const Topology& of_this_host();
-  // From `lstopo file.xml`. Throws `invalid_argument` if it cannot be read.
+  // Reads the output of `lstopo file.xml`. Throws `invalid_argument` if it cannot.
   static Topology from_file(const std::string& path);
 
-  // NVIDIA's, in bus order.
+  // The bus IDs of the NVIDIA GPUs, in ascending order.
   std::vector<std::string> gpus() const;
   std::vector<Nic> nics() const;
   // Empty for an interface with no PCI device, such as loopback or veth.
   std::string bus_id_of(const std::string& interface) const;
 
-  // The links on the path between two devices; a path between sockets counts kBetweenSockets more.
+  // The hops between two devices, plus kBetweenSockets if they are on different CPU sockets.
   int distance(const std::string& a, const std::string& b) const;
   // Asks that pages not yet touched come from the device's NUMA node.
   void place_near(const std::string& bus_id, void* memory, size_t bytes) const;
@@ -45,12 +47,12 @@ class Topology {
   std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> tree_;
 };
 
-// The indices of the `gpus` nearest to `nic`. All of them where nothing is known.
+// The indices of the `gpus` nearest to `nic`. All of them if the NIC is not in the tree.
 std::vector<int> closest_gpus(const Topology& topology, const std::string& nic,
                               const std::vector<std::string>& gpus);
 
-// For each NIC, the index of the GPU that its traffic leaves from. Among equals, NICs take
-// different GPUs, and ranks of one host start at different ones.
+// For each NIC, the index of the GPU to send its traffic from. Ties are broken so that NICs take
+// different GPUs, and the ranks of a host start at different ones.
 std::vector<int> choose_nic_gpus(const Topology& topology, const std::vector<std::string>& nics,
                                  const std::vector<std::string>& gpus, int local_rank);
 

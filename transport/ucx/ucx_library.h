@@ -1,5 +1,7 @@
 #pragma once
 
+// Loads libucp at run time, so that tutti also runs where UCX is not installed.
+
 #include <ucp/api/ucp.h>
 
 #include "core/shared_library.h"
@@ -7,7 +9,7 @@
 
 namespace tutti {
 
-// UCX, and the one context that the process's workers share.
+// UCX's entry points, and the one context that all workers of the process share.
 class Ucx {
   SharedLibrary library{"libucp.so.0",
                         "the ucx transport"};  // NOLINT(readability-identifier-naming)
@@ -53,12 +55,12 @@ class Ucx {
   Ucx() {
     ucp_config_t* config = nullptr;
     check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
-    ucp_params_t wishes{};
-    wishes.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-    wishes.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
-    wishes.mt_workers_shared = 1;
+    ucp_params_t params{};
+    params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+    params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
+    params.mt_workers_shared = 1;
     const ucs_status_t status =
-        ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &wishes, config, &context);
+        ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context);
     ucp_config_release(config);
     check(status, "start");
   }

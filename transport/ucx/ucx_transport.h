@@ -1,5 +1,7 @@
 #pragma once
 
+// The UCX transport between hosts, for RDMA NICs.
+
 #include <memory>
 
 #include <tutti/transport.h>
@@ -9,10 +11,10 @@
 
 namespace tutti {
 
-// Loads UCX, which installs signal handlers. Returns why it cannot, or nothing.
+// Tries to load UCX. Returns the reason for a failure, or an empty string.
 std::string why_no_ucx();
 
-// Takes nothing of UCX's until it is used.
+// The transport creates its UCX worker and endpoints on first use.
 std::unique_ptr<RemoteTransport> make_ucx_transport(ConnectionScope scope);
 
 }  // namespace tutti
