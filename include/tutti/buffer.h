@@ -1,5 +1,7 @@
 #pragma once
 
+// Buffer and ConstBuffer: typed views of the memory that a call reads or writes.
+
 #include <cstddef>
 #include <iterator>
 #include <type_traits>
@@ -25,7 +27,7 @@ inline constexpr bool kIsPlain = std::is_trivially_copyable_v<T> &&
 template <class Void>
 inline constexpr bool kIsPlain<BasicBuffer<Void>> = false;
 
-// A span, which std::span and its likes show by this member.
+// Detects std::span and similar views by their `subspan` member.
 template <class T, class = void>
 inline constexpr bool kIsView = false;
 template <class T>
@@ -62,8 +64,8 @@ class BasicBuffer {
     }
   }
 
-  /// From a contiguous container, or any span. A temporary container would be gone before a stream
-  /// reached the call.
+  /// From a contiguous container, or any span. A temporary container does not compile: it would be
+  /// destroyed before a stream reached the call.
   template <
       class Container, class = IfElement<ElementOf<Container>>,
       class = std::enable_if_t<std::is_lvalue_reference_v<Container> || detail::kIsView<Container>>>
@@ -86,7 +88,7 @@ class BasicBuffer {
   std::size_t count() const noexcept { return count_; }
   DataType type() const noexcept { return type_; }
   std::size_t bytes() const noexcept { return count_ * size_of(type_); }
-  /// The size of the plain structs that these bytes are, or 0.
+  /// For a buffer of plain structs or enums, the size of one. Otherwise 0.
   std::size_t struct_size() const noexcept { return struct_size_; }
 
  private:

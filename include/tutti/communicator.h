@@ -1,5 +1,7 @@
 #pragma once
 
+// Communicator: connecting ranks, collectives, and point-to-point messages.
+
 #include <chrono>
 #include <cstddef>
 #include <functional>
@@ -18,8 +20,8 @@
 
 namespace tutti {
 
-/// One of a rank's several buffers. Without a stream it takes the call's, or else the
-/// communicator's own for its GPU.
+/// One of a rank's several buffers in a `*_multi` call, as when one rank drives several GPUs.
+/// Without a stream it uses the call's, or else the communicator's own stream for its GPU.
 struct Replica {
   Buffer buffer;
   StreamView stream{};
@@ -42,7 +44,7 @@ class Communicator;
 /// For <tutti/mpi.h> and tutti's own programs. Not part of the API.
 namespace detail {
 int count_hosts(const Communicator& comm);
-/// Gathers `bytes` from every rank. False at the timeout.
+/// Gathers `bytes` from every rank into `all`. Returns false at the timeout.
 using Allgather = std::function<bool(const void* own, void* all, std::size_t bytes,
                                      std::chrono::milliseconds timeout)>;
 TUTTI_API Communicator connect_through(int rank, int size, const Allgather& allgather,
@@ -64,13 +66,14 @@ class TUTTI_API Communicator {
   static Communicator connect(int rank, int size, const std::string& rendezvous,
                               const Config& config = {});
   static Communicator connect(int rank, int size, Store& store, const Config& config = {});
-  /// Opens a rendezvous for one job in this process, until the timeout. Pass the result, a secret
-  /// of at most 127 characters, to all ranks by any means.
+  /// Like `ncclGetUniqueId`: starts a rendezvous server for one job in this process, which runs
+  /// until the timeout. Pass the result, a secret of at most 127 characters, to all ranks by any
+  /// means, as the `rendezvous` of `connect`.
   static std::string invite(const Config& config = {});
 
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;
-  /// Waits for this rank's own queued calls, until their deadlines. `abort()` first ends that wait.
+  /// Waits for this rank's queued calls, until their deadlines. Call `abort()` first not to wait.
   ~Communicator();
 
   int rank() const;
@@ -79,19 +82,20 @@ class TUTTI_API Communicator {
   Work allreduce(Buffer inout, const Options& options = {});
   Work allreduce(ConstBuffer in, Buffer out, const Options& options = {});
   Work broadcast(Buffer inout, int root, const Options& options = {});
-  /// `out` matters on the root alone.
+  /// `out` is used only on the root.
   Work reduce(ConstBuffer in, Buffer out, int root, const Options& options = {});
   /// `out` holds `size()` times `in`, in rank order. In place, `in` is this rank's part of `out`.
   Work allgather(ConstBuffer in, Buffer out, const Options& options = {});
   /// `in` holds `size()` times `out`. In place, `out` is this rank's part of `in`.
   Work reduce_scatter(ConstBuffer in, Buffer out, const Options& options = {});
-  /// As `allgather`, but `out` matters on the root alone.
+  /// As `allgather`, but `out` is used only on the root.
   Work gather(ConstBuffer in, Buffer out, int root, const Options& options = {});
-  /// `in` holds `size()` times `out`, and matters on the root alone.
+  /// `in` holds `size()` times `out`, and is used only on the root.
   Work scatter(ConstBuffer in, Buffer out, int root, const Options& options = {});
   /// Part r of `in` goes to rank r, and part r of `out` comes from it. `in` may be `out`.
   Work alltoall(ConstBuffer in, Buffer out, const Options& options = {});
-  /// Done once every rank has made the call. With a stream: once every rank's stream is there.
+  /// Done once every rank has made the call. With a stream: once every rank's stream has reached
+  /// it.
   Work barrier(const Options& options = {});
 
   /// As above, with rank r's part `counts[r]` elements long. All ranks pass the same counts.
@@ -108,15 +112,16 @@ class TUTTI_API Communicator {
   Work alltoallv(ConstBuffer in, Buffer out, const std::vector<std::size_t>& in_counts,
                  const std::vector<std::size_t>& out_counts, const Options& options = {});
 
-  /// Pairs with the peer's first open `recv` of the same tag, which must have the same type and
-  /// count. It may wait for that receive.
+  /// Matches the peer's first pending `recv` with the same tag, which must have the same type and
+  /// count. Like `MPI_Send`, it may wait until that receive is posted.
   Work send(ConstBuffer in, int peer, const Options& options = {});
   Work recv(Buffer out, int peer, const Options& options = {});
-  /// Sends and receives that progress together, so that their order cannot deadlock.
+  /// Grouped sends and receives, as in an NCCL group or PyTorch's `batch_isend_irecv`. They
+  /// progress together, so their order cannot deadlock.
   Work exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives,
                 const Options& options = {});
 
-  /// Allreduces each buffer in place, small ones together. All have one type and one location.
+  /// Allreduces each buffer in place, fusing the small ones. All have one type and one location.
   Work allreduce_batch(const std::vector<Buffer>& buffers, const Options& options = {});
 
   /// Reduces all replicas of all ranks into every one of them. Ranks may differ in how many they
@@ -126,14 +131,15 @@ class TUTTI_API Communicator {
   Work broadcast_multi(const std::vector<Replica>& replicas, int root, int root_replica,
                        const Options& options = {});
 
-  /// Collective. Memory that the other ranks on this host can reach, not initialised.
+  /// Collective. Allocates registered memory, which the other ranks on this host can access
+  /// directly. It is not initialised.
   RegisteredMemory allocate(std::size_t bytes, Location where = Location::host());
-  /// Collective. Lets the other ranks on this host reach `buffer`, as far as its kind of memory
-  /// allows. The buffer must outlive the result.
+  /// Collective. Registers `buffer`, like `ncclCommRegister`, so that the other ranks on this host
+  /// can access it directly, if its kind of memory allows. The buffer must outlive the result.
   RegisteredMemory register_memory(Buffer buffer);
 
-  /// Collective. Names this rank's GPUs and sets them up, which otherwise the first device call
-  /// does. That blocks, and so cannot be captured in a graph.
+  /// Collective. Names this rank's GPUs and sets them up; otherwise the first device call does so.
+  /// Set-up blocks, and so cannot be captured in a CUDA graph.
   void prepare(const std::vector<int>& devices);
 
   /// Collective. Ranks of one `color` form a new communicator, ordered by `key`, then by rank.
@@ -141,15 +147,16 @@ class TUTTI_API Communicator {
   /// A new communicator of `ranks`, in that order. Only they call it, all with the same list.
   Communicator subgroup(const std::vector<int>& ranks);
 
-  /// A working communicator of the ranks that are left, in their old order. All of them call it,
-  /// once, usually after an error; otherwise this one finishes its calls and fails. Throws if this
-  /// rank was left out, or if those that came are no majority of the ranks not proven dead.
+  /// Returns a working communicator of the surviving ranks, in their old order. Each survivor calls
+  /// it once, usually after an error; if there was none, this communicator finishes its calls and
+  /// then fails. Throws if this rank was left out, or if the ranks that called are not a majority
+  /// of those not proven dead.
   Communicator shrink();
   /// For each rank, its number in the communicator that `shrink`, `split` or `subgroup` was called
   /// on. Otherwise 0, 1, 2, ...
   std::vector<int> parent_ranks() const;
 
-  /// Any thread may ask, also after a failure.
+  /// Any thread may call it, also after a failure.
   Counters counters() const;
   /// Throws if the communicator has failed.
   void check() const;

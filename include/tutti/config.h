@@ -1,5 +1,7 @@
 #pragma once
 
+// Config: the settings of a communicator, given when it connects.
+
 #include <chrono>
 #include <cstddef>
 #include <functional>
@@ -11,8 +13,11 @@ namespace tutti {
 
 class Transport;
 
-/// What is left zero or empty comes from the environment, then from the default.
+/// A field left zero or empty takes its value from the environment, or else the default.
 /// docs/settings.md lists the values.
+///
+/// A route is a back end. In NCCL's terms, "memory" is shm, "network" is net and "peer" is P2P;
+/// "staged" copies device buffers through the host. The algorithm "direct" is all-pairs.
 struct Config {
   std::chrono::milliseconds timeout{0};  ///< TUTTI_TIMEOUT
   std::optional<bool> reproducible{};    ///< TUTTI_REPRODUCIBLE
@@ -30,7 +35,7 @@ struct Config {
   std::string ports{};                   ///< TUTTI_PORTS
   std::string secret{};                  ///< TUTTI_SECRET
   std::optional<bool> tls{};             ///< TUTTI_TLS
-  std::chrono::milliseconds silence{0};  ///< TUTTI_SILENCE
+  std::chrono::milliseconds silence{0};  ///< TUTTI_SILENCE: the keepalive timeout for a dead host
   std::string trace{};                   ///< TUTTI_TRACE
   std::string tuning{};                  ///< TUTTI_TUNING
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+// Statistics of a communicator, from `Communicator::counters`.
+
 #include <chrono>
 #include <cstdint>
 #include <vector>
@@ -8,9 +10,9 @@ namespace tutti {
 
 /// What one rank has done on one communicator.
 struct Counters {
-  /// Collectives, sends and receives.
+  /// The number of collectives, sends and receives.
   std::uint64_t calls = 0;
-  /// The sizes of those calls: for each, the larger of its input and output.
+  /// The total size of those calls, counting the larger of each call's input and output.
   std::uint64_t bytes = 0;
   /// For each rank, how long this one has waited for it. The waits of GPUs, sends and receives are
   /// sampled, about 20 times a second.

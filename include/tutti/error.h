@@ -1,5 +1,7 @@
 #pragma once
 
+// The exception that tutti throws, and its error codes.
+
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -32,8 +34,8 @@ class TUTTI_API Error : public std::runtime_error {
   ErrorCode code() const noexcept { return code_; }
   /// The ranks at fault, ascending. Empty when the error blames none.
   const std::vector<int>& ranks() const noexcept { return ranks_; }
-  /// The same by their numbers at connect, ascending. It also has ranks outside this communicator,
-  /// where its own ranks only wait for those.
+  /// The ranks at fault by their numbers at connect, ascending. It includes ranks outside this
+  /// communicator, if its own ranks are only waiting for those.
   const std::vector<int>& job_ranks() const noexcept { return job_ranks_; }
 
  private:

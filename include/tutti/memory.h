@@ -1,5 +1,7 @@
 #pragma once
 
+// Registered memory, which lets collectives between the ranks of a host run zero-copy.
+
 #include <cstddef>
 #include <memory>
 #include <utility>
@@ -33,7 +35,8 @@ class Location {
 struct Region;
 
 /// Owns memory from `Communicator::allocate`, or a registration from `register_memory`. Calls on
-/// any part of it work where the data lies. Destroy it, in any order, once those calls are done.
+/// any range of it can be zero-copy; docs/calls.md says when. Destroy it once those calls are done,
+/// in any order.
 class TUTTI_API RegisteredMemory {
  public:
   RegisteredMemory() noexcept = default;

@@ -1,6 +1,7 @@
 #pragma once
 
-// For programs that use MPI. It is all inline, so it works with whichever MPI the program has.
+// Creates a communicator from an MPI communicator. All of this is inline, so it works with
+// whichever MPI the program uses.
 
 #include <mpi.h>
 
@@ -84,7 +85,8 @@ class BootstrapAllgather {
 
 }  // namespace detail
 
-/// Collective over `comm`, whose ranks it keeps. The result makes no MPI call, and may outlive MPI.
+/// Collective over `comm`. Each process keeps its MPI rank. The result makes no MPI call, and may
+/// outlive MPI.
 inline Communicator connect(MPI_Comm comm, const Config& config = {}) {
   const auto require = [](bool holds, const char* otherwise) {
     if (!holds) throw Error(ErrorCode::invalid_argument, otherwise);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Options: the settings of one call, such as its reduction and its stream.
+
 #include <chrono>
 #include <cstddef>
 #include <functional>
@@ -11,7 +13,7 @@ struct CUstream_st;  // What cudaStream_t points to; this header needs none of C
 
 namespace tutti {
 
-/// A borrowed CUDA stream. Unset is not stream 0: that is CUDA's default stream.
+/// A borrowed CUDA stream. An unset view means no stream, whereas 0 is CUDA's default stream.
 class StreamView {
  public:
   constexpr StreamView() noexcept = default;
@@ -32,7 +34,7 @@ using ReduceFunction = std::function<void(void* total, const void* next, std::si
 /// The last argument of every collective.
 struct Options {
   Op op = Op::sum;
-  /// This rank's own factor on its input, for floating-point reductions.
+  /// Multiplies this rank's input before a floating-point reduction, like NCCL's PreMulSum.
   std::optional<double> scale{};
   /// Device buffers: order the call on this stream and return at once.
   StreamView stream{};
@@ -40,7 +42,7 @@ struct Options {
   bool async = false;
   /// The longest wait for another rank. Zero takes the communicator's.
   std::chrono::milliseconds timeout{0};
-  /// Pairs a send with a receive. Collectives ignore it.
+  /// Matches a send with a receive. Collectives ignore it.
   int tag = 0;
   /// Host buffers: reduce with this in place of `op`.
   ReduceFunction function{};

@@ -1,5 +1,7 @@
 #pragma once
 
+// Store: the interface for bootstrapping a job through a key-value store of your own.
+
 #include <optional>
 #include <string>
 
@@ -7,7 +9,7 @@
 
 namespace tutti {
 
-/// A key-value store that all ranks can reach. They meet through it and then let go of it.
+/// A key-value store that all ranks can reach. tutti uses it only during `connect`.
 /// Keys are short and made of letters, digits, '.' and '-'. Values are arbitrary bytes.
 /// Entries left by an earlier job are ignored; two jobs must not connect through it at once.
 class TUTTI_API Store {

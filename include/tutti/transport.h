@@ -1,5 +1,7 @@
 #pragma once
 
+// Transport: the interface for carrying tutti's traffic over a network of your own.
+
 #include <cstddef>
 #include <string>
 #include <vector>
@@ -22,7 +24,7 @@ class TUTTI_API Transport {
     const void* data;
     std::size_t size;
   };
-  /// A descriptor and the events to pass to poll(2). With -1 the caller naps and tries again.
+  /// A descriptor and the events to pass to poll(2). With -1 the caller sleeps briefly and retries.
   struct Wakeup {
     int descriptor = -1;
     short events = 0;
@@ -30,21 +32,22 @@ class TUTTI_API Transport {
 
   virtual ~Transport() = default;
 
-  /// What other ranks need to find this one.
+  /// This rank's address: whatever other ranks need in order to connect to it.
   virtual std::string address() { return {}; }
   /// Called once, before any traffic, with every rank's `address()`.
   virtual void connect(int /*rank*/, const std::vector<std::string>& /*addresses*/) {}
-  /// Must be symmetric.
+  /// Whether this transport carries the traffic to `peer`. Both ranks must give the same answer.
   virtual bool reaches(int peer) const = 0;
-  /// The NIC that traffic leaves by, as "0000:3b:00.0". Empty if there is none.
+  /// The PCI bus ID of the NIC that carries the traffic, as "0000:3b:00.0". Empty if there is none.
   virtual std::string pci_bus_id() const { return {}; }
 
-  /// Sends the start of `head` followed by `body`, and returns how many bytes that was.
+  /// Sends as much of `head` followed by `body` as it can at once, and returns that number of
+  /// bytes.
   virtual std::size_t send(int peer, Bytes head, Bytes body) = 0;
   /// Returns how many bytes arrived, at most `size`.
   virtual std::size_t receive(int peer, void* data, std::size_t size) = 0;
-  /// The caller is about to sleep until it can send to, or receive from, `peer`. It tries once
-  /// more between this call and the sleep.
+  /// Like `ucp_worker_arm`: the caller is about to sleep until it can send to, or receive from,
+  /// `peer`. It retries once between this call and the sleep, so that no wake-up is lost.
   virtual Wakeup arm(int /*peer*/, bool /*sending*/) { return {}; }
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Element types and reduction operations.
+
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Stream-ordered temporary device memory, from an allocator that the program can replace.
+
 #include <cstddef>
 #include <memory>
 #include <utility>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Macros that turn a failed CUDA call into a `tutti::Error`.
+
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
@@ -8,7 +10,7 @@
 
 #include <tutti/error.h>
 
-/// Throws a `cuda` Error, with the call, its place and the library's own words, if `call` fails.
+/// Throws a `cuda` Error if `call` fails, with the call, its file and line, and the library's text.
 #define TUTTI_CHECK(call) TUTTI_CHECK_WITH(call, "")
 
 /// The same, with a `context` string that is built only on failure.
@@ -36,7 +38,7 @@ template <>
 struct StatusTraits<cudaError_t> {
   static bool ok(cudaError_t status) {
     if (status == cudaSuccess) return true;
-    cudaGetLastError();  // Or the next launch would be blamed for it.
+    cudaGetLastError();  // Clears the error, or the next launch would report it.
     return status == cudaErrorPeerAccessAlreadyEnabled;
   }
   static std::string describe(cudaError_t status) {

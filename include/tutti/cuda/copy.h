@@ -1,8 +1,8 @@
 #pragma once
 
 // Typed copies, destination first. With a stream a copy is queued there; without one it follows
-// the work on CUDA's default stream, and is done on return. A pointer on the wrong side throws
-// `invalid_argument`.
+// the work on CUDA's default stream, and is done on return. A host pointer in place of a device
+// pointer, or the reverse, throws `invalid_argument`.
 
 #include <algorithm>
 #include <cstddef>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Queries about GPUs, and a scope guard for the current device.
+
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -36,7 +38,7 @@ TUTTI_API void synchronize(int device);
 /// Lets kernels on `device` use memory of `peer`. False if the hardware cannot.
 TUTTI_API bool enable_peer_access(int device, int peer);
 
-/// Makes `device` current, and then restores what was, even if that was none.
+/// Makes `device` current. At the end of the scope it restores the previous context, or none.
 class TUTTI_API DeviceScope {
  public:
   explicit DeviceScope(int device);

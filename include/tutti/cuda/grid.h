@@ -1,5 +1,7 @@
 #pragma once
 
+// Launch sizes and a grid-stride loop, for kernels of your own.
+
 #include <cstddef>
 
 namespace tutti::cuda {

@@ -1,5 +1,7 @@
 #pragma once
 
+// Owners of device memory and of pinned host memory.
+
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
@@ -14,7 +16,7 @@
 namespace tutti::cuda {
 namespace detail {
 
-// The host stands for pinned memory.
+// Here `Location::host()` means pinned memory.
 TUTTI_API void* allocate(Location where, std::size_t bytes);
 TUTTI_API void deallocate(bool on_device, void* data) noexcept;
 TUTTI_API void require_location(const void* data, Location where);
@@ -72,7 +74,7 @@ template <class T>
 class DeviceBuffer : public detail::Owner<T, true> {
  public:
   DeviceBuffer() noexcept = default;
-  /// A size past the free memory throws, with the numbers.
+  /// If the GPU lacks the memory, the error gives the requested and the free size.
   explicit DeviceBuffer(std::size_t size, int device = current_device())
       : detail::Owner<T, true>(Location::device(device), size), device_(device) {}
 
@@ -124,8 +126,9 @@ class PinnedBuffer : public detail::Owner<T, false> {
   }
 };
 
-/// Keeps existing host memory pinned. It goes block by block, so that other CUDA calls get a turn;
-/// one copy must then stay within a block. A failure halfway leaves nothing pinned.
+/// Keeps existing host memory pinned. It registers the range block by block, so that other CUDA
+/// calls can run in between; one copy must then stay within a block. A failure halfway leaves
+/// nothing pinned.
 class TUTTI_API PinnedRange {
  public:
   static constexpr std::size_t kDefaultBlock = std::size_t{1} << 30;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Owners and views of CUDA streams and events.
+
 #include <cuda_runtime_api.h>
 
 #include <memory>

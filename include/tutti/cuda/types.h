@@ -1,5 +1,7 @@
 #pragma once
 
+// Maps CUDA's 16-bit and 8-bit floating-point types to their `DataType`.
+
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
