@@ -6,6 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 build=${BUILD_DIR:-build}
 # The CUDA Toolkit is optional, and is not installed here.
 PATH=$PATH:/usr/local/cuda/bin
+source scripts/report.sh
 
 # Installs those of the Debian or Ubuntu packages that are missing.
 install_missing() {
@@ -35,10 +36,12 @@ install_build_tools() {
   install_missing "${packages[@]}" "$@"
 }
 
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
+
 # Builds kernels for one GPU generation: this machine's, or else Hopper.
 configure() {
   local architecture=90-real
-  nvidia-smi -L >/dev/null 2>&1 && architecture=native
+  has_gpu && architecture=native
   cmake -S . -B "$build" --log-level=WARNING -DCMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-$architecture}" "$@" >/dev/null
 }
 
@@ -56,12 +59,4 @@ configure_sanitized() {
 compile() {
   echo "Building in $build"
   cmake --build "$build" --parallel "$(nproc)" "$@"
-}
-
-# Many tests wait for a deadline, so three run at a time. Those on a GPU need it to themselves.
-run_tests() {
-  local shards=3
-  nvidia-smi -L >/dev/null 2>&1 && shards=1
-  seq 0 $((shards - 1)) | GTEST_TOTAL_SHARDS=$shards xargs -P $shards -I {} \
-    env GTEST_SHARD_INDEX={} "$build/bin/$1" --gtest_brief=1 "${@:2}"
 }

@@ -1,18 +1,32 @@
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include <gtest/gtest.h>
 
 namespace {
 
+constexpr unsigned kWatchdogSeconds = 900;
+
 // Ends a test that hangs in this process. Those with ranks have a shorter watchdog of their own.
 class Watchdog final : public testing::EmptyTestEventListener {
-  void OnTestStart(const testing::TestInfo& /*test*/) override { alarm(900); }
+  void OnTestStart(const testing::TestInfo& /*test*/) override { alarm(kWatchdogSeconds); }
+};
+
+// A GoogleTest program that a test starts would inherit the shard, and run only part of its tests.
+class ShardHider final : public testing::EmptyTestEventListener {
+  void OnTestProgramStart(const testing::UnitTest& /*tests*/) override {
+    unsetenv("GTEST_TOTAL_SHARDS");  // NOLINT(concurrency-mt-unsafe)
+    unsetenv("GTEST_SHARD_INDEX");   // NOLINT(concurrency-mt-unsafe)
+  }
 };
 
 }  // namespace
 
 int main(int argc, char** argv) {
+  alarm(kWatchdogSeconds);
   testing::InitGoogleTest(&argc, argv);
   testing::UnitTest::GetInstance()->listeners().Append(new Watchdog);
+  testing::UnitTest::GetInstance()->listeners().Append(new ShardHider);
   return RUN_ALL_TESTS();
 }
