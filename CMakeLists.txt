@@ -1,8 +1,11 @@
 cmake_minimum_required(VERSION 3.24)
 project(tutti VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Collective communication for host and CUDA memory")
 
-include(CheckLanguage)
-check_language(CUDA)
+# Looking for nvcc takes seconds.
+if(TUTTI_CUDA OR NOT DEFINED TUTTI_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
 if(CMAKE_CUDA_COMPILER)
   set(has_nvcc ON)
 else()
