@@ -5,18 +5,6 @@
 namespace tutti::test {
 namespace {
 
-// In an empty folder, with the checkout in $SOURCE.
-std::string elsewhere(const std::string& commands) {
-  setenv("SOURCE", TUTTI_SOURCE_DIR, 1);  // NOLINT(concurrency-mt-unsafe)
-  return output_of("set -e; d=$(mktemp -d); trap 'rm -rf $d' EXIT; cd $d; " + commands);
-}
-
-// Moved after it was installed, as a tarball is.
-std::string installed(const std::string& commands) {
-  return elsewhere("cmake --install \"$BIN/..\" --prefix first >/dev/null; mv first prefix; " +
-                   commands);
-}
-
 constexpr const char* kSum = "rank 2: 3 ranks, whose numbers add up to 3";
 
 TEST(Package, FindPackageServesATransportAndAStoreOfTheUsers) {

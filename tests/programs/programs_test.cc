@@ -10,8 +10,6 @@
 namespace tutti::test {
 namespace {
 
-bool has_gpu() { return output_of("tutti-info").find("GPUs: none") == std::string::npos; }
-
 TEST(Examples, AllreduceRunsAloneUnderMpirunAndFromVariables) {
   EXPECT_EQ(output_of("example-allreduce"), "rank 0: 1 ranks, whose numbers add up to 0\n");
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 4: 5 ranks, whose numbers add up to 10",

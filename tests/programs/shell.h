@@ -40,4 +40,18 @@ inline std::string mpirun(int ranks, const std::string& rest) {
   return fmt::format("mpirun --allow-run-as-root --oversubscribe -np {} {}", ranks, rest);
 }
 
+// Runs `commands` in an empty folder, with the checkout in $SOURCE.
+inline std::string elsewhere(const std::string& commands) {
+  setenv("SOURCE", TUTTI_SOURCE_DIR, 1);  // NOLINT(concurrency-mt-unsafe)
+  return output_of("set -e; d=$(mktemp -d); trap 'rm -rf $d' EXIT; cd $d; " + commands);
+}
+
+// The same, with tutti installed in $d/prefix. It is moved there afterwards, as a tarball is.
+inline std::string installed(const std::string& commands) {
+  return elsewhere("cmake --install \"$BIN/..\" --prefix first >/dev/null; mv first prefix; " +
+                   commands);
+}
+
+inline bool has_gpu() { return output_of("tutti-info").find("GPUs: none") == std::string::npos; }
+
 }  // namespace tutti::test
