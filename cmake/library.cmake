@@ -1,4 +1,4 @@
-# libtutti. The tests and programs link the same objects statically, to reach its insides.
+# libtutti. The programs and tests link the same objects statically, to reach its insides.
 
 add_library(tutti_internal INTERFACE)
 target_include_directories(tutti_internal INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
@@ -25,8 +25,19 @@ else()
   set(device_sources cuda/absent.cc cuda/setup/route_choice.cc)
 endif()
 
-add_library(tutti_objects OBJECT ${sources} ${device_sources})
-target_link_libraries(tutti_objects PUBLIC tutti_internal)
+# The files that use core/test_hooks.h. Only tutti_testable, below, has those hooks.
+set(uses_hooks "/(thresholds|job|peer|p2p/connection|replicas)\\.cc$")
+list(APPEND sources ${device_sources})
+set(hooked_sources ${sources})
+list(FILTER hooked_sources INCLUDE REGEX ${uses_hooks})
+list(FILTER sources EXCLUDE REGEX ${uses_hooks})
+
+add_library(tutti_objects OBJECT ${sources})
+add_library(tutti_hooks_off OBJECT ${hooked_sources})
+target_compile_definitions(tutti_hooks_off PRIVATE TUTTI_TEST_HOOKS=0)
+foreach(target tutti_objects tutti_hooks_off)
+  target_link_libraries(${target} PUBLIC tutti_internal)
+endforeach()
 # No fused multiply-add: host and device must round alike.
 target_compile_options(tutti_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")
@@ -60,6 +71,13 @@ foreach(set IN LISTS instruction_sets)
   endif()
   list(APPEND objects $<TARGET_OBJECTS:tutti_reduce_${set}>)
 endforeach()
+
+if(TUTTI_TESTS)
+  add_library(tutti_testable STATIC EXCLUDE_FROM_ALL ${objects} ${hooked_sources})
+  target_link_libraries(tutti_testable PUBLIC tutti_internal)
+  target_compile_definitions(tutti_testable PUBLIC TUTTI_TEST_HOOKS=1)
+endif()
+list(APPEND objects $<TARGET_OBJECTS:tutti_hooks_off>)
 
 add_library(tutti_static STATIC EXCLUDE_FROM_ALL ${objects})
 target_link_libraries(tutti_static PUBLIC tutti_internal)

@@ -108,9 +108,9 @@ std::unique_ptr<TransportSet> HostComm::make_transports(uint64_t purpose, int st
   return std::make_unique<TransportSet>(scope, on_this_host, std::move(remote));
 }
 
-// Fewer in a large group, where a call may need a connection to every rank on each.
 int HostComm::count_stripes() const {
-  return on_one_host() ? 1 : std::clamp(256 / size(), 1, job_->net_config().stripes);
+  if (on_one_host()) return 1;
+  return std::clamp(thresholds.max_connections / size(), 1, job_->net_config().stripes);
 }
 
 std::vector<std::string> HostComm::nic_bus_ids() const {
@@ -133,8 +133,9 @@ void HostComm::set_up(const Call& call) {
     for (int& local_rank : local_ranks) local_rank = job_ranks()[local_rank];
     local_.reset(new HostComm(job_, scope_.connection_id.with(kLocalComm), local_ranks, this));
     if (local_->size() > 1) share_memory(*local_);
-    hierarchy_.emplace(hosts_, rank_, static_cast<Stages&>(*this),
-                       Hierarchy::Limits{thresholds.shard_bytes, 4 * thresholds.shard_bytes});
+    hierarchy_.emplace(
+        hosts_, rank_, static_cast<Stages&>(*this),
+        Hierarchy::Limits{thresholds.host_shard_bytes, thresholds.hierarchy_scratch_bytes});
   }
   if (settings().make_transport) {
     p2p_transports_->prefer(connect_own_transport(call));

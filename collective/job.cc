@@ -8,7 +8,7 @@
 #include <fstream>
 #include <map>
 
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "core/wire.h"
 #include "transport/ucx/ucx_transport.h"
 
@@ -124,7 +124,7 @@ Job::Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settin
   bool all_have_rdma = true;
   for (int rank = 0; rank < bootstrap.size; ++rank) {
     const int host = settings_.keeps_ranks_apart()   ? rank
-                     : thresholds.host_of != nullptr ? thresholds.host_of(rank)
+                     : test_hooks.host_of != nullptr ? test_hooks.host_of(rank)
                                                      : places[rank].host;
     members_.push_back({host, ranks[rank].process});
     local_rank_ += rank < bootstrap.rank && places[rank].host == here.host ? 1 : 0;

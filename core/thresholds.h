@@ -4,50 +4,104 @@
 
 namespace tutti {
 
-// Sizes at which the routes cut their work or change protocol. All ranks must have the same.
-// Users cannot set them; tests shrink them, so that small buffers cross every boundary.
+// The sizes at which routes cut their work or change protocol. All ranks must have the same, so
+// users cannot set them. The host's were measured on 16 cores, and the device's on one H100 or
+// H200.
 struct Thresholds {
-  // memory: the most that a rank posts in one step.
+  // Route `memory`.
+
+  // The most that a rank publishes in one step: a slot stays in the L2 cache until it is read.
   size_t slot_bytes = 256 * kKiB;
-  // memory: an allreduce takes one shot while all inputs together are at most this,
+  // With few ranks a slot is smaller, so that the readers start on it sooner.
+  size_t slot_bytes_per_rank = 64 * kKiB;
+  // An allreduce takes one shot while all inputs together are at most this. Above it, reading every
+  // input on every rank costs more than a second step.
   size_t one_shot_bytes = 6 * kKiB;
-  // and a reduce, whose other ranks need not wait, while the root receives at most this.
+  // The same for what the root of a reduce receives. It is larger, as only the root reads and
+  // waits.
   size_t one_shot_root_bytes = 96 * kKiB;
-  // memory: registered buffers below this go through the slots, which take one step, not two.
+  // Smaller registered buffers go through the slots, which take one step where zero-copy takes two.
   size_t host_zero_copy_bytes = 2 * kKiB;
-  // network: a ring's message, and the chunk of a pipelined tree or chain.
+
+  // Route `network`.
+
+  // A ring's message: long enough to hide a round's latency, and short enough to bound the scratch.
   size_t message_bytes = 1 * kMiB;
+  // The chunk of a pipelined tree or chain. The pipeline fills in one chunk for each level.
   size_t pipeline_bytes = 256 * kKiB;
-  // network: the least that is worth a stripe, and the most stripes (0: as the cores allow).
+  // The least that pays for waking a stripe's thread.
   size_t stripe_bytes = 512 * kKiB;
-  int stripes = 0;
-  // network: what is received before it is reduced, so that it is still in the cache.
-  size_t slice_bytes = 256 * kKiB;
-  // Several ranks on each of several hosts: the least and the most that one carries at a time.
+  // Stripes times ranks stays below this, since each stripe may connect to every rank.
+  int max_connections = 256;
+  // What is received before it is reduced, so that it is still in the cache.
+  size_t reduce_chunk_bytes = 256 * kKiB;
+
+  // Several ranks on each of several hosts.
+
+  // A smaller shard is not worth another rank's messages between hosts.
   size_t min_shard_bytes = 32 * kKiB;
-  size_t shard_bytes = 4 * kMiB;
-  // peer: the flag rides in the data while a rank receives at most this much.
+  // The most that a rank sends between hosts at a time, so that the next stage finds it in cache.
+  size_t host_shard_bytes = 4 * kMiB;
+  // The same on `staged`, whose pipeline of chunks runs dry after each shard.
+  size_t device_shard_bytes = 64 * kMiB;
+  // Bounds the memory in which a host's parts are packed.
+  size_t hierarchy_scratch_bytes = 16 * kMiB;
+
+  // Calls on several buffers of one rank.
+
+  // Host replicas are reduced, sent and copied out a chunk at a time, while it is in cache.
+  size_t replica_chunk_bytes = 4 * kMiB;
+  // Bounds the temporary copies of device replicas that a kernel cannot reach.
+  size_t replica_copy_bytes = 16 * kMiB;
+  // Host buffers of a batch are packed into one allreduce of at most this size.
+  size_t pack_bytes = 1 * kMiB;
+  // From this size, copying a host buffer into a pack costs more than an allreduce of its own.
+  size_t unpacked_bytes = 64 * kKiB;
+
+  // Route `peer`.
+
+  // LL needs no fence but doubles the bytes, which pays while a rank receives at most this.
   size_t ll_bytes = 512 * kKiB;
-  // peer: and in an allreduce of up to this size, in two shots.
+  // The largest allreduce that LL runs in two shots, where each rank receives only shards.
   size_t ll_two_shot_bytes = 512 * kKiB;
-  // From this size, a kernel is bound by memory and no longer by its launch.
-  size_t long_kernel_bytes = 8 * kMiB;
-  // peer: what one block sends in one step, on a GPU that is full of them.
+  // Simple takes one shot, and saves a barrier, while a rank receives at most this.
+  size_t simple_one_shot_bytes = 2 * kMiB;
+  // Two ranks send as much in one shot as in zero-copy, with one barrier less. Above this size,
+  // the copy through scratch memory costs more than that barrier.
+  size_t two_rank_zero_copy_bytes = 1 * kMiB;
+  // What one block sends in one step on a full GPU, so that all blocks' steps fit in the L2 cache.
   size_t block_step_bytes = 256 * kKiB;
-  // shared-gpu: what goes through host memory, for each of up to four ranks.
-  size_t bounce_bytes = 256 * kKiB;
-  // staged: one pinned chunk.
+  // The number of blocks that counts as a full GPU: about one for each multiprocessor.
+  unsigned full_gpu_blocks = 128;
+  // For a rank with a GPU to itself: meant to fill NVLink, and leave most of the GPU to the model.
+  unsigned default_blocks = 32;
+
+  // Other device routes.
+
+  // From this size a kernel is bound by memory bandwidth, and no longer by its launch.
+  size_t long_kernel_bytes = 8 * kMiB;
+  // shared-gpu: CUDA runs copies of up to this size in the process's time slice, whatever their
+  // destination, so a bounce buffer would save nothing.
+  size_t min_bounce_bytes = 1 * kKiB;
+  // shared-gpu: each further rank adds a time slice to a copy within the GPU, so a bounce buffer
+  // pays for this much more, up to `max_bounce_bytes`. Beyond that, PCIe is the slower way.
+  size_t bounce_bytes_per_rank = 256 * kKiB;
+  size_t max_bounce_bytes = 1 * kMiB;
+  // staged: the largest chunk, which bounds the pinned memory.
   size_t staged_bytes = 4 * kMiB;
-  // staged: from this size, the GPU does the additions of a reduce-scatter.
+  // staged: a call is cut into this many chunks, so that copies and network overlap,
+  size_t staged_chunks = 8;
+  // unless they would be smaller than this, and no longer hide the cost of queueing them.
+  size_t min_staged_bytes = 1 * kMiB;
+  // staged: from this size, the GPU adds a reduce-scatter's inputs sooner than the host does.
   size_t gpu_reduce_bytes = 16 * kMiB;
 
-  // Machines that tests do not have, played on one.
-  int (*host_of)(int rank) = nullptr;
-  bool replicas_on_distinct_gpus = false;
-  bool without_peer_access = false;
-  bool lose_peer_writes = false;
+  // Stripes for every rank, in place of as many as its cores allow. Only tests set it.
+  int stripes = 0;
 };
 
-inline Thresholds thresholds;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+// Constant in the library. Tests shrink them, so that small buffers cross every boundary: see
+// test_hooks.h.
+extern const Thresholds& thresholds;
 
 }  // namespace tutti

@@ -7,7 +7,7 @@
 #include <tutti/cuda/grid.h>
 
 #include "collective/routes/multi_buffer.h"
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "cuda/kernels/local.h"
 
 namespace tutti::cuda {
@@ -45,7 +45,7 @@ LocalNccl* Replicas::local_nccl(const Plan& plan) {
   std::vector<int> devices;
   for (const ReplicaStream& replica_stream : replica_streams_) {
     if (std::count(devices.begin(), devices.end(), replica_stream.device) > 0 &&
-        !thresholds.replicas_on_distinct_gpus)
+        !test_hooks.replicas_on_distinct_gpus)
       return nullptr;
     devices.push_back(replica_stream.device);
   }
@@ -120,7 +120,7 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
 bool Replicas::reaches(size_t replica, const std::byte* data) const {
   const int device = replica_streams_[replica].device;
   const int lead = replica_streams_[lead_].device;
-  if (thresholds.without_peer_access) return replica == lead_;
+  if (test_hooks.without_peer_access) return replica == lead_;
   if (device == lead) return true;
   // Peer access does not cover pools and virtual mappings, so ask about this very pointer.
   cudaPointerAttributes attributes{};
@@ -145,7 +145,7 @@ void Replicas::reduce(const Plan& plan, std::span<const size_t> sources,
   // Buffers that the kernel cannot reach go by copies, a piece at a time.
   cudaStream_t stream = streams_[lead_];
   const size_t room =
-      std::min(4 * thresholds.staged_bytes, host_comm_.settings().max_scratch_bytes / 4);
+      std::min(thresholds.replica_copy_bytes, host_comm_.settings().max_scratch_bytes / 4);
   const size_t chunk_bytes = std::min(CollShape::chunk_bytes_for(room, unreachable_.size()),
                                       round_up(plan.bytes, CollShape::kAlignment));
   const auto copies = allocate_temporary<std::byte>(chunk_bytes * unreachable_.size(),

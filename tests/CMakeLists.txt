@@ -7,7 +7,7 @@ else()
   set(device_sources cuda/route_choice_test.cc)
 endif()
 add_executable(tutti-tests ${sources} ${device_sources})
-target_link_libraries(tutti-tests PRIVATE tutti_static GTest::gtest)
+target_link_libraries(tutti-tests PRIVATE tutti_testable GTest::gtest)
 # The references must round as written. Less optimisation builds faster.
 target_compile_options(tutti-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -O1>)
 if(TUTTI_SANITIZE)

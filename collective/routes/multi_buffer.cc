@@ -13,8 +13,7 @@ void ReplicaRoute::run(const Call& call, const Plan& plan) {
       fused ? plan.reduction : plan.reduction.partial(static_cast<uint32_t>(plan.buffers.size()));
   Plan across_ranks = plan;
   across_ranks.reduction = plan.reduction.after(own);
-  // By windows, so that the three stages find the data in cache.
-  const size_t chunk_bytes = 4 * thresholds.message_bytes;
+  const size_t chunk_bytes = thresholds.replica_chunk_bytes;
   for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
     const size_t size = Range::clip(plan.bytes, at, chunk_bytes);
     addresses_.clear();
@@ -29,7 +28,7 @@ void ReplicaRoute::run(const Call& call, const Plan& plan) {
 }
 
 void BatchRoute::run(const Call& call, const Plan& plan) {
-  const Packing limits{thresholds.message_bytes / 16, thresholds.message_bytes, SIZE_MAX, 1};
+  const Packing limits{thresholds.unpacked_bytes, thresholds.pack_bytes, SIZE_MAX, 1};
   for_each_pack(plan.buffers, limits, [&](std::span<const BufferRef> buffers, size_t bytes) {
     if (buffers.size() == 1) return ranks_.run(call, in_place_on(plan, buffers[0].data, bytes));
     if (packed_.size() < bytes) packed_.resize(bytes);

@@ -8,7 +8,8 @@
 namespace tutti {
 
 size_t ShmSlots::slot_bytes_for(int ranks) {
-  return std::max(std::min(thresholds.slot_bytes, 64 * kKiB * ranks), ranks * kCacheLine);
+  return std::max(std::min(thresholds.slot_bytes, thresholds.slot_bytes_per_rank * ranks),
+                  ranks * kCacheLine);
 }
 
 size_t ShmSlots::segment_bytes(int ranks) {

@@ -2,7 +2,7 @@
 
 #include <climits>
 
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "cuda/setup/device_setup.h"
 
 namespace tutti::cuda {
@@ -33,7 +33,7 @@ P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
   const GpuPeerInfo own = peer_info_of(host_comm, device);
   const GpuPeerInfo theirs = swap(own);
   if (map_buffers(may_use_device_memory && host_comm.shares_host(peer)) &&
-      ((own.gpu == theirs.gpu && !thresholds.lose_peer_writes) || writes_arrive())) {
+      ((own.gpu == theirs.gpu && !test_hooks.lose_peer_writes) || writes_arrive())) {
     if (sends_by_kernel(own, theirs, host_comm.hosts().local_ranks(peer).size(),
                         host_comm.settings())) {
       open_channels();
@@ -112,7 +112,7 @@ bool P2pConnection::writes_arrive() {
     stream.synchronize();
   };
   const uint64_t word = mix(Clock::now().time_since_epoch().count(), peer_);
-  if (!thresholds.lose_peer_writes) copy(send_buffer_->data(), &word);
+  if (!test_hooks.lose_peer_writes) copy(send_buffer_->data(), &word);
   const uint64_t expected = swap(word);
   uint64_t found = 0;
   copy(&found, recv_buffer_->data());

@@ -13,10 +13,9 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
       : reproducible_(setup.host_comm.settings().reproducible),
         blocks_(max_blocks_for(setup.device, setup.host_comm.settings(), 2)),
         scratch_bytes_(round_up(setup.scratch_bytes / 4, Budget::kPage)),
-        // Long shares, since the pipeline of chunks runs dry after each.
-        hierarchy_(
-            setup.host_comm.hosts(), setup.host_comm.rank(), *this,
-            {16 * thresholds.shard_bytes, std::min(scratch_bytes_, 4 * thresholds.shard_bytes)}),
+        hierarchy_(setup.host_comm.hosts(), setup.host_comm.rank(), *this,
+                   {thresholds.device_shard_bytes,
+                    std::min(scratch_bytes_, thresholds.hierarchy_scratch_bytes)}),
         inter_node_(make_staged_route(setup)) {
     std::vector<GpuPeerInfo> peer_infos;
     for (const int rank : setup.host_comm.hosts().local_ranks(setup.host_comm.rank()))

@@ -4,7 +4,7 @@
 
 #include <tutti/cuda/grid.h>
 
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "cuda/kernels/ll.h"
 #include "cuda/kernels/sendrecv.h"
 #include "cuda/kernels/simple.h"
@@ -14,9 +14,6 @@
 namespace tutti::cuda {
 namespace {
 
-// Enough to fill NVLink, and to leave most of the GPU to the model.
-constexpr unsigned kBlocksPerGpu = 32;
-constexpr unsigned kBlocksOfFullGpu = 128;
 constexpr auto kSelfTestTime = 3s;
 
 class PeerRoute final : public DeviceRoute {
@@ -39,7 +36,7 @@ class PeerRoute final : public DeviceRoute {
     });
     scratch_ = setup.share(own);
     for (int rank = 0; rank < setup.host_comm.size(); ++rank) {
-      if (thresholds.lose_peer_writes && rank != peers_.rank)
+      if (test_hooks.lose_peer_writes && rank != peers_.rank)
         scratch_[rank] = std::make_shared<DeviceMemory>(setup.device, bytes_);
       peers_.scratch[rank] = scratch_[rank]->data();
     }
@@ -78,12 +75,13 @@ class PeerRoute final : public DeviceRoute {
     }
     const unsigned blocks = blocks_for(plan.bytes, kTileBytes, peers_.blocks);
     // Two ranks send no more in one shot than in place, and meet once less.
-    const bool is_brief = plan.ranks == 2 && !must_split && plan.bytes <= 2 * thresholds.ll_bytes;
+    const bool is_brief =
+        plan.ranks == 2 && !must_split && plan.bytes <= thresholds.two_rank_zero_copy_bytes;
     if (plan.in_region != nullptr && !is_brief)
       return launch_zero_copy(args, peers_, peer_ptrs_of(plan), blocks, stream);
     // Shares cost a step. They save nothing where two ranks only copy.
     const bool pays = plan.ranks > 2
-                          ? arriving > 4 * thresholds.ll_bytes
+                          ? arriving > thresholds.simple_one_shot_bytes
                           : plan.reduces() && plan.bytes > blocks * peers_.simple_slot_bytes;
     launch_simple(args, peers_, must_split || (may_split && pays), blocks, stream);
   }
@@ -94,7 +92,8 @@ class PeerRoute final : public DeviceRoute {
     const int sharers = max_ranks_per_gpu(setup.peer_infos);
     const Settings& settings = setup.host_comm.settings();
     unsigned blocks = max_blocks_for(setup.device, settings, 1.0 / sharers);
-    if (sharers == 1 && settings.max_blocks == 0) blocks = std::min(blocks, kBlocksPerGpu);
+    if (sharers == 1 && settings.max_blocks == 0)
+      blocks = std::min(blocks, thresholds.default_blocks);
     const size_t room = setup.scratch_bytes - sizeof(Control);
     const size_t ll_slots_bytes = 2 * ranks * Peers::kLlSlotBytes;
     blocks = std::min({blocks, kMaxBlocks, static_cast<unsigned>(room / 3 / ll_slots_bytes)});
@@ -104,7 +103,7 @@ class PeerRoute final : public DeviceRoute {
     peers_.blocks = *std::min_element(limits.begin(), limits.end());
     peers_.on_one_gpu = sharers == setup.host_comm.size();
     // A block stands still between its steps. Few blocks can take longer ones in the same cache.
-    const size_t times = std::max(1U, kBlocksOfFullGpu / (peers_.blocks * sharers));
+    const size_t times = std::max(1U, thresholds.full_gpu_blocks / (peers_.blocks * sharers));
     const size_t step = times * thresholds.block_step_bytes;
     peers_.prefetches = times > 2;
     const size_t slot_bytes = std::min(step, (room / peers_.blocks - ll_slots_bytes) / 2) / ranks;

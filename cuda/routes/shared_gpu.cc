@@ -17,7 +17,8 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
         rank_(setup.host_comm.rank()),
         ranks_(setup.host_comm.size()),
         capacity_(setup.scratch_bytes),
-        bounce_bytes_(thresholds.bounce_bytes * std::min(ranks_, 4)),
+        bounce_bytes_(
+            std::min(thresholds.bounce_bytes_per_rank * ranks_, thresholds.max_bounce_bytes)),
         blocks_(max_blocks_for(setup.device, setup.host_comm.settings(), 2)) {
     Mapping pages = setup.host_comm.share_segment(
         setup.call, sizeof(SharedGpuControl) + (ranks_ - 1) * bounce_bytes_);
@@ -43,8 +44,8 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
     // input. A copy within the GPU takes a turn, which costs a small call more than its way through
     // a tray in host memory. The smallest copies take a turn either way.
     const size_t parts = plan.has_parts() ? plan.in_parts() + plan.out_parts() : 1;
-    const bool use_bounce_buffers =
-        plan.bytes > kKiB && plan.bytes <= CollShape::chunk_bytes_for(bounce_bytes_, parts);
+    const bool use_bounce_buffers = plan.bytes > thresholds.min_bounce_bytes &&
+                                    plan.bytes <= CollShape::chunk_bytes_for(bounce_bytes_, parts);
     const size_t chunk_bytes =
         zero_copy
             ? plan.bytes

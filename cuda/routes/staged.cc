@@ -97,8 +97,10 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
   Chunking chunking_of(const Plan& host_plan) const {
     const size_t parts =
         !host_plan.has_parts() ? 1 : (is_alltoall(host_plan) ? 2 : 1) * host_plan.ranks;
-    const size_t chunk_bytes = CollShape::chunk_bytes_for(
-        std::clamp(host_plan.bytes * parts / 8, capacity_ / 4, capacity_), parts);
+    const size_t chunk_bytes =
+        CollShape::chunk_bytes_for(std::clamp(host_plan.bytes * parts / thresholds.staged_chunks,
+                                              thresholds.min_staged_bytes, capacity_),
+                                   parts);
     return {host_plan, chunk_bytes, divide_up(host_plan.bytes, chunk_bytes)};
   }
 

@@ -32,7 +32,7 @@ std::string changed(std::string text, const std::string& from, const std::string
   return text.replace(text.find(from), from.size(), to);
 }
 
-TEST(Thresholds, ARuleHoldsFromItsSizeInItsLayoutUnlessASettingOverrulesIt) {
+TEST(TuningTables, ARuleHoldsFromItsSizeInItsLayoutUnlessASettingOverrulesIt) {
   const TableFile file(
       table_of(changed(changed(kRule, "100", "5000"), "ring", "tree") + "," + kRule));
   const auto chosen = [&](size_t bytes, Config config = {}, int hosts = 1,
@@ -55,7 +55,7 @@ TEST(Thresholds, ARuleHoldsFromItsSizeInItsLayoutUnlessASettingOverrulesIt) {
   EXPECT_EQ(chosen(100, {.route = "network"}), "auto ring");
 }
 
-TEST(Thresholds, ADamagedTableIsRefusedWithTheCause) {
+TEST(TuningTables, ADamagedTableIsRefusedWithTheCause) {
   const std::string good = table_of(kRule);
   for (const auto& [text, words] : std::vector<std::pair<std::string, std::string>>{
            {"", "not JSON"},
@@ -85,7 +85,7 @@ TEST(Thresholds, ADamagedTableIsRefusedWithTheCause) {
   expect_error(ErrorCode::invalid_argument, {"directory"}, [] { read_settings({.tuning = "/"}); });
 }
 
-TEST(Thresholds, RanksMustHaveTheSameRulesHoweverTheyAreWritten) {
+TEST(TuningTables, RanksMustHaveTheSameRulesHoweverTheyAreWritten) {
   const TableFile plain(table_of(kRule));
   const TableFile dressed("\xef\xbb\xbf// Edited.\r\n" + changed(table_of(kRule), ",", " ,\r\n\t"));
   const TableFile other(table_of(changed(kRule, "100", "101")));

@@ -6,7 +6,7 @@
 #include <tutti/cuda.h>
 
 #include "core/clock.h"
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "core/types.h"
 #include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"
@@ -121,7 +121,7 @@ TEST(GpuMemory, RunningOutInMidCallIsACudaError) {
                      [&] { check_replicas(comm, *arena, 2, 1003); });
         expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] { comm.barrier(); });
       },
-      [](int) { thresholds.without_peer_access = true; });
+      [](int) { test_hooks.without_peer_access = true; });
 }
 
 }  // namespace

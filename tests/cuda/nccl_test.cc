@@ -5,7 +5,7 @@
 #include <fstream>
 #include <numeric>
 
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "core/tuning_table.h"
 #include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"
@@ -153,7 +153,7 @@ TEST_F(GpuNccl, CombinesOneRanksGpus) {
                             testing::internal::GetCapturedStderr());
       },
       [](int) {
-        thresholds.replicas_on_distinct_gpus = true;
+        test_hooks.replicas_on_distinct_gpus = true;
         set_variable("NCCL_MULTI_RANK_GPU_ENABLE", "1");
         set_variable("NCCL_MAX_CTAS", "16");
         set_variable("CUDA_MODULE_LOADING", "EAGER");

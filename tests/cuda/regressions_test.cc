@@ -6,7 +6,7 @@
 
 #include <tutti/cuda.h>
 
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "cuda/runtime/driver.h"
 #include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"
@@ -347,7 +347,7 @@ TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
   expect_route(by_default(false), 2,
                "falling back to the staged route; the peer route cannot be used: rank 0: in a "
                "trial allreduce",
-               [](int) { thresholds.lose_peer_writes = true; });
+               [](int) { test_hooks.lose_peer_writes = true; });
   const TestLayout layout = by_default(true);
   run_ranks(
       layout, 2,
@@ -357,7 +357,7 @@ TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
             IsSubstring, "messages go through the host",
             logged_during(comm, true, [&] { check_messages(comm, *arena, 4, 1000); }));
       },
-      [](int) { thresholds.lose_peer_writes = true; });
+      [](int) { test_hooks.lose_peer_writes = true; });
 }
 
 // The test for compute-sanitizer, under which only separate processes run kernels side by side.

@@ -5,7 +5,7 @@
 
 #include <tutti/cuda.h>
 
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "cuda/kernels/grid_state_lease.h"
 #include "tests/support/checks.h"
 
@@ -83,7 +83,7 @@ TEST_F(GpuReplicas, GoByCopiesFromTheUsersAllocatorWithoutPeerAccess) {
       },
       [&](int) {
         shrink_chunks();
-        thresholds.without_peer_access = true;
+        test_hooks.without_peer_access = true;
         cuda::set_allocator(counting);
       });
 }

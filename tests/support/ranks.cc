@@ -10,7 +10,7 @@
 
 #include "core/error.h"
 #include "core/settings.h"
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "tests/support/network.h"
 #include "transport/ucx/ucx_transport.h"
 
@@ -139,8 +139,8 @@ void run_ranks(const TestLayout& layout, int ranks, const std::function<void(Com
     if (!layout.processes) set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "32");
     if (network) network->enter(process / 2);
     if (layout.hosts == TestLayout::Hosts::simulated)
-      thresholds.host_of = [](int rank) { return std::array{0, 1, 0, 1, 1, 2, 2, 0}[rank % 8]; };
-    if (layout.hosts != TestLayout::Hosts::one) thresholds.stripes = 3;
+      test_hooks.host_of = [](int rank) { return std::array{0, 1, 0, 1, 1, 2, 2, 0}[rank % 8]; };
+    if (layout.hosts != TestLayout::Hosts::one) test_hooks.thresholds.stripes = 3;
     if (layout.config.transport == "ucx") use_ucx_over(ranks % 2 == 0 ? "tcp" : "posix");
     if (prelude) prelude(process);
     layout.processes ? run(process) : in_threads(ranks, run);
@@ -177,21 +177,30 @@ void expect_working(Communicator comm) {
 }
 
 void shrink_chunks(int /*process*/) {
-  thresholds.slot_bytes = 1024;
-  thresholds.one_shot_bytes = thresholds.one_shot_root_bytes = 2000;
-  thresholds.host_zero_copy_bytes = 64;
-  thresholds.message_bytes = 512;
-  thresholds.pipeline_bytes = 128;
-  thresholds.stripe_bytes = 1500;
-  thresholds.slice_bytes = 160;
-  thresholds.min_shard_bytes = 200;
-  thresholds.shard_bytes = 4096;
-  thresholds.ll_bytes = 2048;
-  thresholds.ll_two_shot_bytes = 12 * kKiB;
-  thresholds.long_kernel_bytes = 16 * kKiB;
-  thresholds.block_step_bytes = 2048;
-  thresholds.bounce_bytes = 2048;
-  thresholds.staged_bytes = 8192;
+  Thresholds& small = test_hooks.thresholds;
+  small.slot_bytes = 1024;
+  small.one_shot_bytes = small.one_shot_root_bytes = 2000;
+  small.host_zero_copy_bytes = 64;
+  small.message_bytes = small.pack_bytes = 512;
+  small.pipeline_bytes = 128;
+  small.stripe_bytes = 1500;
+  small.reduce_chunk_bytes = 160;
+  small.min_shard_bytes = 200;
+  small.host_shard_bytes = 4 * kKiB;
+  small.device_shard_bytes = 64 * kKiB;
+  small.hierarchy_scratch_bytes = 16 * kKiB;
+  small.replica_chunk_bytes = 2 * kKiB;
+  small.replica_copy_bytes = 32 * kKiB;
+  small.unpacked_bytes = 32;
+  small.ll_bytes = 2 * kKiB;
+  small.ll_two_shot_bytes = 12 * kKiB;
+  small.simple_one_shot_bytes = 8 * kKiB;
+  small.two_rank_zero_copy_bytes = 4 * kKiB;
+  small.long_kernel_bytes = 16 * kKiB;
+  small.block_step_bytes = 2 * kKiB;
+  small.bounce_bytes_per_rank = 2 * kKiB;
+  small.max_bounce_bytes = small.staged_bytes = 8 * kKiB;
+  small.min_staged_bytes = 2 * kKiB;
 }
 
 void die() {

@@ -7,7 +7,7 @@
 #include <sstream>
 #include <thread>
 
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "tests/support/checks.h"
 #include "tests/support/network.h"
 #include "transport/sockets/socket.h"
@@ -183,7 +183,8 @@ TEST_F(Namespaces, LinksCarryTheHierarchicalBound) {
       const int ranks = static_cast<int>(host_of.size());
       in_processes(ranks, [&](int rank) {
         network.enter(host_of[rank]);
-        thresholds.shard_bytes = 256 * kKiB;
+        test_hooks.thresholds.host_shard_bytes = 256 * kKiB;
+        test_hooks.thresholds.hierarchy_scratch_bytes = kMiB;
         Communicator comm = connect(rank, ranks);
         const auto arena = Arena::make({}, comm, 20 * kMiB);
         const bool is_first_on_host =

@@ -1,0 +1,29 @@
+#pragma once
+
+// Lets tests simulate machines and faults that they do not have. The few files that include this
+// are compiled twice (see cmake/library.cmake). In the library the hooks are constants, so the
+// compiler drops the code behind them.
+
+#include "core/thresholds.h"
+
+#ifndef TUTTI_TEST_HOOKS
+#error "List this file in cmake/library.cmake among those that use test hooks."
+#endif
+
+namespace tutti {
+
+struct TestHooks {
+  Thresholds thresholds;
+  int (*host_of)(int rank) = nullptr;  // Spreads the ranks over simulated hosts.
+  bool replicas_on_distinct_gpus = false;
+  bool without_peer_access = false;
+  bool lose_peer_writes = false;
+};
+
+#if TUTTI_TEST_HOOKS
+inline TestHooks test_hooks;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+#else
+inline constexpr TestHooks test_hooks;
+#endif
+
+}  // namespace tutti
