@@ -21,6 +21,13 @@ std::string name_place(Location location) {
   return location.is_device() ? fmt::format("GPU {}", location.index()) : "the host";
 }
 
+const char* rule_for_counts(const CollShape& shape) {
+  if (!shape.has_parts()) return "they must be equal";
+  if (shape.is_alltoall()) return "they must be equal, and a multiple of the ranks";
+  return shape.to == Role::owner ? "in must hold out once for each rank"
+                                 : "out must hold in once for each rank";
+}
+
 }  // namespace
 
 bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
@@ -142,18 +149,12 @@ void CallBuilder::describe(const Arguments& arguments, const Options& options, C
 void CallBuilder::describe_even(const Arguments& arguments, Call& call, Plan& plan) const {
   const size_t in = arguments.in.count();
   const size_t out = arguments.out.count();
-  call.count = plan.out_parts() == 1 && plan.is_target(rank_) ? out
-               : plan.in_parts() == 1                         ? in
-                                                              : in / size_;
+  call.count = plan.out_parts() == 1 && plan.is_target(rank_) ? out : in / plan.in_parts();
   plan.bytes = call.count * plan.unit;
   if ((plan.is_source(rank_) && in != call.count * plan.in_parts()) ||
       (plan.is_target(rank_) && out != call.count * plan.out_parts())) {
-    const char* rule = !plan.has_parts()          ? "they must be equal"
-                       : plan.from != Role::owner ? "in must hold out once for each rank"
-                       : plan.to != Role::owner   ? "out must hold in once for each rank"
-                                                : "they must be equal, and a multiple of the ranks";
     throw_invalid("in has {} elements and out has {}; in {} on {} ranks {}", in, out,
-                  name(call.collective), size_, rule);
+                  name(call.collective), size_, rule_for_counts(plan));
   }
 }
 
@@ -182,14 +183,15 @@ void CallBuilder::describe_uneven(const Arguments& arguments, Call& call, Plan& 
   const size_t total = bounds_.back() / element;
   size_t out_total = total;
   if (pairwise) {
-    plan.out_bounds = to_bounds(*arguments.out_counts, "out_counts", element, plan, out_bounds_);
+    plan.whole.out_bounds =
+        to_bounds(*arguments.out_counts, "out_counts", element, plan, out_bounds_);
     out_total = out_bounds_.back() / element;
     if (counts[rank_] != (*arguments.out_counts)[rank_]) {
       throw_invalid(
           "in_counts has this rank send itself {} elements, but out_counts has it receive {}",
           counts[rank_], (*arguments.out_counts)[rank_]);
     }
-    call.counts = 1;  // No rank knows the others' counts; each pair checks its own.
+    call.counts = Call::kPairwiseCounts;
   } else {
     call.count = bounds_.back() / plan.unit;
     for (const size_t count : counts)
@@ -212,7 +214,7 @@ void CallBuilder::check_overlap(const Arguments& arguments, const Plan& plan) co
   if (!in_place)
     throw_invalid("in and out overlap, but not as the in-place form of {} has them",
                   name(arguments.collective));
-  if (plan.out_bounds != nullptr && bounds_ != out_bounds_)
+  if (plan.is_alltoallv() && bounds_ != out_bounds_)
     throw_invalid("in is out, but in_counts and out_counts differ");
 }
 

@@ -18,7 +18,7 @@ void check_options(const Options& options);
 void check_host_options(const Options& options);
 
 bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes);
-// Refuses pieces that overlap. `name` is the list's, and `sorted` is working space.
+// Refuses buffers that overlap. `name` is the list's, and `sorted` is working space.
 void check_disjoint(std::span<const BufferRef> buffers, std::string_view name,
                     std::vector<BufferRef>& sorted);
 
@@ -39,7 +39,7 @@ struct Arguments {
   const std::vector<size_t>* out_counts = nullptr;
 };
 
-// Turns Arguments into a Call and a Plan, less where the buffers are.
+// Turns Arguments into a Call and a Plan, except for where the buffers are.
 class CallBuilder {
  public:
   CallBuilder(int rank, int size) : rank_(rank), size_(size) {}

@@ -53,30 +53,36 @@ std::optional<Location> Communicator::Impl::locate_buffers(const Arguments& argu
                          : nullptr;
   const Region* out = place(plan.out, arguments.out.bytes(), "out");
   if (!location) place(plan.in, 0, "in");
-  if (plan.from == Role::root && plan.to == Role::all) plan.in = plan.out;
+  if (plan.is_broadcast()) plan.in = plan.out;
   if (plan.in == plan.out && !plan.has_parts()) in = out;
 
   // Registration counts only where every rank has both buffers whole, and no rank's output is
   // another's input.
   const bool rooted = plan.to == Role::root || (plan.from == Role::root && plan.has_parts());
-  const bool swaps = plan.from == Role::owner && plan.to == Role::owner && plan.in == plan.out;
-  if (rooted || swaps || plan.bounds != nullptr || plan.bytes == 0) return location;
+  const bool overwrites_input = plan.is_alltoall() && plan.in == plan.out;
+  if (rooted || overwrites_input || plan.bounds != nullptr || plan.bytes == 0) return location;
   call.in_region = in != nullptr ? in->id : 0;
   call.out_region = out != nullptr ? out->id : 0;
-  if (in != nullptr && out != nullptr && !in->views.empty() && !out->views.empty()) {
-    plan.in_region = in;
-    plan.out_region = out;
+  if (in != nullptr && out != nullptr && !in->peer_data.empty() && !out->peer_data.empty()) {
+    plan.whole.in_region = in;
+    plan.whole.out_region = out;
   }
   return location;
 }
 
-void Communicator::Impl::resolve_location(std::optional<Location> location, const Options& options,
-                                          Call& call, bool is_p2p) {
-  call.on_device = location ? location->is_device() : options.stream.is_set();
-  if (!call.on_device) return check_host_options(options);
-  if (options.function) throw_invalid("function needs host buffers, but these are on a GPU");
-  engine().validate(location ? std::optional(location->index()) : std::nullopt, options.stream,
-                    is_p2p);
+bool Communicator::Impl::is_on_device(std::optional<Location> location, const Options& options) {
+  const bool on_device = location ? location->is_device() : options.stream.is_set();
+  if (!on_device) check_host_options(options);
+  if (on_device && options.function)
+    throw_invalid("function needs host buffers, but these are on a GPU");
+  return on_device;
+}
+
+cuda::StreamInfo Communicator::Impl::validate_location(std::optional<Location> location,
+                                                       const Options& options, Call& call) {
+  call.on_device = is_on_device(location, options);
+  return call.on_device ? engine().validate(device_of(location), options.stream)
+                        : cuda::StreamInfo{};
 }
 
 Work Communicator::Impl::run_on_host(HostRoute& route, const Call& call, const Plan& plan,
@@ -97,35 +103,47 @@ Work Communicator::Impl::run_on_host(HostRoute& route, const Call& call, const P
 
 Work Communicator::Impl::run(const Arguments& arguments, const Options& options) {
   Plan plan;
-  const auto is_empty = [&] { return plan.bytes == 0 && plan.out_bounds == nullptr; };
+  cuda::StreamInfo where;
+  std::span<P2pOp> ops;  // Of a device alltoallv.
+  // In an alltoallv, other ranks may have data though this one has none.
+  const auto is_empty = [&] { return plan.bytes == 0 && !plan.is_alltoallv(); };
   const auto describe = [&](Call& call) {
     call_builder_.describe(arguments, options, call, plan);
     if (is_empty()) return;
-    const bool is_p2p = plan.out_bounds != nullptr;
-    resolve_location(locate_buffers(arguments, options.stream, call, plan), options, call, is_p2p);
-    if (is_p2p && call.on_device) validate_device_alltoallv(call, plan);
+    const std::optional<Location> location = locate_buffers(arguments, options.stream, call, plan);
+    if (!plan.is_alltoallv() || !is_on_device(location, options)) {
+      where = validate_location(location, options, call);
+      return;
+    }
+    call.on_device = true;
+    ops = alltoallv_ops(call, plan);
+    where = engine().validate_exchange(device_of(location), options.stream, ops,
+                                       cuda::ExchangeKind::alltoallv);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(
         std::max(arguments.in.bytes(), arguments.out.bytes()));
     if (is_empty()) return Work();
     host_comm_.tuning_rules().apply(call, plan);
+    plan.dispatch_log = host_comm_.dispatch_log();
     if (!call.on_device) return run_on_host(host_comm_, call, plan, options);
-    return plan.out_bounds != nullptr ? alltoallv_on_device(call, options)
-                                      : engine_->run(call, plan, options);
+    if (plan.is_alltoallv()) return engine_->alltoallv(where, call, ops, options);
+    return engine_->run(where, call, plan, options);
   });
 }
 
 // An allreduce of one byte. The engine has its own byte on the device.
 Work Communicator::Impl::barrier(const Options& options) {
-  const Plan plan{{.ranks = host_comm_.size(), .bytes = 1}, &barrier_token_, &barrier_token_};
+  Plan plan{{.ranks = host_comm_.size(), .bytes = 1}, &barrier_token_, &barrier_token_};
+  plan.dispatch_log = host_comm_.dispatch_log();
+  cuda::StreamInfo where;
   const auto describe = [&](Call& call) {
     check_options(options);
     call.collective = Collective::barrier;
-    resolve_location(std::nullopt, options, call);
+    where = validate_location(std::nullopt, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
-    return call.on_device ? engine_->run(call, plan, options)
+    return call.on_device ? engine_->run(where, call, plan, options)
                           : run_on_host(host_comm_, call, plan, options);
   });
 }

@@ -9,13 +9,14 @@
 #include "collective/routes/multi_buffer.h"
 #include "core/error.h"
 #include "cuda/engine.h"
+#include "cuda/runtime/locate.h"
 
 namespace tutti {
 
 // A nested class would otherwise be exported with its owner.
 class __attribute__((visibility("hidden"))) Communicator::Impl {
  public:
-  // Of no use until its group is opened.
+  // Of no use until its HostComm is opened.
   Impl(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
        std::vector<int> parent_ranks)
       : host_comm_(std::move(job), id, job_ranks),
@@ -55,7 +56,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
                 const Options& options);
 
   // api/memory.cc
-  std::shared_ptr<Region> allocate(size_t bytes, Location where);
+  std::shared_ptr<Region> allocate(size_t bytes, Location location);
   std::shared_ptr<Region> register_memory(Buffer buffer);
   void prepare(const std::vector<int>& devices);
 
@@ -94,7 +95,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   }
   // Rethrows the exception being handled, as an Error.
   [[noreturn]] void fail_unless_refused();
-  // Throws why the group has failed, once its open calls have let go of their buffers.
+  // Throws why the communicator has failed, once its open calls have let go of their buffers.
   [[noreturn]] void throw_failure();
   void throw_if_in_reduce_function() const;
   std::unique_lock<std::mutex> lock_calls() {
@@ -103,14 +104,22 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   }
 
   Work run_on_host(HostRoute& route, const Call& call, const Plan& plan, const Options& options);
-  // Vets a call for the place that its buffers are in, and writes that into `call`.
-  void resolve_location(std::optional<Location> location, const Options& options, Call& call,
-                        bool is_p2p = false);
+  // Checks that the options suit the buffers' memory, and returns whether that is a device's.
+  // `location` is unknown for a call with no data.
+  static bool is_on_device(std::optional<Location> location, const Options& options);
+  // The same for a collective. Sets `call.on_device`, and then returns where the call will run.
+  cuda::StreamInfo validate_location(std::optional<Location> location, const Options& options,
+                                     Call& call);
+  static std::optional<int> device_of(std::optional<Location> location) {
+    return location ? std::optional(location->index()) : std::nullopt;
+  }
   std::optional<Location> locate_buffers(const Arguments& arguments, StreamView stream, Call& call,
                                          Plan& plan) const;
-  void validate_device_alltoallv(const Call& call, const Plan& plan);
-  Work alltoallv_on_device(const Call& call, const Options& options);
-  std::shared_ptr<Region> add_region(const Call& call, Region region, bool allocate);
+  // The sends and receives of a device alltoallv, in `p2p_ops_`.
+  std::span<P2pOp> alltoallv_ops(const Call& call, const Plan& plan);
+  void log_host_p2p(std::span<const P2pOp> ops);
+  std::shared_ptr<Region> add_region(const cuda::StreamInfo& where, const Call& call, Region region,
+                                     bool allocate);
   cuda::Engine& engine();
   void finish_queued_calls();
   std::unique_ptr<Impl> open_survivors();

@@ -9,6 +9,8 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
   Plan plan{{.from = collective == Collective::broadcast ? Role::root : Role::all,
              .ranks = host_comm_.size(),
              .root = root}};
+  plan.dispatch_log = host_comm_.dispatch_log();
+  cuda::StreamInfo where;
   const auto describe = [&](Call& call) {
     check_options(options);
     check_rank(root, host_comm_.size(), "root");
@@ -47,25 +49,26 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
     call.type = first.type();
     call.count = first.count();
     call.root = root;
-    // Never 0, since replicas go in windows that a call on one buffer does not have.
-    call.counts = 1 + (options.op == Op::avg && plan.reduces() ? replicas.size() : 0);
+    call.counts = Call::kReplicas + (options.op == Op::avg && plan.reduces() ? replicas.size() : 0);
     plan.unit = static_cast<uint8_t>(size_of(call.type));
     plan.bytes = first.bytes();
-    plan.buffers = buffer_refs_;
-    plan.root_buffer = root_replica;
+    plan.whole.buffers = buffer_refs_;
+    plan.whole.root_buffer = root_replica;
     describe_reduction(options, static_cast<uint32_t>(host_comm_.size() * replicas.size()), call,
                        plan);
-    if (call.on_device) engine().validate_replicas(replica_streams_);
+    if (call.on_device) where = engine().validate_replicas(replica_streams_);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(plan.bytes * replicas.size());
-    return call.on_device ? engine_->run_replicas(call, plan, replica_streams_, options)
+    return call.on_device ? engine_->run_replicas(where, call, plan, replica_streams_, options)
                           : run_on_host(replica_route_, call, plan, options);
   });
 }
 
 Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Options& options) {
   Plan plan{{.ranks = host_comm_.size()}};
+  plan.dispatch_log = host_comm_.dispatch_log();
+  cuda::StreamInfo where;
   const auto describe = [&](Call& call) {
     check_options(options);
     call.collective = Collective::allreduce_batch;
@@ -86,13 +89,13 @@ Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Opt
     }
     check_disjoint(buffer_refs_, "buffers", sorted_);
     plan.unit = static_cast<uint8_t>(size_of(call.type));
-    plan.buffers = buffer_refs_;
+    plan.whole.buffers = buffer_refs_;
     describe_reduction(options, host_comm_.size(), call, plan);
-    if (location) resolve_location(location, options, call);
+    if (location) where = validate_location(location, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(call.count * plan.unit);
-    return call.on_device ? engine_->run_batch(call, plan, options)
+    return call.on_device ? engine_->run_batch(where, call, plan, options)
                           : run_on_host(batch_route_, call, plan, options);
   });
 }

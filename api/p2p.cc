@@ -28,6 +28,11 @@ void check_overlaps(std::span<const P2pOp> ops, std::pmr::memory_resource& memor
   }
 }
 
+const char* name_of(std::span<const P2pOp> ops) {
+  if (ops.size() != 1) return "exchange";
+  return ops[0].sending ? "send" : "recv";
+}
+
 P2pRecord record_of(const P2pOp& op) {
   return {op.bytes / size_of(op.type), op.peer, op.tag, op.type, static_cast<uint8_t>(op.sending)};
 }
@@ -60,48 +65,47 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
   if (ops.size() > 1) check_overlaps(ops, memory);
 
   for (const P2pOp& op : ops) host_comm_.health()->recorder().note(record_of(op));
-  const TraceScope scope(host_comm_,
-                         ops.size() != 1 ? "exchange"
-                         : sends.empty() ? "recv"
-                                         : "send",
-                         [&] {
-                           return ops.size() == 1 ? describe(record_of(ops[0]))
-                                                  : fmt::format("{} sends, {} receives",
-                                                                sends.size(), receives.size());
-                         });
+  const TraceScope scope(host_comm_, name_of(ops), [&] {
+    return ops.size() == 1 ? describe(record_of(ops[0]))
+                           : fmt::format("{} sends, {} receives", sends.size(), receives.size());
+  });
   try {
-    if (!(location ? location->is_device() : options.stream.is_set())) {
-      check_host_options(options);
+    if (!is_on_device(location, options)) {
+      log_host_p2p(ops);
       return host_p2p_.submit(ops, options.timeout, options.async);
     }
     for (const P2pOp& op : ops) {
       if (op.peer == any_source) throw_invalid("peer is any_source, which needs a host buffer");
     }
     const auto lock = lock_calls();
-    Call unused;
-    resolve_location(location, options, unused, true);
-    engine_->validate_p2p(ops);
-    return engine_->exchange(ops, options);
+    const cuda::StreamInfo where = engine().validate_exchange(device_of(location), options.stream,
+                                                              ops, cuda::ExchangeKind::messages);
+    return engine_->exchange(where, ops, options);
   } catch (...) {
     fail_unless_refused();
   }
 }
 
-// Only the two ranks of a pair know their count, so these are sends and receives.
-void Communicator::Impl::validate_device_alltoallv(const Call& call, const Plan& plan) {
+void Communicator::Impl::log_host_p2p(std::span<const P2pOp> ops) {
+  DispatchLog* log = host_comm_.dispatch_log();
+  if (log == nullptr) return;
+  const auto is_local = [&](const P2pOp& op) {
+    return op.peer == any_source ? host_comm_.on_one_host() : host_comm_.shares_host(op.peer);
+  };
+  if (std::any_of(ops.begin(), ops.end(), is_local)) log->add({}, {name(RouteKind::memory)});
+  if (!std::all_of(ops.begin(), ops.end(), is_local)) log->add({}, {name(RouteKind::network)});
+}
+
+// The engine sets the tags, once the call has its signature.
+std::span<P2pOp> Communicator::Impl::alltoallv_ops(const Call& call, const Plan& plan) {
   p2p_ops_.clear();
   for (int peer = 0; peer < host_comm_.size(); ++peer) {
     const Range out = plan.out_part(peer);
     p2p_ops_.push_back({true, const_cast<std::byte*>(plan.in) + plan.bounds[peer],
-                        plan.part(peer).size, call.type, peer, -1});
-    p2p_ops_.push_back({false, plan.out + out.begin, out.size, call.type, peer, -1});
+                        plan.part(peer).size, call.type, peer, 0});
+    p2p_ops_.push_back({false, plan.out + out.begin, out.size, call.type, peer, 0});
   }
-  engine_->validate_p2p(p2p_ops_);
-}
-
-Work Communicator::Impl::alltoallv_on_device(const Call& call, const Options& options) {
-  for (P2pOp& op : p2p_ops_) op.tag = -2 - static_cast<int>(call.signature >> 34);
-  return engine_->exchange(p2p_ops_, options);
+  return p2p_ops_;
 }
 
 }  // namespace tutti

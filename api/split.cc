@@ -4,6 +4,7 @@
 
 #include "api/impl.h"
 #include "collective/health/diagnosis.h"
+#include "collective/setup_steps.h"
 
 namespace tutti {
 namespace {
@@ -13,7 +14,8 @@ std::vector<int> pick(const std::vector<int>& values, std::vector<int> indices) 
   return indices;
 }
 
-// Fails a group that is being opened if `parent` fails: its other members may then never come.
+// Fails a communicator that is being opened if `parent` fails: its other members may then never
+// come.
 class ParentFailureLink final : private WatchedWait {
  public:
   ParentFailureLink(Health& parent, Health& child)
@@ -27,12 +29,12 @@ class ParentFailureLink final : private WatchedWait {
   WaitRegistration registration_;
 };
 
-class Counted {
+class CallCount {
  public:
-  explicit Counted(std::atomic<int>& count) : count_(count) { ++count_; }
-  Counted(const Counted&) = delete;
-  Counted& operator=(const Counted&) = delete;
-  ~Counted() { --count_; }
+  explicit CallCount(std::atomic<int>& count) : count_(count) { ++count_; }
+  CallCount(const CallCount&) = delete;
+  CallCount& operator=(const CallCount&) = delete;
+  ~CallCount() { --count_; }
 
  private:
   std::atomic<int>& count_;
@@ -72,7 +74,8 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key
   };
   const auto describe = [](Call& call) { call.collective = Collective::split; };
   return issue({}, describe, [&](const Call& call) {
-    const std::vector<SplitKey> keys = host_comm_.gather_all(call, SplitKey{color, key});
+    const std::vector<SplitKey> keys =
+        SetupSteps{host_comm_, call}.gather_all(SplitKey{color, key});
     std::vector<int> members;
     for (int rank = 0; rank < host_comm_.size(); ++rank) {
       if (keys[rank].color == color) members.push_back(rank);
@@ -84,7 +87,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vector<int>& ranks) {
-  const Counted counted(unlocked_calls_);
+  const CallCount call_count(unlocked_calls_);
   check();
   std::vector<bool> listed(host_comm_.size());
   uint64_t list = mix(host_comm_.id(), 0);
@@ -105,7 +108,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vect
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
-  const Counted counted(unlocked_calls_);
+  const CallCount call_count(unlocked_calls_);
   throw_if_in_reduce_function();
   Health& health = *host_comm_.health();
   {
@@ -130,8 +133,8 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
   throw current_error();
 }
 
-// A rank that dies meanwhile fails the new group too, which then shrinks in turn. A rank that had
-// already been handed that group meets the others there, when its program shrinks again.
+// A rank that dies meanwhile fails the new communicator too, which then shrinks in turn. A rank
+// that had already been handed that one joins the others there, when its program shrinks again.
 std::unique_ptr<Communicator::Impl> Communicator::Impl::open_survivors() {
   MonitorThread& monitor = *host_comm_.job()->monitor();
   const auto chain = std::make_shared<ShrinkChain>(ShrinkChain{{}, shrinking_});

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "cuda/engine.h"
+#include "collective/host_comm.h"
+#include "cuda/runtime/nvtx.h"
 
 namespace tutti {
 

@@ -22,7 +22,7 @@ if(TUTTI_CUDA)
   target_link_libraries(tutti_internal INTERFACE CUDA::cudart_static)
   target_compile_definitions(tutti_internal INTERFACE TUTTI_HAVE_CUDA)
 else()
-  set(device_sources cuda/absent.cc cuda/setup/route_choice.cc)
+  set(device_sources cuda/absent.cc cuda/setup/kernel_choice.cc cuda/setup/route_choice.cc)
 endif()
 
 # The files that use core/test_hooks.h. Only tutti_testable, below, has those hooks.

@@ -30,9 +30,9 @@ enum class Collective : uint8_t {
   connect
 };
 const char* name(Collective collective);
-// A refused call's if there is no such name.
+// Collective::refused if there is no such name.
 Collective collective_named(std::string_view text);
-// Who gives and who takes.
+// Who sends and who receives.
 CollShape shape_of(Collective collective);
 
 // Stands for the user's ReduceFunction.
@@ -40,6 +40,12 @@ inline constexpr Op kUserOp = static_cast<Op>(0xff);
 
 // What all ranks must agree on, and the call's place in their common order.
 struct Call {
+  // As `counts`: each rank knows only its own, so each pair of ranks checks what it exchanges.
+  static constexpr uint64_t kPairwiseCounts = 1;
+  // As `counts`: the call has replicas, and so cuts its data unlike a call on one buffer. An
+  // average adds the number of replicas, on which its divisor depends.
+  static constexpr uint64_t kReplicas = 1;
+
   Collective collective = Collective::refused;
   DataType type = DataType::u8;
   Op op = Op::sum;

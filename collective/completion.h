@@ -1,40 +1,16 @@
 #pragma once
 
-#include <list>
 #include <memory>
 #include <thread>
 
 #include <tutti/work.h>
 
-#include "collective/health/health.h"
+#include "collective/callback_thread.h"
 #include "core/backoff.h"
-#include "core/on_demand_thread.h"
 
 namespace tutti {
 
-// Runs the callbacks of one communicator, on a thread that ends when there are none.
-class CallbackThread : public std::enable_shared_from_this<CallbackThread> {
- public:
-  using Callback = std::function<void(const Error*)>;
-
-  explicit CallbackThread(std::shared_ptr<const Health> health) : health_(std::move(health)) {}
-
-  void add(Work work, Callback callback);
-  // Waits for the callbacks so far, unless it is one of them that asks.
-  void drain();
-
- private:
-  using Entries = std::list<std::pair<Work, Callback>>;
-  void run();
-
-  std::shared_ptr<const Health> health_;
-  std::mutex mutex_;
-
-  Entries added_;
-  OnDemandThread thread_;
-};
-
-// What a Work waits on: something that finishes numbered tickets.
+// What a Work waits on: a queue that finishes calls in the order of their completion IDs.
 class Completion : public std::enable_shared_from_this<Completion> {
  public:
   Completion(std::shared_ptr<Health> health, std::shared_ptr<CallbackThread> callback_thread)
@@ -46,7 +22,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
   void await(uint64_t completion_id);
 
   virtual bool reached(uint64_t completion_id) = 0;
-  virtual void give_way(uint64_t /*completion_id*/, StreamView /*stream*/) {}
+  virtual void block_stream(uint64_t /*completion_id*/, StreamView /*stream*/) {}
   // The sender, for a receive that is done.
   virtual int source() const { return any_source; }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "collective/setup_steps.h"
 #include "core/error.h"
 #include "core/thresholds.h"
 #include "transport/tcp/one_way_tcp.h"
@@ -12,12 +13,10 @@
 namespace tutti {
 namespace {
 
-// Purposes of lines. Those of device channels follow.
+// What a connection is for, as part of its ConnectionId. 3 and 4 are in cuda/p2p/connection.cc.
 constexpr uint64_t kCollectives = 1;
 constexpr uint64_t kP2p = 2;
 constexpr uint64_t kLocalComm = 100;
-
-constexpr int kDescriptorsAtOnce = 4;
 
 int index_of(const std::vector<int>& ranks, int rank) {
   return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
@@ -45,6 +44,7 @@ HostComm::HostComm(std::shared_ptr<Job> job, ConnectionId connection_id,
       comm_ranks_(whole != nullptr ? whole->hosts_.local_ranks(whole->rank_)
                                    : count_to(job_ranks.size())),
       log_{settings().log, job_->rank()},
+      dispatch_log_(job_->trace(), log_, connection_id.group),
       health_(whole != nullptr
                   ? whole->health_
                   : std::make_shared<Health>(
@@ -77,7 +77,7 @@ void HostComm::open(bool with_barrier, const HostComm* parent, bool by_shrink) {
   is_open_ = true;
   try {
     set_up(call);
-    if (with_barrier) barrier(call);
+    if (with_barrier) SetupSteps{*this, call}.barrier();
   } catch (...) {
     health_->raise(current_error());
   }
@@ -123,9 +123,9 @@ std::vector<std::string> HostComm::nic_bus_ids() const {
 }
 
 void HostComm::set_up(const Call& call) {
-  const auto share_memory = [&](HostComm& group) {
-    group.memory_.emplace(group.share_segment(call, ShmSlots::segment_bytes(group.size())),
-                          group.rank_, group.comm_ranks_, *health_, settings().algorithm);
+  const auto share_memory = [&](HostComm& comm) {
+    comm.memory_.emplace(SetupSteps{comm, call}.share_segment(ShmSlots::segment_bytes(comm.size())),
+                         comm.rank_, comm.comm_ranks_, *health_, settings().algorithm);
   };
   if (on_one_host() && settings().route != RouteKind::network) share_memory(*this);
   if (hosts_.is_hierarchical()) {
@@ -161,26 +161,20 @@ std::byte* HostComm::scratch(size_t bytes) {
 std::unique_ptr<Transport> HostComm::connect_own_transport(const Call& call) {
   std::unique_ptr<Transport> transport = settings().make_transport();
   if (!transport) throw_invalid("Config::make_transport returned null");
-  std::string own = transport->address();
-  const std::vector<size_t> lengths = gather_all(call, own.size());
-  own.resize(*std::max_element(lengths.begin(), lengths.end()));
-  std::string all(own.size() * size(), '\0');
-  gather_bytes(call, own.data(), all.data(), own.size());
-  std::vector<std::string> addresses(size());
-  for (int peer = 0; peer < size(); ++peer)
-    addresses[peer] = all.substr(peer * own.size(), lengths[peer]);
-  transport->connect(rank_, addresses);
+  transport->connect(rank_, SetupSteps{*this, call}.gather_strings(transport->address()));
   return transport;
 }
 
 void HostComm::run(const Call& call, const Plan& plan) {
   if (size() == 1) {
+    plan.note(call, {kLocalRoute});
     if (plan.bytes > 0) plan.load(0, plan.out, plan.bytes);
     if (plan.reduction.divisor != 1) plan.reduce({{plan.out}}, {{plan.out}}, plan.bytes);
-  } else if (memory_ && plan.route != RouteKind::network) {
+  } else if (memory_ && plan.whole.route != RouteKind::network) {
     memory_->run(call, plan);
   } else if (hierarchy_ && plan.team.ranks.empty() &&
              Hierarchy::serves(plan, settings().reproducible)) {
+    plan.note(call, {name(RouteKind::network), Hierarchy::kName});
     hierarchy_->run(call, plan);
   } else {
     network_.run(call, plan);
@@ -191,84 +185,6 @@ void HostComm::run_now(const Call& call, const Plan& plan) {
   progress_->drain();
   health_->check();
   run(call, plan);
-}
-
-// A reduction, since a gather would connect every rank to every other.
-void HostComm::barrier(const Call& call) {
-  std::byte token{};
-  run_now(call, {{.ranks = size(), .bytes = 1}, &token, &token});
-}
-
-void HostComm::gather_bytes(const Call& call, const void* own, void* all, size_t bytes) {
-  run_now(call, {{.from = Role::owner, .ranks = size(), .bytes = bytes},
-                 static_cast<const std::byte*>(own),
-                 static_cast<std::byte*>(all)});
-}
-
-std::optional<Error> HostComm::attempt(const Call& call, const std::function<void()>& step) {
-  struct Outcome {
-    bool failed;
-    ErrorCode code;
-    std::array<char, 400> message;
-  };
-  Outcome own{};
-  try {
-    step();
-  } catch (...) {
-    const Error error = current_error();
-    own = {true, error.code(), {}};
-    message_of(error).copy(own.message.data(), own.message.size() - 1);
-  }
-  const std::vector<Outcome> all = gather_all(call, own);
-  for (int rank = 0; rank < size(); ++rank) {
-    if (all[rank].failed)
-      return Error(all[rank].code,
-                   fmt::format("rank {}: {}", comm_rank(rank), all[rank].message.data()),
-                   {comm_rank(rank)}, {job_ranks()[rank]});
-  }
-  return std::nullopt;
-}
-
-void HostComm::give_descriptor(const Call& call, int peer, uint64_t purpose,
-                               const Descriptor& own) const {
-  try {
-    job_->connection_manager().dial_local(job_ranks()[peer], scope_.connection_id.with(purpose),
-                                          own);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::peer_lost) throw;
-    Waiter(*health_, call).lose(comm_rank(peer), error);
-  }
-}
-
-Descriptor HostComm::take_descriptor(const Call& call, int peer, uint64_t purpose) const {
-  for (Waiter waiter(*health_, call);; std::this_thread::sleep_for(waiter.pause(comm_rank(peer)))) {
-    if (auto taken = job_->connection_manager().answer_local(job_ranks()[peer],
-                                                             scope_.connection_id.with(purpose)))
-      return std::move(taken->payload);
-  }
-}
-
-// A few at a time, since the kernel limits how many descriptors one user has on their way.
-void HostComm::exchange_descriptors(const Call& call, const Descriptor& own,
-                                    const std::function<void(int, Descriptor)>& take) {
-  const uint64_t purpose = call.signature + ++handovers_;
-  for (int first = 1; first < size(); first += kDescriptorsAtOnce) {
-    const int end = std::min(first + kDescriptorsAtOnce, size());
-    for (int step = first; step < end; ++step)
-      give_descriptor(call, (rank_ + step) % size(), purpose, own);
-    for (int step = first; step < end; ++step) {
-      const int peer = (rank_ + size() - step) % size();
-      take(peer, take_descriptor(call, peer, purpose));
-    }
-  }
-}
-
-Mapping HostComm::share_segment(const Call& call, size_t bytes) {
-  const uint64_t purpose = call.signature + ++handovers_;
-  const Descriptor segment = rank_ == 0 ? create_segment(bytes) : take_descriptor(call, 0, purpose);
-  for (int peer = 1; peer < size() && rank_ == 0; ++peer)
-    give_descriptor(call, peer, purpose, segment);
-  return Mapping(segment);
 }
 
 }  // namespace tutti

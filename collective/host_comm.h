@@ -16,11 +16,11 @@ namespace tutti {
 // One thread at a time, but for what Health and Completion allow.
 class HostComm final : public HostRoute, private Hierarchy::Stages {
  public:
-  // Every member makes the same `id`, and no other group of the job has it.
+  // Every member makes the same `id`, and no other communicator of the job has it.
   HostComm(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
   ~HostComm() override;
   // Comes before any call. With `with_barrier`, it returns only once all members have come.
-  // `parent` is the group that this one is made from.
+  // `parent` is the communicator that this one is made from.
   void open(bool with_barrier, const HostComm* parent = nullptr, bool by_shrink = false);
   // Waits for the queued calls and their callbacks, and tells the others that no more will come.
   void leave();
@@ -34,47 +34,34 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   bool shares_process(int peer) const { return member(peer).process == member(rank_).process; }
   const Hosts& hosts() const { return hosts_; }
   bool on_one_host() const { return hosts_.count() == 1; }
-  // Where the hosts are tiered: the ranks of this one. They share this group's health and threads.
+  // If `hosts().is_hierarchical()`: the ranks of this host, with the same health and threads.
   HostComm& local() const { return *local_; }
-  // A rank's number in the communicator, for errors.
+  // A rank's number in the program's communicator, for errors. It differs only in `local()`.
   int comm_rank(int rank) const { return comm_ranks_[rank]; }
   const Settings& settings() const { return job_->settings(); }
   const TuningRules& tuning_rules() const { return tuning_rules_; }
   const Log& log() const { return log_; }
+  // Null unless a trace or the debug log is on.
+  DispatchLog* dispatch_log() { return dispatch_log_.if_enabled(); }
   const std::shared_ptr<Health>& health() const { return health_; }
   const std::shared_ptr<CallbackThread>& callback_thread() const { return callback_thread_; }
   Progress& progress() const { return *progress_; }
   int stripes() const { return network_.max_stripes(); }
-  // The PCI bus IDs of the NICs that this rank leaves by. Stripe s takes number s, in a circle.
+  // The PCI bus IDs of the NICs that this rank sends on. Stripe s takes NIC s, modulo their count.
   std::vector<std::string> nic_bus_ids() const;
   // Sends and receives have transports of their own, so that they never hold up a collective.
   TransportSet& p2p_transports() { return *p2p_transports_; }
-  // A number that all members derive alike, and that no other group has.
+  // A number that all members derive alike, and that no other communicator has.
   uint64_t id() const { return health_->group(); }
 
   // Runs a collective on host memory. For the progress thread, or after it is drained.
   void run(const Call& call, const Plan& plan) override;
+  // The same from the caller's thread, after the queued calls.
+  void run_now(const Call& call, const Plan& plan);
 
-  // The rest are steps of a set-up. They block, and all ranks take them as parts of `call`.
-
-  template <class T>
-  std::vector<T> gather_all(const Call& call, const T& own) {
-    static_assert(std::is_trivially_copyable_v<T>);
-    std::vector<T> all(size());
-    gather_bytes(call, &own, all.data(), sizeof(T));  // NOLINT(bugprone-sizeof-expression)
-    return all;
-  }
-  void barrier(const Call& call);
-  // Runs `step`, and returns on all ranks the error of the first rank on which it threw.
-  std::optional<Error> attempt(const Call& call, const std::function<void()>& step);
-  // On one host: gives `own` to all ranks, and calls `take` with each other rank's.
-  void exchange_descriptors(const Call& call, const Descriptor& own,
-                            const std::function<void(int rank, Descriptor)>& take);
-  // On one host: zeroed memory that all ranks share.
-  Mapping share_segment(const Call& call, size_t bytes);
-  // Between two ranks of one host, from any thread. Both name the same `purpose`, once.
-  void give_descriptor(const Call& call, int peer, uint64_t purpose, const Descriptor& own) const;
-  Descriptor take_descriptor(const Call& call, int peer, uint64_t purpose) const;
+  // For SetupSteps: all ranks derive the same purposes, and so the same IDs for new connections.
+  ConnectionId connection_id() const { return scope_.connection_id; }
+  uint64_t next_purpose(const Call& call) { return call.signature + ++purposes_; }
 
  private:
   HostComm(std::shared_ptr<Job> job, ConnectionId connection_id, const std::vector<int>& job_ranks,
@@ -83,8 +70,6 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   int count_stripes() const;
   void set_up(const Call& call);
   std::unique_ptr<Transport> connect_own_transport(const Call& call);
-  void run_now(const Call& call, const Plan& plan);
-  void gather_bytes(const Call& call, const void* own, void* all, size_t bytes);
 
   void intra_node(const Call& call, const Plan& plan) override { local_->run(call, plan); }
   void inter_node(const Call& call, const Plan& plan) override { network_.run(call, plan); }
@@ -100,6 +85,7 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   TuningRules tuning_rules_{settings(), size(), hosts_.count()};
   std::vector<int> comm_ranks_;
   Log log_;
+  DispatchLog dispatch_log_;
   std::shared_ptr<Health> health_;
   bool is_open_ = false;
   std::shared_ptr<CallbackThread> callback_thread_;
@@ -110,7 +96,7 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   std::optional<Hierarchy> hierarchy_;
   std::vector<std::byte> scratch_;
   std::shared_ptr<Progress> progress_;
-  uint64_t handovers_ = 0;
+  uint64_t purposes_ = 0;
 };
 
 }  // namespace tutti

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "collective/host_comm.h"
+#include "collective/setup_steps.h"
 
 namespace tutti {
 
@@ -8,9 +8,9 @@ namespace tutti {
 
 // Shared memory, mapped by every rank if all are on one host. Throws `invalid_argument` on all
 // ranks if one of them cannot have `region.bytes`.
-void allocate_host(HostComm& host_comm, const Call& call, Region& region);
+void allocate_host(const SetupSteps& steps, Region& region);
 
 // The user's own memory, which only threads of one process can reach.
-void register_host(HostComm& host_comm, const Call& call, Region& region);
+void register_host(const SetupSteps& steps, Region& region);
 
 }  // namespace tutti

@@ -7,7 +7,7 @@
 
 namespace tutti {
 
-// The ranks of a group by host. Hosts, and the ranks on each, are numbered in rank order.
+// The ranks of a communicator by host. Hosts, and the ranks on each, are numbered in rank order.
 class Hosts {
  public:
   // Ranks with equal `labels` share a host.

@@ -53,7 +53,7 @@ PeerInfo own_peer_info(const Settings& settings, uint32_t protocol, const Addres
 
 struct HostInfo {
   int host = 0;        // Its lowest rank.
-  std::string secret;  // Only a name for it.
+  std::string secret;  // Only its fingerprint.
 
   template <class Archive>
   void fields(Archive& archive) {
@@ -71,7 +71,7 @@ struct NetInfo {
   }
 };
 
-// Compares the text with which each note begins.
+// Compares the text with which each payload begins.
 void require_same(const std::vector<std::string>& payloads, const char* what) {
   std::map<std::string, std::vector<int>> sides;
   for (int rank = 0; rank < std::ssize(payloads); ++rank)
@@ -123,10 +123,9 @@ Job::Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settin
   int ranks_on_machine = 0;
   bool all_have_rdma = true;
   for (int rank = 0; rank < bootstrap.size; ++rank) {
-    const int host = settings_.keeps_ranks_apart()   ? rank
-                     : test_hooks.host_of != nullptr ? test_hooks.host_of(rank)
-                                                     : places[rank].host;
-    members_.push_back({host, ranks[rank].process});
+    int host = places[rank].host;
+    if (test_hooks.host_of != nullptr) host = test_hooks.host_of(rank);
+    members_.push_back({settings_.keeps_ranks_apart() ? rank : host, ranks[rank].process});
     local_rank_ += rank < bootstrap.rank && places[rank].host == here.host ? 1 : 0;
     endpoints.push_back({ranks[rank].local, {}});
     labels.push_back(ranks[rank].label);

@@ -22,10 +22,11 @@ struct Member {
   uint64_t process = 0;
 };
 
-// What the groups that stem from one connect share: the members, the listeners and the monitor.
+// What the communicators that stem from one connect share: the members, the listeners and the
+// monitor.
 class Job {
  public:
-  // Meets the other ranks, and checks that they have the same protocol and settings.
+  // Finds the other ranks, and checks that they have the same protocol and settings.
   Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settings,
       uint32_t protocol = kProtocolVersion);
 
@@ -35,7 +36,7 @@ class Job {
   const NetConfig& net_config() const { return net_config_; }
   // The interfaces that share this rank's traffic.
   const std::vector<std::string>& nics() const { return nics_; }
-  // The one that a stripe leaves by. The ranks of a host start at different ones.
+  // The one that a stripe sends on. The ranks of a host start at different ones.
   int nic_of(int stripe) const {
     return nics_.empty() ? 0 : static_cast<int>((local_rank_ + stripe) % nics_.size());
   }

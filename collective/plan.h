@@ -8,6 +8,7 @@
 #include <tutti/memory.h>
 
 #include "collective/call.h"
+#include "collective/dispatch_log.h"
 #include "collective/shape.h"
 #include "core/reduce.h"
 #include "core/settings.h"
@@ -20,8 +21,9 @@ struct Region {
   Location where = Location::host();
   std::byte* data = nullptr;
   size_t bytes = 0;
-  // Each rank's buffer as this rank reaches it. Empty, on all ranks, if some cannot.
-  std::vector<std::byte*> views{};
+  // Each rank's buffer, as mapped in this process. Empty, on all ranks, if some rank cannot map
+  // them.
+  std::vector<std::byte*> peer_data{};
   // Whether all ranks are threads of this process. None can then be stopped while another runs.
   bool among_threads = false;
   std::vector<std::shared_ptr<void>> resources{};
@@ -33,7 +35,7 @@ struct BufferRef {
   size_t bytes;
 };
 
-// Some ranks of a group, which run a collective among themselves. Empty: all of them.
+// Some ranks of a communicator, which run a collective among themselves. Empty: all of them.
 struct Team {
   std::span<const int> ranks{};
   int index = 0;  // This rank's.
@@ -42,49 +44,63 @@ struct Team {
   int index_or(int rank) const { return ranks.empty() ? rank : index; }
 };
 
-// One rank's side of a collective.
+// What holds for a call as the program made it, and not for the steps that a route cuts it into.
+struct WholeCall {
+  // The registered memory that holds the buffers. Set, on all ranks, only if they can map it.
+  const Region* in_region = nullptr;
+  const Region* out_region = nullptr;
+  // alltoallv: where each part of the output starts. `bounds` cuts the input.
+  const size_t* out_bounds = nullptr;
+  std::span<const BufferRef> buffers{};  // In place of `in` and `out`: replicas, or a batch.
+  int root_buffer = 0;
+  RouteKind route = RouteKind::automatic;  // From the tuning table.
+};
+
+// One rank's side of a collective, or of one step of it.
 struct Plan : CollShape {
   const std::byte* in = nullptr;
   std::byte* out = nullptr;
   Reduction reduction{};
   double factor = 1;  // On this rank's input.
   const ReduceFunction* function = nullptr;
-  // Set, on all ranks, where both buffers can be reached where they lie.
-  const Region* in_region = nullptr;
-  const Region* out_region = nullptr;
-  // An uneven alltoall, where `bounds` cuts the input and only this rank knows it, has these for
-  // its output.
-  const size_t* out_bounds = nullptr;
   bool omits_own = false;  // An alltoall that neither reads nor writes the rank's own part.
-  int stripe = -1;         // The one stripe, and so the NIC, to leave by. -1: any.
-  std::span<const BufferRef> buffers{};  // In place of `in` and `out`: replicas, or a batch.
-  int root_buffer = 0;
+  int stripe = -1;         // The one stripe, and so the NIC, to send on. -1: any.
   Team team{};
-  // From the tuning table. The route is that of the whole call, and not of its steps.
-  RouteKind route = RouteKind::automatic;
-  Algorithm algorithm = Algorithm::automatic;
+  Algorithm algorithm = Algorithm::automatic;  // From the tuning table.
+  DispatchLog* dispatch_log = nullptr;         // Null unless a trace or the debug log is on.
+  WholeCall whole{};
+
+  // Each rank knows only its own counts.
+  bool is_alltoallv() const { return whole.out_bounds != nullptr; }
+  // The ranks can work on each other's buffers directly.
+  bool is_zero_copy() const { return whole.in_region != nullptr; }
 
   // In an alltoall, the part of the output that comes from `source`.
   Range out_part(int source) const {
-    if (out_bounds == nullptr) return part(source);
-    return {out_bounds[source], out_bounds[source + 1] - out_bounds[source]};
+    if (!is_alltoallv()) return part(source);
+    return {whole.out_bounds[source], whole.out_bounds[source + 1] - whole.out_bounds[source]};
   }
 
   Algorithm algorithm_or(Algorithm otherwise) const {
     return algorithm != Algorithm::automatic ? algorithm : otherwise;
   }
 
-  // The plan for `chunk`, once its input is packed at `packed_in`.
-  Plan through(const CollShape& chunk, const std::byte* packed_in, std::byte* packed_out) const {
-    Plan result{chunk, packed_in, packed_out, reduction, factor, function};
-    result.omits_own = omits_own;
-    result.stripe = stripe;
-    result.team = team;
-    result.algorithm = algorithm;
-    return result;
+  // Each route calls this with what it is about to run.
+  void note(const Call& call, const Dispatch& dispatch) const {
+    if (dispatch_log != nullptr) dispatch_log->add(call, dispatch);
   }
 
-  // The same collective on some bytes of every part, where they lie.
+  // The plan of a step that runs `shape` on other buffers, such as a chunk packed into scratch.
+  Plan through(const CollShape& shape, const std::byte* step_in, std::byte* step_out) const {
+    Plan step = *this;
+    static_cast<CollShape&>(step) = shape;
+    step.in = step_in;
+    step.out = step_out;
+    step.whole = {};
+    return step;
+  }
+
+  // The same collective on a range of every part, without packing.
   Plan subrange(Range range) const {
     Plan result = through(*this, in != nullptr ? in + range.begin : in,
                           out != nullptr ? out + range.begin : out);
@@ -102,7 +118,7 @@ struct Plan : CollShape {
       std::memcpy(to, in + offset, size);
   }
 
-  // Host memory: folds `size` bytes.
+  // Host memory: reduces `size` bytes.
   void reduce(std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
               size_t size) const {
     reduce(sources, sinks, size, reduction);

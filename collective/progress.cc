@@ -6,7 +6,8 @@
 namespace tutti {
 namespace {
 
-// Every place in the queue keeps its list for the next call, unless it is longer than this.
+// Every entry of the queue keeps its list of buffers for the next call, unless it is longer than
+// this.
 constexpr size_t kMaxKeptBuffers = 256;
 
 const size_t* keep(const size_t* bounds, int ranks, std::vector<size_t>& copy) {
@@ -27,8 +28,8 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   if (completion_id > depth_) await(completion_id - depth_);
   if (tasks_.empty()) tasks_ = std::vector<Task>(depth_);
   Task& task = tasks_[completion_id % depth_];
-  // All places at once, so that later calls allocate nothing. Teams have one size, so this moves no
-  // copy that is in use.
+  // Reserves in every entry of the queue now, so that later calls allocate nothing. The size of a
+  // team never changes, so this cannot reallocate a vector that a queued task points into.
   if (const size_t hosts = plan.team.ranks.size(); task.team.capacity() < hosts) {
     for (Task& any : tasks_) {
       any.team.reserve(hosts);
@@ -39,9 +40,9 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
   task.call = call;
   task.plan = plan;
   task.plan.bounds = keep(plan.bounds, plan.ranks, task.bounds);
-  task.plan.out_bounds = keep(plan.out_bounds, plan.ranks, task.out_bounds);
-  task.buffers.assign(plan.buffers.begin(), plan.buffers.end());
-  task.plan.buffers = task.buffers;
+  task.plan.whole.out_bounds = keep(plan.whole.out_bounds, plan.ranks, task.out_bounds);
+  task.buffers.assign(plan.whole.buffers.begin(), plan.whole.buffers.end());
+  task.plan.whole.buffers = task.buffers;
   task.team.assign(plan.team.ranks.begin(), plan.team.ranks.end());
   task.plan.team.ranks = task.team;
   if (plan.function != nullptr) task.plan.function = &(task.function = *plan.function);

@@ -8,7 +8,7 @@
 namespace tutti {
 
 // Runs host work in the background, in the order of submission. Its thread starts on demand and
-// ends when idle, so an unused group has none.
+// ends when idle, so an unused communicator has none.
 class Progress final : public Completion {
  public:
   // The most calls that may be queued, here or on a stream. One more waits for the oldest.
@@ -19,7 +19,7 @@ class Progress final : public Completion {
       : Completion(std::move(health), std::move(callback_thread)), depth_(depth) {}
   ~Progress() override;
 
-  // Keeps copies of what `plan` points to, but for its buffers. One thread at a time.
+  // Keeps copies of what `plan` points to, except for the data. One thread at a time.
   uint64_t submit(HostRoute& route, const Call& call, const Plan& plan);
   // Waits for all that was submitted.
   void drain() { await(submitted_.load(std::memory_order_relaxed)); }
@@ -48,7 +48,7 @@ class Progress final : public Completion {
   const uint64_t depth_;
   std::vector<Task> tasks_;
   std::atomic<uint64_t> submitted_{0};  // Publishes the task.
-  std::atomic<uint64_t> finished_{0};   // Publishes its results, and frees its place.
+  std::atomic<uint64_t> finished_{0};   // Publishes its results, and frees its entry.
   Doorbell doorbell_;
 
   std::mutex mutex_;

@@ -25,7 +25,7 @@ struct Range {
     return at >= size ? 0 : size - at < most ? size - at : most;
   }
 
-  // Piece `index` of `parts` equal ones, cut at multiples of `unit`. The last may be short or
+  // Shard `index` of `parts` equal ones, cut at multiples of `unit`. The last may be short or
   // empty.
   TUTTI_INLINE Range shard(size_t index, size_t parts, size_t unit) const {
     const size_t each = (size + parts * unit - 1) / (parts * unit) * unit;
@@ -34,7 +34,7 @@ struct Range {
   }
 };
 
-// `owner`: each rank has a part of its own.
+// Who sends, or who receives: all ranks, the root, or for each part the rank that owns it.
 enum class Role : uint8_t { all, root, owner };
 
 struct CollShape {
@@ -45,11 +45,14 @@ struct CollShape {
   int root = 0;
   size_t bytes = 0;                // Of the whole vector, or of the longest part.
   const size_t* bounds = nullptr;  // With uneven parts, where each starts: `ranks + 1` entries.
-  size_t skip = 0;                 // In a window: how far into each part it lies,
-  size_t stride = 0;               // and how far apart its parts are packed.
+  size_t skip = 0;                 // For a chunk: its offset within each part,
+  size_t stride = 0;               // and the distance between its packed parts.
 
   TUTTI_INLINE bool reduces() const { return from == Role::all; }
   TUTTI_INLINE bool has_parts() const { return from == Role::owner || to == Role::owner; }
+  TUTTI_INLINE bool is_allreduce() const { return from == Role::all && to == Role::all; }
+  TUTTI_INLINE bool is_broadcast() const { return from == Role::root && to == Role::all; }
+  TUTTI_INLINE bool is_alltoall() const { return from == Role::owner && to == Role::owner; }
   TUTTI_INLINE bool is_source(int rank) const { return from != Role::root || rank == root; }
   TUTTI_INLINE bool is_target(int rank) const { return to != Role::root || rank == root; }
 
@@ -60,7 +63,7 @@ struct CollShape {
             Range::clip(bounds[rank + 1] - bounds[rank], skip, bytes)};
   }
 
-  // What `source` gives `target`: where it lies in the one's input and the other's output.
+  // What `source` sends to `target`: its offset in the source's input, and in the target's output.
   TUTTI_INLINE size_t in_offset(int target) const {
     return to == Role::owner ? part(target).begin : 0;
   }
@@ -71,7 +74,7 @@ struct CollShape {
     return has_parts() ? part(from == Role::owner ? source : target).size : bytes;
   }
 
-  // The same collective on bytes [at, at + piece) of every part, packed into bounded buffers.
+  // The same collective on bytes [at, at + chunk_bytes) of every part, packed into bounded buffers.
   TUTTI_INLINE CollShape chunk(size_t at, size_t chunk_bytes) const {
     CollShape result = *this;
     result.bytes = Range::clip(bytes, at, chunk_bytes);
@@ -84,7 +87,7 @@ struct CollShape {
   TUTTI_INLINE int out_parts() const { return from == Role::owner ? ranks : 1; }
 
   // Calls `visit(offset in the user's buffer, offset in the packed one, bytes, part)` for each
-  // piece of `rank`'s input that lies in `chunk`.
+  // range of `rank`'s input that lies in `chunk`.
   template <class Visit>
   void for_each_input(int rank, const CollShape& chunk, Visit visit) const {
     for (int target = 0; target < in_parts() && is_source(rank); ++target) {
@@ -102,7 +105,7 @@ struct CollShape {
     }
   }
 
-  // The longest piece of which `parts` fit in `capacity` bytes.
+  // The longest chunk of which `parts` fit in `capacity` bytes.
   TUTTI_INLINE static size_t chunk_bytes_for(size_t capacity, size_t parts) {
     const size_t chunk_bytes = capacity / parts / kAlignment * kAlignment;
     return chunk_bytes > 0 ? chunk_bytes : kAlignment;

@@ -68,14 +68,19 @@ Trace::~Trace() {
   thread_.join();
 }
 
-void Trace::begin(const char* name, uint64_t group, const std::string& details) {
-  add("B", fmt::format(R"(,"name":"{}","args":{{"communicator":"{:x}","call":{}}})", name, group,
+void Trace::begin(const char* name, uint64_t comm_id, const std::string& details) {
+  add("B", fmt::format(R"(,"name":"{}","args":{{"communicator":"{:x}","call":{}}})", name, comm_id,
                        as_json(details)));
 }
 
 void Trace::end(const Error* error) {
   add("E",
       error != nullptr ? fmt::format(R"(,"args":{{"error":{}}})", as_json(error->what())) : "");
+}
+
+void Trace::mark(const char* name, uint64_t comm_id, const std::string& arguments) {
+  add("i", fmt::format(R"(,"s":"t","name":"{}","args":{{"communicator":"{:x}",{}}})", name, comm_id,
+                       arguments));
 }
 
 void Trace::add(const char* phase, const std::string& members) {

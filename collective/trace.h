@@ -23,8 +23,10 @@ class Trace {
   ~Trace();
 
   // A slice on the calling thread's track.
-  void begin(const char* name, uint64_t group, const std::string& details);
+  void begin(const char* name, uint64_t comm_id, const std::string& details);
   void end(const Error* error);
+  // An instant on that track. `arguments` are JSON members.
+  void mark(const char* name, uint64_t comm_id, const std::string& arguments);
 
  private:
   void add(const char* phase, const std::string& members);

@@ -27,12 +27,12 @@ bool TuningRules::names(RouteKind route) const {
 
 void TuningRules::apply(const Call& call, Plan& plan) const {
   // Only this rank knows the sizes of an alltoallv, and tables are measured on ordinary memory.
-  if (plan.out_bounds != nullptr || plan.in_region != nullptr) return;
+  if (plan.is_alltoallv() || plan.is_zero_copy()) return;
   for (const Entry& entry : entries_) {
     if (entry.collective != call.collective || entry.on_device != call.on_device ||
         entry.from_bytes > plan.bytes)
       continue;
-    plan.route = entry.route;
+    plan.whole.route = entry.route;
     plan.algorithm = entry.algorithm;
   }
 }

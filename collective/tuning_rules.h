@@ -5,7 +5,7 @@
 
 namespace tutti {
 
-// The rules of the tuning table that concern one group, less what the settings overrule.
+// The rules of the tuning table that concern one communicator, without what the settings overrule.
 class TuningRules {
  public:
   TuningRules(const Settings& settings, int ranks, int hosts);

@@ -18,11 +18,23 @@
 namespace tutti {
 namespace {
 
-constexpr std::array<std::string_view, 16> kVariables{
-    "TUTTI_RANK",         "TUTTI_SIZE",    "TUTTI_RENDEZVOUS", "TUTTI_TIMEOUT",
-    "TUTTI_TRANSPORT",    "TUTTI_ROUTE",   "TUTTI_ALGORITHM",  "TUTTI_INTERFACE",
-    "TUTTI_REPRODUCIBLE", "TUTTI_LOG",     "TUTTI_PORTS",      "TUTTI_SECRET",
-    "TUTTI_TLS",          "TUTTI_SILENCE", "TUTTI_TRACE",      "TUTTI_TUNING"};
+constexpr std::array<std::string_view, 17> kVariables{"TUTTI_RANK",
+                                                      "TUTTI_SIZE",
+                                                      "TUTTI_RENDEZVOUS",
+                                                      "TUTTI_TIMEOUT",
+                                                      "TUTTI_TRANSPORT",
+                                                      "TUTTI_ROUTE",
+                                                      "TUTTI_ALGORITHM",
+                                                      "TUTTI_INTERFACE",
+                                                      "TUTTI_REPRODUCIBLE",
+                                                      "TUTTI_LOG",
+                                                      "TUTTI_PORTS",
+                                                      "TUTTI_SECRET",
+                                                      "TUTTI_TLS",
+                                                      "TUTTI_SILENCE",
+                                                      "TUTTI_TRACE",
+                                                      "TUTTI_TUNING",
+                                                      "TUTTI_KEEPALIVE_TIMEOUT"};
 constexpr size_t kMinScratch = 2 * kMiB;  // Device memory is mapped in pages of this size.
 
 std::string_view trim(std::string_view text) {
@@ -132,6 +144,18 @@ void read_time(milliseconds member, const char* member_name, const char* name, m
   }
 }
 
+// The variable has two names.
+const char* name_of_silence() {
+  const auto silence = from_variable("TUTTI_SILENCE");
+  const auto keepalive = from_variable("TUTTI_KEEPALIVE_TIMEOUT");
+  if (silence && keepalive && parse_duration(*silence) != parse_duration(*keepalive)) {
+    throw_invalid(
+        "TUTTI_SILENCE is {} and TUTTI_KEEPALIVE_TIMEOUT is {}, but they are one setting; keep one",
+        in_quotes(silence->text), in_quotes(keepalive->text));
+  }
+  return keepalive ? "TUTTI_KEEPALIVE_TIMEOUT" : "TUTTI_SILENCE";
+}
+
 void read_network_settings(const Config& config, Settings& settings) {
   if (const auto value = given(config.interface, "interface", "TUTTI_INTERFACE"))
     settings.interfaces = parse_list(value->text);
@@ -180,7 +204,8 @@ int parse_integer(std::string_view what, std::string_view text, int least, int m
 Settings read_settings(const Config& config) {
   Settings settings;
   read_time(config.timeout, "timeout", "TUTTI_TIMEOUT", settings.timeout);
-  read_time(config.silence, "silence", "TUTTI_SILENCE", settings.silence);
+  read_time(config.silence, "silence", config.silence > 0ms ? "" : name_of_silence(),
+            settings.silence);
   if (const auto value = given(config.trace, "trace", "TUTTI_TRACE")) settings.trace = value->text;
   settings.reproducible = read_switch(config.reproducible, "TUTTI_REPRODUCIBLE");
   if (const auto value = given(config.transport, "transport", "TUTTI_TRANSPORT")) {

@@ -45,6 +45,10 @@ inline const char* name(TransportKind kind) {
 inline const char* name(RouteKind kind) { return kRouteNames.at(static_cast<size_t>(kind)); }
 inline const char* name(Algorithm kind) { return kAlgorithmNames.at(static_cast<size_t>(kind)); }
 
+inline bool is_device_route(RouteKind kind) {
+  return kind != RouteKind::automatic && kind != RouteKind::memory && kind != RouteKind::network;
+}
+
 inline constexpr int kMaxRanks = 1 << 16;
 
 // From 0 to 0: any that the system picks.
@@ -76,7 +80,9 @@ struct Settings {
   std::shared_ptr<const TuningTable> table;
 
   // Whether each rank counts as a host of its own.
-  bool keeps_ranks_apart() const { return transport > TransportKind::shm || make_transport; }
+  bool keeps_ranks_apart() const {
+    return transport == TransportKind::tcp || transport == TransportKind::ucx || make_transport;
+  }
   // The settings that all ranks must share, as text to compare and to show.
   std::string shared() const;
 };

@@ -2,6 +2,8 @@
 
 #include "core/error.h"
 #include "cuda/engine.h"
+#include "cuda/runtime/locate.h"
+#include "cuda/runtime/nvtx.h"
 
 namespace tutti::cuda {
 

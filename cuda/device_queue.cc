@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "collective/health/diagnosis.h"
+#include "collective/poll.h"
 
 namespace tutti::cuda {
 
@@ -16,25 +17,22 @@ DeviceQueue::DeviceQueue(HostComm& host_comm, int device)
   registration_.emplace(health(), static_cast<WatchedWait&>(*this));
 }
 
-bool DeviceQueue::validate(int device, StreamView stream) {
-  validated_capture_ = 0;
+StreamInfo DeviceQueue::validate(int device, StreamView stream) {
   cudaStream_t handle = stream.is_set() ? stream.get() : streams_[device].get();
   auto capture = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   if (stream.is_set()) TUTTI_CHECK(cudaStreamGetCaptureInfo(handle, &capture, &id));
-  if (capture != cudaStreamCaptureStatusNone) {
-    validated_capture_ = id;
-    return true;
-  }
+  if (capture != cudaStreamCaptureStatusNone)
+    return {.device = device, .stream = stream, .capture_id = id};
   TUTTI_CHECK(cudaStreamGetId(handle, &id));
-  if (id == validated_stream_ && device == validated_device_) return false;
-  int owner = 0;
-  TUTTI_CHECK(cudaStreamGetDevice(handle, &owner));
-  if (owner != device)
-    throw_invalid("stream belongs to GPU {}, but the buffer is on GPU {}", owner, device);
-  validated_stream_ = id;
-  validated_device_ = device;
-  return false;
+  if (known_stream_ != std::pair(id, device)) {
+    int owner = 0;
+    TUTTI_CHECK(cudaStreamGetDevice(handle, &owner));
+    if (owner != device)
+      throw_invalid("stream belongs to GPU {}, but the buffer is on GPU {}", owner, device);
+    known_stream_ = {id, device};
+  }
+  return {.device = device, .stream = stream, .stream_id = id};
 }
 
 const Event& DeviceQueue::event(int device) {
@@ -49,9 +47,9 @@ void DeviceQueue::order(DeviceStream leader, DeviceStream follower) {
   wait(follower.stream, event(leader.device));
 }
 
-milliseconds DeviceQueue::note_message_timeout(milliseconds timeout) {
+milliseconds DeviceQueue::note_message_timeout(const StreamInfo& where, milliseconds timeout) {
   if (read(status_->done) < last_message_) timeout = std::max(timeout, message_timeout_.load());
-  last_message_ = is_capturing() ? last_completion_id_.load() : last_completion_id_ + 1;
+  last_message_ = where.is_captured() ? last_completion_id_.load() : last_completion_id_ + 1;
   return message_timeout_ = timeout;
 }
 
@@ -61,26 +59,27 @@ cudaStream_t DeviceQueue::resolve(int device, StreamView stream) {
   return streams_[device].get();
 }
 
-StreamOp DeviceQueue::open(int device, StreamView stream) {
-  if (validated_capture_ != 0) {
-    if (last_capture_ == validated_capture_) wait(stream, *captured_);
-    return {stream.get(), status_.get(), 0};
+StreamOp DeviceQueue::open(const StreamInfo& where) {
+  if (where.is_captured()) {
+    if (last_capture_ == where.capture_id) wait(where.stream, *captured_);
+    return {where.stream.get(), status_.get(), 0, true};
   }
   if (last_completion_id_ >= Progress::kMaxQueued)
     await_unless_failed(last_completion_id_ + 1 - Progress::kMaxQueued);
   health().check();
-  const StreamOp stream_op{resolve(device, stream), status_.get(), last_completion_id_ + 1};
-  if (last_stream_ != validated_stream_ && read(status_->done) < last_completion_id_)
+  const StreamOp stream_op{resolve(where.device, where.stream), status_.get(),
+                           last_completion_id_ + 1};
+  if (last_stream_ != where.stream_id && read(status_->done) < last_completion_id_)
     StreamMemOps().wait(status_->done, last_completion_id_).queue(stream_op.stream);
-  last_stream_ = validated_stream_;
+  last_stream_ = where.stream_id;
   return stream_op;
 }
 
-Work DeviceQueue::close(int device, const StreamOp& stream_op, bool blocks) {
-  if (stream_op.completion_id == 0) {
-    if (last_capture_ != validated_capture_) captured_.emplace(device);
+Work DeviceQueue::close(const StreamInfo& where, const StreamOp& stream_op, bool blocks) {
+  if (where.is_captured()) {
+    if (last_capture_ != where.capture_id) captured_.emplace(where.device);
     captured_->record(stream_op.stream);
-    last_capture_ = validated_capture_;
+    last_capture_ = where.capture_id;
     may_replay_ = true;
     return {};
   }
@@ -91,14 +90,15 @@ Work DeviceQueue::close(int device, const StreamOp& stream_op, bool blocks) {
   return result;
 }
 
-// Part of the call is queued, so the others are out of step, whatever the cause. It may throw only
-// when that part has passed.
+// Queueing has thrown with part of the call on the stream. This rank is then out of step with the
+// others, so the communicator fails. The error reaches the program only once the GPU has passed
+// that part, and let go of the buffers.
 void DeviceQueue::abandon(const StreamOp& stream_op) {
   const Error error = current_error();
   const bool lacks_memory = error.code() == ErrorCode::invalid_argument;
   health().fail(lacks_memory ? Error(ErrorCode::cuda, message_of(error)) : error);
   stream_op.signal_completion();
-  if (stream_op.completion_id != 0) await(last_completion_id_ = stream_op.completion_id);
+  if (!stream_op.is_captured) await(last_completion_id_ = stream_op.completion_id);
 }
 
 void DeviceQueue::note_time_sliced(int device) {
@@ -106,15 +106,15 @@ void DeviceQueue::note_time_sliced(int device) {
   time_sliced_device_ = device;
 }
 
-// A wait on memory ends the process's turn, and a wait for an event does not.
-void DeviceQueue::give_way(uint64_t completion_id, StreamView stream) {
+// A wait on memory gives up the process's time slice, and a wait for an event does not.
+void DeviceQueue::block_stream(uint64_t completion_id, StreamView stream) {
   const std::lock_guard lock(time_sliced_mutex_);
   if (!time_sliced_device_ || reached(completion_id)) return;
   const DeviceScope scope(*time_sliced_device_);
   StreamMemOps().wait(status_->done, completion_id).queue(stream.get());
 }
 
-// After a fault in any kernel of the process, no ticket will ever be written.
+// After a fault in any kernel of the process, no completion ID will ever be written.
 bool DeviceQueue::find_fault() try {
   const DeviceScope scope(device_);
   const RelaxedCapture relaxed;
@@ -127,7 +127,7 @@ bool DeviceQueue::find_fault() try {
 }
 
 void DeviceQueue::sleep_on(uint64_t /*completion_id*/, microseconds time) {
-  std::this_thread::sleep_for(std::min(time / 4, 1000us));
+  sleep_between_polls(time / 4);
   if (time >= 10ms) find_fault();
 }
 
@@ -153,7 +153,7 @@ bool DeviceQueue::finish() {
   return is_drained;
 }
 
-// Nothing else tells a program that only replays graphs.
+// The warning is all that tells a program that only replays graphs.
 void DeviceQueue::unblock() {
   if (may_replay_.exchange(false) && !health().is_closing()) {
     log_(LogLevel::warn,

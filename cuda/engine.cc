@@ -5,6 +5,7 @@
 #include "collective/routes/multi_buffer.h"
 #include "cuda/kernels/local.h"
 #include "cuda/p2p/device_p2p.h"
+#include "cuda/p2p/tags.h"
 #include "cuda/replicas.h"
 #include "cuda/setup/peer_memory.h"
 
@@ -37,135 +38,131 @@ class CudaEngine final : public Engine {
     queue_->retire();
   }
 
-  void validate(std::optional<int> device, StreamView stream, bool is_p2p) override {
-    const bool is_set_up = queue_ && resources_->device_setup;
-    device_ = device      ? *device
-              : is_set_up ? resources_->device_setup->primary_device()
-                          : device_of_stream(stream);
-    const DeviceScope scope(device_);
-    if (!queue_) {
-      const RelaxedCapture relaxed;
-      queue_ = std::make_shared<DeviceQueue>(host_comm_, device_);
-      resources_ = std::make_unique<Resources>(host_comm_, host_p2p_, *queue_);
-      shared_queue_ = queue_.get();
-    }
-    const bool captured = queue_->validate(device_, stream);
-    if (captured && !is_set_up && !is_p2p)
+  StreamInfo validate(std::optional<int> device, StreamView stream) override {
+    const StreamInfo where = validate_stream(device, stream);
+    if (where.is_captured() && !is_set_up())
       fail(ErrorCode::unsupported,
            "the first device call sets up the GPUs, and cannot be captured in a graph: call "
            "prepare() first");
-    if (is_p2p || !is_set_up || host_comm_.size() == 1) return;
+    if (!is_set_up() || host_comm_.size() == 1) return where;
 
-    const DeviceSetup& device_setup = *resources_->device_setup;
-    if (captured && device_setup.kind != RouteKind::peer)
+    if (where.is_captured() && !device_setup().route->can_capture())
       fail(ErrorCode::unsupported, "the {} route cannot be captured in a graph",
-           name(device_setup.kind));
-    if (device_ != device_setup.primary_device() && !device_setup.any_device_ok) {
+           name(device_setup().kind));
+    if (where.device != device_setup().primary_device() && !device_setup().any_device_ok) {
       throw_invalid(
           "the buffer is on GPU {}, but this rank reaches the others from GPU {}: use a "
           "communicator for each GPU, or pass a replica on each",
-          device_, device_setup.primary_device());
+          where.device, device_setup().primary_device());
     }
+    return where;
   }
 
-  Work run(const Call& call, const Plan& plan, const Options& options) override {
-    return submit(call, options, [&](const StreamOp& stream_op) {
+  Work run(const StreamInfo& where, const Call& call, const Plan& plan,
+           const Options& options) override {
+    return submit(where, call, options, [&](const StreamOp& stream_op) {
       if (call.collective != Collective::barrier) return enqueue(call, plan, stream_op);
-      // Rather on the device: a copy within the host would make this thread wait for the stream.
-      const auto& pack_buffer = resources_->device_setup->pack_buffer;
+      // A barrier reduces one byte, in device memory if there is any: a copy within host memory
+      // would make this thread wait for the stream.
+      const auto& pack_buffer = device_setup().pack_buffer;
       std::byte* token = pack_buffer ? pack_buffer->data()
                                      : reinterpret_cast<std::byte*>(&stream_op.status->token);
       enqueue(call, in_place_on(plan, token, 1), stream_op);
     });
   }
 
-  Work run_batch(const Call& call, const Plan& plan, const Options& options) override {
-    return submit(call, options, [&](const StreamOp& stream_op) {
-      const auto& pack_buffer = resources_->device_setup->pack_buffer;
-      const bool packs = pack_buffer && device_ == resources_->device_setup->primary_device();
+  Work run_batch(const StreamInfo& where, const Call& call, const Plan& plan,
+                 const Options& options) override {
+    return submit(where, call, options, [&](const StreamOp& stream_op) {
+      const auto& pack_buffer = device_setup().pack_buffer;
+      const bool packs = pack_buffer && where.device == device_setup().primary_device();
       const Packing limits{packs ? Budget::kPage / 2 : 0, Budget::kPage, PackArgs::kMaxBuffers,
                            CollShape::kAlignment};
-      for_each_pack(plan.buffers, limits, [&](std::span<const BufferRef> buffers, size_t bytes) {
-        if (buffers.size() == 1)
-          return enqueue(call, in_place_on(plan, buffers[0].data, bytes),
-                         stream_op.without_completion());
-        enqueue_packed(call, in_place_on(plan, pack_buffer->data(), bytes), buffers,
-                       stream_op.without_completion());
-      });
+      for_each_pack(plan.whole.buffers, limits,
+                    [&](std::span<const BufferRef> buffers, size_t bytes) {
+                      if (buffers.size() == 1)
+                        return enqueue(call, in_place_on(plan, buffers[0].data, bytes),
+                                       stream_op.without_completion());
+                      enqueue_packed(call, in_place_on(plan, pack_buffer->data(), bytes), buffers,
+                                     stream_op.without_completion());
+                    });
       stream_op.signal_completion();
     });
   }
 
-  void validate_p2p(std::span<const P2pOp> ops) override { resources_->p2p.validate(ops, device_); }
-
-  Work exchange(std::span<const P2pOp> ops, const Options& options) override {
-    const DeviceScope scope(device_);
-    const milliseconds timeout = host_comm_.health()->timeout_or_default(options.timeout);
-    resources_->p2p.connect(ops, device_, timeout);
-    return queue_->submit(device_, options.stream, blocks(options), [&](const StreamOp& stream_op) {
-      resources_->p2p.enqueue(ops, device_, timeout, stream_op);
-    });
+  void allocate(const StreamInfo& where, const Call& call, Region& region) override {
+    const DeviceScope scope(where.device);
+    set_up(call, {&where.device, 1});
+    allocate_region(device_setup().setup(host_comm_, call, *queue_), device_setup().reaches_peers(),
+                    region);
   }
 
-  void validate_replicas(std::span<const ReplicaStream> replica_streams) override {
-    if (!queue_ || !resources_->device_setup) {
-      std::vector<int> devices(replica_streams.size());
-      std::transform(replica_streams.begin(), replica_streams.end(), devices.begin(),
-                     [](const ReplicaStream& one) { return one.device; });
+  void register_memory(const StreamInfo& where, const Call& call, Region& region) override {
+    const DeviceScope scope(where.device);
+    set_up(call, {&where.device, 1});
+    register_region(device_setup().setup(host_comm_, call, *queue_), device_setup().reaches_peers(),
+                    region);
+  }
+
+  StreamInfo validate_exchange(std::optional<int> device, StreamView stream,
+                               std::span<const P2pOp> ops, ExchangeKind kind) override {
+    const StreamInfo where = validate_stream(device, stream);
+    resources_->p2p.validate(where, ops, kind);
+    return where;
+  }
+
+  Work exchange(const StreamInfo& where, std::span<const P2pOp> ops,
+                const Options& options) override {
+    return submit_exchange(where, {}, {ops, ExchangeKind::messages}, options);
+  }
+
+  Work alltoallv(const StreamInfo& where, const Call& call, std::span<P2pOp> ops,
+                 const Options& options) override {
+    for (P2pOp& op : ops) op.tag = alltoallv_tag(call.signature);
+    return submit_exchange(where, call, {ops, ExchangeKind::alltoallv}, options);
+  }
+
+  StreamInfo validate_replicas(std::span<const ReplicaStream> replica_streams) override {
+    int primary_device = 0;
+    if (is_set_up()) {
+      primary_device = device_setup().primary_device();
+    } else {
+      const std::vector<int> devices = devices_of(replica_streams);
       validate_devices(devices);
+      primary_device = primary_device_among(devices);
     }
-    const ReplicaStream& lead = replica_streams[Replicas::lead_of(
-        replica_streams,
-        resources_->device_setup ? resources_->device_setup->primary_device() : nic_gpus_[0])];
+    const ReplicaStream& lead = replica_streams[Replicas::lead_of(replica_streams, primary_device)];
     for (const ReplicaStream& one : replica_streams) {
       if (one.stream.is_set() && one.stream.get() == lead.stream.get() && one.device == lead.device)
         continue;
       const DeviceScope scope(one.device);
       queue_->validate(one.device, one.stream);
     }
-    validate(lead.device, lead.stream, false);
+    return validate(lead.device, lead.stream);
   }
 
-  Work run_replicas(const Call& call, const Plan& plan,
+  Work run_replicas(const StreamInfo& where, const Call& call, const Plan& plan,
                     std::span<const ReplicaStream> replica_streams,
                     const Options& options) override {
-    const DeviceScope scope(device_);
-    set_up(call);
+    const DeviceScope scope(where.device);
+    if (!is_set_up()) set_up(call, devices_of(replica_streams));
     const bool waits = !options.async &&
                        std::any_of(replica_streams.begin(), replica_streams.end(),
                                    [](const ReplicaStream& one) { return !one.stream.is_set(); });
-    const StreamView stream = replica_streams[Replicas::lead_of(replica_streams, device_)].stream;
-    return queue_->submit(device_, stream, waits, [&](const StreamOp& stream_op) {
+    return queue_->submit(where, waits, [&](const StreamOp& stream_op) {
       resources_->replicas->enqueue(call, plan, replica_streams, stream_op);
     });
   }
 
   void validate_devices(std::span<const int> devices) override {
     for (const int device : devices) require_device(device);
-    const bool is_set_up = queue_ && resources_->device_setup;
-    if (!is_set_up) nic_gpus_ = find_nic_gpus(host_comm_, {devices.begin(), devices.end()});
-    const bool has_primary = std::count(devices.begin(), devices.end(), nic_gpus_[0]) > 0;
-    validate(has_primary ? nic_gpus_[0] : devices[0], {}, false);
+    validate(primary_device_among(devices), {});
   }
 
   void prepare(const Call& call, std::span<const int> devices) override {
     for (const int device : devices) queue_->own_stream(device);
-    if (resources_->device_setup) host_comm_.barrier(call);
-    set_up(call);
-  }
-
-  void allocate(const Call& call, Region& region) override {
-    const DeviceScope scope(device_);
-    const DeviceSetup& device_setup = set_up(call);
-    allocate_region(device_setup.setup(host_comm_, call, *queue_), device_setup.reaches_peers(),
-                    region);
-  }
-
-  void register_memory(const Call& call, Region& region) override {
-    const DeviceScope scope(device_);
-    const DeviceSetup& device_setup = set_up(call);
-    register_region(device_setup.setup(host_comm_, call, *queue_), device_setup.reaches_peers(),
-                    region);
+    if (is_set_up()) SetupSteps{host_comm_, call}.barrier();
+    set_up(call, devices);
   }
 
  private:
@@ -174,7 +171,7 @@ class CudaEngine final : public Engine {
     Resources(HostComm& host_comm, P2pEngine& host_p2p, DeviceQueue& queue)
         : p2p(host_comm, host_p2p, queue) {}
 
-    std::shared_ptr<DeviceQueue> queue;  // Only to keep it, once abandoned.
+    std::shared_ptr<DeviceQueue> queue;  // Set only to keep the queue alive, once these are leaked.
     DeviceP2p p2p;
     std::optional<DeviceSetup> device_setup;
     std::optional<Replicas> replicas;
@@ -190,29 +187,70 @@ class CudaEngine final : public Engine {
     return device;
   }
 
-  const DeviceSetup& set_up(const Call& call) {
-    if (resources_->device_setup) return *resources_->device_setup;
-    if (nic_gpus_.empty() || nic_gpus_[0] != device_)
-      nic_gpus_ = find_nic_gpus(host_comm_, {device_});
-    const DeviceSetup& device_setup =
-        resources_->device_setup.emplace(host_comm_, call, *queue_, nic_gpus_);
-    resources_->replicas.emplace(host_comm_, *queue_, device_setup);
-    blocks_ = max_blocks_for(device_, host_comm_.settings(), 2);
-    return device_setup;
+  static std::vector<int> devices_of(std::span<const ReplicaStream> replica_streams) {
+    std::vector<int> devices(replica_streams.size());
+    std::transform(replica_streams.begin(), replica_streams.end(), devices.begin(),
+                   [](const ReplicaStream& one) { return one.device; });
+    return devices;
+  }
+
+  bool is_set_up() const { return queue_ && resources_->device_setup; }
+  const DeviceSetup& device_setup() const { return *resources_->device_setup; }
+
+  // The one of `devices` that is the primary device, or would become it. If none is, the first.
+  int primary_device_among(std::span<const int> devices) const {
+    if (!is_set_up()) return find_nic_gpus(host_comm_, {devices.begin(), devices.end()})[0];
+    const int primary = device_setup().primary_device();
+    return std::count(devices.begin(), devices.end(), primary) > 0 ? primary : devices[0];
+  }
+
+  // Makes the queue at the first device call, on that call's device.
+  StreamInfo validate_stream(std::optional<int> device, StreamView stream) {
+    if (!device) device = is_set_up() ? device_setup().primary_device() : device_of_stream(stream);
+    const DeviceScope scope(*device);
+    if (!queue_) {
+      const RelaxedCapture relaxed;
+      queue_ = std::make_shared<DeviceQueue>(host_comm_, *device);
+      resources_ = std::make_unique<Resources>(host_comm_, host_p2p_, *queue_);
+      shared_queue_ = queue_.get();
+    }
+    return queue_->validate(*device, stream);
+  }
+
+  // Collective, the first time. `devices` are those that this rank will use.
+  void set_up(const Call& call, std::span<const int> devices) {
+    if (is_set_up()) return;
+    resources_->device_setup.emplace(host_comm_, call, *queue_,
+                                     find_nic_gpus(host_comm_, {devices.begin(), devices.end()}));
+    resources_->replicas.emplace(host_comm_, *queue_, device_setup());
+    blocks_ = max_blocks_for(device_setup().primary_device(), host_comm_.settings(), 2);
   }
 
   template <class Enqueue>
-  Work submit(const Call& call, const Options& options, Enqueue enqueue) {
-    const DeviceScope scope(device_);
-    set_up(call);
-    return queue_->submit(device_, options.stream, blocks(options), enqueue);
+  Work submit(const StreamInfo& where, const Call& call, const Options& options, Enqueue enqueue) {
+    const DeviceScope scope(where.device);
+    set_up(call, {&where.device, 1});
+    return queue_->submit(where, blocks(options), enqueue);
+  }
+
+  // `call` is empty for messages, which have no sequence number.
+  Work submit_exchange(const StreamInfo& where, const Call& call, const Exchange& exchange,
+                       const Options& options) {
+    const DeviceScope scope(where.device);
+    const milliseconds timeout = host_comm_.health()->timeout_or_default(options.timeout);
+    resources_->p2p.connect(where, exchange.ops, timeout);
+    return queue_->submit(where, blocks(options), [&](const StreamOp& stream_op) {
+      resources_->p2p.enqueue(exchange, where.device, timeout, stream_op);
+      if (DispatchLog* log = host_comm_.dispatch_log()) resources_->p2p.log_dispatches(*log, call);
+    });
   }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) {
-    if (plan.route != RouteKind::automatic && !queue_->is_capturing())
-      return resources_->device_setup->tuned.at(plan.route)->enqueue(call, plan, stream_op);
-    if (host_comm_.size() > 1)
-      return resources_->device_setup->route->enqueue(call, plan, stream_op);
+    // A tuning table names only routes that cannot be captured.
+    if (plan.whole.route != RouteKind::automatic && !stream_op.is_captured)
+      return device_setup().tuned.at(plan.whole.route)->enqueue(call, plan, stream_op);
+    if (host_comm_.size() > 1) return device_setup().route->enqueue(call, plan, stream_op);
+    plan.note(call, {kLocalRoute});
     queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_,
                         stream_op.stream);
     stream_op.signal_completion();
@@ -230,6 +268,7 @@ class CudaEngine final : public Engine {
     }
     const unsigned blocks = std::min<size_t>(
         pack.count * divide_up(packed.bytes / pack.count + 1, kTileBytes), blocks_);
+    packed.note(call, {kLocalRoute, "", "pack", blocks});
     launch_pack(pack, blocks, stream_op.stream);
     enqueue(call, packed, stream_op);
     pack.unpack = true;
@@ -238,8 +277,6 @@ class CudaEngine final : public Engine {
 
   HostComm& host_comm_;
   P2pEngine& host_p2p_;
-  int device_ = 0;  // Of the call that was vetted last.
-  std::vector<int> nic_gpus_;
   unsigned blocks_ = 1;
   bool drained_ = false;
   std::shared_ptr<DeviceQueue> queue_;

@@ -79,11 +79,14 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
 
   const bool alone = host_comm_.size() == 1;
   const bool is_source = plan.is_source(host_comm_.rank());
-  const size_t root = plan.root_buffer;
+  const size_t root = plan.whole.root_buffer;
   const std::span<const size_t> sources =
       plan.reduces() ? std::span<const size_t>(all_) : std::span(&root, 1);
-  std::byte* lead = plan.buffers[lead_].data;
+  std::byte* lead = plan.whole.buffers[lead_].data;
   LocalNccl* nccl = local_nccl(plan);
+  plan.note(call, nccl != nullptr ? Dispatch{name(RouteKind::nccl), "replicas"}
+                                  : Dispatch{kLocalRoute, "replicas", "local_reduce",
+                                             blocks_for(plan.bytes, kTileBytes, blocks_)});
   join();
   if (alone && nccl == nullptr && plan.factor == 1) {
     reduce(plan, sources, all_, plan.reduction, stream_op);
@@ -95,10 +98,10 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
       nccl->reduce(plan, streams_, static_cast<int>(lead_));
     } else if (is_source) {
       reduce(plan, sources, nic_replicas_, own, stream_op.without_completion());
-      for (const size_t nic_gpu : nic_replicas_) outgoing_.push_back(plan.buffers[nic_gpu]);
+      for (const size_t nic_gpu : nic_replicas_) outgoing_.push_back(plan.whole.buffers[nic_gpu]);
     }
     Plan across_ranks = in_place_on(plan, lead, plan.bytes);
-    across_ranks.buffers = outgoing_;
+    across_ranks.whole.buffers = outgoing_;
     across_ranks.reduction = plan.reduction.after(own);
     if (alone)
       queue_adjusted_copy(lead, lead, plan.bytes, across_ranks.reduction, plan.factor, blocks_,
@@ -135,14 +138,14 @@ void Replicas::reduce(const Plan& plan, std::span<const size_t> sources,
   unreachable_.clear();
   addresses_.clear();
   for (const size_t i : all_) {
-    addresses_.push_back(plan.buffers[i].data);
+    addresses_.push_back(plan.whole.buffers[i].data);
     if ((contains(sources, i) || contains(sinks, i)) && !reaches(i, addresses_[i]))
       unreachable_.push_back(i);
   }
   if (unreachable_.empty())
     return reduce_reachable(sources, sinks, plan.bytes, reduction, stream_op);
 
-  // Buffers that the kernel cannot reach go by copies, a piece at a time.
+  // Buffers that the kernel cannot reach go by copies, a chunk at a time.
   cudaStream_t stream = streams_[lead_];
   const size_t room =
       std::min(thresholds.replica_copy_bytes, host_comm_.settings().max_scratch_bytes / 4);
@@ -152,7 +155,7 @@ void Replicas::reduce(const Plan& plan, std::span<const size_t> sources,
                                                     replica_streams_[lead_].device, stream);
   for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
     const size_t size = Range::clip(plan.bytes, at, chunk_bytes);
-    for (const size_t i : all_) addresses_[i] = plan.buffers[i].data + at;
+    for (const size_t i : all_) addresses_[i] = plan.whole.buffers[i].data + at;
     std::byte* next = copies.get();
     for (const size_t i : unreachable_) {
       if (contains(sources, i)) queue_copy(next, addresses_[i], size, stream);
@@ -160,7 +163,8 @@ void Replicas::reduce(const Plan& plan, std::span<const size_t> sources,
     }
     reduce_reachable(sources, sinks, size, reduction, stream_op.without_completion());
     for (const size_t i : unreachable_) {
-      if (contains(sinks, i)) queue_copy(plan.buffers[i].data + at, addresses_[i], size, stream);
+      if (contains(sinks, i))
+        queue_copy(plan.whole.buffers[i].data + at, addresses_[i], size, stream);
     }
   }
   stream_op.signal_completion();
@@ -200,7 +204,7 @@ void Replicas::reduce_reachable(std::span<const size_t> sources, std::span<const
     }
     if (args.sinks == 0) continue;
     // CUDA may run a graph's replays at once, or after the lease has ended.
-    args.grid_state = queue_.is_capturing() ? -1 : grid_state_.index();
+    args.grid_state = stream_op.is_captured ? -1 : grid_state_.index();
     args.is_long = is_long(bytes);
     args.status = stream_op.status;
     if (args.grid_state >= 0 && sinks.empty())

@@ -16,18 +16,19 @@ class Replicas {
         device_setup_(device_setup),
         blocks_(max_blocks_for(device_setup.primary_device(), host_comm.settings(), 2)) {}
 
-  // The index of the buffer whose GPU does the work.
+  // The index of the lead: the replica whose GPU and stream do the work.
   static size_t lead_of(std::span<const ReplicaStream> replica_streams, int primary_device);
 
   void enqueue(const Call& call, const Plan& plan, std::span<const ReplicaStream> replica_streams,
                const StreamOp& stream_op);
 
  private:
+  // Makes the lead's stream wait for all replicas' streams, and those for the lead's.
   void join();
   void fork();
   LocalNccl* local_nccl(const Plan& plan);
   bool reaches(size_t replica, const std::byte* data) const;
-  // Folds the `sources`, and stores the result in the `sinks`. Both list replicas. Then finishes
+  // Reduces the `sources`, and stores the result in the `sinks`. Both list replicas. Then finishes
   // `stream_op`.
   void reduce(const Plan& plan, std::span<const size_t> sources, std::span<const size_t> sinks,
               const Reduction& reduction, const StreamOp& stream_op);

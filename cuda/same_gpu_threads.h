@@ -1,15 +1,17 @@
 #pragma once
 
-// Siblings are ranks that are threads of one process on one GPU. CUDA cannot see that one's stream
-// waits for another's, and may put the awaited work behind the wait, or behind what follows it. So
-// siblings tell each other how much they have queued, and none runs ahead.
+// Ranks that are threads of one process on one GPU. CUDA cannot see that one rank's stream waits
+// for another's, and may put the awaited work behind the wait in the same hardware queue, which
+// would deadlock. So these ranks tell each other how many steps they have queued, and none runs
+// ahead.
 
-#include "cuda/routes/route.h"
+#include "collective/poll.h"
+#include "cuda/setup/setup_context.h"
 
 namespace tutti::cuda {
 
-// Siblings in step would all launch at once, and then sleep on the driver's locks. This starts them
-// about as far apart as a launch holds those. Two do better without.
+// Threads that run in step would all launch at once, and then sleep on the driver's locks. This
+// spaces the launches by about the time that one holds those locks. Two threads do better without.
 inline void stagger_launch(size_t other_threads) {
   constexpr auto kGap = 1us;
   alignas(2 * kCacheLine) static std::atomic<Deadline> free_at{};
@@ -25,9 +27,10 @@ inline void stagger_launch(size_t other_threads) {
 
 class SameGpuThreads {
  public:
-  // Collective. The barrier that ends a set-up keeps each count alive until all have their share.
+  // Collective. The barrier that ends a set-up keeps each count alive until all threads hold a
+  // reference.
   explicit SameGpuThreads(const SetupContext& setup) : health_(*setup.host_comm.health()) {
-    const auto counts = setup.host_comm.gather_all(setup.call, &own_);
+    const auto counts = setup.gather_all(&own_);
     const int own_rank = setup.host_comm.rank();
     for (int rank = 0; rank < setup.host_comm.size(); ++rank) {
       if (rank != own_rank &&
@@ -39,12 +42,12 @@ class SameGpuThreads {
   uint64_t queued() const { return own_->value.load(std::memory_order_relaxed); }
   void count_one() { own_->value.store(queued() + 1, std::memory_order_release); }
 
-  // Blocks until each has queued `count`. That waits for their threads, never for the GPU.
+  // Blocks until each of the other threads has queued `count`. That waits for their threads, never
+  // for the GPU.
   void await(const Call& call, uint64_t count) const {
-    for (const auto& [rank, theirs] : others_) {
-      for (Waiter waiter(health_, call); theirs->value.load(std::memory_order_acquire) < count;) {
-        std::this_thread::sleep_for(std::min(waiter.pause(rank), 1000us));
-      }
+    for (const auto& other : others_) {
+      poll_until(health_, call, other.first,
+                 [&] { return other.second->value.load(std::memory_order_acquire) >= count; });
     }
   }
 

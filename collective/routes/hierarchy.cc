@@ -7,8 +7,9 @@ namespace {
 
 using enum Role;
 
-// The seat that carries a share. Where a host has more ranks than there are shares, they take
-// turns. Later shares go to later seats, as the parts of a collective must.
+// The local rank that sends this shard between hosts. Where a host has more ranks than there are
+// shards, the owners rotate from fragment to fragment. They rise with the shard's index, because a
+// reduce-scatter lays its parts out in rank order.
 int shard_owner(size_t local_size, int fragment, int shards, int shard) {
   const auto first = static_cast<int>(static_cast<size_t>(fragment) * shards % local_size);
   const int wrapped = std::max(0, first + shards - static_cast<int>(local_size));
@@ -40,6 +41,7 @@ void Hierarchy::intra_node(const Call& call, const Plan& plan, CollShape shape, 
   shape.unit = plan.unit;
   shape.ranks = local_size();
   Plan stage{shape, in, out};
+  stage.dispatch_log = plan.dispatch_log;
   if (shape.reduces()) {
     stage.reduction = plan.reduction.partial(hosts_.max_local_size());
     stage.factor = plan.factor;
@@ -77,7 +79,7 @@ void Hierarchy::run(const Call& call, const Plan& plan) {
   }
 }
 
-// Allreduce, reduce and broadcast: the vector is cut into shares, each with a team of its own.
+// Allreduce, reduce and broadcast: the vector is cut into shards, each with a team of its own.
 void Hierarchy::run_shards(const Call& call, const Plan& plan, int fragment, int shards) {
   int next = 0;
   for (int local_rank = 0; local_rank < local_size(); ++local_rank) {
@@ -92,6 +94,7 @@ void Hierarchy::run_shards(const Call& call, const Plan& plan, int fragment, int
                                    : plan.out + local_bounds_[local_rank_];
   const int root_host = hosts_.host_of(plan.root);
   const int root_local_rank = hosts_.local_rank_of(plan.root);
+  // In a broadcast, the root gives its own host the whole vector, and no allgather is needed there.
   const bool has_all = !plan.reduces() && host_ == root_host;
 
   if (plan.reduces()) intra_node(call, plan, by_parts(all, owner, local_bounds_), plan.in, own);
@@ -107,22 +110,25 @@ void Hierarchy::run_shards(const Call& call, const Plan& plan, int fragment, int
   }
 }
 
-// Allgather and reduce-scatter: the ranks in one seat of every host are a team, and their parts are
-// packed side by side. A host with no rank in that seat sends another in its place.
+// Allgather and reduce-scatter: the ranks with the same local rank on all hosts are a team, and
+// their parts are packed side by side. One pass serves as many teams as the smallest host has
+// ranks, from `first_local_rank` on. A host that lacks a team's local rank lends it another rank.
 void Hierarchy::run_parts(const Call& call, const Plan& plan, int first_local_rank) {
-  const auto carried_by = [&](int local_rank) {
+  // The team that a rank of this host joins in this pass. One that is left over gets a team with no
+  // parts.
+  const auto team_of = [&](int local_rank) {
     const int ahead = (local_rank + local_size() - first_local_rank % local_size()) % local_size();
     return ahead < hosts_.min_local_size() ? first_local_rank + ahead : hosts_.max_local_size();
   };
   const auto part_at = [&](int host, int local_rank) {
     return local_rank < std::ssize(hosts_[host]) ? plan.part(hosts_[host][local_rank]) : Range{};
   };
-  // Calls `visit(part, where it is packed)` for all that this host's ranks carry.
+  // Calls `visit(part, where it is packed)` for the parts of all teams of this pass.
   const auto for_each_part = [&](auto visit) {
     size_t packed = 0;
     for (int local_rank = 0; local_rank < local_size(); ++local_rank) {
       for (int host = 0; host < hosts_.count(); ++host) {
-        const Range part = part_at(host, carried_by(local_rank));
+        const Range part = part_at(host, team_of(local_rank));
         if (part.size > 0) visit(part, std::exchange(packed, packed + part.size));
       }
       local_bounds_[local_rank + 1] = packed;
@@ -130,8 +136,8 @@ void Hierarchy::run_parts(const Call& call, const Plan& plan, int first_local_ra
   };
   for_each_part([](Range, size_t) {});
   for (int host = 0; host < hosts_.count(); ++host) {
-    team_[host] = hosts_[host][carried_by(local_rank_) % hosts_[host].size()];
-    host_bounds_[host + 1] = host_bounds_[host] + part_at(host, carried_by(local_rank_)).size;
+    team_[host] = hosts_[host][team_of(local_rank_) % hosts_[host].size()];
+    host_bounds_[host + 1] = host_bounds_[host] + part_at(host, team_of(local_rank_)).size;
   }
   std::byte* packed = stages_.scratch(local_bounds_.back());
   std::byte* own = packed + local_bounds_[local_rank_];

@@ -5,11 +5,18 @@
 
 namespace tutti {
 
-// A collective on several hosts, as collectives within each and between them. Each byte crosses to
-// a host once, and the host's ranks each carry a share. It serves host and device memory alike.
+// Runs a collective on several hosts as intra-node and inter-node collectives, on host and device
+// memory alike. An allreduce has three stages:
+//
+//   1. intra-node reduce-scatter: each local rank gets the host's sum of one shard;
+//   2. inter-node allreduce of that shard, in a team that has its owner on every host;
+//   3. intra-node allgather.
+//
+// So each byte reaches a host once, and the host's ranks divide the network traffic. A long call is
+// cut into fragments, which go through the stages one after the other.
 class Hierarchy {
  public:
-  // What runs the pieces, in order. None is empty.
+  // Runs the stages, in order. No stage is empty.
   class Stages {
    public:
     // Among the ranks of this host.
@@ -24,14 +31,17 @@ class Hierarchy {
   };
 
   struct Limits {
-    size_t shard;    // The most that a rank carries at a time,
-    size_t scratch;  // and asks of `scratch`.
+    size_t shard;    // The most that a rank sends between hosts in one fragment.
+    size_t scratch;  // The most that it asks of `Stages::scratch`.
   };
+
+  // As an algorithm, in traces and the debug log.
+  static constexpr const char* kName = "hierarchical";
 
   Hierarchy(const Hosts& hosts, int rank, Stages& stages, Limits limits);
 
-  // Gather, scatter and alltoall send no byte twice anyway, and a fold in rank order cannot be
-  // split.
+  // Gather, scatter and alltoall send no byte twice anyway, and a reduction in rank order cannot be
+  // split by host.
   static bool serves(const Plan& plan, bool reproducible) {
     if (plan.reduces()) return !reproducible && plan.function == nullptr;
     return plan.to == Role::all;

@@ -3,27 +3,31 @@
 #include <thread>
 
 #include "collective/health/diagnosis.h"
-#include "core/thresholds.h"
+#include "collective/routes/memory_protocol.h"
 
 namespace tutti {
 
 void MemoryRoute::run(const Call& call, const Plan& plan) {
-  if (plan.out_bounds != nullptr) return alltoallv(call, plan);
-  if (plan.in_region != nullptr && plan.bytes >= thresholds.host_zero_copy_bytes &&
-      zero_copy(call, plan))
-    return;
-  const bool large = plan.to == Role::root
-                         ? plan.bytes * (plan.ranks - 1) > thresholds.one_shot_root_bytes
-                         : plan.bytes * plan.ranks > thresholds.one_shot_bytes;
-  const Algorithm forced = plan.algorithm_or(forced_);
-  const bool split = forced == Algorithm::two_shot || (large && forced != Algorithm::one_shot);
-  if (plan.reduces() && !plan.has_parts() && split)
-    two_shot(call, plan);
-  else
-    one_shot(call, plan);
+  const auto note = [&](const char* algorithm) {
+    plan.note(call, {name(RouteKind::memory), algorithm});
+  };
+  switch (choose_memory_protocol(plan, plan.algorithm_or(forced_), thresholds)) {
+    case MemoryProtocol::alltoallv:
+      note(name(Algorithm::one_shot));
+      return alltoallv(call, plan);
+    case MemoryProtocol::one_shot:
+      note(name(Algorithm::one_shot));
+      return one_shot(call, plan);
+    case MemoryProtocol::two_shot:
+      note(name(Algorithm::two_shot));
+      return two_shot(call, plan);
+    case MemoryProtocol::zero_copy:
+      if (zero_copy(call, plan)) return note(kZeroCopyName);
+      return run(call, plan.through(plan, plan.in, plan.out));  // As ordinary memory.
+  }
 }
 
-// One step per window: sources post their input, and targets fold or copy it.
+// One step for each chunk: sources publish their input, and targets reduce or copy it.
 void MemoryRoute::one_shot(const Call& call, const Plan& plan) {
   const size_t chunk_bytes = CollShape::chunk_bytes_for(slots_.slot_bytes(), plan.in_parts());
   const bool scaled = plan.factor != 1;
@@ -59,8 +63,10 @@ void MemoryRoute::one_shot(const Call& call, const Plan& plan) {
   }
 }
 
-// Two steps per window: ranks lay the others' shares on their trays, and each rank replaces its
-// share there with the sum. So a cache line carries data on both of its ways between two cores.
+// Two steps for each chunk. In the first, each rank copies its input to its reduce buffer. In the
+// second, the owner of each shard reads that shard from all reduce buffers and overwrites it there
+// with the sum. So a cache line carries data both when it moves to the owner's core and when it
+// moves back.
 void MemoryRoute::two_shot(const Call& call, const Plan& plan) {
   const bool scaled = plan.factor != 1;
   std::byte* reduce_buffer = slots_.reduce_buffer(rank_);
@@ -94,7 +100,8 @@ void MemoryRoute::two_shot(const Call& call, const Plan& plan) {
   }
 }
 
-// Only the two ranks of a pair know their count, so each target's cell of a slot has a heading.
+// Only the two ranks of a pair know their count, so each target's cell of a slot starts with a
+// header.
 void MemoryRoute::alltoallv(const Call& call, const Plan& plan) {
   struct Header {
     size_t bytes;    // For this target.
@@ -134,17 +141,18 @@ void MemoryRoute::alltoallv(const Call& call, const Plan& plan) {
 }
 
 // Registered memory: one step to say where the buffers are, and one to say that the work is done.
-// False, on all ranks, if the call has to go through the slots after all.
+// Returns false, on all ranks, if the call has to go through the slots after all.
 //
-// In an allreduce each rank writes to the others' outputs. A rank that is stopped meanwhile would
-// go on with that when it resumes, so a rank that fails then takes new pages for its output. It can
-// do so only with pages that the output has to itself. The results at its ends go through the
-// slots.
+// In an allreduce each rank writes to the others' outputs. A process that is stopped in the middle
+// would go on writing when it resumes, perhaps after this rank has thrown. So a rank that fails
+// maps new pages under its output. That is only safe for pages that hold nothing else, so the
+// results for the partial pages at both ends go through the slots.
 bool MemoryRoute::zero_copy(const Call& call, const Plan& plan) {
-  const bool writes_to_peers = plan.reduces() && plan.to == Role::all;
+  const bool writes_to_peers = plan.is_allreduce();
   // Threads are never stopped one by one, and a buffer of the program's may be freed after an
   // error.
-  const bool waits_for_accessors = plan.in_region->among_threads || plan.out_region->among_threads;
+  const bool waits_for_accessors =
+      plan.whole.in_region->among_threads || plan.whole.out_region->among_threads;
   const bool may_need_new_pages = writes_to_peers && !waits_for_accessors;
   try {
     const std::optional<PartialPages> partial_pages =
@@ -178,12 +186,13 @@ bool MemoryRoute::zero_copy(const Call& call, const Plan& plan) {
 std::optional<MemoryRoute::PartialPages> MemoryRoute::locate_buffers(const Call& call,
                                                                      const Plan& plan,
                                                                      bool spares_partial_pages) {
-  struct Place {
+  struct Offsets {
     ptrdiff_t in;
     ptrdiff_t out;
     bool scaled;
   };
-  Place place{plan.in - plan.in_region->data, plan.out - plan.out_region->data, plan.factor != 1};
+  Offsets place{plan.in - plan.whole.in_region->data, plan.out - plan.whole.out_region->data,
+                plan.factor != 1};
   std::memcpy(slots_.begin(call, sizeof place), &place, sizeof place);
   slots_.publish(call);
 
@@ -192,8 +201,8 @@ std::optional<MemoryRoute::PartialPages> MemoryRoute::locate_buffers(const Call&
   size_t tail = 0;
   for (int peer = 0; peer < plan.ranks; ++peer) {
     std::memcpy(&place, slots_.await(call, peer), sizeof place);
-    sources_[peer] = plan.in_region->views[peer] + place.in;
-    sinks_[peer] = plan.out_region->views[peer] + place.out;
+    sources_[peer] = plan.whole.in_region->peer_data[peer] + place.in;
+    sinks_[peer] = plan.whole.out_region->peer_data[peer] + place.out;
     scaled |= place.scaled;
     // A region starts at a page.
     head = std::max(head, -static_cast<size_t>(place.out) & (page_bytes_ - 1));
@@ -206,7 +215,8 @@ std::optional<MemoryRoute::PartialPages> MemoryRoute::locate_buffers(const Call&
   return PartialPages{{0, head}, {plan.bytes - tail, tail}};
 }
 
-// Each rank folds one share into every output. The first and the last rank add the ends.
+// Each rank reduces one shard into every output. The first and the last rank also reduce the
+// partial pages, into their slots.
 void MemoryRoute::zero_copy_allreduce(const Plan& plan, const PartialPages& partial_pages,
                                       std::byte* slot) {
   size_t at = 0;

@@ -8,8 +8,8 @@
 
 namespace tutti {
 
-// Host buffers on one host: loads and stores on shared memory. Every reduction is one fold in rank
-// order, so the result does not depend on which protocol ran.
+// Host buffers on one host: loads and stores on shared memory. Every reduction adds in rank order,
+// so the result does not depend on which protocol ran.
 class MemoryRoute final : public HostRoute {
  public:
   MemoryRoute(Mapping segment, int rank, const std::vector<int>& comm_ranks, Health& health,

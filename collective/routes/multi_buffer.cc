@@ -8,16 +8,17 @@ namespace tutti {
 
 void ReplicaRoute::run(const Call& call, const Plan& plan) {
   const bool fused = plan.reduces() && plan.ranks == 1 && plan.factor == 1;
-  const size_t lead = plan.root == rank_ ? plan.root_buffer : 0;
+  const size_t lead = plan.root == rank_ ? plan.whole.root_buffer : 0;
   const Reduction own =
-      fused ? plan.reduction : plan.reduction.partial(static_cast<uint32_t>(plan.buffers.size()));
+      fused ? plan.reduction
+            : plan.reduction.partial(static_cast<uint32_t>(plan.whole.buffers.size()));
   Plan across_ranks = plan;
   across_ranks.reduction = plan.reduction.after(own);
   const size_t chunk_bytes = thresholds.replica_chunk_bytes;
   for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
     const size_t size = Range::clip(plan.bytes, at, chunk_bytes);
     addresses_.clear();
-    for (const BufferRef& buffer : plan.buffers) addresses_.push_back(buffer.data + at);
+    for (const BufferRef& buffer : plan.whole.buffers) addresses_.push_back(buffer.data + at);
     const std::span<const std::byte* const> sources(addresses_.data(), addresses_.size());
     if (plan.reduces())
       plan.reduce(sources, std::span(addresses_).first(fused ? addresses_.size() : 1), size, own);
@@ -29,7 +30,7 @@ void ReplicaRoute::run(const Call& call, const Plan& plan) {
 
 void BatchRoute::run(const Call& call, const Plan& plan) {
   const Packing limits{thresholds.unpacked_bytes, thresholds.pack_bytes, SIZE_MAX, 1};
-  for_each_pack(plan.buffers, limits, [&](std::span<const BufferRef> buffers, size_t bytes) {
+  for_each_pack(plan.whole.buffers, limits, [&](std::span<const BufferRef> buffers, size_t bytes) {
     if (buffers.size() == 1) return ranks_.run(call, in_place_on(plan, buffers[0].data, bytes));
     if (packed_.size() < bytes) packed_.resize(bytes);
     std::byte* next = packed_.data();

@@ -32,13 +32,13 @@ class BatchRoute final : public HostRoute {
 
 // The limits of one pack of a batch.
 struct Packing {
-  size_t alone;  // A piece of this size is not worth copying.
+  size_t alone;  // A buffer of this size is not worth copying.
   size_t capacity;
   size_t max_buffers;
   size_t alignment;
 };
 
-// Calls `visit(pieces, packed size)` on consecutive runs of `buffers`.
+// Calls `visit(buffers, packed size)` on consecutive runs of `buffers`.
 template <class Visit>
 void for_each_pack(std::span<const BufferRef> buffers, const Packing& limits, Visit visit) {
   while (!buffers.empty()) {

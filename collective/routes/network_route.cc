@@ -31,8 +31,7 @@ NetworkRoute::StripeWorker& NetworkRoute::worker(size_t index) {
 
 void NetworkRoute::run(const Call& call, const Plan& plan) {
   // The user's function may not expect threads, and ranks know only their own uneven counts.
-  const bool stays_whole =
-      plan.function != nullptr || plan.out_bounds != nullptr || plan.stripe >= 0;
+  const bool stays_whole = plan.function != nullptr || plan.is_alltoallv() || plan.stripe >= 0;
   const size_t most = call.on_device ? max_device_stripes_ : workers_.size();
   const size_t count =
       stays_whole ? 1 : std::min(plan.whole_bytes() / thresholds.stripe_bytes, most);

@@ -84,7 +84,7 @@ bool ShmSlots::revoke_access(Clock::duration time_limit) {
   rank_flags_[0].revoked = true;
   const Deadline start = Clock::now();
   for (size_t peer = 0; peer < published_.size(); ++peer) {
-    // A visit waits for nobody.
+    // A peer waits for nobody during its access, so that ends soon unless the peer is stopped.
     for (; rank_flags_[peer].accessing; std::this_thread::sleep_for(100us)) {
       if (Clock::now() - start > time_limit) return false;
     }

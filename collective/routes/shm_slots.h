@@ -10,19 +10,20 @@
 namespace tutti {
 
 // The shared memory of the `memory` route. All ranks take the same numbered steps. In each, a rank
-// fills a slot of its own and posts it, and then reads the slots of whom it likes. To post a step
-// is also to say that one has finished reading the steps before, which is what frees their slots.
+// fills a slot of its own, publishes it, and then reads the peers' slots that it needs. Publishing
+// a step also says that the rank has finished reading all earlier steps, which frees their slots
+// for reuse.
 class ShmSlots {
  public:
   static size_t segment_bytes(int ranks);
 
-  // `comm_ranks` has, for each rank here, its number in the group that `health` belongs to.
+  // `comm_ranks` has, for each rank here, its number in the communicator that `health` belongs to.
   ShmSlots(Mapping segment, int rank, std::vector<int> comm_ranks, Health& health);
 
   Health& health() const { return health_; }
   size_t slot_bytes() const { return slot_bytes_; }
 
-  // Starts a step in which every rank posts at most `bytes`, and returns where ours go.
+  // Starts a step in which every rank publishes at most `bytes`, and returns this rank's slot.
   std::byte* begin(const Call& call, size_t bytes) {
     ++step_;
     in_flag_ = bytes <= sizeof(Flag::payload);
@@ -37,7 +38,7 @@ class ShmSlots {
     rank_flags_[rank_].doorbell.ring();
   }
 
-  // Waits for what `peer` posted in this step.
+  // Waits for what `peer` published in this step.
   const std::byte* await(const Call& call, int peer) {
     const Flag& theirs = flag(peer, step_);
     if (theirs.step.load(std::memory_order_acquire) < step_) wait_for(call, peer, step_);
@@ -47,8 +48,8 @@ class ShmSlots {
     return payload(peer);
   }
 
-  // A rank's tray has a slot's size. Others write there too, so its owner must see their posts
-  // before it fills it again.
+  // A buffer of a slot's size, for two-shot reductions. Peers write there too, so its owner must
+  // await their step before it fills it again.
   std::byte* reduce_buffer(int rank) const { return slot(rank, kSlots); }
 
   // A rank that works on the others' own buffers does so between `begin_access`, which may refuse,
@@ -98,7 +99,7 @@ class ShmSlots {
   RankFlags* rank_flags_;
   uint64_t step_ = 0;
   bool in_flag_ = false;
-  std::vector<uint64_t> published_;  // The latest step that each rank is known to have posted,
+  std::vector<uint64_t> published_;  // The latest step that each rank is known to have published,
   uint64_t all_published_ = 0;       // and the least of those.
 };
 

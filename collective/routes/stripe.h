@@ -5,7 +5,8 @@
 
 namespace tutti {
 
-// One stream to each peer. Picks a schedule for a call, and runs it on windows of a bounded size.
+// One connection to each peer. Picks an algorithm for a call, and runs its schedule on chunks of a
+// bounded size.
 class Stripe final : public HostRoute {
  public:
   Stripe(std::unique_ptr<TransportSet> transports, Health& health, const Settings& settings,

@@ -1,6 +1,6 @@
 #pragma once
 
-// What all kernels share: the launch geometry, and the words through which a kernel and its host
+// What all kernels share: the words through which a kernel and its host
 // report to each other.
 //
 // Each kernel has a header with its arguments and two functions. `launch_*` queues the kernel.
@@ -17,9 +17,6 @@
 
 namespace tutti::cuda {
 
-inline constexpr unsigned kThreads = 512;  // In each block of each kernel.
-// The least work that is worth another block: two 16-byte accesses for each thread.
-inline constexpr size_t kTileBytes = kThreads * 32UL;
 // Ranges are cut at multiples of the GPU's cache line, so that neighbouring blocks share no line.
 inline constexpr size_t kGpuCacheLine = 128;
 

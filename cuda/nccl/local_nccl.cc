@@ -37,7 +37,8 @@ class Clique final : public LocalNccl {
   template <class Queue>
   void for_each(const Plan& plan, Queue queue) {
     nccl_group([&] {
-      for (size_t i = 0; i < comms_.size(); ++i) TUTTI_CHECK_NCCL(queue(i, plan.buffers[i].data));
+      for (size_t i = 0; i < comms_.size(); ++i)
+        TUTTI_CHECK_NCCL(queue(i, plan.whole.buffers[i].data));
     });
   }
 

@@ -1,14 +1,11 @@
 #include "cuda/p2p/connection.h"
 
-#include <climits>
-
 #include "core/test_hooks.h"
+#include "cuda/p2p/tags.h"
 #include "cuda/setup/device_setup.h"
 
 namespace tutti::cuda {
 namespace {
-constexpr int kHandshakeTag = -1;
-constexpr int kProxyTag = INT_MIN;
 constexpr uint64_t kRecvBufferPurpose = 3;
 constexpr uint64_t kFifosPurpose = 4;
 }  // namespace
@@ -37,7 +34,7 @@ P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
     if (sends_by_kernel(own, theirs, host_comm.hosts().local_ranks(peer).size(),
                         host_comm.settings())) {
       open_channels();
-      return;  // A kernel's waits speak through the DeviceQueue.
+      return;  // The DeviceQueue reports a kernel's waits to the monitor.
     }
     const bool lower = host_comm.rank() < peer;
     out_ = {&(**fifos_)[lower ? 0 : 1],
@@ -48,21 +45,12 @@ P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
     recv_buffer_.reset();
     send_buffer_.reset();
     CopyFifos& fifos = *fifos_.emplace();
-    auto& buffer = *proxy_buffers_.emplace();
-    out_ = {fifos.data(), {buffer[0].data, buffer[1].data}};
-    in_ = {&fifos[1], {buffer[2].data, buffer[3].data}};
+    proxy_.emplace(host_p2p, peer, fifos[0], fifos[1], timeout_);
+    out_ = proxy_->send_end();
+    in_ = proxy_->receive_end();
     agree(true);  // Pinning can wait for the GPU, which must not yet be waiting for us.
   }
   registration_.emplace(*host_comm.health(), static_cast<WatchedWait&>(*this));
-}
-
-P2pConnection::~P2pConnection() {
-  for (const auto& work : {sending_, receiving_}) {
-    try {
-      if (work) work->wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the group has it.
-    }
-  }
 }
 
 bool P2pConnection::agree(bool own) { return swap(own) && own; }
@@ -92,12 +80,13 @@ bool P2pConnection::map_buffers(bool willing) {
     return false;
 
   const Call call{.timeout = timeout_};
-  host_comm_.give_descriptor(call, peer_, kRecvBufferPurpose, recv_buffer);
+  const SetupSteps steps{host_comm_, call};
+  steps.give_descriptor(peer_, kRecvBufferPurpose, recv_buffer);
   const bool lower = host_comm_.rank() < peer_;
-  const Descriptor fifos = lower ? create_segment(sizeof(CopyFifos))
-                                 : host_comm_.take_descriptor(call, peer_, kFifosPurpose);
-  if (lower) host_comm_.give_descriptor(call, peer_, kFifosPurpose, fifos);
-  const Descriptor send_buffer = host_comm_.take_descriptor(call, peer_, kRecvBufferPurpose);
+  const Descriptor fifos =
+      lower ? create_segment(sizeof(CopyFifos)) : steps.take_descriptor(peer_, kFifosPurpose);
+  if (lower) steps.give_descriptor(peer_, kFifosPurpose, fifos);
+  const Descriptor send_buffer = steps.take_descriptor(peer_, kRecvBufferPurpose);
   return agree(works([&] {
     fifos_.emplace(Mapping(fifos));
     send_buffer_.emplace(device_, recv_buffer_->size(), send_buffer);
@@ -147,45 +136,12 @@ void P2pConnection::open_channels() {
                 .wait_for_send = -1};
 }
 
-bool P2pConnection::proxy() {
-  const uint64_t before = sent_ + received_;
-  const auto start = [&](bool sending, ProxyBuffer& buffer, size_t bytes) {
-    const P2pOp op{sending,
-                   reinterpret_cast<std::byte*>(&buffer),
-                   offsetof(ProxyBuffer, data) + bytes,
-                   DataType::u8,
-                   peer_,
-                   kProxyTag,
-                   !sending};
-    return host_p2p_.submit({&op, 1}, timeout_, true);
-  };
-  if (!sending_ && has_pending_send()) {
-    ProxyBuffer& buffer = (**proxy_buffers_)[(sent_ + 1) % 2];
-    buffer.header = out_.fifo->headers[(sent_ + 1) % 2];
-    sending_ = start(true, buffer, buffer.header.bytes);
-  }
-  if (sending_ && sending_->test()) {
-    sending_.reset();
-    write(out_.fifo->head, ++sent_);
-  }
-
-  ProxyBuffer& buffer = (**proxy_buffers_)[2 + (received_ + 1) % 2];
-  if (!receiving_ && CopyFifo::chunk_of(read(in_.fifo->wants)) > received_)
-    receiving_ = start(false, buffer, CopyFifo::kSlotBytes);
-  if (receiving_ && receiving_->test()) {
-    receiving_.reset();
-    CopyFifo::SlotHeader& header = in_.fifo->headers[++received_ % 2];
-    for (const int i : {0, 1}) write(header.flags[i], buffer.header.flags[i]);
-  }
-  return sent_ + received_ > before;
-}
-
 std::optional<Stall> P2pConnection::stall() {
   const uint64_t wanted = read(in_.fifo->wants);
   const uint64_t chunk = CopyFifo::chunk_of(wanted);
   const uint64_t flag = read(in_.fifo->headers[chunk % 2].flags[0]);
   const uint64_t next = read(out_.fifo->wants_room);
-  // A relayed chunk is a host message, which has a wait of its own.
+  // A proxied chunk is a host message, which has a wait of its own.
   Stall stall{.peer = peer_,
               .timeout = timeout_,
               .in_flight = is_proxied() ? InFlight::until_end : InFlight::none};

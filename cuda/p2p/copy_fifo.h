@@ -6,9 +6,10 @@ namespace tutti::cuda {
 
 // One direction between two ranks' streams: chunks pass through two slots, and are counted from 1.
 //
-// A stream can only wait for "at least". So the sender marks a chunk twice, with its number above a
-// hash of the message and above the hash's complement. Both waits end only if the receiver expects
-// that very hash, and the host can still release them.
+// A stream can only wait for "at least". To test for equality, the sender writes two flags: the
+// chunk's number in the high half, and in the low half a hash of the message in one and its
+// complement in the other. Both of the receiver's waits end only if it expects that very hash. The
+// host can still end them by writing a larger number.
 struct CopyFifo {
   static constexpr size_t kSlotBytes = size_t{1} << 20;
 
@@ -16,10 +17,10 @@ struct CopyFifo {
     uint64_t flags[2];
     uint64_t bytes;
   };
-  alignas(64) SlotHeader headers[2];    // From the sender, by slot. The marks publish the chunk.
-  uint64_t wants_room;                  // The chunk that the sender is at.
+  alignas(64) SlotHeader headers[2];    // From the sender, by slot. The flags publish the chunk.
+  uint64_t wants_room;                  // The chunk for whose slot the sender waits.
   alignas(64) uint64_t head;            // From the receiver: frees that chunk's slot.
-  uint64_t wants;                       // The first mark that the receiver is at.
+  uint64_t wants;                       // The first flag that the receiver waits for.
   alignas(64) uint64_t sender_gave_up;  // It may have overwritten a slot that was in use.
 
   static uint64_t chunk_of(uint64_t flag) { return flag >> 32; }

@@ -3,14 +3,16 @@
 #include <algorithm>
 #include <future>
 
+#include "collective/poll.h"
 #include "core/threads.h"
-#include "cuda/routes/route.h"
+#include "cuda/launch_args.h"
+#include "cuda/setup/route_choice.h"
 
 namespace tutti::cuda {
 
 void DeviceP2p::stop() {
   stopping_ = true;
-  if (proxy_.joinable()) proxy_.join();
+  if (proxy_thread_.joinable()) proxy_thread_.join();
 }
 
 // Calls `visit(send, receive)` for this rank's messages to itself, in order.
@@ -36,9 +38,10 @@ void DeviceP2p::for_each_own_pair(std::span<const P2pOp> ops, Visit visit) const
   }
 }
 
-void DeviceP2p::validate(std::span<const P2pOp> ops, int device) const {
+void DeviceP2p::validate(const StreamInfo& where, std::span<const P2pOp> ops,
+                         ExchangeKind kind) const {
   for_each_own_pair(ops, [](const P2pOp&, const P2pOp&) {});
-  if (ops.size() > kMaxMessages && ops[0].tag >= 0)
+  if (ops.size() > kMaxMessages && kind == ExchangeKind::messages)
     throw_invalid("the exchange has {} messages; on the device, the most is {}", ops.size(),
                   kMaxMessages);
   for (const P2pOp& op : ops) {
@@ -46,23 +49,25 @@ void DeviceP2p::validate(std::span<const P2pOp> ops, int device) const {
     const auto found = connections_.find(op.peer);
     const bool is_new = found == connections_.end();
     const bool by_kernel = !is_new && found->second->direction();
-    if (queue_.is_capturing() && !by_kernel) {
+    if (where.is_captured() && !by_kernel) {
       fail(ErrorCode::unsupported, "a message to or from rank {} cannot be captured in a graph: {}",
            op.peer,
            is_new ? "the first sets up the pair, so make one before the capture"
                   : "that needs ranks whose kernels run at the same time, as on the peer route");
     }
-    if (by_kernel && found->second->device() != device) {
+    if (by_kernel && found->second->device() != where.device) {
       throw_invalid(
           "the buffer is on GPU {}, but this rank reaches rank {} from GPU {}: use a communicator "
           "for each GPU",
-          device, op.peer, found->second->device());
+          where.device, op.peer, found->second->device());
     }
   }
 }
 
-void DeviceP2p::connect(std::span<const P2pOp> ops, int device, milliseconds timeout) {
-  // A thread for each new peer: they may come in any order, and one only after we have met another.
+void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout) {
+  const int device = where.device;
+  // A thread for each new peer: peers may connect in any order, and one may only do so after its
+  // handshake with a third rank.
   std::map<int, std::future<std::unique_ptr<P2pConnection>>> handshakes;
   for (const P2pOp& op : ops) {
     if (op.peer == host_comm_.rank() || connections_.contains(op.peer) ||
@@ -84,26 +89,29 @@ void DeviceP2p::connect(std::span<const P2pOp> ops, int device, milliseconds tim
   }
   for (auto& [peer, handshake] : handshakes) {
     std::unique_ptr<P2pConnection> connection = handshake.get();
-    if (connection->is_proxied() && !proxy_.joinable()) proxy_ = start_thread([this] { proxy(); });
+    if (connection->is_proxied() && !proxy_thread_.joinable())
+      proxy_thread_ = start_thread([this] { run_proxies(); });
     const std::lock_guard lock(mutex_);
     connections_[peer] = std::move(connection);
   }
-  const milliseconds longest = queue_.note_message_timeout(timeout);
+  const milliseconds longest = queue_.note_message_timeout(where, timeout);
   for (const P2pOp& op : ops) {
     if (op.peer != host_comm_.rank()) connections_.at(op.peer)->set_timeout(longest);
   }
 }
 
-void DeviceP2p::enqueue(std::span<const P2pOp> ops, int device, milliseconds timeout,
+void DeviceP2p::enqueue(const Exchange& exchange, int device, milliseconds timeout,
                         const StreamOp& stream_op) {
-  sort(ops, stream_op.stream);
+  const std::span<const P2pOp> ops = exchange.ops;
+  split_by_direction(ops, stream_op.stream);
   for_each_own_pair(ops, [&](const P2pOp& send, const P2pOp& receive) {
     if (!builder_.add_own(send, receive))
       queue_copy(receive.data, send.data, send.bytes, stream_op.stream);
   });
-  // The kernel and each pipe get a stream, so that none holds up another. An alltoallv needs none:
-  // all ranks queue it in the same turns, and in place it depends on that order.
-  for (size_t i = builder_.empty() ? 1 : 0; i < cursors_.size() && ops[0].tag >= 0; ++i) {
+  // The kernel and each copy FIFO get a stream, so that none holds up another. An alltoallv stays
+  // on one: all ranks queue its chunks in the same order, and in place it depends on that order.
+  for (size_t i = builder_.empty() ? 1 : 0;
+       i < cursors_.size() && exchange.kind == ExchangeKind::messages; ++i) {
     cursors_[i].stream = streams_.try_emplace({device, i}, device).first->second.get();
     queue_.order({device, stream_op.stream}, {device, cursors_[i].stream});
   }
@@ -114,20 +122,32 @@ void DeviceP2p::enqueue(std::span<const P2pOp> ops, int device, milliseconds tim
                     stream_op.stream);
   try {
     Waiter waiter(*host_comm_.health(), call);
-    queue_round_robin(ops, waiter);
-    while (const auto late_peer = queue_.is_capturing() ? std::nullopt : builder_.find_late_peer())
-      std::this_thread::sleep_for(std::min(waiter.pause(*late_peer), 1000us));
+    queue_round_robin(exchange, waiter);
+    while (const auto late_peer = stream_op.is_captured ? std::nullopt : builder_.find_late_peer())
+      sleep_between_polls(waiter.pause(*late_peer));
   } catch (...) {
-    host_comm_.health()->fail(
-        current_error());  // What is queued must still be joined to the ticket.
+    // No rethrow: the completion ID must still be written behind what is queued.
+    host_comm_.health()->fail(current_error());
   }
   for (const CopyCursor& cursor : cursors_)
     queue_.order({device, cursor.stream}, {device, stream_op.stream});
   if (!kernel_is_last) stream_op.signal_completion();
 }
 
-// Into the kernel's manifest, and a run for each other pipe.
-void DeviceP2p::sort(std::span<const P2pOp> ops, cudaStream_t stream) {
+void DeviceP2p::log_dispatches(DispatchLog& log, const Call& call) const {
+  if (!builder_.empty()) log.add(call, {name(RouteKind::peer), "", "sendrecv", builder_.blocks()});
+  const auto has_fifo = [&](bool is_proxied) {
+    return std::any_of(cursors_.begin(), cursors_.end(), [&](const CopyCursor& cursor) {
+      return connections_.at(cursor.peer)->is_proxied() == is_proxied;
+    });
+  };
+  if (has_fifo(false)) log.add(call, {name(RouteKind::shared_gpu), "copies"});
+  if (has_fifo(true)) log.add(call, {name(RouteKind::staged), "copies"});
+  if (builder_.empty() && cursors_.empty()) log.add(call, {kLocalRoute});
+}
+
+// Each direction, to or from one peer, goes into the kernel's arguments or gets a CopyCursor.
+void DeviceP2p::split_by_direction(std::span<const P2pOp> ops, cudaStream_t stream) {
   cursors_.clear();
   builder_.clear();
   for (const bool sending : {true, false}) {
@@ -147,18 +167,20 @@ void DeviceP2p::sort(std::span<const P2pOp> ops, cudaStream_t stream) {
   }
 }
 
-// A chunk of each pipe, sends first: streams that share a hardware queue run in the order of
-// queueing.
-void DeviceP2p::queue_round_robin(std::span<const P2pOp> ops, Waiter& waiter) {
+// Queues a chunk of each copy FIFO in turn, sends first, because streams that share a hardware
+// queue run in the order of queueing.
+void DeviceP2p::queue_round_robin(const Exchange& exchange, Waiter& waiter) {
+  const std::span<const P2pOp> ops = exchange.ops;
   const auto is_done = [&](const CopyCursor& cursor) { return cursor.op == ops.size(); };
   const auto pause = [&](const CopyCursor& cursor) {
-    std::this_thread::sleep_for(std::min(waiter.pause(cursor.peer), 1000us));
+    sleep_between_polls(waiter.pause(cursor.peer));
   };
   while (!std::all_of(cursors_.begin(), cursors_.end(), is_done)) {
     for (CopyCursor& cursor : cursors_) {
       if (is_done(cursor)) continue;
       const P2pConnection& connection = *connections_.at(cursor.peer);
-      while (ops[0].tag < 0 && !connection.is_matched(cursor.sending, 1)) pause(cursor);
+      while (exchange.kind == ExchangeKind::alltoallv && !connection.is_matched(cursor.sending, 1))
+        pause(cursor);
       if (!connection.is_matched(cursor.sending, 1)) {
         pause(cursor);
         continue;
@@ -184,7 +206,7 @@ void DeviceP2p::queue_chunk(std::span<const P2pOp> ops, CopyCursor& cursor) {
 }
 
 // Like the progress thread, it makes no CUDA call.
-void DeviceP2p::proxy() {
+void DeviceP2p::run_proxies() {
   Backoff backoff(true);
   try {
     for (bool busy = true; busy && !host_comm_.health()->failed();) {
@@ -193,11 +215,11 @@ void DeviceP2p::proxy() {
         const std::lock_guard lock(mutex_);
         for (const auto& [peer, connection] : connections_) {
           if (!connection->is_proxied()) continue;
-          if (connection->proxy()) backoff.reset();
-          busy |= connection->has_pending_send();
+          if (connection->proxy().progress()) backoff.reset();
+          busy |= connection->proxy().has_pending_send();
         }
       }
-      std::this_thread::sleep_for(std::min(backoff.next(), 1000us));
+      sleep_between_polls(backoff.next());
     }
   } catch (...) {
     host_comm_.health()->fail(current_error());

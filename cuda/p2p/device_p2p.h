@@ -4,25 +4,33 @@
 
 namespace tutti::cuda {
 
-// Sends and receives on device memory, which involve only the two ranks of a pair. One kernel
-// carries what it can. The rest are copies and stream waits, which serve every layout.
+struct Exchange {
+  std::span<const P2pOp> ops;
+  ExchangeKind kind;
+};
+
+// Sends and receives on device memory, which involve only the two ranks of a pair. One sendrecv
+// kernel carries all messages of an exchange whose connections allow it. The rest go through copy
+// FIFOs, which need only copies and stream waits, and so serve every layout.
 class DeviceP2p {
  public:
   DeviceP2p(HostComm& host_comm, P2pEngine& host_p2p, DeviceQueue& queue)
       : host_comm_(host_comm), host_p2p_(host_p2p), queue_(queue) {}
   ~DeviceP2p() { stop(); }
 
-  // Ends the relay, once it has passed on what it holds.
+  // Ends the proxy thread, once it has sent the chunks that it holds.
   void stop();
   // Refuses what cannot be queued.
-  void validate(std::span<const P2pOp> ops, int device) const;
-  // Blocks until each new peer comes.
-  void connect(std::span<const P2pOp> ops, int device, milliseconds timeout);
-  void enqueue(std::span<const P2pOp> ops, int device, milliseconds timeout,
+  void validate(const StreamInfo& where, std::span<const P2pOp> ops, ExchangeKind kind) const;
+  // Connects to each new peer, and blocks until that peer does the same.
+  void connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout);
+  void enqueue(const Exchange& exchange, int device, milliseconds timeout,
                const StreamOp& stream_op);
+  // Of the exchange that was queued last.
+  void log_dispatches(DispatchLog& log, const Call& call) const;
 
  private:
-  // The parcels for one pipe, and how far they are queued.
+  // How far the messages of one copy FIFO are queued: up to byte `at` of message `op`.
   struct CopyCursor {
     int peer;
     bool sending;
@@ -33,10 +41,10 @@ class DeviceP2p {
 
   template <class Visit>
   void for_each_own_pair(std::span<const P2pOp> ops, Visit visit) const;
-  void sort(std::span<const P2pOp> ops, cudaStream_t stream);
-  void queue_round_robin(std::span<const P2pOp> ops, Waiter& waiter);
+  void split_by_direction(std::span<const P2pOp> ops, cudaStream_t stream);
+  void queue_round_robin(const Exchange& exchange, Waiter& waiter);
   void queue_chunk(std::span<const P2pOp> ops, CopyCursor& cursor);
-  void proxy();
+  void run_proxies();
 
   HostComm& host_comm_;
   P2pEngine& host_p2p_;
@@ -45,10 +53,10 @@ class DeviceP2p {
   std::vector<CopyCursor> cursors_;
   SendRecvBuilder builder_;
 
-  std::mutex mutex_;  // Between additions to `connections_` and the relay thread.
+  std::mutex mutex_;  // Between additions to `connections_` and the proxy thread.
   std::map<int, std::unique_ptr<P2pConnection>> connections_;
   std::atomic<bool> stopping_{false};
-  std::thread proxy_;
+  std::thread proxy_thread_;
 };
 
 }  // namespace tutti::cuda

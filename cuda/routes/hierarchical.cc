@@ -1,5 +1,5 @@
 // Several GPUs on each of several hosts: they combine their data on the GPUs, and each rank stages
-// only its share of it.
+// only its shard of it. collective/routes/hierarchy.h has the stages.
 
 #include "core/thresholds.h"
 #include "cuda/routes/route.h"
@@ -20,8 +20,7 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
     std::vector<GpuPeerInfo> peer_infos;
     for (const int rank : setup.host_comm.hosts().local_ranks(setup.host_comm.rank()))
       peer_infos.push_back(setup.peer_infos[rank]);
-    const SetupContext local{setup.host_comm.local(),
-                             setup.call,
+    const SetupContext local{{setup.host_comm.local(), setup.call},
                              setup.queue,
                              setup.device,
                              peer_infos,
@@ -35,6 +34,7 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     if (!Hierarchy::serves(plan, reproducible_)) return inter_node_->enqueue(call, plan, stream_op);
+    plan.note(call, {name(RouteKind::staged), Hierarchy::kName});
     stream_op_ = stream_op.without_completion();
     hierarchy_.run(call, plan);
     stream_op.signal_completion();

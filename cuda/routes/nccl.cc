@@ -1,6 +1,7 @@
-// NCCL between the ranks. It checks no signature and keeps no deadline, so the progress thread
-// compares signatures beside it, and a failure of the group aborts it. A call is done when both
-// are.
+// The `nccl` route, which hands the call to the installed NCCL. NCCL does not check that the ranks
+// agree, and keeps no deadline. So beside each call the progress thread runs a one-byte host
+// allreduce, which compares the signatures, and the call is done when both are. A failure of the
+// communicator aborts NCCL.
 
 #include <tutti/cuda/allocator.h>
 
@@ -24,7 +25,7 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
       counters_.emplace();
       if (host_comm_.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
     });
-    id = host_comm_.gather_all(setup.call, id)[0];
+    id = setup.gather_all(id)[0];
     setup.on_all_ranks([&] {
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
@@ -47,7 +48,8 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
     // drop.
     if (!comm_ || nccl().ncclCommFinalize(comm_.get()) != ncclInProgress) return;
     ncclResult_t state = ncclInProgress;
-    for (const Deadline end = Clock::now() + 5s; state == ncclInProgress && Clock::now() < end;) {
+    for (const Deadline end = Clock::now() + kTimeToFinalize;
+         state == ncclInProgress && Clock::now() < end;) {
       std::this_thread::sleep_for(1ms);
       nccl().ncclCommGetAsyncError(comm_.get(), &state);
     }
@@ -56,8 +58,8 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     const std::optional<NcclReduction> how =
         plan.reduces() ? to_nccl(plan.reduction) : NcclReduction{ncclUint8, ncclSum};
-    const bool swaps = plan.from == Role::owner && plan.to == Role::owner;
     if (!how) return staged_->enqueue(call, plan, stream_op);
+    plan.note(call, {name(RouteKind::nccl)});
     host_comm_.progress().submit(*this, call,
                                  {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
 
@@ -65,7 +67,7 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
     StreamMemOps().write((*counters_)->entered, call.sequence).queue(stream_op.stream);
     std::unique_ptr<std::byte[], Deleter> copy;
     Plan ready = plan;
-    if (plan.factor != 1 || (swaps && plan.in == plan.out)) {
+    if (plan.factor != 1 || (plan.is_alltoall() && plan.in == plan.out)) {
       const size_t bytes =
           plan.in_offset(plan.ranks - 1) + plan.length(host_comm_.rank(), plan.ranks - 1);
       if (plan.to != Role::all)
@@ -108,6 +110,8 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
   }
 
  private:
+  static constexpr milliseconds kTimeToFinalize = 5s;
+
   struct CallCounters {
     uint64_t entered;               // The call that the stream is in, or 0.
     alignas(64) uint64_t compared;  // How many calls the ranks have agreed on.

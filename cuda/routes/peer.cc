@@ -1,15 +1,17 @@
-// One kernel per rank, all running at once, which store to each other's memory.
+// The `peer` route, like NCCL's P2P transport: each rank launches one kernel for a call, and the
+// kernels run at the same time and store to each other's scratch memory. Nothing on the host takes
+// part once the kernel is queued. cuda/setup/kernel_choice.cc picks the kernel.
 
 #include <algorithm>
-
-#include <tutti/cuda/grid.h>
 
 #include "core/test_hooks.h"
 #include "cuda/kernels/ll.h"
 #include "cuda/kernels/sendrecv.h"
 #include "cuda/kernels/simple.h"
 #include "cuda/kernels/zero_copy.h"
+#include "cuda/routes/route.h"
 #include "cuda/same_gpu_threads.h"
+#include "cuda/setup/kernel_choice.h"
 
 namespace tutti::cuda {
 namespace {
@@ -41,7 +43,7 @@ class PeerRoute final : public DeviceRoute {
       peers_.scratch[rank] = scratch_[rank]->data();
     }
     for (const bool use_ll : {true, false}) {
-      setup.host_comm.barrier(setup.call);
+      setup.barrier();
       setup.on_all_ranks([&] { run_self_test(setup, **self_test, use_ll); });
     }
   }
@@ -49,9 +51,12 @@ class PeerRoute final : public DeviceRoute {
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     same_gpu_threads_.await(call, same_gpu_threads_.queued());
     same_gpu_threads_.stagger();
-    launch(make_coll_args(call, plan, stream_op), plan, stream_op.stream);
+    launch(call, plan, stream_op);
     same_gpu_threads_.count_one();
   }
+
+  // Whatever changes between calls is in device memory, and not in the kernel's arguments.
+  bool can_capture() const override { return true; }
 
  private:
   struct SelfTest {
@@ -59,53 +64,47 @@ class PeerRoute final : public DeviceRoute {
     std::array<uint32_t, 1024> values;
   };
 
-  void launch(const CollArgs& args, const Plan& plan, cudaStream_t stream) const {
-    const Algorithm forced = plan.algorithm_or(forced_);
-    const size_t arriving = (plan.ranks - 1) * plan.bytes;
-    const bool must_split = !plan.has_parts() && forced == Algorithm::two_shot;
-    const bool may_split = !plan.has_parts() && forced != Algorithm::one_shot;
-    if (!must_split && arriving <= thresholds.ll_bytes) {
-      return launch_ll(args, peers_, false, blocks_for(plan.bytes, kThreads * 8UL, peers_.blocks),
-                       stream);
+  void launch(const Call& call, const Plan& plan, const StreamOp& stream_op) const {
+    const KernelChoice choice = choose_kernel(
+        plan, plan.algorithm_or(forced_), {peers_.blocks, peers_.simple_slot_bytes}, thresholds);
+    const bool is_zero_copy = choice.kernel == PeerKernel::zero_copy;
+    plan.note(call, {name(RouteKind::peer), is_zero_copy ? kZeroCopyName : name(choice.algorithm),
+                     choice.name, choice.blocks});
+    const CollArgs args = make_coll_args(call, plan, stream_op);
+    const bool two_shot = choice.algorithm == Algorithm::two_shot;
+    switch (choice.kernel) {
+      case PeerKernel::ll:
+        return launch_ll(args, peers_, two_shot, choice.blocks, stream_op.stream);
+      case PeerKernel::simple:
+        return launch_simple(args, peers_, two_shot, choice.blocks, stream_op.stream);
+      case PeerKernel::zero_copy:
+        return launch_zero_copy(args, peers_, peer_ptrs_of(plan), choice.blocks, stream_op.stream);
     }
-    if (may_split && plan.reduces() && plan.to == Role::all && (must_split || plan.ranks > 2) &&
-        plan.bytes <= thresholds.ll_two_shot_bytes) {
-      return launch_ll(args, peers_, true,
-                       blocks_for(plan.bytes, kThreads * 8UL * plan.ranks, peers_.blocks), stream);
-    }
-    const unsigned blocks = blocks_for(plan.bytes, kTileBytes, peers_.blocks);
-    // Two ranks send no more in one shot than in place, and meet once less.
-    const bool is_brief =
-        plan.ranks == 2 && !must_split && plan.bytes <= thresholds.two_rank_zero_copy_bytes;
-    if (plan.in_region != nullptr && !is_brief)
-      return launch_zero_copy(args, peers_, peer_ptrs_of(plan), blocks, stream);
-    // Shares cost a step. They save nothing where two ranks only copy.
-    const bool pays = plan.ranks > 2
-                          ? arriving > thresholds.simple_one_shot_bytes
-                          : plan.reduces() && plan.bytes > blocks * peers_.simple_slot_bytes;
-    launch_simple(args, peers_, must_split || (may_split && pays), blocks, stream);
   }
 
-  // All ranks' blocks must fit on their GPUs at once, and their lanes in the scratch memory.
+  // Chooses the number of blocks and the size of their slots. Kernels wait for each other, so all
+  // ranks' blocks must fit on their GPUs at once. Their slots must fit in the scratch memory.
   void lay_out(const SetupContext& setup) {
     const size_t ranks = setup.host_comm.size();
-    const int sharers = max_ranks_per_gpu(setup.peer_infos);
+    const int ranks_per_gpu = max_ranks_per_gpu(setup.peer_infos);
     const Settings& settings = setup.host_comm.settings();
-    unsigned blocks = max_blocks_for(setup.device, settings, 1.0 / sharers);
-    if (sharers == 1 && settings.max_blocks == 0)
+    unsigned blocks = max_blocks_for(setup.device, settings, 1.0 / ranks_per_gpu);
+    if (ranks_per_gpu == 1 && settings.max_blocks == 0)
       blocks = std::min(blocks, thresholds.default_blocks);
     const size_t room = setup.scratch_bytes - sizeof(Control);
     const size_t ll_slots_bytes = 2 * ranks * Peers::kLlSlotBytes;
     blocks = std::min({blocks, kMaxBlocks, static_cast<unsigned>(room / 3 / ll_slots_bytes)});
-    const std::vector<unsigned> limits = setup.host_comm.gather_all(setup.call, blocks);
+    const std::vector<unsigned> limits = setup.gather_all(blocks);
 
     peers_.rank = setup.host_comm.rank();
     peers_.blocks = *std::min_element(limits.begin(), limits.end());
-    peers_.on_one_gpu = sharers == setup.host_comm.size();
-    // A block stands still between its steps. Few blocks can take longer ones in the same cache.
-    const size_t times = std::max(1U, thresholds.full_gpu_blocks / (peers_.blocks * sharers));
-    const size_t step = times * thresholds.block_step_bytes;
-    peers_.prefetches = times > 2;
+    peers_.on_one_gpu = ranks_per_gpu == setup.host_comm.size();
+    // A block idles at each barrier. With fewer blocks, give each a larger chunk per step; the
+    // total still fits in L2.
+    const size_t step_multiple =
+        std::max(1U, thresholds.full_gpu_blocks / (peers_.blocks * ranks_per_gpu));
+    const size_t step = step_multiple * thresholds.block_step_bytes;
+    peers_.prefetches = step_multiple > 2;
     const size_t slot_bytes = std::min(step, (room / peers_.blocks - ll_slots_bytes) / 2) / ranks;
     peers_.simple_slot_bytes = slot_bytes >= kTileBytes
                                    ? slot_bytes / kTileBytes * kTileBytes
@@ -114,8 +113,8 @@ class PeerRoute final : public DeviceRoute {
         sizeof(Control) + peers_.blocks * (ll_slots_bytes + 2 * ranks * peers_.simple_slot_bytes);
   }
 
-  // Some machines advertise peer access and then lose the writes. The trial has a status of its
-  // own, so that its failure is not the group's.
+  // Some machines advertise peer access and then lose the writes. The self-test has a Status of its
+  // own, so that its failure does not fail the communicator.
   void run_self_test(const SetupContext& setup, SelfTest& self_test, bool use_ll) {
     const auto ranks = static_cast<uint32_t>(setup.host_comm.size());
     self_test.status = {};

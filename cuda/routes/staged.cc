@@ -1,16 +1,19 @@
-// Any layout: the data leaves through pinned chunks, and a host route does the collective.
+// The `staged` route, for any layout: the data passes through pinned host memory in chunks, and a
+// host route runs the collective on each.
 //
 // The caller's stream copies chunks out and back, and the progress thread works on those in
 // between, so copies, network and reduction overlap. That thread makes no CUDA call: one could wait
 // for the very stream that waits for the thread. Where the GPU is the faster at the additions, the
-// host only carries the inputs, and a kernel folds each chunk.
+// host only carries the inputs, and a kernel reduces each chunk.
 
 #include <algorithm>
 
 #include <tutti/cuda/grid.h>
 
+#include "collective/poll.h"
 #include "core/thresholds.h"
 #include "cuda/kernels/local.h"
+#include "cuda/routes/route.h"
 #include "cuda/same_gpu_threads.h"
 #include "transport/topology/topology.h"
 
@@ -37,13 +40,17 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
   }
   ~StagedRoute() override { host_comm_.progress().drain(); }
 
-  // With several NICs, `plan.buffers` may name a copy of the input for each.
+  // With several NICs, `plan.whole.buffers` may name a copy of the input for each.
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     const Plan host_plan =
         reduces_on_gpu(plan, host_comm_.hosts().count(), time_sliced_, host_comm_.settings())
             ? as_alltoall(plan)
             : plan;
-    // First, since a full stream makes CUDA calls wait.
+    if (host_plan.omits_own)
+      plan.note(call, {name(RouteKind::staged), "", "local_reduce", blocks_});
+    else
+      plan.note(call, {name(RouteKind::staged)});
+    // First, since CUDA calls block once the stream is full, and only this task can drain it.
     host_comm_.progress().submit(*this, call, host_plan);
     const Chunking chunking = chunking_of(host_plan);
     for (size_t next = 0; next < chunking.count + kSlots; ++next) {
@@ -80,12 +87,10 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     bool is_reduced_on_gpu() const { return plan.omits_own; }
   };
 
-  static bool is_alltoall(const Plan& plan) {
-    return plan.from == Role::owner && plan.to == Role::owner;
-  }
   int index_in(const Plan& plan) const { return plan.team.index_or(host_comm_.rank()); }
 
-  // Hands each rank the others' inputs for its part, which are no more bytes than partial sums.
+  // For a reduce-scatter that the GPU reduces, the host only hands each rank the others' inputs for
+  // its part. Those are no more bytes than a ring's partial sums.
   static Plan as_alltoall(Plan plan) {
     plan.from = Role::owner;
     plan.factor = 1;
@@ -95,8 +100,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
 
   // Into several chunks if the call is large enough, so that they overlap.
   Chunking chunking_of(const Plan& host_plan) const {
-    const size_t parts =
-        !host_plan.has_parts() ? 1 : (is_alltoall(host_plan) ? 2 : 1) * host_plan.ranks;
+    size_t parts = host_plan.has_parts() ? host_plan.ranks : 1;
+    if (host_plan.is_alltoall()) parts *= 2;  // A chunk holds both its input and its output.
     const size_t chunk_bytes =
         CollShape::chunk_bytes_for(std::clamp(host_plan.bytes * parts / thresholds.staged_chunks,
                                               thresholds.min_staged_bytes, capacity_),
@@ -104,7 +109,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     return {host_plan, chunk_bytes, divide_up(host_plan.bytes, chunk_bytes)};
   }
 
-  // The host works in place, but for an alltoall.
+  // The host works in place, except in an alltoall.
   Chunk chunk_of(const Chunking& chunking, size_t index, uint64_t earlier) const {
     const uint64_t number = earlier + index + 1;
     const CollShape shape =
@@ -112,15 +117,16 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     std::byte* data = chunks_->get() + number % kSlots * capacity_;
     const int own = index_in(chunking.host_plan);
     return {number, static_cast<int>(index % host_comm_.stripes()),
-            is_alltoall(chunking.host_plan)
+            chunking.host_plan.is_alltoall()
                 ? chunking.host_plan.through(shape, data, data + shape.ranks * shape.stride)
                 : chunking.host_plan.through(shape, data + shape.out_offset(own),
                                              data + shape.in_offset(own))};
   }
 
   void copy_out(const Plan& plan, const Chunk& chunk, cudaStream_t stream) {
-    const std::byte* in =
-        plan.buffers.empty() ? plan.in : plan.buffers[chunk.stripe % plan.buffers.size()].data;
+    const std::byte* in = plan.whole.buffers.empty()
+                              ? plan.in
+                              : plan.whole.buffers[chunk.stripe % plan.whole.buffers.size()].data;
     const int own = index_in(plan);
     plan.for_each_input(own, chunk.plan, [&](size_t offset, size_t packed, size_t size, int part) {
       if (!chunk.is_reduced_on_gpu())
@@ -138,13 +144,14 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     StreamMemOps().wait((*counters_)->reduced, chunk.number).queue(stream);
     if (chunk.is_reduced_on_gpu()) return reduce_on_gpu(plan, chunk, stream);
     const int own = index_in(plan);
-    if (plan.from == Role::root && !plan.has_parts() && own == plan.root) return;
+    if (plan.is_broadcast() && own == plan.root) return;
     plan.for_each_output(own, chunk.plan, [&](size_t offset, size_t packed, size_t size, int) {
       queue_copy(plan.out + offset, chunk.plan.out + packed, size, stream);
     });
   }
 
-  // The kernel reads the others' parts where they arrived, which is sooner done than a copy first.
+  // The kernel reads the others' parts where they arrived, in pinned memory, which is faster than
+  // copying them first.
   void reduce_on_gpu(const Plan& plan, const Chunk& chunk, cudaStream_t stream) const {
     const int own = index_in(plan);
     const size_t at = chunk.plan.skip - plan.skip;
@@ -166,7 +173,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
       for (Backoff backoff(host_comm_.health()->oversubscribed());
            read((*counters_)->filled) < chunk.number;) {
         host_comm_.health()->check();
-        std::this_thread::sleep_for(std::min(backoff.next() / 4, 1000us));
+        sleep_between_polls(backoff.next() / 4);
       }
       if (by_nic_) chunk.plan.stripe = chunk.stripe;
       host_comm_.run(call, chunk.plan);
@@ -175,7 +182,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     reduced_ += chunking.count;
   }
 
-  // The thread's waits for other ranks speak for themselves.
+  // The host route reports its own waits to the monitor.
   std::optional<Stall> stall() override { return std::nullopt; }
   void unblock() override { write((*counters_)->reduced, kReleased); }
 

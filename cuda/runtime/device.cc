@@ -7,8 +7,8 @@
 
 #include <fmt/format.h>
 
-#include "cuda/engine.h"
 #include "cuda/runtime/driver.h"
+#include "cuda/runtime/locate.h"
 
 namespace tutti::cuda {
 

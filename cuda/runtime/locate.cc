@@ -1,4 +1,4 @@
-// Where a pointer points.
+#include "cuda/runtime/locate.h"
 
 #include <link.h>
 #include <sys/mman.h>
@@ -9,7 +9,6 @@
 
 #include <tutti/cuda/device.h>
 
-#include "cuda/engine.h"
 #include "cuda/runtime/driver.h"
 
 namespace tutti::cuda {

@@ -1,6 +1,6 @@
-#include <nvtx3/nvToolsExt.h>
+#include "cuda/runtime/nvtx.h"
 
-#include "cuda/engine.h"
+#include <nvtx3/nvToolsExt.h>
 
 namespace tutti::cuda {
 namespace {

@@ -3,19 +3,15 @@
 // Words in pinned host memory, through which streams, kernels and threads tell each other how far
 // they are. A stream's wait has no timeout, but a thread can always end it by writing the word.
 
-#include <sys/mman.h>
-
 #include <array>
 #include <atomic>
 
-#include <tutti/cuda/memory.h>
-
 #include "cuda/runtime/driver.h"
-#include "transport/shm/segment.h"
+#include "cuda/runtime/pinned.h"
 
 namespace tutti::cuda {
 
-// Above every value that is waited for.
+// Above every value that is waited for, so writing it ends all waits on a word.
 inline constexpr uint64_t kReleased = uint64_t{1} << 62;
 
 inline uint64_t read(const uint64_t& word) {
@@ -25,37 +21,12 @@ inline void write(uint64_t& word, uint64_t value) {
   std::atomic_ref(word).store(value, std::memory_order_release);
 }
 
-// Host pages that every GPU can reach, at the host's addresses, and that hold a T.
-template <class T>
-class Pinned {
- public:
-  // A device must be current.
-  explicit Pinned(Mapping pages = Mapping(sizeof(T)))
-      : pages_(std::move(pages)),
-        pinned_(pages_.data(), pages_.size(), cudaHostRegisterPortable | cudaHostRegisterMapped) {
-    // After a fork, a write could otherwise move this process to a copy that the GPU does not see.
-    madvise(pages_.data(), pages_.size(), MADV_DONTFORK);
-    void* seen = nullptr;
-    TUTTI_CHECK(cudaHostGetDevicePointer(&seen, pages_.data(), 0));
-    if (seen != pages_.data())
-      fail(ErrorCode::cuda, "this GPU does not see pinned memory at its host address");
-  }
-
-  T* get() const { return pages_.as<T>(); }
-  T* operator->() const { return get(); }
-  T& operator*() const { return *get(); }
-  // The pages stay, for the host alone.
-  void unpin() { pinned_ = PinnedRange(); }
-
- private:
-  Mapping pages_;
-  PinnedRange pinned_;
-};
-
-// Writes and waits that a stream does in order, queued by one call. They use no part of the GPU
-// that processes take turns on.
+// Writes and waits that a stream does in order, queued by one call. They need no time slice on a
+// GPU that processes share.
 class StreamMemOps {
  public:
+  static constexpr int kCapacity = 10;
+
   // All earlier work on the stream is visible before the word is.
   StreamMemOps& write(uint64_t& word, uint64_t value) {
     auto& operation = operations_.at(count_++).writeValue = {};
@@ -78,7 +49,7 @@ class StreamMemOps {
   }
 
  private:
-  std::array<CUstreamBatchMemOpParams, 10> operations_;
+  std::array<CUstreamBatchMemOpParams, kCapacity> operations_;
   unsigned count_ = 0;
 };
 

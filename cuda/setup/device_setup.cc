@@ -23,11 +23,12 @@ bool may_reach(int device, const Uuid& gpu) {
   return true;
 }
 
-std::vector<GpuPeerInfo> gather_peer_info(HostComm& host_comm, const Call& call,
+std::vector<GpuPeerInfo> gather_peer_info(const SetupSteps& steps,
                                           const std::vector<int>& nic_gpus) {
+  const HostComm& host_comm = steps.host_comm;
   const int device = nic_gpus[0];
   GpuPeerInfo own = peer_info_of(host_comm, device);
-  for (const GpuPeerInfo& info : host_comm.gather_all(call, own))
+  for (const GpuPeerInfo& info : steps.gather_all(own))
     own.reaches_all &= info.host != own.host || may_reach(device, info.gpu);
   own.has_rdma = !host_comm.on_one_host() && has_rdma_nic();
   own.several_nic_gpus =
@@ -35,7 +36,7 @@ std::vector<GpuPeerInfo> gather_peer_info(HostComm& host_comm, const Call& call,
   own.has_nccl = (own.has_rdma || host_comm.settings().route == RouteKind::nccl ||
                   host_comm.tuning_rules().names(RouteKind::nccl)) &&
                  can_load_nccl();
-  return host_comm.gather_all(call, own);
+  return steps.gather_all(own);
 }
 
 std::unique_ptr<DeviceRoute> make_route(const RouteChoice& choice, const SetupContext& setup) {
@@ -90,8 +91,11 @@ std::vector<int> find_nic_gpus(const HostComm& host_comm, std::vector<int> devic
 }
 
 SetupContext DeviceSetup::setup(HostComm& host_comm, const Call& call, DeviceQueue& queue) const {
-  return {host_comm,        call,       queue,
-          primary_device(), peer_infos, Budget(host_comm.settings().max_scratch_bytes).route};
+  return {{host_comm, call},
+          queue,
+          primary_device(),
+          peer_infos,
+          Budget(host_comm.settings().max_scratch_bytes).route};
 }
 
 DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& queue,
@@ -102,7 +106,7 @@ DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& que
     load_local_kernels();
     return;
   }
-  peer_infos = gather_peer_info(host_comm, call, this->nic_gpus);
+  peer_infos = gather_peer_info({host_comm, call}, this->nic_gpus);
   RouteChoice choice = choose_route(peer_infos, host_comm.settings(),
                                     host_comm.size() == std::ssize(host_comm.job()->members()));
   const SetupContext common = setup(host_comm, call, queue);
@@ -117,8 +121,7 @@ DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& que
     const RouteKind forced = host_comm.settings().route;
     const std::string reason =
         fmt::format("the {} route cannot be used: {}", route_of(choice), message_of(cause));
-    if (forced >= RouteKind::peer ||
-        (choice.route == RouteKind::staged && choice.intra_node.empty()))
+    if (is_device_route(forced) || (choice.route == RouteKind::staged && choice.intra_node.empty()))
       throw Error(ErrorCode::cuda, reason, cause.ranks());
     host_comm.log()(LogLevel::warn, "falling back to the staged route; {}", reason);
     choice = {RouteKind::staged, reason};
@@ -133,8 +136,9 @@ DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& que
   for (const RouteKind other : {RouteKind::staged, RouteKind::nccl}) {
     if (host_comm.tuning_rules().names(other)) tuned[other] = make_tuned_route(other, common);
   }
-  // Setting up can wait for the GPU, so no rank may start a kernel that waits for one still at it.
-  host_comm.barrier(call);
+  // Setting up can wait for the GPU, so no rank may start a kernel that waits for a rank that is
+  // still setting up.
+  common.barrier();
 }
 
 }  // namespace tutti::cuda

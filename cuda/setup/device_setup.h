@@ -4,11 +4,12 @@
 
 namespace tutti::cuda {
 
-// What the ranks settle at `prepare`, or at their first device call.
+// What the ranks agree on at `prepare`, or at their first device call.
 struct DeviceSetup {
   // Collective. Picks the route and sets it up; if it proves unusable, `staged` takes its place.
   DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& queue, std::vector<int> nic_gpus);
 
+  // The GPU from which this rank reaches the others.
   int primary_device() const { return nic_gpus[0]; }
   SetupContext setup(HostComm& host_comm, const Call& call, DeviceQueue& queue) const;
   bool reaches_peers() const { return kind == RouteKind::peer || kind == RouteKind::shared_gpu; }
@@ -16,7 +17,7 @@ struct DeviceSetup {
   std::vector<int> nic_gpus;  // For each NIC, this rank's nearest GPU.
   std::vector<GpuPeerInfo> peer_infos;
   RouteKind kind = RouteKind::automatic;  // Stays so for a lone rank, which needs no route.
-  bool any_device_ok = false;             // Else buffers must be on the home GPU.
+  bool any_device_ok = false;             // Else buffers must be on the primary device.
   std::unique_ptr<DeviceRoute> route;
   std::map<RouteKind, std::unique_ptr<DeviceRoute>> tuned;  // Those that a tuning table names.
   std::optional<DeviceMemory> pack_buffer;  // For batches and barriers, if the budget has room.
@@ -25,7 +26,7 @@ struct DeviceSetup {
 // What this rank can say without asking the others.
 GpuPeerInfo peer_info_of(const HostComm& host_comm, int device);
 
-// For each of the group's NICs, the one of `devices` that traffic should leave from.
+// For each of the communicator's NICs, the one of `devices` that is nearest to it.
 std::vector<int> find_nic_gpus(const HostComm& host_comm, std::vector<int> devices);
 
 }  // namespace tutti::cuda

@@ -44,36 +44,36 @@ std::byte* import_buffer(const SetupContext& setup, int rank, const Handle& hand
 
 }  // namespace
 
-void allocate_region(const SetupContext& setup, bool reach, Region& region) {
+void allocate_region(const SetupContext& setup, bool map_peers, Region& region) {
   // Allocating can wait for the GPU, and so for a kernel whose partner is not launched yet.
-  setup.host_comm.barrier(setup.call);
+  setup.barrier();
   std::shared_ptr<DeviceMemory> own;
   setup.on_all_ranks(
       [&] { own = std::make_shared<DeviceMemory>(region.where.index(), region.bytes); });
   region.data = own->data();
   region.resources = {own};
-  if (!reach) return;
+  if (!map_peers) return;
   for (const auto& memory : setup.share(own)) {
-    region.views.push_back(memory->data());
+    region.peer_data.push_back(memory->data());
     region.resources.push_back(memory);
   }
 }
 
-void register_region(const SetupContext& setup, bool reach, Region& region) {
-  setup.host_comm.barrier(setup.call);
-  if (!reach) return;
-  const std::vector<Handle> handles = setup.host_comm.gather_all(setup.call, export_buffer(region));
-  const auto error = setup.host_comm.attempt(setup.call, [&] {
+void register_region(const SetupContext& setup, bool map_peers, Region& region) {
+  setup.barrier();
+  if (!map_peers) return;
+  const std::vector<Handle> handles = setup.gather_all(export_buffer(region));
+  const auto error = setup.attempt([&] {
     for (int rank = 0; rank < setup.host_comm.size(); ++rank)
-      region.views.push_back(import_buffer(setup, rank, handles[rank], region));
+      region.peer_data.push_back(import_buffer(setup, rank, handles[rank], region));
   });
   if (!error) return;
-  region.views.clear();
+  region.peer_data.clear();
   region.resources.clear();
   if (setup.host_comm.rank() == 0)
     setup.host_comm.log()(LogLevel::info, "registered memory will be used as ordinary memory: {}",
                           message_of(*error));
-  setup.host_comm.barrier(setup.call);
+  setup.barrier();
 }
 
 }  // namespace tutti::cuda

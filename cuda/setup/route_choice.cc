@@ -69,7 +69,7 @@ RouteChoice choose_hierarchical(std::span<const GpuPeerInfo> ranks, const Hosts&
     choice.intra_node.push_back(local.route);
   }
   if (why_not.empty()) return choice;
-  if (settings.route >= RouteKind::peer)
+  if (is_device_route(settings.route))
     throw_invalid("the route within hosts is {}, but {}", name(settings.route), why_not);
   return {RouteKind::staged, fmt::format("{}, and {}", choice.reason, why_not)};
 }
@@ -127,7 +127,7 @@ RouteChoice choose_route(std::span<const GpuPeerInfo> ranks, const Settings& set
     if (hosts.is_hierarchical()) return choose_hierarchical(ranks, hosts, settings);
     if (!whole_job) return {staged, "each rank is on a host of its own"};
   }
-  if (settings.route >= peer) {
+  if (is_device_route(settings.route)) {
     const std::string why_not = why_unavailable(settings.route, ranks);
     if (!why_not.empty()) throw_invalid("the route is {}, but {}", name(settings.route), why_not);
     return {settings.route, "it is forced"};

@@ -49,17 +49,17 @@ RouteChoice choose_route(std::span<const GpuPeerInfo> ranks, const Settings& set
 bool sends_by_kernel(const GpuPeerInfo& a, const GpuPeerInfo& b, size_t ranks_on_host,
                      const Settings& settings);
 
-// Whether on `staged` a kernel does the additions, rather than the host. It would wait for each
-// chunk's turn where processes share a GPU.
+// Whether on `staged` a kernel does the additions, rather than the host. Not where processes share
+// a GPU, since each chunk would wait for a time slice.
 bool reduces_on_gpu(const Plan& plan, int hosts, bool time_sliced, const Settings& settings);
 
-// They take turns on it, so a kernel must not wait for another's.
+// Such processes get time slices on it, so a kernel must not wait for another's.
 bool processes_share_a_gpu(std::span<const GpuPeerInfo> ranks);
 
 // The most ranks that share one GPU.
 int max_ranks_per_gpu(std::span<const GpuPeerInfo> ranks);
 
-// How the limit on device memory is shared out, in whole pages.
+// How the limit on device memory is divided, in whole pages.
 struct Budget {
   static constexpr size_t kPage = 2 * kMiB;
 

@@ -30,9 +30,12 @@ class TUTTI_API Work {
   /// Runs `callback` once the call is done, with the error if there is one, or else null. That is
   /// at once, or later on a thread that serves all callbacks of the communicator.
   void then(std::function<void(const Error*)> callback) const;
-  /// On the `shared-gpu` route, makes `stream` wait for the call while the other processes have the
-  /// GPU. A stream that only waits for an event behind the call keeps it from them for whole time
-  /// slices, so do this first. On other routes it does nothing.
+  /// When processes share a GPU, call this before `cudaStreamWaitEvent` on an event recorded after
+  /// the call. An event wait holds the GPU for the process's whole time slice (about 2 ms) and
+  /// starves the other ranks; this makes `stream` wait without holding it. It acts on the
+  /// `shared-gpu` route alone, so it does not replace the event wait.
+  void block_stream(StreamView stream) const;
+  /// Another name for `block_stream`.
   void give_way(StreamView stream) const;
   /// Waits, and returns who sent to a `recv` into host memory. Otherwise `any_source`.
   int source() const;

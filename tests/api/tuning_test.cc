@@ -40,7 +40,7 @@ TEST(TuningTables, ARuleHoldsFromItsSizeInItsLayoutUnlessASettingOverrulesIt) {
     config.tuning = file.path();
     Plan plan{{.bytes = bytes}};
     TuningRules(read_settings(config), 3, hosts).apply(call, plan);
-    return fmt::format("{} {}", name(plan.route), name(plan.algorithm));
+    return fmt::format("{} {}", name(plan.whole.route), name(plan.algorithm));
   };
   EXPECT_EQ(chosen(99), "auto auto");
   EXPECT_EQ(chosen(100), "network ring");

@@ -400,7 +400,7 @@ TEST_F(GpuLayouts, FewBlocksCoverALongCall) {
   }
 }
 
-TEST_F(GpuLayouts, AStreamThatGivesWayWaitsOnlyWhereProcessesShareTheGpu) {
+TEST_F(GpuLayouts, ABlockedStreamWaitsOnlyWhereProcessesShareTheGpu) {
   for (const char* name : {"shared_gpu", "peer"}) {
     run_ranks(layout(name), 2, [&](Communicator& comm) {
       const cuda::Stream calls(0);
@@ -416,7 +416,7 @@ TEST_F(GpuLayouts, AStreamThatGivesWayWaitsOnlyWhereProcessesShareTheGpu) {
       if (comm.rank() == 1) host.barrier();
       const Work work = comm.allreduce(values, {.stream = calls});
       expect_error(ErrorCode::invalid_argument, {"needs a stream"}, [&] { work.give_way({}); });
-      work.give_way(reads);
+      work.block_stream(reads);
       if (comm.rank() == 0) {
         std::this_thread::sleep_for(100ms);
         EXPECT_EQ(cudaStreamQuery(reads.get()),

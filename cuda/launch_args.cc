@@ -1,4 +1,4 @@
-#include "cuda/routes/route.h"
+#include "cuda/launch_args.h"
 
 #include <algorithm>
 
@@ -9,34 +9,11 @@
 
 namespace tutti::cuda {
 
-void SetupContext::on_all_ranks(const std::function<void()>& step) const {
-  if (const auto error = host_comm.attempt(call, step)) throw Unusable(*error);
-}
-
-std::vector<std::shared_ptr<DeviceMemory>> SetupContext::share(
-    const std::shared_ptr<DeviceMemory>& own) const {
-  Descriptor exported;
-  on_all_ranks([&] { exported = own->share(); });
-  const std::vector<size_t> sizes = host_comm.gather_all(call, own->size());
-  std::vector<Descriptor> descriptors(host_comm.size());
-  host_comm.exchange_descriptors(
-      call, exported, [&](int rank, Descriptor theirs) { descriptors[rank] = std::move(theirs); });
-  std::vector<std::shared_ptr<DeviceMemory>> all;
-  on_all_ranks([&] {
-    for (int rank = 0; rank < host_comm.size(); ++rank) {
-      all.push_back(rank == host_comm.rank()
-                        ? own
-                        : std::make_shared<DeviceMemory>(device, sizes[rank], descriptors[rank]));
-    }
-  });
-  return all;
-}
-
 bool is_long(size_t bytes) { return bytes >= thresholds.long_kernel_bytes; }
 
 KernelContext make_context(const Call& call, const StreamOp& stream_op) {
-  const auto patience = std::chrono::nanoseconds(call.timeout).count();
-  return {call.sequence, stream_op.completion_id, static_cast<uint64_t>(patience),
+  const auto timeout_ns = std::chrono::nanoseconds(call.timeout).count();
+  return {call.sequence, stream_op.completion_id, static_cast<uint64_t>(timeout_ns),
           stream_op.status};
 }
 
@@ -56,10 +33,12 @@ CollArgs make_coll_args(const Call& call, const Plan& plan, const StreamOp& stre
 }
 
 PeerPtrs peer_ptrs_of(const Plan& plan) {
-  PeerPtrs views{};
-  std::copy(plan.in_region->views.begin(), plan.in_region->views.end(), views.in);
-  std::copy(plan.out_region->views.begin(), plan.out_region->views.end(), views.out);
-  return views;
+  PeerPtrs ptrs{};
+  std::copy(plan.whole.in_region->peer_data.begin(), plan.whole.in_region->peer_data.end(),
+            ptrs.in);
+  std::copy(plan.whole.out_region->peer_data.begin(), plan.whole.out_region->peer_data.end(),
+            ptrs.out);
+  return ptrs;
 }
 
 unsigned max_blocks_for(int device, const Settings& settings, double wanted) {

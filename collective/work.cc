@@ -1,0 +1,46 @@
+// The public handle of a queued call.
+
+#include "collective/completion.h"
+#include "collective/reentry.h"
+#include "core/error.h"
+
+namespace tutti {
+
+void Work::wait() const {
+  if (!completion_) return;
+  completion_->health_->enter();
+  if (Reentry::is_inside(*completion_->health_) && !completion_->reached(completion_id_))
+    throw_invalid("a reduce function cannot wait for the communicator that it reduces for");
+  completion_->await(completion_id_);
+  completion_->health_->check_thoroughly();
+}
+
+bool Work::test() const {
+  if (!completion_) return true;
+  completion_->health_->enter();
+  if (!completion_->reached(completion_id_)) return false;
+  completion_->health_->check_thoroughly();
+  return true;
+}
+
+void Work::block_stream(StreamView stream) const {
+  if (!stream.is_set()) throw_invalid("block_stream needs a stream");
+  if (!completion_) return;
+  completion_->health_->enter();
+  completion_->block_stream(completion_id_, stream);
+}
+
+void Work::give_way(StreamView stream) const { block_stream(stream); }
+
+int Work::source() const {
+  wait();
+  return completion_ ? completion_->source() : any_source;
+}
+
+void Work::then(std::function<void(const Error*)> callback) const {
+  if (!callback) throw_invalid("the callback is empty");
+  if (!CallbackThread::try_call(*this, callback))
+    completion_->callback_thread_->add(*this, std::move(callback));
+}
+
+}  // namespace tutti

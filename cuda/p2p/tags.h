@@ -1,0 +1,17 @@
+#pragma once
+
+// The tags of the library's own messages. They are negative, and a program's are not, so the two
+// never match.
+
+#include <climits>
+#include <cstdint>
+
+namespace tutti::cuda {
+
+inline constexpr int kHandshakeTag = -1;   // Sets up a P2pConnection.
+inline constexpr int kProxyTag = INT_MIN;  // Chunks that the proxy forwards.
+
+// Between those two. It holds 30 bits of the signature, so ranks in different calls do not match.
+inline int alltoallv_tag(uint64_t signature) { return -2 - static_cast<int>(signature >> 34); }
+
+}  // namespace tutti::cuda

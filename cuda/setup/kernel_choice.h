@@ -1,0 +1,30 @@
+#pragma once
+
+// Which kernel a call takes on the `peer` route. A pure function, with no need of CUDA.
+// docs/algorithms.md has each kernel's bytes and round trips.
+
+#include "collective/plan.h"
+#include "core/thresholds.h"
+
+namespace tutti::cuda {
+
+enum class PeerKernel : uint8_t { ll, simple, zero_copy };
+
+// How the route's scratch memory is laid out. It is the same on all ranks.
+struct PeerLayout {
+  unsigned blocks;           // The most that a kernel may have.
+  size_t simple_slot_bytes;  // What one block sends to one rank in a step of the Simple kernel.
+};
+
+struct KernelChoice {
+  PeerKernel kernel;
+  Algorithm algorithm;  // One shot or two, or `automatic` for a kernel that has no such choice.
+  unsigned blocks;
+  const char* name;
+};
+
+// The result is the same on all ranks. `forced` is the user's algorithm.
+KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout& layout,
+                           const Thresholds& limits);
+
+}  // namespace tutti::cuda
