@@ -34,7 +34,7 @@ struct Thresholds {
   // Stripes times ranks stays below this, since each stripe may connect to every rank.
   int max_connections = 256;
   // What is received before it is reduced, so that it is still in the cache.
-  size_t reduce_chunk_bytes = 256 * kKiB;
+  size_t slice_bytes = 256 * kKiB;
 
   // Several ranks on each of several hosts.
 

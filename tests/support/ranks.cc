@@ -184,7 +184,7 @@ void shrink_chunks(int /*process*/) {
   small.message_bytes = small.pack_bytes = 512;
   small.pipeline_bytes = 128;
   small.stripe_bytes = 1500;
-  small.reduce_chunk_bytes = 160;
+  small.slice_bytes = 160;
   small.min_shard_bytes = 200;
   small.host_shard_bytes = 4 * kKiB;
   small.device_shard_bytes = 64 * kKiB;
