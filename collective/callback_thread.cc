@@ -25,7 +25,7 @@ void CallbackThread::add(Work work, Callback callback) {
   ExitHold::install();
   const std::lock_guard lock(mutex_);
   // A callback may destroy the communicator, so the thread keeps this object alive.
-  thread_.wake([self = shared_from_this()] { self->run(); });
+  thread_.wake("tutti-callback", [self = shared_from_this()] { self->run(); });
   added_.emplace_back(std::move(work), std::move(callback));
 }
 

@@ -49,7 +49,7 @@ uint64_t Progress::submit(HostRoute& route, const Call& call, const Plan& plan) 
 
   if (!call.on_device) task.pending.emplace();
   const std::lock_guard lock(mutex_);
-  thread_.wake([this] { run(); });
+  thread_.wake("tutti-progress", [this] { run(); });
   submitted_.store(completion_id, std::memory_order_release);
   return completion_id;
 }

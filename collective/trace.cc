@@ -56,7 +56,7 @@ Trace::Trace(const std::string& path, int rank, const std::string& label, Log lo
   }
   add("M", fmt::format(R"(,"name":"process_name","args":{{"name":{}}})",
                        as_json(fmt::format("rank {} ({})", rank, label))));
-  thread_ = start_thread([this] { run(); });
+  thread_ = start_thread("tutti-trace", [this] { run(); });
 }
 
 Trace::~Trace() {

@@ -16,10 +16,10 @@ class OnDemandThread {
   // Call after queueing work. Starts `body` unless the thread is running. `body` must return once
   // `wait_for_work` is false, and touch nothing of the owner's after it has released the lock.
   template <class Body>
-  void wake(Body body) {
+  void wake(const char* name, Body body) {
     if (id_ == std::thread::id()) {
       if (thread_.joinable()) thread_.join();
-      thread_ = start_thread(std::move(body));
+      thread_ = start_thread(name, std::move(body));
       id_ = thread_.get_id();
     }
     changed_.notify_all();

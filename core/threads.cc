@@ -43,9 +43,12 @@ KeptSignalHandlers::~KeptSignalHandlers() {
   }
 }
 
-std::thread start_thread(std::function<void()> body) try {
+std::thread start_thread(const char* name, std::function<void()> body) try {
   const BlockedSignals blocked;
-  return std::thread(std::move(body));
+  return std::thread([name, body = std::move(body)] {
+    pthread_setname_np(pthread_self(), name);
+    body();
+  });
 } catch (const std::system_error& error) {
   fail(ErrorCode::system,
        "cannot start a thread: {} (the limits are ulimit -u, which is {}, ulimit -v, which is {}, "

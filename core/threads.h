@@ -46,7 +46,8 @@ class KeptSignalHandlers {
   std::array<struct sigaction, SIGSYS + 1> actions_{};
 };
 
-// With signals blocked. Throws a `system` error that names the limits.
-std::thread start_thread(std::function<void()> body);
+// With signals blocked. `name`, a literal of at most 15 characters, shows in top, gdb and Nsight.
+// Throws a `system` error that names the limits.
+std::thread start_thread(const char* name, std::function<void()> body);
 
 }  // namespace tutti

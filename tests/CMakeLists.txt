@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS support/*.cc core/*.cc transport/*.cc collec
 if(TUTTI_CUDA)
   file(GLOB device_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
 else()
-  set(device_sources cuda/route_choice_test.cc)
+  set(device_sources cuda/kernel_choice_test.cc cuda/route_choice_test.cc)
 endif()
 add_executable(tutti-tests ${sources} ${device_sources})
 target_link_libraries(tutti-tests PRIVATE tutti_testable GTest::gtest)

@@ -10,8 +10,8 @@ thread_local bool in_callback = false;
 
 // Call before the current stream waits for an event recorded after `work`. Where processes share a
 // GPU, the event wait alone would hold the GPU for a whole time slice and starve the other ranks.
-void give_way(CommHandle& handle, const tutti::Work& work, c10::Device device) try {
-  work.give_way(static_cast<CUstream_st*>(current_stream(device).native_handle()));
+void block_stream(CommHandle& handle, const tutti::Work& work, c10::Device device) try {
+  work.block_stream(static_cast<CUstream_st*>(current_stream(device).native_handle()));
 } catch (const Error& error) {
   handle.report(error);
 }
@@ -80,10 +80,12 @@ void Request::start_on_device(c10::Stream stream, bool hold_tensors) {
     });
   }
   // At the end of the backward pass, DDP waits for the futures' events in an autograd callback,
-  // without calling `wait`. This callback is queued earlier, so `give_way` still comes first.
+  // without calling `wait`. This callback is queued earlier, so `block_stream` still comes first.
   if (held && torch::autograd::get_current_graph_task_id() >= 0) {
     torch::autograd::Engine::get_default_engine().queue_callback(
-        [handle = handle_, work = last(), device = device_] { give_way(*handle, work, device); });
+        [handle = handle_, work = last(), device = device_] {
+          block_stream(*handle, work, device);
+        });
   }
 }
 
@@ -155,7 +157,7 @@ bool Request::wait(std::chrono::milliseconds timeout) {
 
 void Request::synchronize() {
   if (queued_) {
-    give_way(*handle_, last(), device_);
+    block_stream(*handle_, last(), device_);
     queued_->block(current_stream(device_));
   }
   c10d::Work::synchronize();

@@ -20,7 +20,7 @@ MonitorThread::MonitorThread(ConnectionManager& connection_manager,
     : network_(connection_manager, layout, settings.silence),
       monitor_(connection_manager.rank(), layout, network_,
                {settings.log, connection_manager.rank()}),
-      thread_(start_thread([this] { run(); })) {
+      thread_(start_thread("tutti-monitor", [this] { run(); })) {
   try {
     await_neighbours(settings.timeout);
   } catch (...) {

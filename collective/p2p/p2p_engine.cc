@@ -123,7 +123,7 @@ Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool as
     health.check();
   } else if (!request->is_done()) {
     if (!pending_) pending_.emplace();
-    thread_.wake([this] { run(); });
+    thread_.wake("tutti-p2p", [this] { run(); });
   }
   return request->work(0);
 }

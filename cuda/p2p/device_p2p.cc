@@ -90,7 +90,7 @@ void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, mil
   for (auto& [peer, handshake] : handshakes) {
     std::unique_ptr<P2pConnection> connection = handshake.get();
     if (connection->is_proxied() && !proxy_thread_.joinable())
-      proxy_thread_ = start_thread([this] { run_proxies(); });
+      proxy_thread_ = start_thread("tutti-proxy", [this] { run_proxies(); });
     const std::lock_guard lock(mutex_);
     connections_[peer] = std::move(connection);
   }

@@ -198,7 +198,7 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
 
   void unblock() override {
     write((*counters_)->compared, kReleased);
-    if (!aborter_.joinable()) aborter_ = start_thread([this] { abort_nccl(); });
+    if (!aborter_.joinable()) aborter_ = start_thread("tutti-abort", [this] { abort_nccl(); });
   }
 
   HostComm& host_comm_;

@@ -7,6 +7,7 @@
 
 #include "collective/tuning_rules.h"
 #include "tests/support/checks.h"
+#include "tests/support/dispatches.h"
 
 namespace tutti::test {
 namespace {
@@ -122,6 +123,25 @@ TEST_P(Tuned, CallsAreRightWhileTheRouteChangesWithTheSize) {
     check_random_scenarios(comm, *arena, 1, 100, 40 * kKiB, true);
     check_back_to_back(comm, *arena, 500);
   });
+
+  // The rules from 32 and from 64 bytes.
+  const Dispatches dispatches;
+  run_ranks(dispatches.tracing(layout), 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(layout, comm, kMiB);
+    for (const size_t count : {15, 16}) check(comm, *arena, {.count = count, .exact_values = true});
+  });
+  const std::vector<std::string> taken = dispatches.of(0);
+  ASSERT_GE(taken.size(), 2);
+  const auto route_of = [](const std::string& text) { return text.substr(0, text.find(' ')); };
+  EXPECT_EQ(route_of(taken.front()), name(other));
+  if (layout.device) {
+    EXPECT_EQ(route_of(taken.back()), GetParam().config.route);
+  } else {
+    EXPECT_EQ(taken.front(), fmt::format("network {}", name(static_cast<Algorithm>(2))));
+    EXPECT_EQ(taken.back(), layout.config.transport.empty()
+                                ? "memory one-shot"
+                                : fmt::format("network {}", name(static_cast<Algorithm>(3))));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Host, Tuned, testing::Values(layout("memory"), layout("network_tcp")),

@@ -65,6 +65,18 @@ TEST(Settings, ABadValueNamesItselfAndTheValidOnes) {
                [] { read_settings({.max_scratch_bytes = 100}); });
 }
 
+TEST(Settings, TheKeepaliveTimeoutHasTwoNames) {
+  in_child([] {
+    set_variable("TUTTI_KEEPALIVE_TIMEOUT", "2m");
+    EXPECT_EQ(read_settings({}).silence, 2min);
+    set_variable("TUTTI_SILENCE", "120");
+    EXPECT_EQ(read_settings({}).silence, 2min);
+    set_variable("TUTTI_SILENCE", "5");
+    expect_error(ErrorCode::invalid_argument, {"TUTTI_SILENCE", "TUTTI_KEEPALIVE_TIMEOUT"},
+                 [] { read_settings({}); });
+  });
+}
+
 TEST(Settings, AnUnknownNameIsOnlyAWarning) {
   in_child([] {
     set_variable("TUTTI_TIMEOUTS", "5");

@@ -9,6 +9,7 @@
 #include "core/tuning_table.h"
 #include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"
+#include "tests/support/dispatches.h"
 #include "tests/support/scenario.h"
 
 namespace tutti::test {
@@ -51,12 +52,20 @@ TEST_F(GpuNccl, ATuningTableSendsSomeSizesToIt) {
   const TestLayout tuned{"tuned", true, true, {.tuning = directory.path() / "table.json"}};
   std::ofstream(tuned.config.tuning)
       << TuningTable{{{2, 1, true, "allreduce", 100, RouteKind::nccl}}}.to_json();
+  const Dispatches dispatches;
   run_ranks(
-      tuned, 2,
+      dispatches.tracing(tuned), 2,
       [&](Communicator& comm) {
-        check_back_to_back(comm, *Arena::make(tuned, comm, 4 * kMiB), 100);
+        const auto arena = Arena::make(tuned, comm, 4 * kMiB);
+        for (const size_t count : {24, 25})
+          check(comm, *arena, {.count = count, .exact_values = true});
+        check_back_to_back(comm, *arena, 100);
       },
       as_separate_hosts);
+  const std::vector<std::string> taken = dispatches.of(0);
+  ASSERT_GE(taken.size(), 2);
+  EXPECT_NE(taken[0], "nccl");
+  EXPECT_EQ(taken[1], "nccl");
 }
 
 TEST_F(GpuNccl, ADisagreementIsNamedAndTheStreamDrains) {
@@ -66,9 +75,8 @@ TEST_F(GpuNccl, ADisagreementIsNamedAndTheStreamDrains) {
         const auto arena = Arena::make(kNccl, comm, 4 * kMiB);
         check(comm, *arena, {.count = 5, .exact_values = true});
         expect_error(ErrorCode::mismatch, {"count"}, [&] {
-          comm.allreduce(arena->buffer<float>(0, 400'000 * (comm.rank() + 1UL)),
-                         arena->on_stream());
-          comm.barrier();
+          comm.allreduce(arena->buffer<float>(0, 400'000 * (comm.rank() + 1UL)), arena->on_stream())
+              .wait();
         });
         expect_error(ErrorCode::mismatch, {"count"}, [&] { arena->download(4); });
       },

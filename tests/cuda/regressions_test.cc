@@ -1,6 +1,7 @@
 // Faults that users of other libraries have met on GPUs.
 
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <thread>
 
@@ -10,6 +11,7 @@
 #include "cuda/runtime/driver.h"
 #include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"
+#include "tests/support/dispatches.h"
 #include "tests/support/reference.h"
 
 namespace tutti::test {
@@ -362,8 +364,11 @@ TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
 
 // The test for compute-sanitizer, under which only separate processes run kernels side by side.
 TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
-  for (const char* name : {"peer_processes", "shared_gpu"}) {
-    TestLayout capped = layout(name);
+  for (const auto& [name, kernels] : std::map<std::string, std::set<std::string>>{
+           {"peer_processes", {"ll", "simple", "zero_copy", "sendrecv", "local_reduce", "pack"}},
+           {"shared_gpu", {"shared_gpu", "local_reduce", "pack"}}}) {
+    const Dispatches dispatches;
+    TestLayout capped = dispatches.tracing(layout(name));
     capped.config.max_blocks = 2;
     capped.config.timeout = 100s;
     run_ranks(
@@ -373,12 +378,15 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
             const auto arena = Arena::make(capped, comm, kMiB, memory);
             check_random_scenarios(comm, *arena, static_cast<uint64_t>(memory), 40, 20 * kKiB,
                                    false);
+            for (const size_t count : {7, 20'003}) check(comm, *arena, {.count = count});
             check_replicas(comm, *arena, 2, 1003);
             check_batch(comm, *arena, 20, 500);
             check_messages(comm, *arena, 6, 20'000);
           }
         },
         shrink_chunks);
+    EXPECT_EQ(dispatches.kernels(0), kernels);
+    EXPECT_EQ(dispatches.max_blocks(0), 2);
   }
 }
 

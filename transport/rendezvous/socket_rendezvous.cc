@@ -272,7 +272,7 @@ std::unique_ptr<Rendezvous> socket_rendezvous(const BootstrapArgs& bootstrap,
 void serve_invitation(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout) {
   const auto server = std::make_shared<RendezvousServer>(BootstrapArgs{-1, 1, timeout, secret},
                                                          std::move(listeners));
-  start_thread([server] {
+  start_thread("tutti-bootstrap", [server] {
     try {
       while (true) server->exchange({});
     } catch (const std::exception&) {

@@ -59,7 +59,7 @@ void ConnectionManager::join(int rank, const Key& key, std::vector<Endpoint> end
   if (listeners_.empty()) return;
   stop_ = Descriptor::event();
   const auto acceptor = std::make_shared<Acceptor>(std::move(listeners_), key_of(rank));
-  thread_ = start_thread([this, acceptor] { accept_loop(*acceptor); });
+  thread_ = start_thread("tutti-acceptor", [this, acceptor] { accept_loop(*acceptor); });
 }
 
 // Each rank accepts with its own key, so a dial that reaches the wrong rank fails its handshake.

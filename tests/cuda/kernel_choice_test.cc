@@ -1,0 +1,72 @@
+// The peer route's choice of kernel, as docs/algorithms.md states it. Needs no GPU.
+
+#include "cuda/setup/kernel_choice.h"
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+namespace tutti::cuda {
+namespace {
+
+constexpr PeerLayout kPeerLayout{.blocks = 32, .simple_slot_bytes = 64 * kKiB};
+
+std::string kernel_for(CollShape shape, bool registered = false,
+                       Algorithm forced = Algorithm::automatic) {
+  const Region region;
+  Plan plan{shape};
+  if (registered) plan.whole.in_region = plan.whole.out_region = &region;
+  const KernelChoice choice = choose_kernel(plan, forced, kPeerLayout, {});
+  if (choice.algorithm == Algorithm::automatic) return choice.name;
+  return fmt::format("{} {}", choice.name, name(choice.algorithm));
+}
+
+TEST(KernelChoice, AnAllreduceChangesKernelAtEachThreshold) {
+  struct Crossover {
+    int ranks;
+    bool registered;
+    size_t bytes;
+    const char* up_to;
+    const char* above;
+  };
+  for (const auto& [ranks, registered, bytes, up_to, above] :
+       {Crossover{2, false, 512 * kKiB, "ll one-shot", "simple one-shot"},
+        {2, false, 2 * kMiB, "simple one-shot", "simple two-shot"},
+        {2, true, 1 * kMiB, "simple one-shot", "zero_copy"},
+        {3, false, 256 * kKiB, "ll one-shot", "ll two-shot"},
+        {3, false, 512 * kKiB, "ll two-shot", "simple one-shot"},
+        {3, false, 1 * kMiB, "simple one-shot", "simple two-shot"},
+        {3, true, 512 * kKiB, "ll two-shot", "zero_copy"},
+        {8, false, 512 * kKiB / 7, "ll one-shot", "ll two-shot"},
+        {8, false, 512 * kKiB, "ll two-shot", "simple two-shot"}}) {
+    SCOPED_TRACE(fmt::format("{} ranks, {} bytes", ranks, bytes));
+    EXPECT_EQ(kernel_for({.ranks = ranks, .bytes = bytes}, registered), up_to);
+    EXPECT_EQ(kernel_for({.ranks = ranks, .bytes = bytes + 1}, registered), above);
+  }
+}
+
+TEST(KernelChoice, OnlyAWholeVectorIsCutIntoShards) {
+  EXPECT_EQ(kernel_for({Role::root, Role::all, 1, 3, 0, 64 * kMiB}), "simple two-shot");
+  EXPECT_EQ(kernel_for({Role::root, Role::all, 1, 2, 0, 64 * kMiB}), "simple one-shot");
+  EXPECT_EQ(kernel_for({Role::all, Role::root, 1, 3, 0, 300 * kKiB}), "simple one-shot");
+  for (const Algorithm forced : {Algorithm::automatic, Algorithm::two_shot}) {
+    EXPECT_EQ(kernel_for({Role::owner, Role::all, 1, 3, 0, 8}, false, forced), "ll one-shot");
+    EXPECT_EQ(kernel_for({Role::all, Role::owner, 1, 3, 0, 64 * kMiB}, false, forced),
+              "simple one-shot");
+  }
+}
+
+TEST(KernelChoice, AForcedAlgorithmHoldsAtEverySizeWithinTheCapOnBlocks) {
+  for (const Algorithm forced : {Algorithm::one_shot, Algorithm::two_shot}) {
+    for (int ranks = 2; ranks <= 8; ++ranks) {
+      for (size_t bytes = 1; bytes < size_t{1} << 40; bytes = bytes * 3 + 1) {
+        const KernelChoice choice =
+            choose_kernel({{.ranks = ranks, .bytes = bytes}}, forced, kPeerLayout, {});
+        ASSERT_EQ(choice.algorithm, forced) << ranks << " ranks, " << bytes << " bytes";
+        ASSERT_TRUE(choice.blocks >= 1 && choice.blocks <= kPeerLayout.blocks) << choice.blocks;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tutti::cuda
