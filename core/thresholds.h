@@ -35,6 +35,14 @@ struct Thresholds {
   int max_connections = 256;
   // What is received before it is reduced, so that it is still in the cache.
   size_t slice_bytes = 256 * kKiB;
+  // With more incoming messages than this in a round, slices shrink, to bound the scratch memory.
+  size_t max_full_slices = 16;
+  // A chunk has a message for each rank. One that needs scratch memory stops growing at this many.
+  size_t max_scratch_messages = 16;
+  // A broadcast's chunk has at least this many, since its pipeline fills and drains in each chunk.
+  size_t min_broadcast_messages = 64;
+  // The most stripes that free cores alone justify: more threads no longer speed up one NIC.
+  int max_stripe_threads = 4;
 
   // Several ranks on each of several hosts.
 

@@ -16,12 +16,13 @@ bool wants_ucx(const Settings& settings, bool all_have_rdma) {
 namespace {
 
 // Neither one core nor one connection can fill a fast link. A rank can use a stripe for each NIC,
-// or for each free core up to four, whichever is more. The job takes the minimum over its ranks.
+// or for each free core up to a limit, whichever is more. The job takes the minimum over its ranks.
 int count_stripes(std::span<const NetCapabilities> ranks, int busy_cores) {
   int stripes = kMaxNics;
   for (const NetCapabilities& one : ranks) {
-    const int threads =
-        thresholds.stripes > 0 ? thresholds.stripes : std::min(one.cores - busy_cores, 4);
+    const int threads = thresholds.stripes > 0
+                            ? thresholds.stripes
+                            : std::min(one.cores - busy_cores, thresholds.max_stripe_threads);
     stripes = std::clamp(std::max(one.nics, threads), 1, stripes);
   }
   return stripes;

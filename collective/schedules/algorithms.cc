@@ -12,12 +12,6 @@ namespace {
 
 constexpr bool kFromInput = true;
 
-// Limits on a schedule's chunk, in units of thresholds.message_bytes. A broadcast's pipeline fills
-// and drains once for each chunk, so its chunks are long.
-constexpr size_t kMinBroadcastMessages = 64;
-// A chunk that needs scratch memory stops growing with the number of ranks here.
-constexpr size_t kMaxScratchMessages = 16;
-
 // One rank's view of the ranks as a ring, and of the vector that they work on.
 struct Ring {
   int rank;
@@ -304,14 +298,14 @@ size_t chunk_bytes_of(const AlgorithmChoice& choice, const CollShape& shape) {
   const size_t ranks = shape.ranks;
   const size_t message = thresholds.message_bytes;
   if (!shape.reduces() && !shape.has_parts())
-    return std::max<size_t>(ranks, kMinBroadcastMessages) * message;
+    return std::max<size_t>(ranks, thresholds.min_broadcast_messages) * message;
   // Gather, scatter and allgather use no scratch memory, and so run as one chunk.
   if (!shape.reduces() && shape.from != shape.to) return SIZE_MAX;
   const bool holds_all_inputs = shape.has_parts() || choice.algorithm == Algorithm::one_shot;
   const bool needs_scratch = holds_all_inputs || shape.to != Role::all ||
                              choice.algorithm == Algorithm::recursive_doubling;
   return CollShape::chunk_bytes_for(
-      (needs_scratch ? std::min<size_t>(ranks, kMaxScratchMessages) : ranks) * message,
+      (needs_scratch ? std::min<size_t>(ranks, thresholds.max_scratch_messages) : ranks) * message,
       holds_all_inputs ? ranks : 1);
 }
 

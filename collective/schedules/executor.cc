@@ -9,8 +9,6 @@
 namespace tutti {
 namespace {
 
-// With more incoming operands than this, slices shrink, so that the scratch memory stays bounded.
-constexpr size_t kMaxFullSlices = 16;
 // A transport with no descriptor cannot wake a sleeping thread, and is polled at least this often.
 constexpr auto kMaxSleepWithoutWakeup = 1000us;
 
@@ -73,8 +71,8 @@ void Executor::begin_round(const Call& call, const Plan& plan, std::span<const S
 // deferred reduction needs room for whole messages; any other, for one slice of each.
 void Executor::assign_scratch(int own_index) {
   const size_t slice = CollShape::chunk_bytes_for(
-      kMaxFullSlices * thresholds.slice_bytes,
-      std::max<size_t>(operands_.size() - reduces_.size(), kMaxFullSlices));
+      thresholds.max_full_slices * thresholds.slice_bytes,
+      std::max<size_t>(operands_.size() - reduces_.size(), thresholds.max_full_slices));
   size_t needed = 0;
   for (PendingReduce& pending : reduces_) {
     const size_t size = pending.step->range.size;

@@ -201,7 +201,10 @@ class UcxTransport final : public RemoteTransport {
     ucx_.check(ucx_.ucp_worker_get_address(worker_, &address, &length), "tell its address");
     address_.assign(reinterpret_cast<const char*>(address), length);
     ucx_.ucp_worker_release_address(worker_, address);
-    progress_thread_ = std::jthread([this](const std::stop_token& stop) { progress_loop(stop); });
+    progress_thread_ = std::jthread([this](const std::stop_token& stop) {
+      pthread_setname_np(pthread_self(), "tutti-ucx");
+      progress_loop(stop);
+    });
   }
 
   // Advances the set-up of the pair without blocking. Null until its UCX endpoint exists.
