@@ -88,7 +88,8 @@ std::string describe(const Call& call) {
 }
 
 bool needs_every_rank(const Call& call) {
-  // With per-rank counts a rank may have nothing to wait for, and a split's groups have no barrier.
+  // With per-rank counts, a rank may have no data to wait for. The `connect` call of a communicator
+  // made by a split has no barrier.
   return !traits(call.collective).has_root && call.collective != Collective::connect &&
          (call.counts == 0 || call.collective == Collective::allreduce_batch);
 }

@@ -38,12 +38,13 @@ CollShape shape_of(Collective collective);
 // Stands for the user's ReduceFunction.
 inline constexpr Op kUserOp = static_cast<Op>(0xff);
 
-// What all ranks must agree on, and the call's place in their common order.
+// What all ranks must agree on, and the call's sequence number.
 struct Call {
-  // As `counts`: each rank knows only its own, so each pair of ranks checks what it exchanges.
+  // The value of `counts` in an alltoallv. Each rank knows only its own counts, so each pair of
+  // ranks checks what it exchanges.
   static constexpr uint64_t kPairwiseCounts = 1;
-  // As `counts`: the call has replicas, and so cuts its data unlike a call on one buffer. An
-  // average adds the number of replicas, on which its divisor depends.
+  // The value of `counts` in a call with replicas, which cuts its data differently from a call on
+  // one buffer. An average adds the number of replicas, since the divisor depends on it.
   static constexpr uint64_t kReplicas = 1;
 
   Collective collective = Collective::refused;
@@ -53,14 +54,14 @@ struct Call {
   int32_t root = 0;
   uint64_t count = 0;
   uint64_t counts = 0;     // A hash of the per-rank counts, or of whatever else has no field.
-  uint32_t in_region = 0;  // The registered memory that holds a buffer, or 0.
+  uint32_t in_region = 0;  // The Region::id of the memory that holds a buffer, or 0.
   uint32_t out_region = 0;
 
   uint64_t sequence = 0;  // From 1.
   // A hash of this call and all before it. Every flag and header carries it, so a rank that
   // agrees with a signature agrees with the whole history.
   uint64_t signature = 0;
-  milliseconds timeout{};  // This rank's own.
+  milliseconds timeout{};  // May differ between ranks.
 
   uint64_t signature_after(uint64_t previous) const {
     const auto kind = static_cast<uint64_t>(collective) | static_cast<uint64_t>(type) << 8 |

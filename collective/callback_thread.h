@@ -21,7 +21,7 @@ class CallbackThread : public std::enable_shared_from_this<CallbackThread> {
   static bool try_call(const Work& work, const Callback& callback);
   // Calls back later, on this thread.
   void add(Work work, Callback callback);
-  // Waits for the callbacks so far, unless the caller is one of them.
+  // Waits for the callbacks added so far, unless called from a callback.
   void drain();
 
  private:

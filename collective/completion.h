@@ -18,7 +18,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
   virtual ~Completion() = default;
 
   Work work(uint64_t completion_id) { return {shared_from_this(), completion_id}; }
-  // Returns when the call has let go of its buffers, whether or not it failed.
+  // Returns when the call no longer uses its buffers, whether or not it failed.
   void await(uint64_t completion_id);
 
   virtual bool reached(uint64_t completion_id) = 0;

@@ -11,7 +11,7 @@ namespace tutti {
 
 class Trace;
 
-// What runs a call, or one stage of it. Empty names do not apply.
+// What runs a call, or one stage of it. A name is empty where it does not apply.
 struct Dispatch {
   const char* route = "";
   const char* algorithm = "";

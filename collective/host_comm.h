@@ -12,17 +12,18 @@
 
 namespace tutti {
 
-// The host side of one communicator: some ranks of a job, their health and their host routes.
-// One thread at a time, but for what Health and Completion allow.
+// The host side of one communicator: some ranks of a job, their health and their host routes. Not
+// thread-safe, except for its Health and Completions.
 class HostComm final : public HostRoute, private Hierarchy::Stages {
  public:
-  // Every member makes the same `id`, and no other communicator of the job has it.
+  // Every member passes the same `id`, which must be unique in the job.
   HostComm(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
   ~HostComm() override;
-  // Comes before any call. With `with_barrier`, it returns only once all members have come.
+  // Must precede any collective. With `with_barrier`, returns only once all members have called it.
   // `parent` is the communicator that this one is made from.
   void open(bool with_barrier, const HostComm* parent = nullptr, bool by_shrink = false);
-  // Waits for the queued calls and their callbacks, and tells the others that no more will come.
+  // Waits for the queued calls and their callbacks, and tells the peers that this rank makes no
+  // more calls.
   void leave();
 
   int rank() const { return rank_; }
@@ -34,9 +35,11 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   bool shares_process(int peer) const { return member(peer).process == member(rank_).process; }
   const Hosts& hosts() const { return hosts_; }
   bool on_one_host() const { return hosts_.count() == 1; }
-  // If `hosts().is_hierarchical()`: the ranks of this host, with the same health and threads.
+  // The intra-node communicator, which shares this one's health and threads. It exists only if
+  // `hosts().is_hierarchical()`.
   HostComm& local() const { return *local_; }
-  // A rank's number in the program's communicator, for errors. It differs only in `local()`.
+  // A rank's number in the program's communicator, for errors. It differs from `rank` only in
+  // `local()`.
   int comm_rank(int rank) const { return comm_ranks_[rank]; }
   const Settings& settings() const { return job_->settings(); }
   const TuningRules& tuning_rules() const { return tuning_rules_; }
@@ -51,15 +54,16 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   std::vector<std::string> nic_bus_ids() const;
   // Sends and receives have transports of their own, so that they never hold up a collective.
   TransportSet& p2p_transports() { return *p2p_transports_; }
-  // A number that all members derive alike, and that no other communicator has.
+  // The same on all members, and unique in the job.
   uint64_t id() const { return health_->group(); }
 
-  // Runs a collective on host memory. For the progress thread, or after it is drained.
+  // Runs a collective on host memory. Call on the progress thread, or after draining its queue.
   void run(const Call& call, const Plan& plan) override;
   // The same from the caller's thread, after the queued calls.
   void run_now(const Call& call, const Plan& plan);
 
-  // For SetupSteps: all ranks derive the same purposes, and so the same IDs for new connections.
+  // For SetupSteps. A purpose tells a communicator's connections apart. All ranks derive the same
+  // sequence of purposes, and so the same IDs for new connections.
   ConnectionId connection_id() const { return scope_.connection_id; }
   uint64_t next_purpose(const Call& call) { return call.signature + ++purposes_; }
 

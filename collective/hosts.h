@@ -19,11 +19,11 @@ class Hosts {
       places_.push_back({host, static_cast<int>(ranks_[host].size())});
       ranks_[host].push_back(rank);
     }
-    const auto [least, most] =
+    const auto [smallest, largest] =
         std::minmax_element(ranks_.begin(), ranks_.end(),
                             [](const auto& a, const auto& b) { return a.size() < b.size(); });
-    min_local_size_ = static_cast<int>(least->size());
-    max_local_size_ = static_cast<int>(most->size());
+    min_local_size_ = static_cast<int>(smallest->size());
+    max_local_size_ = static_cast<int>(largest->size());
   }
 
   int count() const { return static_cast<int>(ranks_.size()); }
@@ -31,7 +31,7 @@ class Hosts {
   int host_of(int rank) const { return places_[rank].host; }
   int local_rank_of(int rank) const { return places_[rank].local_rank; }
   const std::vector<int>& local_ranks(int rank) const { return ranks_[host_of(rank)]; }
-  // Ranks on one host.
+  // The smallest and largest number of ranks on a host.
   int min_local_size() const { return min_local_size_; }
   int max_local_size() const { return max_local_size_; }
   // Whether a collective has work both within hosts and between them.

@@ -15,14 +15,14 @@
 namespace tutti {
 namespace {
 
-// What a rank says about itself. `config_string` comes first, and stays first in every protocol
-// version.
+// A rank's first bootstrap record. `config_string` must stay first in every protocol version, so
+// that any two versions can report their mismatch.
 struct PeerInfo {
   std::string config_string;
   std::string label;
   uint64_t process = 0;
   Address local;
-  Key seed;              // Rank 0's makes the job's key, with the secret.
+  Key seed;              // The job's key derives from the secret and rank 0's seed.
   uint64_t machine = 0;  // The same in all containers on one kernel.
   bool has_rdma = false;
   cpu_set_t cores{};
@@ -52,8 +52,8 @@ PeerInfo own_peer_info(const Settings& settings, uint32_t protocol, const Addres
 }
 
 struct HostInfo {
-  int host = 0;        // Its lowest rank.
-  std::string secret;  // Only its fingerprint.
+  int host = 0;        // The lowest rank on this host.
+  std::string secret;  // A fingerprint, never the secret itself.
 
   template <class Archive>
   void fields(Archive& archive) {
@@ -71,7 +71,7 @@ struct NetInfo {
   }
 };
 
-// Compares the text with which each payload begins.
+// Throws `mismatch`, naming the minority, unless all payloads begin with the same string.
 void require_same(const std::vector<std::string>& payloads, const char* what) {
   std::map<std::string, std::vector<int>> sides;
   for (int rank = 0; rank < std::ssize(payloads); ++rank)
@@ -142,8 +142,9 @@ Job::Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settin
     throw_invalid("the transport is shm, but the ranks are on several hosts");
   if (std::any_of(members_.begin(), members_.end(),
                   [&](const Member& other) { return other.host != members_[0].host; })) {
-    const int share = std::min(CPU_COUNT(&own.cores), CPU_COUNT(&cores) / ranks_on_machine);
-    endpoints = open_nics(rendezvous, one_host, {own.has_rdma, share}, all_have_rdma);
+    const int cores_per_rank =
+        std::min(CPU_COUNT(&own.cores), CPU_COUNT(&cores) / ranks_on_machine);
+    endpoints = open_nics(rendezvous, one_host, {own.has_rdma, cores_per_rank}, all_have_rdma);
   }
   static std::atomic_flag warned;
   if (bootstrap.rank == 0 && !net_config_.warning.empty() && !warned.test_and_set())

@@ -18,7 +18,7 @@ inline constexpr uint32_t kProtocolVersion = 4;
 
 // Where a rank runs. Ranks with equal numbers share a host or a process.
 struct Member {
-  int host = 0;  // Each rank's own, where the transport setting says so.
+  int host = 0;  // Differs for every rank if `Settings::keeps_ranks_apart()`.
   uint64_t process = 0;
 };
 
@@ -36,16 +36,16 @@ class Job {
   const NetConfig& net_config() const { return net_config_; }
   // The interfaces that share this rank's traffic.
   const std::vector<std::string>& nics() const { return nics_; }
-  // The one that a stripe sends on. The ranks of a host start at different ones.
+  // The index of the NIC that a stripe sends on. The ranks of a host start at different NICs.
   int nic_of(int stripe) const {
     return nics_.empty() ? 0 : static_cast<int>((local_rank_ + stripe) % nics_.size());
   }
   // Whether this machine has more ranks than cores for them.
   bool oversubscribed() const { return oversubscribed_; }
   ConnectionManager& connection_manager() { return connection_manager_; }
-  // Null for a lone rank.
+  // Null in a job of one rank.
   MonitorThread* monitor() { return monitor_ ? &*monitor_ : nullptr; }
-  // Null unless the settings ask for one.
+  // Null unless the settings ask for a trace.
   Trace* trace() { return trace_ ? &*trace_ : nullptr; }
 
  private:

@@ -17,14 +17,15 @@ namespace tutti {
 
 // Registered memory: one buffer on each rank.
 struct Region {
-  uint32_t id = 0;  // The number of the call that made it.
+  uint32_t id = 0;  // The sequence number of the call that made the region.
   Location where = Location::host();
   std::byte* data = nullptr;
   size_t bytes = 0;
   // Each rank's buffer, as mapped in this process. Empty, on all ranks, if some rank cannot map
   // them.
   std::vector<std::byte*> peer_data{};
-  // Whether all ranks are threads of this process. None can then be stopped while another runs.
+  // Whether all ranks are threads of this process. If so, no rank can be suspended while another
+  // runs.
   bool among_threads = false;
   std::vector<std::shared_ptr<void>> resources{};
 };
@@ -38,15 +39,16 @@ struct BufferRef {
 // Some ranks of a communicator, which run a collective among themselves. Empty: all of them.
 struct Team {
   std::span<const int> ranks{};
-  int index = 0;  // This rank's.
+  int index = 0;  // This rank's position in `ranks`.
 
   int rank_of(int member) const { return ranks.empty() ? member : ranks[member]; }
   int index_or(int rank) const { return ranks.empty() ? rank : index; }
 };
 
-// What holds for a call as the program made it, and not for the steps that a route cuts it into.
+// The fields that apply only to a call as the program made it. `Plan::through` clears them in the
+// steps that a route cuts the call into.
 struct WholeCall {
-  // The registered memory that holds the buffers. Set, on all ranks, only if they can map it.
+  // The registered memory that holds the buffers. Set, on all ranks, only if every rank can map it.
   const Region* in_region = nullptr;
   const Region* out_region = nullptr;
   // alltoallv: where each part of the output starts. `bounds` cuts the input.
@@ -61,7 +63,7 @@ struct Plan : CollShape {
   const std::byte* in = nullptr;
   std::byte* out = nullptr;
   Reduction reduction{};
-  double factor = 1;  // On this rank's input.
+  double factor = 1;  // Multiplies this rank's input.
   const ReduceFunction* function = nullptr;
   bool omits_own = false;  // An alltoall that neither reads nor writes the rank's own part.
   int stripe = -1;         // The one stripe, and so the NIC, to send on. -1: any.
@@ -131,7 +133,7 @@ struct Plan : CollShape {
   }
 };
 
-// A way to run collectives on host memory. `run` returns when this rank's part is done.
+// A way to run collectives on host memory. `run` returns when this rank's work is done.
 class HostRoute {
  public:
   virtual ~HostRoute() = default;

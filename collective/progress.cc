@@ -6,8 +6,7 @@
 namespace tutti {
 namespace {
 
-// Every entry of the queue keeps its list of buffers for the next call, unless it is longer than
-// this.
+// A queue entry keeps the capacity of its buffer list for the next call, up to this many buffers.
 constexpr size_t kMaxKeptBuffers = 256;
 
 const size_t* keep(const size_t* bounds, int ranks, std::vector<size_t>& copy) {
@@ -72,7 +71,8 @@ void Progress::run() {
   std::optional<ExitHold::Scope> on_user_memory;
   for (uint64_t completion_id = finished_ + 1; await_task(completion_id); ++completion_id) {
     Task& task = tasks_[completion_id % depth_];
-    // A device call passes through the library's memory, and a stream waits for it.
+    // A device call is staged through the library's own memory, and a stream waits for the result.
+    // So exit() need not stop such a call.
     if (task.call.on_device)
       on_user_memory.reset();
     else if (!on_user_memory)

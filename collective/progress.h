@@ -11,7 +11,7 @@ namespace tutti {
 // ends when idle, so an unused communicator has none.
 class Progress final : public Completion {
  public:
-  // The most calls that may be queued, here or on a stream. One more waits for the oldest.
+  // The limit on queued calls, here or on a stream. A further call waits for the oldest to finish.
   static constexpr uint64_t kMaxQueued = 256;
 
   Progress(std::shared_ptr<Health> health, std::shared_ptr<CallbackThread> callback_thread,

@@ -25,7 +25,8 @@ class Reentry {
   }
 
  private:
-  // Spares most programs the cost of a library's thread-local variable in each call.
+  // Reading a thread-local variable is slow in a shared library. This flag lets a program with no
+  // reduce function skip that read.
   static inline std::atomic<bool> ever_marked_{false};
   static inline thread_local const Health* innermost_ = nullptr;
 

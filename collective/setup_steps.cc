@@ -6,7 +6,7 @@
 
 namespace tutti {
 
-// A reduction, since a gather would connect every rank to every other.
+// An allreduce, since an allgather would connect every rank to every other.
 void SetupSteps::barrier() const {
   std::byte token{};
   host_comm.run_now(call, {{.ranks = host_comm.size(), .bytes = 1}, &token, &token});

@@ -7,8 +7,8 @@
 
 namespace tutti {
 
-// The small collectives from which a set-up is made. They block, and all ranks take them in the
-// same order, as parts of one call of the program's.
+// The small blocking collectives that set-up code uses. All ranks run them in the same order,
+// within one call that the program made.
 struct SetupSteps {
   HostComm& host_comm;
   const Call& call;
@@ -25,12 +25,14 @@ struct SetupSteps {
   // Runs `step`, and returns on all ranks the error of the first rank on which it threw.
   std::optional<Error> attempt(const std::function<void()>& step) const;
 
-  // On one host: gives `own` to all ranks, and calls `take` with each other rank's.
+  // On one host: sends the file descriptor `own` to all ranks, and calls `take` with the descriptor
+  // of each other rank.
   void exchange_descriptors(const Descriptor& own,
                             const std::function<void(int rank, Descriptor)>& take) const;
   // On one host: zeroed memory that all ranks share.
   Mapping share_segment(size_t bytes) const;
-  // Between two ranks of one host, from any thread. Both name the same `purpose`, once.
+  // Passes a file descriptor between two ranks of one host, from any thread. Both ranks give the
+  // same `purpose`, and use it only once.
   void give_descriptor(int peer, uint64_t purpose, const Descriptor& own) const;
   Descriptor take_descriptor(int peer, uint64_t purpose) const;
 

@@ -20,9 +20,9 @@ struct Range {
   size_t begin = 0;
   size_t size = 0;
 
-  // What is left of `size` bytes from `at` on, but at most `most`.
-  TUTTI_INLINE static size_t clip(size_t size, size_t at, size_t most) {
-    return at >= size ? 0 : size - at < most ? size - at : most;
+  // What is left of `size` bytes from `at` on, up to `limit`.
+  TUTTI_INLINE static size_t clip(size_t size, size_t at, size_t limit) {
+    return at >= size ? 0 : size - at < limit ? size - at : limit;
   }
 
   // Shard `index` of `parts` equal ones, cut at multiples of `unit`. The last may be short or
@@ -40,7 +40,7 @@ enum class Role : uint8_t { all, root, owner };
 struct CollShape {
   Role from = Role::all;
   Role to = Role::all;
-  uint8_t unit = 1;  // The size of an element.
+  uint8_t unit = 1;  // The size of an element, in bytes.
   int ranks = 1;
   int root = 0;
   size_t bytes = 0;                // Of the whole vector, or of the longest part.

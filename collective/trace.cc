@@ -31,7 +31,7 @@ std::string read_at(const Descriptor& file, off_t offset, size_t bytes) {
   return text;
 }
 
-// After the last whole event: a writer may have been killed.
+// The offset after the last complete event. A killed writer may have left a partial one.
 off_t end_of_events(const Descriptor& file) {
   const off_t size = checked(lseek(file.get(), 0, SEEK_END), "seek in it");
   const off_t from = std::max<off_t>(0, size - 8 * kMaxText);

@@ -13,19 +13,19 @@
 
 namespace tutti {
 
-// One rank's part of a trace in Chrome's JSON array format, which Perfetto opens. All ranks add to
-// one file, under a lock, and it is whole after each addition. A thread of its own writes, so the
-// call in which a rank hangs or is killed is there too. Thread-safe.
+// One rank's part of a trace in Chrome's JSON array format, which Perfetto opens. All ranks append
+// to one file under a lock, and the file is valid JSON after each append. A background thread
+// writes, so the trace also shows the call in which a rank hangs or is killed. Thread-safe.
 class Trace {
  public:
   // Throws `invalid_argument` if `path` cannot be written, or holds anything but a trace.
   Trace(const std::string& path, int rank, const std::string& label, Log log);
   ~Trace();
 
-  // A slice on the calling thread's track.
+  // Begin and end a duration event on the calling thread's track.
   void begin(const char* name, uint64_t comm_id, const std::string& details);
   void end(const Error* error);
-  // An instant on that track. `arguments` are JSON members.
+  // An instant event on that track. `arguments` are JSON members.
   void mark(const char* name, uint64_t comm_id, const std::string& arguments);
 
  private:

@@ -12,7 +12,7 @@ class TuningRules {
 
   bool empty() const { return entries_.empty(); }
   bool names(RouteKind route) const;
-  // Sets the plan's route and algorithm. All ranks of a call get the same.
+  // Sets the plan's route and algorithm. All ranks of a call make the same choice.
   void apply(const Call& call, Plan& plan) const;
 
  private:
@@ -23,7 +23,7 @@ class TuningRules {
     RouteKind route;
     Algorithm algorithm;
   };
-  std::vector<Entry> entries_;  // Those of one collective go up in size.
+  std::vector<Entry> entries_;  // For each collective, in ascending order of `from_bytes`.
 };
 
 }  // namespace tutti

@@ -21,10 +21,11 @@ namespace tutti {
 
 constexpr bool is_float(DataType type) { return type >= DataType::f8e4m3 && type <= DataType::f64; }
 
-// How to fold. `op` is never `avg`: that is a sum with a divisor.
+// How to reduce. `op` is never `avg`: that is a sum with a divisor.
 //
-// A floating-point average that takes several stages must not overflow in between. So an earlier
-// stage divides its sum by a power of two, which is exact, and the last makes up for that.
+// A floating-point average that takes several stages must not overflow in between. So each earlier
+// stage divides its sum by a power of two, which is exact, and the last stage divides by that much
+// less.
 struct Reduction {
   DataType type = DataType::u8;
   Op op = Op::sum;
@@ -32,13 +33,13 @@ struct Reduction {
   uint32_t divided = 1;  // What earlier stages have divided the inputs by.
 
   constexpr bool averages_floats() const { return divisor != 1 && is_float(type); }
-  // For an earlier stage, which sums up to `terms` of the inputs.
+  // The reduction for an earlier stage, which sums up to `terms` of the inputs.
   constexpr Reduction partial(uint32_t terms) const {
     uint32_t power = 1;
     while (averages_floats() && power < terms) power *= 2;
     return {type, op, power};
   }
-  // For what follows such a stage.
+  // The reduction that remains after the earlier `stage`.
   constexpr Reduction after(const Reduction& stage) const {
     return {type, op, divisor, divided * stage.divisor};
   }
@@ -159,18 +160,18 @@ TUTTI_INLINE constexpr typename E::Wide largest() {
   return std::numeric_limits<typename E::Wide>::max();
 }
 
-// A sum that overflows is done again on terms multiplied by this.
+// A sum that overflows is computed again, with each term multiplied by this factor.
 inline constexpr float kHeadroom = 0x1p-32F;
 
-// The average, where `plain` may have overflowed. `reduced` is the same with headroom. V is
-// E::Wide or a vector of them.
+// Returns the average `plain` unless it overflowed, and then recovers the value from `reduced`: the
+// same average with each term multiplied by kHeadroom. V is E::Wide or a vector of them.
 template <class E, class V>
 TUTTI_INLINE V finite_average(V plain, V reduced) {
   using Wide = typename E::Wide;
   constexpr Wide kTop = largest<E>();
   constexpr Wide kInfinity = std::numeric_limits<Wide>::infinity();
   V again = reduced / Wide{kHeadroom};
-  // Rounding can carry an average of finite values just past the top.
+  // Rounding can carry an average of finite values just past the largest finite value.
   again = ((again > kTop) & (reduced < kInfinity)) ? V{} + kTop : again;
   again = ((again < -kTop) & (reduced > -kInfinity)) ? V{} - kTop : again;
   return ((plain > kTop) | (plain < -kTop)) ? again : plain;

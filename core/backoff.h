@@ -33,7 +33,7 @@ class Backoff {
     return try_yield(now) ? 0us : 200us;
   }
 
-  // How long the wait has been. Unless `exact`, as of the last look at the clock.
+  // How long the wait has lasted. Unless `exact`, only up to the last clock read in `next`.
   Clock::duration waited(bool exact) const { return (exact ? Clock::now() : clock_read_) - start_; }
   void reset() { *this = Backoff(oversubscribed_); }
 
@@ -43,18 +43,19 @@ class Backoff {
   // Bounds what a missed wake-up costs, and how long a failure takes to be noticed.
   static constexpr microseconds kMaxSleep = 10ms;
 
-  // A yield to a busy stranger costs its whole time slice, where a sleeper would be woken at once.
-  // Among many ranks some yields are slow by chance, so only a run of them makes a thread abstain.
+  // Yielding to an unrelated busy thread costs that thread's whole time slice, whereas a sleeping
+  // thread is woken at once. So after several slow yields, return false for a while and let the
+  // caller sleep. One slow yield is not enough: among many ranks some are slow by chance.
   static bool try_yield(Deadline now) {
-    constexpr int kSlow = 32;  // So many quick yields make up for a slow one.
+    constexpr int kSlow = 32;  // The penalty for a slow yield. A quick one takes off 1.
     constexpr int kMax = 3 * kSlow;
     thread_local Deadline again_at{};
-    thread_local int losses = 0;
+    thread_local int penalty = 0;
     if (now < again_at) return false;
     sched_yield();
-    losses += Clock::now() - now > 1ms ? kSlow : -1;
-    if (losses > kMax) again_at = now + 100ms;
-    losses = std::clamp(losses, 0, kMax);
+    penalty += Clock::now() - now > 1ms ? kSlow : -1;
+    if (penalty > kMax) again_at = now + 100ms;
+    penalty = std::clamp(penalty, 0, kMax);
     return true;
   }
 

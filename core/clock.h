@@ -21,8 +21,8 @@ inline milliseconds time_left(Deadline deadline) {
   return std::max(0ms, std::chrono::ceil<milliseconds>(deadline - Clock::now()));
 }
 
-// Counts the time for which its owner runs. That owner looks often, so a long gap between two looks
-// means that the process was stopped, as when a scheduler suspends the job.
+// Counts the time for which the process runs. The owner must call `look` often: a long gap between
+// two calls is taken to mean that the process was stopped, as when a scheduler suspends the job.
 class RunningClock {
  public:
   Clock::duration look(Deadline now = Clock::now()) {
@@ -47,7 +47,7 @@ class Countdown {
     return std::max(0ms, std::chrono::ceil<milliseconds>(end_ - clock_.look()));
   }
   bool is_over() const { return left() == 0ms; }
-  // How long to sleep before the next look.
+  // How long the caller may sleep without the gap counting as a stopped process.
   milliseconds next_sleep() const { return std::min(left(), 100ms); }
   void shorten_to(milliseconds time) { end_ = std::min(end_, clock_.look() + time); }
 

@@ -11,18 +11,19 @@
 
 namespace tutti {
 
-// Lets threads of any process sleep until a writer has news. It works in zeroed shared memory.
+// A futex on which threads of any process sleep until a writer rings. Zeroed shared memory is a
+// valid Doorbell.
 //
-// No fence orders `ring` after the writer's store. A ring missed that way costs the first and
-// shortest sleep; a fence would cost every message.
+// No fence orders `ring` after the writer's store, so a wake-up can be missed. That delays the
+// waiter only by its first and shortest sleep, whereas a fence would slow every message.
 class Doorbell {
  public:
-  // Sleeps for at most `time`, unless `has_news()`.
-  template <class HasNews>
-  void sleep(microseconds time, HasNews has_news) {
+  // Sleeps for at most `time`, unless `is_ready()`.
+  template <class IsReady>
+  void sleep(microseconds time, IsReady is_ready) {
     asleep_.store(1);
     const timespec limit{time / 1s, (time % 1s).count() * 1000};
-    if (!has_news()) syscall(SYS_futex, &asleep_, FUTEX_WAIT, 1, &limit);
+    if (!is_ready()) syscall(SYS_futex, &asleep_, FUTEX_WAIT, 1, &limit);
   }
 
   void ring() {
@@ -32,7 +33,7 @@ class Doorbell {
   }
 
  private:
-  std::atomic<uint32_t> asleep_{0};  // Publishes nothing: the news has its own flag.
+  std::atomic<uint32_t> asleep_{0};  // Publishes nothing: the awaited data has its own flag.
 };
 
 }  // namespace tutti

@@ -43,7 +43,7 @@ Error current_error();
 // "rank 3", or "ranks 0-2, 4-7". The ranks are ascending.
 std::string describe_ranks(std::span<const int> ranks);
 
-// Somebody else's text in quotes, with control characters escaped.
+// Untrusted text in quotes, with control characters escaped.
 std::string in_quotes(std::string_view text);
 
 }  // namespace tutti

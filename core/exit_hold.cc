@@ -21,17 +21,18 @@ std::atomic<Deadline> held_until{};
 thread_local const ExitHold* current = nullptr;
 thread_local bool is_exiting = false;
 
-void await_zero(const std::atomic<int>& count, Clock::duration patience) {
+void await_zero(const std::atomic<int>& count, Clock::duration timeout) {
   const int self = current != nullptr ? 1 : 0;  // A reduce function may call exit().
-  for (const Deadline end = Clock::now() + patience; count > self && Clock::now() < end;)
+  for (const Deadline end = Clock::now() + timeout; count > self && Clock::now() < end;)
     std::this_thread::sleep_for(1ms);
 }
 
 }  // namespace
 
 void ExitHold::install() {
-  // Handlers run before the destructors of older statics only. The main thread's own thread-local
-  // objects end before all statics, so one of those covers the younger ones too.
+  // An atexit handler runs before the destructors of only those statics that were constructed
+  // before it was registered. The main thread's thread-local objects are destroyed before all
+  // statics, so a thread-local hook covers the later statics too.
   struct MainThreadHook {
     ~MainThreadHook() {
       if (gettid() == getpid()) hold_all();

@@ -7,11 +7,11 @@ namespace tutti {
 // Keeps one communicator's background threads off the program's memory while exit() destroys it.
 //
 // At exit(), calls in flight get a moment to finish. Then their threads stop at the next safe
-// point. An atexit handler or a static destructor that uses the communicator starts them again,
+// point. An atexit handler or a static destructor that uses the communicator resumes the threads,
 // until that handler returns.
 class ExitHold {
  public:
-  // Comes before a background thread starts on anything of the program's.
+  // Call before a background thread first touches the program's memory or runs its code.
   static void install();
 
   // Work that has been handed to a background thread, which may not have begun it.
@@ -23,7 +23,8 @@ class ExitHold {
     ~Pending();
   };
 
-  // The program is using the communicator. It counts on the thread that called exit().
+  // Call whenever the program uses the communicator. On the thread that is inside exit(), this
+  // resumes the communicator's threads; on any other thread it does nothing.
   void lift() const {
     if (holds_.load(std::memory_order_relaxed) != 0) lift_during_exit();
   }
@@ -37,7 +38,8 @@ class ExitHold {
     Scope& operator=(const Scope&) = delete;
     ~Scope();
   };
-  // Where a thread is about to sleep, with no lock held. Outside a Scope it does nothing.
+  // Blocks while the hold applies. Call where a thread is about to sleep, with no lock held. Does
+  // nothing outside a Scope.
   static void safe_point();
 
  private:
@@ -45,7 +47,7 @@ class ExitHold {
   void lift_during_exit() const;
 
   static inline std::atomic<unsigned> holds_{0};  // How often exit() has called `hold_all`.
-  mutable std::atomic<unsigned> lifted_{0};       // The last of those that no longer applies.
+  mutable std::atomic<unsigned> lifted_{0};       // The value of `holds_` at the last lift.
 };
 
 }  // namespace tutti

@@ -9,7 +9,8 @@ namespace tutti {
 // Goes up in each forked child. It publishes nothing.
 inline std::atomic<unsigned> forks{0};
 
-// Tells the process that made an object from a child, which has a copy but none of its threads.
+// Detects the use of an object in a forked child, which has a copy of the object but none of its
+// threads.
 class ForkGuard {
  public:
   bool is_inherited() const { return forks.load(std::memory_order_relaxed) != forks_; }

@@ -25,7 +25,7 @@ class OnDemandThread {
     changed_.notify_all();
   }
 
-  // On the thread. False if it must end.
+  // Called by `body`. Returns false if the thread must end.
   template <class HasWork>
   bool wait_for_work(std::unique_lock<std::mutex>& lock, HasWork has_work) {
     changed_.wait_for(lock, kMaxIdle, [&] { return stopping_ || has_work(); });
@@ -37,8 +37,8 @@ class OnDemandThread {
     return false;
   }
 
-  // Waits until the thread has run out of work and ended. On the thread itself, it only makes the
-  // thread end without idling.
+  // Waits until the thread has run out of work and ended. Called from the thread itself, it only
+  // makes the thread end without idling.
   void stop(std::unique_lock<std::mutex>& lock) {
     stopping_ = true;
     if (id_ == std::this_thread::get_id()) return;

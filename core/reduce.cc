@@ -7,7 +7,7 @@
 
 namespace tutti {
 
-// core/reduce_loops.cc, compiled once for each.
+// The entry points of core/reduce_loops.cc, which is compiled once for each instruction set.
 void reduce_portable(const ReduceArgs& args);
 void reduce_avx2(const ReduceArgs& args);
 void reduce_avx512(const ReduceArgs& args);
@@ -33,7 +33,7 @@ static void run_fastest(const ReduceArgs& args) {
 void reduce_into(const Reduction& reduction, std::span<const std::byte* const> sources,
                  std::span<std::byte* const> sinks, size_t count, const float* weights) {
   if (sources.size() == 1 && reduction.divisor == 1) {
-    // With several sinks, go in pieces that stay in cache, to read the source once.
+    // With several sinks, copy in chunks that stay in cache, to read the source from memory once.
     const size_t bytes = count * size_of(reduction.type);
     const size_t chunk = sinks.size() > 1 ? 128 * kKiB : bytes;
     for (size_t at = 0; at < bytes; at += chunk) {
@@ -51,7 +51,7 @@ void reduce_into(const Reduction& reduction, std::span<const std::byte* const> s
 void reduce_into(const ReduceFunction& function, size_t element,
                  std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
                  size_t count) {
-  // A sink may be a later source, so the total is kept apart.
+  // A sink may alias a source that is still to be read, so accumulate in a separate buffer.
   alignas(kCacheLine) std::byte total[8 * kKiB];
   for (size_t at = 0; at < count * element; at += sizeof total) {
     const size_t bytes = std::min(sizeof total, count * element - at);

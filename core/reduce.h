@@ -10,8 +10,8 @@
 
 namespace tutti {
 
-// Folds `count` elements of the sources, left to right, and stores the result in every sink.
-// A sink may be one of the sources, but may not overlap one in any other way.
+// Reduces `count` elements of the sources, left to right, and stores the result in every sink. A
+// sink may be one of the sources, but may not overlap one in any other way.
 struct ReduceArgs {
   Reduction reduction;
   const std::byte* const* sources;
@@ -36,7 +36,7 @@ std::vector<Reducer> available_reducers();
 void reduce_into(const Reduction& reduction, std::span<const std::byte* const> sources,
                  std::span<std::byte* const> sinks, size_t count, const float* weights = nullptr);
 
-// The same fold with the user's function.
+// The same reduction with the user's function.
 void reduce_into(const ReduceFunction& function, size_t element,
                  std::span<const std::byte* const> sources, std::span<std::byte* const> sinks,
                  size_t count);

@@ -43,7 +43,7 @@ std::string_view trim(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kBlanks) + 1);
 }
 
-// Case does not matter in a value, nor '_' for '-'.
+// Values ignore case, and may have '_' in place of '-'.
 std::string normalised(std::string_view text) {
   std::string result;
   for (const unsigned char c : trim(text))
@@ -122,9 +122,9 @@ std::vector<std::string> parse_list(std::string_view text) {
 PortRange parse_ports(const Given& value) {
   const std::string_view text = value.text;
   const size_t dash = text.find_first_of("-:");
-  const auto port = [&](std::string_view part, int least) {
+  const auto port = [&](std::string_view part, int min) {
     return parse_integer(fmt::format("a port in {} (a range, such as 50000-50100)", value.name),
-                         trim(part), least, 65535);
+                         trim(part), min, 65535);
   };
   const int first = port(text.substr(0, dash), 1);
   return {first, dash == std::string_view::npos ? first : port(text.substr(dash + 1), first)};
@@ -144,7 +144,7 @@ void read_time(milliseconds member, const char* member_name, const char* name, m
   }
 }
 
-// The variable has two names.
+// The keepalive timeout has two variables. Returns the one to read, and throws if they conflict.
 const char* name_of_silence() {
   const auto silence = from_variable("TUTTI_SILENCE");
   const auto keepalive = from_variable("TUTTI_KEEPALIVE_TIMEOUT");
@@ -191,12 +191,11 @@ std::optional<std::string> variable(const char* name) {
   return std::string(trim(value));
 }
 
-int parse_integer(std::string_view what, std::string_view text, int least, int most) {
+int parse_integer(std::string_view what, std::string_view text, int min, int max) {
   int value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size() || value < least || value > most) {
-    throw_invalid("{} is {}; give a whole number from {} to {}", what, in_quotes(text), least,
-                  most);
+  if (error != std::errc() || end != text.data() + text.size() || value < min || value > max) {
+    throw_invalid("{} is {}; give a whole number from {} to {}", what, in_quotes(text), min, max);
   }
   return value;
 }

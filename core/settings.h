@@ -51,7 +51,7 @@ inline bool is_device_route(RouteKind kind) {
 
 inline constexpr int kMaxRanks = 1 << 16;
 
-// From 0 to 0: any that the system picks.
+// The default, 0 to 0, lets the system pick any port.
 struct PortRange {
   int first = 0;
   int last = 0;
@@ -59,7 +59,7 @@ struct PortRange {
 
 struct TuningTable;
 
-// A Config with every gap filled and every value checked.
+// A Config completed from the environment and the defaults, with every value checked.
 struct Settings {
   milliseconds timeout = 10min;
   bool reproducible = false;
@@ -90,13 +90,13 @@ struct Settings {
 // Throws `invalid_argument` on a bad value.
 Settings read_settings(const Config& config);
 
-// TUTTI_ names in the environment that mean nothing.
+// TUTTI_ names in the environment that are not settings.
 std::vector<std::string> unknown_variables();
 
 // An environment variable without surrounding blanks. Empty counts as unset.
 std::optional<std::string> variable(const char* name);
 
 // `what` names the setting in the error.
-int parse_integer(std::string_view what, std::string_view text, int least, int most);
+int parse_integer(std::string_view what, std::string_view text, int min, int max);
 
 }  // namespace tutti

@@ -32,8 +32,8 @@ class SharedLibrary {
   void* handle_;
 };
 
-// Declares a member that points to `function` in the SharedLibrary member `library`.
-// The second step lets a header's macro add a version to the name.
+// Declares a member that points to `function` in the SharedLibrary member `library`. The second
+// macro expands `function` first, since a header may define it as a versioned name.
 #define TUTTI_IMPORT(function) TUTTI_IMPORT_SYMBOL(function)
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define TUTTI_IMPORT_SYMBOL(symbol) \

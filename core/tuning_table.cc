@@ -31,7 +31,7 @@ std::string read_text(const std::string& path) {
   return text;
 }
 
-// A key given twice, or nesting that no table has, must not pass unseen.
+// Rejects duplicate keys and deep nesting, both of which the JSON parser would accept.
 class StrictReader final : public Json::json_sax_t {
  public:
   bool start_object(size_t /*size*/) override { return descend(); }
@@ -43,7 +43,7 @@ class StrictReader final : public Json::json_sax_t {
       throw_invalid("it has {} twice in one object", in_quotes(name));
     return true;
   }
-  // The parse that follows reports it.
+  // The second pass in `parse_strictly` reports syntax errors.
   bool parse_error(size_t /*at*/, const std::string& /*token*/,
                    const Json::exception& /*error*/) override {
     return false;
@@ -93,11 +93,11 @@ class Members {
     return value;
   }
 
-  size_t number(const char* key, size_t least, size_t most) {
+  size_t number(const char* key, size_t min, size_t max) {
     const Json value = take(key);
-    if (!value.is_number_unsigned() || value < least || value > most)
+    if (!value.is_number_unsigned() || value < min || value > max)
       throw_invalid("\"{}\" of {} is {}; give a whole number from {} to {}", key, name_,
-                    value.dump(), least, most);
+                    value.dump(), min, max);
     return value;
   }
 
@@ -130,7 +130,7 @@ Rule parse_rule(const Json& object, size_t number) {
   rule.collective =
       kTunableCollectives.at(members.choice<size_t>("collective", kTunableCollectives));
   rule.from_bytes = members.number("from_bytes", 0, PTRDIFF_MAX);
-  // Only those that can stand beside the layout's own route.
+  // A rule may name only a route that can be set up beside the communicator's default route.
   using enum RouteKind;
   const auto routes =
       rule.on_device ? std::vector{automatic, staged, nccl} : std::vector{automatic, network};

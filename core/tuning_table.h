@@ -16,7 +16,7 @@ struct Rule {
   int hosts = 0;
   bool on_device = false;
   std::string collective;
-  size_t from_bytes = 0;  // Up to the next rule's.
+  size_t from_bytes = 0;  // The rule applies up to the next rule's `from_bytes`.
   RouteKind route = RouteKind::automatic;
   Algorithm algorithm = Algorithm::automatic;
 
@@ -24,9 +24,9 @@ struct Rule {
 };
 
 struct TuningTable {
-  // Throws `invalid_argument`, and names the file as `what` has it.
+  // Throws `invalid_argument`, in which `what` names the setting that gave the path.
   static TuningTable read(const std::string& path, const std::string& what);
-  // Equal for tables that mean the same.
+  // Canonical: tables with the same rules give the same text.
   std::string to_json() const;
 
   std::vector<Rule> rules;

@@ -1,7 +1,8 @@
 #pragma once
 
 // Vectors of the width that the including file is compiled for, and their conversions between
-// stored and accumulated form. All is private to that file, which is built for several processors.
+// stored and accumulated form. Everything here is private to that file, since it is built for
+// several instruction sets.
 
 #include <cstddef>
 
@@ -44,7 +45,7 @@ TUTTI_INLINE To bits_as(From from) {
   return __builtin_bit_cast(To, from);
 }
 
-// GCC changes the width of generic vectors piece by piece, so x86 spells out the one instruction.
+// GCC changes the width of generic vectors in several steps, so x86 spells out the one instruction.
 #if defined(__AVX512F__)
 TUTTI_INLINE Words extend(Halves v) {
   return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xffff, bits_as<__m256i>(v)));

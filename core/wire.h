@@ -1,7 +1,7 @@
 #pragma once
 
-// Control messages as bytes. A type is sent as it lies in memory, or, if it has a member
-// `fields(archive)`, as those fields. All ranks have the same byte order.
+// Control messages as bytes. A type with a member `fields(archive)` is sent field by field, and a
+// trivially copyable type as its raw bytes. All ranks have the same byte order.
 
 #include <cstdint>
 #include <string>
@@ -20,7 +20,7 @@ class Writer {
   void operator()(const T&... values) {
     (put(values), ...);
   }
-  // `size` bytes, of which the reader has room for `room`.
+  // Writes `size` bytes. Only the Reader checks them against `room`, the capacity of the field.
   void raw(const void* data, size_t size, size_t /*room*/) {
     bytes_.append(static_cast<const char*>(data), size);
   }

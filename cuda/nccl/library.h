@@ -15,7 +15,8 @@
 namespace tutti::cuda {
 
 struct Nccl {
-  // NCCL calls its own functions by name, and would reach libtutti-nccl's, and so tutti again.
+  // Fails if libtutti-nccl is loaded. NCCL calls its own functions by name, so those calls would
+  // resolve to libtutti-nccl and re-enter tutti.
   Nccl() {
     constexpr const char* kMark = "tutti_stands_in_for_nccl";
     if (dlsym(RTLD_DEFAULT, kMark) != nullptr || library.has(kMark))
@@ -66,7 +67,7 @@ struct StatusTraits<NcclStatus> {
 
 #define TUTTI_CHECK_NCCL(call) TUTTI_CHECK(NcclStatus{call})
 
-// Queues the calls that `calls` makes as one group, which is closed even if it throws.
+// Runs `calls` between ncclGroupStart and ncclGroupEnd. The group ends even if `calls` throws.
 template <class Calls>
 void nccl_group(Calls calls) {
   TUTTI_CHECK_NCCL(nccl().ncclGroupStart());
@@ -84,8 +85,8 @@ struct NcclReduction {
   ncclRedOp_t op;
 };
 
-// Nothing where NCCL has no such reduction. Its 8-bit floats need newer GPUs, and saturate
-// otherwise.
+// Empty if NCCL has no matching reduction. NCCL's 8-bit floats are left out: they need newer GPUs,
+// and saturate differently from tutti's.
 inline std::optional<NcclReduction> to_nccl(const Reduction& reduction) {
   if (reduction.op > Op::max) return std::nullopt;
   const ncclRedOp_t op = reduction.op == Op::sum       ? ncclSum
@@ -121,7 +122,8 @@ inline std::optional<NcclReduction> to_nccl(const Reduction& reduction) {
 // The first stage of an average of floats: a sum of terms that are divided by a power of two.
 class PartialSums {
  public:
-  // `how` is NCCL's plain form of `stage`. The operation lives as long as `comm`.
+  // `how` is `to_nccl(stage)`, which ignores the divisor. For an average of floats, returns a
+  // PreMulSum operation that divides each term. The operation lives as long as `comm`.
   NcclReduction adapt(NcclReduction how, const Reduction& stage, ncclComm_t comm) {
     if (!stage.averages_floats()) return how;
     const std::pair key(comm, how.type);

@@ -10,7 +10,7 @@ class Clique final : public LocalNccl {
     TUTTI_CHECK_NCCL(
         nccl().ncclCommInitAll(comms_.data(), static_cast<int>(devices.size()), devices.data()));
   }
-  // All work is done by now, and unlike ncclCommDestroy this waits for nothing.
+  // All work is done by now. Unlike ncclCommDestroy, ncclCommAbort waits for nothing.
   ~Clique() override {
     nccl().ncclGroupStart();
     for (ncclComm_t comm : comms_) nccl().ncclCommAbort(comm);

@@ -1,6 +1,6 @@
 #pragma once
 
-// NCCL, loaded when first used. A build without its header has these refuse.
+// NCCL is loaded on first use. A build without NCCL's header has the stubs in nccl_absent.cc.
 
 #include "cuda/engine.h"
 #include "cuda/routes/route.h"
@@ -17,7 +17,7 @@ class LocalNccl {
   static bool can_reduce(const Reduction& reduction);
   virtual ~LocalNccl() = default;
 
-  // An average is left as `Reduction::partial` has it.
+  // For an average, leaves the scaled sum that `Reduction::partial` describes.
   virtual void reduce(const Plan& plan, std::span<const cudaStream_t> streams, int root) = 0;
   virtual void broadcast(const Plan& plan, std::span<const cudaStream_t> streams, int root) = 0;
 };

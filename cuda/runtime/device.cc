@@ -101,8 +101,8 @@ bool enable_peer_access(int device, int peer) {
   return true;
 }
 
-// Restoring the context, not the index, is what keeps a thread that had none from getting one on
-// device 0.
+// Saves and restores the context, not the device index. Otherwise a thread that had no context
+// would get one on device 0.
 DeviceScope::DeviceScope(int device) {
   CUdevice current = -1;
   if (driver_is_loaded() && driver().cuCtxGetDevice(&current) == CUDA_SUCCESS && current == device)

@@ -5,13 +5,15 @@
 
 namespace tutti::cuda {
 
-// Device memory that other processes can map. It lives until the last of them lets go, so a rank
-// that dies takes nothing from under another's kernel. The device must be current.
+// Device memory that other processes can map. It lives until the last process unmaps it, so a
+// rank's death cannot free memory that another rank's kernel is using. The device must be current.
 class DeviceMemory {
  public:
-  // Rounds the size up to whole pages. Throws `invalid_argument` if there is not that much.
+  // Rounds the size up to whole pages. Throws `invalid_argument` if the GPU has too little free
+  // memory.
   DeviceMemory(int device, size_t bytes);
-  // Maps another rank's, of that `size()`, for kernels on `device`.
+  // Maps the memory that another rank exported with `share()`, for kernels on `device`. `size` is
+  // that rank's `size()`.
   DeviceMemory(int device, size_t size, const Descriptor& exported);
   DeviceMemory(const DeviceMemory&) = delete;
   DeviceMemory& operator=(const DeviceMemory&) = delete;
@@ -22,7 +24,7 @@ class DeviceMemory {
   Descriptor share() const;
 
  private:
-  // The others delegate to it, so that the destructor undoes half a construction.
+  // The public constructors delegate to this one, so that the destructor runs if they throw.
   explicit DeviceMemory(int device) : device_(device) {}
   void map();
 

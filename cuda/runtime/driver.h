@@ -6,7 +6,7 @@
 
 namespace tutti::cuda {
 
-// What the runtime API lacks, or does more slowly.
+// The driver functions that the runtime API lacks, or that are faster than their runtime versions.
 struct Driver {
   SharedLibrary library{"libcuda.so.1", "using a GPU"};
   TUTTI_IMPORT(cuCtxGetCurrent);
@@ -31,8 +31,8 @@ struct Driver {
   TUTTI_IMPORT(cuStreamBatchMemOp);
 };
 
-// Whether anybody has loaded the driver. If not, no pointer is a device's, and a host-only program
-// must not pay for loading it.
+// Whether the process has loaded the driver. If not, no pointer is a device pointer, and a
+// host-only program must not pay for loading the driver.
 bool driver_is_loaded();
 
 // Loads the driver.
@@ -47,7 +47,7 @@ inline CUdeviceptr address_of(const void* pointer) {
 
 // Throws `invalid_argument` unless `device` is one of this process's.
 void require_device(int device);
-// Throws `invalid_argument`, with the numbers.
+// Throws `invalid_argument`, with the requested, free and total bytes.
 [[noreturn]] void throw_out_of_memory(size_t bytes, int device);
 CUuuid uuid_bytes(int device);
 
@@ -64,7 +64,7 @@ class RelaxedCapture {
 };
 
 // For destructors: runs `undo` with `device` current, or else the runtime would make a context on
-// device 0. Nobody is left to tell of an error.
+// device 0. Errors are ignored, since a destructor cannot report them.
 void clean_up_on(int device, void (*undo)(void*), void* handle) noexcept;
 
 }  // namespace tutti::cuda

@@ -6,13 +6,14 @@ namespace tutti::cuda {
 
 struct Grid {
   unsigned blocks;
-  // Early blocks go where the last kernel has left room, and so some share a multiprocessor while
-  // others have none. That costs a long kernel more than it saves.
+  // Allows programmatic dependent launch. Blocks that start early go wherever the previous kernel
+  // has left room, so some multiprocessors get several and others none. A long kernel loses more by
+  // that imbalance than it gains by the early start.
   bool may_start_early = true;
 };
 
-// A kernel, looked up once for all devices. Small calls are bound by their launch, and this spares
-// them the runtime's lookup.
+// A kernel, looked up once for all devices. Launch overhead dominates small calls, and launching by
+// handle skips the runtime's lookup.
 class KernelHandle {
  public:
   explicit KernelHandle(const void* function);

@@ -14,8 +14,8 @@
 namespace tutti::cuda {
 namespace {
 
-// What is allocated in a capture is unknown to the driver until the graph runs. Unlike host memory,
-// it cannot be read.
+// The driver does not know memory allocated during a graph capture until the graph runs. Such
+// memory differs from host memory in that the host cannot read it, which madvise tests.
 Location locate_unknown(const void* pointer, StreamView stream) {
   auto capture = cudaStreamCaptureStatusNone;
   if (!stream.is_set() || cudaStreamIsCapturing(stream.get(), &capture) != cudaSuccess ||
@@ -34,7 +34,7 @@ Location ask_driver(const void* pointer, StreamView stream, Range* extent) {
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
   std::array<void*, 4> values{&type, &device, &allocation.begin, &allocation.size};
-  // It fails before the driver is initialised, and so before there is device memory.
+  // The query fails if the driver is not initialised, and then there is no device memory yet.
   if (driver().cuPointerGetAttributes(extent != nullptr ? 4 : 2, attributes.data(), values.data(),
                                       address_of(pointer)) != CUDA_SUCCESS ||
       type == 0)
@@ -45,7 +45,7 @@ Location ask_driver(const void* pointer, StreamView stream, Range* extent) {
 
 }  // namespace
 
-// The answer changes only when the loader's count of objects does.
+// Repeats the dlopen only when the dynamic loader has loaded another object since the last try.
 bool driver_is_loaded() {
   static std::atomic<bool> loaded{false};
   static std::atomic<unsigned long long> absent_at{0};

@@ -101,7 +101,7 @@ PinnedRange::PinnedRange(void* data, size_t bytes, unsigned flags, size_t block)
   if (block == 0) throw_invalid("the block size for pinning is 0");
   const int device = current_device();
   const DeviceScope scope(device);
-  // Blocks meet at page boundaries, since a page can be pinned only once.
+  // Blocks end at page boundaries, since a page can be pinned only once.
   const auto page = static_cast<size_t>(getpagesize());
   const auto start = reinterpret_cast<uintptr_t>(data);
   for (size_t at = 0; at < bytes;) {

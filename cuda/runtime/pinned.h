@@ -28,7 +28,7 @@ class Pinned {
   T* get() const { return pages_.as<T>(); }
   T* operator->() const { return get(); }
   T& operator*() const { return *get(); }
-  // The pages stay, for the host alone.
+  // The pages stay mapped, but only the host may use them afterwards.
   void unpin() { pinned_ = PinnedRange(); }
 
  private:

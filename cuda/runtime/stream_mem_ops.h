@@ -1,7 +1,7 @@
 #pragma once
 
-// Words in pinned host memory, through which streams, kernels and threads tell each other how far
-// they are. A stream's wait has no timeout, but a thread can always end it by writing the word.
+// Words in pinned host memory, through which streams, kernels and threads report their progress to
+// each other. A stream's wait has no timeout, but a thread can always end it by writing the word.
 
 #include <array>
 #include <atomic>
@@ -21,8 +21,8 @@ inline void write(uint64_t& word, uint64_t value) {
   std::atomic_ref(word).store(value, std::memory_order_release);
 }
 
-// Writes and waits that a stream does in order, queued by one call. They need no time slice on a
-// GPU that processes share.
+// A batch of stream memory operations, which the stream runs in order. On a GPU that processes
+// share, they need no time slice.
 class StreamMemOps {
  public:
   static constexpr int kCapacity = 10;
