@@ -24,9 +24,9 @@ TEST_P(Background, CallsReturnAtOnceAndKeepTheirOrder) {
       EXPECT_FALSE(first.test());
       comm.exchange({{go, 1}, {go, 2}}, {});
     }
-    // More than the queue holds, from two threads in turn, with blocking ones in between.
+    // More calls than the queue holds, from one thread after another. Some of the calls block.
     uint64_t expected = 3;
-    for (int turn = 0; turn < 4; ++turn) {
+    for (int thread = 0; thread < 4; ++thread) {
       std::jthread([&] {
         for (int i = 0; i < 300; ++i, expected *= 3) comm.allreduce(value, {.async = i != 290});
       }).join();
@@ -71,9 +71,9 @@ TEST_P(Background, TheUsersFunctionIsAppliedInRankOrder) {
         in[i] = digit(comm.rank(), i);
         for (int rank = 0; rank < 5; ++rank) expected[i] = expected[i] * 10 + digit(rank, i);
       }
-      std::vector<int> share(count / 5);
-      comm.reduce_scatter(in, share, {.function = append});
-      EXPECT_TRUE(std::equal(share.begin(), share.end(), &expected[comm.rank() * share.size()]));
+      std::vector<int> shard(count / 5);
+      comm.reduce_scatter(in, shard, {.function = append});
+      EXPECT_TRUE(std::equal(shard.begin(), shard.end(), &expected[comm.rank() * shard.size()]));
       const Work work = comm.allreduce(in, {.async = true, .function = append});
       work.wait();
       EXPECT_TRUE(in == expected);

@@ -1,4 +1,4 @@
-// Faults that are nobody's, and faults in large jobs.
+// Disturbances for which no rank is to blame, and blame in large jobs.
 
 #include <unistd.h>
 
@@ -52,7 +52,7 @@ TEST(Blame, OneLateRankOfAHundredAndTwentyEightIsNamedAlone) {
   });
 }
 
-// The deadline is that of the receive, or of a call that waits for the receiver.
+// The short timeout is on the receive from any source, or on a call that waits for that receiver.
 TEST(Blame, AReceiveFromAnySourceLeadsToTheStoppedRank) {
   for (const int impatient : {0, 1}) {
     run_ranks(layout("memory_processes"), 3, [&](Communicator& comm) {
@@ -72,7 +72,7 @@ TEST(Blame, AReceiveFromAnySourceLeadsToTheStoppedRank) {
   }
 }
 
-// The others' broadcast needs nothing of rank 1, and so ends well.
+// The others' broadcast needs nothing of rank 1, and so succeeds.
 TEST(Blame, ARefusedCallIsFoundBehindAWaitForAMessage) {
   run_ranks(layout("memory_processes"), 3, [](Communicator& comm) {
     int value = 7;

@@ -18,7 +18,7 @@
 namespace tutti::test {
 namespace {
 
-// Ranks that are threads can have only the last three.
+// Ranks that are threads can have only the last three faults.
 enum class Fault : uint8_t { kill, stop, pause, reset, abort, wrong_count, bad_argument };
 enum class SecondFault : uint8_t { none, the_same, kill_in_recovery };
 
@@ -28,21 +28,21 @@ struct Round {
   SecondFault second;
   std::array<int, 2> victims;
   microseconds delay;
-  int calls_before;  // A wrong call.
+  int calls_before;  // Correct calls before the wrong one, if the fault is a wrong call.
   bool has_subgroups;
   bool keeps_subgroups;  // Until after the shrink.
   bool has_open_messages;
   Memory memory;
   uint64_t seed;
 
-  bool strikes(int rank) const {
+  bool is_victim(int rank) const {
     return rank == victims[0] || (second == SecondFault::the_same && rank == victims[1]);
   }
   bool kills(int rank) const {
-    return (fault == Fault::kill && strikes(rank)) ||
+    return (fault == Fault::kill && is_victim(rank)) ||
            (second == SecondFault::kill_in_recovery && rank == victims[1]);
   }
-  bool stops(int rank) const { return fault == Fault::stop && strikes(rank); }
+  bool stops(int rank) const { return fault == Fault::stop && is_victim(rank); }
   bool removes(int rank) const { return kills(rank) || stops(rank); }
 };
 
@@ -70,12 +70,12 @@ Round draw_round(std::mt19937_64& random, const TestLayout& layout, std::vector<
 }
 
 // The rounds of one job, which ends before it has too few ranks for a majority.
-struct Life {
-  Life(std::mt19937_64& random, const TestLayout& layout, int most_rounds)
+struct JobScript {
+  JobScript(std::mt19937_64& random, const TestLayout& layout, int max_rounds)
       : ranks(3 + static_cast<int>(random() % 4)) {
     std::vector<int> left(ranks);
     std::iota(left.begin(), left.end(), 0);
-    while (left.size() >= 3 && std::ssize(rounds) < most_rounds) {
+    while (left.size() >= 3 && std::ssize(rounds) < max_rounds) {
       const Round& round = rounds.emplace_back(draw_round(random, layout, left));
       for (const int rank : left) {
         if (round.kills(rank)) killed.insert(rank);
@@ -89,9 +89,9 @@ struct Life {
   std::set<int> killed;
 };
 
-class Player {
+class RoundRunner {
  public:
-  Player(const TestLayout& layout, Communicator& comm, const Round& round, int job_rank)
+  RoundRunner(const TestLayout& layout, Communicator& comm, const Round& round, int job_rank)
       : layout_(layout),
         comm_(comm),
         round_(round),
@@ -100,11 +100,11 @@ class Player {
         arena_(Arena::make(layout, comm, kMiB, round.memory)),
         random_(round.seed) {}
 
-  // False once this rank is out.
-  bool play() {
+  // Returns false if the others went on without this rank.
+  bool run() {
     prepare();
     if (round_.fault == Fault::pause) {
-      const std::jthread saboteur = begin();
+      const std::jthread injector = begin();
       for (int i = 0; i < 10; ++i) make_a_call(i);
       finish_messages();
       return true;
@@ -140,18 +140,18 @@ class Player {
     if (!round_.has_open_messages) return;
     const int next = (comm_.rank() + 1) % comm_.size();
     const int previous = (comm_.rank() + comm_.size() - 1) % comm_.size();
-    messages_ = {comm_.recv(inbox_, previous, {.async = true, .tag = 9}),
-                 comm_.send(outbox_, next, {.async = true, .tag = 8})};
+    messages_ = {comm_.recv(recv_buffer_, previous, {.async = true, .tag = 9}),
+                 comm_.send(send_buffer_, next, {.async = true, .tag = 8})};
   }
 
   void finish_messages() {
     if (!round_.has_open_messages) return;
-    std::vector<std::byte> got(outbox_.size());
-    comm_.exchange({{outbox_, (comm_.rank() + 1) % comm_.size(), 9}},
+    std::vector<std::byte> got(send_buffer_.size());
+    comm_.exchange({{send_buffer_, (comm_.rank() + 1) % comm_.size(), 9}},
                    {{got, (comm_.rank() + comm_.size() - 1) % comm_.size(), 8}});
     for (const Work& work : messages_) work.wait();
-    EXPECT_EQ(inbox_, outbox_);
-    EXPECT_EQ(got, outbox_);
+    EXPECT_EQ(recv_buffer_, send_buffer_);
+    EXPECT_EQ(got, send_buffer_);
   }
 
   milliseconds timeout() const { return round_.fault == Fault::stop ? 1500ms : 0ms; }
@@ -160,23 +160,24 @@ class Player {
   std::jthread begin() {
     comm_.barrier();
     comm_.barrier({.timeout = timeout()});
-    return std::jthread([this](const std::stop_token& stop) { sabotage(stop); });
+    return std::jthread([this](const std::stop_token& stop) { inject(stop); });
   }
 
-  void sabotage(const std::stop_token& stop) {
+  void inject(const std::stop_token& stop) {
     std::this_thread::sleep_for(round_.delay);
     if (round_.fault == Fault::pause && job_rank_ == round_.victims[1]) {
       signal_to(round_.victims[0], SIGSTOP);
       std::this_thread::sleep_for(10 * round_.delay);
       signal_to(round_.victims[0], SIGCONT);
     }
-    if (!round_.strikes(job_rank_)) return;
+    if (!round_.is_victim(job_rank_)) return;
     if (round_.fault <= Fault::stop)
       kill(getpid(), round_.fault == Fault::kill ? SIGKILL : SIGSTOP);
     if (round_.fault == Fault::abort) comm_.abort();
     if (round_.fault != Fault::reset) return;
     reset_connections();
-    // The monitors mend their own links, and the calls may need no other.
+    // The monitors reconnect, and the calls may use no other connection, so the reset may cause no
+    // error. Abort after a while to end the round.
     for (int i = 0; i < 30 && !stop.stop_requested(); ++i) std::this_thread::sleep_for(10ms);
     comm_.abort();
   }
@@ -194,7 +195,7 @@ class Player {
     Scenario scenario = Scenario::random(random, group.size(), 200 * kKiB, !layout_.in_rank_order);
     scenario.timeout = timeout();
     if (is_wrong) scenario.uneven = false;
-    if (is_wrong && round_.strikes(job_rank_)) {
+    if (is_wrong && round_.is_victim(job_rank_)) {
       ++scenario.count;
       if (round_.fault == Fault::bad_argument) {
         EXPECT_THROW(comm_.broadcast(arena_->buffer<int>(0, 1), -1), Error);
@@ -203,13 +204,13 @@ class Player {
     }
     check(group, *arena_, scenario);
     if (round_.has_open_messages && index % 3 == 0) {
-      comm_.exchange({{outbox_, (comm_.rank() + 1) % comm_.size()}}, {{passing_, any_source}},
-                     {.timeout = timeout()});
+      comm_.exchange({{send_buffer_, (comm_.rank() + 1) % comm_.size()}},
+                     {{exchange_buffer_, any_source}}, {.timeout = timeout()});
     }
   }
 
   void expect_the_victims_blamed() try {
-    const std::jthread saboteur = begin();
+    const std::jthread injector = begin();
     for (int call = 0; !testing::Test::HasFailure(); ++call) make_a_call(call);
   } catch (const Error& error) {
     static constexpr std::array kCodes{
@@ -223,20 +224,20 @@ class Player {
     if (error.code() == ErrorCode::peer_lost && !blamed.empty() &&
         count([&](int rank) { return round_.kills(rank); }) == std::ssize(blamed))
       return;
-    const auto struck = count([&](int rank) { return round_.strikes(rank); });
+    const auto victims_blamed = count([&](int rank) { return round_.is_victim(rank); });
     // A broken connection has two ends.
-    if (round_.fault == Fault::reset && error.code() == ErrorCode::peer_lost && struck == 1 &&
-        blamed.size() == 2)
+    if (round_.fault == Fault::reset && error.code() == ErrorCode::peer_lost &&
+        victims_blamed == 1 && blamed.size() == 2)
       return;
     EXPECT_STREQ(name(error.code()), name(kCodes[static_cast<size_t>(round_.fault)]))
         << error.what();
-    EXPECT_TRUE(struck > 0 && struck == std::ssize(blamed)) << error.what();
+    EXPECT_TRUE(victims_blamed > 0 && victims_blamed == std::ssize(blamed)) << error.what();
   }
 
   void restore_buffers() {
     std::fill_n(arena_->image, arena_->size, kRestored);
     arena_->upload(arena_->size);
-    std::fill(passing_.begin(), passing_.end(), kRestored);
+    std::fill(exchange_buffer_.begin(), exchange_buffer_.end(), kRestored);
   }
 
   void recover() {
@@ -277,7 +278,8 @@ class Player {
     comm_.barrier();
     arena_->download(arena_->size);
     EXPECT_EQ(std::count(arena_->image, arena_->image + arena_->size, kRestored), arena_->size);
-    EXPECT_EQ(std::count(passing_.begin(), passing_.end(), kRestored), passing_.size());
+    EXPECT_EQ(std::count(exchange_buffer_.begin(), exchange_buffer_.end(), kRestored),
+              exchange_buffer_.size());
   }
 
   const TestLayout& layout_;
@@ -285,9 +287,9 @@ class Player {
   const Round& round_;
   int job_rank_;
   std::vector<Member> members_;
-  std::vector<std::byte> inbox_{40'000};
-  std::vector<std::byte> passing_{40'000};
-  std::vector<std::byte> outbox_{40'000, std::byte{7}};
+  std::vector<std::byte> recv_buffer_{40'000};
+  std::vector<std::byte> exchange_buffer_{40'000};
+  std::vector<std::byte> send_buffer_{40'000, std::byte{7}};
   std::vector<Work> messages_;
   std::optional<Communicator> half_;
   std::unique_ptr<Arena> arena_;
@@ -302,24 +304,24 @@ TEST_P(Chaos, NoHangNoWrongValueAndNoWrongCulprit) {
   for (int done = 0; done < rounds && !HasFailure(); ++seed) {
     alarm(900);
     std::mt19937_64 random(seed);
-    const Life life(random, GetParam(), std::min(rounds - done, 10));
+    const JobScript script(random, GetParam(), std::min(rounds - done, 10));
     SCOPED_TRACE(fmt::format("seed {}", seed));
     run_ranks(
-        GetParam(), life.ranks,
+        GetParam(), script.ranks,
         [&](Communicator& comm) {
           const int job_rank = comm.rank();
-          for (const Round& round : life.rounds) {
+          for (const Round& round : script.rounds) {
             SCOPED_TRACE(fmt::format("round {}, faults {} and {} at ranks {}",
-                                     &round - life.rounds.data(), static_cast<int>(round.fault),
+                                     &round - script.rounds.data(), static_cast<int>(round.fault),
                                      static_cast<int>(round.second),
                                      fmt::join(round.victims, " and ")));
-            if (!Player(GetParam(), comm, round, job_rank).play()) return;
+            if (!RoundRunner(GetParam(), comm, round, job_rank).run()) return;
           }
           check(comm, *Arena::make(GetParam(), comm, kMiB), {.count = 1001, .exact_values = true});
           comm.barrier();
         },
-        seed % 2 == 0 && !GetParam().device ? shrink_chunks : nullptr, life.killed);
-    done += static_cast<int>(life.rounds.size());
+        seed % 2 == 0 && !GetParam().device ? shrink_chunks : nullptr, script.killed);
+    done += static_cast<int>(script.rounds.size());
   }
 }
 

@@ -31,7 +31,7 @@ auto broadcast_from(int root) {
   };
 }
 
-// A rank that only sends, or that has only queued the call, learns at the next.
+// A rank that only sends, or has only queued the call, learns of the mismatch at its next call.
 void finish(Communicator& comm, Arena& arena) {
   arena.download(16);
   comm.barrier();

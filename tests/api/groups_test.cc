@@ -61,7 +61,7 @@ TEST(Host, AFailedGroupLeavesTheOthersWorking) {
 
 TEST(Host, AHundredGroupsTakeNoThreadAndNoDescriptor) {
   run_ranks(layout("memory_processes"), 3, [](Communicator& world) {
-    std::this_thread::sleep_for(200ms);  // Until the monitors have taken their links.
+    std::this_thread::sleep_for(200ms);  // Until the monitors have connected.
     const auto threads = count_entries("/proc/self/task");
     const auto descriptors = count_entries("/proc/self/fd");
     std::vector<Communicator> groups;

@@ -73,7 +73,8 @@ TEST(LateWrites, RegisteredOutputsMayStartAndEndAnywhereInAPage) {
 
 using LatePeers = LayoutTest;
 
-// The late rank makes its call before it can have heard of the failure, or its GPU does.
+// The late rank makes its call before it can have heard of the failure, or, on the device, its
+// stream reaches the call only after the failure.
 TEST_P(LatePeers, FindTheBuffersOfAFailedCallClosed) {
   const TestLayout layout = as_processes(GetParam());
   for (const int late : {0, 2}) {

@@ -32,7 +32,8 @@ TEST_P(Meshes, AllGetTheOriginalErrorAndGoOn) {
                   const int rank = world.rank();
                   std::array<int, 2> values{};
                   const Error error = expect_error(ErrorCode::peer_lost, {"lost rank"}, [&] {
-                    // The world is never called, so only a neighbour's absence ends a wait.
+                    // No call uses the world communicator, so a wait ends only because a rank of
+                    // the same row or column is missing.
                     for (int step = 0;; ++step) {
                       if (rank == 4 && step == 20) die();
                       grid->row.allreduce(values[0]);
@@ -127,7 +128,7 @@ TEST(Host, AReduceFunctionCannotCallItsCommunicator) {
       };
       comm.allreduce(values, {.async = async, .function = reduce}).wait();
       EXPECT_EQ(values, (std::array{2, 4}));
-      // Its error fails the group, and so is no refusal any more.
+      // Uncaught, the error fails the communicator, and is then reported as `system`.
       expect_error(ErrorCode::system, {"reduce function"}, [&] {
         comm.allreduce(values, {.async = async, .function = [&](auto...) { comm.barrier(); }})
             .wait();

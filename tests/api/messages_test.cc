@@ -1,4 +1,4 @@
-// Host messages: many at once, in turn, and beside ranks that die or end.
+// Host messages: many at once, fairness between senders, and peers that die or exit.
 
 #include <unistd.h>
 
@@ -21,7 +21,7 @@ class Messages : public LayoutTest {
   }
 };
 
-// Whatever keeps a healthy rank busy until the group fails.
+// Keeps a healthy rank busy until the communicator fails.
 void keep_busy(Communicator& comm, const std::function<void()>& step = {}) {
   for (;; std::this_thread::sleep_for(20ms)) {
     comm.check();
@@ -108,7 +108,7 @@ TEST_P(Messages, AMessageTakesTheOldestReceiveThatFits) {
   });
 }
 
-TEST_P(Messages, AnySourceServesAllInTurn) {
+TEST_P(Messages, AnySourceServesSendersRoundRobin) {
   // Once with the messages still in their streams, and once read ahead as unexpected ones.
   for (const bool reads_ahead : {false, true}) {
     run_ranks(processes(), 5, [&](Communicator& comm) {
@@ -127,8 +127,8 @@ TEST_P(Messages, AnySourceServesAllInTurn) {
       for (int i = 0; i < 200; ++i) {
         const int source = comm.recv(value, any_source).source();
         ASSERT_EQ(value, served.at(source)++);
-        const auto [least, most] = std::minmax_element(served.begin() + 1, served.end());
-        ASSERT_LE(*most - *least, 2);
+        const auto [min, max] = std::minmax_element(served.begin() + 1, served.end());
+        ASSERT_LE(*max - *min, 2);
       }
     });
   }
@@ -186,7 +186,7 @@ TEST(Host, WhatAnEndedRankSentArrivesHoweverLate) {
 }
 
 // The sends fill more than the receiver's TCP window.
-TEST(Host, AMessageThatAnEndedRankNeverReadCostsItsOwnNothing) {
+TEST(Host, AnEndedRanksSendsArriveThoughItLeftAMessageUnread) {
   for (const bool comes_first : {true, false}) {
     run_ranks(as_processes(layout("network_tcp")), 2, [&](Communicator& comm) {
       const pid_t own = getpid();

@@ -9,7 +9,7 @@
 namespace tutti::test {
 namespace {
 
-using Pairs = LayoutTest;
+using P2p = LayoutTest;
 
 int value(int rank, size_t index) { return static_cast<int>(index % 1'000'003) * 7 + rank; }
 
@@ -23,7 +23,7 @@ bool holds(const int* data, size_t count, int rank, size_t first = 0) {
   return i == count;
 }
 
-TEST_P(Pairs, PassMessagesOfAnySize) {
+TEST_P(P2p, PassMessagesOfAnySize) {
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
     constexpr size_t kMax = 1'400'003;
     const auto arena = Arena::make(GetParam(), comm, 8 * kMax);
@@ -45,26 +45,26 @@ TEST_P(Pairs, PassMessagesOfAnySize) {
       }
     }
 
-    // Rank 0 has one exchange, while rank 1 takes its parts one by one. Rank 2 has no part in it.
+    // Rank 0 has one exchange, while rank 1 matches its messages one by one. Rank 2 stays out.
     if (comm.rank() == 2) return;
-    constexpr size_t kPart = 900'000;
-    const auto part = [&](size_t index) { return arena->buffer<int>(index * kPart, kPart); };
-    fill(image, 3 * kPart, comm.rank());
-    arena->upload(12 * kPart);
+    constexpr size_t kCount = 900'000;
+    const auto message = [&](size_t index) { return arena->buffer<int>(index * kCount, kCount); };
+    fill(image, 3 * kCount, comm.rank());
+    arena->upload(12 * kCount);
     if (comm.rank() == 0) {
-      comm.exchange({{part(0), 1}, {part(1), 1}}, {{part(2), 1}}, arena->on_stream());
+      comm.exchange({{message(0), 1}, {message(1), 1}}, {{message(2), 1}}, arena->on_stream());
     } else {
-      comm.recv(part(0), 0, arena->on_stream());
-      comm.send(part(2), 0, arena->on_stream());
-      comm.recv(part(1), 0, arena->on_stream());
+      comm.recv(message(0), 0, arena->on_stream());
+      comm.send(message(2), 0, arena->on_stream());
+      comm.recv(message(1), 0, arena->on_stream());
     }
-    arena->download(12 * kPart);
-    EXPECT_TRUE(holds(image, 2 * kPart, 0));
-    EXPECT_TRUE(holds(image + 2 * kPart, kPart, 1, 2 * kPart));
+    arena->download(12 * kCount);
+    EXPECT_TRUE(holds(image, 2 * kCount, 0));
+    EXPECT_TRUE(holds(image + 2 * kCount, kCount, 1, 2 * kCount));
   });
 }
 
-TEST_P(Pairs, PassManyUnevenMessagesAmongAllRanks) {
+TEST_P(P2p, PassManyUnevenMessagesAmongAllRanks) {
   const bool slow = GetParam().calls < 10'000;
   const int ranks = slow ? 3 : GetParam().device ? 8 : 5;
   run_ranks(GetParam(), ranks, [&](Communicator& comm) {
@@ -75,7 +75,7 @@ TEST_P(Pairs, PassManyUnevenMessagesAmongAllRanks) {
   });
 }
 
-TEST_P(Pairs, AReceiveOfAnotherSizeIsAMismatch) {
+TEST_P(P2p, AReceiveOfAnotherSizeIsAMismatch) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
     expect_error(ErrorCode::mismatch, {"receive"}, [&] {
@@ -87,7 +87,7 @@ TEST_P(Pairs, AReceiveOfAnotherSizeIsAMismatch) {
   });
 }
 
-TEST_P(Pairs, AReceiveWithNoSendTimesOut) {
+TEST_P(P2p, AReceiveWithNoSendTimesOut) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
     const Buffer buffer = arena->buffer<int>(0, 10);
@@ -108,7 +108,7 @@ TEST_P(Pairs, AReceiveWithNoSendTimesOut) {
   });
 }
 
-TEST_P(Pairs, AlltoallvCountsThatDoNotPairUpAreAMismatch) {
+TEST_P(P2p, AlltoallvCountsThatDoNotPairUpAreAMismatch) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);
     const size_t expected = comm.rank() == 0 ? 4 : 0;
@@ -121,11 +121,11 @@ TEST_P(Pairs, AlltoallvCountsThatDoNotPairUpAreAMismatch) {
   });
 }
 
-IN_EVERY_LAYOUT(Pairs);
+IN_EVERY_LAYOUT(P2p);
 
-using LargePairs = LayoutTest;
+using LargeP2p = LayoutTest;
 
-TEST_P(LargePairs, BothSendAGibibyteFirst) {
+TEST_P(LargeP2p, BothSendAGibibyteFirst) {
   const TestLayout& layout = GetParam();
   run_ranks(layout, 2, [&](Communicator& comm) {
     constexpr size_t kCount = 256 * kMiB;
@@ -143,10 +143,10 @@ TEST_P(LargePairs, BothSendAGibibyteFirst) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, LargePairs,
+INSTANTIATE_TEST_SUITE_P(Host, LargeP2p,
                          testing::Values(layout("memory_processes"), layout("network_tcp")),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Gpu, LargePairs,
+INSTANTIATE_TEST_SUITE_P(Gpu, LargeP2p,
                          testing::Values(layout("peer"), layout("shared_gpu"), layout("staged")),
                          testing::PrintToStringParamName());
 

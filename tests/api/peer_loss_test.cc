@@ -11,11 +11,11 @@
 namespace tutti::test {
 namespace {
 
-using Departures = LayoutTest;
+using PeerLoss = LayoutTest;
 
 void exit_without_closing() { _exit(testing::Test::HasFailure() ? 1 : 0); }
 
-TEST_P(Departures, ARankThatFinishesEarlyCostsTheOthersNothing) {
+TEST_P(PeerLoss, ARankThatFinishesEarlyCostsTheOthersNothing) {
   const TestLayout layout = as_processes(GetParam());
   for (const bool closes : {true, false}) {
     run_ranks(layout, 3, [&](Communicator& comm) {
@@ -35,7 +35,7 @@ TEST_P(Departures, ARankThatFinishesEarlyCostsTheOthersNothing) {
   }
 }
 
-TEST_P(Departures, ASlowRankGetsWhatAFinishedOneSent) {
+TEST_P(PeerLoss, ASlowRankGetsWhatAFinishedOneSent) {
   run_ranks(as_processes(GetParam()), 3, [](Communicator& comm) {
     std::vector value{comm.rank() + 5};
     comm.broadcast(value, 0);
@@ -47,7 +47,7 @@ TEST_P(Departures, ASlowRankGetsWhatAFinishedOneSent) {
   });
 }
 
-TEST_P(Departures, ADeathIsNamedWhileTheCallWaitsForALateRank) {
+TEST_P(PeerLoss, ADeathIsNamedWhileTheCallWaitsForALateRank) {
   run_ranks(as_processes(GetParam()), 4,
             [](Communicator& comm) {
               if (comm.rank() == 3) die();
@@ -62,7 +62,7 @@ TEST_P(Departures, ADeathIsNamedWhileTheCallWaitsForALateRank) {
             {}, {3});
 }
 
-TEST_P(Departures, ARankHeldUpByTheLateOneIsNotNamed) {
+TEST_P(PeerLoss, ARankHeldUpByTheLateOneIsNotNamed) {
   run_ranks(GetParam(), 3, [](Communicator& comm) {
     std::vector<int> value(1);
     const Error error = expect_error(ErrorCode::timeout, {"rank 0"}, [&] {
@@ -74,7 +74,7 @@ TEST_P(Departures, ARankHeldUpByTheLateOneIsNotNamed) {
   });
 }
 
-TEST_P(Departures, ARankThatGaveUpIsNotBlamedInAnotherGroup) {
+TEST_P(PeerLoss, ARankThatGaveUpIsNotBlamedInAnotherGroup) {
   run_ranks(as_processes(GetParam()), 3,
             [](Communicator& world) {
               Communicator other = world.split(0);
@@ -90,7 +90,7 @@ TEST_P(Departures, ARankThatGaveUpIsNotBlamedInAnotherGroup) {
             {}, {2});
 }
 
-TEST_P(Departures, ClosingEndsReceivesThatNobodyWillMatch) {
+TEST_P(PeerLoss, ClosingEndsReceivesThatNobodyWillMatch) {
   for (const bool from_any : {false, true}) {
     run_ranks(GetParam(), 3, [&](Communicator& world) {
       std::vector<int> value(1);
@@ -106,7 +106,7 @@ TEST_P(Departures, ClosingEndsReceivesThatNobodyWillMatch) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Departures,
+INSTANTIATE_TEST_SUITE_P(Host, PeerLoss,
                          testing::Values(layout("memory"), layout("network_tcp"),
                                          layout("namespaces")),
                          testing::PrintToStringParamName());
@@ -169,7 +169,7 @@ TEST(Host, AForkedChildNeitherHarmsTheGroupNorHidesItsParentsDeath) {
                 }));
                 expect_working(comm.split(0));
 
-                // The child outlives its parent, until rank 0 has seen that die.
+                // The child outlives its parent, until rank 0 has seen the parent die.
                 std::array child{comm.rank() == 1 ? fork() : -1};
                 if (child[0] == 0) {
                   std::this_thread::sleep_for(30s);

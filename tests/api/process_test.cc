@@ -55,7 +55,8 @@ TEST(Exit, AGlobalCommunicatorFinishesItsCalls) {
   }
 }
 
-// The buffers are younger than anything of the library's, and go while the peer is sending.
+// The buffers' owner is constructed after all of the library's statics, so exit() destroys it
+// first, while the peer is sending.
 TEST(Exit, CallsInFlightLeaveDestroyedBuffersAlone) {
   for (const TestLayout& layout : kExitLayouts) {
     run_ranks(layout, 2, [](Communicator& comm) {
@@ -136,7 +137,7 @@ TEST(Exit, HandlersAndDestructorsMayConnectAndCall) {
     const TemporaryDirectory directory;
     in_processes(3, [&](int rank) {
       static std::optional<Communicator> comm;
-      // Older than all that the library sets up, and so destroyed after it.
+      // Constructed before the library's statics, and so destroyed after them.
       static const AtDestruction last{[&] {
         std::array out{rank};
         std::array in{-1};
@@ -271,7 +272,7 @@ TEST(Process, AFullDiskLeavesAWholeTrace) {
   EXPECT_GE(nlohmann::json::parse(std::ifstream(path)).size(), 4);
 }
 
-// The kernel lets each user but root have only `ulimit -n` descriptors on their way at once.
+// The kernel lets each user but root have only `ulimit -n` descriptors in flight at once.
 TEST(Process, ManyRanksOfAnOrdinaryUserShareMemory) {
   constexpr int kRanks = kSanitized ? 12 : 48;
   const TemporaryDirectory directory;

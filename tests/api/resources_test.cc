@@ -13,7 +13,7 @@
 namespace tutti::test {
 namespace {
 
-// The allocator's own come and go, and hold what has been freed.
+// Counts only tutti's mappings: those of malloc come and go, and hold freed memory.
 size_t count_shared_mappings() {
   std::ifstream maps("/proc/self/maps");
   size_t count = 0;
@@ -43,8 +43,8 @@ TEST(Resources, AThousandConnectsLeaveNothing) {
       expect_working(i % 10 == 0 ? comm.shrink() : comm.split(0));
     };
     const auto held = [] {
-      std::this_thread::sleep_for(
-          50ms);  // A thread that has been joined is listed a little longer.
+      // A thread that has been joined is listed a little longer.
+      std::this_thread::sleep_for(50ms);
       return std::array{count_entries("/proc/self/fd"), count_entries("/proc/self/task"),
                         count_shared_mappings()};
     };
@@ -127,7 +127,7 @@ TEST(Resources, NothingPilesUpForAStoppedRank) {
 void expect_limit_named(int resource, const std::function<rlim_t()>& limit,
                         const std::string& words, const std::function<void(Communicator&)>& call) {
   run_ranks(layout("memory_processes"), 3, [&](Communicator& comm) {
-    std::this_thread::sleep_for(100ms);  // Until the monitors have taken their links.
+    std::this_thread::sleep_for(100ms);  // Until the monitors have connected.
     rlimit old{};
     getrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &old);
     const rlimit low{limit(), old.rlim_max};

@@ -18,9 +18,10 @@ class Routes : public testing::TestWithParam<std::tuple<TestLayout, int>> {
 
   const TestLayout& layout_ = std::get<0>(GetParam());
   const int ranks_ = std::get<1>(GetParam());
-  const bool tame_ = !layout_.in_rank_order;
+  const bool exact_values_ = !layout_.in_rank_order;
   const bool slow_ = layout_.calls < 1000;
-  // Ranks that take turns on a core are slow, so there only three make the full number of calls.
+  // Ranks that share a core are slow, so host jobs with more than three ranks and too few cores
+  // make fewer calls.
   const bool oversubscribed_ = ranks_ > std::max<int>(3, std::thread::hardware_concurrency());
   const int calls_ = scaled_down(layout_.calls) / (oversubscribed_ && !layout_.device ? 10 : 1);
 };
@@ -29,12 +30,13 @@ TEST_P(Routes, MatchTheReference) {
   run_ranks(layout_, ranks_, [&](Communicator& comm) {
     auto arena = Arena::make(layout_, comm, kArena);
     check_back_to_back(comm, *arena, calls_);
-    if (!slow_) check_edge_values(comm, *arena, kSanitized ? 5003 : 100'003, tame_);
-    if (!slow_) check_every_reduction(comm, *arena, scaled_down(1031), tame_);
-    check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, scaled_down(600 * kKiB), tame_);
+    if (!slow_) check_edge_values(comm, *arena, kSanitized ? 5003 : 100'003, exact_values_);
+    if (!slow_) check_every_reduction(comm, *arena, scaled_down(1031), exact_values_);
+    check_random_scenarios(comm, *arena, ranks_, slow_ ? 10 : 60, scaled_down(600 * kKiB),
+                           exact_values_);
     if (layout_.device) {
       check(comm, *arena,
-            {.count = 400'003, .in_place = true, .scaled = true, .exact_values = tame_});
+            {.count = 400'003, .in_place = true, .scaled = true, .exact_values = exact_values_});
       check_batch(comm, *arena, 40, 60'001);
     }
     if (!slow_) check_replicas(comm, *arena, 3, 5003);
@@ -44,7 +46,7 @@ TEST_P(Routes, MatchTheReference) {
       arena = Arena::make(layout_, comm, kArena, memory);
       check_back_to_back(comm, *arena, calls_ / 20);
       check_random_scenarios(comm, *arena, 10 * ranks_ + static_cast<int>(memory), slow_ ? 6 : 30,
-                             scaled_down(600 * kKiB), tame_);
+                             scaled_down(600 * kKiB), exact_values_);
     }
   });
 }
@@ -60,7 +62,7 @@ INSTANTIATE_TEST_SUITE_P(Gpu, Routes,
 
 using Properties = LayoutTest;
 
-// Each draw is a rank count, an algorithm, and whether the bits must be the rank-order fold's.
+// Each draw is a rank count, an algorithm, and whether the bits must match a rank-order reduction.
 TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
   const TestLayout& base = GetParam();
   const bool networked = !base.in_rank_order;
@@ -76,12 +78,12 @@ TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
     TestLayout layout = base;
     layout.config.algorithm = algorithms[draw];
     layout.config.reproducible = draw == 0;
-    const bool tiered = base.hosts != TestLayout::Hosts::one;
-    if (layout.device) layout.config.max_scratch_bytes = (tiered ? 8 : 2) * kMiB;
+    const bool hierarchical = base.hosts != TestLayout::Hosts::one;
+    if (layout.device) layout.config.max_scratch_bytes = (hierarchical ? 8 : 2) * kMiB;
     const int ranks =
         base.hosts == TestLayout::Hosts::namespaces ? 8 - static_cast<int>(draw % 3 / 2)
         : base.calls < 1000
-            ? (tiered ? 4 : 2)
+            ? (hierarchical ? 4 : 2)
             : std::array{3, 5, 7, 6, 2, 4}[(draw + base.name.size()) %
                                            (layout.device && layout.processes ? 2 : 6)];
     const uint64_t seed = random();
@@ -120,7 +122,7 @@ TEST_P(Properties, ReproducibleBitsDoNotDependOnTheSize) {
 IN_EVERY_LAYOUT(Properties);
 
 // The host's ring would round at each hop, and miss the reference's bits.
-TEST(Staged, TheGpuFoldsAReduceScatterInRankOrder) {
+TEST(Staged, AReduceScatterReducesOnTheGpuInRankOrder) {
   SKIP_WITHOUT_GPU();
   for (const int ranks : {2, 3, 5}) {
     TestLayout staged = layout("staged");
@@ -149,16 +151,17 @@ TEST(Staged, TheGpuFoldsAReduceScatterInRankOrder) {
 TEST(Host, CountsBeyondTwoToThe32) {
   static constexpr size_t kCount = (size_t{1} << 32) + 4099;
   run_ranks(layout("memory"), 2, [](Communicator& comm) {
-    // One small segment, mapped again and again, but for the two ends.
-    constexpr size_t kTile = 16 * kMiB;
-    const size_t span = round_up(kCount, kTile);
+    // One small memory file, mapped again and again. Only the two ends are private memory.
+    constexpr size_t kFileBytes = 16 * kMiB;
+    const size_t span = round_up(kCount, kFileBytes);
     auto* data = static_cast<uint8_t*>(mmap(nullptr, span, PROT_READ | PROT_WRITE,
                                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-    const int segment = memfd_create("tile", 0);
-    ASSERT_EQ(ftruncate(segment, kTile), 0);
-    for (size_t at = kTile; at + kTile < span; at += kTile) {
-      ASSERT_EQ(mmap(data + at, kTile, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, segment, 0),
-                data + at);
+    const int file = memfd_create("repeated", 0);
+    ASSERT_EQ(ftruncate(file, kFileBytes), 0);
+    for (size_t at = kFileBytes; at + kFileBytes < span; at += kFileBytes) {
+      ASSERT_EQ(
+          mmap(data + at, kFileBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0),
+          data + at);
     }
     const std::array places{size_t{0}, size_t{4098}, kCount - 4099, kCount - 1};
     for (const size_t i : places) data[i] = static_cast<uint8_t>(i % 61 + comm.rank());

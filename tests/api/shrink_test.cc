@@ -97,7 +97,7 @@ TEST(Shrink, AnotherDiesMeanwhile) {
   }
 }
 
-// None of them is a power of two places from another.
+// No survivor is a power of two ranks from another, so their monitors start with no direct link.
 TEST(Shrink, SurvivorsWhoseNeighboursAllDiedFindEachOther) {
   const std::set<int> dead{1, 2, 4, 5, 7, 8, 10, 11};
   for (const TestLayout& layout : {layout("memory_processes"), layout("namespaces")}) {
@@ -177,7 +177,7 @@ TEST(Shrink, AMinorityDoesNotGoOnAndTheSlowMajorityDoes) {
   });
 }
 
-// It is stopped at some point of the agreement, and resumes when the others have gone on and ended.
+// Rank 2 is stopped during the agreement, and resumes when the others have gone on and ended.
 TEST(Shrink, ARankThatResumesAfterTheOthersHaveEndedDoesNotGoOn) {
   const std::array delays{0us, 200us, 500us, 1500us};
   in_processes(delays.size(), [&](int job) {
@@ -263,7 +263,7 @@ void partition(int ranks, const std::function<void(Communicator&)>& then) {
     comm.barrier();
     if (comm.rank() >= 4 && comm.rank() % 2 == 0) {
       std::this_thread::sleep_for(200ms);
-      // Nothing leaves, and what comes is for another NIC.
+      // Drop outgoing packets, and change the MAC address so that incoming ones are dropped too.
       shell(
           "tc qdisc add dev eth0 root tbf rate 8bit burst 1 limit 1; ip link set eth0 address "
           "02:00:00:00:00:01");

@@ -13,8 +13,8 @@ namespace {
 
 using Column = std::vector<uint64_t>;
 
-// Folds the columns with every build that this processor runs, from misaligned buffers.
-void check_fold(DataType type, Op op, const std::vector<Column>& columns) {
+// Reduces the columns with every build that this processor runs, from misaligned buffers.
+void check_reduce(DataType type, Op op, const std::vector<Column>& columns) {
   const size_t unit = size_of(type);
   const size_t count = columns[0].size();
   std::vector<std::vector<std::byte>> buffers(columns.size(),
@@ -29,7 +29,7 @@ void check_fold(DataType type, Op op, const std::vector<Column>& columns) {
   Column terms(columns.size());
   for (size_t i = 0; i < count; ++i) {
     for (size_t s = 0; s < columns.size(); ++s) terms[s] = columns[s][i];
-    expected[i] = reference_fold(type, op, terms, terms.size());
+    expected[i] = reference_reduce(type, op, terms, terms.size());
   }
 
   for (const Reducer& reducer : available_reducers()) {
@@ -61,7 +61,7 @@ TEST(Reduce, EveryTypeAndOperationAtEveryTail) {
         for (int s = 0; s < sources; ++s) {
           for (size_t i = 0; i < count; ++i) columns[s][i] = sample(type, op, false, i, s, sources);
         }
-        check_fold(type, op, columns);
+        check_reduce(type, op, columns);
       }
     }
   }
@@ -76,7 +76,7 @@ TEST(Reduce, NarrowFloatsRoundToNearestEven) {
         columns[0][i] = size_of(type) == 1 ? i % 256 : i;
         columns[1][i] = size_of(type) == 1 ? i / 256 : (i + step) % 65536;
       }
-      for (const Op op : ops_for(type)) check_fold(type, op, columns);
+      for (const Op op : ops_for(type)) check_reduce(type, op, columns);
       if (size_of(type) == 1) break;
     }
   }
@@ -87,8 +87,8 @@ TEST(Reduce, MinAndMaxPropagateNan) {
     const uint64_t nan = encode(type, NAN);
     const uint64_t one = encode(type, 1);
     for (const Op op : {Op::min, Op::max}) {
-      ASSERT_TRUE(std::isnan(decode(type, reference_fold(type, op, Column{one, nan, one}, 3))));
-      check_fold(type, op, {{nan, one, one}, {one, nan, one}, {one, one, nan}});
+      ASSERT_TRUE(std::isnan(decode(type, reference_reduce(type, op, Column{one, nan, one}, 3))));
+      check_reduce(type, op, {{nan, one, one}, {one, nan, one}, {one, one, nan}});
     }
   }
 }
@@ -102,7 +102,7 @@ TEST(Reduce, TheReferenceKnowsThePublishedLimits) {
   EXPECT_EQ(encode(DataType::f8e4m3, 1e9), 0x7e);
   EXPECT_EQ(encode(DataType::f8e5m2, 61440), 0x7c);
   EXPECT_EQ(encode(DataType::f16, 2049), encode(DataType::f16, 2048));
-  EXPECT_EQ(reference_fold(DataType::i8, Op::avg, Column{100, 100, 0}, 3),
+  EXPECT_EQ(reference_reduce(DataType::i8, Op::avg, Column{100, 100, 0}, 3),
             static_cast<uint8_t>(-56 / 3));
 }
 

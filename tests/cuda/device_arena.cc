@@ -13,7 +13,8 @@ class DeviceArena final : public Arena {
  public:
   DeviceArena(Communicator& comm, int device, size_t bytes, Memory memory, bool threads)
       : comm_(comm), threads_(threads), scope_(device), stream_(device) {
-    comm.barrier();  // Allocating can wait for another thread's kernel, and so for us.
+    // Allocating can wait for another thread's kernel, which may be waiting for this rank.
+    comm.barrier();
     image_ = cuda::PinnedBuffer<std::byte>(bytes);
     void* address = nullptr;
     if (memory == Memory::allocated) {
@@ -38,7 +39,7 @@ class DeviceArena final : public Arena {
   }
 
   ~DeviceArena() override {
-    // So can freeing. And nobody may free what another rank has mapped.
+    // Freeing can wait for kernels too, and no rank may free what another rank has mapped.
     try {
       stream_.synchronize();
       comm_.barrier();

@@ -47,7 +47,8 @@ INSTANTIATE_TEST_SUITE_P(Gpu, GpuFailures, testing::ValuesIn(device_layouts()),
 TEST(GpuReplays, AfterADeathLeaveNanAndOneWarning) {
   SKIP_WITHOUT_GPU();
   const TestLayout layout = test::layout("peer_processes");
-  // Each kind of kernel meets the death first in one run, and after another has in the rest.
+  // Each kind of kernel is the first to notice the death in one run, and follows a failed kernel in
+  // the other runs.
   const std::vector<size_t> counts{1001, 100'001, 1'500'003, 1'500'001, 300'001};
   for (size_t first = 0; first < counts.size(); ++first) {
     run_ranks(layout, 3,

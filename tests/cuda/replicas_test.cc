@@ -30,11 +30,11 @@ TEST_F(GpuReplicas, AnyNumberOfAnyFloatType) {
   }
 }
 
-// Each communicator's kernel draws its tiles from a counter of its own, while there are enough.
+// Each communicator's kernel claims tiles from a counter of its own, while GridStates are free.
 TEST_F(GpuReplicas, LongKernelsOfManyCommunicatorsRunAtOnce) {
   TestLayout capped = layout("peer");
   capped.config.max_blocks = 3;
-  const auto together = [&](Communicator& comm) {
+  const auto run_concurrently = [&](Communicator& comm) {
     std::vector<Communicator> lone;
     while (lone.size() < 4) lone.push_back(comm.split(0));
     in_threads(4, [&](int thread) {
@@ -46,9 +46,9 @@ TEST_F(GpuReplicas, LongKernelsOfManyCommunicatorsRunAtOnce) {
   run_ranks(
       capped, 1,
       [&](Communicator& comm) {
-        together(comm);
-        const std::array<cuda::GridStateLease, cuda::LocalReduceArgs::kGridStates - 2> most;
-        together(comm);
+        run_concurrently(comm);
+        const std::array<cuda::GridStateLease, cuda::LocalReduceArgs::kGridStates - 2> all_but_two;
+        run_concurrently(comm);
       },
       shrink_chunks);
 }
@@ -88,7 +88,7 @@ TEST_F(GpuReplicas, GoByCopiesFromTheUsersAllocatorWithoutPeerAccess) {
       });
 }
 
-TEST_F(GpuReplicas, LeaveByEachCard) {
+TEST_F(GpuReplicas, AreSentOverEachNic) {
   TestLayout two_nics = layout("staged");
   two_nics.config.interface = "lo,lo";
   run_ranks(
@@ -134,13 +134,13 @@ TEST_F(GpuReplicas, FollowEachBuffersStream) {
             ASSERT_EQ(images[i][j], static_cast<int>(j + salt) * (all * (all + 1) / 2)) << salt;
         }
       };
-      const auto settle = [&] {
+      const auto synchronize_all = [&] {
         for (const cuda::Stream& stream : streams) stream.synchronize();
       };
       comm.barrier();
       for (int salt = 0; salt < 3; ++salt) round(salt, [&] { comm.allreduce_multi(replicas); });
       round(3, [&] {
-        settle();
+        synchronize_all();
         comm.allreduce_multi({{buffers[0]}, {buffers[1]}, {buffers[2]}});
       });
 
@@ -156,9 +156,9 @@ TEST_F(GpuReplicas, FollowEachBuffersStream) {
       comm.barrier();
       for (int salt = 4; salt < 7; ++salt) {
         round(salt, [&] {
-          settle();
+          synchronize_all();
           TUTTI_CHECK(cudaGraphLaunch(replay, streams[0].get()));
-          settle();
+          synchronize_all();
         });
       }
       comm.barrier();

@@ -1,4 +1,4 @@
-// The choice of a device route, on described machines.
+// The choice of a device route, on made-up machines.
 
 #include "cuda/setup/route_choice.h"
 
@@ -16,31 +16,31 @@ using enum RouteKind;
 std::vector<GpuPeerInfo> place(int hosts, const std::vector<int>& gpus, bool by_socket = false) {
   static const Topology server = eight_gpu_server();
   const std::vector<std::string> ids = server.gpus();
-  std::vector<GpuPeerInfo> sites;
+  std::vector<GpuPeerInfo> peers;
   for (int host = 0; host < hosts; ++host) {
     for (const int gpu : gpus) {
       const auto is_reachable = [&](int other) {
         return !by_socket || server.distance(ids[gpu], ids[other]) < Topology::kBetweenSockets;
       };
-      sites.push_back({host,
-                       sites.size(),
+      peers.push_back({host,
+                       peers.size(),
                        {static_cast<char>(host), static_cast<char>(gpu)},
                        std::all_of(gpus.begin(), gpus.end(), is_reachable),
                        true,
                        true});
     }
   }
-  return sites;
+  return peers;
 }
 
 template <class Change>
-std::vector<GpuPeerInfo> with(std::vector<GpuPeerInfo> sites, Change change) {
-  std::for_each(sites.begin(), sites.end(), change);
-  return sites;
+std::vector<GpuPeerInfo> with(std::vector<GpuPeerInfo> peers, Change change) {
+  std::for_each(peers.begin(), peers.end(), change);
+  return peers;
 }
 
-RouteKind route(const std::vector<GpuPeerInfo>& sites, const Config& config = {}) {
-  return cuda::choose_route(sites, read_settings(config)).route;
+RouteKind route(const std::vector<GpuPeerInfo>& peers, const Config& config = {}) {
+  return cuda::choose_route(peers, read_settings(config)).route;
 }
 
 const std::vector kAll{0, 1, 2, 3, 4, 5, 6, 7};
@@ -56,31 +56,31 @@ TEST(RouteChoice, TwoServers) {
   EXPECT_EQ(route(place(2, kAll, true)), nccl);
   EXPECT_EQ(route(place(2, kAll), {.reproducible = true}), staged);
   EXPECT_EQ(route(place(2, kAll), {.transport = "tcp"}), staged);
-  EXPECT_EQ(route(with(place(2, kAll), [](GpuPeerInfo& site) { site.has_rdma = site.host == 0; })),
+  EXPECT_EQ(route(with(place(2, kAll), [](GpuPeerInfo& info) { info.has_rdma = info.host == 0; })),
             staged);
-  EXPECT_EQ(route(with(place(2, kAll), [](GpuPeerInfo& site) { site.has_nccl = false; })), staged);
+  EXPECT_EQ(route(with(place(2, kAll), [](GpuPeerInfo& info) { info.has_nccl = false; })), staged);
   EXPECT_EQ(route(place(2, {0, 0})), staged);
 }
 
 TEST(RouteChoice, GpusCombineWithinEachHostWhereTheyCan) {
-  const auto tiers = [](const std::vector<GpuPeerInfo>& sites, Config config = {}) {
+  const auto routes = [](const std::vector<GpuPeerInfo>& peers, Config config = {}) {
     config.reproducible = true;
-    return cuda::route_of(cuda::choose_route(sites, read_settings(config)));
+    return cuda::route_of(cuda::choose_route(peers, read_settings(config)));
   };
-  EXPECT_EQ(tiers(place(2, kAll)), "peer and staged");
-  EXPECT_EQ(tiers(place(2, {0, 0})), "shared-gpu and staged");
-  EXPECT_EQ(tiers(place(2, {0})), "staged");
-  EXPECT_EQ(tiers(place(2, kAll, true)), "staged");
-  EXPECT_EQ(tiers(place(2, kAll), {.max_scratch_bytes = 2 * kMiB}), "staged");
+  EXPECT_EQ(routes(place(2, kAll)), "peer and staged");
+  EXPECT_EQ(routes(place(2, {0, 0})), "shared-gpu and staged");
+  EXPECT_EQ(routes(place(2, {0})), "staged");
+  EXPECT_EQ(routes(place(2, kAll, true)), "staged");
+  EXPECT_EQ(routes(place(2, kAll), {.max_scratch_bytes = 2 * kMiB}), "staged");
   expect_error(ErrorCode::invalid_argument, {"peer", "peer access"},
-               [&] { tiers(place(2, kAll, true), {.route = "peer"}); });
+               [&] { routes(place(2, kAll, true), {.route = "peer"}); });
 }
 
 TEST(RouteChoice, RanksThatShareGpus) {
-  const auto as_threads = [](GpuPeerInfo& site) { site.process = 0; };
+  const auto as_threads = [](GpuPeerInfo& info) { info.process = 0; };
   EXPECT_EQ(route(place(1, {3, 3, 3})), shared_gpu);
   EXPECT_EQ(route(with(place(1, {3, 3, 3}), as_threads)), peer);
-  EXPECT_EQ(route(with(place(1, {3, 3, 3}), [](GpuPeerInfo& site) { site.process /= 2; })), staged);
+  EXPECT_EQ(route(with(place(1, {3, 3, 3}), [](GpuPeerInfo& info) { info.process /= 2; })), staged);
   EXPECT_EQ(route(place(1, {0, 0, 1, 1})), staged);
   EXPECT_EQ(route(with(place(1, {0, 0, 1, 1}), as_threads)), peer);
   EXPECT_EQ(route(with(place(1, std::vector(16, 0)), as_threads)), staged);
@@ -98,15 +98,15 @@ TEST(RouteChoice, AForcedRouteIsTakenOrRefusedWithTheReason) {
   });
 }
 
-TEST(RouteChoice, TheGpuFoldsLargeReduceScattersBetweenAFewHosts) {
-  const auto on_gpu = [](const std::vector<GpuPeerInfo>& sites, size_t part_bytes,
+TEST(RouteChoice, LargeReduceScattersBetweenAFewHostsReduceOnTheGpu) {
+  const auto on_gpu = [](const std::vector<GpuPeerInfo>& peers, size_t part_bytes,
                          const Config& config = {}, Role to = Role::owner) {
-    const Plan plan{{.to = to, .ranks = static_cast<int>(sites.size()), .bytes = part_bytes}};
-    return cuda::reduces_on_gpu(plan, sites.back().host + 1, cuda::processes_share_a_gpu(sites),
+    const Plan plan{{.to = to, .ranks = static_cast<int>(peers.size()), .bytes = part_bytes}};
+    return cuda::reduces_on_gpu(plan, peers.back().host + 1, cuda::processes_share_a_gpu(peers),
                                 read_settings(config));
   };
   const auto four = place(4, {0});
-  const auto on_one_gpu = with(four, [](GpuPeerInfo& site) { site.gpu = {}; });
+  const auto on_one_gpu = with(four, [](GpuPeerInfo& info) { info.gpu = {}; });
   EXPECT_TRUE(on_gpu(four, 4 * kMiB));
   EXPECT_FALSE(on_gpu(four, 4 * kMiB - 4));
   EXPECT_FALSE(on_gpu(four, 64 * kMiB, {}, Role::all));
@@ -123,11 +123,11 @@ TEST(RouteChoice, MessagesTakeKernelsOnlyWhereThoseRunAtTheSameTime) {
                             size_t ranks = 8) {
     return cuda::sends_by_kernel(pair[0], pair[1], ranks, settings);
   };
-  const auto threads = with(place(1, {0, 0}), [](GpuPeerInfo& site) { site.process = 0; });
+  const auto threads = with(place(1, {0, 0}), [](GpuPeerInfo& info) { info.process = 0; });
   Settings forced;
   EXPECT_TRUE(by_kernel(place(1, {0, 1})));
   EXPECT_TRUE(by_kernel(threads));
-  EXPECT_FALSE(by_kernel(with(threads, [](GpuPeerInfo& site) { site.launches_block = true; })));
+  EXPECT_FALSE(by_kernel(with(threads, [](GpuPeerInfo& info) { info.launches_block = true; })));
   EXPECT_FALSE(by_kernel(place(1, {0, 0})));
   EXPECT_FALSE(by_kernel(place(1, {0, 1}), {}, 9));
   forced.route = peer;

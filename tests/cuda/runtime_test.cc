@@ -171,7 +171,7 @@ TEST_F(GpuRuntime, PinningGoesByBlocksAndUndoesAFailure) {
       EXPECT_TRUE(is_pinned(100) && is_pinned(7 * kMiB));
     }
     EXPECT_FALSE(is_pinned(100) || is_pinned(7 * kMiB));
-    const PinnedRange why_unavailable(pages.data() + 5 * kMiB, 4096);
+    const PinnedRange already_pinned(pages.data() + 5 * kMiB, 4096);
     expect_error(ErrorCode::cuda, {"bytes 5242880 to"},
                  [&] { PinnedRange(pages.data(), pages.size(), 0, kMiB); });
     EXPECT_FALSE(is_pinned(0) || is_pinned(4 * kMiB));

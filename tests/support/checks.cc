@@ -8,11 +8,11 @@
 namespace tutti::test {
 
 void check_random_scenarios(Communicator& comm, Arena& arena, uint64_t seed, int count,
-                            size_t most_bytes, bool exact_values) {
+                            size_t max_bytes, bool exact_values) {
   std::mt19937_64 random(seed);
   for (int i = 0; i < count; ++i) {
     if (i % 16 == 15) comm.barrier(arena.on_stream());
-    check(comm, arena, Scenario::random(random, comm.size(), most_bytes, exact_values));
+    check(comm, arena, Scenario::random(random, comm.size(), max_bytes, exact_values));
   }
 }
 
@@ -135,7 +135,7 @@ void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count
             terms.push_back(input(rank, replica, i));
         }
         const uint64_t expected = broadcast ? input(comm.size() - 1, replicas - 1, i)
-                                            : reference_fold(type, op, terms, terms.size());
+                                            : reference_reduce(type, op, terms, terms.size());
         for (size_t replica = 0; replica < list.size(); ++replica) {
           if (std::memcmp(arena.image + replica * stride + i * unit, &expected, unit) == 0)
             continue;
@@ -147,7 +147,7 @@ void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count
   }
 }
 
-void check_messages(Communicator& comm, Arena& arena, int rounds, size_t most_count) {
+void check_messages(Communicator& comm, Arena& arena, int rounds, size_t max_count) {
   const int rank = comm.rank();
   auto* image = arena.image_as<uint32_t>();
   for (int round = 0; round < rounds; ++round) {
@@ -157,7 +157,7 @@ void check_messages(Communicator& comm, Arena& arena, int rounds, size_t most_co
     const auto count_of = [&](int source, int target, int message) -> size_t {
       const uint64_t pair = in_place ? (source + 1) * (target + 1) : source * 100 + target;
       const uint64_t draw = mix(mix(round + 1, pair), message) >> 8;
-      return draw % 7 == 0 ? 0 : draw / 7 % (draw % 7 < 3 ? 50 : most_count / each);
+      return draw % 7 == 0 ? 0 : draw / 7 % (draw % 7 < 3 ? 50 : max_count / each);
     };
     const auto value = [&](int source, int target, int message, size_t i) {
       return static_cast<uint32_t>(mix(round + 1, source * 10'000 + target * 10 + message) + i);
@@ -192,13 +192,13 @@ void check_messages(Communicator& comm, Arena& arena, int rounds, size_t most_co
   }
 }
 
-void check_batch(Communicator& comm, Arena& arena, int buffers, size_t most_count) {
+void check_batch(Communicator& comm, Arena& arena, int buffers, size_t max_count) {
   std::mt19937 random(buffers);
   std::vector<Buffer> batch;
   std::vector<int64_t> expected;
   auto* image = arena.image_as<int64_t>();
   for (int i = 0; i < buffers; ++i) {
-    const size_t count = random() % 20 == 0 ? most_count : random() % 40;
+    const size_t count = random() % 20 == 0 ? max_count : random() % 40;
     batch.push_back(arena.buffer<int64_t>(expected.size(), count));
     for (size_t j = 0; j <= count; ++j) {  // One more, as a guard.
       const auto base = static_cast<int64_t>(random());

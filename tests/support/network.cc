@@ -50,7 +50,8 @@ void reset_connections() {
     const auto is_ours = [](const sockaddr_un& end) {
       return std::strncmp(end.sun_path + 1, "tutti-", 6) == 0;
     };
-    // To connect there sends a reset. ThreadSanitizer would take libc's call for a new socket.
+    // Connecting a TCP socket to AF_UNSPEC sends a reset. A raw system call, since ThreadSanitizer
+    // would take libc's connect for a new socket.
     const sockaddr nowhere{AF_UNSPEC, {}};
     if (ends[0].sun_family != AF_UNIX)
       syscall(SYS_connect, number, &nowhere, sizeof nowhere);
@@ -82,7 +83,7 @@ Network::Network(int hosts, int nics, bool addressed) {
     shell(inside);
     checked(setns(switches.get(), CLONE_NEWNET), "enter a namespace");
     shell(outside);
-    // The kernel takes a moment to notice the cable.
+    // The kernel takes a moment to bring the link up.
     for (int nic = 0; nic < nics; ++nic) {
       run(host, fmt::format("for i in $(seq 300); do ip -o link show eth{} | grep -q 'state UP' && "
                             "break; sleep 0.01; done",

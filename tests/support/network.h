@@ -9,8 +9,8 @@
 namespace tutti::test {
 
 // Hosts as network namespaces, which reach each other and nothing else. Host h has the interfaces
-// eth0, eth1, ..., each on a switch of its own. It takes over the process that makes it, which must
-// have one thread.
+// eth0, eth1, ..., each on a switch of its own. The constructor moves its process, which must have
+// one thread, into a new namespace.
 class Network {
  public:
   // With `addressed`, host h has 10.<NIC>.0.<h + 1> on each NIC.

@@ -15,7 +15,7 @@ uint64_t scramble(uint64_t value) {
 }
 
 template <class Real>
-Real fold_reals(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor) {
+Real reduce_reals(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor) {
   auto total = static_cast<Real>(decode(type, terms[0]));
   for (const uint64_t term : terms.subspan(1)) {
     const auto next = static_cast<Real>(decode(type, term));
@@ -34,7 +34,7 @@ Real fold_reals(DataType type, Op op, std::span<const uint64_t> terms, size_t di
   return total / static_cast<Real>(divisor) * 1024;
 }
 
-uint64_t fold_integers(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor) {
+uint64_t reduce_integers(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor) {
   const bool is_signed = type == DataType::i8 || type == DataType::i16 || type == DataType::i32 ||
                          type == DataType::i64;
   const size_t unused = 64 - 8 * size_of(type);
@@ -104,10 +104,10 @@ double decode(DataType type, uint64_t bits) {
                            : static_cast<double>(bits);
 }
 
-uint64_t reference_fold(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor) {
-  if (!is_floating(type)) return fold_integers(type, op, terms, divisor);
-  return encode(type, type == DataType::f64 ? fold_reals<double>(type, op, terms, divisor)
-                                            : fold_reals<float>(type, op, terms, divisor));
+uint64_t reference_reduce(DataType type, Op op, std::span<const uint64_t> terms, size_t divisor) {
+  if (!is_floating(type)) return reduce_integers(type, op, terms, divisor);
+  return encode(type, type == DataType::f64 ? reduce_reals<double>(type, op, terms, divisor)
+                                            : reduce_reals<float>(type, op, terms, divisor));
 }
 
 uint64_t reference_scale(DataType type, uint64_t bits, double factor) {
@@ -126,7 +126,7 @@ uint64_t sample(DataType type, Op op, bool exact_values, uint64_t place, int sou
     return encode(
         type, (random % 2 == 0 ? 1 : -1) * (0.25 + static_cast<double>(random >> 11) * 0x1p-52));
   if (op == Op::min || op == Op::max) return encode(type, static_cast<double>(random % 16) - 7.5);
-  // Two sources count at each place, so that even 8-bit floats hold every partial result.
+  // Only two sources contribute at each place, so that even 8-bit floats hold every partial result.
   const bool counts = (scramble(place) + source) % sources < 2;
   return encode(type, counts ? static_cast<double>(1 + random % 2) : op == Op::product ? 1 : 0);
 }

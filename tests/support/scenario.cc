@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kGuard = 64;
 
-// A scenario as one rank has it. It follows the API's documentation, not the library's CollShape.
+// One rank's view of a scenario. It follows the API's documentation, not the library's CollShape.
 struct View : Scenario {
   int rank;
   int ranks;
@@ -25,8 +25,8 @@ struct View : Scenario {
   bool joins_output() const {
     return form == Form::allgather || form == Form::gather || form == Form::alltoall;
   }
-  bool gives() const { return rank == root || (form != Form::broadcast && form != Form::scatter); }
-  bool takes() const { return rank == root || (form != Form::reduce && form != Form::gather); }
+  bool sends() const { return rank == root || (form != Form::broadcast && form != Form::scatter); }
+  bool receives() const { return rank == root || (form != Form::reduce && form != Form::gather); }
 
   // The elements that go from `source` to `target`.
   size_t length(int source, int target) const {
@@ -78,7 +78,7 @@ void write_expected(const View& view, std::byte* out) {
         terms[source] = factor ? reference_scale(view.type, view.input(source, i), *factor)
                                : view.input(source, i);
       }
-      const uint64_t bits = view.reduces() ? reference_fold(view.type, view.op, terms, view.ranks)
+      const uint64_t bits = view.reduces() ? reference_reduce(view.type, view.op, terms, view.ranks)
                                            : view.input(from, i);
       std::memcpy(out, &bits, unit);
     }
@@ -115,17 +115,16 @@ Work call(Communicator& comm, const View& view, Buffer in, Buffer out, const Opt
 
 }  // namespace
 
-Scenario Scenario::random(std::mt19937_64& random, int ranks, size_t most_bytes,
-                          bool exact_values) {
+Scenario Scenario::random(std::mt19937_64& random, int ranks, size_t max_bytes, bool exact_values) {
   const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
   const auto one_in = [&](unsigned odds) { return random() % odds == 0; };
   Scenario s;
   s.form = one_in(4) ? Form::allreduce : pick(kForms);
   s.type = pick(all_types());
   s.op = one_in(3) ? Op::sum : pick(ops_for(s.type));
-  const size_t most = most_bytes / size_of(s.type) / (s.form > Form::reduce ? ranks : 1);
-  s.count = random() % ((most >> random() % std::bit_width(most)) + 1);
-  if (one_in(6)) s.count = most - random() % (most / 2);
+  const size_t max_count = max_bytes / size_of(s.type) / (s.form > Form::reduce ? ranks : 1);
+  s.count = random() % ((max_count >> random() % std::bit_width(max_count)) + 1);
+  if (one_in(6)) s.count = max_count - random() % (max_count / 2);
   s.root = static_cast<int>(random() % ranks);
   s.in_place = one_in(2);
   s.uneven = one_in(3);
@@ -158,12 +157,12 @@ bool check(Communicator& comm, Arena& arena, const Scenario& scenario) {
   if (bytes > arena.size) throw std::length_error("the arena is too small");
 
   std::memset(arena.image, 0xa5, bytes);
-  for (size_t i = 0; i < in_count && view.gives(); ++i) {
+  for (size_t i = 0; i < in_count && view.sends(); ++i) {
     const uint64_t bits = view.input(view.rank, i);
     std::memcpy(arena.image + in_at + i * unit, &bits, unit);
   }
   std::vector expected(arena.image, arena.image + bytes);
-  if (view.takes()) write_expected(view, &expected[out_at]);
+  if (view.receives()) write_expected(view, &expected[out_at]);
 
   arena.upload(bytes, mix(view.seed, view.rank) % 8 == 0);
   const Work work = call(comm, view, {arena.data + in_at, in_count, view.type},

@@ -25,7 +25,7 @@ struct Scenario {
   Form form = Form::allreduce;
   DataType type = DataType::f32;
   Op op = Op::sum;
-  size_t count = 0;  // Of a part. With `uneven`, the most.
+  size_t count = 0;  // Of a part. With `uneven`, the upper limit.
   int root = 0;
   bool in_place = false;
   bool uneven = false;
@@ -36,8 +36,8 @@ struct Scenario {
   uint64_t seed = 0;
   milliseconds timeout{};
 
-  // Of at most `most_bytes` for each buffer.
-  static Scenario random(std::mt19937_64& random, int ranks, size_t most_bytes, bool exact_values);
+  // No buffer of the scenario is larger than `max_bytes`.
+  static Scenario random(std::mt19937_64& random, int ranks, size_t max_bytes, bool exact_values);
 };
 
 // Makes the call, and compares the whole arena with the reference: the output, the input, and the

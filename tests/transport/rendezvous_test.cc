@@ -229,7 +229,7 @@ class Trickle final : public Transport {
     std::mutex mutex;
     std::map<std::pair<std::string, std::string>, std::deque<char>> bytes;
     int addresses = 0;
-    size_t carried = 0;
+    size_t bytes_sent = 0;
   };
   explicit Trickle(Wires& wires) : wires_(wires) {}
 
@@ -247,7 +247,7 @@ class Trickle final : public Transport {
     const size_t size = std::min<size_t>(part.size, head.size > 0 ? 7 : 997);
     std::copy_n(static_cast<const char*>(part.data), size,
                 std::back_inserter(wires_.bytes[{own_, all_[peer]}]));
-    wires_.carried += size;
+    wires_.bytes_sent += size;
     return size;
   }
   size_t receive(int peer, void* data, size_t size) override {
@@ -277,7 +277,7 @@ TEST(Connect, TakesTheUsersOwnStoreAndTransport) {
     comm.exchange({{own, (rank + 1) % 3}}, {{theirs, (rank + 2) % 3}});
     EXPECT_EQ(theirs, std::vector(5000, (rank + 2) % 3));
   });
-  EXPECT_GT(wires.carried, 100'000);
+  EXPECT_GT(wires.bytes_sent, 100'000);
 }
 
 }  // namespace
