@@ -22,8 +22,7 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   // Must precede any collective. With `with_barrier`, returns only once all members have called it.
   // `parent` is the communicator that this one is made from.
   void open(bool with_barrier, const HostComm* parent = nullptr, bool by_shrink = false);
-  // Waits for the queued calls and their callbacks, and tells the peers that this rank makes no
-  // more calls.
+  // Waits for the queued calls and their callbacks, then tells the peers that this rank is done.
   void leave();
 
   int rank() const { return rank_; }
@@ -38,8 +37,7 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   // The intra-node communicator, which shares this one's health and threads. It exists only if
   // `hosts().is_hierarchical()`.
   HostComm& local() const { return *local_; }
-  // A rank's number in the program's communicator, for errors. It differs from `rank` only in
-  // `local()`.
+  // A rank's number in the program's communicator, for errors. Equals `rank` except in `local()`.
   int comm_rank(int rank) const { return comm_ranks_[rank]; }
   const Settings& settings() const { return job_->settings(); }
   const TuningRules& tuning_rules() const { return tuning_rules_; }

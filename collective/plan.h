@@ -24,8 +24,7 @@ struct Region {
   // Each rank's buffer, as mapped in this process. Empty, on all ranks, if some rank cannot map
   // them.
   std::vector<std::byte*> peer_data{};
-  // Whether all ranks are threads of this process. If so, no rank can be suspended while another
-  // runs.
+  // Whether all ranks are threads of this process, so that none can be stopped while another runs.
   bool among_threads = false;
   std::vector<std::shared_ptr<void>> resources{};
 };

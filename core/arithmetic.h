@@ -24,8 +24,8 @@ constexpr bool is_float(DataType type) { return type >= DataType::f8e4m3 && type
 // How to reduce. `op` is never `avg`: that is a sum with a divisor.
 //
 // A floating-point average that takes several stages must not overflow in between. So each earlier
-// stage divides its sum by a power of two, which is exact, and the last stage divides by that much
-// less.
+// stage divides its sum by a power of two, which is exact. The last stage then divides only by what
+// remains of the divisor.
 struct Reduction {
   DataType type = DataType::u8;
   Op op = Op::sum;

@@ -9,8 +9,7 @@ namespace tutti {
 // Goes up in each forked child. It publishes nothing.
 inline std::atomic<unsigned> forks{0};
 
-// Detects the use of an object in a forked child, which has a copy of the object but none of its
-// threads.
+// Detects use in a forked child, which has a copy of the parent's objects but none of its threads.
 class ForkGuard {
  public:
   bool is_inherited() const { return forks.load(std::memory_order_relaxed) != forks_; }

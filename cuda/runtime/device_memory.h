@@ -9,8 +9,7 @@ namespace tutti::cuda {
 // rank's death cannot free memory that another rank's kernel is using. The device must be current.
 class DeviceMemory {
  public:
-  // Rounds the size up to whole pages. Throws `invalid_argument` if the GPU has too little free
-  // memory.
+  // Rounds the size up to whole pages. Throws `invalid_argument` if the GPU is out of memory.
   DeviceMemory(int device, size_t bytes);
   // Maps the memory that another rank exported with `share()`, for kernels on `device`. `size` is
   // that rank's `size()`.
