@@ -1,7 +1,6 @@
 #pragma once
 
-// What all kernels share: the words through which a kernel and its host
-// report to each other.
+// What all kernels share: the words through which a kernel and its host report to each other.
 //
 // Each kernel has a header with its arguments and two functions. `launch_*` queues the kernel.
 // `load_*` must run at set-up: CUDA otherwise loads a kernel at its first launch, and loading waits

@@ -7,8 +7,8 @@
 
 namespace tutti::cuda {
 
-// The right to one of a GPU's GridStates, the same on every GPU, for kernels that run one after
-// another.
+// Reserves one of the GridStates of the local reduce kernel, at the same index on every GPU. The
+// holder's kernels must run one after another.
 class GridStateLease {
  public:
   GridStateLease() {
@@ -24,7 +24,7 @@ class GridStateLease {
   int index() const { return index_; }
 
  private:
-  // Each publishes that its last holder's kernels have ended.
+  // Clearing an entry publishes that its holder's kernels have ended.
   static inline std::array<std::atomic<bool>, LocalReduceArgs::kGridStates> taken_{};
   int index_ = LocalReduceArgs::kGridStates - 1;
 };

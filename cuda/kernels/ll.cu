@@ -5,17 +5,26 @@
 namespace tutti::cuda {
 namespace {
 
+// CUDA allows a block 48 KiB of static shared memory.
+static_assert(kMaxLocalRanks * kLlChunkBytes <= 48 * 1024, "`words` holds a chunk from each rank");
+
+// A small collective on the `peer` route. Each block:
+//   1. takes every gridDim.x-th chunk through ll_one_shot or ll_two_shot;
+//   2. if a wait was given up, fills those chunks of the output with NaN;
+//   3. counts itself finished. The last block reports completion to the host.
 TUTTI_KERNEL void tutti_ll(const __grid_constant__ CollArgs args,
                            const __grid_constant__ Peers peers, const bool two_shot) {
-  __shared__ uint64_t arrived[kMaxLocalRanks * kThreads];
+  // By rank, then by thread. A thread uses only its own words, so they need no barrier.
+  __shared__ uint64_t words[kMaxLocalRanks * kThreads];
   pdl_wait();
   BlockSync sync(args, peers);
-  const bool complete = two_shot ? ll_two_shot(args, peers.rank, sync, arrived + threadIdx.x)
-                                 : ll_one_shot(args, peers.rank, sync, arrived + threadIdx.x);
+  const bool complete = two_shot ? ll_two_shot(args, peers.rank, sync, words + threadIdx.x)
+                                 : ll_one_shot(args, peers.rank, sync, words + threadIdx.x);
   sync.finish(complete, [&] {
-    const size_t each = (two_shot ? args.shape.ranks : 1) * kThreads * 8;
-    for (size_t at = blockIdx.x * each; at < args.shape.bytes; at += gridDim.x * each)
-      poison_output(args, peers.rank, {at, each});
+    const size_t bytes_per_block = (two_shot ? args.shape.ranks : 1) * kLlChunkBytes;
+    for (size_t at = blockIdx.x * bytes_per_block; at < args.shape.bytes;
+         at += gridDim.x * bytes_per_block)
+      poison_output(args, peers.rank, {at, bytes_per_block});
   });
 }
 

@@ -1,19 +1,21 @@
 #pragma once
 
-// Small calls on the `peer` route, with no fence: every 4 bytes of data travel with the step's flag
-// in one 8-byte store, which arrives whole.
+// The LL (low-latency) protocol, as in NCCL. A word of 8 bytes travels as two halves, each with 4
+// bytes of data and the step's 4-byte flag. An 8-byte store arrives whole, so a receiver that sees
+// the flag has the data too. That saves the fence between data and flag, and costs half the
+// bandwidth.
 //
-// One shot:  each thread loads 8 bytes, and stores them to every target; the block checks the
-//            others' signatures; the thread polls its word from each source, and folds or copies.
-// Two shots: an allreduce in two such steps. Each thread sends every rank a word of that rank's
-//            share, folds a word of its own share, and sends the result to all.
+// `words` is a thread's staging area in shared memory: the word for rank r is
+// `words[r * kThreads]`.
 
 #include "cuda/kernels/ll.h"
 #include "cuda/kernels/primitives/block_sync.cuh"
 
 namespace tutti::cuda {
 
-// Up to 8 bytes at any address.
+static_assert(kMaxLocalRanks < 32, "a set of ranks is a 32-bit mask, made from 1U << ranks");
+
+// These two access up to 8 bytes of a user's buffer, at any alignment.
 __device__ __forceinline__ uint64_t load_word(const std::byte* from, size_t bytes) {
   if (bytes == 8 && reinterpret_cast<uintptr_t>(from) % 8 == 0)
     return *reinterpret_cast<const uint64_t*>(from);
@@ -31,6 +33,7 @@ __device__ __forceinline__ void store_word(std::byte* to, uint64_t word, size_t 
   for (size_t i = 0; i < bytes; ++i) to[i] = static_cast<std::byte>(word >> 8 * i);
 }
 
+// A relaxed store: each half's flag publishes the data in that half, and nothing else.
 __device__ __forceinline__ void send_word(uint4* to, uint64_t word, uint32_t flag) {
   const uint64_t high = uint64_t{flag} << 32;
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to),
@@ -38,7 +41,8 @@ __device__ __forceinline__ void send_word(uint4* to, uint64_t word, uint32_t fla
                : "memory");
 }
 
-__device__ __forceinline__ ulonglong2 peek(const uint4* from) {
+// Reads what send_word writes. Each half may still be from an earlier step.
+__device__ __forceinline__ ulonglong2 load_halves(const uint4* from) {
   ulonglong2 halves;
   asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
                : "=l"(halves.x), "=l"(halves.y)
@@ -51,7 +55,7 @@ __device__ __noinline__ inline uint64_t scale_word(uint64_t word, DataType type,
   return with_element(type, [&](auto element) { return rescale<decltype(element)>(word, factor); });
 }
 
-// `words` are a block apart.
+// Reduces the words of ranks [0, count) in rank order, so that every rank gets the same bits.
 __device__ __noinline__ inline uint64_t reduce_words(const uint64_t* words, int count,
                                                      const Reduction& reduction) {
   return with_element(reduction.type, [&](auto element) {
@@ -73,16 +77,17 @@ __device__ __noinline__ inline uint64_t reduce_words(const uint64_t* words, int 
   });
 }
 
-// Fills `words` from the sources in the bit set `awaited`. All loads of a round are in flight at
-// once.
+// Polls this thread's word from each rank in the mask `awaited`, and puts the data in `words`. Each
+// pass issues all its loads before it tests any, so that their latencies overlap. Returns false if
+// the wait is given up.
 __device__ __forceinline__ bool receive_words(const BlockSync& sync, int rank, unsigned awaited,
                                               uint64_t* words) {
-  const uint4* slots = sync.words(rank, 0) + threadIdx.x;
+  const uint4* slots = sync.ll_slot(rank, 0) + threadIdx.x;
   for (SpinGuard guard = sync.guard(); awaited != 0;) {
     ulonglong2 seen[kMaxLocalRanks] = {};
 #pragma unroll
     for (int source = 0; source < kMaxLocalRanks; ++source) {
-      if ((awaited >> source & 1) != 0) seen[source] = peek(slots + source * kThreads);
+      if ((awaited >> source & 1) != 0) seen[source] = load_halves(slots + source * kThreads);
     }
 #pragma unroll
     for (int source = 0; source < kMaxLocalRanks; ++source) {
@@ -95,51 +100,56 @@ __device__ __forceinline__ bool receive_words(const BlockSync& sync, int rank, u
   return true;
 }
 
-// Both return whether this thread has done all its part.
+// Any collective, in one step for each chunk:
+//   1. each thread loads a word of the input, and sends it to every target;
+//   2. the block runs the barrier, which compares signatures and frees the last step's slots;
+//   3. each thread polls its word from every source, and reduces or copies them to the output.
+// Returns false if this thread has given up.
 __device__ __forceinline__ bool ll_one_shot(const CollArgs& args, int rank, BlockSync& sync,
                                             uint64_t* words) {
-  const CollShape g = shape_of(args);
+  const CollShape shape = shape_of(args);
   bool complete = true;
 
-  for (size_t start = blockIdx.x * kThreads * 8; start < g.bytes;
-       start += gridDim.x * kThreads * 8) {
-    const size_t at = start + threadIdx.x * 8;
-    const auto size = [&](int source, int target) {
-      return g.is_source(source) && g.is_target(target)
-                 ? Range::clip(g.length(source, target), at, 8)
-                 : 0;
+  for (size_t start = blockIdx.x * kLlChunkBytes; start < shape.bytes;
+       start += gridDim.x * kLlChunkBytes) {
+    const size_t at = start + threadIdx.x * kLlWordBytes;
+    // How many bytes of this thread's word go from `source` to `target`.
+    const auto size = [&](int source, int target) -> size_t {
+      if (!shape.is_source(source) || !shape.is_target(target)) return 0;
+      return Range::clip(shape.length(source, target), at, kLlWordBytes);
     };
     const auto input = [&](int target, size_t bytes) {
-      const uint64_t word = load_word(args.in + g.in_offset(target) + at, bytes);
+      const uint64_t word = load_word(args.in + shape.in_offset(target) + at, bytes);
       return args.factor == 1 ? word : scale_word(word, args.reduction.type, args.factor);
     };
-    const bool personal = g.to == Role::owner;
-    const uint64_t common = personal ? 0 : input(0, size(rank, g.root));
+    // Either each target gets its own part of the input, or one load serves all targets.
+    const bool scatters = shape.to == Role::owner;
+    const uint64_t common = scatters ? 0 : input(0, size(rank, shape.root));
     sync.begin_step();
     unsigned awaited = 0;
 #pragma unroll 4
-    for (int peer = 0; peer < g.ranks; ++peer) {
+    for (int peer = 0; peer < shape.ranks; ++peer) {
       if (peer != rank && size(peer, rank) > 0) awaited |= 1U << peer;
       const size_t bytes = size(rank, peer);
       if (bytes == 0) continue;
-      const uint64_t word = personal ? input(peer, bytes) : common;
+      const uint64_t word = scatters ? input(peer, bytes) : common;
       if (peer == rank)
         words[rank * kThreads] = word;
       else
-        send_word(sync.words(peer, rank) + threadIdx.x, word, sync.flag());
+        send_word(sync.ll_slot(peer, rank) + threadIdx.x, word, sync.flag());
     }
     if (!sync.barrier(false)) return false;
     pdl_trigger();
-    // A thread that gives up here goes on with the block, which gives up at its next meeting.
+    // A thread that gives up here stays in the loop, since the barrier needs all threads.
     complete &= receive_words(sync, rank, awaited, words);
     if (!complete) continue;
 
-    if (g.reduces()) {
+    if (shape.reduces()) {
       if (const size_t bytes = size(rank, rank))
-        store_word(args.out + at, reduce_words(words, g.ranks, args.reduction), bytes);
+        store_word(args.out + at, reduce_words(words, shape.ranks, args.reduction), bytes);
     } else {
-      for (int source = 0; source < g.ranks; ++source) {
-        store_word(args.out + g.out_offset(source) + at, words[source * kThreads],
+      for (int source = 0; source < shape.ranks; ++source) {
+        store_word(args.out + shape.out_offset(source) + at, words[source * kThreads],
                    size(source, rank));
       }
     }
@@ -147,18 +157,29 @@ __device__ __forceinline__ bool ll_one_shot(const CollArgs& args, int rank, Bloc
   return complete;
 }
 
-// The second step needs no meeting. Every thread trades words with every rank, past the end of the
-// data too, and so learns that its place in their lanes is free.
+// An allreduce as a reduce-scatter and an allgather. A block takes one chunk for each rank, that
+// rank's shard, through two steps:
+//   1. each thread sends every rank a word of that rank's shard, and the block runs the barrier;
+//   2. each thread reduces a word of this rank's shard, sends the result to every rank, and stores
+//      all ranks' results in the output.
+// The second step needs no barrier. A thread exchanges words with every rank, even past the end of
+// the data, and a word's arrival shows that its sender has read the previous step's.
+// Returns false if this thread has given up.
 __device__ __forceinline__ bool ll_two_shot(const CollArgs& args, int rank, BlockSync& sync,
                                             uint64_t* words) {
   const int ranks = args.shape.ranks;
   const unsigned others = ((1U << ranks) - 1) & ~(1U << rank);
   bool complete = true;
-  for (size_t start = blockIdx.x * ranks * kThreads * 8; start < args.shape.bytes;
-       start += gridDim.x * ranks * kThreads * 8) {
-    const auto at = [&](int owner) { return start + (owner * kThreads + threadIdx.x) * 8; };
-    const auto size = [&](int owner) { return Range::clip(args.shape.bytes, at(owner), 8); };
+  for (size_t start = blockIdx.x * ranks * kLlChunkBytes; start < args.shape.bytes;
+       start += gridDim.x * ranks * kLlChunkBytes) {
+    const auto at = [&](int owner) {
+      return start + (owner * kThreads + threadIdx.x) * kLlWordBytes;
+    };
+    const auto size = [&](int owner) {
+      return Range::clip(args.shape.bytes, at(owner), kLlWordBytes);
+    };
     sync.begin_step();
+    // Through registers, so that all loads are in flight at once.
     uint64_t inputs[kMaxLocalRanks];
 #pragma unroll
     for (int owner = 0; owner < kMaxLocalRanks; ++owner)
@@ -169,7 +190,7 @@ __device__ __forceinline__ bool ll_two_shot(const CollArgs& args, int rank, Bloc
     for (int owner = 0; owner < ranks; ++owner) {
       uint64_t& word = words[owner * kThreads];
       if (args.factor != 1) word = scale_word(word, args.reduction.type, args.factor);
-      if (owner != rank) send_word(sync.words(owner, rank) + threadIdx.x, word, sync.flag());
+      if (owner != rank) send_word(sync.ll_slot(owner, rank) + threadIdx.x, word, sync.flag());
     }
     if (!sync.barrier(false)) return false;
     pdl_trigger();
@@ -180,7 +201,7 @@ __device__ __forceinline__ bool ll_two_shot(const CollArgs& args, int rank, Bloc
     const uint64_t total = words[rank * kThreads] = reduce_words(words, ranks, args.reduction);
 #pragma unroll 1
     for (int peer = 0; peer < ranks; ++peer) {
-      if (peer != rank) send_word(sync.words(peer, rank) + threadIdx.x, total, sync.flag());
+      if (peer != rank) send_word(sync.ll_slot(peer, rank) + threadIdx.x, total, sync.flag());
     }
     complete &= receive_words(sync, rank, others, words);
     if (!complete) continue;

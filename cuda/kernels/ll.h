@@ -6,9 +6,9 @@
 
 namespace tutti::cuda {
 
-// The data that one thread sends to one rank in a step, and that one block does.
+// The data that goes to one rank in a step: a word from each thread, a chunk from each block.
 inline constexpr unsigned kLlWordBytes = 8;
-inline constexpr unsigned kLlSliceBytes = kThreads * kLlWordBytes;
+inline constexpr unsigned kLlChunkBytes = kThreads * kLlWordBytes;
 
 void load_ll_kernel();
 // `two_shot` is for allreduce only. All ranks must pass the same `two_shot` and `blocks`.

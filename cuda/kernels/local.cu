@@ -8,9 +8,13 @@
 namespace tutti::cuda {
 namespace {
 
-// Here, since a lone rank allocates no device memory.
+// A global, since a communicator of one rank allocates no device memory.
 __device__ GridState grid_states[LocalReduceArgs::kGridStates];
 
+// Reduces or copies between one rank's buffers:
+//   1. thread 0 of each block plans the one operation, which the whole grid shares;
+//   2. all warps run it;
+//   3. given a GridState, the last block reports completion to the host.
 TUTTI_KERNEL void tutti_local_reduce(const __grid_constant__ LocalReduceArgs args) {
   __shared__ ReduceCopy op;
   if (threadIdx.x == 0) {
@@ -23,24 +27,25 @@ TUTTI_KERNEL void tutti_local_reduce(const __grid_constant__ LocalReduceArgs arg
                            ? &grid_states[args.grid_state].tile_counter
                            : nullptr);
   }
-  __syncthreads();
+  __syncthreads();  // Publishes `op`. Planning reads only arguments, so it may precede pdl_wait.
   pdl_wait();
   run(op, threadIdx.x / kWarpSize, args.reduction);
   if (args.grid_state >= 0)
     signal_completion({0, args.completion_id, 0, args.status}, grid_states[args.grid_state]);
 }
 
-// Each piece has an equal number of blocks, or else blocks take several.
+// Copies segments to or from the packed buffer. Every segment is cut into the same number of
+// ranges, one for each of its blocks. With more segments than blocks, a block copies several.
 TUTTI_KERNEL void tutti_pack(const __grid_constant__ PackArgs pack) {
   pdl_wait();
   pdl_trigger();
-  const unsigned parts = max(gridDim.x / pack.count, 1U);
-  for (unsigned item = blockIdx.x; item < pack.count * parts; item += gridDim.x) {
-    const unsigned chunk_bytes = item / parts;
-    const Range part = Range{0, pack.sizes[chunk_bytes]}.shard(item % parts, parts, 128);
-    const PtrList own = PtrList::user(pack.buffers[chunk_bytes] + part.begin);
-    const PtrList packed = PtrList::one(&pack.packed, pack.offsets[chunk_bytes] + part.begin);
-    copy({pack.unpack ? packed : own, pack.unpack ? own : packed, part.size},
+  const unsigned ranges = max(gridDim.x / pack.count, 1U);
+  for (unsigned item = blockIdx.x; item < pack.count * ranges; item += gridDim.x) {
+    const unsigned segment = item / ranges;
+    const Range range = Range{0, pack.sizes[segment]}.shard(item % ranges, ranges, kGpuCacheLine);
+    const PtrList user = PtrList::user(pack.buffers[segment] + range.begin);
+    const PtrList packed = PtrList::one(&pack.packed, pack.offsets[segment] + range.begin);
+    copy({pack.unpack ? packed : user, pack.unpack ? user : packed, range.size},
          threadIdx.x / kWarpSize);
   }
 }

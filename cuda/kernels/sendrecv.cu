@@ -1,8 +1,7 @@
-// Block b serves lane b of every leg. It never waits for one leg while another can move, so no
-// order of messages can deadlock it.
-//
-// Per round: a thread of the first warp polls for each leg, until some have a chunk or a free slot;
-// all threads copy those chunks; the second warp tells the peers, while the first polls again.
+// Sends and receives through a FIFO of two slots for each channel, in the receiver's memory. The
+// sender stores a chunk in a free slot, and publishes it with the slot's flag. The receiver copies
+// the chunk out, and frees the slot by advancing the sender's `head`. Each rank polls only its own
+// GPU's memory.
 
 #include "cuda/kernels/primitives/loops.cuh"
 #include "cuda/kernels/primitives/poison.cuh"
@@ -12,18 +11,25 @@
 namespace tutti::cuda {
 namespace {
 
+static_assert(SendRecvArgs::kMaxDirections <= kWarpSize,
+              "one lane of a warp polls, schedules and signals each direction");
+static_assert(sizeof(SendRecvArgs) + kMaxMessages * sizeof(MessageDesc) <= 32764,
+              "the directions and the messages fit in CUDA's limit on a kernel's arguments");
+
+// What a block copies in a round of a rank's message to itself: a tile for half of the warps.
 constexpr size_t kOwnChunk = kWarps * kWarpSize * kCopyDepth * sizeof(uint4) / 2;
 
-// One leg's work in a round. In shared memory.
+// One direction's work in a round: a copy, and then a signal to the peer. In shared memory.
 struct ChunkOp {
   ReduceCopy op;
-  std::byte* slot;
-  uint64_t* word;  // Gets `value` afterwards, unless it is null.
-  uint64_t value;
-  bool publishes;
+  std::byte* slot;  // `op` points to this entry.
+  uint64_t* word;   // The peer's flag or head. Null if the direction is idle in this round.
+  uint64_t value;   // Stored in `word` after the copy.
+  bool publishes;   // That store must be a release.
 };
 
-// One thread's way through the messages of one lane of one leg.
+// One thread's position in the messages of one direction, on this block's channel. A cursor that is
+// not `active` has no messages.
 class ChunkCursor {
  public:
   __device__ ChunkCursor(const SendRecvArgs& args, const MessageDesc* messages,
@@ -32,7 +38,7 @@ class ChunkCursor {
         messages_(messages),
         own_(direction.own->channels[active ? blockIdx.x : 0]),
         message_(active ? direction.first : direction.end),
-        first_chunk_(active ? __ldcg(direction.sending ? &own_.sent : &own_.received) + 1 : 0),
+        first_chunk_(active ? chunks_so_far(direction) + 1 : 0),
         chunk_(first_chunk_),
         guard_(args, *args.directions[0].own, step()) {
     seek();
@@ -40,20 +46,27 @@ class ChunkCursor {
 
   __device__ bool is_open() const { return message_ < direction_.end; }
   __device__ int message() const { return message_; }
+  // The chunks taken in this launch.
   __device__ unsigned moved() const { return static_cast<unsigned>(chunk_ - first_chunk_); }
 
+  // Whether the next chunk's slot is free, for a send, or filled, for a receive. The acquires order
+  // the copy after the peer's signal. The right chunk with another hash means that the two ranks
+  // disagree on the message.
   __device__ bool can_move() {
-    if (direction_.sending) return shared(own_.head).load(memory_order_acquire) + 2 >= chunk_;
-    const uint64_t seen = shared(own_.flags[chunk_ % 2]).load(memory_order_acquire);
+    if (direction_.sending)
+      return system_atomic(own_.head).load(memory_order_acquire) + 2 >= chunk_;
+    const uint64_t seen = system_atomic(own_.flags[chunk_ % 2]).load(memory_order_acquire);
     mismatched_ = seen != flag() && seen >> 32 == flag() >> 32;
     return seen == flag();
   }
   __device__ bool keep_waiting() { return guard_.keep_waiting(direction_.peer, mismatched_); }
 
+  // Plans the next chunk's copy and signal, and advances past that chunk. Sends and receives share
+  // one path, since their threads are lanes of one warp.
   __device__ void take_chunk(ChunkOp& chunk_op) {
     RecvFifo::ChannelState& theirs = direction_.theirs->channels[blockIdx.x];
-    chunk_op.slot = reinterpret_cast<std::byte*>(
-                        (direction_.sending ? direction_.theirs : direction_.own) + 1) +
+    RecvFifo* fifo = direction_.sending ? direction_.theirs : direction_.own;
+    chunk_op.slot = reinterpret_cast<std::byte*>(fifo + 1) +
                     (blockIdx.x * 2 + chunk_ % 2) * direction_.slot_bytes;
     const PtrList user = PtrList::user(messages_[message_].data + left_.begin);
     const PtrList slot = PtrList::one(&chunk_op.slot, 0);
@@ -72,10 +85,18 @@ class ChunkCursor {
   }
 
  private:
+  __device__ uint64_t chunks_so_far(const Direction& direction) const {
+    return __ldcg(direction.sending ? &own_.sent : &own_.received);
+  }
   __device__ uint64_t flag() const { return chunk_ << 32 | messages_[message_].hash; }
-  // Never 0, so that a stall is told from none.
-  __device__ uint32_t step() const { return static_cast<uint32_t>(chunk_) | 0x4000; }
+  // For the StallWord, in which 0 means no stall. Its other fields may all be 0, so this sets a
+  // bit.
+  __device__ uint32_t step() const {
+    return static_cast<uint32_t>(chunk_) | 1U << (StallWord::kStepBits - 1);
+  }
 
+  // Skips the messages that have no bytes on this channel. Channel 0 carries a chunk even of an
+  // empty message, so that the ranks still compare its hash.
   __device__ void seek() {
     for (; is_open(); ++message_) {
       const size_t bytes = messages_[message_].bytes;
@@ -92,13 +113,15 @@ class ChunkCursor {
   uint64_t first_chunk_;
   uint64_t chunk_;
   SpinGuard guard_;
-  Range left_;
+  Range left_;  // What remains of this channel's range of the message.
   bool mismatched_ = false;
 };
 
-// The first warp calls it. Returns whether this thread's leg can move: none can once all are done,
-// or one has given up. With `busy`, the block has other work, and this looks only once.
+// All lanes of the first warp call it. Polls until some direction can move a chunk, and returns
+// whether this lane's can. Returns false in all lanes once all directions are finished, or one has
+// given up. A block that is `busy` with a message to its own rank polls only once.
 __device__ __forceinline__ bool poll(ChunkCursor& cursor, const Direction& direction, bool busy) {
+  // A receive in place stays behind the send that reads the same bytes.
   const bool is_ahead =
       __shfl_sync(kWholeWarp, cursor.moved(), max(direction.wait_for_send, 0)) <= cursor.moved();
   const bool waits = cursor.is_open() && !(direction.wait_for_send >= 0 && is_ahead);
@@ -109,7 +132,8 @@ __device__ __forceinline__ bool poll(ChunkCursor& cursor, const Direction& direc
   }
 }
 
-// This block's stretch of the receives from `first_open[leg]` on.
+// Fills this channel's range of each unfinished receive with NaN. `first_open[i]` is the first
+// unfinished message of direction i.
 __device__ __noinline__ void poison_receives(const SendRecvArgs& args, const MessageDesc* messages,
                                              const int* first_open) {
   for (int i = 0; i < args.direction_count; ++i) {
@@ -131,7 +155,7 @@ __device__ __forceinline__ void run_sendrecv(const SendRecvArgs& args,
   const bool has_direction = threadIdx.x < directions;
   const Direction& direction = args.directions[has_direction ? threadIdx.x : 0];
   ChunkCursor cursor(args, messages, direction, has_direction && blockIdx.x < direction.channels);
-  Range own = Range{0, args.own_bytes}.shard(blockIdx.x, gridDim.x, 128);
+  Range own = Range{0, args.own_bytes}.shard(blockIdx.x, gridDim.x, kGpuCacheLine);
 
   while (true) {
     const bool ready = threadIdx.x < kWarpSize && poll(cursor, direction, own.size > 0);
@@ -141,6 +165,7 @@ __device__ __forceinline__ void run_sendrecv(const SendRecvArgs& args,
       chunk_ops[threadIdx.x].op.bytes = 0;
       chunk_ops[threadIdx.x].word = nullptr;
     }
+    // Publishes `chunk_ops` to the block, and passes on what the polling lanes have acquired.
     if (__syncthreads_or(ready) == 0 && own.size == 0) break;
 
 #pragma unroll 1
@@ -149,32 +174,41 @@ __device__ __forceinline__ void run_sendrecv(const SendRecvArgs& args,
          schedule; ++schedule)
       copy(chunk_ops[schedule.op()].op, schedule.warp_index());
     if (const size_t bytes = Range::clip(own.size, 0, kOwnChunk)) {
-      // From the last warp down, since the legs start at the first.
+      // From the last warp down, since the directions' copies start at the first warp.
       copy(
           {PtrList::user(args.own_from + own.begin), PtrList::user(args.own_to + own.begin), bytes},
           kWarps - 1 - threadIdx.x / kWarpSize);
       own = {own.begin + bytes, own.size - bytes};
     }
 
-    const unsigned told = threadIdx.x - kWarpSize;
-    uint64_t* word = told < directions ? chunk_ops[told].word : nullptr;
-    const uint64_t value = word != nullptr ? chunk_ops[told].value : 0;
-    const bool publishes = word != nullptr && chunk_ops[told].publishes;
-    __syncthreads();
-    // To free a slot takes no fence: its data has been stored elsewhere, and so has been read.
+    // The second warp reads its signals before the barrier, after which the first warp overwrites
+    // `chunk_ops`.
+    const unsigned signalled = threadIdx.x - kWarpSize;
+    uint64_t* word = signalled < directions ? chunk_ops[signalled].word : nullptr;
+    const uint64_t value = word != nullptr ? chunk_ops[signalled].value : 0;
+    const bool publishes = word != nullptr && chunk_ops[signalled].publishes;
+    __syncthreads();  // Orders all warps' copies before the signals.
+    // A sender's release publishes its chunk. A receiver needs no fence to free a slot: the block
+    // has stored the slot's data elsewhere, so its loads are complete.
     if (publishes)
-      shared(*word).store(value, memory_order_release);
+      system_atomic(*word).store(value, memory_order_release);
     else if (word != nullptr)
-      shared(*word).store(value, memory_order_relaxed);
+      system_atomic(*word).store(value, memory_order_relaxed);
   }
   __shared__ int first_open[SendRecvArgs::kMaxDirections];
   if (has_direction) first_open[threadIdx.x] = cursor.message();
   if (__syncthreads_or(cursor.is_open()) != 0) poison_receives(args, messages, first_open);
 }
 
-// A short list is quicker to launch.
+// A launch copies all its arguments, so short lists get a kernel with a short argument.
 constexpr size_t kFewMessages = 16;
 
+// A group of sends and receives. Block b serves channel b of every direction, in rounds:
+//   1. lane i of the first warp polls direction i, until some direction has a chunk or a free slot;
+//   2. all warps copy one chunk for each direction that is ready;
+//   3. the second warp signals those peers, while the first warp polls again.
+// A block never waits for one direction while another can move, so the order of the directions
+// cannot deadlock it. If a wait is given up, the block fills its unfinished receives with NaN.
 template <size_t Count>
 TUTTI_KERNEL void tutti_sendrecv(const __grid_constant__ SendRecvArgs args,
                                  const __grid_constant__ Array<MessageDesc, Count> messages) {

@@ -7,37 +7,41 @@
 
 namespace tutti::cuda {
 
-// The start of the page in which a rank receives from one peer. The rest is two slots for each
-// lane. A message is cut into a stretch for each lane, and that passes through in chunks, which are
-// counted from 1.
+// The start of the memory in which a rank receives from one peer. Two slots for each channel follow
+// it. As in NCCL, a channel is one block's share of the work: a message is cut into one range for
+// each channel, and a range passes through the channel's slots in chunks, numbered from 1.
 struct alignas(4096) RecvFifo : GridState {
   static constexpr unsigned kMaxChannels = 32;
 
   struct alignas(64) ChannelState {
-    uint64_t flags[2];  // From the peer, by slot: a chunk's number and hash. Publishes the chunk.
-    uint64_t head;      // From the peer: the last of our chunks that it has read.
-    uint64_t sent;      // Our own counts, kept here since a graph replays its arguments.
+    // From the peer, by slot: the chunk's number and its message's hash. Publishes the chunk.
+    uint64_t flags[2];
+    // From the peer: the last chunk that it has read of those sent to it. Frees that chunk's slot.
+    uint64_t head;
+    // This rank's counts of chunks. They live here, since a CUDA graph replays the same arguments.
+    uint64_t sent;
     uint64_t received;
   };
   ChannelState channels[kMaxChannels];
 };
 
-// One direction between two ranks, and the messages that take it.
+// All sends to one peer, or all receives from one peer, in one launch.
 struct Direction {
   RecvFifo* own;
   RecvFifo* theirs;
   uint32_t slot_bytes;
-  uint16_t first;
+  uint16_t first;  // The messages are [first, end) of the launch's list, and go in that order.
   uint16_t end;
   uint8_t channels;
-  uint8_t peer;  // Among the ranks of this host.
+  uint8_t peer;  // A local rank.
   bool sending;
-  int8_t wait_for_send;  // In place: the leg that must read each chunk before this one overwrites
-                         // it. Or -1.
+  // For a receive in place: the index of the direction that must send each chunk before this
+  // receive overwrites it. Otherwise -1.
+  int8_t wait_for_send;
 
-  // The length of each lane's stretch. Lane 0 has a chunk even of an empty message.
+  // The length of each channel's range of a message. A short message leaves later channels idle.
   TUTTI_INLINE size_t channel_bytes_for(size_t bytes) const {
-    const size_t even = Range{0, bytes}.shard(0, channels, 128).size;
+    const size_t even = Range{0, bytes}.shard(0, channels, kGpuCacheLine).size;
     return even > kTileBytes / 2 ? even : kTileBytes / 2;
   }
 };
@@ -60,11 +64,11 @@ struct MessageDesc {
   bool has_floats;
 };
 
-// They travel as an argument, and CUDA allows 32 KiB of those.
+// For one launch. The list is a kernel argument, and CUDA allows 32 KiB of arguments.
 inline constexpr size_t kMaxMessages = 1024;
 
 void load_sendrecv_kernels();
-// `messages` has room for kMaxMessages.
+// `messages` must have room for kMaxMessages entries, however few are in use.
 void launch_sendrecv(const SendRecvArgs& args, const MessageDesc* messages, unsigned blocks,
                      cudaStream_t stream);
 

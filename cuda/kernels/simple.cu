@@ -6,6 +6,10 @@
 namespace tutti::cuda {
 namespace {
 
+// A large collective on the `peer` route, through scratch memory. Each block:
+//   1. takes its own range of the buffers through the rounds of run_simple;
+//   2. if a wait was given up, fills that range of the output with NaN;
+//   3. counts itself finished. The last block reports completion to the host.
 TUTTI_KERNEL void tutti_simple(const __grid_constant__ CollArgs args,
                                const __grid_constant__ Peers peers, const bool two_shot) {
   pdl_wait();

@@ -1,91 +1,103 @@
 #pragma once
 
-// Large calls on ordinary memory on the `peer` route. Each block has its own stretch of the
-// buffers, and passes it through its lanes a piece at a time. A round takes in what arrived in the
-// last step, and sends what leaves in the next.
+// The Simple protocol, as in NCCL: a block stores data in its slots at the other ranks, and then
+// the barrier publishes the data with a fence and a flag. Each block has its own range of the
+// buffers, and pipelines that range in chunks. A round consumes what arrived in the last step, and
+// sends what the peers consume after the next barrier.
 //
-// One shot:  sources send a piece to the targets, which fold or copy it.
-// Two shots: sources send each rank its share of a piece; that rank folds the share and sends the
-//            result to the targets, which copy it. If there are several, it keeps the result in its
-//            own lane and they fetch it: that is stored once, and so the scratch stays in cache.
+// One shot, for any collective. Round i sends chunk i from the sources to the targets, and reduces
+// or copies chunk i - 1 into the output.
+//
+// Two shots, for allreduce, reduce and broadcast. A chunk has one shard for each rank, its owner.
+//   Round 2i:      the sources send the shards of chunk i to their owners, and the targets copy the
+//                  results of chunk i - 1 into the output.
+//   Round 2i + 1:  each owner reduces its shard, and sends the result to the targets. If several
+//                  other ranks need the result, the owner stores it in its own slot, and they pull
+//                  it from there. One copy in place of many keeps the scratch memory in L2.
 
 #include "cuda/kernels/primitives/block_sync.cuh"
 #include "cuda/kernels/primitives/loops.cuh"
 
 namespace tutti::cuda {
 
-// In shared memory.
+static_assert(2 * kMaxLocalRanks <= kWarpSize,
+              "a round has two operations for each rank, and run_all takes one for each lane");
+
+// One block's state, in shared memory. The slots are those of even steps.
 struct SimpleState {
-  std::byte* from[kMaxLocalRanks];     // This block's lanes here, by source,
-  std::byte* to[kMaxLocalRanks];       // and at each target.
-  std::byte* kept[kMaxLocalRanks];     // Each rank's lane to itself.
-  double factors[kMaxLocalRanks];      // What arrives is already scaled.
-  ReduceCopy ops[2 * kMaxLocalRanks];  // The sends come first: they are what the others wait for.
+  std::byte* from[kMaxLocalRanks];  // By source: its slot in this rank's scratch memory.
+  std::byte* to[kMaxLocalRanks];    // By target: this rank's slot in the target's scratch memory.
+  std::byte* results[kMaxLocalRanks];  // By owner: its slot to itself, from which targets pull.
+  double factors[kMaxLocalRanks];      // 1 for other ranks, which scale their data as they send it.
+  ReduceCopy ops[2 * kMaxLocalRanks];  // Sends, then receives: other ranks wait for the sends.
   Range block_range;
   size_t chunk_bytes;
   unsigned last_round;
 };
 
-// Plans a round's two moves that concern the rank `distance` places ahead. So each rank starts at
-// another, and no link carries everybody's first store.
+// One thread plans a round's send to, and receive from, the rank `distance` places ahead. Each rank
+// thus starts with a different peer, and no link carries all ranks' first stores. The thread at
+// distance 0 plans what involves all ranks at once: a reduction, or a send to all.
+//
+// A round is planned before its step begins, so it reads the slots of `sync.step()`, and writes
+// those of the step after.
 class SimplePlanner {
  public:
   __device__ SimplePlanner(const CollArgs& args, const Peers& peers, const BlockSync& sync,
                            SimpleState& state, int distance)
       : args_(args),
-        g_(shape_of(args)),
+        shape_(shape_of(args)),
         state_(state),
         rank_(peers.rank),
-        peer_((rank_ + distance) % g_.ranks),
-        arrivals_(sync.simple_offset(sync.step())),
-        departures_(sync.simple_offset(sync.step() + 1)),
-        take_(state.ops[g_.ranks + distance]),
+        peer_((rank_ + distance) % shape_.ranks),
+        receive_offset_(sync.simple_offset(sync.step())),
+        send_offset_(sync.simple_offset(sync.step() + 1)),
+        receive_(state.ops[shape_.ranks + distance]),
         send_(state.ops[distance]) {
-    take_.bytes = send_.bytes = 0;
+    receive_.bytes = send_.bytes = 0;
   }
 
   __device__ void one_shot(unsigned round) {
-    const auto size = [&](Range range, int source, int target) {
-      return g_.is_source(source) && g_.is_target(target)
-                 ? Range::clip(g_.length(source, target), range.begin, range.size)
-                 : 0;
+    // How many bytes of `range` go from `source` to `target`.
+    const auto size = [&](Range range, int source, int target) -> size_t {
+      if (!shape_.is_source(source) || !shape_.is_target(target)) return 0;
+      return Range::clip(shape_.length(source, target), range.begin, range.size);
     };
     const Range next = chunk(round);
-    if (g_.to == Role::all && peer_ == rank_)
-      send(next.begin, everyone(nullptr), size(next, rank_, rank_));
-    if (g_.to != Role::all && peer_ != rank_)
-      send(g_.in_offset(peer_) + next.begin, slot_at(peer_), size(next, rank_, peer_));
+    if (shape_.to == Role::all && peer_ == rank_)
+      send(next.begin, all_targets(nullptr), size(next, rank_, rank_));
+    if (shape_.to != Role::all && peer_ != rank_)
+      send(shape_.in_offset(peer_) + next.begin, slot_at(peer_), size(next, rank_, peer_));
     if (round == 0) return;
 
     const Range last = chunk(round - 1);
-    std::byte* out = args_.out + g_.out_offset(peer_) + last.begin;
-    const size_t own = g_.in_offset(rank_) + last.begin;
+    std::byte* out = args_.out + shape_.out_offset(peer_) + last.begin;
+    const size_t own = shape_.in_offset(rank_) + last.begin;
+    // The thread at distance 0 plans the reduction, or else the copy of this rank's own data, which
+    // a call in place does not need.
     if (peer_ != rank_)
-      take(state_.from, out, g_.reduces() ? 0 : size(last, peer_, rank_));
-    else if (g_.reduces() || args_.in + own != out)
+      receive(state_.from, out, shape_.reduces() ? 0 : size(last, peer_, rank_));
+    else if (shape_.reduces() || args_.in + own != out)
       combine(own, PtrList::user(out), size(last, rank_, rank_), rank_);
   }
 
   __device__ void two_shot(unsigned round) {
     const auto shard = [&](unsigned index, int owner) {
-      return chunk(index).shard(owner, g_.ranks, 128);
+      return chunk(index).shard(owner, shape_.ranks, kGpuCacheLine);
     };
-    const bool has_it = !g_.reduces() && rank_ == g_.root;
-    const bool fetched = g_.to == Role::all && g_.ranks > 2;
+    const bool is_broadcast_root =
+        !shape_.reduces() && rank_ == shape_.root;  // Has the result already.
+    const bool targets_pull = shape_.to == Role::all && shape_.ranks > 2;
     if (round % 2 == 0 && peer_ != rank_) {
       const Range next = shard(round / 2, peer_);
-      if (g_.is_source(rank_)) send(next.begin, slot_at(peer_), next.size);
-      if (round == 0 || has_it || !g_.is_target(rank_)) return;
+      if (shape_.is_source(rank_)) send(next.begin, slot_at(peer_), next.size);
+      if (round == 0 || is_broadcast_root || !shape_.is_target(rank_)) return;
       const Range last = shard(round / 2 - 1, peer_);
-      take(fetched ? state_.kept : state_.from, args_.out + last.begin, last.size);
+      receive(targets_pull ? state_.results : state_.from, args_.out + last.begin, last.size);
     } else if (round % 2 == 1 && peer_ == rank_) {
       const Range own = shard(round / 2, rank_);
-      std::byte* out = has_it ? nullptr : args_.out + own.begin;
-      const PtrList sinks = fetched ? PtrList{state_.kept + rank_, departures_, out, 2, 1}
-                            : g_.to == Role::all ? everyone(out)
-                            : rank_ == g_.root   ? PtrList::user(out)
-                                                 : slot_at(g_.root);
-      combine(own.begin, sinks, own.size, g_.root);
+      std::byte* out = is_broadcast_root ? nullptr : args_.out + own.begin;
+      combine(own.begin, result_sinks(out, targets_pull), own.size, shape_.root);
     }
   }
 
@@ -95,10 +107,27 @@ class SimplePlanner {
             Range::clip(state_.block_range.size, index * state_.chunk_bytes, state_.chunk_bytes)};
   }
   __device__ PtrList slot_at(int target) const {
-    return PtrList::one(state_.to + target, departures_);
+    return PtrList::one(state_.to + target, send_offset_);
   }
-  __device__ PtrList everyone(std::byte* own) const {
-    return {state_.to, departures_, own, g_.ranks, rank_};
+  // This rank's slot at every other rank, and `own`, which may be null.
+  __device__ PtrList all_targets(std::byte* own) const {
+    return {state_.to, send_offset_, own, shape_.ranks, rank_};
+  }
+  // Where an owner stores the result for its shard. `out` is the shard's place in its own output.
+  __device__ PtrList result_sinks(std::byte* out, bool targets_pull) const {
+    if (targets_pull) return {state_.results + rank_, send_offset_, out, 2, 1};  // Slot and `out`.
+    if (shape_.to == Role::all) return all_targets(out);
+    if (rank_ == shape_.root) return PtrList::user(out);
+    return slot_at(shape_.root);
+  }
+  // All ranks' data for a reduction, or else the data of `source`. This rank's data is in no slot,
+  // but at `offset` in its input.
+  __device__ PtrList sources_of(size_t offset, int source) const {
+    if (shape_.reduces())
+      return {state_.from, receive_offset_, const_cast<std::byte*>(args_.in) + offset, shape_.ranks,
+              rank_};
+    if (source == rank_) return PtrList::user(args_.in + offset);
+    return PtrList::one(state_.from + source, receive_offset_);
   }
   __device__ const double* factors() const { return args_.factor != 1 ? state_.factors : nullptr; }
 
@@ -106,31 +135,27 @@ class SimplePlanner {
     send_ = {PtrList::user(args_.in + offset), sinks, bytes,
              args_.factor != 1 ? state_.factors + rank_ : nullptr};
   }
-  __device__ void take(std::byte* const* lanes, std::byte* out, size_t bytes) {
-    take_ = {PtrList::one(lanes + peer_, arrivals_), PtrList::user(out), bytes};
+  __device__ void receive(std::byte* const* slots, std::byte* out, size_t bytes) {
+    receive_ = {PtrList::one(slots + peer_, receive_offset_), PtrList::user(out), bytes};
   }
-  // Folds all ranks' data, or copies that of `source`. Ours is at `offset` in the input.
+  // Reduces all ranks' data into `sinks`, or copies the data of `source` there.
   __device__ void combine(size_t offset, const PtrList& sinks, size_t bytes, int source) {
-    const PtrList sources =
-        g_.reduces() ? PtrList{state_.from, arrivals_, const_cast<std::byte*>(args_.in) + offset,
-                               g_.ranks, rank_}
-        : source == rank_ ? PtrList::user(args_.in + offset)
-                          : PtrList::one(state_.from + source, arrivals_);
-    take_ = {sources, sinks, bytes, factors(), g_.reduces()};
+    receive_ = {sources_of(offset, source), sinks, bytes, factors(), shape_.reduces()};
   }
 
   const CollArgs& args_;
-  const CollShape g_;
+  const CollShape shape_;
   SimpleState& state_;
   int rank_;
   int peer_;
-  size_t arrivals_;
-  size_t departures_;
-  ReduceCopy& take_;
+  size_t receive_offset_;  // The offset of the slots that the round reads.
+  size_t send_offset_;     // The offset of the slots that the round writes.
+  ReduceCopy& receive_;
   ReduceCopy& send_;
 };
 
-// Brings the move's part of the user's input to the cache, while the block waits for the others.
+// Starts loading the user's input for `op` into L2, while the block waits for the other ranks. The
+// instruction needs an address and a size that are multiples of 16.
 __device__ __forceinline__ void prefetch(const ReduceCopy& op) {
 #if __CUDA_ARCH__ >= 900
   if (op.bytes < 32 || op.sources.own < 0) return;
@@ -141,20 +166,20 @@ __device__ __forceinline__ void prefetch(const ReduceCopy& op) {
 }
 
 __device__ __forceinline__ Range range_of_block(const CollArgs& args) {
-  return Range{0, args.shape.bytes}.shard(blockIdx.x, gridDim.x, 128);
+  return Range{0, args.shape.bytes}.shard(blockIdx.x, gridDim.x, kGpuCacheLine);
 }
 
-// False if the call is given up.
+// Runs this block's rounds. In each, all warps run the planned operations, and then the first warp
+// runs the barrier while the second plans the next round. Returns false if the call is given up.
 __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers, bool two_shot,
                                            BlockSync& sync) {
   __shared__ SimpleState state;
   const int ranks = args.shape.ranks;
-  // The second warp plans, while the first waits for the other ranks.
-  const unsigned distance = threadIdx.x - 32;
+  const unsigned distance = threadIdx.x - kWarpSize;  // Wraps to a large number in the first warp.
   if (distance < ranks) {
     state.from[distance] = sync.simple_slot(peers.rank, distance);
     state.to[distance] = sync.simple_slot(distance, peers.rank);
-    state.kept[distance] = sync.simple_slot(distance, distance);
+    state.results[distance] = sync.simple_slot(distance, distance);
     state.factors[distance] = distance == peers.rank ? args.factor : 1;
   } else if (threadIdx.x == 0) {
     state.block_range = range_of_block(args);
@@ -165,17 +190,21 @@ __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& pe
   const auto plan = [&](unsigned round) {
     if (distance >= ranks) return;
     SimplePlanner planner(args, peers, sync, state, distance);
-    two_shot ? planner.two_shot(round) : planner.one_shot(round);
+    if (two_shot)
+      planner.two_shot(round);
+    else
+      planner.one_shot(round);
     if (peers.prefetches && round > 0) {
       prefetch(state.ops[distance]);
       prefetch(state.ops[ranks + distance]);
     }
   };
-  if (sync.has_given_up()) return false;  // Also the barrier after the set-up.
+  if (sync.has_given_up()) return false;  // Its barrier also publishes `state` to the block.
   plan(0);
-  __syncthreads();
+  __syncthreads();  // Publishes the operations. In later rounds, sync.barrier does.
 
   for (unsigned round = 0;; ++round) {
+    // The last round sends nothing, so it takes no step and needs no barrier.
     if (round < state.last_round) sync.begin_step();
     run_all(state.ops, 2 * ranks, args.reduction);
     if (round == state.last_round) return true;

@@ -1,14 +1,20 @@
 #pragma once
 
-// A collective on buffers that the kernel can all reach: each byte is read once and written once.
+// A collective on buffers that are all mapped into this process. Data goes straight from inputs to
+// outputs, through no slot. The zero_copy and shared_gpu kernels share this code, and each adds its
+// own synchronization.
 
 #include "cuda/kernels/primitives/loops.cuh"
 #include "cuda/kernels/primitives/spin_guard.cuh"
 
 namespace tutti::cuda {
 
-// In shared memory. This rank's own entries of `in` and `out` are not used.
-struct Buffers {
+static_assert(kMaxLocalRanks <= kWarpSize,
+              "an alltoall has an operation for each rank, and run_all takes one for each lane");
+
+// One block's state, in shared memory. This rank's entries of `in` and `out` are not used: its
+// buffers are in CollArgs.
+struct ZeroCopyState {
   std::byte* in[kMaxLocalRanks];
   std::byte* out[kMaxLocalRanks];
   double factors[kMaxLocalRanks];
@@ -16,59 +22,69 @@ struct Buffers {
 };
 
 struct ZeroCopy {
+  static constexpr int kAllRanks = -1;
+
   const CollArgs& args;
-  Buffers& buffers;
+  ZeroCopyState& state;
   int rank;
-  bool scaled;
+  bool scaled;             // Some rank's factor is not 1.
   uint32_t* tile_counter;  // See ReduceCopy. May be null.
-  size_t at =
-      0;  // With `chunk_bytes` above 0, the other ranks' buffers hold just that window, packed.
+  // As in SharedGpuStep.
+  size_t at = 0;
   size_t chunk_bytes = 0;
 
-  // Does the part of the work that falls to `owner`, or with -1 all of it.
+  // Does the work of rank `owner`, or with kAllRanks that of every rank. A rank's work is:
+  //   allreduce, reduce, broadcast:  its shard of the buffer;
+  //   reduce-scatter, scatter:       pulling its part from the sources;
+  //   allgather, gather, alltoall:   pushing its input to the targets.
+  // All threads of the block call it.
   __device__ __forceinline__ void run_for(int owner) const {
-    const CollShape& g = args.shape;
-    const int ops = g.from == Role::owner ? g.in_parts() : 1;
+    const CollShape& shape = args.shape;
+    const int ops = shape.from == Role::owner ? shape.in_parts() : 1;
     const int first = max(owner, 0);
 #pragma unroll 1
-    for (int part = first; part < (owner < 0 && g.has_parts() ? g.ranks : first + 1); ++part) {
+    for (int part = first; part < (owner < 0 && shape.has_parts() ? shape.ranks : first + 1);
+         ++part) {
       if (threadIdx.x < ops)
-        buffers.ops[threadIdx.x] = plan(part, (part + threadIdx.x) % g.ranks, owner < 0);
-      __syncthreads();
-      run_all(buffers.ops, ops, args.reduction);
-      __syncthreads();
+        state.ops[threadIdx.x] = plan(part, (part + threadIdx.x) % shape.ranks, owner < 0);
+      __syncthreads();  // Publishes the operations to the block.
+      run_all(state.ops, ops, args.reduction);
+      __syncthreads();  // The operations have run, and may be overwritten.
     }
   }
 
  private:
-  // `source` and `target` matter where they own parts.
-  __device__ ReduceCopy plan(int source, int target, bool everything) const {
+  // `source` and `target` select the part. Without parts, `source` selects the shard, unless this
+  // kernel works for `all_ranks` and so takes the whole buffer.
+  __device__ ReduceCopy plan(int source, int target, bool all_ranks) const {
     const CollShape own = shape_of(args);
     const CollShape theirs = chunk_bytes > 0 ? own.chunk(at, chunk_bytes) : own;
     Range range{0, theirs.bytes};
     if (theirs.has_parts()) {
-      // A block keeps to one stretch of every part, and rank 0 goes first: so its alltoall, in
-      // place, is read before it is written.
-      range = range.shard(blockIdx.x, gridDim.x, 128);
+      // A block has the same range of every part, and runs rank 0's pushes first. In an alltoall in
+      // place on `shared-gpu`, it thus reads rank 0's buffer before it overwrites those bytes.
+      range = range.shard(blockIdx.x, gridDim.x, kGpuCacheLine);
       range.size = Range::clip(theirs.length(source, target), range.begin, range.size);
-    } else if (!everything) {
-      range = range.shard(source, theirs.ranks, 128);
+    } else if (!all_ranks) {
+      range = range.shard(source, theirs.ranks, kGpuCacheLine);
     }
-    const auto ends = [&](std::byte* const* table, size_t offset, const std::byte* own_address,
-                          Role role, int owner) {
+    // The buffers of the ranks in `role`: all ranks, the root, or `owner`.
+    const auto buffers_of = [&](std::byte* const* table, size_t offset,
+                                const std::byte* own_address, Role role, int owner) {
       const int only = role == Role::root ? theirs.root : owner;
       if (role == Role::all)
         return PtrList{table, offset + range.begin,
                        const_cast<std::byte*>(own_address) + range.begin, theirs.ranks, rank};
-      return only == rank ? PtrList::user(own_address + range.begin)
-                          : PtrList::one(table + only, offset + range.begin);
+      if (only == rank) return PtrList::user(own_address + range.begin);
+      return PtrList::one(table + only, offset + range.begin);
     };
-    const PtrList sources = ends(buffers.in, theirs.in_offset(target),
-                                 args.in + own.in_offset(target) + at, theirs.from, source);
-    PtrList sinks = ends(buffers.out, theirs.out_offset(source),
-                         args.out + own.out_offset(source) + at, theirs.to, target);
+    const PtrList sources = buffers_of(state.in, theirs.in_offset(target),
+                                       args.in + own.in_offset(target) + at, theirs.from, source);
+    PtrList sinks = buffers_of(state.out, theirs.out_offset(source),
+                               args.out + own.out_offset(source) + at, theirs.to, target);
+    // In place, this rank's own data needs no copy.
     if (!theirs.reduces() && sinks.own_address == sources.own_address) sinks.own_address = nullptr;
-    ReduceCopy op(sources, sinks, range.size, scaled ? buffers.factors : nullptr, theirs.reduces());
+    ReduceCopy op(sources, sinks, range.size, scaled ? state.factors : nullptr, theirs.reduces());
     if (!theirs.has_parts()) op.share_with_grid(tile_counter);
     return op;
   }

@@ -1,6 +1,9 @@
 #pragma once
 
-// Elements in registers. Conversions give the same bits as the host's in core/vectors.h.
+// Arithmetic on elements in registers. `E` is an element type from core/arithmetic.h, and a pack
+// (`Packed`) is the bits of one load, which hold one element or several. A reduction widens each
+// pack to `E::Wide`, accumulates, and narrows once at the end, so narrow floats round only once.
+// Conversions give the same bits as the host's in core/vectors.h.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -25,7 +28,7 @@ struct Array {
   T items[N];
 };
 
-// The elements of one load of type `Packed`, widened.
+// The elements of one pack, widened.
 template <class E, class Packed>
 using Unpacked = Array<typename E::Wide, sizeof(Packed) / sizeof(typename E::Stored)>;
 
@@ -52,7 +55,8 @@ __device__ __forceinline__ uint32_t narrow_pair(float2 pair) {
     return bits_as<uint32_t>(__float22half2_rn(pair));
   } else {
     uint32_t bits = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, kFp8Kind<E>);
-    // The hardware only saturates. Infinity is the code after the largest e5m2.
+    // The hardware saturates, but e5m2 must overflow to infinity, which is the next code up. 61440
+    // is the least value that rounds past the largest finite one.
     if constexpr (E::kType == DataType::f8e5m2)
       bits += (fabsf(pair.x) >= 61440.F ? 1 : 0) + (fabsf(pair.y) >= 61440.F ? 0x100 : 0);
     return bits;
@@ -116,7 +120,8 @@ __device__ __forceinline__ void accumulate(Array<typename E::Wide, N>& total,
     total.items[i] = static_cast<Wide>(combine<O, Operand<Wide, O>>(total.items[i], next.items[i]));
 }
 
-// Completes an average. If that `overflows`, the caller must use `average_finitely`.
+// Divides the total if the reduction is an average, and narrows it. Sets `overflows` if a float
+// average is out of range; the caller must then use `average_finitely`.
 template <class E, class Packed>
 __device__ __forceinline__ Packed finish(Unpacked<E, Packed> total, const Reduction& reduction,
                                          bool& overflows) {
@@ -134,25 +139,26 @@ __device__ __forceinline__ Packed finish(Unpacked<E, Packed> total, const Reduct
   return narrow<E, Packed>(total);
 }
 
-// The average of `count` packs of floats, where their sum may overflow. `load(i)` gives one.
+// The average of `count` packs of floats whose sum may overflow. `load(i)` gives pack i. Keeps a
+// second sum of terms scaled down by kHeadroom, for the elements whose plain sum overflows.
 template <class E, class Packed, class Load>
 __device__ __forceinline__ Packed average_finitely(int count, const Reduction& reduction,
                                                    Load load) {
   using Wide = typename E::Wide;
   auto plain = widen<E>(load(0));
-  auto reduced = plain;
-  for (Wide& item : reduced.items) item *= kHeadroom;
+  auto scaled = plain;
+  for (Wide& item : scaled.items) item *= kHeadroom;
 #pragma unroll 1
   for (int i = 1; i < count; ++i) {
     auto next = widen<E>(load(i));
     accumulate<E, Op::sum>(plain, next);
     for (Wide& item : next.items) item *= kHeadroom;
-    accumulate<E, Op::sum>(reduced, next);
+    accumulate<E, Op::sum>(scaled, next);
   }
   const Wide divisor = reduction.float_divisor<Wide>();
 #pragma unroll
   for (size_t i = 0; i < sizeof plain / sizeof(Wide); ++i)
-    plain.items[i] = finite_average<E>(plain.items[i] / divisor, reduced.items[i] / divisor);
+    plain.items[i] = finite_average<E>(plain.items[i] / divisor, scaled.items[i] / divisor);
   return narrow<E, Packed>(plain);
 }
 

@@ -5,21 +5,24 @@
 #include "cuda/kernels/context.h"
 #include "cuda/runtime/kernel_handle.h"
 
-// Two blocks fit on a multiprocessor, so a kernel that waits never fills one.
+// Limits a kernel's registers so that two blocks fit on a multiprocessor. A block that spins then
+// leaves room for another kernel's.
 #define TUTTI_KERNEL __global__ __launch_bounds__(kThreads, 2)
 
 namespace tutti::cuda {
 
-// From Hopper on, a launch overlaps the end of the kernel before it. So every kernel begins with
-// this.
+// Programmatic dependent launch (PDL): from Hopper on, a kernel may start before the previous
+// kernel in its stream has ended. This waits until that kernel has ended and its writes are
+// visible, so every kernel calls it before it touches global memory.
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
 
-// Not before the other ranks' blocks are running: on a shared GPU, the next kernel could take their
-// places.
+// Lets the stream's next kernel start, once every block has called this or ended. A kernel that
+// waits for other ranks must not call it before their blocks are running: where ranks share a GPU,
+// the next kernel could take the multiprocessors that those blocks need.
 __device__ __forceinline__ void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
@@ -34,6 +37,7 @@ void launch(Grid grid, cudaStream_t stream, const Arguments&... arguments) {
   kernel.launch(grid, kThreads, const_cast<void**>(pointers), stream);
 }
 
+// Asking for a kernel's attributes makes CUDA load it. context.h says why that must happen early.
 template <class... Kernels>
 void load(Kernels... kernels) {
   cudaFuncAttributes attributes{};

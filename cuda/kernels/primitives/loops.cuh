@@ -1,6 +1,6 @@
 #pragma once
 
-// The loops that carry out a move.
+// The loops that run a ReduceCopy. Kernels call `copy`, `run` or `run_all`.
 
 #include "cuda/kernels/primitives/elements.cuh"
 #include "cuda/kernels/primitives/tiles.cuh"
@@ -17,14 +17,15 @@ __device__ __forceinline__ void copy_packs(const ReduceCopy& op, unsigned warp_i
   });
 }
 
+// A pack of one element, for bytes that cannot go 16 at a time.
 template <class E>
 using Scalar = std::conditional_t<
     sizeof(typename E::Stored) == 8, unsigned long long,
     std::conditional_t<sizeof(typename E::Stored) == 4, uint32_t,
                        std::conditional_t<sizeof(typename E::Stored) == 2, uint16_t, uint8_t>>>;
 
-// Does a thread's part of a tile again, an element at a time, where an average has overflowed. Out
-// of line, so that it takes no registers from the loops.
+// Redoes a thread's `packs` packs of a tile, an element at a time, after an average has overflowed.
+// Not inlined, so that this rare case takes no registers from the loops.
 template <class E>
 __device__ __noinline__ void average_again(const ReduceCopy& op, Reduction reduction, size_t first,
                                            int packs, unsigned pack_bytes) {
@@ -42,12 +43,13 @@ __device__ __noinline__ void average_again(const ReduceCopy& op, Reduction reduc
   }
 }
 
-// Loads `Width` sources before it uses any, to keep the memory system busy. Sums without factors
-// are what matters for speed, and `Plain` builds them alone, which leaves registers for more loads.
+// Reduces bytes [begin, end). A thread loads `Depth` packs from each of `Width` sources before it
+// uses any, to keep the memory system busy. `Plain` compiles only the common case, a float sum
+// without factors, which leaves registers for more loads.
 template <class E, class Packed, int Width, int Depth, bool Plain>
 __device__ __forceinline__ void reduce_packs(const ReduceCopy& op, unsigned warp_index,
                                              const Reduction& reduction, size_t begin, size_t end) {
-  constexpr bool kPair = Plain && Width == 2;
+  constexpr bool kPair = Plain && Width == 2;  // There are exactly two sources.
   for_each_tile<Packed, Depth>(op, warp_index, begin, end, [&](const auto& tile) {
     Unpacked<E, Packed> totals[Depth] = {};
     Packed results[Depth];
@@ -72,7 +74,7 @@ __device__ __forceinline__ void reduce_packs(const ReduceCopy& op, unsigned warp
             totals[i] = next;
           else
             with_op<E>(Plain ? Op::sum : reduction.op,
-                       [&](auto op) { accumulate<E, decltype(op)::kOp>(totals[i], next); });
+                       [&](auto tag) { accumulate<E, decltype(tag)::kOp>(totals[i], next); });
         }
         if constexpr (kPair) results[i] = finish<E, Packed>(totals[i], reduction, overflows);
       }
@@ -87,8 +89,11 @@ __device__ __forceinline__ void reduce_packs(const ReduceCopy& op, unsigned warp
   });
 }
 
-// Whole warps call these, each with a `warp_index` of its own. With a deck, all of the block's
-// must.
+// `copy` and `run` do one warp's tiles of `op`. All lanes of the warp call them, and each warp of
+// the block has a different `warp_index`. If `op` has a tile counter, all warps must call them,
+// since claiming tiles synchronizes the block.
+//
+// Copies 16 bytes at a time as far as alignment and size allow, then 4, then 1.
 __device__ __forceinline__ void copy(const ReduceCopy& op, unsigned warp_index) {
   const size_t body = op.body();
   copy_packs<uint4>(op, warp_index, 0, body);
@@ -98,6 +103,7 @@ __device__ __forceinline__ void copy(const ReduceCopy& op, unsigned warp_index) 
   copy_packs<uint8_t>(op, warp_index, words, op.bytes);
 }
 
+// Copies or reduces. Here the run-time type picks the loop.
 __device__ __forceinline__ void run(const ReduceCopy& op, unsigned warp_index,
                                     const Reduction& reduction) {
   if (op.is_copy()) return copy(op, warp_index);
@@ -120,7 +126,8 @@ __device__ __forceinline__ void run(const ReduceCopy& op, unsigned warp_index,
   });
 }
 
-// All threads of a block call it, and may leave it at different times.
+// Runs `count` operations, at most kWarpSize, in no fixed order. All threads of a block call it.
+// It ends with no barrier, so a warp may return while others are still at work.
 __device__ __forceinline__ void run_all(const ReduceCopy* ops, int count,
                                         const Reduction& reduction) {
 #pragma unroll 1

@@ -1,7 +1,7 @@
 #pragma once
 
-// A call that fails leaves NaN in its floating-point output. A program that only replays graphs
-// then cannot take it for a result.
+// A call that fails leaves NaN in its floating-point output. A program that only replays CUDA
+// graphs makes no call that could report the error, and must not take stale data for a result.
 
 #include "cuda/kernels/primitives/spin_guard.cuh"
 
@@ -17,15 +17,17 @@ __device__ __noinline__ inline void fill_with_nan(std::byte* data, size_t bytes)
   if (const size_t at = head + 16 * body + threadIdx.x; at < bytes) data[at] = std::byte{0xff};
 }
 
-// The bytes `range` of each part of `rank`'s output.
+// Fills the bytes `range` of each part of `rank`'s output with NaN.
 __device__ __noinline__ inline void poison_output(const CollArgs& args, int rank, Range range) {
-  const CollShape g = shape_of(args);
-  for (int source = 0; source < g.out_parts() && args.has_floats && g.is_target(rank); ++source) {
-    std::byte* part = args.out + g.out_offset(source);
-    // What a rank gives itself in place is right already.
-    const int sender = g.from == Role::root ? g.root : source;
-    if (!g.reduces() && sender == rank && part == args.in + g.in_offset(rank)) continue;
-    fill_with_nan(part + range.begin, Range::clip(g.length(source, rank), range.begin, range.size));
+  const CollShape shape = shape_of(args);
+  for (int source = 0; source < shape.out_parts() && args.has_floats && shape.is_target(rank);
+       ++source) {
+    std::byte* part = args.out + shape.out_offset(source);
+    // In place, the part that a rank sends to itself is its input, and is right already.
+    const int sender = shape.from == Role::root ? shape.root : source;
+    if (!shape.reduces() && sender == rank && part == args.in + shape.in_offset(rank)) continue;
+    fill_with_nan(part + range.begin,
+                  Range::clip(shape.length(source, rank), range.begin, range.size));
   }
 }
 
