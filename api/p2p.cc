@@ -64,7 +64,7 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
   for (const auto& [in, peer, tag] : sends) add(true, in, peer, tag);
   if (ops.size() > 1) check_overlaps(ops, memory);
 
-  for (const P2pOp& op : ops) host_comm_.health()->recorder().note(record_of(op));
+  for (const P2pOp& op : ops) host_comm_.health()->recorder().add(record_of(op));
   const TraceScope scope(host_comm_, name_of(ops), [&] {
     return ops.size() == 1 ? describe(record_of(ops[0]))
                            : fmt::format("{} sends, {} receives", sends.size(), receives.size());

@@ -167,14 +167,14 @@ std::unique_ptr<Transport> HostComm::connect_own_transport(const Call& call) {
 
 void HostComm::run(const Call& call, const Plan& plan) {
   if (size() == 1) {
-    plan.note(call, {kLocalRoute});
+    plan.log_dispatch(call, {kLocalRoute});
     if (plan.bytes > 0) plan.load(0, plan.out, plan.bytes);
     if (plan.reduction.divisor != 1) plan.reduce({{plan.out}}, {{plan.out}}, plan.bytes);
   } else if (memory_ && plan.whole.route != RouteKind::network) {
     memory_->run(call, plan);
   } else if (hierarchy_ && plan.team.ranks.empty() &&
              Hierarchy::serves(plan, settings().reproducible)) {
-    plan.note(call, {name(RouteKind::network), Hierarchy::kName});
+    plan.log_dispatch(call, {name(RouteKind::network), Hierarchy::kName});
     hierarchy_->run(call, plan);
   } else {
     network_.run(call, plan);

@@ -87,12 +87,12 @@ struct Plan : CollShape {
   }
 
   // Each route calls this with what it is about to run.
-  void note(const Call& call, const Dispatch& dispatch) const {
+  void log_dispatch(const Call& call, const Dispatch& dispatch) const {
     if (dispatch_log != nullptr) dispatch_log->add(call, dispatch);
   }
 
   // The plan of a step that runs `shape` on other buffers, such as a chunk packed into scratch.
-  Plan through(const CollShape& shape, const std::byte* step_in, std::byte* step_out) const {
+  Plan step_on(const CollShape& shape, const std::byte* step_in, std::byte* step_out) const {
     Plan step = *this;
     static_cast<CollShape&>(step) = shape;
     step.in = step_in;
@@ -103,7 +103,7 @@ struct Plan : CollShape {
 
   // The same collective on a range of every part, without packing.
   Plan subrange(Range range) const {
-    Plan result = through(*this, in != nullptr ? in + range.begin : in,
+    Plan result = step_on(*this, in != nullptr ? in + range.begin : in,
                           out != nullptr ? out + range.begin : out);
     if (bounds == nullptr && stride == 0) result.stride = bytes;
     result.bytes = range.size;

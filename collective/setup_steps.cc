@@ -53,7 +53,7 @@ std::optional<Error> SetupSteps::attempt(const std::function<void()>& step) cons
   return std::nullopt;
 }
 
-void SetupSteps::give_descriptor(int peer, uint64_t purpose, const Descriptor& own) const {
+void SetupSteps::send_descriptor(int peer, uint64_t purpose, const Descriptor& own) const {
   try {
     host_comm.job()->connection_manager().dial_local(host_comm.job_ranks()[peer],
                                                      host_comm.connection_id().with(purpose), own);
@@ -63,7 +63,7 @@ void SetupSteps::give_descriptor(int peer, uint64_t purpose, const Descriptor& o
   }
 }
 
-Descriptor SetupSteps::take_descriptor(int peer, uint64_t purpose) const {
+Descriptor SetupSteps::receive_descriptor(int peer, uint64_t purpose) const {
   for (Waiter waiter(*host_comm.health(), call);;
        std::this_thread::sleep_for(waiter.pause(host_comm.comm_rank(peer)))) {
     if (auto taken = host_comm.job()->connection_manager().answer_local(
@@ -80,10 +80,10 @@ void SetupSteps::exchange_descriptors(const Descriptor& own,
   for (int first = 1; first < host_comm.size(); first += kDescriptorsAtOnce) {
     const int end = std::min(first + kDescriptorsAtOnce, host_comm.size());
     for (int step = first; step < end; ++step)
-      give_descriptor((host_comm.rank() + step) % host_comm.size(), purpose, own);
+      send_descriptor((host_comm.rank() + step) % host_comm.size(), purpose, own);
     for (int step = first; step < end; ++step) {
       const int peer = (host_comm.rank() + host_comm.size() - step) % host_comm.size();
-      take(peer, take_descriptor(peer, purpose));
+      take(peer, receive_descriptor(peer, purpose));
     }
   }
 }
@@ -91,9 +91,9 @@ void SetupSteps::exchange_descriptors(const Descriptor& own,
 Mapping SetupSteps::share_segment(size_t bytes) const {
   const uint64_t purpose = host_comm.next_purpose(call);
   const Descriptor segment =
-      host_comm.rank() == 0 ? create_segment(bytes) : take_descriptor(0, purpose);
+      host_comm.rank() == 0 ? create_segment(bytes) : receive_descriptor(0, purpose);
   for (int peer = 1; peer < host_comm.size() && host_comm.rank() == 0; ++peer)
-    give_descriptor(peer, purpose, segment);
+    send_descriptor(peer, purpose, segment);
   return Mapping(segment);
 }
 

@@ -33,8 +33,8 @@ struct SetupSteps {
   Mapping share_segment(size_t bytes) const;
   // Passes a file descriptor between two ranks of one host, from any thread. Both ranks give the
   // same `purpose`, and use it only once.
-  void give_descriptor(int peer, uint64_t purpose, const Descriptor& own) const;
-  Descriptor take_descriptor(int peer, uint64_t purpose) const;
+  void send_descriptor(int peer, uint64_t purpose, const Descriptor& own) const;
+  Descriptor receive_descriptor(int peer, uint64_t purpose) const;
 
  private:
   void gather_bytes(const void* own, void* all, size_t bytes) const;

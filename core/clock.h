@@ -21,11 +21,12 @@ inline milliseconds time_left(Deadline deadline) {
   return std::max(0ms, std::chrono::ceil<milliseconds>(deadline - Clock::now()));
 }
 
-// Counts the time for which the process runs. The owner must call `look` often: a long gap between
-// two calls is taken to mean that the process was stopped, as when a scheduler suspends the job.
+// Counts the time for which the process runs. The owner must call `elapsed` often: a long gap
+// between two calls is taken to mean that the process was stopped, as when a scheduler suspends the
+// job.
 class RunningClock {
  public:
-  Clock::duration look(Deadline now = Clock::now()) {
+  Clock::duration elapsed(Deadline now = Clock::now()) {
     if (last_sample_) elapsed_ += std::min<Clock::duration>(now - *last_sample_, kMaxGap);
     last_sample_ = now;
     return elapsed_;
@@ -41,15 +42,15 @@ class RunningClock {
 // A deadline that does not run while the process is stopped.
 class Countdown {
  public:
-  explicit Countdown(milliseconds time) : end_(time) { clock_.look(); }
+  explicit Countdown(milliseconds time) : end_(time) { clock_.elapsed(); }
 
   milliseconds left() const {
-    return std::max(0ms, std::chrono::ceil<milliseconds>(end_ - clock_.look()));
+    return std::max(0ms, std::chrono::ceil<milliseconds>(end_ - clock_.elapsed()));
   }
   bool is_over() const { return left() == 0ms; }
   // How long the caller may sleep without the gap counting as a stopped process.
   milliseconds next_sleep() const { return std::min(left(), 100ms); }
-  void shorten_to(milliseconds time) { end_ = std::min(end_, clock_.look() + time); }
+  void shorten_to(milliseconds time) { end_ = std::min(end_, clock_.elapsed() + time); }
 
  private:
   mutable RunningClock clock_;

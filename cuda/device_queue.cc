@@ -142,7 +142,7 @@ bool DeviceQueue::drain() {
   const uint64_t last = last_completion_id_;
   await_unless_failed(last);
   for (RunningClock clock; !reached(last) && !has_overrun_; std::this_thread::sleep_for(200us)) {
-    if (clock.look() > health().grace()) has_overrun_ = true;
+    if (clock.elapsed() > health().grace()) has_overrun_ = true;
   }
   return read(status_->done) >= last;
 }

@@ -250,7 +250,7 @@ class CudaEngine final : public Engine {
     if (plan.whole.route != RouteKind::automatic && !stream_op.is_captured)
       return device_setup().tuned.at(plan.whole.route)->enqueue(call, plan, stream_op);
     if (host_comm_.size() > 1) return device_setup().route->enqueue(call, plan, stream_op);
-    plan.note(call, {kLocalRoute});
+    plan.log_dispatch(call, {kLocalRoute});
     queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_,
                         stream_op.stream);
     stream_op.signal_completion();
@@ -268,7 +268,7 @@ class CudaEngine final : public Engine {
     }
     const unsigned blocks = std::min<size_t>(
         pack.count * divide_up(packed.bytes / pack.count + 1, kTileBytes), blocks_);
-    packed.note(call, {kLocalRoute, "", "pack", blocks});
+    packed.log_dispatch(call, {kLocalRoute, "", "pack", blocks});
     launch_pack(pack, blocks, stream_op.stream);
     enqueue(call, packed, stream_op);
     pack.unpack = true;

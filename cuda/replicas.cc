@@ -84,9 +84,9 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
       plan.reduces() ? std::span<const size_t>(all_) : std::span(&root, 1);
   std::byte* lead = plan.whole.buffers[lead_].data;
   LocalNccl* nccl = local_nccl(plan);
-  plan.note(call, nccl != nullptr ? Dispatch{name(RouteKind::nccl), "replicas"}
-                                  : Dispatch{kLocalRoute, "replicas", "local_reduce",
-                                             blocks_for(plan.bytes, kTileBytes, blocks_)});
+  plan.log_dispatch(call, nccl != nullptr ? Dispatch{name(RouteKind::nccl), "replicas"}
+                                          : Dispatch{kLocalRoute, "replicas", "local_reduce",
+                                                     blocks_for(plan.bytes, kTileBytes, blocks_)});
   join();
   if (alone && nccl == nullptr && plan.factor == 1) {
     reduce(plan, sources, all_, plan.reduction, stream_op);

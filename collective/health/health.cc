@@ -31,7 +31,7 @@ milliseconds Health::grace() const {
 // that had not heard the cause would blame this rank.
 void Health::throw_error() const {
   const milliseconds limit = kMaxAnnounceDelay * response_timeout_for(members_->job_size());
-  for (RunningClock clock; unannounced_ && clock.look() < limit;)
+  for (RunningClock clock; unannounced_ && clock.elapsed() < limit;)
     std::this_thread::sleep_for(100us);
   ++throw_count_;
   throw Error(*error_);
@@ -45,7 +45,7 @@ void Health::check_thoroughly() {
       pending_error = attached->wait->pending_error();
   }
   // Prefer the monitor's diagnosis, which should arrive soon and names the cause.
-  for (RunningClock clock; pending_error && !failed() && clock.look() < grace();)
+  for (RunningClock clock; pending_error && !failed() && clock.elapsed() < grace();)
     std::this_thread::sleep_for(1ms);
   if (pending_error) fail(*pending_error);
   check();

@@ -41,7 +41,7 @@ void Monitor::publish(const Statement& statement) {
 }
 
 Clock::duration Monitor::step(Deadline real_time) {
-  now_ = Deadline(clock_.look(real_time));
+  now_ = Deadline(clock_.elapsed(real_time));
   overlay_.receive(now_);
   handle_updates();
   for (const Reports& reports : overlay_.take_reports()) {

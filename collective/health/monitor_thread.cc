@@ -35,7 +35,7 @@ void MonitorThread::await_neighbours(milliseconds timeout) {
   std::unique_lock lock(mutex_);
   for (RunningClock clock; const std::optional<int> peer = monitor_.find_missing_neighbour();) {
     if (const auto& connect_error = network_.connect_error()) throw Error(*connect_error);
-    if (clock.look() > timeout) {
+    if (clock.elapsed() > timeout) {
       throw Error(ErrorCode::timeout,
                   fmt::format("rank {} came to the rendezvous, but did not answer within {}", *peer,
                               describe(timeout)),

@@ -41,7 +41,7 @@ class Recorder {
     bytes_.store(bytes_.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
   }
   // Logs a send or a receive. Any thread may call it.
-  void note(const P2pRecord& p2p_record);
+  void add(const P2pRecord& p2p_record);
   void count_wait(int peer, Clock::duration time) {
     if (peer >= 0) waited_[peer].fetch_add(time.count(), std::memory_order_relaxed);
   }

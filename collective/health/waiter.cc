@@ -29,7 +29,7 @@ void Waiter::stalled(int peer) {
   }
   // The fallback deadline. The extra tenth lets the monitor, whose clock may have counted less
   // running time than this thread's, reach its deadline first.
-  if (clock_.look() > call_.timeout * 11 / 10 + health_.grace())
+  if (clock_.elapsed() > call_.timeout * 11 / 10 + health_.grace())
     health_.raise(unexplained_timeout(call_.sequence, peer));
 }
 
@@ -52,7 +52,7 @@ void Waiter::lose(int peer, const Error& cause) {
 void Waiter::await_diagnosis(int peer, const Error& fallback) {
   stalled(peer);
   health_.wake_monitor();
-  for (RunningClock clock; clock.look() < health_.grace(); stalled(peer))
+  for (RunningClock clock; clock.elapsed() < health_.grace(); stalled(peer))
     std::this_thread::sleep_for(1ms);
   health_.raise(fallback);
 }

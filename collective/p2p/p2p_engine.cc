@@ -71,7 +71,7 @@ void P2pEngine::publish_stalls() {
 // A group of one rank has no watchdog, so the engine times out its sends to self.
 void P2pEngine::check_deadlines() {
   std::vector<Stall> stalls;
-  host_comm_.health()->find_stalls(Deadline(own_clock_.look()), stalls);
+  host_comm_.health()->find_stalls(Deadline(own_clock_.elapsed()), stalls);
   for (const Stall& stall : stalls) {
     if (stall.age() > stall.timeout) host_comm_.health()->fail(unexplained_timeout(0, 0));
   }

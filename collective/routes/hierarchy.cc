@@ -53,7 +53,7 @@ void Hierarchy::inter_node(const Call& call, const Plan& plan, CollShape shape, 
                            std::byte* out) {
   shape.unit = plan.unit;
   shape.ranks = hosts_.count();
-  Plan stage = plan.through(shape, in, out);
+  Plan stage = plan.step_on(shape, in, out);
   stage.factor = 1;
   stage.reduction = plan.reduction.after(plan.reduction.partial(hosts_.max_local_size()));
   stage.team = {team_, host_};

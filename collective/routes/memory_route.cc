@@ -8,22 +8,22 @@
 namespace tutti {
 
 void MemoryRoute::run(const Call& call, const Plan& plan) {
-  const auto note = [&](const char* algorithm) {
-    plan.note(call, {name(RouteKind::memory), algorithm});
+  const auto log_dispatch = [&](const char* algorithm) {
+    plan.log_dispatch(call, {name(RouteKind::memory), algorithm});
   };
   switch (choose_memory_protocol(plan, plan.algorithm_or(forced_), thresholds)) {
     case MemoryProtocol::alltoallv:
-      note(name(Algorithm::one_shot));
+      log_dispatch(name(Algorithm::one_shot));
       return alltoallv(call, plan);
     case MemoryProtocol::one_shot:
-      note(name(Algorithm::one_shot));
+      log_dispatch(name(Algorithm::one_shot));
       return one_shot(call, plan);
     case MemoryProtocol::two_shot:
-      note(name(Algorithm::two_shot));
+      log_dispatch(name(Algorithm::two_shot));
       return two_shot(call, plan);
     case MemoryProtocol::zero_copy:
-      if (zero_copy(call, plan)) return note(kZeroCopyName);
-      return run(call, plan.through(plan, plan.in, plan.out));  // As ordinary memory.
+      if (zero_copy(call, plan)) return log_dispatch(kZeroCopyName);
+      return run(call, plan.step_on(plan, plan.in, plan.out));  // As ordinary memory.
   }
 }
 

@@ -57,7 +57,7 @@ void for_each_pack(std::span<const BufferRef> buffers, const Packing& limits, Vi
 
 // `plan`, on `bytes` at `data` in place.
 inline Plan in_place_on(const Plan& plan, std::byte* data, size_t bytes) {
-  Plan result = plan.through(plan, data, data);
+  Plan result = plan.step_on(plan, data, data);
   result.bytes = bytes;
   return result;
 }

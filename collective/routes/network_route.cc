@@ -32,9 +32,9 @@ NetworkRoute::StripeWorker& NetworkRoute::worker(size_t index) {
 void NetworkRoute::run(const Call& call, const Plan& plan) {
   // The user's function may not expect threads, and ranks know only their own uneven counts.
   const bool stays_whole = plan.function != nullptr || plan.is_alltoallv() || plan.stripe >= 0;
-  const size_t most = call.on_device ? max_device_stripes_ : workers_.size();
+  const size_t max_stripes = call.on_device ? max_device_stripes_ : workers_.size();
   const size_t count =
-      stays_whole ? 1 : std::min(plan.whole_bytes() / thresholds.stripe_bytes, most);
+      stays_whole ? 1 : std::min(plan.whole_bytes() / thresholds.stripe_bytes, max_stripes);
   if (count <= 1) return worker(std::max(plan.stripe, 0)).stripe->run(call, plan);
 
   const auto part = [&](size_t index) {

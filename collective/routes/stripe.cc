@@ -15,7 +15,7 @@ void Stripe::run(const Call& call, const Plan& plan) {
   if (plan.is_alltoall()) return alltoall(call, plan);
   const AlgorithmChoice choice = choose_algorithm(
       plan, settings_, settings_.reproducible || plan.function != nullptr, plan.algorithm);
-  plan.note(call, {name(RouteKind::network), name(choice.algorithm)});
+  plan.log_dispatch(call, {name(RouteKind::network), name(choice.algorithm)});
   if (plan.reduces() || !plan.has_parts()) return reduce_or_broadcast(call, plan, choice);
 
   // Allgather, gather and scatter need no scratch: each part goes straight to its place.
@@ -54,7 +54,7 @@ void Stripe::reduce_or_broadcast(const Call& call, const Plan& plan,
 // Goes by chunks, so that a rank can work in place. With uneven counts only the two ranks of a
 // pair know their sizes, so the first chunk has a message, if only to say that there is nothing.
 void Stripe::alltoall(const Call& call, const Plan& plan) {
-  plan.note(call, {name(RouteKind::network), name(Algorithm::direct)});
+  plan.log_dispatch(call, {name(RouteKind::network), name(Algorithm::direct)});
   if (const Range own = plan.out_part(rank_); own.size > 0 && !plan.omits_own)
     plan.load(plan.in_offset(rank_), plan.out + own.begin, own.size);
   const size_t chunk_bytes = chunk_bytes_of({}, plan);

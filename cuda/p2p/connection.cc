@@ -75,18 +75,18 @@ bool P2pConnection::map_buffers(bool willing) {
   };
   Descriptor recv_buffer;
   if (!agree(willing) || !agree(works([&] {
-        recv_buffer = recv_buffer_.emplace(device_, 2 * CopyFifo::kSlotBytes).share();
+        recv_buffer = recv_buffer_.emplace(device_, 2 * CopyFifo::kSlotBytes).export_descriptor();
       })))
     return false;
 
   const Call call{.timeout = timeout_};
   const SetupSteps steps{host_comm_, call};
-  steps.give_descriptor(peer_, kRecvBufferPurpose, recv_buffer);
+  steps.send_descriptor(peer_, kRecvBufferPurpose, recv_buffer);
   const bool lower = host_comm_.rank() < peer_;
   const Descriptor fifos =
-      lower ? create_segment(sizeof(CopyFifos)) : steps.take_descriptor(peer_, kFifosPurpose);
-  if (lower) steps.give_descriptor(peer_, kFifosPurpose, fifos);
-  const Descriptor send_buffer = steps.take_descriptor(peer_, kRecvBufferPurpose);
+      lower ? create_segment(sizeof(CopyFifos)) : steps.receive_descriptor(peer_, kFifosPurpose);
+  if (lower) steps.send_descriptor(peer_, kFifosPurpose, fifos);
+  const Descriptor send_buffer = steps.receive_descriptor(peer_, kRecvBufferPurpose);
   return agree(works([&] {
     fifos_.emplace(Mapping(fifos));
     send_buffer_.emplace(device_, recv_buffer_->size(), send_buffer);

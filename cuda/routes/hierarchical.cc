@@ -34,7 +34,7 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     if (!Hierarchy::serves(plan, reproducible_)) return inter_node_->enqueue(call, plan, stream_op);
-    plan.note(call, {name(RouteKind::staged), Hierarchy::kName});
+    plan.log_dispatch(call, {name(RouteKind::staged), Hierarchy::kName});
     stream_op_ = stream_op.without_completion();
     hierarchy_.run(call, plan);
     stream_op.signal_completion();

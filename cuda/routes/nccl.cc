@@ -59,7 +59,7 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
     const std::optional<NcclReduction> how =
         plan.reduces() ? to_nccl(plan.reduction) : NcclReduction{ncclUint8, ncclSum};
     if (!how) return staged_->enqueue(call, plan, stream_op);
-    plan.note(call, {name(RouteKind::nccl)});
+    plan.log_dispatch(call, {name(RouteKind::nccl)});
     host_comm_.progress().submit(*this, call,
                                  {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
 

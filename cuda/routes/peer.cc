@@ -68,8 +68,9 @@ class PeerRoute final : public DeviceRoute {
     const KernelChoice choice = choose_kernel(
         plan, plan.algorithm_or(forced_), {peers_.blocks, peers_.simple_slot_bytes}, thresholds);
     const bool is_zero_copy = choice.kernel == PeerKernel::zero_copy;
-    plan.note(call, {name(RouteKind::peer), is_zero_copy ? kZeroCopyName : name(choice.algorithm),
-                     choice.name, choice.blocks});
+    plan.log_dispatch(call,
+                      {name(RouteKind::peer), is_zero_copy ? kZeroCopyName : name(choice.algorithm),
+                       choice.name, choice.blocks});
     const CollArgs args = make_coll_args(call, plan, stream_op);
     const bool two_shot = choice.algorithm == Algorithm::two_shot;
     switch (choice.kernel) {

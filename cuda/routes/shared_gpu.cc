@@ -56,13 +56,14 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
             ? plan.bytes
             : CollShape::chunk_bytes_for(use_bounce_buffers ? bounce_bytes_ : capacity_, parts);
     const size_t out_offset = plan.has_parts() ? plan.in_parts() * chunk_bytes : 0;
-    plan.note(call, {name(RouteKind::shared_gpu), algorithm_name(zero_copy, use_bounce_buffers),
-                     "shared_gpu", blocks_for(plan.bytes, kTileBytes, blocks_)});
+    plan.log_dispatch(call,
+                      {name(RouteKind::shared_gpu), algorithm_name(zero_copy, use_bounce_buffers),
+                       "shared_gpu", blocks_for(plan.bytes, kTileBytes, blocks_)});
     for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
       const StreamOp step_op =
           at + chunk_bytes < plan.bytes ? stream_op.without_completion() : stream_op;
       const uint64_t step = ++steps_;
-      post_descriptor(
+      publish_descriptor(
           call, zero_copy
                     ? SyncFlag{call.signature, plan.in - plan.whole.in_region->data,
                                plan.out - plan.whole.out_region->data, plan.factor}
@@ -93,7 +94,7 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
                : scratch_[rank]->data();
   }
 
-  void post_descriptor(const Call& call, const SyncFlag& descriptor) {
+  void publish_descriptor(const Call& call, const SyncFlag& descriptor) {
     for (Backoff backoff(true);
          read((*host_control_)->done[rank_].value) + SharedGpuControl::kDescriptors < steps_;) {
       std::this_thread::sleep_for(backoff.next());  // Until the entry's last descriptor is read.
@@ -164,7 +165,7 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
     // it. So wait for it, but only as long as the largest call could take.
     const bool is_kernel_running =
         read(host_control.running.value) > read(host_control.done[rank_].value);
-    if (is_kernel_running && since_failure_.look() < 300ms + 1ns * largest_.load()) return;
+    if (is_kernel_running && since_failure_.elapsed() < 300ms + 1ns * largest_.load()) return;
     write(host_control.done[rank_].value, kReleased);
     for (int rank = 1; rank < ranks_ && rank_ == 0; ++rank)
       write(host_control.arrived[rank].value, kReleased);

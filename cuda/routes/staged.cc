@@ -47,9 +47,9 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
             ? as_alltoall(plan)
             : plan;
     if (host_plan.omits_own)
-      plan.note(call, {name(RouteKind::staged), "", "local_reduce", blocks_});
+      plan.log_dispatch(call, {name(RouteKind::staged), "", "local_reduce", blocks_});
     else
-      plan.note(call, {name(RouteKind::staged)});
+      plan.log_dispatch(call, {name(RouteKind::staged)});
     // First, since CUDA calls block once the stream is full, and only this task can drain it.
     host_comm_.progress().submit(*this, call, host_plan);
     const Chunking chunking = chunking_of(host_plan);
@@ -118,8 +118,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     const int own = index_in(chunking.host_plan);
     return {number, static_cast<int>(index % host_comm_.stripes()),
             chunking.host_plan.is_alltoall()
-                ? chunking.host_plan.through(shape, data, data + shape.ranks * shape.stride)
-                : chunking.host_plan.through(shape, data + shape.out_offset(own),
+                ? chunking.host_plan.step_on(shape, data, data + shape.ranks * shape.stride)
+                : chunking.host_plan.step_on(shape, data + shape.out_offset(own),
                                              data + shape.in_offset(own))};
   }
 

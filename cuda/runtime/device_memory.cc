@@ -55,7 +55,7 @@ DeviceMemory::~DeviceMemory() {
       this);
 }
 
-Descriptor DeviceMemory::share() const {
+Descriptor DeviceMemory::export_descriptor() const {
   return Descriptor::open([&] {
     int number = -1;
     TUTTI_CHECK(driver().cuMemExportToShareableHandle(&number, handle_,

@@ -11,8 +11,8 @@ class DeviceMemory {
  public:
   // Rounds the size up to whole pages. Throws `invalid_argument` if the GPU is out of memory.
   DeviceMemory(int device, size_t bytes);
-  // Maps the memory that another rank exported with `share()`, for kernels on `device`. `size` is
-  // that rank's `size()`.
+  // Maps the memory that another rank exported with `export_descriptor`, for kernels on `device`.
+  // `size` is that rank's `size()`.
   DeviceMemory(int device, size_t size, const Descriptor& exported);
   DeviceMemory(const DeviceMemory&) = delete;
   DeviceMemory& operator=(const DeviceMemory&) = delete;
@@ -20,7 +20,7 @@ class DeviceMemory {
 
   std::byte* data() const { return reinterpret_cast<std::byte*>(address_); }
   size_t size() const { return size_; }
-  Descriptor share() const;
+  Descriptor export_descriptor() const;
 
  private:
   // The public constructors delegate to this one, so that the destructor runs if they throw.

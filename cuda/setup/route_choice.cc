@@ -85,9 +85,9 @@ bool processes_share_a_gpu(std::span<const GpuPeerInfo> ranks) {
 
 int max_ranks_per_gpu(std::span<const GpuPeerInfo> ranks) {
   std::map<std::array<char, 16>, int> users;
-  int most = 0;
-  for (const GpuPeerInfo& info : ranks) most = std::max(most, ++users[info.gpu]);
-  return most;
+  int max_users = 0;
+  for (const GpuPeerInfo& info : ranks) max_users = std::max(max_users, ++users[info.gpu]);
+  return max_users;
 }
 
 bool sends_by_kernel(const GpuPeerInfo& a, const GpuPeerInfo& b, size_t ranks_on_host,

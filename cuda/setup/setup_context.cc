@@ -9,7 +9,7 @@ void SetupContext::on_all_ranks(const std::function<void()>& step) const {
 std::vector<std::shared_ptr<DeviceMemory>> SetupContext::share(
     const std::shared_ptr<DeviceMemory>& own) const {
   Descriptor exported;
-  on_all_ranks([&] { exported = own->share(); });
+  on_all_ranks([&] { exported = own->export_descriptor(); });
   const std::vector<size_t> sizes = gather_all(own->size());
   std::vector<Descriptor> descriptors(host_comm.size());
   exchange_descriptors(exported,

@@ -123,12 +123,12 @@ TEST_F(GpuNccl, KeepsTheOrderOfThePerThreadStream) {
 }
 
 TEST_F(GpuNccl, CombinesOneRanksGpus) {
-  const auto can_play_several_gpus = [] {
+  const auto can_simulate_several_gpus = [] {
     int version = 0;
     SharedLibrary("libnccl.so.2", "this test").find<int(int*)>("ncclGetVersion")(&version);
     return version >= 23000;
   };
-  if (!holds_in_child(can_play_several_gpus))
+  if (!holds_in_child(can_simulate_several_gpus))
     GTEST_SKIP() << "several ranks on one GPU need NCCL 2.30";
   TestLayout logged = kNccl;
   logged.config.log = "info";

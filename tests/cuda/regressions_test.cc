@@ -113,11 +113,11 @@ TEST_P(Regressions, FreeMemoryStaysLevelAndWithinTheLimit) {
         while (unused.size() < 20) unused.push_back(comm.split(0));
         EXPECT_EQ(free_now(), before);
         churn(unused[0], 1);
-        const int64_t settled = free_now();
-        if (comm.rank() == 0) fmt::print("{} MiB for two ranks\n", (before - settled) >> 20);
-        EXPECT_LE(before - settled, 2 * (limit > 0 ? limit + kDriversOwn / 2 : 64 * kMiB));
+        const int64_t free_when_warm = free_now();
+        if (comm.rank() == 0) fmt::print("{} MiB for two ranks\n", (before - free_when_warm) >> 20);
+        EXPECT_LE(before - free_when_warm, 2 * (limit > 0 ? limit + kDriversOwn / 2 : 64 * kMiB));
         churn(unused[0], 12);
-        EXPECT_EQ(free_now(), settled);
+        EXPECT_EQ(free_now(), free_when_warm);
         for (int i = 1; i < 4; ++i) churn(unused[i], 1);
       }
       EXPECT_LE(before - free_now(), kDriversOwn);
@@ -299,8 +299,9 @@ TEST_P(Regressions, AGraphReplaysBetweenEagerCallsOrIsRefused) {
     };
     capture(stream, [&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
     comm.prepare({cuda::current_device()});
-    const bool tiered = GetParam().hosts != TestLayout::Hosts::one;
-    if (const std::string route = tiered ? "staged" : GetParam().config.route; route != "peer") {
+    const bool is_hierarchical = GetParam().hosts != TestLayout::Hosts::one;
+    if (const std::string route = is_hierarchical ? "staged" : GetParam().config.route;
+        route != "peer") {
       capture(stream, [&] {
         expect_error(ErrorCode::unsupported, {route, "cannot be captured"}, both);
       });

@@ -80,7 +80,7 @@ TEST(Launchers, TheVariablesOfSrunOnOneNode) {
                       output_of("SLURM_PROCID=0 SLURM_NTASKS=4 example-allreduce"));
 }
 
-TEST(Launchers, OneWithNoWayToMeetSaysWhatToSet) {
+TEST(Launchers, OneWithNoRendezvousSaysWhatToSet) {
   for (const char* variables : {"RANK=0 WORLD_SIZE=2", "PMI_RANK=1 PMI_SIZE=2",
                                 "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2"}) {
     EXPECT_PRED_FORMAT2(IsSubstring, "set TUTTI_RENDEZVOUS",

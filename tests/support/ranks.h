@@ -53,7 +53,7 @@ struct TestLayout {
   bool device = false;
   Config config{};
   int calls = 100'000;  // How many back-to-back calls it can afford. Other checks scale with it.
-  bool in_rank_order = true;  // Whether it folds in rank order without being asked.
+  bool in_rank_order = true;  // Whether it reduces in rank order without being asked.
   enum class Hosts : uint8_t {
     one,
     simulated,   // Three, with different numbers of ranks, which are not in order.

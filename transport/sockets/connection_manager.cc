@@ -99,12 +99,12 @@ void ConnectionManager::add_unclaimed(const Origin& origin, Connection connectio
   if (!open_groups_.contains(group) &&
       std::count(closed_groups_.begin(), closed_groups_.end(), group) > 0)
     return;
-  unclaimed_[origin] = {std::move(connection), std::move(payload), clock_.look()};
+  unclaimed_[origin] = {std::move(connection), std::move(payload), clock_.elapsed()};
   if (group == ConnectionId::kMonitors) eventfd_write(monitor_event_.get(), 1);
 }
 
 void ConnectionManager::drop_abandoned() {
-  const Clock::duration now = clock_.look();
+  const Clock::duration now = clock_.elapsed();
   if (now < next_drop_) return;
   next_drop_ = now + 1s;
   std::erase_if(unclaimed_, [&](const auto& entry) {
@@ -133,7 +133,7 @@ Descriptor ConnectionManager::dial_local(int peer, ConnectionId connection_id,
   // so a retry succeeds.
   for (RunningClock clock;
        !send_with_descriptor(socket, make_hello(peer, connection_id), payload);) {
-    if (clock.look() > kLocalConnectTimeout) fail_errno("pass a descriptor to another rank");
+    if (clock.elapsed() > kLocalConnectTimeout) fail_errno("pass a descriptor to another rank");
     std::this_thread::sleep_for(2ms);
   }
   return socket;

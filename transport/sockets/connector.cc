@@ -66,7 +66,7 @@ Connection Connector::advance_attempts() {
 }
 
 void Connector::fail_or_retry() {
-  const bool is_overdue = clock_.look() >= retry_time_;
+  const bool is_overdue = clock_.elapsed() >= retry_time_;
   // Time out only the attempts that TCP has not connected. A connected one has reached a live host,
   // and may be waiting for a suspended process.
   if (retry_time_ > 0ms && is_overdue && tried_ == addresses_.size()) {
@@ -81,7 +81,7 @@ void Connector::fail_or_retry() {
 }
 
 Connection Connector::advance() {
-  clock_.look();
+  clock_.elapsed();
   if (retry_at_) {
     if (Clock::now() < *retry_at_) return {};
     retry_at_.reset();
