@@ -11,8 +11,7 @@ from .runs import KIB, MIB
 class Target:
     """A speedup to reach: of `subject` over `baseline`, at the worst size or as a `mean`."""
 
-    name: str
-    text: str
+    case: str
     run: str
     goal: float
     baseline: str = "best"
@@ -24,31 +23,43 @@ class Target:
 
 
 LARGE = 256 * MIB
-TARGETS = [
-    Target("H1", "host, worst size", "host", 1),
-    Target("H1", "host, mean", "host", 2, mean=True),
-    Target("H1", "against the other MPI, worst size", "other-mpi", 1),
-    Target("H1", "against the other MPI, mean", "other-mpi", 1, mean=True),
-    Target("H2", "host, registered, from 256 KiB", "host-registered", 3, min_bytes=256 * KIB),
-    Target("N1", "TCP, worst size", "tcp", 1),
-    Target("N1", "TCP, from 25 MiB", "tcp", 1.5, min_bytes=25 * MIB),
-    Target("G1", "threads, registered, worst size", "threads", 1.5),
-    Target("G1", "share of the copy bound", "threads", 0.9, "copy", min_bytes=LARGE),
-    Target("G2", "threads, to 1 MiB", "threads", 1.5, subject="ordinary", max_bytes=MIB),
-    Target("G2", "threads, above 1 MiB", "threads", 1, subject="ordinary", min_bytes=MIB + 1),
-    Target("G2", "the same with 16 blocks each", "few-blocks", 1),
-    Target("G2", "a process on each GPU, worst size", "processes", 1),
-    Target("G3", "processes on one GPU, registered", "shared-gpu", 10),
-    Target("G3", "share of the copy bound", "shared-gpu", 0.9, "copy", min_bytes=LARGE),
-    Target("G4", "processes on one GPU", "shared-gpu", 1, subject="ordinary"),
-    Target("G4", "the same at 25 MiB", "shared-gpu", 5, "best", "ordinary", 25 * MIB, 25 * MIB),
-    Target("G5", "staged over TCP, from 25 MiB", "staged", 1.5, min_bytes=25 * MIB),
-    Target("G5", "share of our host speed", "staged", 1 / 1.15, "tutti", baseline_run="tcp"),
-    Target("G6", "one rank's buffers, copy bound", "buffers", 0.95, "copy", min_bytes=LARGE),
-    Target("T1", "DDP, share of the speed of no_sync", "ddp", 1 / 1.3, "no_sync"),
-    Target("O1", "other collectives, host, worst mean", "host-others", 1, mean=True),
-    Target("O1", "other collectives, GPU, worst mean", "gpu-others", 1, mean=True),
-]
+COPY = "against the copy bound"
+TARGETS = {
+    "host memory": [
+        Target("worst size", "host", 1),
+        Target("mean", "host", 2, mean=True),
+        Target("against the other MPI, worst size", "other-mpi", 1),
+        Target("against the other MPI, mean", "other-mpi", 1, mean=True),
+    ],
+    "host memory, registered": [Target("from 256 KiB", "host-registered", 3, min_bytes=256 * KIB)],
+    "TCP": [Target("worst size", "tcp", 1), Target("from 25 MiB", "tcp", 1.5, min_bytes=25 * MIB)],
+    "GPU threads, registered": [
+        Target("worst size", "threads", 1.5),
+        Target(COPY, "threads", 0.9, "copy", min_bytes=LARGE),
+    ],
+    "GPU threads": [
+        Target("up to 1 MiB", "threads", 1.5, subject="ordinary", max_bytes=MIB),
+        Target("above 1 MiB", "threads", 1, subject="ordinary", min_bytes=MIB + 1),
+        Target("above 1 MiB, 16 blocks per rank", "few-blocks", 1),
+    ],
+    "a process on each GPU": [Target("worst size", "processes", 1)],
+    "shared GPU, registered": [
+        Target("worst size", "shared-gpu", 10),
+        Target(COPY, "shared-gpu", 0.9, "copy", min_bytes=LARGE),
+    ],
+    "shared GPU": [
+        Target("worst size", "shared-gpu", 1, subject="ordinary"),
+        Target("at 25 MiB", "shared-gpu", 5, "best", "ordinary", 25 * MIB, 25 * MIB),
+    ],
+    "staged over TCP": [
+        Target("from 25 MiB", "staged", 1.5, min_bytes=25 * MIB),
+        Target("against tutti on host memory", "staged", 1 / 1.15, "tutti", baseline_run="tcp"),
+    ],
+    "local buffers": [Target(f"{COPY}, worst type", "buffers", 0.95, "copy", min_bytes=LARGE)],
+    "DDP step": [Target("against no_sync, worst model", "ddp", 1 / 1.3, "no_sync")],
+    "other collectives, host": [Target("lowest mean", "host-others", 1, mean=True)],
+    "other collectives, GPU": [Target("lowest mean", "gpu-others", 1, mean=True)],
+}
 
 
 def rows_of(runs: list[Json], name: str, ranks: int) -> list[Json]:
@@ -91,14 +102,15 @@ def table(header: list[str], lines: list[list[str]]) -> Iterator[str]:
 
 def summary(results: Json) -> Iterator[str]:
     yield "Speed over the fastest peer's, unless the row names another. Misses are bold.\n"
-    named = {target.run for target in TARGETS}
+    named = {target.run for targets in TARGETS.values() for target in targets}
     counts = sorted({run["ranks"] for run in results["runs"] if run["name"] in named})
     lines = []
-    for target in TARGETS:
-        cells = [cell(measure(target, results["runs"], n), target.goal) for n in counts]
-        if any(cells):
-            lines.append([target.name, target.text, f"{target.goal:.2g}", *cells])
-    yield from table(["", "case", "target", *(f"{n} ranks" for n in counts)], lines)
+    for setup, targets in TARGETS.items():
+        for target in targets:
+            cells = [cell(measure(target, results["runs"], n), target.goal) for n in counts]
+            if any(cells):
+                lines.append([setup, target.case, f"{target.goal:.2g}", *cells])
+    yield from table(["setup", "case", "target", *(f"{n} ranks" for n in counts)], lines)
     for run in results["runs"]:
         if "error" in run:
             yield f"- {run['name']} with {run['ranks']} ranks failed: its output is below."

@@ -24,7 +24,7 @@ def test_writes_results_tables_and_plots_and_keeps_them(tmp_path):
     flags = ["--ranks", "3", "--largest", "1 KiB", "--only", "host, tcp", "--out", "my results"]
     done = compare(tmp_path, *flags)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "[2/2] tcp, 3 ranks" in done.stdout and "| N1 |" in done.stdout
+    assert "[2/2] tcp, 3 ranks" in done.stdout and "| TCP |" in done.stdout
     out = tmp_path / "my results"
     text = (out / "results.json").read_text()
     assert [row["bytes"] for row in json.loads(text)["runs"][0]["report"]["rows"]] == [8, 64, 512]
@@ -41,7 +41,7 @@ def test_a_failed_run_is_reported_and_the_others_go_on(tmp_path):
     done = compare(tmp_path, *flags, "--other-mpi", "no-such-mpirun", "tutti-bench")
     assert done.returncode == 1 and "other-mpi with 2 ranks failed" in done.stdout
     tables = (tmp_path / "comparison" / "tables.md").read_text()
-    assert "no-such-mpirun" in tables and "| N1 |" in tables
+    assert "no-such-mpirun" in tables and "| TCP |" in tables
 
 
 @pytest.mark.parametrize(
@@ -70,5 +70,5 @@ def test_ratios_are_over_the_fastest_library_at_each_size():
     rows = [row(8, 1, mpi=32, gloo=100, copy=0.1), row(2048, 10, mpi=40, gloo=5)]
     results = {"runs": [{"name": "host", "ranks": 2, "report": {"rows": rows}}]}
     lines = list(targets.summary(results))
-    assert "| H1 | host, worst size | 1 | **0.50** (0.12–2.00) 2 KiB |" in lines
-    assert "| H1 | host, mean | 2 | 4.00 (1.00–16.00) |" in lines
+    assert "| host memory | worst size | 1 | **0.50** (0.12–2.00) 2 KiB |" in lines
+    assert "| host memory | mean | 2 | 4.00 (1.00–16.00) |" in lines
