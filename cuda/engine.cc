@@ -267,7 +267,7 @@ class CudaEngine final : public Engine {
           std::exchange(offset, offset + round_up(buffer.bytes, CollShape::kAlignment));
     }
     const unsigned blocks = std::min<size_t>(
-        pack.count * divide_up(packed.bytes / pack.count + 1, kTileBytes), blocks_);
+        pack.count * divide_up(packed.bytes / pack.count + 1, kMinBlockBytes), blocks_);
     packed.log_dispatch(call, {kLocalRoute, "", "pack", blocks});
     launch_pack(pack, blocks, stream_op.stream);
     enqueue(call, packed, stream_op);

@@ -53,7 +53,7 @@ void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes,
                          cudaStream_t stream) {
   if (factor == 1 && reduction.divisor == 1) return queue_copy(to, from, bytes, stream);
   launch_local_reduce({{const_cast<std::byte*>(from), to}, 1, 1, 1, bytes, reduction, factor},
-                      blocks_for(bytes, kTileBytes, blocks), stream);
+                      blocks_for(bytes, kMinBlockBytes, blocks), stream);
 }
 
 }  // namespace tutti::cuda

@@ -11,6 +11,6 @@ inline constexpr int kMaxLocalRanks = 8;
 
 inline constexpr unsigned kThreads = 512;  // In each block of each kernel.
 // The least work that is worth another block: two 16-byte accesses for each thread.
-inline constexpr size_t kTileBytes = kThreads * 32UL;
+inline constexpr size_t kMinBlockBytes = kThreads * 32UL;
 
 }  // namespace tutti::cuda

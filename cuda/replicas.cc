@@ -84,9 +84,10 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
       plan.reduces() ? std::span<const size_t>(all_) : std::span(&root, 1);
   std::byte* lead = plan.whole.buffers[lead_].data;
   LocalNccl* nccl = local_nccl(plan);
-  plan.log_dispatch(call, nccl != nullptr ? Dispatch{name(RouteKind::nccl), "replicas"}
-                                          : Dispatch{kLocalRoute, "replicas", "local_reduce",
-                                                     blocks_for(plan.bytes, kTileBytes, blocks_)});
+  plan.log_dispatch(call, nccl != nullptr
+                              ? Dispatch{name(RouteKind::nccl), "replicas"}
+                              : Dispatch{kLocalRoute, "replicas", "local_reduce",
+                                         blocks_for(plan.bytes, kMinBlockBytes, blocks_)});
   join();
   if (alone && nccl == nullptr && plan.factor == 1) {
     reduce(plan, sources, all_, plan.reduction, stream_op);
@@ -209,7 +210,7 @@ void Replicas::reduce_reachable(std::span<const size_t> sources, std::span<const
     args.status = stream_op.status;
     if (args.grid_state >= 0 && sinks.empty())
       args.completion_id = std::exchange(stream_op.completion_id, 0);
-    launch_local_reduce(args, blocks_for(bytes, kTileBytes, blocks_), stream_op.stream);
+    launch_local_reduce(args, blocks_for(bytes, kMinBlockBytes, blocks_), stream_op.stream);
   }
   stream_op.signal_completion();
 }

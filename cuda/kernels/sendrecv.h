@@ -42,7 +42,7 @@ struct Direction {
   // The length of each channel's range of a message. A short message leaves later channels idle.
   TUTTI_INLINE size_t channel_bytes_for(size_t bytes) const {
     const size_t even = Range{0, bytes}.shard(0, channels, kGpuCacheLine).size;
-    return even > kTileBytes / 2 ? even : kTileBytes / 2;
+    return even > kMinBlockBytes / 2 ? even : kMinBlockBytes / 2;
   }
 };
 

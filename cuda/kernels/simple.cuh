@@ -85,8 +85,8 @@ class SimplePlanner {
     const auto shard = [&](unsigned index, int owner) {
       return chunk(index).shard(owner, shape_.ranks, kGpuCacheLine);
     };
-    const bool is_broadcast_root =
-        !shape_.reduces() && rank_ == shape_.root;  // Has the result already.
+    // That rank has the result already.
+    const bool is_broadcast_root = !shape_.reduces() && rank_ == shape_.root;
     const bool targets_pull = shape_.to == Role::all && shape_.ranks > 2;
     if (round % 2 == 0 && peer_ != rank_) {
       const Range next = shard(round / 2, peer_);

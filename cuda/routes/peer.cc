@@ -107,8 +107,8 @@ class PeerRoute final : public DeviceRoute {
     const size_t step = step_multiple * thresholds.block_step_bytes;
     peers_.prefetches = step_multiple > 2;
     const size_t slot_bytes = std::min(step, (room / peers_.blocks - ll_slots_bytes) / 2) / ranks;
-    peers_.simple_slot_bytes = slot_bytes >= kTileBytes
-                                   ? slot_bytes / kTileBytes * kTileBytes
+    peers_.simple_slot_bytes = slot_bytes >= kMinBlockBytes
+                                   ? slot_bytes / kMinBlockBytes * kMinBlockBytes
                                    : std::max<size_t>(slot_bytes / 128 * 128, 128);
     bytes_ =
         sizeof(Control) + peers_.blocks * (ll_slots_bytes + 2 * ranks * peers_.simple_slot_bytes);

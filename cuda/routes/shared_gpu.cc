@@ -58,7 +58,7 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
     const size_t out_offset = plan.has_parts() ? plan.in_parts() * chunk_bytes : 0;
     plan.log_dispatch(call,
                       {name(RouteKind::shared_gpu), algorithm_name(zero_copy, use_bounce_buffers),
-                       "shared_gpu", blocks_for(plan.bytes, kTileBytes, blocks_)});
+                       "shared_gpu", blocks_for(plan.bytes, kMinBlockBytes, blocks_)});
     for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
       const StreamOp step_op =
           at + chunk_bytes < plan.bytes ? stream_op.without_completion() : stream_op;
@@ -117,7 +117,7 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
       scratch_ptrs.in[rank] = scratch_ptrs.out[rank] = scratch(rank, use_bounce_buffers);
     launch_shared_gpu(make_coll_args(call, plan, stream_op), gpu_step,
                       gpu_step.chunk_bytes == 0 ? peer_ptrs_of(plan) : scratch_ptrs,
-                      blocks_for(plan.bytes, kTileBytes, blocks_), stream_op.stream);
+                      blocks_for(plan.bytes, kMinBlockBytes, blocks_), stream_op.stream);
   }
 
   void queue_follower_step(const StreamOp& stream_op, uint64_t step) {

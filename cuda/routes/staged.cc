@@ -162,7 +162,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
                             ? const_cast<std::byte*>(plan.in) + plan.in_offset(own) + at
                             : chunk.in() + chunk.plan.in_offset(own);
     args.buffers[plan.ranks] = plan.out + at;
-    launch_local_reduce(args, blocks_for(args.bytes, kTileBytes, blocks_), stream);
+    launch_local_reduce(args, blocks_for(args.bytes, kMinBlockBytes, blocks_), stream);
   }
 
   // On the progress thread.

@@ -21,7 +21,9 @@ struct KernelQuery {
   bool must_shard() const { return !plan.has_parts() && forced == Algorithm::two_shot; }
   // The most that a rank receives in one shot.
   size_t one_shot_bytes() const { return (plan.ranks - 1) * plan.bytes; }
-  unsigned blocks_for_tiles() const { return blocks_for(plan.bytes, kTileBytes, layout.blocks); }
+  unsigned blocks_for_bytes() const {
+    return blocks_for(plan.bytes, kMinBlockBytes, layout.blocks);
+  }
 };
 
 bool suits_ll_one_shot(const KernelQuery& query) {
@@ -47,7 +49,7 @@ bool suits_simple_two_shot(const KernelQuery& query) {
   if (!query.may_shard()) return false;
   if (query.plan.ranks > 2) return query.one_shot_bytes() > query.limits.simple_one_shot_bytes;
   return query.plan.reduces() &&
-         query.plan.bytes > query.blocks_for_tiles() * query.layout.simple_slot_bytes;
+         query.plan.bytes > query.blocks_for_bytes() * query.layout.simple_slot_bytes;
 }
 
 bool suits_any(const KernelQuery& /*query*/) { return true; }
@@ -60,7 +62,7 @@ unsigned ll_two_shot_blocks(const KernelQuery& query) {
   return blocks_for(query.plan.bytes, kThreads * sizeof(uint64_t) * query.plan.ranks,
                     query.layout.blocks);
 }
-unsigned tile_blocks(const KernelQuery& query) { return query.blocks_for_tiles(); }
+unsigned copy_blocks(const KernelQuery& query) { return query.blocks_for_bytes(); }
 
 struct KernelRow {
   PeerKernel kernel;
@@ -74,9 +76,9 @@ struct KernelRow {
 constexpr auto kKernelTable = std::to_array<KernelRow>({
     {PeerKernel::ll, "ll", Algorithm::one_shot, suits_ll_one_shot, ll_one_shot_blocks},
     {PeerKernel::ll, "ll", Algorithm::two_shot, suits_ll_two_shot, ll_two_shot_blocks},
-    {PeerKernel::zero_copy, "zero_copy", Algorithm::automatic, suits_zero_copy, tile_blocks},
-    {PeerKernel::simple, "simple", Algorithm::two_shot, suits_simple_two_shot, tile_blocks},
-    {PeerKernel::simple, "simple", Algorithm::one_shot, suits_any, tile_blocks},
+    {PeerKernel::zero_copy, "zero_copy", Algorithm::automatic, suits_zero_copy, copy_blocks},
+    {PeerKernel::simple, "simple", Algorithm::two_shot, suits_simple_two_shot, copy_blocks},
+    {PeerKernel::simple, "simple", Algorithm::one_shot, suits_any, copy_blocks},
 });
 
 }  // namespace

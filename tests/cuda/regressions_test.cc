@@ -391,7 +391,7 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
   }
 }
 
-// So few blocks take many turns each, at drawing tiles and at prefetching.
+// With few blocks, each claims tiles and prefetches many times over.
 TEST_F(GpuLayouts, FewBlocksCoverALongCall) {
   for (const auto& [name, ranks] : {std::pair{"peer", 2}, {"peer", 3}, {"shared_gpu", 3}}) {
     TestLayout capped = layout(name);
