@@ -89,11 +89,16 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
 void Communicator::Impl::log_host_p2p(std::span<const P2pOp> ops) {
   DispatchLog* log = host_comm_.dispatch_log();
   if (log == nullptr) return;
-  const auto is_local = [&](const P2pOp& op) {
-    return op.peer == any_source ? host_comm_.on_one_host() : host_comm_.shares_host(op.peer);
+  const auto route_of = [&](const P2pOp& op) -> std::string_view {
+    if (op.peer == host_comm_.rank()) return kLocalRoute;
+    const bool is_near =
+        op.peer == any_source ? host_comm_.on_one_host() : host_comm_.shares_host(op.peer);
+    return name(is_near ? RouteKind::memory : RouteKind::network);
   };
-  if (std::any_of(ops.begin(), ops.end(), is_local)) log->add({}, {name(RouteKind::memory)});
-  if (!std::all_of(ops.begin(), ops.end(), is_local)) log->add({}, {name(RouteKind::network)});
+  for (const char* route : {kLocalRoute, name(RouteKind::memory), name(RouteKind::network)}) {
+    if (std::any_of(ops.begin(), ops.end(), [&](const P2pOp& op) { return route_of(op) == route; }))
+      log->add({}, {route});
+  }
 }
 
 // The engine sets the tags, once the call has its signature.

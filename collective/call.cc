@@ -35,6 +35,15 @@ const Traits& traits(Collective collective) {
   return kTraits[index < kTraits.size() ? index : 0];
 }
 
+// For a call whose `counts` is not 0.
+std::string describe_counts(const Call& call) {
+  if (call.collective == Collective::alltoall) return "a count for each peer";
+  if (call.collective != Collective::allreduce && call.collective != Collective::broadcast)
+    return fmt::format("counts hashing to {:08x}", static_cast<uint32_t>(call.counts));
+  if (call.counts == Call::kReplicas) return "with replicas";
+  return fmt::format("with {} replica(s)", call.counts - Call::kReplicas);
+}
+
 }  // namespace
 
 const char* name(Collective collective) { return traits(collective).name; }
@@ -67,15 +76,18 @@ Collective collective_named(std::string_view text) {
 }
 
 std::string describe_arguments(const Call& call) {
+  const bool is_alltoallv = call.collective == Collective::alltoall && call.counts != 0;
   const Traits& has = traits(call.collective);
   std::string text;
   const auto add = [&](const std::string& part) { text += (text.empty() ? "" : ", ") + part; };
-  if (has.has_data) add(fmt::format("{} x {}", name(call.type), call.count));
+  if (is_alltoallv)
+    add(name(call.type));
+  else if (has.has_data)
+    add(fmt::format("{} x {}", name(call.type), call.count));
   if (has.has_op) add(call.op == kUserOp ? "own function" : name(call.op));
   if (has.has_root) add(fmt::format("root {}", call.root));
   if (call.on_device) add("on the device");
-  if (call.counts != 0)
-    add(fmt::format("counts hashing to {:08x}", static_cast<uint32_t>(call.counts)));
+  if (call.counts != 0) add(describe_counts(call));
   if (call.in_region != 0) add(fmt::format("input registered by call {}", call.in_region));
   if (call.out_region != 0) add(fmt::format("output registered by call {}", call.out_region));
   return text;

@@ -145,8 +145,9 @@ void HostComm::set_up(const Call& call) {
     log_(LogLevel::info, "{} ranks; host buffers take the {} route", size(),
          memory_ ? "memory" : "network");
   } else if (rank_ == 0) {
-    log_(LogLevel::info, "{} ranks on {} hosts; host buffers take the network route, over {}",
+    log_(LogLevel::info, "{} ranks on {} hosts; host buffers take the network route, over {}{}",
          size(), hosts_.count(),
+         settings().make_transport ? "Config::make_transport where it reaches, and otherwise " : "",
          job_->net_config().ucx
              ? "UCX"
              : fmt::format("TCP with up to {} connections to a peer", stripes()));

@@ -177,7 +177,7 @@ class CudaEngine final : public Engine {
     std::optional<Replicas> replicas;
   };
 
-  static bool blocks(const Options& options) { return !options.stream.is_set() && !options.async; }
+  static bool waits(const Options& options) { return !options.stream.is_set() && !options.async; }
 
   static int device_of_stream(StreamView stream) {
     int device = current_device();
@@ -230,7 +230,7 @@ class CudaEngine final : public Engine {
   Work submit(const StreamInfo& where, const Call& call, const Options& options, Enqueue enqueue) {
     const DeviceScope scope(where.device);
     set_up(call, {&where.device, 1});
-    return queue_->submit(where, blocks(options), enqueue);
+    return queue_->submit(where, waits(options), enqueue);
   }
 
   // `call` is empty for messages, which have no sequence number.
@@ -239,7 +239,7 @@ class CudaEngine final : public Engine {
     const DeviceScope scope(where.device);
     const milliseconds timeout = host_comm_.health()->timeout_or_default(options.timeout);
     resources_->p2p.connect(where, exchange.ops, timeout);
-    return queue_->submit(where, blocks(options), [&](const StreamOp& stream_op) {
+    return queue_->submit(where, waits(options), [&](const StreamOp& stream_op) {
       resources_->p2p.enqueue(exchange, where.device, timeout, stream_op);
       if (DispatchLog* log = host_comm_.dispatch_log()) resources_->p2p.log_dispatches(*log, call);
     });

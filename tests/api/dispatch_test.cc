@@ -70,6 +70,30 @@ TEST(Dispatch, AsyncCallsMessagesAndLoneRanksAreListed) {
   };
   EXPECT_EQ(dispatched(layout("memory"), 2, message), Texts{"memory"});
   EXPECT_EQ(dispatched(layout("network_tcp"), 2, message), Texts{"network"});
+
+  const auto to_itself = [](Communicator& comm, Arena& arena) {
+    comm.exchange({{arena.buffer<int>(0, 7), comm.rank()}},
+                  {{arena.buffer<int>(7, 7), comm.rank()}});
+  };
+  EXPECT_EQ(dispatched(layout("network_tcp"), 2, to_itself), Texts{"local"});
+}
+
+TEST(Dispatch, TheDebugLogDescribesCountsAndReplicasInWords) {
+  TestLayout logged = layout("memory_processes");
+  logged.config.log = "debug";
+  run_ranks(logged, 3, [&](Communicator& comm) {
+    std::vector<float> one(3);
+    std::vector<float> other(3);
+    testing::internal::CaptureStderr();
+    comm.alltoallv(one, other, {1, 1, 1}, {1, 1, 1});
+    comm.allreduce_multi({{one}, {other}});
+    comm.allreduce_multi({{one}, {other}}, {.op = Op::avg});
+    const std::string log = testing::internal::GetCapturedStderr();
+    for (const char* words :
+         {"(alltoall: f32, a count for each peer)", "(allreduce: f32 x 3, sum, with replicas)",
+          "(allreduce: f32 x 3, avg, with 2 replica(s))"})
+      EXPECT_NE(log.find(words), std::string::npos) << log;
+  });
 }
 
 TEST(Dispatch, OnlyTheDebugLogNamesEachCall) {

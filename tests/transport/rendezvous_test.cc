@@ -268,15 +268,19 @@ class Trickle final : public Transport {
 TEST(Connect, TakesTheUsersOwnStoreAndTransport) {
   bench::MemoryStore store;
   Trickle::Wires wires;
+  Config config{.make_transport = [&] { return std::make_unique<Trickle>(wires); }};
+  config.log = "info";
+  testing::internal::CaptureStderr();
   in_threads(3, [&](int rank) {
-    Communicator comm = Communicator::connect(
-        rank, 3, store, {.make_transport = [&] { return std::make_unique<Trickle>(wires); }});
+    Communicator comm = Communicator::connect(rank, 3, store, config);
     check_random_scenarios(comm, *Arena::make({}, comm, kMiB), 1, 60, 20'000, true);
     const std::vector own(5000, rank);
     std::vector<int> theirs(5000);
     comm.exchange({{own, (rank + 1) % 3}}, {{theirs, (rank + 2) % 3}});
     EXPECT_EQ(theirs, std::vector(5000, (rank + 2) % 3));
   });
+  const std::string log = testing::internal::GetCapturedStderr();
+  EXPECT_NE(log.find("over Config::make_transport"), std::string::npos) << log;
   EXPECT_GT(wires.bytes_sent, 100'000);
 }
 
