@@ -168,13 +168,13 @@ void read_network_settings(const Config& config, Settings& settings) {
   if (settings.secret.empty())
     throw_invalid(
         "TUTTI_TLS needs TUTTI_SECRET, the same on all ranks; `openssl rand -hex 32` makes one");
-  if (settings.transport == TransportKind::ucx || settings.route == RouteKind::nccl ||
-      config.make_transport) {
-    throw_invalid("TUTTI_TLS encrypts tutti's own TCP, and cannot cover {}",
-                  config.make_transport               ? "Config::make_transport"
-                  : settings.route == RouteKind::nccl ? "the nccl route"
-                                                      : "the ucx transport");
-  }
+  const auto refuse = [](const std::string& what) {
+    throw_invalid("TUTTI_TLS encrypts tutti's own TCP, and cannot cover {}", what);
+  };
+  if (config.make_transport) refuse("Config::make_transport");
+  if (settings.route == RouteKind::nccl) refuse("the nccl route");
+  if (settings.keeps_ranks_apart() && settings.transport != TransportKind::tcp)
+    refuse(fmt::format("the {} transport", name(settings.transport)));
 }
 
 std::string fingerprint_of(const TuningTable& table) {

@@ -81,7 +81,8 @@ struct Settings {
 
   // Whether each rank counts as a host of its own.
   bool keeps_ranks_apart() const {
-    return transport == TransportKind::tcp || transport == TransportKind::ucx || make_transport;
+    return (transport != TransportKind::automatic && transport != TransportKind::shm) ||
+           make_transport;
   }
   // The settings that all ranks must share, as text to compare and to show.
   std::string shared() const;

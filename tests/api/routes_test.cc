@@ -67,8 +67,11 @@ TEST_P(Properties, HoldWithTinyChunksAndAnyAlgorithm) {
   const TestLayout& base = GetParam();
   const bool networked = !base.in_rank_order;
   std::vector<std::string> algorithms{"auto", "one-shot", "two-shot"};
-  if (networked) algorithms.assign(kAlgorithmNames.begin(), kAlgorithmNames.end() - 1);
-  if (networked) algorithms.insert(algorithms.end(), {"bcube:3", "auto"});
+  if (networked) {
+    algorithms.assign(kAlgorithmNames.begin(), kAlgorithmNames.end());
+    std::erase(algorithms, "two-shot");
+    algorithms.insert(algorithms.end(), {"bcube:3", "auto"});
+  }
   if (base.calls < 10'000 && (base.device || base.hosts == TestLayout::Hosts::one) &&
       base.name != "staged")
     algorithms.resize(std::min<size_t>(algorithms.size(), 3));

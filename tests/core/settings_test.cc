@@ -65,6 +65,22 @@ TEST(Settings, ABadValueNamesItselfAndTheValidOnes) {
                [] { read_settings({.max_scratch_bytes = 100}); });
 }
 
+TEST(Settings, TlsRefusesWhatItCannotEncrypt) {
+  const auto with_tls = [](Config config) {
+    config.secret = "ours";
+    config.tls = true;
+    return read_settings(config);
+  };
+  for (const char* transport : {"auto", "shm", "tcp"})
+    EXPECT_TRUE(with_tls({.transport = transport}).tls);
+  const auto refuses = [&](const Config& config, const char* words) {
+    expect_error(ErrorCode::invalid_argument, {"TUTTI_TLS", words}, [&] { with_tls(config); });
+  };
+  refuses({.transport = "ucx"}, "the ucx transport");
+  refuses({.route = "nccl"}, "the nccl route");
+  refuses({.make_transport = [] { return std::unique_ptr<Transport>(); }}, "make_transport");
+}
+
 TEST(Settings, TheKeepaliveTimeoutHasTwoNames) {
   in_child([] {
     set_variable("TUTTI_KEEPALIVE_TIMEOUT", "2m");
