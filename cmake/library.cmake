@@ -9,7 +9,8 @@ list(FILTER sources EXCLUDE REGEX "reduce_loops")
 if(TUTTI_UCX AND ucx_FOUND)
   list(FILTER sources EXCLUDE REGEX "/ucx_absent.cc$")
 else()
-  list(FILTER sources EXCLUDE REGEX "/ucx_transport.cc$")
+  list(FILTER sources EXCLUDE REGEX "/transport/ucx/ucx_[^/]*$")
+  list(APPEND sources ${PROJECT_SOURCE_DIR}/transport/ucx/ucx_absent.cc)
 endif()
 if(TUTTI_CUDA)
   file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
@@ -43,7 +44,9 @@ target_compile_options(tutti_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")
 set(objects $<TARGET_OBJECTS:tutti_objects>)
 
-# PMIx, UCX and NCCL are loaded at run time; the build needs only their headers.
+# PMIx, UCX and NCCL are loaded at run time; the build needs only their headers. The folders are
+# where to look for a copy that is not on the loader's path, and are empty if none was found.
+target_compile_definitions(tutti_internal INTERFACE TUTTI_PMIX_LIBDIR="${pmix_LIBDIR}" TUTTI_UCX_LIBDIR="${ucx_LIBDIR}")
 target_include_directories(tutti_objects SYSTEM PRIVATE ${ucx_INCLUDE_DIRS})
 if(pmix_FOUND)
   target_compile_definitions(tutti_objects PRIVATE TUTTI_HAVE_PMIX)

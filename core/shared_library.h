@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <string>
+
 #include "core/error.h"
 
 namespace tutti {
@@ -10,10 +12,18 @@ namespace tutti {
 // such libraries leave threads and exit handlers behind.
 class SharedLibrary {
  public:
-  // `purpose` completes "... needs <file>".
-  SharedLibrary(const char* file, const char* purpose) : handle_(dlopen(file, RTLD_NOW)) {
-    if (handle_ == nullptr)
-      fail(ErrorCode::unsupported, "{} needs {}: {}", purpose, file, reason());
+  // `purpose` completes "... needs <file>". A `folder` is tried after the loader's own search, so
+  // that LD_LIBRARY_PATH and a copy already loaded come first.
+  SharedLibrary(const char* file, const char* purpose, const std::string& folder = "")
+      : handle_(dlopen(file, RTLD_NOW)) {
+    if (handle_ != nullptr) return;
+    std::string reasons = reason();
+    if (!folder.empty()) {
+      handle_ = dlopen((folder + "/" + file).c_str(), RTLD_NOW);
+      if (handle_ != nullptr) return;
+      reasons += std::string("; ") + reason();
+    }
+    fail(ErrorCode::unsupported, "{} needs {}: {}", purpose, file, reasons);
   }
 
   bool has(const char* name) const { return dlsym(handle_, name) != nullptr; }
