@@ -1,5 +1,6 @@
 // Which route and algorithm a host call takes, as the trace and the debug log report it.
 
+#include "core/types.h"
 #include "tests/support/checks.h"
 #include "tests/support/dispatches.h"
 
