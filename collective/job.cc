@@ -1,13 +1,12 @@
 #include "collective/job.h"
 
-#include <sched.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
 #include <atomic>
-#include <fstream>
 #include <map>
 
+#include "collective/cores.h"
 #include "core/test_hooks.h"
 #include "core/wire.h"
 #include "transport/ucx/ucx_transport.h"
@@ -22,14 +21,13 @@ struct PeerInfo {
   std::string label;
   uint64_t process = 0;
   Address local;
-  Key seed;              // The job's key derives from the secret and rank 0's seed.
-  uint64_t machine = 0;  // The same in all containers on one kernel.
+  Key seed;  // The job's key derives from the secret and rank 0's seed.
   bool has_rdma = false;
-  cpu_set_t cores{};
+  CpuLimits cpu_limits;
 
   template <class Archive>
   void fields(Archive& archive) {
-    archive(config_string, label, process, local, seed, machine, has_rdma, cores);
+    archive(config_string, label, process, local, seed, has_rdma, cpu_limits);
   }
 };
 
@@ -38,17 +36,13 @@ PeerInfo own_peer_info(const Settings& settings, uint32_t protocol, const Addres
   static const uint64_t process = random_word();
   utsname system{};
   uname(&system);
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  PeerInfo own{fmt::format("protocol={} {}", protocol, settings.shared()),
-               fmt::format("{}, pid {}", system.nodename, getpid()),
-               mix(process, getpid()),
-               local,
-               Key::random(),
-               std::hash<std::string>()(boot),
-               has_rdma_nic()};
-  sched_getaffinity(0, sizeof own.cores, &own.cores);
-  return own;
+  return {fmt::format("protocol={} {}", protocol, settings.shared()),
+          fmt::format("{}, pid {}", system.nodename, getpid()),
+          mix(process, getpid()),
+          local,
+          Key::random(),
+          has_rdma_nic(),
+          CpuLimits::of_this_thread()};
 }
 
 struct HostInfo {
@@ -119,8 +113,7 @@ Job::Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settin
   std::vector<Endpoint> endpoints;
   std::vector<std::string> labels;
   std::vector<int> real_hosts;
-  cpu_set_t cores{};
-  int ranks_on_machine = 0;
+  std::vector<CpuLimits> cpu_limits;
   bool all_have_rdma = true;
   for (int rank = 0; rank < bootstrap.size; ++rank) {
     int host = places[rank].host;
@@ -131,20 +124,18 @@ Job::Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settin
     labels.push_back(ranks[rank].label);
     real_hosts.push_back(places[rank].host);
     all_have_rdma &= ranks[rank].has_rdma;
-    if (ranks[rank].machine != own.machine) continue;
-    CPU_OR(&cores, &cores, &ranks[rank].cores);
-    ++ranks_on_machine;
+    cpu_limits.push_back(ranks[rank].cpu_limits);
   }
-  oversubscribed_ = ranks_on_machine > CPU_COUNT(&cores);
+  const double cores = count_cores_of(bootstrap.rank, cpu_limits);
+  oversubscribed_ = cores < 1;
   const bool one_host =
       std::count(real_hosts.begin(), real_hosts.end(), here.host) == bootstrap.size;
   if (!one_host && settings_.transport == TransportKind::shm)
     throw_invalid("the transport is shm, but the ranks are on several hosts");
   if (std::any_of(members_.begin(), members_.end(),
                   [&](const Member& other) { return other.host != members_[0].host; })) {
-    const int cores_per_rank =
-        std::min(CPU_COUNT(&own.cores), CPU_COUNT(&cores) / ranks_on_machine);
-    endpoints = open_nics(rendezvous, one_host, {own.has_rdma, cores_per_rank}, all_have_rdma);
+    endpoints =
+        open_nics(rendezvous, one_host, {own.has_rdma, static_cast<int>(cores)}, all_have_rdma);
   }
   static std::atomic_flag warned;
   if (bootstrap.rank == 0 && !net_config_.warning.empty() && !warned.test_and_set())

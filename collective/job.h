@@ -40,7 +40,7 @@ class Job {
   int nic_of(int stripe) const {
     return nics_.empty() ? 0 : static_cast<int>((local_rank_ + stripe) % nics_.size());
   }
-  // Whether this machine has more ranks than cores for them.
+  // Whether the rank has less than a core to itself.
   bool oversubscribed() const { return oversubscribed_; }
   ConnectionManager& connection_manager() { return connection_manager_; }
   // Null in a job of one rank.

@@ -8,8 +8,10 @@
 #include <map>
 #include <mutex>
 
+#include "core/cgroup.h"
 #include "core/error.h"
 #include "core/threads.h"
+#include "core/types.h"
 
 namespace tutti {
 namespace {
@@ -56,16 +58,28 @@ void* map(size_t bytes, int flags, int descriptor) {
 void unmap(void* data, size_t bytes) { munmap(data, bytes); }
 #endif
 
-}  // namespace
-
-Descriptor create_segment(size_t bytes) {
-  // The kernel accepts any size, and kills the process once it touches too much. So check first.
+// The kernel accepts any size, and kills the process once it touches too much. So check first.
+void require_room_for(size_t bytes) {
+  constexpr size_t kFitsAnywhere = 16 * kMiB;  // Which saves reading a dozen files.
+  if (bytes <= kFitsAnywhere) return;
   struct sysinfo machine {};
   checked(sysinfo(&machine), "read the size of memory");
   const size_t total = (machine.totalram + machine.totalswap) * machine.mem_unit;
   if (bytes > total)
     fail(ErrorCode::system, "cannot allocate {} bytes: this host has {}", bytes, total);
+  const auto limit = read_memory_limit(machine.totalswap * machine.mem_unit);
+  if (limit && bytes > *limit) {
+    fail(ErrorCode::system,
+         "cannot allocate {} bytes: the memory limit of this process's cgroup (its container or "
+         "job) is {}",
+         bytes, *limit);
+  }
+}
 
+}  // namespace
+
+Descriptor create_segment(size_t bytes) {
+  require_room_for(bytes);
   Descriptor segment = Descriptor::open([] { return memfd_create("tutti", MFD_CLOEXEC); });
   if (!segment) fail_errno("create shared memory");
   const QuietWrites quiet;  // `ulimit -f` applies to a memfd, and would raise SIGXFSZ.
@@ -93,7 +107,10 @@ Mapping::Mapping(size_t bytes, int flags, int descriptor) {
   void* data = map(bytes, flags, descriptor);
   if (data == MAP_FAILED) fail_errno("map memory");
   data_ = {static_cast<std::byte*>(data), Unmap{bytes}};
-  madvise(data, bytes, MADV_HUGEPAGE);  // Best effort.
+  // Best effort. Where pages have 64 KiB, a huge one has 512 MiB, which a small segment must not
+  // take.
+  const size_t page = getpagesize();
+  if (bytes >= page * (page / sizeof(void*))) madvise(data, bytes, MADV_HUGEPAGE);
 }
 
 void Mapping::Unmap::operator()(std::byte* data) const { unmap(data, bytes); }
