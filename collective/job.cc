@@ -145,8 +145,8 @@ Job::Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settin
   if (bootstrap.size > 1)
     monitor_.emplace(
         connection_manager_,
-        std::make_shared<JobLayout>(JobLayout{std::move(labels), std::move(real_hosts)}),
-        settings_);
+        std::make_shared<JobLayout>(JobLayout{std::move(labels), std::move(real_hosts)}), settings_,
+        decode<uint32_t>(encode(ranks[0].seed.derive("job id"))));
 }
 
 std::vector<Endpoint> Job::open_nics(Rendezvous& rendezvous, bool one_host, NetCapabilities own,

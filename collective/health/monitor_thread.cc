@@ -16,8 +16,9 @@ constexpr auto kMaxSleepWithoutPoll = 5ms;
 
 MonitorThread::MonitorThread(ConnectionManager& connection_manager,
                              const std::shared_ptr<const JobLayout>& layout,
-                             const Settings& settings)
-    : network_(connection_manager, layout, settings.silence),
+                             const Settings& settings, uint32_t job_id)
+    : job_id_(job_id),
+      network_(connection_manager, layout, settings.silence),
       monitor_(connection_manager.rank(), layout, network_,
                {settings.log, connection_manager.rank()}),
       thread_(start_thread("tutti-monitor", [this] { run(); })) {

@@ -15,10 +15,13 @@ namespace tutti {
 // program computes, or waits in the wrong call. Thread-safe.
 class MonitorThread {
  public:
-  // Returns once the monitor is linked to its neighbours.
+  // Returns once the monitor is linked to its neighbours. `job_id` is the same on all ranks.
   MonitorThread(ConnectionManager& connection_manager,
-                const std::shared_ptr<const JobLayout>& layout, const Settings& settings);
+                const std::shared_ptr<const JobLayout>& layout, const Settings& settings,
+                uint32_t job_id);
   ~MonitorThread();
+
+  uint32_t job_id() const { return job_id_; }
 
   // These are as in Monitor.
   void watch(const std::shared_ptr<Health>& health, uint64_t parent, bool by_shrink);
@@ -37,6 +40,7 @@ class MonitorThread {
   void stop();
   void wake() const;
 
+  const uint32_t job_id_;
   const Descriptor wakeup_ = Descriptor::event();
   std::mutex mutex_;
   std::condition_variable stepped_;
