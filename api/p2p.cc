@@ -43,7 +43,7 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
                                   const Options& options) {
   // Host messages do not take the lock: one thread may send while another waits in a receive.
   std::array<std::byte, 2 * kKiB> room;
-  std::pmr::monotonic_buffer_resource memory(room.data(), room.size());
+  std::pmr::monotonic_buffer_resource memory(&room, sizeof room);
   std::pmr::vector<P2pOp> ops(&memory);
   ops.reserve(sends.size() + receives.size());
   if (host_comm_.health()->failed()) throw_failure();

@@ -6,7 +6,8 @@
 #include <string_view>
 #include <utility>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>  // fmt::join, from fmt 11 on.
 #include <tutti/error.h>
 
 namespace tutti {

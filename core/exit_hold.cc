@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/clock.h"
+#include "core/threads.h"
 
 namespace tutti {
 namespace {
@@ -35,7 +36,7 @@ void ExitHold::install() {
   // statics, so a thread-local hook covers the later statics too.
   struct MainThreadHook {
     ~MainThreadHook() {
-      if (gettid() == getpid()) hold_all();
+      if (thread_id() == getpid()) hold_all();
     }
   };
   thread_local const MainThreadHook hook;

@@ -2,12 +2,18 @@
 
 // The library's threads, which leave signals to the program.
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <array>
 #include <csignal>
 #include <functional>
 #include <thread>
 
 namespace tutti {
+
+// glibc has gettid() only from 2.30 on.
+inline pid_t thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
 
 // Blocks all signals but those of a crash, in this thread and in the threads that it starts.
 class BlockedSignals {

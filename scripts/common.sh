@@ -41,7 +41,9 @@ has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 # Builds kernels for one GPU generation: this machine's, or else Hopper.
 configure() {
   local architecture=90-real
-  has_gpu && architecture=native
+  # CMake has `native` only from 3.24 on.
+  has_gpu && architecture=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader |
+    sort -u | sed 's/\.//; s/$/-real/' | paste -sd';')
   cmake -S . -B "$build" --log-level=WARNING -DCMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-$architecture}" "$@" >/dev/null
 }
 

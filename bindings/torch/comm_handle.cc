@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 #include <pybind11/pybind11.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -24,7 +25,7 @@ std::vector<std::weak_ptr<CommHandle>> all_handles;
 void throw_backend_error(const std::string& message) { C10_THROW_ERROR(DistBackendError, message); }
 
 void check_signals() {
-  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
+  if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return;
   const pybind11::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
 }

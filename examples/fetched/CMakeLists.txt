@@ -1,5 +1,5 @@
 # A project that builds tutti with itself: cmake -B build -DTUTTI_URL=<git URL> -DTUTTI_TAG=<commit>
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.22)
 project(fetched CXX)
 
 include(FetchContent)

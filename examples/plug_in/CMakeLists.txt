@@ -1,5 +1,5 @@
 # A project of its own, on an installed tutti: cmake -B build -DCMAKE_PREFIX_PATH=<prefix>
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.22)
 project(plug_in CXX)
 
 find_package(tutti REQUIRED)
