@@ -4,6 +4,7 @@
 #include <sys/file.h>
 
 #include <filesystem>
+#include <system_error>
 
 #include <nlohmann/json.hpp>
 
@@ -19,6 +20,11 @@ constexpr std::string_view kHead =
     "[\n{\"name\":\"tutti-trace\",\"ph\":\"M\",\"pid\":0,\"args\":{\"version\":1}}\n";
 constexpr size_t kMaxText = 8 * kKiB;
 constexpr size_t kMaxPending = 256 * kMiB;
+// Enough of an event to hold its rank and time, which no other event has.
+constexpr size_t kMaxMarker = 128;
+constexpr std::string_view kLockAdvice =
+    "Ranks on several hosts need locks that span the hosts, as with Lustre's mount option flock. "
+    "Otherwise set TUTTI_TRACE to a file on each host's own disk";
 
 std::string as_json(const std::string& text) {
   return nlohmann::json(text.substr(0, kMaxText))
@@ -89,19 +95,21 @@ void Trace::add(const char* phase, const std::string& members) {
   const std::string event =
       fmt::format(R"(,{{"ph":"{}","pid":{},"tid":{},"ts":{}.{:03}{}}})"
                   "\n",
-                  phase, rank_ + 1, gettid(), now / 1000, now % 1000, members);
+                  phase, rank_ + 1, thread_id(), now / 1000, now % 1000, members);
   const std::lock_guard lock(mutex_);
   if (!given_up_) pending_ += event;
 }
 
 // False if another rank has the lock.
-bool Trace::append(const std::string& events) const {
+bool Trace::append(const std::string& events) {
   if (flock(file_.get(), LOCK_EX | LOCK_NB) < 0) {
-    if (errno != EWOULDBLOCK) fail_errno("lock it");
-    return false;
+    if (errno == EWOULDBLOCK) return false;
+    fail(ErrorCode::system, "cannot lock it: {}. {}", std::generic_category().message(errno),
+         kLockAdvice);
   }
   const std::unique_ptr<const Descriptor, void (*)(const Descriptor*)> unlock(
       &file_, [](const Descriptor* file) { flock(file->get(), LOCK_UN); });
+  warn_if_overwritten();
   const off_t end = end_of_events(file_);
   const auto finish_with = [&](const std::string& last) {
     const std::string text = (end == 0 ? std::string(kHead) : "") + last + "]\n";
@@ -114,7 +122,17 @@ bool Trace::append(const std::string& events) const {
     finish_with({});  // On a full disk, what the file held before still fits.
     throw;
   }
+  marker_offset_ = end == 0 ? std::ssize(kHead) : end;
+  marker_ = events.substr(0, kMaxMarker);
   return true;
+}
+
+// Where locks hold only within a host, flock succeeds, and ranks overwrite each other's events.
+void Trace::warn_if_overwritten() {
+  if (has_warned_ || read_at(file_, marker_offset_, marker_.size()) == marker_) return;
+  has_warned_ = true;
+  log_(LogLevel::warn, "the trace {} has lost events: another writer overwrote them. {}",
+       in_quotes(path_), kLockAdvice);
 }
 
 void Trace::run() {

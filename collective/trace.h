@@ -31,12 +31,17 @@ class Trace {
  private:
   void add(const char* phase, const std::string& members);
   void run();
-  bool append(const std::string& events) const;
+  bool append(const std::string& events);
+  void warn_if_overwritten();
 
   std::string path_;
   int rank_;
   Log log_;
   Descriptor file_;
+  // How this rank's last append began, and where. Only the background thread uses these.
+  std::string marker_;
+  off_t marker_offset_ = 0;
+  bool has_warned_ = false;
 
   std::mutex mutex_;
   std::condition_variable stop_;
