@@ -63,7 +63,7 @@ class Backoff {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("yield");
+    asm volatile("isb");  // `yield` does nothing on cores without SMT, such as Neoverse.
 #endif
   }
 

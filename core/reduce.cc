@@ -1,6 +1,11 @@
 #include "core/reduce.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "core/types.h"
@@ -15,11 +20,15 @@ void reduce_avx512(const ReduceArgs& args);
 std::vector<Reducer> available_reducers() {
   std::vector<Reducer> reducers;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+  // Both builds convert f16 with F16C, which a hypervisor can hide. Clang 14's builtin lacks it.
+  std::array<unsigned, 4> id{};
+  const bool f16c =
+      __get_cpuid(1, id.data(), &id[1], &id[2], &id[3]) != 0 && (id[2] & bit_F16C) != 0;
+  if (f16c && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     reducers.push_back({"avx512", reduce_avx512});
   }
-  if (__builtin_cpu_supports("avx2")) reducers.push_back({"avx2", reduce_avx2});
+  if (f16c && __builtin_cpu_supports("avx2")) reducers.push_back({"avx2", reduce_avx2});
 #endif
   reducers.push_back({"portable", reduce_portable});
   return reducers;
