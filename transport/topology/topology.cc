@@ -120,7 +120,8 @@ int Topology::distance(const std::string& a, const std::string& b) const {
 
 void Topology::place_near(const std::string& bus_id, void* memory, size_t bytes) const {
   if (hwloc_obj* device = find(bus_id)) {
-    // Best effort: containers often forbid it.
+    // Without HWLOC_MEMBIND_STRICT this is a preference, so a full node is no error. Nor is a
+    // refusal: containers often forbid it.
     hwloc_set_area_membind(tree_.get(), memory, bytes, path_up(device).back()->nodeset,
                            HWLOC_MEMBIND_BIND, HWLOC_MEMBIND_BYNODESET);
   }
