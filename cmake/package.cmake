@@ -7,6 +7,7 @@ install(FILES LICENSE README.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 
 install(EXPORT tutti NAMESPACE tutti:: FILE tuttiConfig.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/tutti)
+# find_package is about source, which stays compatible. The soname guards binaries.
 write_basic_package_version_file(tuttiConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/tuttiConfigVersion.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/tutti)
 
