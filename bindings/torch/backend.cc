@@ -86,6 +86,12 @@ c10::Stream Backend::fork_stream(c10::Device device) {
 }
 
 Backend::WorkPtr Backend::launch(Launch launch, const std::function<void(Context&)>& body) try {
+  // Without CUDA, the library takes any pointer for host memory. "cuda:tutti" gets this far.
+  if (TUTTI_WITH_CUDA == 0 && !launch.device.is_cpu()) {
+    throw_backend_error(
+        "tutti-torch was built without CUDA, so it takes only CPU tensors. Set CUDA_HOME to the "
+        "CUDA Toolkit, and install it again.");
+  }
   const auto comm = handle_->comm();
   const auto request = c10::make_intrusive<Request>(handle_, rank_, launch.type, launch.title,
                                                     launch.device, std::move(launch.outputs));

@@ -6,6 +6,7 @@ import atexit
 import functools
 import importlib
 import sys
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,7 +30,21 @@ def _extension() -> ModuleType:
     return extension
 
 
+def _devices() -> list[str]:
+    """The types of device that the library in this package was built for."""
+    return Path(__file__).with_name("devices.txt").read_text().split()
+
+
 def _connect(group: Any, _options: Any) -> Any:
+    import torch
+
+    if "cuda" not in _devices() and torch.cuda.is_available():
+        warnings.warn(
+            "tutti-torch was built without CUDA, so it takes only CPU tensors. Set CUDA_HOME to "
+            "the CUDA Toolkit, and install it again with pip's --force-reinstall --no-deps "
+            "--no-cache-dir.",
+            stacklevel=1,
+        )
     return _extension().connect(
         group.store, group.group_rank, group.group_size, group.timeout, group.global_ranks_in_group
     )
@@ -40,4 +55,4 @@ def _register() -> None:
     import torch.distributed as dist
 
     if dist.is_available():
-        dist.Backend.register_backend("tutti", _connect, extended_api=True, devices=["cpu", "cuda"])
+        dist.Backend.register_backend("tutti", _connect, extended_api=True, devices=_devices())
