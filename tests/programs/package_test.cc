@@ -15,6 +15,15 @@ TEST(Package, FindPackageServesATransportAndAStoreOfTheUsers) {
                 "build/plug_in $d 2 3; wait $a; wait $b"));
 }
 
+TEST(Package, FindPackageChecksTheVersion) {
+  EXPECT_PRED_FORMAT2(
+      IsSubstring, "-- 0.99: 0\n-- 0.1: 1\n",
+      installed("printf '%s\\n' 'cmake_minimum_required(VERSION 3.22)' 'project(p C)' "
+                "'foreach(v 0.99 0.1)' 'find_package(tutti ${v} QUIET)' "
+                "'message(STATUS \"${v}: ${tutti_FOUND}\")' 'endforeach()' >CMakeLists.txt; "
+                "cmake -B build -DCMAKE_PREFIX_PATH=$d/prefix"));
+}
+
 TEST(Package, PkgConfig) {
   EXPECT_PRED_FORMAT2(
       IsSubstring, kSum,
