@@ -84,8 +84,8 @@ TEST(Reduce, NarrowFloatsRoundToNearestEven) {
 
 TEST(Reduce, MinAndMaxPropagateNan) {
   for (const DataType type : {DataType::f32, DataType::f64}) {
-    const uint64_t nan = encode(type, NAN);
-    const uint64_t one = encode(type, 1);
+    const uint64_t nan = test::encode(type, NAN);
+    const uint64_t one = test::encode(type, 1);
     for (const Op op : {Op::min, Op::max}) {
       ASSERT_TRUE(std::isnan(decode(type, reference_reduce(type, op, Column{one, nan, one}, 3))));
       check_reduce(type, op, {{nan, one, one}, {one, nan, one}, {one, one, nan}});
@@ -99,9 +99,9 @@ TEST(Reduce, TheReferenceKnowsThePublishedLimits) {
   EXPECT_EQ(decode(DataType::bf16, 0x3f80), 1);
   EXPECT_EQ(decode(DataType::f8e4m3, 0x7e), 448);
   EXPECT_EQ(decode(DataType::f8e5m2, 0x7b), 57344);
-  EXPECT_EQ(encode(DataType::f8e4m3, 1e9), 0x7e);
-  EXPECT_EQ(encode(DataType::f8e5m2, 61440), 0x7c);
-  EXPECT_EQ(encode(DataType::f16, 2049), encode(DataType::f16, 2048));
+  EXPECT_EQ(test::encode(DataType::f8e4m3, 1e9), 0x7e);
+  EXPECT_EQ(test::encode(DataType::f8e5m2, 61440), 0x7c);
+  EXPECT_EQ(test::encode(DataType::f16, 2049), test::encode(DataType::f16, 2048));
   EXPECT_EQ(reference_reduce(DataType::i8, Op::avg, Column{100, 100, 0}, 3),
             static_cast<uint8_t>(-56 / 3));
 }
