@@ -18,6 +18,7 @@ constexpr size_t kTlsRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
 // Bounds one send or receive, so that the other direction is not starved.
 constexpr size_t kMaxTlsBytesPerCall = 256 * kKiB;
 constexpr long kMaxHandshakeMessage = 4 * kKiB;
+constexpr int kSecurityLevel = 2;  // OpenSSL's number for at least 112 bits.
 
 const char* last_reason() {
   const char* reason = ERR_reason_error_string(ERR_peek_last_error());
@@ -46,7 +47,7 @@ T* non_null(T* object) {
 
 struct Tls::Callbacks {
   static Tls& of(SSL* ssl) { return *static_cast<Tls*>(SSL_get_app_data(ssl)); }
-  static int socket_of(BIO* bio) { return static_cast<Tls*>(BIO_get_data(bio))->socket_; }
+  static Tls& of(BIO* bio) { return *static_cast<Tls*>(BIO_get_data(bio)); }
 
   static unsigned copy_key(SSL* ssl, unsigned char* key) {
     std::memcpy(key, &of(ssl).key_, sizeof(Key));
@@ -75,21 +76,37 @@ struct Tls::Callbacks {
     BIO_METHOD* method =
         non_null(BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "tutti"));
     BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
-      return set_retry_flags(bio, ::send(socket_of(bio), data, size, MSG_NOSIGNAL),
+      return set_retry_flags(bio, of(bio).write_to_socket({data, static_cast<size_t>(size)}),
                              BIO_FLAGS_WRITE);
     });
     BIO_meth_set_read(method, [](BIO* bio, char* data, int size) {
-      return set_retry_flags(bio, recv(socket_of(bio), data, size, 0), BIO_FLAGS_READ);
+      return set_retry_flags(bio, recv(of(bio).socket_, data, size, 0), BIO_FLAGS_READ);
     });
     BIO_meth_set_ctrl(
         method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
     return method;
   }
 
+  // A new context has the settings of the system's openssl.cnf, which are meant for the web's
+  // certificates and may rule out this protocol. So each one that matters is set again.
+  static void set_protocol(SSL_CTX* context) {
+    SSL_CTX_clear_options(context, SSL_CTX_get_options(context));
+    SSL_CTX_set_security_level(context, kSecurityLevel);
+    SSL_CTX_set_verify(context, SSL_VERIFY_NONE, nullptr);
+    // P-256, unlike X25519, is also there in FIPS mode.
+    if (SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
+        SSL_CTX_set_max_proto_version(context, TLS1_3_VERSION) != 1 ||
+        SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") != 1 ||
+        SSL_CTX_set1_groups_list(context, "P-256") != 1 ||
+        SSL_CTX_set1_sigalgs_list(context, "ECDSA+SHA256") != 1 ||
+        SSL_CTX_set_block_padding(context, 0) != 1)
+      fail(ErrorCode::system, "OpenSSL lacks TLS 1.3 with AES-128-GCM and P-256: {}",
+           last_reason());
+  }
+
   static SSL_CTX* make_context() {
     SSL_CTX* context = non_null(SSL_CTX_new(TLS_method()));
-    SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
-    SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256");
+    set_protocol(context);
     SSL_CTX_set_max_cert_list(context, kMaxHandshakeMessage);
     // No session tickets: they would follow the handshake, where the stream may be in the clear.
     SSL_CTX_set_num_tickets(context, 0);
@@ -101,10 +118,11 @@ struct Tls::Callbacks {
   }
 };
 
-Tls::Tls(int socket, const Key& key, std::string identity)
+Tls::Tls(int socket, const Key& key, std::string identity, size_t bytes_per_key)
     : socket_(socket),
       key_(key),
       identity_(std::move(identity)),
+      bytes_per_key_(bytes_per_key),
       ssl_(nullptr, free_unless_exiting) {
   const OpenSslUse use;
   static SSL_CTX* const context = Callbacks::make_context();
@@ -126,8 +144,7 @@ void Tls::throw_unless_would_block(int result) const {
   if (kind != SSL_ERROR_SSL) fail_broken_stream(errno);
   const char* reason = last_reason();
   ERR_clear_error();  // The program may use OpenSSL too.
-  fail(SSL_is_init_finished(ssl_.get()) != 0 ? ErrorCode::peer_lost : ErrorCode::mismatch,
-       "TLS failed: {}", reason);
+  fail(is_established_ ? ErrorCode::peer_lost : ErrorCode::mismatch, "TLS failed: {}", reason);
 }
 
 bool Tls::handshake() {
@@ -140,12 +157,39 @@ bool Tls::handshake() {
   }
   if (!has_seen_key()) fail(ErrorCode::mismatch, "the other end did not use the key");
   SSL_set_read_ahead(ssl_.get(), 1);
+  is_established_ = true;
   return true;
 }
 
 // OpenSSL reports an accepted pre-shared key as a resumed session.
 bool Tls::has_seen_key() const { return SSL_session_reused(ssl_.get()) == 1; }
 bool Tls::wants_to_write() const { return SSL_want_write(ssl_.get()); }
+
+ssize_t Tls::write_to_socket(std::string_view bytes) {
+  if (is_renewing_) {
+    key_update_ += bytes;
+    return std::ssize(bytes);
+  }
+  while (!key_update_.empty()) {
+    const ssize_t sent = ::send(socket_, key_update_.data(), key_update_.size(), MSG_NOSIGNAL);
+    if (sent < 0) return sent;
+    key_update_.erase(0, sent);
+  }
+  return ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
+}
+
+// The peer is not asked to answer, so a stream that goes one way stays so.
+//
+// OpenSSL reads nothing until it has written its KeyUpdate, so two ends with full sockets would
+// deadlock. The record is therefore kept here, and goes out ahead of the next one.
+void Tls::renew_key() {
+  is_renewing_ = true;
+  const bool is_renewed = SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1 &&
+                          SSL_do_handshake(ssl_.get()) == 1;
+  is_renewing_ = false;
+  if (!is_renewed) fail(ErrorCode::system, "OpenSSL cannot renew a key: {}", last_reason());
+  sent_with_key_ = 0;
+}
 
 // OpenSSL requires a write that would block to be repeated with the same bytes. Such a record is
 // not counted as sent, so the caller offers it again.
@@ -172,6 +216,8 @@ size_t Tls::send(Transport::Bytes head, Transport::Bytes body) {
       break;
     }
     sent += size;
+    sent_with_key_ += size;
+    if (sent_with_key_ >= bytes_per_key_) renew_key();
   }
   return sent;
 }
