@@ -19,6 +19,7 @@ class MonitorNetwork {
   using LinkId = uint64_t;
 
   struct Event {
+    // The network may replace a silent link by itself: `broken` and `dialled` then come unasked.
     enum class Kind : uint8_t {
       dialled,      // `link` is up. Every dial ends in this, `refused` or `unreachable`.
       accepted,     // `rank` has dialled.

@@ -2,6 +2,8 @@
 
 #include <thread>
 
+#include "transport/sockets/keepalive.h"
+
 namespace tutti {
 namespace {
 
@@ -11,6 +13,8 @@ constexpr size_t kMaxFrame = 32 * kMiB;
 constexpr auto kFinalFlushTime = 200ms;
 // A check costs a system call for each link, and keepalives are at least a second apart.
 constexpr auto kKeepaliveCheckPeriod = 200ms;
+// The least that a failover gets, however long its link has been silent: time for a round trip.
+constexpr auto kMinFailoverTime = 500ms;
 
 }  // namespace
 
@@ -32,8 +36,9 @@ void SocketNetwork::send(LinkId link, std::string_view frame) {
 }
 
 MonitorNetwork::Event SocketNetwork::add_link(Event::Kind kind, int rank, Connection connection) {
-  keep_alive(connection.socket(), silence_);
-  links_.emplace(++last_link_, Link{rank, FramedSocket(std::move(connection), kMaxFrame)});
+  std::string name = is_local(rank) ? "" : connection_manager_.describe_link(rank, connection);
+  links_.emplace(++last_link_, Link{rank, FramedSocket(std::move(connection), kMaxFrame),
+                                    std::move(name), kind == Event::Kind::dialled});
   return {kind, rank, last_link_};
 }
 
@@ -71,6 +76,7 @@ void SocketNetwork::read_links(std::vector<Event>& events) {
         events.push_back({Event::Kind::frame, link.rank, id, std::move(*frame)});
     }
     if (!link.socket.is_open()) {
+      if (link.socket.ended_in_silence()) start_failover(id, link, silence_limit(silence_));
       events.push_back(
           {link.socket.ended_in_order() ? Event::Kind::ended : Event::Kind::broken, link.rank, id});
     }
@@ -78,20 +84,64 @@ void SocketNetwork::read_links(std::vector<Event>& events) {
   }
 }
 
-// A silent link is reported once, and stays open: if the network recovers, the far side learns what
-// happened meanwhile.
-void SocketNetwork::check_keepalives(std::vector<Event>& events) {
+void SocketNetwork::check_keepalives() {
   if (Clock::now() < next_keepalive_check_) return;
   next_keepalive_check_ = Clock::now() + kKeepaliveCheckPeriod;
   for (auto& [id, link] : links_) {
-    if (is_local(link.rank) || link.is_silent || time_unanswered(link.socket.socket()) < silence_)
-      continue;
-    link.is_silent = true;
-    events.push_back(
-        {Event::Kind::unreachable, link.rank, id,
-         fmt::format("its host has not answered rank {} of the job for {} (TUTTI_SILENCE)",
-                     connection_manager_.rank(), describe(silence_))});
+    if (is_local(link.rank)) continue;
+    const milliseconds unanswered = time_unanswered(link.socket.socket());
+    if (unanswered >= silence_limit(silence_) / 2)
+      start_failover(id, link, unanswered);
+    else if (std::exchange(link.is_silent, false))
+      failovers_.erase(link.rank);
   }
+}
+
+void SocketNetwork::start_failover(LinkId id, Link& link, milliseconds unanswered) {
+  if (std::exchange(link.is_silent, true) || failovers_.contains(link.rank)) return;
+  const milliseconds time = std::max(silence_limit(silence_) - unanswered, kMinFailoverTime);
+  failovers_.emplace(link.rank, Failover{connection_manager_.dial_any(link.rank, {}), id, link.name,
+                                         Clock::now() + time});
+}
+
+// A reset, since the peer takes an orderly end to mean that no frame follows, on any link.
+void SocketNetwork::reset_dialled_links(int rank, std::vector<Event>& events) {
+  std::erase_if(links_, [&](const auto& entry) {
+    const auto& [id, link] = entry;
+    if (link.rank != rank || !link.was_dialled) return false;
+    const linger at_once{1, 0};
+    setsockopt(link.socket.socket().get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    events.push_back({Event::Kind::broken, rank, id});
+    return true;
+  });
+}
+
+// Returns whether the failover has finished, in success or failure.
+bool SocketNetwork::advance_failover(int rank, Failover& failover, std::vector<Event>& events) {
+  Connector& connector = failover.connector;
+  try {
+    if (Connection connection = connection_manager_.advance(connector, rank)) {
+      reset_dialled_links(rank, events);
+      events.push_back(add_link(Event::Kind::dialled, rank, std::move(connection)));
+      return true;
+    }
+    if (Clock::now() < failover.give_up_at || connector.has_reached_host()) return false;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::peer_lost) {
+      connect_error_ = error;
+      if (Clock::now() < failover.give_up_at) return false;
+    }
+  }
+  if (connector.was_refused()) {
+    events.push_back({Event::Kind::refused, rank});
+    return true;
+  }
+  events.push_back(
+      {Event::Kind::unreachable, rank, failover.link,
+       fmt::format("its host has not answered rank {} of the job for {} (TUTTI_SILENCE), on {} or "
+                   "any other",
+                   connection_manager_.rank(), describe(silence_), failover.link_name)});
+  return true;
 }
 
 void SocketNetwork::collect(std::vector<Event>& events) {
@@ -107,7 +157,11 @@ void SocketNetwork::collect(std::vector<Event>& events) {
   read_links(events);
   for (auto dial = dials_.begin(); dial != dials_.end();)
     dial = advance_dial(dial->first, dial->second, events) ? dials_.erase(dial) : std::next(dial);
-  check_keepalives(events);
+  check_keepalives();
+  for (auto entry = failovers_.begin(); entry != failovers_.end();) {
+    const bool is_over = advance_failover(entry->first, entry->second, events);
+    entry = is_over ? failovers_.erase(entry) : std::next(entry);
+  }
 }
 
 void SocketNetwork::add_interests(std::vector<pollfd>& interests) const {
@@ -115,6 +169,7 @@ void SocketNetwork::add_interests(std::vector<pollfd>& interests) const {
   for (const auto& [rank, dial] : dials_) {
     if (dial) dial->add_interests(interests);
   }
+  for (const auto& [rank, failover] : failovers_) failover.connector.add_interests(interests);
   if (!connect_error_) connection_manager_.add_interests(interests);
 }
 

@@ -15,6 +15,9 @@ constexpr auto kSuspectAfter = 300ms;
 constexpr auto kWarnAfter = 1min;
 // A kernel may briefly see the flag of the previous call, so a wrong signature must persist.
 constexpr auto kTrustMismatchAfter = 500ms;
+// A connection may break because its peer's whole host is lost, which the monitors' own links show
+// up to a keepalive interval later. So a peer that does not answer gets this long.
+constexpr milliseconds kAwaitHostLoss = 4s;
 // The bounds of the pause after a round that this rank has led.
 constexpr auto kMinTimeBetweenRounds = 50ms;
 constexpr auto kMaxTimeBetweenRounds = 10s;
@@ -276,7 +279,9 @@ void Watchdog::diagnose(const Stall& stall, const StatusRound& round, const JobS
   const bool has_left = status.departed.contains(peer);
   if (!stall.connection_error.empty() &&
       (!stall.is_optional || (status.answers.contains(peer) && !has_left))) {
-    if (stall.sequence != 0 || !has_left)
+    const bool may_be_lost = !has_left && !status.answers.contains(peer) &&
+                             stall.age() < std::min(kAwaitHostLoss, stall.timeout);
+    if (!may_be_lost && (stall.sequence != 0 || !has_left))
       fail(broken_connection(names(), peer, stall.connection_error));
     return;
   }

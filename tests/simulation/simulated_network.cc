@@ -11,6 +11,8 @@ constexpr auto kMaxRemoteLatency = 500us;
 constexpr auto kMaxRetransmitDelay = 200ms;  // After an outage, until TCP tries again.
 constexpr int kMaxResetDelayMs = 60;       // More than a tick, so the ends notice in either order.
 constexpr int kMaxKeepaliveDelayMs = 200;  // The period of SocketNetwork's keepalive check.
+// How long after the keepalive timeout the kernel closes a silent link.
+constexpr auto kKernelGivesUpAfter = 2s;
 // How often a dial is retried while its handshake cannot finish.
 constexpr auto kHandshakeRetry = 500ms;
 
@@ -182,6 +184,8 @@ void SimulatedNetwork::partition(RankSet hosts, Deadline until, bool refuses) {
           deliver(link.ends[end], {Event::Kind::unreachable, link.ends[1 - end], id, "silent"});
       });
     }
+    const Deadline closed = event_queue_.now() + silence_ + kKernelGivesUpAfter;
+    if (!refuses && closed < until) event_queue_.at(closed, [=, this] { reset(id); });
   }
 }
 

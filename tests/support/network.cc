@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <cstring>
 #include <fstream>
+#include <sstream>
 
 #include "core/error.h"
 #include "tests/support/ranks.h"
@@ -30,6 +31,13 @@ void become_root() {
   std::ofstream("/proc/self/setgroups") << "deny";
   std::ofstream("/proc/self/uid_map") << "0 " << user << " 1";
   std::ofstream("/proc/self/gid_map") << "0 " << group << " 1";
+}
+
+void run_in(const Descriptor& network_namespace, const std::string& commands) {
+  const Descriptor home = this_namespace();
+  checked(setns(network_namespace.get(), CLONE_NEWNET), "enter a namespace");
+  shell(commands);
+  checked(setns(home.get(), CLONE_NEWNET), "enter a namespace");
 }
 
 }  // namespace
@@ -60,9 +68,9 @@ void reset_connections() {
   }
 }
 
-Network::Network(int hosts, int nics, bool addressed) {
+Network::Network(int hosts, int nics, bool addressed) : nics_(nics) {
   become_root();
-  const Descriptor switches = this_namespace();
+  switches_ = this_namespace();
   for (int nic = 0; nic < nics; ++nic)
     shell(
         fmt::format("ip link add switch{0} up type bridge forward_delay 0 mcast_snooping 0", nic));
@@ -75,13 +83,13 @@ Network::Network(int hosts, int nics, bool addressed) {
       inside += fmt::format(
           "; ip link add eth{0} type veth peer name port{1}-{0} netns /proc/self/fd/{2}"
           "; ip link set eth{0} up",
-          nic, host, switches.get());
+          nic, host, switches_.get());
       if (addressed)
         inside += fmt::format("; ip address add 10.{0}.0.{1}/24 dev eth{0}", nic, host + 1);
       outside += fmt::format("; ip link set port{1}-{0} master switch{0} up", nic, host);
     }
     shell(inside);
-    checked(setns(switches.get(), CLONE_NEWNET), "enter a namespace");
+    checked(setns(switches_.get(), CLONE_NEWNET), "enter a namespace");
     shell(outside);
     // The kernel takes a moment to bring the link up.
     for (int nic = 0; nic < nics; ++nic) {
@@ -98,11 +106,25 @@ void Network::enter(int host) const {
   checked(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), "keep mounts private");
 }
 
-void Network::run(int host, const std::string& commands) const {
-  const Descriptor home = this_namespace();
-  checked(setns(hosts_[host].get(), CLONE_NEWNET), "enter a namespace");
-  shell(commands);
-  checked(setns(home.get(), CLONE_NEWNET), "enter a namespace");
+void Network::run(int host, const std::string& commands) const { run_in(hosts_[host], commands); }
+
+void Network::unplug(int host, int nic) const {
+  run_in(switches_, fmt::format("ip link set port{}-{} nomaster", host, nic));
+}
+
+void Network::plug(int host, int nic, int switch_number) const {
+  run_in(switches_, fmt::format("ip link set port{}-{} master switch{}", host, nic, switch_number));
+}
+
+void Network::flatten() const {
+  for (int host = 0; host < std::ssize(hosts_); ++host) {
+    for (int nic = 0; nic < nics_; ++nic) {
+      plug(host, nic, 0);
+      run(host, fmt::format("ip address flush dev eth{0}; ip address add 10.0.{0}.{1}/16 dev eth{0}"
+                            "; ip address add fe80::{0}:{1}/64 dev eth{0} nodad",
+                            nic, host + 1));
+    }
+  }
 }
 
 void Network::on_each_host(const std::function<void(int)>& body) const {
@@ -110,6 +132,18 @@ void Network::on_each_host(const std::function<void(int)>& body) const {
     enter(host);
     body(host);
   });
+}
+
+NicBytes nic_bytes(int nic) {
+  std::ifstream table("/proc/self/net/dev");
+  for (std::string line, name; std::getline(table, line);) {
+    std::istringstream fields(line);
+    if (!(fields >> name) || name != fmt::format("eth{}:", nic)) continue;
+    std::array<double, 9> counters{};  // Eight are about receiving.
+    for (double& counter : counters) fields >> counter;
+    return {counters.front(), counters.back()};
+  }
+  fail(ErrorCode::system, "there is no eth{}", nic);
 }
 
 double bytes_sent(int nic) {

@@ -22,10 +22,26 @@ class Network {
   void run(int host, const std::string& commands) const;
   // Runs `body(host)` in a process on each.
   void on_each_host(const std::function<void(int)>& body) const;
+  // Takes a NIC's cable out of its switch. The NIC keeps its carrier, and all packets are lost.
+  void unplug(int host, int nic) const;
+  // Puts the cable into the switch with that number.
+  void plug(int host, int nic, int switch_number) const;
+  // Puts the NICs of a Network that is not `addressed` on one switch and in one subnet. Host h has
+  // 10.0.<NIC>.<h + 1>/16, and a link-local address that is ready for use.
+  void flatten() const;
 
  private:
+  int nics_;
+  Descriptor switches_;
   std::vector<Descriptor> hosts_;
 };
+
+// The counters of a NIC of this process's host.
+struct NicBytes {
+  double received = 0;
+  double sent = 0;
+};
+NicBytes nic_bytes(int nic);
 
 // What the open TCP connections of this process's host have sent from a NIC. The interface's own
 // counter would add retransmissions, which a busy machine causes at random.

@@ -119,7 +119,7 @@ TEST_F(Namespaces, ListenersStayInASmallRangeAndIgnoreStrayClients) {
       }
       EXPECT_EQ(strays.size(), 300);
       expect_working(comm.split(0));  // On new connections.
-      expect_error(ErrorCode::system, {"7000", "TUTTI_PORTS"},
+      expect_error(ErrorCode::system, {"7000", "TUTTI_PORTS", "connects"},
                    [&] { connect(host, 2, {.ports = "7000"}); });
     });
   });

@@ -10,6 +10,7 @@
 #include "core/hash.h"
 #include "core/threads.h"
 #include "core/wire.h"
+#include "transport/sockets/keepalive.h"
 
 namespace tutti {
 namespace {
@@ -37,9 +38,16 @@ ConnectionManager::~ConnectionManager() {
 }
 
 void ConnectionManager::listen_on(const Interfaces& interfaces, PortRange ports) {
+  interfaces_ = interfaces;
+  own_.nics = interfaces.nics;
   for (const Interface& interface : interfaces.all) {
+    if (listeners_.size() == kMaxAddresses) break;
+    own_.names.push_back(interface.name);
     std::vector<Address>& open = own_.interfaces.emplace_back();
-    for (const Address& address : interface.addresses) {
+    std::vector<Address> addresses = interface.addresses;
+    if (interface.steering == Steering::link_local)
+      addresses.insert(addresses.begin(), interface.link_local.value());
+    for (const Address& address : addresses) {
       // Limit each interface, so that one with many addresses leaves room for the others.
       if (listeners_.size() == kMaxAddresses || open.size() == kMaxAddresses / kMaxNics) break;
       if (Descriptor listener = listen_within(address, ports))
@@ -50,7 +58,8 @@ void ConnectionManager::listen_on(const Interfaces& interfaces, PortRange ports)
 }
 
 void ConnectionManager::join(int rank, const Key& key, std::vector<Endpoint> endpoints,
-                             bool encrypt, milliseconds silence) {
+                             bool encrypt, milliseconds silence, LogLevel log_level) {
+  paths_ = std::make_unique<Paths>(interfaces_, Log{log_level, rank});
   silence_ = silence;
   rank_ = rank;
   key_ = key;
@@ -69,7 +78,7 @@ Key ConnectionManager::proof(int target, const Origin& origin) const {
   return key_.derive(encode(target, origin));
 }
 
-// Reads the TLS identity that `dial` writes.
+// Reads the TLS identity that `make_connector` writes.
 ConnectionManager::Origin ConnectionManager::parse_identity(const std::string& identity) {
   Origin origin;
   std::istringstream(identity) >> origin.rank >> origin.connection_id.group >>
@@ -174,30 +183,20 @@ void ConnectionManager::accept_local_sockets() {
   });
 }
 
+Connector ConnectionManager::make_connector(std::vector<Path> paths, int peer,
+                                            ConnectionId connection_id) const {
+  return {std::move(paths), key_of(peer),
+          fmt::format("{} {} {}", rank_, connection_id.group, connection_id.purpose), silence_};
+}
+
 Connector ConnectionManager::dial(int peer, ConnectionId connection_id, int nic) {
-  const auto& interfaces = endpoints_[peer].interfaces;
-  std::vector<Address> addresses;
-  for (size_t i = 0; i < interfaces.size(); ++i) {
-    // The requested NIC first, and then the others in their order.
-    const size_t first = nic % interfaces.size();
-    const auto& next = interfaces[i == 0 ? first : i <= first ? i - 1 : i];
-    addresses.insert(addresses.end(), next.begin(), next.end());
-  }
-  const std::lock_guard lock(mutex_);
-  const auto outcome = [&](const Address& one) {
-    const auto known = reached_.find(one.host());
-    return known == reached_.end() ? std::nullopt : std::optional(known->second);
-  };
-  // Addresses that failed before go last. The leading ones that worked before are "proven".
-  std::stable_partition(addresses.begin(), addresses.end(),
-                        [&](const Address& one) { return outcome(one).value_or(true); });
-  const size_t proven =
-      std::find_if(addresses.begin(), addresses.end(),
-                   [&](const Address& one) { return !outcome(one).value_or(false); }) -
-      addresses.begin();
-  return {std::move(addresses), key_of(peer),
-          fmt::format("{} {} {}", rank_, connection_id.group, connection_id.purpose), silence_,
-          proven};
+  return make_connector(paths_->to(endpoints_[peer], nic), peer, connection_id);
+}
+
+Connector ConnectionManager::dial_any(int peer, ConnectionId connection_id) {
+  std::vector<Path> paths = paths_->to(endpoints_[peer], 0);
+  for (Path& path : paths) path.patience.connect = 0ms;
+  return make_connector(std::move(paths), peer, connection_id);
 }
 
 Connection ConnectionManager::advance(Connector& connector, int peer) {
@@ -213,9 +212,8 @@ Connection ConnectionManager::advance(Connector& connector, int peer) {
   }
   if (!connection) return {};
   if (!encrypt_) connection.stop_encrypting();
-  const std::lock_guard lock(mutex_);
-  for (const Address& failed : connector.failed_addresses()) reached_[failed.host()] = false;
-  reached_[connector.connected_address().host()] = true;
+  paths_->learn_from(connector);
+  paths_->report(connector, connection, endpoints_[peer], peer);
   return connection;
 }
 
@@ -261,6 +259,8 @@ void ConnectionManager::accept_loop(Acceptor& acceptor) {
   const auto on_accepted = [&](Connection connection) {
     const Origin origin = parse_identity(connection.tls().identity());
     if (!encrypt_) connection.stop_encrypting();
+    keep_alive(connection.socket(), silence_);
+    paths_->steer(connection.socket());
     const std::lock_guard lock(mutex_);
     add_unclaimed(origin, std::move(connection), {});
   };

@@ -5,6 +5,7 @@
 #include <deque>
 #include <list>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -15,19 +16,9 @@
 #include "transport/sockets/connector.h"
 #include "transport/sockets/framed_socket.h"
 #include "transport/sockets/interfaces.h"
+#include "transport/sockets/paths.h"
 
 namespace tutti {
-
-// The addresses at which a rank listens. Ranks exchange them at the rendezvous.
-struct Endpoint {
-  Address local;                                 // Its Unix socket.
-  std::vector<std::vector<Address>> interfaces;  // TCP, by interface, the best first.
-
-  template <class Archive>
-  void fields(Archive& archive) {
-    archive(local, interfaces);
-  }
-};
 
 // Tells apart the connections between one pair of ranks. Both ends compute the same ID.
 struct ConnectionId {
@@ -63,8 +54,9 @@ class ConnectionManager {
   // Takes the result of the rendezvous, and starts the accept thread if there are TCP listeners. A
   // dial that gets no response is retried for `silence`, the keepalive timeout.
   void join(int rank, const Key& key, std::vector<Endpoint> endpoints, bool encrypt,
-            milliseconds silence = {});
+            milliseconds silence = {}, LogLevel log_level = LogLevel::warn);
   int rank() const { return rank_; }
+  milliseconds silence() const { return silence_; }
 
   // An unclaimed connection is kept until its group closes on this rank. If the group never opens
   // here, the connection is dropped once it is a minute old and the peer has closed its end.
@@ -79,14 +71,21 @@ class ConnectionManager {
   // Claims the connection from the peer's `dial_local`. Empty until the peer has dialled.
   std::optional<LocalConnection> answer_local(int peer, ConnectionId connection_id);
 
-  // Starts a TCP connection, preferring the peer's interface number `nic`. Call `advance` until it
-  // returns the connection.
+  // Starts a TCP connection, preferring both ends' NICs number `nic`. Call `advance` until it
+  // returns the connection, which has keepalives.
   Connector dial(int peer, ConnectionId connection_id, int nic);
+  // Like `dial`, but takes whichever path answers first.
+  Connector dial_any(int peer, ConnectionId connection_id);
   Connection advance(Connector& connector, int peer);
   // Claims the connection from the peer's `dial`. Empty until its handshake has finished.
   Connection accept(int peer, ConnectionId connection_id);
   // Whether an unclaimed connection from the peer has arrived, even if still in its handshake.
   bool has_incoming(int peer, ConnectionId connection_id);
+
+  // Names the interfaces and addresses at both ends of a TCP connection with `peer`.
+  std::string describe_link(int peer, const Connection& connection) const {
+    return paths_->describe_link(connection.socket(), endpoints_[peer]);
+  }
 
   // Claims all connections from other ranks' monitors, Unix and TCP, each with its rank. Also
   // accepts every waiting Unix socket, so the monitor's regular calls keep that backlog short.
@@ -109,6 +108,7 @@ class ConnectionManager {
   struct Hello;
 
   static Origin parse_identity(const std::string& identity);
+  Connector make_connector(std::vector<Path> paths, int peer, ConnectionId connection_id) const;
   Key key_of(int target) const;
   Key proof(int target, const Origin& origin) const;
   Descriptor connect_local(int peer, Deadline deadline) const;
@@ -125,6 +125,8 @@ class ConnectionManager {
   bool encrypt_ = false;
   milliseconds silence_{};
   Endpoint own_;
+  Interfaces interfaces_;
+  std::unique_ptr<Paths> paths_;
   std::vector<Endpoint> endpoints_;
   Descriptor local_listener_;
   std::vector<Descriptor> listeners_;
@@ -137,9 +139,8 @@ class ConnectionManager {
   std::map<Origin, Unclaimed> unclaimed_;
   std::vector<Origin> handshaking_;
   std::set<uint64_t> open_groups_;
-  std::deque<uint64_t> closed_groups_;   // The most recent, to reject their late connections.
-  std::map<std::string, bool> reached_;  // By IP address: whether the last dial there worked.
-  std::optional<Error> accept_error_;    // Why the accept thread's last pass failed.
+  std::deque<uint64_t> closed_groups_;  // The most recent, to reject their late connections.
+  std::optional<Error> accept_error_;   // Why the accept thread's last pass failed.
 
   Descriptor stop_;
   std::thread thread_;
@@ -175,6 +176,9 @@ struct ConnectionScope {
 
   PendingConnection pending_connection(int peer, int nic) const {
     return {*connection_manager, job_ranks[peer], connection_id, nic};
+  }
+  std::string describe_link(int peer, const Connection& connection) const {
+    return connection_manager->describe_link(job_ranks[peer], connection);
   }
   bool dials(int peer) const { return connection_manager->rank() < job_ranks[peer]; }
   bool has_incoming(int peer) const {

@@ -1,6 +1,7 @@
 #include "transport/sockets/framed_socket.h"
 
 #include "core/wire.h"
+#include "transport/sockets/keepalive.h"
 #include "transport/sockets/socket.h"
 
 namespace tutti {
@@ -18,7 +19,9 @@ bool FramedSocket::flush() {
       if (sent == 0) return false;
       outgoing_.erase(0, sent);
     }
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    const auto* broken = dynamic_cast<const BrokenStream*>(&error);
+    ended_in_silence_ |= broken != nullptr && is_silence(broken->number);
     outgoing_.clear();  // The socket stays open: the peer's last frames may still be unread.
   }
   return true;
@@ -37,6 +40,7 @@ bool FramedSocket::read_up_to(size_t bytes) {
     // Unlike TCP, a Unix socket delivers all data before it reports a reset.
     ended_in_order_ =
         incoming_.empty() && (end.number == 0 || Address::of(socket()).family() == AF_UNIX);
+    ended_in_silence_ |= is_silence(end.number);
     close();
   } catch (const Error&) {
     close();

@@ -31,6 +31,8 @@ class FramedSocket {
   // After the stream has ended: whether everything that the peer sent was received, in whole
   // frames. A TCP reset may discard data, so it does not count.
   bool ended_in_order() const { return ended_in_order_; }
+  // After the stream has ended: whether the kernel closed it because the peer was silent.
+  bool ended_in_silence() const { return ended_in_silence_; }
   const Descriptor& socket() const { return connection_.socket(); }
   pollfd interest() const {
     return {connection_.socket().get(),
@@ -44,6 +46,7 @@ class FramedSocket {
   Connection connection_;
   size_t limit_ = 0;
   bool ended_in_order_ = false;
+  bool ended_in_silence_ = false;
   std::string incoming_;
   std::string outgoing_;
 };

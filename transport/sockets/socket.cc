@@ -5,7 +5,10 @@
 #include <netinet/tcp.h>
 #include <sys/un.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
+#include <climits>
 #include <cstring>
 #include <memory>
 #include <system_error>
@@ -17,9 +20,8 @@
 namespace tutti {
 namespace {
 
-void set_option(const Descriptor& socket, int level, int option, int value = 1) {
-  checked(setsockopt(socket.get(), level, option, &value, sizeof value), "set a socket option");
-}
+// listen(2) cuts this to net.core.somaxconn. SOMAXCONN is only 128 in glibc 2.28.
+constexpr int kLongestBacklog = INT_MAX;
 
 Descriptor open_socket(const Address& address) {
   Descriptor result = Descriptor::unshared(
@@ -51,13 +53,30 @@ Descriptor try_listening(const Address& address) {
   set_option(listener, SOL_SOCKET, SO_REUSEADDR);
   if (address.family() == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY);
   if (bind(listener.get(), address.get(), address.length) == 0 &&
-      listen(listener.get(), SOMAXCONN) == 0) {
+      listen(listener.get(), kLongestBacklog) == 0) {
     return listener;
   }
   const int error = errno;
   listener = Descriptor();
   errno = error;
   return {};
+}
+
+// Whether accept(2) has only passed on an error of the new connection.
+bool is_callers_error(int error) {
+  constexpr std::array kErrors{ECONNABORTED, ENETDOWN,   EPROTO,      ENOPROTOOPT,  EHOSTDOWN,
+                               ENONET,       EOPNOTSUPP, ENETUNREACH, EHOSTUNREACH, ETIMEDOUT};
+  return std::count(kErrors.begin(), kErrors.end(), error) > 0;
+}
+
+void bind_source(const Descriptor& socket, const Source& source) {
+  if (!source.device.empty() && !bind_to_device(socket, source.device)) fail_broken_stream(errno);
+  if (!source.address) return;
+  // Leaves the port to connect(2), which can use one port for many destinations. Only a hint.
+  const int on = 1;
+  setsockopt(socket.get(), IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof on);
+  if (bind(socket.get(), source.address->get(), source.address->length) < 0)
+    fail_broken_stream(errno);
 }
 
 // A message for sendmsg(2) or recvmsg(2), with room for one descriptor.
@@ -94,6 +113,13 @@ Address Address::of(const Descriptor& socket) {
   return address;
 }
 
+Address Address::of_peer(const Descriptor& socket) {
+  Address address;
+  address.length = sizeof address.storage;
+  getpeername(socket.get(), reinterpret_cast<sockaddr*>(&address.storage), &address.length);
+  return address;
+}
+
 std::vector<Address> Address::resolve(const std::string& host, int port) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
@@ -110,6 +136,33 @@ std::vector<Address> Address::resolve(const std::string& host, int port) {
 }
 
 bool Address::is_loopback() const { return host().starts_with("127.") || host() == "::1"; }
+
+bool Address::is_link_local() const {
+  return family() == AF_INET6 &&
+         IN6_IS_ADDR_LINKLOCAL(&reinterpret_cast<const sockaddr_in6&>(storage).sin6_addr);
+}
+
+unsigned Address::scope() const {
+  return reinterpret_cast<const sockaddr_in6&>(storage).sin6_scope_id;
+}
+
+Address Address::with_scope(unsigned scope) const {
+  Address result = *this;
+  if (family() == AF_INET6) reinterpret_cast<sockaddr_in6&>(result.storage).sin6_scope_id = scope;
+  return result;
+}
+
+std::string_view Address::ip() const {
+  const auto* bytes = reinterpret_cast<const char*>(&storage);
+  if (family() == AF_INET6) return {bytes + offsetof(sockaddr_in6, sin6_addr), sizeof(in6_addr)};
+  return {bytes + offsetof(sockaddr_in, sin_addr), sizeof(in_addr)};
+}
+
+Address Address::with_ip(std::string_view ip) const {
+  Address result = *this;
+  ip.copy(const_cast<char*>(result.ip().data()), result.ip().size());
+  return result;
+}
 
 std::string Address::host() const {
   char text[NI_MAXHOST] = "";
@@ -130,6 +183,14 @@ std::string Address::describe() const {
   return family() == AF_UNIX ? "a local socket" : fmt::format("{} port {}", host(), port());
 }
 
+void set_option(const Descriptor& socket, int level, int option, int value) {
+  checked(setsockopt(socket.get(), level, option, &value, sizeof value), "set a socket option");
+}
+
+bool bind_to_device(const Descriptor& socket, const std::string& device) {
+  return setsockopt(socket.get(), SOL_SOCKET, SO_BINDTODEVICE, device.data(), device.size()) == 0;
+}
+
 Descriptor listen_at(const Address& address) {
   const std::string action = "listen on " + address.describe();
   Descriptor listener = try_listening(address);
@@ -147,7 +208,8 @@ Descriptor listen_within(const Address& address, PortRange ports) {
     if (errno != EADDRINUSE && errno != EACCES) fail_errno("listen for other ranks");
   }
   fail(ErrorCode::system,
-       "no port from {} to {} is free on {}: TUTTI_PORTS needs one for each rank of a host",
+       "no port from {} to {} is free on {}: TUTTI_PORTS needs one for each rank of a host, "
+       "times the connects that it has open (in PyTorch, the process groups)",
        ports.first, ports.last, address.host());
 }
 
@@ -157,13 +219,13 @@ Descriptor accept_from(const Descriptor& listener) {
     Descriptor socket = Descriptor::unshared(
         [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
     if (socket && !is_other_user(socket)) return socket;
-    if (!socket && would_block()) return {};
-    if (!socket && errno != ECONNABORTED) fail_errno("accept a connection");
+    if (!socket && (would_block() || is_callers_error(errno))) return {};
+    if (!socket) fail_errno("accept a connection");
   }
   return {};
 }
 
-Descriptor start_connecting(const Address& address) {
+Descriptor start_connecting(const Address& address, const Source& source) {
   Descriptor socket;
   try {
     socket = open_socket(address);
@@ -173,10 +235,20 @@ Descriptor start_connecting(const Address& address) {
   }
   // A dead address then fails within 15 seconds, not 2 minutes.
   if (address.family() != AF_UNIX) set_option(socket, IPPROTO_TCP, TCP_SYNCNT, 3);
+  bind_source(socket, source);
   if (connect(socket.get(), address.get(), address.length) < 0 && errno != EINPROGRESS)
     fail_broken_stream(errno);
   if (is_other_user(socket) || is_self_connected(socket, address)) fail_broken_stream(ECONNREFUSED);
   return socket;
+}
+
+bool has_connected(const Descriptor& socket) {
+  if (!poll_for(socket, POLLOUT, 0us)) return false;
+  int error = 0;
+  socklen_t length = sizeof error;
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &length);
+  if (error != 0) fail_broken_stream(error);
+  return true;
 }
 
 Descriptor connect_to(const Address& address, Deadline deadline) {
@@ -202,24 +274,6 @@ Descriptor connect_to(const Address& address, Deadline deadline) {
   socket = Descriptor();
   errno = error;
   return {};
-}
-
-void keep_alive(const Descriptor& socket, milliseconds silence) {
-  if (Address::of(socket).family() == AF_UNIX) return;
-  const int seconds = static_cast<int>(std::clamp<int64_t>(silence / 10s, 1, 60));
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, seconds);
-  // The maximum: the caller, not the kernel, is to decide when the host is lost.
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 127);
-  set_option(socket, SOL_SOCKET, SO_KEEPALIVE);
-}
-
-milliseconds time_unanswered(const Descriptor& socket) {
-  tcp_info info{};  // Stays zero for a Unix socket.
-  socklen_t length = sizeof info;
-  getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
-  return milliseconds(info.tcpi_probes >= 2 || info.tcpi_retransmits >= 3 ? info.tcpi_last_ack_recv
-                                                                          : 0);
 }
 
 bool poll_for(std::span<pollfd> descriptors, std::chrono::microseconds time) {

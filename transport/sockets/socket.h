@@ -26,12 +26,21 @@ struct Address {
   static Address local(uint64_t name);
   static Address of(const sockaddr* address);
   static Address of(const Descriptor& socket);
+  // The other end's. It has no family once the connection has broken.
+  static Address of_peer(const Descriptor& socket);
   // Throws `invalid_argument` if the name does not resolve.
   static std::vector<Address> resolve(const std::string& host, int port);
 
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   int family() const { return storage.ss_family; }
   bool is_loopback() const;
+  // An IPv6 link-local address holds on one interface, whose index on this host is its scope.
+  bool is_link_local() const;
+  unsigned scope() const;
+  Address with_scope(unsigned scope) const;
+  // The IP address as its 4 or 16 bytes.
+  std::string_view ip() const;
+  Address with_ip(std::string_view ip) const;
   std::string host() const;
   int port() const;
   Address with_port(int port) const;
@@ -45,26 +54,32 @@ struct Address {
   }
 };
 
+// What a connection is bound to. The routing table decides what is left empty.
+struct Source {
+  std::optional<Address> address{};
+  std::string device{};
+};
+
+void set_option(const Descriptor& socket, int level, int option, int value = 1);
+// Makes the socket send and receive by that interface alone. Returns whether the kernel allows it.
+bool bind_to_device(const Descriptor& socket, const std::string& device);
+
 Descriptor listen_at(const Address& address);
 // Listens at any free port of `ports`. Empty if the address cannot be bound, as while a new IPv6
 // address is still tentative.
 Descriptor listen_within(const Address& address, PortRange ports);
 
-// Empty when no connection is waiting. Unix connections from other users are dropped.
+// Empty when no connection is waiting, or the next one has already failed. Unix connections from
+// other users are dropped.
 Descriptor accept_from(const Descriptor& listener);
 
 // Starts a non-blocking connect; sends would block until it finishes. Throws `peer_lost` if it
 // fails at once.
-Descriptor start_connecting(const Address& address);
+Descriptor start_connecting(const Address& address, const Source& source = {});
+// Whether that connect has finished. Throws `peer_lost` if it has failed.
+bool has_connected(const Descriptor& socket);
 // Waits for the connection. Empty, with errno set, if it is refused or the deadline passes.
 Descriptor connect_to(const Address& address, Deadline deadline);
-
-// Turns on TCP keepalive, with probes frequent enough to notice a host that is silent for
-// `silence`. The peer's kernel answers them, so a suspended process does not look dead.
-void keep_alive(const Descriptor& socket, milliseconds silence);
-// The time since the peer's last ACK, if several probes or retransmissions are unanswered.
-// Otherwise zero.
-milliseconds time_unanswered(const Descriptor& socket);
 
 // Sleeps until one of `descriptors` is ready, for at most `time`.
 bool poll_for(std::span<pollfd> descriptors, std::chrono::microseconds time);
