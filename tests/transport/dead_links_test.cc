@@ -73,6 +73,21 @@ TEST_F(DeadLinks, ANicThatCarriesOnlyDataIsNamed) { lose_nic(1, false, "10.1.0.3
 TEST_F(DeadLinks, ANicThatCarriesTheMonitorsTooIsNamed) { lose_nic(0, false, "10.0.0.3"); }
 TEST_F(DeadLinks, ANicThatSharesItsSubnetIsNamed) { lose_nic(0, true, "fe80::3"); }
 
+// The send ends in the socket's buffer, so only the receiver can notice.
+TEST_F(DeadLinks, AMessageThatIsLostOnTheWayNamesTheLink) {
+  run(2, [](const Network& network, Communicator& comm) {
+    int value = 0;
+    const auto pass = [&] { comm.rank() == 0 ? comm.send(value, 1) : comm.recv(value, 0); };
+    pass();
+    comm.barrier();
+    if (comm.rank() == 0) network.unplug(0, 0);
+    expect_error(ErrorCode::peer_lost, {"the link from eth0 (10.0.0.2) to eth0 (10.0.0.1)"}, [&] {
+      pass();
+      for (; comm.rank() == 0; std::this_thread::sleep_for(10ms)) comm.check();
+    });
+  });
+}
+
 TEST_F(DeadLinks, AHostThatLosesAllItsNicsIsNamedAlone) {
   run(3, [](const Network& network, Communicator& comm) {
     // The data's NIC goes first, so its silence is the first to reach the limit.
