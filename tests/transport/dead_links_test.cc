@@ -93,7 +93,7 @@ TEST_F(DeadLinks, AHostThatLosesAllItsNicsIsNamedAlone) {
     // The data's NIC goes first, so its silence is the first to reach the limit.
     if (comm.rank() == 2) {
       network.unplug(2, 1);
-      std::this_thread::sleep_for(500ms);
+      std::this_thread::sleep_for(1200ms);
       network.unplug(2, 0);
     }
     const Error error = expect_loss(comm, {"has not answered", "eth0 (10.0.0.3)"});
