@@ -4,6 +4,7 @@
 #include <vector>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "collective/tuning_rules.h"
 #include "tests/support/checks.h"
