@@ -27,6 +27,12 @@ Hosts hosts_of(const Job& job, std::vector<int> ranks) {
   return Hosts(ranks);
 }
 
+std::string describe_rails(const UcxConfig& config) {
+  std::string devices;
+  for (const Rail& rail : config.rails) devices += (devices.empty() ? "" : ", ") + rail.device;
+  return devices.empty() ? "UCX_NET_DEVICES" : devices;
+}
+
 std::vector<int> count_to(size_t size) {
   std::vector<int> numbers(size);
   std::iota(numbers.begin(), numbers.end(), 0);
@@ -100,7 +106,7 @@ std::unique_ptr<TransportSet> HostComm::make_transports(uint64_t purpose, int st
                               scope_.connection_id.with(purpose).with(stripe), scope_.job_ranks};
   std::unique_ptr<RemoteTransport> remote;
   if (job_->net_config().ucx)
-    remote = make_ucx_transport(scope);
+    remote = make_ucx_transport(scope, job_->ucx_config(), job_->nic_of(stripe));
   else if (purpose == kP2p)
     remote = std::make_unique<OneWayTcp>(scope, job_->nic_of(stripe));
   else
@@ -115,11 +121,36 @@ int HostComm::count_stripes() const {
 
 std::vector<std::string> HostComm::nic_bus_ids() const {
   if (const Transport* own = network_.first_transports().own()) return {own->pci_bus_id()};
-  std::vector<std::string> ids(std::min<size_t>(stripes(), job_->nics().size()));
-  for (int stripe = 0; stripe < std::ssize(ids); ++stripe)
-    ids[stripe] = Topology::of_this_host().bus_id_of(job_->nics()[job_->nic_of(stripe)]);
+  const std::vector<Rail>& rails = job_->ucx_config().rails;
+  std::vector<std::string> ids(
+      std::min<size_t>(stripes(), rails.empty() ? job_->nics().size() : rails.size()));
+  for (int stripe = 0; stripe < std::ssize(ids); ++stripe) {
+    const int nic = job_->nic_of(stripe);
+    ids[stripe] =
+        rails.empty() ? Topology::of_this_host().bus_id_of(job_->nics()[nic]) : rails[nic].bus_id;
+  }
   ids.resize(std::max<size_t>(ids.size(), 1));
   return ids;
+}
+
+void HostComm::register_with_nics(const void* data, size_t bytes) const {
+  if (!on_one_host() && bytes >= thresholds.posted_bytes)
+    register_with_ucx(job_->ucx_config(), data, bytes);
+}
+
+// Each message registers its own range. But UCX merges ranges that share a page and registers them
+// anew, so a long buffer would take quadratic time unless it is registered whole first.
+void HostComm::register_buffers(const Plan& plan) const {
+  const int rank = plan.team.index_or(rank_);
+  const auto end_of = [](Range part) { return part.begin + part.size; };
+  const int last = plan.ranks - 1;
+  if (plan.to == Role::owner && plan.is_source(rank))
+    register_with_nics(plan.in, end_of(plan.part(last)));
+  if (plan.from == Role::owner && plan.is_target(rank))
+    register_with_nics(plan.out, end_of(plan.out_part(last)));
+  if (plan.has_parts()) return;
+  if (plan.is_target(rank)) register_with_nics(plan.out, plan.bytes);
+  if (plan.reduces() && plan.in != plan.out) register_with_nics(plan.in, plan.bytes);
 }
 
 void HostComm::set_up(const Call& call) {
@@ -149,7 +180,7 @@ void HostComm::set_up(const Call& call) {
          size(), hosts_.count(),
          settings().make_transport ? "Config::make_transport where it reaches, and otherwise " : "",
          job_->net_config().ucx
-             ? "UCX"
+             ? "UCX on " + describe_rails(job_->ucx_config())
              : fmt::format("TCP with up to {} connections to a peer", stripes()));
   }
 }
@@ -167,6 +198,7 @@ std::unique_ptr<Transport> HostComm::connect_own_transport(const Call& call) {
 }
 
 void HostComm::run(const Call& call, const Plan& plan) {
+  if (job_->ucx_config().is_rdma) register_buffers(plan);
   if (size() == 1) {
     plan.log_dispatch(call, {kLocalRoute});
     if (plan.bytes > 0) plan.load(0, plan.out, plan.bytes);

@@ -50,6 +50,9 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   int stripes() const { return network_.max_stripes(); }
   // The PCI bus IDs of the NICs that this rank sends on. Stripe s takes NIC s, modulo their count.
   std::vector<std::string> nic_bus_ids() const;
+  // Registers host memory with the RDMA NICs now, and not in the first call that sends from it. It
+  // stays registered until it is unmapped. Does nothing without such NICs.
+  void register_with_nics(const void* data, size_t bytes) const;
   // Sends and receives have transports of their own, so that they never hold up a collective.
   TransportSet& p2p_transports() { return *p2p_transports_; }
   // The same on all members, and unique in the job.
@@ -70,6 +73,7 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
            const HostComm* whole);
   std::unique_ptr<TransportSet> make_transports(uint64_t purpose, int stripe) const;
   int count_stripes() const;
+  void register_buffers(const Plan& plan) const;
   void set_up(const Call& call);
   std::unique_ptr<Transport> connect_own_transport(const Call& call);
 

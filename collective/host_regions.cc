@@ -28,6 +28,7 @@ void allocate_host(const SetupSteps& steps, Region& region) {
   if (error)
     throw Error(ErrorCode::invalid_argument, message_of(*error), error->ranks(),
                 error->job_ranks());
+  steps.host_comm.register_with_nics(region.data, region.bytes);
   if (!steps.host_comm.on_one_host()) return;
   region.peer_data.assign(steps.host_comm.size(), region.data);
   steps.exchange_descriptors(
@@ -36,6 +37,7 @@ void allocate_host(const SetupSteps& steps, Region& region) {
 }
 
 void register_host(const SetupSteps& steps, Region& region) {
+  steps.host_comm.register_with_nics(region.data, region.bytes);
   region.peer_data = steps.gather_all(region.data);
   region.among_threads = true;
   if (!is_one_process(steps.host_comm)) region.peer_data.clear();

@@ -5,14 +5,19 @@
 #include <algorithm>
 #include <atomic>
 #include <map>
+#include <numeric>
 
 #include "collective/cores.h"
 #include "core/test_hooks.h"
 #include "core/wire.h"
-#include "transport/ucx/ucx_transport.h"
+#include "transport/ucx/rails.h"
+#include "transport/ucx/rdma_nics.h"
 
 namespace tutti {
 namespace {
+
+// The group of the connections of UCX's trial. Those of communicators are hashes.
+constexpr uint64_t kTrialGroup = UINT64_MAX;
 
 // A rank's first bootstrap record. `config_string` must stay first in every protocol version, so
 // that any two versions can report their mismatch.
@@ -41,7 +46,7 @@ PeerInfo own_peer_info(const Settings& settings, uint32_t protocol, const Addres
           mix(process, getpid()),
           local,
           Key::random(),
-          has_rdma_nic(),
+          has_rdma_device(),
           CpuLimits::of_this_thread()};
 }
 
@@ -132,16 +137,15 @@ Job::Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settin
       std::count(real_hosts.begin(), real_hosts.end(), here.host) == bootstrap.size;
   if (!one_host && settings_.transport == TransportKind::shm)
     throw_invalid("the transport is shm, but the ranks are on several hosts");
+  std::vector<NetCapabilities> capabilities;
   if (std::any_of(members_.begin(), members_.end(),
                   [&](const Member& other) { return other.host != members_[0].host; })) {
-    endpoints =
-        open_nics(rendezvous, one_host, {own.has_rdma, static_cast<int>(cores)}, all_have_rdma);
+    capabilities = open_nics(rendezvous, one_host, {own.has_rdma, static_cast<int>(cores)},
+                             all_have_rdma, endpoints);
   }
-  static std::atomic_flag warned;
-  if (bootstrap.rank == 0 && !net_config_.warning.empty() && !warned.test_and_set())
-    Log{settings_.log, 0}(LogLevel::warn, "{}", net_config_.warning);
   connection_manager_.join(bootstrap.rank, key, std::move(endpoints), settings_.tls,
-                           settings_.silence);
+                           settings_.silence, settings_.log);
+  if (!capabilities.empty()) choose_network(rendezvous, std::move(capabilities));
   if (bootstrap.size > 1)
     monitor_.emplace(
         connection_manager_,
@@ -149,25 +153,56 @@ Job::Job(const BootstrapArgs& bootstrap, Rendezvous& rendezvous, Settings settin
         decode<uint32_t>(encode(ranks[0].seed.derive("job id"))));
 }
 
-std::vector<Endpoint> Job::open_nics(Rendezvous& rendezvous, bool one_host, NetCapabilities own,
-                                     bool all_have_rdma) {
+// Replaces `endpoints` by ones with TCP addresses, and returns what each rank can use.
+std::vector<NetCapabilities> Job::open_nics(Rendezvous& rendezvous, bool one_host,
+                                            NetCapabilities own, bool all_have_rdma,
+                                            std::vector<Endpoint>& endpoints) {
   const Interfaces interfaces = one_host && settings_.interfaces.empty()
                                     ? loopback_only()
                                     : choose_interfaces(list_interfaces(), settings_.interfaces);
   connection_manager_.listen_on(interfaces, settings_.ports);
   for (size_t nic = 0; nic < interfaces.nics; ++nic) nics_.push_back(interfaces.all[nic].name);
   own.nics = static_cast<int>(nics_.size());
-  if (wants_ucx(settings_, all_have_rdma)) own.why_no_ucx = why_no_ucx();
+  if (wants_ucx(settings_, all_have_rdma)) {
+    try {
+      ucx_config_ = open_rails(settings_, nics_, static_cast<int>(members_.size()));
+      own.rails = static_cast<int>(ucx_config_.rails.size());
+      own.ucx_copies = ucx_config_.copies;
+      own.ucx_is_rdma = ucx_config_.is_rdma;
+    } catch (const Error& error) {
+      own.why_no_ucx = message_of(error);
+    }
+  }
 
-  std::vector<Endpoint> endpoints;
+  endpoints.clear();
   std::vector<NetCapabilities> capabilities;
   for (NetInfo& net_info : decode_each<NetInfo>(
            rendezvous.exchange(encode(NetInfo{connection_manager_.endpoint(), own})))) {
     endpoints.push_back(std::move(net_info.endpoint));
     capabilities.push_back(std::move(net_info.capabilities));
   }
-  net_config_ = choose_net_config(settings_, capabilities);
-  return endpoints;
+  return capabilities;
+}
+
+void Job::choose_network(Rendezvous& rendezvous, std::vector<NetCapabilities> ranks) {
+  net_config_ = choose_net_config(settings_, ranks);
+  if (net_config_.trial_rails > 0) {
+    std::vector<int> all(ranks.size());
+    std::iota(all.begin(), all.end(), 0);
+    connection_manager_.open_group(kTrialGroup);
+    RailTrial trial({&connection_manager_, {kTrialGroup}, all}, ucx_config_);
+    // The other half of the timeout is for the rest of the connect.
+    const auto failures = rendezvous.exchange(encode(
+        trial.run(net_config_.trial_rails, std::min(settings_.silence, settings_.timeout / 2))));
+    connection_manager_.close_group(kTrialGroup);
+    for (size_t rank = 0; rank < ranks.size(); ++rank)
+      ranks[rank].why_no_ucx = decode<std::string>(failures[rank]);
+    net_config_ = choose_net_config(settings_, ranks);
+  }
+  if (!net_config_.ucx) ucx_config_ = {};
+  static std::atomic_flag warned;
+  if (rank() == 0 && !net_config_.warning.empty() && !warned.test_and_set())
+    Log{settings_.log, 0}(LogLevel::warn, "{}", net_config_.warning);
 }
 
 }  // namespace tutti

@@ -10,6 +10,7 @@
 #include "core/settings.h"
 #include "transport/net_config.h"
 #include "transport/rendezvous/rendezvous.h"
+#include "transport/ucx/ucx_transport.h"
 
 namespace tutti {
 
@@ -34,11 +35,15 @@ class Job {
   const Settings& settings() const { return settings_; }
   const std::vector<Member>& members() const { return members_; }
   const NetConfig& net_config() const { return net_config_; }
-  // The interfaces that share this rank's traffic.
+  // Has rails only if `net_config().ucx`.
+  const UcxConfig& ucx_config() const { return ucx_config_; }
+  // The interfaces that share this rank's TCP traffic.
   const std::vector<std::string>& nics() const { return nics_; }
-  // The index of the NIC that a stripe sends on. The ranks of a host start at different NICs.
+  // The index of the NIC that a stripe sends on: in `nics`, or with UCX among its rails. The
+  // ranks of a host start at different NICs.
   int nic_of(int stripe) const {
-    return nics_.empty() ? 0 : static_cast<int>((local_rank_ + stripe) % nics_.size());
+    const size_t count = net_config_.ucx ? ucx_config_.rails.size() : nics_.size();
+    return count == 0 ? 0 : static_cast<int>((local_rank_ + stripe) % count);
   }
   // Whether the rank has less than a core to itself.
   bool oversubscribed() const { return oversubscribed_; }
@@ -49,12 +54,14 @@ class Job {
   Trace* trace() { return trace_ ? &*trace_ : nullptr; }
 
  private:
-  std::vector<Endpoint> open_nics(Rendezvous& rendezvous, bool one_host, NetCapabilities own,
-                                  bool all_have_rdma);
+  std::vector<NetCapabilities> open_nics(Rendezvous& rendezvous, bool one_host, NetCapabilities own,
+                                         bool all_have_rdma, std::vector<Endpoint>& endpoints);
+  void choose_network(Rendezvous& rendezvous, std::vector<NetCapabilities> ranks);
 
   Settings settings_;
   std::vector<Member> members_;
   NetConfig net_config_;
+  UcxConfig ucx_config_;
   std::vector<std::string> nics_;
   int local_rank_ = 0;  // Among the ranks of its host.
   bool oversubscribed_ = false;

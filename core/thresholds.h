@@ -44,6 +44,14 @@ struct Thresholds {
   // The most stripes that free cores alone justify: more threads no longer speed up one NIC.
   int max_stripe_threads = 4;
 
+  // Zero-copy transports. These are reasoned, and have not been measured on RDMA NICs.
+
+  // From this size a message is posted: copying it twice would take longer than the handshake.
+  size_t posted_bytes = 64 * kKiB;
+  // A posted message moves in pieces, so that one is reduced while the next arrives. Each piece
+  // costs a handshake.
+  size_t piece_bytes = 512 * kKiB;
+
   // Several ranks on each of several hosts.
 
   // A smaller shard is not worth another rank's messages between hosts.

@@ -11,6 +11,7 @@
 #include "cuda/setup/route_choice.h"
 #include "transport/sockets/interfaces.h"
 #include "transport/topology/topology.h"
+#include "transport/ucx/rdma_nics.h"
 
 #ifdef TUTTI_HAVE_CUDA
 #include <tutti/cuda/check.h>
@@ -134,8 +135,10 @@ void print_routes(const Machine& machine, const Settings& settings) {
   fmt::print("  {:<38} network: there is no shared memory\n", "host buffers, several hosts");
   if (machine.gpus.empty()) return;
   const std::vector<Topology::Nic> nics = machine.topology.nics();
-  const bool has_rdma =
-      std::any_of(nics.begin(), nics.end(), [](const Topology::Nic& nic) { return nic.rdma; });
+  const bool has_rdma = machine.is_this_host
+                            ? has_usable_rdma_nic()
+                            : std::any_of(nics.begin(), nics.end(),
+                                          [](const Topology::Nic& nic) { return nic.rdma; });
   // Makes up the ranks of a layout, and passes them to the library's own choice of route.
   const auto print = [&](const char* layout, int hosts, size_t gpus, int ranks_per_gpu,
                          bool threads) {

@@ -7,6 +7,8 @@
 
 #include <tutti/transport.h>
 
+#include "transport/zero_copy_transport.h"
+
 namespace tutti {
 
 // Whether bytes may still arrive from a rank that has exited.
@@ -20,6 +22,8 @@ class RemoteTransport : public Transport {
  public:
   // Whether a connection with the peer exists or is arriving, so that bytes may be in flight.
   virtual bool has_stream(int peer) = 0;
+  // Null if this transport has only streams.
+  virtual ZeroCopyTransport* zero_copy() { return nullptr; }
 };
 
 }  // namespace tutti

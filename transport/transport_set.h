@@ -7,6 +7,7 @@
 
 #include <tutti/transport.h>
 
+#include "core/thresholds.h"
 #include "transport/remote_transport.h"
 #include "transport/shm/shm_transport.h"
 
@@ -29,6 +30,17 @@ class TransportSet {
     return shm_.reaches(peer) ? static_cast<Transport&>(shm_) : *remote_;
   }
 
+  // Where a message of this size should be posted. Null if it goes in the stream.
+  ZeroCopyTransport* zero_copy_to(int peer, size_t bytes) {
+    return zero_copy_ != nullptr && bytes >= thresholds.posted_bytes && &to(peer) == remote_.get()
+               ? zero_copy_
+               : nullptr;
+  }
+  // For a call that fails. Once this returns, no transport touches its buffers.
+  void cancel() {
+    if (zero_copy_ != nullptr) zero_copy_->cancel();
+  }
+
   InFlight in_flight_from(int peer) const {
     if (own_ && own_->reaches(peer)) return InFlight::unknown;
     return !shm_.reaches(peer) && remote_->has_stream(peer) ? InFlight::until_end : InFlight::none;
@@ -37,6 +49,7 @@ class TransportSet {
  private:
   ShmTransport shm_;
   std::unique_ptr<RemoteTransport> remote_;
+  ZeroCopyTransport* zero_copy_ = remote_->zero_copy();
   std::unique_ptr<Transport> own_;
 };
 

@@ -96,7 +96,8 @@ void P2pProtocol::deliver(Item& receive, UnexpectedMessage message) {
   match(receive, message.source, message.header);
   PeerState& state = *peers_[message.source];
   if (message.self_send == nullptr && message.header.kind == Kind::rts) {
-    state.awaiting_data.emplace_back(message.header.id, &receive);
+    if (!try_post(receive, message.header.id, message.header.bytes))
+      state.awaiting_data.emplace_back(message.header.id, &receive);
     state.outgoing.push_back(
         {{Kind::cts, {}, 0, 0, std::exchange(state.credit_to_return, 0), message.header.id}});
     return;
@@ -152,9 +153,31 @@ bool P2pProtocol::progress_peer(int peer, std::vector<pollfd>* wakeups) {
     wakeups->push_back({descriptor, events, 0});
   }
   const uint64_t before = state.bytes_moved;
-  try_io(state.send_error, [&] { send_frames(peer, state); });
+  try_io(state.send_error, [&] {
+    send_frames(peer, state);
+    advance_posted(state, state.posted_sends);
+  });
+  // Before the stream, whose end would otherwise hide the last of this data.
+  try_io(state.receive_error, [&] { advance_posted(state, state.posted_receives); });
   if (expects_input()) try_io(state.receive_error, [&] { receive_frame(peer, state); });
   return state.bytes_moved > before;
+}
+
+// `id` is the send's. Returns false if the message's data goes in the stream.
+bool P2pProtocol::try_post(Item& item, uint64_t id, size_t bytes) {
+  ZeroCopyTransport* transport = transports_.zero_copy_to(item.peer, bytes);
+  if (transport == nullptr) return false;
+  PeerState& state = *peers_[item.peer];
+  (item.sending ? state.posted_sends : state.posted_receives)
+      .push_back({{*transport, item.peer, item.sending, id, {item.data, bytes}, bytes}, &item});
+  return true;
+}
+
+void P2pProtocol::advance_posted(PeerState& state, PostedQueue& queue) {
+  for (size_t i = 0; i < std::min(queue.size(), kMaxMovingMessages); ++i)
+    state.bytes_moved += queue[i].message.advance(0) ? 1 : 0;
+  for (; !queue.empty() && queue.front().message.done(); queue.pop_front())
+    finish(*queue.front().item);
 }
 
 void P2pProtocol::send_frames(int peer, PeerState& state) {
@@ -229,7 +252,8 @@ void P2pProtocol::on_frame_end(int peer, PeerState& state) {
   Item& send = *entry.mapped();
   send.is_in_transfer = true;
   state.credit += frame.header.bytes;
-  state.outgoing.push_back({{Kind::data, send.type, 0, 0, send.bytes, send.id}, &send});
+  if (!try_post(send, send.id, send.bytes))
+    state.outgoing.push_back({{Kind::data, send.type, 0, 0, send.bytes, send.id}, &send});
 }
 
 InFlight P2pProtocol::in_flight_from(int peer) {
@@ -276,6 +300,7 @@ void P2pProtocol::list_stalls(std::vector<Stall>& stalls) {
 }
 
 void P2pProtocol::clear() {
+  transports_.cancel();
   matcher_.clear();
   for (auto& state : peers_) state.reset();
   active_.clear();

@@ -7,7 +7,8 @@
 // posted. Each eager message uses up some of the sender's credit, which bounds that buffering.
 //
 // Rendezvous: the sender sends a request to send (RTS). Once a receive matches, the receiver
-// answers clear to send (CTS), and the data goes straight into the receive's buffer.
+// answers clear to send (CTS), and the data goes straight into the receive's buffer. On a
+// zero-copy transport, both ends post the data of a large message, and no frame carries it.
 //
 // A CTS also returns the credit of the eager messages matched so far. A sender that runs out of
 // credit falls back to rendezvous, and so gets its credit back.
@@ -18,6 +19,7 @@
 
 #include "collective/p2p/open_messages.h"
 #include "collective/p2p/tag_matcher.h"
+#include "transport/posted_message.h"
 #include "transport/transport_set.h"
 
 namespace tutti {
@@ -37,7 +39,7 @@ class P2pProtocol {
   bool sweep(std::vector<pollfd>* wakeups);
   // The requests that have finished. The caller empties the list.
   std::vector<P2pRequest*>& finished() { return finished_; }
-  // Forgets every item.
+  // Forgets every item, and ends its transfer.
   void clear();
 
   // Appends what the open items wait for. The caller fills in `polls` and `blocks`.
@@ -55,15 +57,26 @@ class P2pProtocol {
   static constexpr size_t kCredit = 256 * kKiB;
   // Buffers of unexpected messages are reused, up to this many, to avoid allocations.
   static constexpr size_t kMaxFreeBuffers = 64;
+  // How many posted messages move at once in each direction, to hide each other's handshakes.
+  static constexpr size_t kMaxMovingMessages = 4;
 
   struct Frame {
     Header header{};
     Item* item = nullptr;
     size_t moved = 0;  // Bytes of the header, and then of the payload.
   };
+  struct PostedItem {
+    PostedMessage message;
+    Item* item;
+  };
+  using PostedQueue = std::pmr::deque<PostedItem>;  // In CTS order, which both ends see.
   struct PeerState {
     explicit PeerState(std::pmr::memory_resource* memory)
-        : outgoing(memory), awaiting_cts(memory), awaiting_data(memory) {}
+        : outgoing(memory),
+          awaiting_cts(memory),
+          awaiting_data(memory),
+          posted_sends(memory),
+          posted_receives(memory) {}
 
     OpenMessages open;
     std::pmr::deque<Frame> outgoing;
@@ -71,9 +84,11 @@ class P2pProtocol {
     std::vector<std::byte> unexpected_payload;  // For an incoming eager message with no receive.
     std::pmr::unordered_map<uint64_t, Item*> awaiting_cts;      // Sends, by ID.
     std::pmr::deque<std::pair<uint64_t, Item*>> awaiting_data;  // Receives, in CTS order.
+    PostedQueue posted_sends;
+    PostedQueue posted_receives;
     size_t credit = kCredit;      // What this rank may still send eagerly.
     size_t credit_to_return = 0;  // Goes to the peer with the next CTS.
-    uint64_t bytes_moved = 0;     // In both directions.
+    uint64_t bytes_moved = 0;     // In both directions. Each step of a posted message counts 1.
     uint64_t bytes_moved_when_listed = 0;
     // Why each direction has ended, if it has. The peer's data can still be read after a send
     // fails.
@@ -94,6 +109,8 @@ class P2pProtocol {
   bool progress_peer(int peer, std::vector<pollfd>* wakeups);
   template <class Io>
   void try_io(std::string& error, Io io);
+  bool try_post(Item& item, uint64_t id, size_t bytes);
+  void advance_posted(PeerState& state, PostedQueue& queue);
   void send_frames(int peer, PeerState& state);
   void receive_frame(int peer, PeerState& state);
   void on_header(int peer, PeerState& state);

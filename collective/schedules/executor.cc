@@ -4,6 +4,7 @@
 
 #include "collective/health/diagnosis.h"
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/thresholds.h"
 
 namespace tutti {
@@ -12,19 +13,34 @@ namespace {
 // A transport with no descriptor cannot wake a sleeping thread, and is polled at least this often.
 constexpr auto kMaxSleepWithoutWakeup = 1000us;
 
+// Runs `io`. If the connection breaks, the monitor finds out why.
+template <class Io>
+auto or_lose(Waiter& waiter, int peer, Io io) {
+  try {
+    return io();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::peer_lost) throw;
+    waiter.lose(peer, error);
+  }
+}
+
 }  // namespace
 
 void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
-                   const Buffers& buffers) {
+                   const Buffers& buffers) try {
   partial_sums_.clear();
   for (size_t round = 0; round < schedule.rounds(); ++round) {
     begin_round(call, plan, schedule[round], buffers);
     if (!reduces_.empty()) assign_scratch(plan.team.index_or(rank_));
+    prepare_posted();
     progress_round(call, plan);
     for (PendingReduce& pending : reduces_) {
       if (pending.is_deferred) reduce_slice(plan, pending);
     }
   }
+} catch (...) {
+  transports_.cancel();
+  throw;
 }
 
 // How many ranks' inputs this rank's data in the step's range sums.
@@ -52,11 +68,14 @@ void Executor::begin_round(const Call& call, const Plan& plan, std::span<const S
   for (const Step& step : steps) {
     std::byte* data = step.kind == Step::Kind::send ? const_cast<std::byte*>(read(step))
                                                     : buffers.work + step.range.begin;
+    const int peer = plan.team.rank_of(step.peer);
     transfers_.push_back({&step,
-                          plan.team.rank_of(step.peer),
+                          peer,
                           data,
                           {0, step.range.size},
-                          {call.signature, step.total_bytes, inputs_in(step)}});
+                          {call.signature, step.total_bytes, inputs_in(step)},
+                          step.range.size,
+                          transports_.zero_copy_to(peer, step.range.size)});
     if (step.kind != Step::Kind::reduce) continue;
     if (reduces_.empty() || reduces_.back().destination != data) {
       reduces_.push_back({&step, read(step), data, {operands_.size(), 1}, false});
@@ -68,11 +87,15 @@ void Executor::begin_round(const Call& call, const Plan& plan, std::span<const S
 }
 
 // Gives each incoming operand its scratch memory, and sorts each reduction's operands by rank. A
-// deferred reduction needs room for whole messages; any other, for one slice of each.
+// deferred reduction needs room for whole messages; any other, for one slice of each. A posted
+// message is reduced by pieces, and has room for as many as fit in its share of the scratch.
 void Executor::assign_scratch(int own_index) {
-  const size_t slice = CollShape::chunk_bytes_for(
-      thresholds.max_full_slices * thresholds.slice_bytes,
-      std::max<size_t>(operands_.size() - reduces_.size(), thresholds.max_full_slices));
+  const size_t budget = thresholds.max_full_slices * thresholds.slice_bytes;
+  const size_t messages = operands_.size() - reduces_.size();
+  const size_t stream_slice =
+      CollShape::chunk_bytes_for(budget, std::max(messages, thresholds.max_full_slices));
+  const size_t piece = thresholds.piece_bytes;
+  const size_t posted_capacity = std::max<size_t>(budget / messages / piece, 1) * piece;
   size_t needed = 0;
   for (PendingReduce& pending : reduces_) {
     const size_t size = pending.step->range.size;
@@ -83,9 +106,14 @@ void Executor::assign_scratch(int own_index) {
         });
     const auto operands =
         std::span(operands_).subspan(pending.operands.begin, pending.operands.size);
+    const bool has_posted = std::any_of(operands.begin() + 1, operands.end(),
+                                        [](auto* one) { return one->zero_copy != nullptr; });
+    const size_t slice = pending.is_deferred ? size : has_posted ? piece : stream_slice;
     for (Transfer* operand : operands.subspan(1)) {
-      operand->slice.size = pending.is_deferred ? size : std::min(size, slice);
-      needed += round_up(operand->slice.size, kCacheLine);
+      operand->slice.size = std::min(size, slice);
+      operand->capacity =
+          std::min(size, operand->zero_copy != nullptr ? std::max(slice, posted_capacity) : slice);
+      needed += round_up(operand->capacity, kCacheLine);
     }
     const auto index = [&](const Transfer* operand) {
       return operand != nullptr ? operand->step->peer : own_index;
@@ -97,7 +125,22 @@ void Executor::assign_scratch(int own_index) {
   std::byte* free = scratch_.data();
   for (Transfer* operand : operands_) {
     if (operand != nullptr)
-      operand->data = std::exchange(free, free + round_up(operand->slice.size, kCacheLine));
+      operand->data = std::exchange(free, free + round_up(operand->capacity, kCacheLine));
+  }
+}
+
+// Receives are posted before their header has been checked. So the key holds all that the check
+// compares, and the data of a call that differs matches none of them.
+void Executor::prepare_posted() {
+  posted_.clear();
+  for (Transfer& transfer : transfers_) {
+    if (transfer.zero_copy == nullptr) continue;
+    posted_.reserve(transfers_.size());
+    const uint64_t key = mix(mix(transfer.header.signature, transfer.header.total_bytes),
+                             ++posted_counts_[transfer.direction()]);
+    transfer.posted = &posted_.emplace_back(*transfer.zero_copy, transfer.peer, transfer.sends(),
+                                            key, std::span(transfer.data, transfer.capacity),
+                                            transfer.step->range.size);
   }
 }
 
@@ -111,24 +154,26 @@ void Executor::progress_round(const Call& call, const Plan& plan) {
     bool finished = true;
     const Transfer* awaited = nullptr;
     for (Transfer& transfer : transfers_) {
-      uint64_t& busy = busy_[2 * transfer.peer + (transfer.sends() ? 1 : 0)];
-      if (transfer.done() || busy == sweep_) continue;
-      const bool has_room = !transfer.is_full();
-      if (has_room && sleep > 0us) {
-        const auto [descriptor, events] =
-            transports_.to(transfer.peer).arm(transfer.peer, transfer.sends());
-        wakeups_.push_back({descriptor, events, 0});
-        if (descriptor < 0) sleep = std::min(sleep, kMaxSleepWithoutWakeup);
-      }
-      if (has_room) moved |= advance(call, transfer, waiter);
       if (transfer.done()) continue;
-      busy = sweep_;
-      finished = false;
+      uint64_t& busy = busy_[transfer.direction()];
+      const bool streams = busy != sweep_ && transfer.can_stream();
+      if (sleep > 0us && (streams || transfer.awaits_posted())) arm(transfer, sleep);
+      if (streams) moved |= advance(call, transfer, waiter);
+      if (transfer.posted != nullptr) {
+        moved |= or_lose(waiter, transfer.peer,
+                         [&] { return transfer.posted->advance(transfer.slice.begin); });
+      }
+      if (!transfer.has_streamed()) busy = sweep_;
+      finished &= transfer.done();
       // Report a receive to the monitor in preference to a send.
-      if (has_room && (awaited == nullptr || awaited->sends())) awaited = &transfer;
+      if ((streams || transfer.awaits_posted()) && (awaited == nullptr || awaited->sends()))
+        awaited = &transfer;
     }
+    // One slice at a time, so that the room which it frees is posted again at once.
     for (PendingReduce& pending : reduces_) {
-      if (moved && !pending.is_deferred) reduce_slice(plan, pending);
+      if (pending.is_deferred) continue;
+      if (moved || !posted_.empty()) moved |= reduce_slice(plan, pending);
+      finished &= pending.done;
     }
     if (finished) return;
     if (moved)
@@ -141,24 +186,24 @@ void Executor::progress_round(const Call& call, const Plan& plan) {
   }
 }
 
-// Moves as much of one transfer as the transport allows. Returns whether any bytes moved.
+void Executor::arm(const Transfer& transfer, microseconds& sleep) {
+  const auto [descriptor, events] =
+      transports_.to(transfer.peer).arm(transfer.peer, transfer.sends());
+  wakeups_.push_back({descriptor, events, 0});
+  if (descriptor < 0) sleep = std::min(sleep, kMaxSleepWithoutWakeup);
+}
+
+// Moves as much of one transfer as its stream allows. Returns whether any bytes moved.
 bool Executor::advance(const Call& call, Transfer& transfer, Waiter& waiter) {
   const int peer = transfer.peer;
   Transport& transport = transports_.to(peer);
   const size_t before = transfer.moved;
   const size_t head = std::min(before, sizeof(Header));
   std::byte* header = reinterpret_cast<std::byte*>(&transfer.header) + head;
-  const size_t filled = before - head - transfer.slice.begin;
+  const size_t filled = transfer.posted != nullptr ? 0 : before - head - transfer.slice.begin;
   std::byte* data = transfer.data + filled;
-  const size_t size = transfer.slice.size - filled;
-  const auto attempt = [&](auto io) {
-    try {
-      transfer.moved += io();
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::peer_lost) throw;
-      waiter.lose(peer, error);
-    }
-  };
+  const size_t size = transfer.posted != nullptr ? 0 : transfer.slice.size - filled;
+  const auto attempt = [&](auto io) { transfer.moved += or_lose(waiter, peer, io); };
 
   if (transfer.sends()) {
     attempt([&] { return transport.send(peer, {header, sizeof(Header) - head}, {data, size}); });
@@ -182,17 +227,17 @@ void Executor::check_header(const Call& call, const Transfer& transfer, Waiter& 
 }
 
 // Reduces the current slice if it has arrived from every peer, and moves the transfers on to the
-// next.
-void Executor::reduce_slice(const Plan& plan, PendingReduce& pending) {
+// next. Returns whether it did.
+bool Executor::reduce_slice(const Plan& plan, PendingReduce& pending) {
   const auto operands = std::span(operands_).subspan(pending.operands.begin, pending.operands.size);
   const auto has_arrived = [](const Transfer* operand) {
     return operand == nullptr || operand->is_full();
   };
-  if (pending.done || !std::all_of(operands.begin(), operands.end(), has_arrived)) return;
+  if (pending.done || !std::all_of(operands.begin(), operands.end(), has_arrived)) return false;
   const Range slice = operands[operands[0] == nullptr ? 1 : 0]->slice;
   sources_.clear();
   for (const Transfer* operand : operands)
-    sources_.push_back(operand != nullptr ? operand->data : pending.own + slice.begin);
+    sources_.push_back(operand != nullptr ? operand->slice_data() : pending.own + slice.begin);
   weights_.clear();
   uint32_t inputs = 0;
   for (size_t i = 0; i < operands.size() && plan.reduction.averages_floats(); ++i) {
@@ -212,6 +257,7 @@ void Executor::reduce_slice(const Plan& plan, PendingReduce& pending) {
     if (operand != nullptr)
       operand->slice = {end, Range::clip(pending.step->range.size, end, slice.size)};
   }
+  return true;
 }
 
 }  // namespace tutti

@@ -5,12 +5,16 @@
 // Within a round all transfers progress together, without blocking. A plain receive lands in the
 // work buffer. Data to be reduced lands in scratch memory, and is reduced a slice at a time, while
 // the slice is still in the cache.
+//
+// On a zero-copy transport only the header of a large message goes in the stream, and its data is
+// posted. A call that fails cancels what it has posted.
 
 #include <vector>
 
 #include "collective/health/waiter.h"
 #include "collective/plan.h"
 #include "collective/schedules/schedule.h"
+#include "transport/posted_message.h"
 #include "transport/transport_set.h"
 
 namespace tutti {
@@ -26,7 +30,11 @@ class Executor {
   };
 
   Executor(TransportSet& transports, Health& health, int rank, int ranks)
-      : transports_(transports), health_(health), rank_(rank), busy_(2UL * ranks) {}
+      : transports_(transports),
+        health_(health),
+        rank_(rank),
+        busy_(2UL * ranks),
+        posted_counts_(2UL * ranks) {}
 
   // `plan` gives the reduction, and maps the schedule's ranks to the group's.
   void run(const Call& call, const Plan& plan, const Schedule& schedule, const Buffers& buffers);
@@ -43,15 +51,33 @@ class Executor {
     const Step* step;
     int peer;  // In the group.
     std::byte* data;
-    Range slice;  // The range of the message that `data` currently holds.
+    Range slice;  // The range of the message that is to be transferred next.
     Header header;
-    size_t moved = 0;  // Bytes of the header, and then of the data.
+    size_t capacity;  // The bytes at `data`.
+    ZeroCopyTransport* zero_copy;
+    size_t moved = 0;                 // Bytes in the stream: of the header, and then of the data.
+    PostedMessage* posted = nullptr;  // Carries the data in place of the stream.
 
     bool sends() const { return step->kind == Step::Kind::send; }
+    size_t direction() const { return 2 * peer + (sends() ? 1 : 0); }
+    size_t slice_end() const { return slice.begin + slice.size; }
+    const std::byte* slice_data() const {
+      return posted != nullptr ? posted->at(slice.begin) : data;
+    }
+    bool can_stream() const {
+      return moved < sizeof header + (posted != nullptr ? 0 : slice_end());
+    }
+    bool has_streamed() const {
+      return moved == sizeof header + (posted != nullptr ? 0 : step->range.size);
+    }
     // The current slice has been transferred. For a reduce step, it must be reduced before the
     // next.
-    bool is_full() const { return moved == sizeof header + slice.begin + slice.size; }
-    bool done() const { return moved == sizeof header + step->range.size; }
+    bool is_full() const {
+      return !can_stream() && (posted == nullptr || posted->bytes_moved() >= slice_end());
+    }
+    // Whether the posted data waits for the peer, and not for a reduction to make room.
+    bool awaits_posted() const { return posted != nullptr && posted->is_waiting(); }
+    bool done() const { return has_streamed() && (posted == nullptr || posted->done()); }
   };
   // The reduce steps of a round on one range, which form a single reduction.
   struct PendingReduce {
@@ -75,16 +101,19 @@ class Executor {
   void begin_round(const Call& call, const Plan& plan, std::span<const Step> steps,
                    const Buffers& buffers);
   void assign_scratch(int own_index);
+  void prepare_posted();
   void progress_round(const Call& call, const Plan& plan);
+  void arm(const Transfer& transfer, microseconds& sleep);
   bool advance(const Call& call, Transfer& transfer, Waiter& waiter);
   void check_header(const Call& call, const Transfer& transfer, Waiter& waiter);
-  void reduce_slice(const Plan& plan, PendingReduce& pending);
+  bool reduce_slice(const Plan& plan, PendingReduce& pending);
 
   TransportSet& transports_;
   Health& health_;
   int rank_;
   // These only grow, so that calls allocate nothing once warm.
   std::vector<Transfer> transfers_;
+  std::vector<PostedMessage> posted_;
   std::vector<PendingReduce> reduces_;
   // The operands of each reduction, in rank order, with null for this rank's own data.
   std::vector<Transfer*> operands_;
@@ -96,6 +125,8 @@ class Executor {
   // For each peer and direction, the last sweep in which a message was left unfinished. Later
   // messages on that stream skip the sweep, which keeps them in order.
   std::vector<uint64_t> busy_;
+  // For each peer and direction, how many messages have been posted. Both ends count alike.
+  std::vector<uint64_t> posted_counts_;
   uint64_t sweep_ = 0;
 };
 

@@ -6,6 +6,7 @@
 #include "cuda/kernels/local.h"
 #include "cuda/nccl/local_nccl.h"
 #include "transport/topology/topology.h"
+#include "transport/ucx/rdma_nics.h"
 
 namespace tutti::cuda {
 namespace {
@@ -30,7 +31,7 @@ std::vector<GpuPeerInfo> gather_peer_info(const SetupSteps& steps,
   GpuPeerInfo own = peer_info_of(host_comm, device);
   for (const GpuPeerInfo& info : steps.gather_all(own))
     own.reaches_all &= info.host != own.host || may_reach(device, info.gpu);
-  own.has_rdma = !host_comm.on_one_host() && has_rdma_nic();
+  own.has_rdma = !host_comm.on_one_host() && has_usable_rdma_nic();
   own.several_nic_gpus =
       std::count(nic_gpus.begin(), nic_gpus.end(), device) < std::ssize(nic_gpus);
   own.has_nccl = (own.has_rdma || host_comm.settings().route == RouteKind::nccl ||

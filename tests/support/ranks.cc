@@ -12,6 +12,7 @@
 #include "core/settings.h"
 #include "core/test_hooks.h"
 #include "tests/support/network.h"
+#include "transport/ucx/rdma_nics.h"
 #include "transport/ucx/ucx_transport.h"
 
 #ifdef TUTTI_HAVE_CUDA
@@ -120,6 +121,12 @@ TestLayout layout(const std::string& name) {
   throw_invalid("there is no layout {}", name);
 }
 
+TestLayout ucx_layout(const std::string& back_end) {
+  TestLayout ucx = layout("network_ucx");
+  ucx.name = ucx.ucx_back_end = back_end;
+  return ucx;
+}
+
 void run_ranks(const TestLayout& layout, int ranks, const std::function<void(Communicator&)>& body,
                const std::function<void(int)>& prelude, const std::set<int>& victims) {
   const TemporaryDirectory directory;
@@ -141,7 +148,10 @@ void run_ranks(const TestLayout& layout, int ranks, const std::function<void(Com
     if (layout.hosts == TestLayout::Hosts::simulated)
       test_hooks.host_of = [](int rank) { return std::array{0, 1, 0, 1, 1, 2, 2, 0}[rank % 8]; };
     if (layout.hosts != TestLayout::Hosts::one) test_hooks.thresholds.stripes = 3;
-    if (layout.config.transport == "ucx") use_ucx_over(ranks % 2 == 0 ? "tcp" : "posix");
+    if (!layout.ucx_back_end.empty())
+      use_ucx_over(layout.ucx_back_end);
+    else if (layout.config.transport == "ucx")
+      use_ucx_over(ranks % 2 == 0 ? "tcp" : "cma");
     if (prelude) prelude(process);
     layout.processes ? run(process) : in_threads(ranks, run);
   };
@@ -159,13 +169,17 @@ std::string why_unavailable(const TestLayout& layout) {
     return "network and mount namespaces are not allowed, or ip(8) is missing";
   if (layout.config.transport == "ucx" && !holds_in_child([] { return why_no_ucx().empty(); }))
     return "there is no UCX";
+  if (layout.ucx_back_end == "verbs" && !has_usable_rdma_nic())
+    return "there is no RDMA NIC: scripts/test-rdma emulates one";
   return {};
 }
 
 void use_ucx_over(const std::string& back_end) {
-  set_variable("UCX_TLS", back_end);
-  if (back_end == "tcp") set_variable("UCX_NET_DEVICES", "lo");
+  set_variable("UCX_TLS", back_end == "cma" ? "posix,cma" : back_end == "verbs" ? "ib" : back_end);
+  if (back_end != "cma") return;
+  // Without these, UCX passes over both where it must survive the death of a peer.
   set_variable("UCX_MM_ERROR_HANDLING", "y");
+  set_variable("UCX_CMA_MEMORY_INVALIDATE", "y");
 }
 
 void expect_working(Communicator comm) {
@@ -185,6 +199,8 @@ void shrink_chunks(int /*process*/) {
   small.pipeline_bytes = 128;
   small.stripe_bytes = 1500;
   small.slice_bytes = 160;
+  small.posted_bytes = 100;
+  small.piece_bytes = 48;
   small.min_shard_bytes = 200;
   small.host_shard_bytes = 4 * kKiB;
   small.device_shard_bytes = 64 * kKiB;

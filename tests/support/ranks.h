@@ -59,6 +59,7 @@ struct TestLayout {
     simulated,   // Three, with different numbers of ranks, which are not in order.
     namespaces,  // Two ranks on each.
   } hosts = Hosts::one;
+  std::string ucx_back_end{};  // For `use_ucx_over`. Empty: tcp or cma, by the number of ranks.
 
   friend std::ostream& operator<<(std::ostream& out, const TestLayout& layout) {
     return out << layout.name;
@@ -68,6 +69,7 @@ struct TestLayout {
 const std::vector<TestLayout>& host_layouts();
 const std::vector<TestLayout>& device_layouts();
 TestLayout layout(const std::string& name);
+TestLayout ucx_layout(const std::string& back_end);
 inline TestLayout as_processes(TestLayout layout) {
   layout.processes = true;
   return layout;
@@ -81,6 +83,7 @@ void run_ranks(const TestLayout& layout, int ranks, const std::function<void(Com
 // Makes the routes' chunks so small that little buffers cross every boundary.
 void shrink_chunks(int process = 0);
 
+// "tcp", "cma" (shared memory, and reads of other processes) or "verbs" (an RDMA NIC).
 void use_ucx_over(const std::string& back_end);
 
 // Checks one allreduce.

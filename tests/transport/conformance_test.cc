@@ -1,27 +1,40 @@
 // The contract of Transport, tested on shared memory, TCP, TLS and UCX.
 
 #include <algorithm>
+#include <cstring>
 #include <random>
 #include <thread>
 
 #include "core/hash.h"
+#include "core/thresholds.h"
 #include "core/types.h"
 #include "tests/support/ranks.h"
+#include "transport/posted_message.h"
 #include "transport/shm/shm_transport.h"
 #include "transport/tcp/tcp_transport.h"
-#include "transport/ucx/ucx_transport.h"
+#include "transport/ucx/rails.h"
 
 namespace tutti::test {
 namespace {
 
 constexpr int kRanks = 3;
 
+// "ucx_polled" has no wake-up events, like EFA.
+std::string back_end_of(const std::string& kind) {
+  return kind == "ucx_polled" ? "tcp" : kind.substr(4);
+}
+
 // The transports of three ranks. A process reads UCX's settings only once, so each test runs in a
 // child process.
 class RankTransports {
  public:
   explicit RankTransports(const std::string& kind) {
-    if (kind.starts_with("ucx_")) use_ucx_over(kind.substr(4));
+    if (kind.starts_with("ucx_")) {
+      use_ucx_over(back_end_of(kind));
+      ucx_ = open_rails(read_settings({.transport = "ucx"}), {"lo"}, kRanks);
+      EXPECT_EQ(ucx_.is_rdma, kind == "ucx_verbs");
+      if (kind == "ucx_polled") ucx_.rails[0].has_events = false;
+    }
     std::vector<Endpoint> endpoints;
     for (ConnectionManager& manager : managers_) {
       manager.listen_on(loopback_only(), {});
@@ -30,17 +43,24 @@ class RankTransports {
     const Key key = Key::random();
     for (int rank = 0; rank < kRanks; ++rank) {
       managers_[rank].join(rank, key, endpoints, kind == "tls");
-      const ConnectionScope scope{&managers_[rank], {7}, {0, 1, 2}};
+      const ConnectionScope scope = scope_of(rank, 7);
       if (kind == "shm")
         transports_[rank] = std::make_unique<ShmTransport>(scope, std::vector(kRanks, true));
       else if (kind.starts_with("ucx_"))
-        transports_[rank] = make_ucx_transport(scope);
+        transports_[rank] = make_ucx_transport(scope, ucx_, rank);
       else
         transports_[rank] = std::make_unique<TcpTransport>(scope, 0);
     }
   }
 
   std::unique_ptr<Transport>& operator[](int rank) { return transports_[rank]; }
+  ZeroCopyTransport& zero_copy(int rank) {
+    return *dynamic_cast<RemoteTransport&>(*transports_[rank]).zero_copy();
+  }
+  ConnectionScope scope_of(int rank, uint64_t group) {
+    return {&managers_[rank], {group}, {0, 1, 2}};
+  }
+  const UcxConfig& ucx() const { return ucx_; }
 
   // Sends `text` from rank 0 to rank 1, and returns the first `count` bytes that rank 1 receives.
   std::string transfer(const std::string& text, size_t count) {
@@ -56,6 +76,7 @@ class RankTransports {
   }
 
  private:
+  UcxConfig ucx_;
   std::array<ConnectionManager, kRanks> managers_;
   std::array<std::unique_ptr<Transport>, kRanks> transports_;
 };
@@ -70,7 +91,7 @@ class Conformance : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     if (GetParam().starts_with("ucx_")) {
-      SKIP_WITHOUT(layout("network_ucx"));
+      SKIP_WITHOUT(ucx_layout(back_end_of(GetParam())));
     }
   }
   static void with_transports(const std::function<void(RankTransports&)>& body) {
@@ -146,7 +167,8 @@ TEST_P(Conformance, KeepsEveryStreamWholeAndInOrder) {
 
 TEST_P(Conformance, NeverWaitsAndWakesASleeper) {
   with_transports([](RankTransports& transports) {
-    std::vector<char> block(64 * kMiB);
+    std::vector<char> block(
+        GetParam().starts_with("ucx_") ? 8 * kMiB : 64 * kMiB);  // More than the transport buffers.
     EXPECT_EQ(transports[2]->receive(0, block.data(), 1), 0);
     EXPECT_EQ(transports.transfer("hello", 5), "hello");
     // Each rank sleeps whenever it makes no progress.
@@ -211,8 +233,139 @@ TEST_P(Conformance, GivesAPeersLastBytesAndThenItsLoss) {
   });
 }
 
+TEST_P(Conformance, HoldsBackASenderThatNobodyReads) {
+  with_transports([](RankTransports& transports) {
+    EXPECT_EQ(transports.transfer("hello", 5), "hello");
+    const std::vector<char> block(kMiB);
+    size_t sent = 0;
+    for (int idle = 0; idle < 100; std::this_thread::sleep_for(idle > 0 ? 1ms : 0ms)) {
+      transports[1]->arm(0, false);
+      const size_t step = transports[0]->send(1, {}, {block.data(), block.size()});
+      idle = step > 0 ? 0 : idle + 1;
+      ASSERT_LT(sent += step, 256 * kMiB);
+    }
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Transports, Conformance,
-                         testing::Values("shm", "tcp", "tls", "ucx_tcp", "ucx_posix"),
+                         testing::Values("shm", "tcp", "tls", "ucx_tcp", "ucx_cma", "ucx_polled",
+                                         "ucx_verbs"),
+                         [](const auto& info) { return info.param; });
+
+// The contract of ZeroCopyTransport, through PostedMessage. Rank 0 sends to rank 1.
+using ZeroCopy = Conformance;
+
+PostedMessage post(RankTransports& transports, int rank, uint64_t key, std::vector<char>& buffer,
+                   size_t size = kBytes) {
+  return {transports.zero_copy(rank),
+          1 - rank,
+          rank == 0,
+          key,
+          std::as_writable_bytes(std::span(buffer)),
+          size};
+}
+
+// Advances the messages for a while. One whose peer has cancelled may fail.
+void advance_briefly(std::initializer_list<PostedMessage*> messages) {
+  for (int turn = 0; turn < 100; ++turn, std::this_thread::sleep_for(1ms)) {
+    for (PostedMessage* message : messages) {
+      try {
+        message->advance(0);
+      } catch (const Error& error) {
+        EXPECT_EQ(error.code(), ErrorCode::peer_lost);
+      }
+    }
+  }
+}
+
+TEST_P(ZeroCopy, AMessagePassesThroughARingOfPieces) {
+  with_transports([](RankTransports& transports) {
+    std::vector<char> data = stream(0, 1);
+    std::vector<char> ring(2 * thresholds.piece_bytes);
+    std::vector<char> got(kBytes);
+    PostedMessage send = post(transports, 0, 5, data);
+    PostedMessage receive = post(transports, 1, 5, ring);
+    for (size_t taken = 0; !send.done() || !receive.done() || taken < kBytes;) {
+      send.advance(0);
+      receive.advance(taken);
+      const size_t size = std::min(receive.bytes_moved() - taken, thresholds.piece_bytes);
+      std::memcpy(got.data() + taken, receive.at(taken), size);
+      taken += size;
+    }
+    EXPECT_TRUE(got == data);
+  });
+}
+
+TEST_P(ZeroCopy, AnotherKeyOrSizeWritesNothing) {
+  with_transports([](RankTransports& transports) {
+    EXPECT_EQ(transports.transfer("hello", 5), "hello");
+    std::vector<char> data = stream(0, 1);
+    std::vector<char> got(kBytes);
+    PostedMessage send = post(transports, 0, 5, data);
+    PostedMessage other_key = post(transports, 1, 6, got);
+    PostedMessage other_size = post(transports, 1, 5, got, kBytes - 1);
+    advance_briefly({&send, &other_key, &other_size});
+    EXPECT_EQ(send.bytes_moved(), 0);
+    EXPECT_TRUE(got == std::vector<char>(kBytes));
+  });
+}
+
+// The sender stands still while the receiver asks for the data and then gives up.
+TEST_P(ZeroCopy, NothingWritesToACancelledReceive) {
+  in_child([] {
+    set_variable("UCX_RNDV_SCHEME", "put_zcopy");  // Which must have no effect.
+    RankTransports transports(GetParam());
+    EXPECT_EQ(transports.transfer("hello", 5), "hello");
+    std::vector<char> data = stream(0, 1);
+    std::vector<char> got(kBytes);
+    PostedMessage send = post(transports, 0, 5, data);
+    PostedMessage receive = post(transports, 1, 5, got);
+    advance_briefly({&send});
+    advance_briefly({&receive});
+    EXPECT_FALSE(receive.done());
+    transports.zero_copy(1).cancel();
+    std::ranges::fill(got, 0);
+    advance_briefly({&send});
+    EXPECT_TRUE(got == std::vector<char>(kBytes));
+  });
+}
+
+// The receiver stands still while the sender gives up and reuses its buffer.
+TEST_P(ZeroCopy, ACancelledSendCompletesNoReceive) {
+  with_transports([](RankTransports& transports) {
+    EXPECT_EQ(transports.transfer("hello", 5), "hello");
+    std::vector<char> data = stream(0, 1);
+    std::vector<char> got(kBytes);
+    PostedMessage send = post(transports, 0, 5, data);
+    PostedMessage receive = post(transports, 1, 5, got);
+    advance_briefly({&receive});
+    advance_briefly({&send});
+    transports.zero_copy(0).cancel();
+    std::ranges::fill(data, 0);
+    advance_briefly({&receive});
+    EXPECT_FALSE(receive.done());
+  });
+}
+
+TEST_P(ZeroCopy, ATrialPassesOnlyIfEveryRankTakesPart) {
+  with_transports([](RankTransports& transports) {
+    for (const int ranks : {kRanks, kRanks - 1}) {
+      std::array<std::optional<RailTrial>, kRanks> trials;
+      std::array<std::string, kRanks> failures;
+      in_threads(ranks, [&](int rank) {
+        trials[rank].emplace(transports.scope_of(rank, 10 + ranks), transports.ucx());
+        failures[rank] = trials[rank]->run(2, ranks == kRanks ? 100s : 300ms);
+      });
+      if (ranks == kRanks)
+        EXPECT_EQ(failures, decltype(failures)());
+      else
+        EXPECT_PRED_FORMAT2(testing::IsSubstring, "trial message to rank 2", failures[1]);
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Transports, ZeroCopy,
+                         testing::Values("ucx_tcp", "ucx_cma", "ucx_polled", "ucx_verbs"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace

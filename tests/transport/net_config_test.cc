@@ -29,6 +29,17 @@ TEST(NetConfig, PrefersUcxWithRdmaNicsAndWarnsWhenTheyGoUnused) {
   });
 }
 
+TEST(NetConfig, GivesEachRailAStripeAndATrial) {
+  const NetCapabilities four{.has_rdma = true, .rails = 4, .ucx_is_rdma = true};
+  const NetCapabilities two{.has_rdma = true, .rails = 2, .ucx_is_rdma = true, .ucx_copies = true};
+  EXPECT_EQ(choose({four, four}).stripes, 4);
+  EXPECT_EQ(choose({four, four}).warning, "");
+  EXPECT_EQ(choose({four, two}).stripes, 2);
+  EXPECT_EQ(choose({four, two}).trial_rails, 4);
+  EXPECT_PRED_FORMAT2(IsSubstring, "limited at rank 1", choose({four, two}).warning);
+  EXPECT_EQ(choose({{false}, {false}}, {.transport = "ucx"}).trial_rails, 0);
+}
+
 TEST(NetConfig, HasAsManyStripesAsEveryRankCanUse) {
   EXPECT_EQ(choose({{false, 16}, {false, 16}}).stripes, 4);
   EXPECT_EQ(choose({{false, 16}, {false, 2}}).stripes, 2);

@@ -4,66 +4,112 @@
 
 #include <ucp/api/ucp.h>
 
+#include "core/fork.h"
 #include "core/shared_library.h"
 #include "core/threads.h"
 
 namespace tutti {
 
-// UCX's entry points, and the one context that all workers of the process share.
+// UCX's entry points.
 class Ucx {
-  SharedLibrary library{"libucp.so.0",
-                        "the ucx transport"};  // NOLINT(readability-identifier-naming)
+  SharedLibrary library{"libucp.so.0",  // NOLINT(readability-identifier-naming)
+                        "the ucx transport", TUTTI_UCX_LIBDIR};
 
  public:
   TUTTI_IMPORT(ucs_status_string);
+  TUTTI_IMPORT(ucp_get_version);
   TUTTI_IMPORT(ucp_config_read);
+  TUTTI_IMPORT(ucp_config_modify);
   TUTTI_IMPORT(ucp_config_release);
   TUTTI_IMPORT(ucp_init_version);
+  TUTTI_IMPORT(ucp_cleanup);
+  TUTTI_IMPORT(ucp_context_print_info);
+  TUTTI_IMPORT(ucp_mem_map);
+  TUTTI_IMPORT(ucp_mem_unmap);
+  TUTTI_IMPORT(ucp_dt_create_generic);
   TUTTI_IMPORT(ucp_worker_create);
   TUTTI_IMPORT(ucp_worker_destroy);
   TUTTI_IMPORT(ucp_worker_get_address);
   TUTTI_IMPORT(ucp_worker_release_address);
   TUTTI_IMPORT(ucp_worker_get_efd);
   TUTTI_IMPORT(ucp_worker_arm);
+  TUTTI_IMPORT(ucp_worker_signal);
   TUTTI_IMPORT(ucp_worker_progress);
   TUTTI_IMPORT(ucp_ep_create);
   TUTTI_IMPORT(ucp_ep_close_nbx);
   TUTTI_IMPORT(ucp_ep_flush_nbx);
   TUTTI_IMPORT(ucp_tag_send_nbx);
+  TUTTI_IMPORT(ucp_tag_recv_nbx);
   TUTTI_IMPORT(ucp_tag_probe_nb);
   TUTTI_IMPORT(ucp_tag_msg_recv_nbx);
   TUTTI_IMPORT(ucp_request_check_status);
+  TUTTI_IMPORT(ucp_request_cancel);
   TUTTI_IMPORT(ucp_request_free);
 
   static const Ucx& get() {
+    // As it loads, UCX installs handlers for SIGHUP and for crashes, and a stack for them.
     static const Ucx instance = [] {
       const KeptSignalHandlers handlers;
-      const BlockedSignals blocked;  // UCX starts a thread.
-      return Ucx();
+      const BlockedSignals blocked;
+      stack_t signal_stack{};
+      sigaltstack(nullptr, &signal_stack);
+      Ucx loaded;
+      sigaltstack(&signal_stack, nullptr);
+      return loaded;
     }();
     return instance;
   }
 
-  void check(ucs_status_t status, const char* action) const {
+  void check(ucs_status_t status, std::string_view action) const {
     if (status != UCS_OK)
       fail(ErrorCode::system, "UCX cannot {}: {}", action, ucs_status_string(status));
   }
 
-  ucp_context_h context = nullptr;
+  // A forked child lacks UCX's thread, and shares its parent's devices.
+  bool is_inherited() const { return fork_guard_.is_inherited(); }
 
  private:
-  Ucx() {
-    ucp_config_t* config = nullptr;
-    check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
-    ucp_params_t params{};
-    params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-    params.features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP;
-    params.mt_workers_shared = 1;
-    const ucs_status_t status =
-        ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context);
-    ucp_config_release(config);
-    check(status, "start");
+  Ucx() = default;
+
+  ForkGuard fork_guard_;
+};
+
+inline constexpr ucp_request_param_t kNoUcxParams{};
+
+// Owns the handle of a non-blocking UCX operation. It must be reset before its worker is destroyed.
+class UcxRequest {
+ public:
+  UcxRequest() = default;
+  UcxRequest(const UcxRequest&) = delete;
+  UcxRequest& operator=(const UcxRequest&) = delete;
+  ~UcxRequest() { reset(); }
+
+  // Takes the result of a `ucp_*_nbx` call. An unfinished previous operation goes on unwatched.
+  void reset(ucs_status_ptr_t handle = nullptr) {
+    if (UCS_PTR_IS_PTR(handle_)) Ucx::get().ucp_request_free(handle_);
+    handle_ = handle;
   }
+  ucs_status_t status() const {
+    return UCS_PTR_IS_PTR(handle_) ? Ucx::get().ucp_request_check_status(handle_)
+                                   : UCS_PTR_STATUS(handle_);
+  }
+  bool is_pending() const { return status() == UCS_INPROGRESS; }
+  // Throws if the operation has failed.
+  bool is_done() const {
+    const ucs_status_t now = status();
+    if (now < 0) {
+      fail(now == UCS_ERR_NO_MEMORY ? ErrorCode::system : ErrorCode::peer_lost, "UCX: {}",
+           Ucx::get().ucs_status_string(now));
+    }
+    return now == UCS_OK;
+  }
+  // Ends a receive that no message has matched. It does nothing to other operations.
+  void cancel(ucp_worker_h worker) {
+    if (is_pending()) Ucx::get().ucp_request_cancel(worker, handle_);
+  }
+
+ private:
+  ucs_status_ptr_t handle_ = nullptr;
 };
 
 }  // namespace tutti
