@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS support/*.cc core/*.cc transport/*.cc collective/*.cc simulation/*.cc api/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS support/*.cc core/*.cc transport/*.cc collective/*.cc simulation/*.cc api/*.cc
+     tools/*.cc ../tools/status/*.cc)
 if(TUTTI_CUDA)
   file(GLOB device_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
 else()

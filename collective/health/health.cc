@@ -98,6 +98,7 @@ void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
   const std::lock_guard lock(mutex_);
   const Clock::duration period = now - std::exchange(last_sample_, now).value_or(now);
   stalls.clear();
+  Clock::duration unrecorded{};
   for (auto& [wait, stall_times] : waits_) {
     if (failed()) {
       wait->unblock();
@@ -117,12 +118,16 @@ void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
         times.last_seen = now;
       stall.since = times.since;
       stall.last_seen = times.last_seen;
-      if (!wait->records_wait_time() && stall.blocks) recorder_.count_wait(stall.peer, period);
+      if (wait->records_wait_time())
+        unrecorded += stall.age();
+      else if (stall.blocks)
+        recorder_.count_wait(stall.peer, period);
       if (stall.timeout == 0ms)
         stall.timeout =
             timeout_or_default(recorder_.find_call(stall.sequence).value_or(Call{}).timeout);
     }
   }
+  unrecorded_wait_ = unrecorded;
 }
 
 void Health::set_monitor_wakeup(std::function<void()> wakeup) {

@@ -104,6 +104,9 @@ class Health {
     recorder_.number(call);
   }
   Recorder& recorder() { return recorder_; }
+  const Recorder& recorder() const { return recorder_; }
+  // For other ranks, in all, with the waits that have not ended. Waits that overlap count twice.
+  Clock::duration time_waited() const { return recorder_.time_waited() + unrecorded_wait_.load(); }
 
   // The communicator will make no more calls, and is waiting for those that are open.
   void begin_closing() { closing_ = true; }
@@ -159,7 +162,8 @@ class Health {
   const bool oversubscribed_;
   std::atomic<bool> failed_{false};  // Publishes error_, which then never changes.
   std::optional<Error> error_;
-  std::atomic<bool> unannounced_{false};  // These three publish nothing.
+  std::atomic<bool> unannounced_{false};  // These four publish nothing.
+  std::atomic<Clock::duration> unrecorded_wait_{};
   std::atomic<bool> closing_{false};
   mutable std::atomic<uint64_t> throw_count_{0};
   ForkGuard fork_guard_;

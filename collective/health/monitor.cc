@@ -44,7 +44,11 @@ Clock::duration Monitor::step(Deadline real_time) {
   now_ = Deadline(clock_.elapsed(real_time));
   overlay_.receive(now_);
   handle_updates();
-  for (const Reports& reports : overlay_.take_reports()) {
+  for (Reports& reports : overlay_.take_reports()) {
+    if (reports.round.topic == Topic::survey) {
+      survey_answers_.push_back(std::move(reports));
+      continue;
+    }
     const auto group = groups_.find(reports.round.group);
     if (group != groups_.end())
       ignoring_malformed([&] { group->second.watchdog.handle(reports, now_); });
@@ -52,6 +56,7 @@ Clock::duration Monitor::step(Deadline real_time) {
   tick_groups();
   update_longest_wait();
   answer_rounds();
+  answer_surveys();
   flush();
   table_.expire(now_, [&](const Statement& statement) { return is_needed(statement); });
   if (table_.has_updates() || overlay_.has_reports()) return 0ms;
@@ -76,6 +81,10 @@ void Monitor::handle_updates() {
 void Monitor::handle(const Statement& statement) {
   const Statement::Key& key = statement.key;
   if (key.topic <= Topic::unreachable) return job_.handle(statement);
+  if (key.topic == Topic::survey) {
+    Statement::Key& latest = open_surveys_[statement.priority];
+    latest = std::max(latest, key);
+  }
   if (key.topic > Topic::withdrawn) return;
   if (key.topic == Topic::round) {
     open_requests_[key] = {decode<StatusRequest>(statement.payload), statement.priority,
@@ -93,7 +102,8 @@ void Monitor::handle(const Statement& statement) {
 bool Monitor::is_needed(const Statement& statement) const {
   const Statement::Key& key = statement.key;
   if (key.topic <= Topic::unreachable) return true;
-  if (key.topic == Topic::query || key.topic == Topic::round || key.topic == Topic::paused)
+  if (key.topic == Topic::query || key.topic == Topic::round || key.topic == Topic::paused ||
+      key.topic == Topic::survey)
     return false;
   // An exclusion stays until each excluded rank has acknowledged it or died. A rank that resumes
   // after a long stop must learn of its exclusion before it learns that the survivors have exited.
@@ -106,7 +116,15 @@ bool Monitor::is_needed(const Statement& statement) const {
 }
 
 void Monitor::tick_groups() {
-  for (auto& [id, group] : groups_) group.watchdog.tick(now_);
+  for (auto& [id, group] : groups_) {
+    group.watchdog.tick(now_);
+    const Recorder& recorder = group.watchdog.health().recorder();
+    const uint64_t calls = recorder.count_calls();
+    if (std::exchange(group.calls, calls) == calls) continue;
+    const uint64_t collectives = recorder.latest();
+    group.last_was_p2p = std::exchange(group.collectives, collectives) == collectives;
+    group.last_call = now_;
+  }
   for (auto& [id, group] : groups_) {
     Watchdog& watchdog = group.watchdog;
     watchdog.forget_pauses([&](uint64_t shrinking) { return groups_.contains(shrinking); });
@@ -137,8 +155,7 @@ void Monitor::update_longest_wait() {
 }
 
 Report Monitor::report_of(const Watchdog& watchdog, const Stall& stall) const {
-  return {job_.rank, watchdog.health().members()->job_rank(stall.peer),
-          static_cast<uint32_t>(std::min<int64_t>(stall.age() / 1ms, UINT32_MAX))};
+  return {job_.rank, watchdog.health().members()->job_rank(stall.peer), to_ms(stall.age())};
 }
 
 // This rank's answer to a status request. A rank that does not have the group open sends no
@@ -172,6 +189,41 @@ void Monitor::answer_rounds() {
     const bool is_over = reached == open.request.sequence || now_ > open.until;
     entry = is_over ? open_requests_.erase(entry) : std::next(entry);
   }
+}
+
+uint64_t Monitor::begin_survey() {
+  publish(
+      {{0, Topic::survey, ++surveys_begun_, static_cast<uint64_t>(job_.rank)}, {}, {}, job_.rank});
+  return surveys_begun_;
+}
+
+void Monitor::answer_surveys() {
+  if (open_surveys_.empty()) return;
+  std::vector<survey::GroupState> states;
+  for (const auto& [id, group] : groups_) {
+    const Watchdog& watchdog = group.watchdog;
+    states.push_back({&watchdog.health(), watchdog.ancestry().depth, watchdog.stalls(),
+                      group.last_was_p2p, now_ - group.last_call});
+  }
+  const auto bundles = survey::answer(
+      job_, std::move(states), other_waits_ ? other_waits_() : std::vector<survey::LabelledWait>());
+  for (const auto& [root, key] : std::exchange(open_surveys_, {}))
+    overlay_.forward_reports({key, root, 0, bundles});
+}
+
+std::optional<survey::LabelledWait> Monitor::find_long_wait() const {
+  std::optional<survey::LabelledWait> longest;
+  for (const auto& [id, group] : groups_) {
+    for (const Stall& stall : group.watchdog.stalls()) {
+      const Report wait = report_of(group.watchdog, stall);
+      if (!stall.blocks || stall.age() < survey::kLongWait ||
+          (longest && wait.waited_ms <= longest->waited_ms))
+        continue;
+      longest = {survey::describe_wait(group.watchdog.health(), stall),
+                 wait.waits_for >= 0 ? job_.layout->labels[wait.waits_for] : "", wait.waited_ms};
+    }
+  }
+  return longest;
 }
 
 void Monitor::watch(std::shared_ptr<Health> health, uint64_t parent, bool by_shrink) {

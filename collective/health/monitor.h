@@ -10,17 +10,18 @@
 // 2. Liveness (socket_network.h, job_view.h). A rank that refuses a new connection is dead. A host
 //    that misses TCP's keepalives is unreachable. A stopped process is neither: its kernel answers.
 // 3. Stalls (health.h). Whatever waits for another rank registers with its group's Health, which
-// the
-//    monitor samples at each tick.
+//    the monitor samples at each tick.
 // 4. Watchdog (watchdog.h). It fails a wait for a rank that has gone. For other long waits it
-// floods
-//    the call's signature, and starts a status round on a mismatch or a timeout.
+//    floods the call's signature, and starts a status round on a mismatch or a timeout.
 // 5. Status round (status_round.h). Every rank reports its last calls and whom it waits for.
 // 6. Diagnosis (diagnosis.h). Pure functions turn the reports into a Failure. That is flooded in
 //    turn, and fails the group on every member.
 // 7. Shrink (shrink_agreement.h). The members of a failed group vote on who survives.
+//
+// The monitors also answer tutti-status: see status_server.h and survey.h.
 
 #include "collective/health/overlay.h"
+#include "collective/health/survey.h"
 #include "collective/health/watchdog.h"
 
 namespace tutti {
@@ -61,6 +62,17 @@ class Monitor final : private Publisher {
   // Tells the other ranks that this rank will not be among the survivors.
   void withdraw(const Health& health, const Failure& reason);
 
+  const JobView& job() const { return job_; }
+  // Asks every rank what it is doing. Returns the `number` in the round key of their answers.
+  uint64_t begin_survey();
+  std::vector<Reports> take_survey_answers() { return std::exchange(survey_answers_, {}); }
+  // This rank's longest wait, if it is a long one.
+  std::optional<survey::LabelledWait> find_long_wait() const;
+  // Where this rank's answers get the waits of the process's other jobs.
+  void set_other_waits(std::function<std::vector<survey::LabelledWait>()> source) {
+    other_waits_ = std::move(source);
+  }
+
  private:
   struct Group {
     Group(const Watchdog::Context& context, std::shared_ptr<Health> health, Ancestry ancestry)
@@ -71,6 +83,11 @@ class Monitor final : private Publisher {
     // The last error that any group threw, and how many calls this group had made by then.
     std::shared_ptr<const Failure> last_error;
     uint64_t calls_before_error = 0;
+    // The recorder's counts when they were last seen to change, and the time of that.
+    uint64_t calls = 0;
+    uint64_t collectives = 0;
+    Deadline last_call{};
+    bool last_was_p2p = false;
   };
   // A status request that this rank answers. If the rank has not reached the call in question, it
   // answers again whenever it makes another call, until `until`.
@@ -86,6 +103,7 @@ class Monitor final : private Publisher {
   void handle(const Statement& statement);
   void tick_groups();
   void answer_rounds();
+  void answer_surveys();
   void update_longest_wait();
   Report report_of(const Watchdog& watchdog, const Stall& stall) const;
   Reports::Bundle make_report(uint64_t group, const OpenRequest& open) const;
@@ -106,6 +124,11 @@ class Monitor final : private Publisher {
   bool has_own_update_ = false;  // This rank has published something since the last flush.
   std::map<uint64_t, Group> groups_;
   std::map<Statement::Key, OpenRequest> open_requests_;
+
+  uint64_t surveys_begun_ = 0;
+  std::map<int, Statement::Key> open_surveys_;  // The latest of each root.
+  std::vector<Reports> survey_answers_;
+  std::function<std::vector<survey::LabelledWait>()> other_waits_;
 };
 
 }  // namespace tutti

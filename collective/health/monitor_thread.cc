@@ -17,10 +17,11 @@ constexpr auto kMaxSleepWithoutPoll = 5ms;
 MonitorThread::MonitorThread(ConnectionManager& connection_manager,
                              const std::shared_ptr<const JobLayout>& layout,
                              const Settings& settings, uint32_t job_id)
-    : job_id_(job_id),
-      network_(connection_manager, layout, settings.silence),
+    : network_(connection_manager, layout, settings.silence),
       monitor_(connection_manager.rank(), layout, network_,
                {settings.log, connection_manager.rank()}),
+      process_waits_(job_id),
+      status_server_(monitor_.job(), job_id, {settings.log, connection_manager.rank()}),
       thread_(start_thread("tutti-monitor", [this] { run(); })) {
   try {
     await_neighbours(settings.timeout);
@@ -94,15 +95,19 @@ RankSet MonitorThread::shrink(const Health& health, const std::shared_ptr<Shrink
 Clock::duration MonitorThread::step(std::vector<pollfd>& interests) try {
   const Clock::duration sleep_time = monitor_.step(Clock::now());
   if (stopping_) monitor_.leave();
+  process_waits_.set_own(monitor_.find_long_wait());
+  const bool has_new_survey = !stopping_ && status_server_.serve(monitor_);
   interests.assign(1, {wakeup_.get(), POLLIN, 0});
   network_.add_interests(interests);
-  return network_.has_new_dials() ? 0ms : sleep_time;
+  status_server_.add_interests(interests);
+  return network_.has_new_dials() || has_new_survey ? 0ms : sleep_time;
 } catch (...) {
   monitor_.fail_all(current_error());
   return kRecheckPeriod;
 }
 
 void MonitorThread::run() {
+  monitor_.set_other_waits([this] { return process_waits_.of_other_jobs(); });
   std::vector<pollfd> interests;
   while (true) {
     std::unique_lock lock(mutex_);

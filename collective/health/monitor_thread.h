@@ -6,7 +6,9 @@
 #include <thread>
 
 #include "collective/health/monitor.h"
+#include "collective/health/process_waits.h"
 #include "collective/health/socket_network.h"
+#include "collective/health/status_server.h"
 #include "core/settings.h"
 
 namespace tutti {
@@ -20,8 +22,6 @@ class MonitorThread {
                 const std::shared_ptr<const JobLayout>& layout, const Settings& settings,
                 uint32_t job_id);
   ~MonitorThread();
-
-  uint32_t job_id() const { return job_id_; }
 
   // These are as in Monitor.
   void watch(const std::shared_ptr<Health>& health, uint64_t parent, bool by_shrink);
@@ -40,12 +40,13 @@ class MonitorThread {
   void stop();
   void wake() const;
 
-  const uint32_t job_id_;
   const Descriptor wakeup_ = Descriptor::event();
   std::mutex mutex_;
   std::condition_variable stepped_;
   SocketNetwork network_;
   Monitor monitor_;
+  ProcessWaits process_waits_;
+  StatusServer status_server_;
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -59,4 +59,10 @@ Counters Recorder::counters() const {
   return counters;
 }
 
+Clock::duration Recorder::time_waited() const {
+  Clock::rep total = waited_for_any_;
+  for (const auto& time : waited_) total += time;
+  return Clock::duration(total);
+}
+
 }  // namespace tutti

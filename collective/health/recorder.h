@@ -43,7 +43,8 @@ class Recorder {
   // Logs a send or a receive. Any thread may call it.
   void add(const P2pRecord& p2p_record);
   void count_wait(int peer, Clock::duration time) {
-    if (peer >= 0) waited_[peer].fetch_add(time.count(), std::memory_order_relaxed);
+    (peer >= 0 ? waited_[peer] : waited_for_any_)
+        .fetch_add(time.count(), std::memory_order_relaxed);
   }
 
   // The sequence number of the last collective.
@@ -55,6 +56,8 @@ class Recorder {
   // The oldest first. A record that is being written may be torn, so use them only in messages.
   std::vector<P2pRecord> p2p_records() const;
   Counters counters() const;
+  // For all ranks together.
+  Clock::duration time_waited() const;
 
  private:
   // A T stored as atomic words, so that a concurrent read may be torn but is no data race.
@@ -75,6 +78,7 @@ class Recorder {
   std::atomic<uint64_t> p2p_count_{0};
   std::atomic<uint64_t> p2p_bytes_{0};
   std::vector<std::atomic<Clock::rep>> waited_;
+  std::atomic<Clock::rep> waited_for_any_{0};
   std::array<AtomicRecord<P2pRecord>, kP2pRecords> p2p_records_;
   std::array<AtomicRecord<Call>, kCalls> calls_;
 };

@@ -1,5 +1,7 @@
 #include "collective/health/statement.h"
 
+#include <unordered_map>
+
 namespace tutti {
 
 History History::of(const Recorder& recorder, uint64_t sequence) {
@@ -20,14 +22,16 @@ const Call* History::find(uint64_t sequence) const {
 
 void Reports::add(Reports more) {
   hops = std::max(hops, more.hops);
+  bundles.reserve(bundles.size() + more.bundles.size());  // Keeps the index's views valid.
+  std::unordered_map<std::string_view, Bundle*> index;
+  for (Bundle& bundle : bundles) index.emplace(bundle.history, &bundle);
   for (Bundle& bundle : more.bundles) {
-    const auto same = std::find_if(bundles.begin(), bundles.end(), [&](const Bundle& one) {
-      return one.history == bundle.history;
-    });
-    if (same == bundles.end())
+    if (const auto same = index.find(bundle.history); same != index.end()) {
+      std::vector<Report>& reports = same->second->reports;
+      reports.insert(reports.end(), bundle.reports.begin(), bundle.reports.end());
+    } else {
       bundles.push_back(std::move(bundle));
-    else
-      same->reports.insert(same->reports.end(), bundle.reports.begin(), bundle.reports.end());
+    }
   }
 }
 

@@ -33,6 +33,8 @@ enum class Topic : uint64_t {
   vote,       // They propose to continue without the ranks in the payload.
   decision,   // They have seen that vote become unanimous.
   withdrawn,  // They will not be among the survivors.
+
+  survey,  // With no group: everybody answer survey `number` of rank `detail`. See survey.h.
 };
 
 // A fact about some ranks. Statements with the same key merge into one, so N ranks that say the
@@ -106,11 +108,17 @@ struct Report {
   int32_t is_stuck_closing = 0;  // See Watchdog::is_stuck_closing. The wait is then that one.
 };
 
+// For Report::waited_ms.
+inline uint32_t to_ms(Clock::duration time) {
+  return static_cast<uint32_t>(std::min<int64_t>(time / 1ms, UINT32_MAX));
+}
+
 // The answers of some ranks, merged on their way up the tree to the round's root.
 struct Reports {
   // Ranks with equal histories share one copy, which keeps the answers of a large job small.
   struct Bundle {
-    std::string history;  // An encoded History. Empty for ranks without the group open.
+    // An encoded History, empty for ranks without the group open. Or an entry of a survey.
+    std::string history;
     std::vector<Report> reports;
 
     template <class Archive>

@@ -1,0 +1,23 @@
+#pragma once
+
+// Finds the ranks on this host, and asks them about their job.
+
+#include "tools/status/answers.h"
+
+namespace tutti::status {
+
+// This user's ranks in this network namespace, by job. No rank is asked.
+using LocalJobs = std::map<uint32_t, std::vector<StatusName>>;
+LocalJobs find_local_jobs();
+// Those with a rank in this process, which comes first. Throws if there is none.
+LocalJobs find_jobs_of(pid_t pid);
+
+// By a signal or by a debugger.
+bool is_stopped(pid_t pid);
+// The start of a process's command line.
+std::string command_of(pid_t pid);
+
+// Asks the first of `ranks`, which are one job's, and the others if it is stopped or slow.
+Answers ask(const std::vector<StatusName>& ranks);
+
+}  // namespace tutti::status

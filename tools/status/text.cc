@@ -1,0 +1,136 @@
+#include "tools/status/print.h"
+
+namespace tutti::status {
+namespace {
+
+constexpr size_t kMaxRows = 40;  // Of each table. JSON has all.
+constexpr size_t kMaxAlignedWidth = 32;
+
+std::string describe_time(milliseconds time) {
+  if (time < 1s) return fmt::format("{} ms", time.count());
+  if (time < 2min) return fmt::format("{:.1f} s", static_cast<double>(time.count()) / 1000);
+  return fmt::format("{} min {} s", time / 1min, time % 1min / 1s);
+}
+
+std::string brief(const RankSet& ranks) { return describe_ranks(ranks.list()); }
+
+// A single rank has its host and process.
+std::string labelled(const Answers& answers, const RankSet& ranks) {
+  const std::string label = ranks.size() == 1 ? answers.labels.at(ranks.end() - 1) : "";
+  return label.empty() ? brief(ranks) : fmt::format("{} ({})", brief(ranks), label);
+}
+
+std::string format_table(const std::vector<std::pair<std::string, std::string>>& rows) {
+  const auto shown = std::span(rows).first(std::min(rows.size(), kMaxRows));
+  size_t width = 0;
+  for (const auto& [left, right] : shown) width = std::max(width, left.size());
+  std::string text;
+  for (const auto& [left, right] : shown)
+    text += fmt::format("  {:{}}   {}\n", left, std::min(width, kMaxAlignedWidth), right);
+  if (rows.size() > kMaxRows)
+    text += fmt::format("  and {} more, which --json has\n", rows.size() - kMaxRows);
+  return text;
+}
+
+std::string describe_state(const RankRow& row) {
+  const std::string call = row.is_in_other_job
+                               ? row.call + " of another job"
+                               : fmt::format("{} on communicator {}", row.call, row.communicator);
+  switch (row.state) {
+    case State::waiting:
+      return fmt::format("waiting {} for {}, in {}", describe_time(row.time),
+                         row.waits_for.empty() ? "some rank" : brief(row.waits_for), call);
+    case State::not_waiting:
+      if (row.call.empty()) return "no communicator with other ranks is open";
+      return fmt::format("not waiting; {} ago made {}", describe_time(row.time), call);
+    case State::stopped:
+      return "stopped, by a signal or a debugger";
+    case State::no_answer:
+      return "no answer: stopped, or cut off";
+    case State::unreachable:
+      return "unreachable";
+    default:
+      return "ended";
+  }
+}
+
+std::string describe_communicators(const JobReport& job) {
+  std::vector<std::pair<std::string, std::string>> rows;
+  for (const CommunicatorRow& row : job.overview.communicators) {
+    std::string state = fmt::format("{} call{}", row.calls, row.calls == 1 ? "" : "s");
+    if (job.rates && job.rates->groups.contains(row.group)) {
+      const Rates::OfGroup& rates = job.rates->groups.at(row.group);
+      state += fmt::format(", {:.1f} calls/s, {:.1f} MB/s", rates.calls_per_second,
+                           rates.bytes_per_second / 1e6);
+    }
+    if (!row.error.empty()) state += "; failed: " + row.error;
+    rows.emplace_back(fmt::format("{}: {}", rows.size() + 1, brief(row.members)), state);
+  }
+  return format_table(rows);
+}
+
+std::string describe_verdict(const JobReport& job) {
+  const Overview& overview = job.overview;
+  const auto name = [&](const RankSet& ranks) { return labelled(*job.answers, ranks); };
+  std::string text;
+  if (!overview.culprits.empty())
+    text += fmt::format("The waits lead to {}.\n", name(overview.culprits));
+  if (!overview.behind_on_stream.empty()) {
+    text += fmt::format(
+        "On {} the awaited call is issued, but not running: its graph was not replayed, or other "
+        "work is ahead of it on the stream.\n",
+        brief(overview.behind_on_stream));
+  }
+  if (!overview.cycle.empty())
+    text += fmt::format("There is a cycle of waits among {}.\n", name(overview.cycle));
+  if (!text.empty()) return text;
+  if (job.rates && job.rates->straggler) {
+    const Rates::Straggler& straggler = *job.rates->straggler;
+    return fmt::format(
+        "The straggler is {}: it waits {:.0f}% of the time, and the others {:.0f}%.\n",
+        name({straggler.rank}), 100 * straggler.own_share, 100 * straggler.others_share);
+  }
+  if (overview.has_long_wait) return "The waits lead to no one rank.\n";
+  return "No rank that answered has waited long.\n";
+}
+
+std::string describe_job(const JobReport& job) {
+  const Answers& answers = *job.answers;
+  const std::string title = fmt::format("Job {:08x}: {} ranks", answers.job, answers.size());
+  std::vector<std::pair<std::string, std::string>> rows;
+  for (const RankRow& row : job.overview.rows) {
+    if (row.state != State::no_answer || !answers.answered.empty())
+      rows.emplace_back(labelled(answers, row.ranks), describe_state(row));
+  }
+  if (answers.answered.empty()) {
+    return fmt::format(
+        "{}\n{}No rank on this host answers. Ask on another host, if the job has one.\n", title,
+        format_table(rows));
+  }
+  return fmt::format("{} on {} host{}\nCommunicators\n{}Ranks\n{}{}", title, answers.hosts,
+                     answers.hosts == 1 ? "" : "s", describe_communicators(job), format_table(rows),
+                     describe_verdict(job));
+}
+
+}  // namespace
+
+std::string to_text(const std::vector<JobReport>& jobs) {
+  std::string text;
+  for (const JobReport& job : jobs) text += (text.empty() ? "" : "\n") + describe_job(job);
+  return text;
+}
+
+std::string to_text(const LocalJobs& jobs) {
+  if (jobs.empty()) return "This user has no job with several ranks on this host.\n";
+  std::string text;
+  for (const auto& [id, names] : jobs) {
+    RankSet ranks;
+    for (const StatusName& name : names) ranks.insert(name.rank);
+    text +=
+        fmt::format("Job {:08x}: {} ranks, {} here. Rank {} is pid {}, {}\n", id, names[0].size,
+                    brief(ranks), names[0].rank, names[0].pid, in_quotes(command_of(names[0].pid)));
+  }
+  return text;
+}
+
+}  // namespace tutti::status
