@@ -60,7 +60,7 @@ std::string describe_communicators(const JobReport& job) {
     std::string state = fmt::format("{} call{}", row.calls, row.calls == 1 ? "" : "s");
     if (job.rates && job.rates->groups.contains(row.group)) {
       const Rates::OfGroup& rates = job.rates->groups.at(row.group);
-      state += fmt::format(", {:.1f} calls/s, {:.1f} MB/s", rates.calls_per_second,
+      state += fmt::format(", {:.1f} calls/s, {:.3f} MB/s", rates.calls_per_second,
                            rates.bytes_per_second / 1e6);
     }
     if (!row.error.empty()) state += "; failed: " + row.error;
