@@ -47,7 +47,10 @@ TEST(Released, TheElasticTrainerLosesARankAndReachesTheSameLoss) {
                  {"lost rank 0", "going on with 3 ranks", &losses.at(losses.rfind("step"))});
 }
 
+bool cmake_is_too_old() { return run("cmake --version | grep -q ' 3[.]2[23][.]'").status == 0; }
+
 TEST(Released, ThePlugInExampleBuildsOnAnInstalledLibrary) {
+  if (cmake_is_too_old()) GTEST_SKIP() << "the released examples ask for CMake 3.24";
   expect_printed(installed("cmake -S \"$SOURCE/tests/released/examples/plug_in\" -B build "
                            "-DCMAKE_PREFIX_PATH=$d/prefix; cmake --build build; "
                            "build/plug_in $d 0 2 & a=$!; build/plug_in $d 1 2; wait $a"),
@@ -56,6 +59,7 @@ TEST(Released, ThePlugInExampleBuildsOnAnInstalledLibrary) {
 
 // Building it would compile the whole library, which a test in package_test.cc already does.
 TEST(Released, TheFetchedExampleConfigures) {
+  if (cmake_is_too_old()) GTEST_SKIP() << "the released examples ask for CMake 3.24";
   elsewhere(
       "cmake -S \"$SOURCE/tests/released/examples/fetched\" -B build -DTUTTI_CUDA=OFF "
       "-DFETCHCONTENT_SOURCE_DIR_TUTTI=\"$SOURCE\"");
