@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(tutti VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Collective communication for host and CUDA memory")
+project(tutti VERSION 0.2.0 LANGUAGES C CXX DESCRIPTION "Collective communication for host and CUDA memory")
 
 # Looking for nvcc takes seconds.
 if(TUTTI_CUDA OR NOT DEFINED TUTTI_CUDA)

@@ -91,11 +91,7 @@ target_link_libraries(tutti PRIVATE tutti_internal)
 target_link_options(tutti PRIVATE LINKER:--version-script,${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 target_compile_features(tutti INTERFACE cxx_std_17)
 target_include_directories(tutti INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
-# A minor version may change the layout of public types, so each has a soname of its own. That of 0.1
-# was released as libtutti.so.0.
+# A minor version may change the layout of public types, so each has a soname of its own.
 set(soversion ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-if(soversion STREQUAL 0.1)
-  set(soversion 0)
-endif()
 set_target_properties(tutti PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${soversion} LINKER_LANGUAGE CXX
                       TUTTI_CUDA "${TUTTI_CUDA}" EXPORT_PROPERTIES TUTTI_CUDA)
