@@ -80,7 +80,19 @@ void SimulatedRank::run() {
   if (const Deadline resumes = job_.network.stopped_until(rank_); resumes > now)
     return wake(resumes);
   const Clock::duration sleep_time = monitor_->step(now);
+  for (const Reports& answers : monitor_->take_survey_answers()) {
+    for (const Reports::Bundle& bundle : answers.bundles) {
+      for (const Report& report : bundle.reports) surveyed_.insert(report.rank);
+    }
+  }
   wake(now + (advance() ? kStepTime : std::max<Clock::duration>(sleep_time, kStepTime)));
+}
+
+void SimulatedRank::begin_survey() {
+  if (state_ != State::running) return;
+  surveyed_ = {};
+  monitor_->begin_survey();
+  wake(job_.event_queue.now());
 }
 
 void SimulatedRank::kill() {

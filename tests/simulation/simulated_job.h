@@ -37,6 +37,10 @@ class SimulatedRank final : private WatchedWait {
   void make_a_wrong_call() { miscalls_next_ = true; }
   void abort();
 
+  // Asks the job as tutti-status does. `surveyed` has the ranks that have answered the last survey.
+  void begin_survey();
+  const RankSet& surveyed() const { return surveyed_; }
+
  private:
   // This rank's handle on a group.
   struct Member {
@@ -70,6 +74,7 @@ class SimulatedRank final : private WatchedWait {
   Deadline computes_until_{};
   Clock::duration lateness_{};
   bool miscalls_next_ = false;
+  RankSet surveyed_;
 
   Member world_;
   std::array<Member, 2> mesh_;  // Its row and its column.

@@ -64,6 +64,19 @@ class Run {
       const auto fault = static_cast<Fault>(pick(static_cast<int>(Fault::count)));
       plan(trigger == Trigger::as_a_rank_agrees && pick(2) == 0 ? Fault::stop : fault, trigger);
     }
+    // Surveys must change none of the guarantees.
+    for (int surveys = pick(4) == 0 ? 20 : 0; surveys > 0; --surveys) {
+      job_.event_queue.at(Deadline(up_to(2 * job_.shape.timeout)),
+                          [this] { job_.rank(pick(size())).begin_survey(); });
+    }
+  }
+  // Stops the neighbours of rank 0 that are 1, 2 and 4 ranks on. Returns who answers it in `time`.
+  RankSet survey_beside_stopped_ranks(Clock::duration time) {
+    job_.run_until(Deadline(700ms));
+    for (const int rank : {1, 2, 4}) job_.network.stop_process(rank, now() + 1h);
+    job_.rank(0).begin_survey();
+    job_.run_until(now() + time);
+    return job_.rank(0).surveyed();
   }
 
   // Runs the job. Returns the violated guarantees, or an empty string.
@@ -300,6 +313,13 @@ TEST(Simulation, ARankThatIsStoppedAsItAgreesNeverGoesOnAlone) {
     run.plan(Fault::abort, Trigger::during_calls);
     run.plan(Fault::stop, Trigger::as_a_rank_agrees);
     EXPECT_EQ(run.execute(), "") << "seed " << seed;
+  }
+}
+
+TEST(Simulation, ASurveyReachesAllRunningRanksWithinTwoSeconds) {
+  for (const int ranks : {7, 256, scaled_down(2000)}) {
+    simulated::Run run(1, ranks);
+    EXPECT_EQ(run.survey_beside_stopped_ranks(1500ms).size(), ranks - 3) << ranks;
   }
 }
 
