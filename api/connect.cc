@@ -9,7 +9,11 @@ namespace tutti {
 
 Communicator Communicator::from_environment(const Config& config) {
   const LaunchInfo place = launch_info_from_environment();
-  return Communicator(Impl::connect(place.rank, place.size, config, place.open_bootstrap));
+  const auto open = [&](const BootstrapArgs& bootstrap) {
+    if (!place.warning.empty()) Log{bootstrap.log, place.rank}(LogLevel::warn, "{}", place.warning);
+    return place.open_bootstrap(bootstrap);
+  };
+  return Communicator(Impl::connect(place.rank, place.size, config, open));
 }
 
 Communicator Communicator::connect(int rank, int size, const std::string& rendezvous,
@@ -52,7 +56,8 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     Log{settings.log, rank}(LogLevel::warn, "{} is not a setting, and is ignored", in_quotes(name));
   }
   try {
-    const BootstrapArgs bootstrap{rank, size, settings.timeout, Key().derive(settings.secret)};
+    const BootstrapArgs bootstrap{rank, size, settings.timeout, Key().derive(settings.secret),
+                                  settings.log};
     auto job = std::make_shared<Job>(bootstrap, *open(bootstrap), settings);
     std::vector<int> everyone(size);
     std::iota(everyone.begin(), everyone.end(), 0);

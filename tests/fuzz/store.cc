@@ -38,7 +38,9 @@ void run(char kind, std::string_view bytes) {
       break;
     }
     case 3: {
-      PmiClient client(std::move(ends[0]), deadline);
+      PmiClient client(std::move(ends[0]));
+      if ((kind & 8) != 0) client.identify(0, deadline);
+      client.init(deadline);
       for (int i = 0; i < kRequests; ++i) client.get("key", deadline);
       break;
     }

@@ -1,7 +1,9 @@
 // The examples, launchers and tools.
 
 #include <fstream>
+#include <map>
 #include <set>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -63,8 +65,6 @@ void expect_launch(const std::string& launcher, const std::string& command) {
                       output_of(command));
 }
 
-TEST(Launchers, Hydra) { expect_launch("mpiexec.hydra", "mpiexec.hydra -n 3 example-allreduce"); }
-
 TEST(Launchers, Torchrun) {
   expect_launch("torchrun",
                 "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 --no-python "
@@ -87,6 +87,137 @@ TEST(Launchers, OneWithNoRendezvousSaysWhatToSet) {
                         run(fmt::format("{} tutti-bench barrier", variables)).output);
   }
 }
+
+TEST(Launchers, AnyThatOffersPmix) {
+  const std::string bare = "env -u OMPI_COMM_WORLD_RANK -u OMPI_COMM_WORLD_SIZE ";
+  for (const std::string variables :
+       {"", "PALS_RANKID=$PMIX_RANK", "PMI_RANK=$PMIX_RANK PMI_SIZE=3",
+        "JSM_NAMESPACE_RANK=$PMIX_RANK JSM_NAMESPACE_SIZE=3",
+        "PMI_RANK=0 PMI_SIZE=1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"}) {
+    expect_launch("mpirun", mpirun(3, "sh -c '" + bare + variables + " example-allreduce'"));
+  }
+}
+
+TEST(Launchers, PmixWithNoServerSaysWhatToSet) {
+  const auto [status, output] = run("PMIX_NAMESPACE=gone PMIX_RANK=1 tutti-bench barrier");
+  EXPECT_EQ(status, 1);
+  for (const char* words : {"PMIx_Init failed", "TUTTI_RENDEZVOUS", "TUTTI_RANK=$PMIX_RANK"})
+    EXPECT_PRED_FORMAT2(IsSubstring, words, output);
+}
+
+TEST(Launchers, ASecondProgramInAPmiTaskSaysWhatToSet) {
+  if (run("command -v mpiexec.hydra").status != 0) GTEST_SKIP() << "Hydra is not installed";
+  const std::string hydra = "mpiexec.hydra -n 3 sh -c 'example-allreduce >/dev/null; ";
+  EXPECT_PRED_FORMAT2(IsSubstring, "set TUTTI_RENDEZVOUS",
+                      run(hydra + "tutti-bench barrier; true'").output);
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 2: 3 ranks",
+                      elsewhere(hydra + "TUTTI_RENDEZVOUS=file://$PWD example-allreduce'"));
+}
+
+struct Launcher {
+  std::string name;
+  std::string compiler;  // Of an MPI that runs under it.
+  std::string command;
+
+  friend std::ostream& operator<<(std::ostream& out, const Launcher& launcher) {
+    return out << launcher.name;
+  }
+};
+
+// scripts/test-launchers names others.
+std::vector<Launcher> launchers_to_test() {
+  // NOLINTBEGIN(concurrency-mt-unsafe)
+  const char* compiler = getenv("LAUNCHER_MPICXX");
+  const char* command = getenv("LAUNCHER");
+  // NOLINTEND(concurrency-mt-unsafe)
+  if (compiler != nullptr && command != nullptr) return {{"Given", compiler, command}};
+  return {{"OpenMpi", "mpicxx", "mpirun --allow-run-as-root --oversubscribe"},
+          {"Hydra", "mpicxx.mpich", "mpiexec.hydra"},
+          {"HydraAtAPort", "mpicxx.mpich", "mpiexec.hydra -pmi-port"}};
+}
+
+class UnderLauncher : public testing::TestWithParam<Launcher> {
+ protected:
+  static void TearDownTestSuite() {
+    for (const auto& [compiler, path] : std::exchange(starters(), {}))
+      std::filesystem::remove(path);
+  }
+  // The builds of starter.cc, by compiler.
+  static std::map<std::string, std::string>& starters() {
+    static std::map<std::string, std::string> paths;
+    return paths;
+  }
+
+  void SetUp() override {
+    const std::string& compiler = GetParam().compiler;
+    if (run("command -v " + compiler.substr(0, compiler.find(' '))).status != 0)
+      GTEST_SKIP() << compiler << " is not installed";
+  }
+
+  static std::string starter(const std::string& compiler) {
+    const auto [entry, is_new] = starters().emplace(
+        compiler,
+        testing::TempDir() + fmt::format("tutti-starter-{}-{}", getpid(), starters().size()));
+    if (is_new) {
+      elsewhere(fmt::format(R"({} -std=c++17 -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX -o '{}' )"
+                            R"("$SOURCE/tests/programs/starter.cc" -I"$SOURCE/include" )"
+                            R"("$BIN/../lib/libtutti.so" -Wl,-rpath,"$BIN/../lib")",
+                            compiler, entry->second));
+    }
+    return entry->second;
+  }
+
+  // Runs `script` in three tasks, with the starter as $0 and the launcher's rank as $r. The
+  // starter has MPI only if the script needs it.
+  static std::string command_for(const std::string& script) {
+    return fmt::format(
+        "TUTTI_TIMEOUT=60s {} -n 3 sh -c 'r=${{PMIX_RANK:-${{PMI_ID:-$PMI_RANK}}}}; {}' '{}'",
+        GetParam().command, script,
+        starter(script.find("init") != std::string::npos ? GetParam().compiler
+                                                         : "c++ -DWITHOUT_MPI"));
+  }
+  static void expect_success(const std::string& script, int last_connect) {
+    const std::string output = output_of(command_for(script));
+    EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "failed", output) << script;
+    EXPECT_PRED_FORMAT2(IsSubstring, fmt::format("step {}: rank 2 of 3", last_connect), output);
+  }
+};
+
+TEST_P(UnderLauncher, ConnectsBeforeAndAfterMpiInit) {
+  expect_success("$0 connect connect init connect mpi-connect finalize", 5);
+  expect_success("$0 init connect connect finalize", 3);
+}
+
+TEST_P(UnderLauncher, AConnectAfterMpiFinalizeWorksOrSaysWhatToSet) {
+  const std::string output = output_of(command_for("$0 init finalize connect"));
+  if (output.find("step 3: rank 2 of 3") != std::string::npos) return;
+  EXPECT_PRED_FORMAT2(IsSubstring, "set TUTTI_RENDEZVOUS", output);
+}
+
+TEST_P(UnderLauncher, ConnectsRepeatedlyWithoutMpi) {
+  const char* given = getenv("LAUNCHER_CONNECTS");  // NOLINT(concurrency-mt-unsafe)
+  const int connects = given != nullptr ? std::stoi(given) : 10;
+  expect_success(fmt::format("$0 $(yes connect | head -{})", connects), connects);
+}
+
+TEST_P(UnderLauncher, AWrapperMayExportRankAndWorldSize) {
+  expect_success("RANK=$r WORLD_SIZE=3 $0 connect", 1);
+}
+
+TEST_P(UnderLauncher, BlamesNoPunctualRankAndRefusesASecondTry) {
+  // Rank 2 never connects, which some launchers count as a failure.
+  const std::string output =
+      elsewhere(command_for("[ $r = 2 ] || { TUTTI_TIMEOUT=2s $0 connect connect; touch $r; }; "
+                            "until [ -e 0 ] && [ -e 1 ]; do sleep 0.1; done") +
+                " || true");
+  EXPECT_PRED_FORMAT2(IsSubstring, "step 1 failed", output);
+  for (const char* blame : {"rank 0", "ranks 0", "rank 1", "ranks 1"})
+    EXPECT_PRED_FORMAT2(testing::IsNotSubstring, blame, output);
+  EXPECT_PRED_FORMAT2(IsSubstring, "step 2 failed: tutti: an earlier connect", output);
+}
+
+INSTANTIATE_TEST_SUITE_P(Launchers, UnderLauncher, testing::ValuesIn(launchers_to_test()),
+                         testing::PrintToStringParamName());
 
 TEST(GpuExamples, Run) {
   if (!has_gpu()) GTEST_SKIP() << "there is no GPU";

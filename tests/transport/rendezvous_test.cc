@@ -11,6 +11,7 @@
 #include "benchmarks/memory_store.h"
 #include "collective/job.h"
 #include "tests/support/checks.h"
+#include "transport/rendezvous/file_store.h"
 
 namespace tutti::test {
 namespace {
@@ -183,6 +184,86 @@ TEST(Connect, StoreTrafficGrowsAboutLinearly) {
   }
 }
 
+TEST(Connect, ALongTableIsSplitOverSeveralValues) {
+  // Refuses what etcd would.
+  struct LimitedStore final : Store {
+    void set(const std::string& key, const std::string& value) override {
+      EXPECT_LE(value.size(), 3 * kMiB / 2);
+      store.set(key, value);
+    }
+    std::optional<std::string> get(const std::string& key) override { return store.get(key); }
+    bench::MemoryStore store;
+  };
+  const auto store = std::make_shared<LimitedStore>();
+  // Long payloads stand in for thousands of ranks. Each job finds the parts of the one before.
+  for (const size_t bytes : {900'001, 700'003, 5}) {
+    const auto payload = [&](int rank) {
+      std::string text;
+      while (text.size() < bytes) text += fmt::format("{} {} {},", bytes, rank, text.size());
+      return text;
+    };
+    const std::vector expected{payload(0), payload(1), payload(2)};
+    in_threads(3, [&](int rank) {
+      EXPECT_TRUE(store_rendezvous({rank, 3, 60s}, store)->exchange(expected[rank]) == expected);
+    });
+  }
+}
+
+TEST(Connect, OfTwoJobsInOneDirectoryOneGoesOnAndTheOtherIsTold) {
+  const LaunchId early{"step 1", "steps", {1}};
+  const LaunchId late{"step 2", "steps", {2}};
+  struct Case {
+    LaunchId first, second;
+    int loser;
+    const char* words;
+  };
+  for (const Case& jobs : {Case{{}, {}, 0, "give each job its own"}, Case{early, late, 0, "step 2"},
+                           Case{late, early, 1, "step 2"}}) {
+    const TemporaryDirectory directory;
+    const auto exchange = [&](int rank, const LaunchId& launch) {
+      return open_rendezvous({.rank = rank, .size = 2, .timeout = 60s, .launch = launch},
+                             directory.url())
+          ->exchange(std::to_string(rank));
+    };
+    in_threads(2, [&](int job) {
+      while (job == 1 && !exists(directory.path() / "tutti-session"))
+        std::this_thread::sleep_for(1ms);
+      const LaunchId& launch = job == 0 ? jobs.first : jobs.second;
+      if (job == jobs.loser)
+        expect_error(ErrorCode::mismatch, {jobs.words}, [&] { exchange(0, launch); });
+      // The loser's thread goes on as the winner's other rank.
+      EXPECT_EQ(exchange(job == jobs.loser ? 1 : 0, jobs.loser == 0 ? jobs.second : jobs.first),
+                (std::vector<std::string>{"0", "1"}));
+    });
+  }
+}
+
+TEST(Connect, AFileThatCannotBeReadIsAnErrorAndAMissingOneIsNot) {
+  const TemporaryDirectory directory;
+  FileStore store(directory.path());
+  EXPECT_EQ(store.get("key"), std::nullopt);
+  create_directory(directory.path() / "key");
+  expect_error(ErrorCode::system, {"cannot read", "key"}, [&] { store.get("key"); });
+}
+
+TEST(Connect, RankZeroHoldsMoreSocketsThanItsSoftLimit) {
+  constexpr int kRanks = 41;
+  const std::string url = fmt::format("tcp://127.0.0.1:{}", free_port());
+  in_processes(2, [&](int process) {
+    const auto join = [&](int rank) {
+      EXPECT_EQ(open_rendezvous({rank, kRanks, 60s}, url)->exchange(std::to_string(rank))[7], "7");
+    };
+    if (process == 1) return in_threads(kRanks - 1, [&](int index) { join(index + 1); });
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    const rlim_t soft = limit.rlim_cur = count_entries("/proc/self/fd") + kRanks / 2;
+    ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    join(0);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    EXPECT_EQ(limit.rlim_cur, soft);
+  });
+}
+
 TEST(Connect, TakesAHundredAndTwentyEightProcessesWithinTheUsualLimit) {
   for (const char* transport : {"auto", "tcp"}) {
     const std::string url = fmt::format("tcp://127.0.0.1:{}", free_port());
@@ -211,8 +292,9 @@ TEST(Connect, OpensNoConnectionToMostRanks) {
 }
 
 TEST(Connect, RefusesBadArguments) {
-  for (const char* url : {"", "localhost:5000", "tcp://localhost", "tcp://localhost:0",
-                          "tcp://localhost:http", "file://relative"}) {
+  for (const char* url :
+       {"", "localhost:5000", "tcp://localhost", "tcp://localhost:0", "tcp://localhost:http",
+        "file://relative", "tcp://[]:5000", "tcp://two words:5000"}) {
     expect_error(ErrorCode::invalid_argument, {"rendezvous"},
                  [&] { Communicator::connect(0, 2, url); });
   }

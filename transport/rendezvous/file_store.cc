@@ -2,9 +2,8 @@
 
 #include <fcntl.h>
 
+#include <cerrno>
 #include <cstdlib>
-#include <fstream>
-#include <iterator>
 
 #include "core/error.h"
 #include "transport/rendezvous/rendezvous.h"
@@ -34,11 +33,24 @@ void FileStore::set(const std::string& key, const std::string& value) {
 }
 
 std::optional<std::string> FileStore::get(const std::string& key) {
-  std::ifstream file(directory_ / key, std::ios::binary);
-  std::error_code missing;
-  if (!file || std::filesystem::file_size(directory_ / key, missing) > kMaxGatheredBytes)
-    return std::nullopt;
-  return std::string(std::istreambuf_iterator<char>(file), {});
+  // NFS caches a lookup, even a failed one, until it sees that the directory has changed, which can
+  // take a minute. Opening the directory makes it check now.
+  const Descriptor directory =
+      Descriptor::open([&] { return open(directory_.c_str(), O_RDONLY | O_CLOEXEC); });
+  const Descriptor file =
+      Descriptor::open([&] { return open((directory_ / key).c_str(), O_RDONLY | O_CLOEXEC); });
+  std::string value;
+  while (file) {
+    char block[16384];
+    const ssize_t bytes = read(file.get(), block, sizeof block);
+    if (bytes == 0) return value;
+    if (bytes < 0 && errno != EINTR) break;
+    if (bytes > 0) value.append(block, bytes);
+    if (value.size() > kMaxGatheredBytes) return std::nullopt;
+  }
+  // ESTALE: another NFS client has just replaced the file. EACCES: another user's job left it.
+  if (errno == ENOENT || errno == ESTALE || errno == EACCES) return std::nullopt;
+  fail_errno("read " + tutti::in_quotes((directory_ / key).native()));
 }
 
 }  // namespace tutti

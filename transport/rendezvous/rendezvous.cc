@@ -1,7 +1,5 @@
 #include "transport/rendezvous/rendezvous.h"
 
-#include <sys/utsname.h>
-
 #include <algorithm>
 #include <sstream>
 
@@ -46,33 +44,6 @@ class AllgatherRendezvous final : public Rendezvous {
   BootstrapArgs bootstrap_;
   AllgatherFunction allgather_;
 };
-
-bool is_own_name(const std::string& host) {
-  utsname system{};
-  uname(&system);
-  const std::string_view own = system.nodename;
-  return host.substr(0, host.find('.')) == own.substr(0, own.find('.'));
-}
-
-// A host often resolves its own name to loopback, or not at all, while other hosts resolve it to a
-// real address. The server then listens at the wildcard addresses, unless the URL asks for
-// loopback.
-std::vector<Address> addresses_of(const std::string& host, int port, bool to_listen) {
-  std::vector<Address> addresses;
-  try {
-    addresses = Address::resolve(host, port);
-  } catch (const Error&) {
-    if (!is_own_name(host)) throw;
-    addresses = Address::resolve("127.0.0.1", port);
-  }
-  const bool means_loopback = host.starts_with("localhost") || host.starts_with("127.") ||
-                              host.find(':') != std::string::npos;
-  if (!to_listen || means_loopback ||
-      !std::all_of(addresses.begin(), addresses.end(), std::mem_fn(&Address::is_loopback))) {
-    return addresses;
-  }
-  return {Address::resolve("0.0.0.0", port)[0], Address::resolve("::", port)[0]};
-}
 
 constexpr std::string_view kInvitationScheme = "invitation://";
 // With its terminator, an invitation fits in the 128 bytes of an ncclUniqueId.
@@ -145,7 +116,15 @@ std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap,
   const std::string port = url.substr(colon + 1, url.find('/', colon) - colon - 1);
   const int number = parse_integer("the port of the rendezvous", port, 1, 65535);
   if (bootstrap.size == 1) return single_rank_rendezvous();
-  return socket_rendezvous(bootstrap, addresses_of(host, number, bootstrap.rank == 0));
+  return tcp_rendezvous(bootstrap, host, number);
+}
+
+void require_usable_session(pid_t owner, bool interrupted) {
+  if (owner == getpid() && !interrupted) return;
+  fail(ErrorCode::unsupported,
+       "{}, so it cannot connect through the launcher: set TUTTI_RENDEZVOUS to meet elsewhere",
+       owner == getpid() ? "an earlier connect of this process failed half way"
+                         : "this process was forked from one that has connected");
 }
 
 BootstrapError BootstrapError::timed_out(const BootstrapArgs& bootstrap, std::vector<int> absent) {
@@ -158,6 +137,16 @@ BootstrapError BootstrapError::wrong_size(const BootstrapArgs& bootstrap, int ra
   return {static_cast<int32_t>(ErrorCode::mismatch),
           fmt::format("ranks disagree on the size of the job: others say {}, rank {} says {}",
                       bootstrap.size, rank, size),
+          {rank}};
+}
+
+BootstrapError BootstrapError::wrong_launch(int rank, const LaunchId& own,
+                                            const LaunchId& rank_zero) {
+  return {static_cast<int32_t>(ErrorCode::mismatch),
+          fmt::format("rank {} is from {}, but the rank 0 at the rendezvous is from {}. End the "
+                      "earlier launch, or give each its own TUTTI_RENDEZVOUS. To join launches on "
+                      "purpose, number the ranks with TUTTI_RANK and TUTTI_SIZE",
+                      rank, own.name, rank_zero.name),
           {rank}};
 }
 

@@ -10,7 +10,9 @@
 
 #include <tutti/store.h>
 
+#include "core/log.h"
 #include "core/types.h"
+#include "transport/rendezvous/launch_id.h"
 #include "transport/sockets/key.h"
 #include "transport/sockets/socket.h"
 
@@ -26,6 +28,8 @@ struct BootstrapArgs {
   int size;
   milliseconds timeout;
   Key secret{};  // Derived from TUTTI_SECRET. If that is unset, anybody can compute it.
+  LogLevel log = LogLevel::off;
+  LaunchId launch{};
   Countdown deadline{timeout};
 };
 
@@ -47,9 +51,11 @@ using AllgatherFunction =
 std::string make_invitation(const Settings& settings);
 // Opens an invitation's URL, "tcp://host:port" or "file:///directory".
 std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap, const std::string& url);
-// Rank 0 listens at those of `addresses` that its host has, and the other ranks try them all.
-std::unique_ptr<Rendezvous> socket_rendezvous(const BootstrapArgs& bootstrap,
-                                              const std::vector<Address>& addresses);
+// Rank 0 listens at `host`, or at all its addresses if `host` is not one of them.
+std::unique_ptr<Rendezvous> tcp_rendezvous(const BootstrapArgs& bootstrap, const std::string& host,
+                                           int port);
+// Rank 0 listens at `Address::local(name)`.
+std::unique_ptr<Rendezvous> local_rendezvous(const BootstrapArgs& bootstrap, uint64_t name);
 // The server of an invitation. It runs on a detached thread, in a process that need not be a rank,
 // until the ranks disconnect or the timeout passes.
 void serve_invitation(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout);
@@ -58,9 +64,17 @@ std::unique_ptr<Rendezvous> invitation_rendezvous(const BootstrapArgs& bootstrap
                                                   const std::vector<Address>& addresses);
 std::unique_ptr<Rendezvous> store_rendezvous(const BootstrapArgs& bootstrap,
                                              std::shared_ptr<Store> store);
+// Through the launcher's server: PMIx under mpirun, or PMI under Hydra and `srun --mpi=pmi2`. A
+// process has one session with it at a time.
 std::unique_ptr<Rendezvous> pmix_rendezvous(const BootstrapArgs& bootstrap);
-// Over the PMI socket that Hydra and `srun --mpi=pmi2` pass to a process.
-std::unique_ptr<Rendezvous> pmi_rendezvous(const BootstrapArgs& bootstrap, int socket);
+std::unique_ptr<Rendezvous> pmi_rendezvous(const BootstrapArgs& bootstrap);
+// For launchers that set no variable for the size: PMIx in general, and PMI at PMI_PORT.
+int pmix_job_size();
+int pmi_job_size();
+// `pmix_job_size` leaves its session open for `pmix_rendezvous`. Call this if none follows.
+void release_pmix();
+// Throws if such a session is a forked parent's, or is out of step after a failed exchange.
+void require_usable_session(pid_t owner, bool interrupted);
 // Over the program's own allgather, such as MPI's.
 std::unique_ptr<Rendezvous> allgather_rendezvous(const BootstrapArgs& bootstrap,
                                                  AllgatherFunction allgather);
@@ -74,6 +88,7 @@ struct BootstrapError {
 
   static BootstrapError timed_out(const BootstrapArgs& bootstrap, std::vector<int> absent);
   static BootstrapError wrong_size(const BootstrapArgs& bootstrap, int rank, int size);
+  static BootstrapError wrong_launch(int rank, const LaunchId& own, const LaunchId& rank_zero);
   void throw_if_set() const;
 
   template <class Archive>

@@ -2,11 +2,14 @@
 // invitation. It gathers a Request from each client, and sends every client the same Reply. The
 // connections stay encrypted, since the job's key is derived from the payloads.
 
+#include <cerrno>
 #include <list>
 #include <thread>
 
 #include "core/threads.h"
 #include "core/wire.h"
+#include "transport/rendezvous/descriptor_allowance.h"
+#include "transport/rendezvous/host_lookup.h"
 #include "transport/rendezvous/rendezvous.h"
 #include "transport/sockets/acceptor.h"
 #include "transport/sockets/connector.h"
@@ -20,6 +23,7 @@ constexpr milliseconds kReplyGraceTime = 1s;
 // After a rank has disconnected, how long rank 0 keeps listening to tell the ranks yet to arrive.
 constexpr auto kLateRankWait = 10s;
 
+// A LaunchId follows it, but not from older versions, which must still get their mismatch reported.
 struct Request {
   int rank = 0;
   int size = 0;
@@ -45,9 +49,13 @@ struct Reply {
 class RendezvousServer final : public Rendezvous {
  public:
   // An invitation's server is not a rank. It has rank -1, and learns the size of the job from the
-  // first request.
-  RendezvousServer(const BootstrapArgs& bootstrap, std::vector<Descriptor> listeners)
-      : bootstrap_(bootstrap), acceptor_(std::in_place, std::move(listeners), bootstrap.secret) {}
+  // first request. `note` ends the message of a timeout.
+  RendezvousServer(const BootstrapArgs& bootstrap, std::vector<Descriptor> listeners,
+                   std::string note = {})
+      : bootstrap_(bootstrap),
+        allowance_(std::in_place, bootstrap.size),
+        acceptor_(std::in_place, std::move(listeners), bootstrap.secret),
+        note_(std::move(note)) {}
 
   std::vector<std::string> exchange(const std::string& payload) override {
     reply_ = {std::vector<std::string>(bootstrap_.size), {}};
@@ -101,6 +109,7 @@ class RendezvousServer final : public Rendezvous {
 
   void set_timeout_error() {
     reply_.error = BootstrapError::timed_out(bootstrap_, absent());
+    if (acceptor_) reply_.error.message += note_ + stranger_note_;
     if (acceptor_ && acceptor_->refused() > 0) {
       reply_.error.message += fmt::format(
           "; {} connection(s) were refused, from another program or with another "
@@ -134,15 +143,26 @@ class RendezvousServer final : public Rendezvous {
       return peer.socket.is_open();
     }
     Request request;
+    LaunchId launch;
     try {
-      request = decode<Request>(*frame);
+      Reader reader(*frame);
+      reader(request);
+      if (!reader.is_at_end()) reader(launch);
     } catch (const Error&) {
       return false;
     }
     if (request.rank <= bootstrap_.rank || request.rank >= request.size || request.size > kMaxRanks)
       return false;
+    if (!bootstrap_.launch.admits(launch)) {
+      peer.socket.send(
+          encode(Reply{{}, BootstrapError::wrong_launch(request.rank, launch, bootstrap_.launch)}));
+      stranger_note_ = fmt::format("; a rank from {} was refused, since this is {}", launch.name,
+                                   bootstrap_.launch.name);
+      return false;
+    }
     if (bootstrap_.rank < 0 && !std::exchange(has_size_, true)) {
       bootstrap_.size = request.size;
+      allowance_.emplace(bootstrap_.size);
       reply_.payloads.resize(bootstrap_.size);
       arrived_.resize(bootstrap_.size);
     }
@@ -174,7 +194,10 @@ class RendezvousServer final : public Rendezvous {
   }
 
   BootstrapArgs bootstrap_;
+  std::optional<DescriptorAllowance> allowance_;
   std::optional<Acceptor> acceptor_;  // Only during the first exchange.
+  std::string note_;
+  std::string stranger_note_;
   std::list<Peer> peers_;
   Reply reply_;
   std::vector<bool> arrived_;  // By rank, for the current exchange.
@@ -184,15 +207,19 @@ class RendezvousServer final : public Rendezvous {
 class RendezvousClient final : public Rendezvous {
  public:
   // Retries until rank 0 listens. An invitation's server listened before its URL existed, so there
-  // the first failure is final.
-  RendezvousClient(const BootstrapArgs& bootstrap, const std::vector<Address>& addresses,
-                   bool invited)
+  // the first failure is final. `locate` gives the server's addresses for each attempt.
+  RendezvousClient(const BootstrapArgs& bootstrap,
+                   const std::function<std::vector<Address>(const BootstrapArgs&)>& locate,
+                   bool invited = false)
       : bootstrap_(bootstrap), invited_(invited) {
     std::string reasons;
-    for (auto pause = 1ms; !bootstrap.deadline.is_over(); pause = std::min(pause * 2, 100ms)) {
+    std::vector<Address> addresses;
+    for (auto pause = 1ms; addresses.empty() || !bootstrap_.deadline.is_over();
+         pause = std::min(pause * 2, 100ms)) {
+      addresses = locate(bootstrap_);
       try {
         for (Connector connector(addresses, bootstrap.secret, "rendezvous");
-             !bootstrap.deadline.is_over(); connector.sleep(bootstrap.deadline.next_sleep())) {
+             !bootstrap_.deadline.is_over(); connector.sleep(bootstrap_.deadline.next_sleep())) {
           socket_ = FramedSocket(connector.advance(), kMaxGatheredBytes);
           if (socket_.is_open()) return;
         }
@@ -221,7 +248,8 @@ class RendezvousClient final : public Rendezvous {
 
   std::vector<std::string> exchange(const std::string& payload) override {
     socket_.send(
-        encode(Request{bootstrap_.rank, bootstrap_.size, bootstrap_.deadline.left(), payload}));
+        encode(Request{bootstrap_.rank, bootstrap_.size, bootstrap_.deadline.left(), payload},
+               bootstrap_.launch));
     const Countdown reply_deadline(bootstrap_.deadline.left() + kReplyGraceTime);
     std::optional<std::string> frame;
     while (!(frame = socket_.receive())) {
@@ -250,23 +278,60 @@ class RendezvousClient final : public Rendezvous {
   FramedSocket socket_;
 };
 
-}  // namespace
-
-std::unique_ptr<Rendezvous> socket_rendezvous(const BootstrapArgs& bootstrap,
-                                              const std::vector<Address>& addresses) {
-  if (bootstrap.rank != 0) return std::make_unique<RendezvousClient>(bootstrap, addresses, false);
-  // A name can have addresses that this host lacks, such as ::1 where IPv6 is off.
+// Listens at those of `addresses` that this host has. It may lack ::1, say, where IPv6 is off.
+std::vector<Descriptor> listen_at_own(const std::vector<Address>& addresses) {
   std::vector<Descriptor> listeners;
   std::string reason;
   for (const Address& address : addresses) {
     try {
       listeners.push_back(listen_at(address));
     } catch (const Error& error) {
-      reason = message_of(error);
+      if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT) reason = message_of(error);
     }
   }
-  if (listeners.empty()) fail(ErrorCode::system, "rank 0 hosts the rendezvous, but {}", reason);
-  return std::make_unique<RendezvousServer>(bootstrap, std::move(listeners));
+  if (listeners.empty() && !reason.empty())
+    fail(ErrorCode::system, "rank 0 hosts the rendezvous, but {}", reason);
+  return listeners;
+}
+
+// Others may reach rank 0 by a name that it cannot resolve yet or resolves to loopback, or through
+// a service or NAT. It then listens at the wildcard addresses.
+std::unique_ptr<Rendezvous> host_tcp_rendezvous(const BootstrapArgs& bootstrap, HostLookup& lookup,
+                                                int port) {
+  const std::vector<Address> addresses = lookup.find(bootstrap.deadline);
+  const bool is_loopback =
+      std::all_of(addresses.begin(), addresses.end(), std::mem_fn(&Address::is_loopback));
+  std::vector<Descriptor> listeners;
+  if (lookup.means_loopback() || !is_loopback) listeners = listen_at_own(addresses);
+  std::string note;
+  if (listeners.empty() && !lookup.means_loopback()) {
+    listeners =
+        listen_at_own({Address::resolve("0.0.0.0", port)[0], Address::resolve("::", port)[0]});
+    note = fmt::format("; rank 0 listened at all its addresses, so check that {} leads to its host",
+                       lookup.describe());
+  }
+  if (listeners.empty())
+    fail(ErrorCode::system, "rank 0 hosts the rendezvous, but cannot listen on {}",
+         lookup.describe());
+  return std::make_unique<RendezvousServer>(bootstrap, std::move(listeners), std::move(note));
+}
+
+}  // namespace
+
+std::unique_ptr<Rendezvous> tcp_rendezvous(const BootstrapArgs& bootstrap, const std::string& host,
+                                           int port) {
+  HostLookup lookup(host, port);
+  if (bootstrap.rank == 0) return host_tcp_rendezvous(bootstrap, lookup, port);
+  return std::make_unique<RendezvousClient>(
+      bootstrap, [&](const BootstrapArgs& running) { return lookup.await(running); });
+}
+
+std::unique_ptr<Rendezvous> local_rendezvous(const BootstrapArgs& bootstrap, uint64_t name) {
+  const std::vector addresses{Address::local(name)};
+  if (bootstrap.rank == 0)
+    return std::make_unique<RendezvousServer>(bootstrap, listen_at_own(addresses));
+  return std::make_unique<RendezvousClient>(bootstrap,
+                                            [&](const BootstrapArgs&) { return addresses; });
 }
 
 void serve_invitation(std::vector<Descriptor> listeners, const Key& secret, milliseconds timeout) {
@@ -283,7 +348,8 @@ void serve_invitation(std::vector<Descriptor> listeners, const Key& secret, mill
 
 std::unique_ptr<Rendezvous> invitation_rendezvous(const BootstrapArgs& bootstrap,
                                                   const std::vector<Address>& addresses) {
-  return std::make_unique<RendezvousClient>(bootstrap, addresses, true);
+  return std::make_unique<RendezvousClient>(
+      bootstrap, [&](const BootstrapArgs&) { return addresses; }, true);
 }
 
 }  // namespace tutti

@@ -1,6 +1,7 @@
 #include "transport/rendezvous/torch_store.h"
 
 #include "core/wire.h"
+#include "transport/rendezvous/host_lookup.h"
 
 namespace tutti {
 namespace {
@@ -22,7 +23,8 @@ TorchStore::TorchStore(Descriptor socket, const Countdown& deadline)
 
 std::shared_ptr<Store> TorchStore::connect(const BootstrapArgs& bootstrap, const std::string& host,
                                            int port) {
-  for (const Address& address : Address::resolve(host, port)) {
+  HostLookup lookup(host, port);
+  for (const Address& address : lookup.await(bootstrap)) {
     if (Descriptor socket =
             connect_to(address, Clock::now() + std::min(bootstrap.deadline.left(), 10'000ms)))
       return std::make_shared<TorchStore>(std::move(socket), bootstrap.deadline);
