@@ -159,7 +159,7 @@ TEST_P(OverUcx, ARankStoppedInMidTransferWritesNothingLater) {
   for (const bool messages : {false, true}) {
     run_ranks(GetParam(), 2, [&](Communicator& comm) {
       const pid_t victim = pid_of(comm, 1);
-      std::vector<int> data(8 * kPosted, 1);
+      std::vector<int> data(2 * kPosted, 1);
       comm.exchange({{{data.data(), 1}, 1 - comm.rank()}}, {{{&data[1], 1}, 1 - comm.rank()}});
       const auto stopper = inject_fault(comm, 1, [&] { kill(victim, SIGSTOP); });
       const Error error = transfer_until(ErrorCode::timeout, comm, data, messages, 1s);
@@ -176,10 +176,12 @@ TEST_P(OverUcx, ARankStoppedInMidTransferWritesNothingLater) {
 
 TEST_P(OverUcx, ARankKilledInMidTransferIsNamedAndTheOthersGoOn) {
   const auto body = [](Communicator& comm) {
-    std::vector<int> data(8 * kPosted, 1);
+    std::vector<int> data(2 * kPosted, 1);
     comm.allreduce(data);
     const auto killer = inject_fault(comm, 1, die);
-    const Error error = transfer_until(ErrorCode::peer_lost, comm, data, false, 100s);
+    const Deadline deadline = Clock::now() + 60s;
+    const Error error = transfer_until(ErrorCode::peer_lost, comm, data, false, 60s);
+    EXPECT_LT(Clock::now(), deadline) << "only the timeout found the death";
     EXPECT_EQ(error.ranks(), std::vector{1}) << error.what();
     std::ranges::fill(data, kUntouched);
     expect_working(comm.shrink());
@@ -188,10 +190,11 @@ TEST_P(OverUcx, ARankKilledInMidTransferIsNamedAndTheOthersGoOn) {
   run_ranks(GetParam(), 3, body, {}, {1});
 }
 
-// More small messages than UCX's queues hold, from a rank that then closes, or exits unclosed.
+// Small sends are not flushed one by one, and must arrive even so.
 TEST_P(OverUcx, ASlowRankGetsWhatAFinishedOneSent) {
-  for (const bool closes : {true, false}) {
+  for (const std::string_view ending : {"close", "exit", "_exit"}) {
     run_ranks(GetParam(), 2, [&](Communicator& comm) {
+      SCOPED_TRACE(ending);
       comm.barrier();
       if (comm.rank() == 1) std::this_thread::sleep_for(500ms);
       for (int call = 0; call < 100; ++call) {
@@ -199,8 +202,8 @@ TEST_P(OverUcx, ASlowRankGetsWhatAFinishedOneSent) {
         comm.broadcast(data, 0);
         ASSERT_EQ(data, numbers_from(call, 1001));
       }
-      // NOLINTNEXTLINE(concurrency-mt-unsafe)
-      if (comm.rank() == 0 && !closes) std::exit(HasFailure() ? 1 : 0);
+      if (comm.rank() == 1 || ending == "close") return;
+      (ending == "exit" ? std::exit : _exit)(HasFailure() ? 1 : 0);
     });
   }
 }
