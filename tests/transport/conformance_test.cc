@@ -296,17 +296,34 @@ TEST_P(ZeroCopy, AMessagePassesThroughARingOfPieces) {
   });
 }
 
+// Both ends of a message that nobody has advanced yet. An earlier one has set UCX's paths up.
+struct Unstarted {
+  explicit Unstarted(RankTransports& transports)
+      : send(post(transports, 0, 5, data)), receive(post(transports, 1, 5, got)) {
+    PostedMessage first_send = post(transports, 0, 4, data);
+    PostedMessage first_receive = post(transports, 1, 4, got);
+    while (!first_send.done() || !first_receive.done()) {
+      first_send.advance(0);
+      first_receive.advance(0);
+    }
+    std::ranges::fill(got, 0);
+  }
+  bool nothing_arrived() const { return got == std::vector<char>(kBytes); }
+
+  std::vector<char> data = stream(0, 1);
+  std::vector<char> got = std::vector<char>(kBytes);
+  PostedMessage send;
+  PostedMessage receive;
+};
+
 TEST_P(ZeroCopy, AnotherKeyOrSizeWritesNothing) {
   with_transports([](RankTransports& transports) {
-    EXPECT_EQ(transports.transfer("hello", 5), "hello");
-    std::vector<char> data = stream(0, 1);
-    std::vector<char> got(kBytes);
-    PostedMessage send = post(transports, 0, 5, data);
-    PostedMessage other_key = post(transports, 1, 6, got);
-    PostedMessage other_size = post(transports, 1, 5, got, kBytes - 1);
-    advance_briefly({&send, &other_key, &other_size});
-    EXPECT_EQ(send.bytes_moved(), 0);
-    EXPECT_TRUE(got == std::vector<char>(kBytes));
+    Unstarted message(transports);
+    PostedMessage other_key = post(transports, 1, 6, message.got);
+    PostedMessage other_size = post(transports, 1, 5, message.got, kBytes - 1);
+    advance_briefly({&message.send, &other_key, &other_size});
+    EXPECT_EQ(message.send.bytes_moved(), 0);
+    EXPECT_TRUE(message.nothing_arrived());
   });
 }
 
@@ -315,35 +332,27 @@ TEST_P(ZeroCopy, NothingWritesToACancelledReceive) {
   in_child([] {
     set_variable("UCX_RNDV_SCHEME", "put_zcopy");  // Which must have no effect.
     RankTransports transports(GetParam());
-    EXPECT_EQ(transports.transfer("hello", 5), "hello");
-    std::vector<char> data = stream(0, 1);
-    std::vector<char> got(kBytes);
-    PostedMessage send = post(transports, 0, 5, data);
-    PostedMessage receive = post(transports, 1, 5, got);
-    advance_briefly({&send});
-    advance_briefly({&receive});
-    EXPECT_FALSE(receive.done());
+    Unstarted message(transports);
+    advance_briefly({&message.send});
+    advance_briefly({&message.receive});
+    EXPECT_FALSE(message.receive.done());
     transports.zero_copy(1).cancel();
-    std::ranges::fill(got, 0);
-    advance_briefly({&send});
-    EXPECT_TRUE(got == std::vector<char>(kBytes));
+    std::ranges::fill(message.got, 0);
+    advance_briefly({&message.send});
+    EXPECT_TRUE(message.nothing_arrived());
   });
 }
 
 // The receiver stands still while the sender gives up and reuses its buffer.
 TEST_P(ZeroCopy, ACancelledSendCompletesNoReceive) {
   with_transports([](RankTransports& transports) {
-    EXPECT_EQ(transports.transfer("hello", 5), "hello");
-    std::vector<char> data = stream(0, 1);
-    std::vector<char> got(kBytes);
-    PostedMessage send = post(transports, 0, 5, data);
-    PostedMessage receive = post(transports, 1, 5, got);
-    advance_briefly({&receive});
-    advance_briefly({&send});
+    Unstarted message(transports);
+    advance_briefly({&message.receive});
+    advance_briefly({&message.send});
     transports.zero_copy(0).cancel();
-    std::ranges::fill(data, 0);
-    advance_briefly({&receive});
-    EXPECT_FALSE(receive.done());
+    std::ranges::fill(message.data, 0);
+    advance_briefly({&message.receive});
+    EXPECT_FALSE(message.receive.done());
   });
 }
 

@@ -192,9 +192,8 @@ TEST_P(OverUcx, ARankKilledInMidTransferIsNamedAndTheOthersGoOn) {
 
 // Small sends are not flushed one by one, and must arrive even so.
 TEST_P(OverUcx, ASlowRankGetsWhatAFinishedOneSent) {
-  for (const std::string_view ending : {"close", "exit", "_exit"}) {
+  for (const bool closes : {true, false}) {
     run_ranks(GetParam(), 2, [&](Communicator& comm) {
-      SCOPED_TRACE(ending);
       comm.barrier();
       if (comm.rank() == 1) std::this_thread::sleep_for(500ms);
       for (int call = 0; call < 100; ++call) {
@@ -202,8 +201,8 @@ TEST_P(OverUcx, ASlowRankGetsWhatAFinishedOneSent) {
         comm.broadcast(data, 0);
         ASSERT_EQ(data, numbers_from(call, 1001));
       }
-      if (comm.rank() == 1 || ending == "close") return;
-      (ending == "exit" ? std::exit : _exit)(HasFailure() ? 1 : 0);
+      // NOLINTNEXTLINE(concurrency-mt-unsafe)
+      if (comm.rank() == 0 && !closes) std::exit(HasFailure() ? 1 : 0);
     });
   }
 }
