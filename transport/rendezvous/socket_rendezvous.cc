@@ -327,7 +327,7 @@ std::unique_ptr<Rendezvous> tcp_rendezvous(const BootstrapArgs& bootstrap, const
 }
 
 std::unique_ptr<Rendezvous> local_rendezvous(const BootstrapArgs& bootstrap, uint64_t name) {
-  const std::vector addresses{Address::local(name)};
+  std::vector addresses{Address::local(name)};
   if (bootstrap.rank == 0)
     return std::make_unique<RendezvousServer>(bootstrap, listen_at_own(addresses));
   return std::make_unique<RendezvousClient>(bootstrap,
