@@ -133,6 +133,10 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
       ->excludes("collective");
   app.add_flag("--start-up", flags.start_up, "Instead, report what connecting takes")
       ->excludes("--tune", "collective", "--ranks", "--compare", "--json");
+  app.add_flag("--stages", flags.stages,
+               "Instead, time a host allreduce over several hosts, and each of its stages alone")
+      ->excludes("--tune", "collective", "--ranks", "--compare", "--json", "--start-up",
+                 "--buffers");
   app.add_flag("--failures", flags.failures,
                "Instead, time errors and recovery, with --ranks as processes")
       ->needs("--ranks")
@@ -153,7 +157,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
   try {
     app.parse(argc, argv);
     if (flags.kinds.empty() && !flags.tune.empty()) flags.kinds = {Kind::allreduce};
-    if (flags.kinds.empty() && !flags.start_up && !flags.failures && !flags.describe)
+    if (flags.kinds.empty() && !flags.start_up && !flags.stages && !flags.failures &&
+        !flags.describe)
       throw CLI::RequiredError("collective");
     if (flags.failures && flags.threads < 3)
       throw CLI::ValidationError("--failures", "needs 3 ranks or more");

@@ -53,6 +53,7 @@ struct Flags {
   std::string tune;
   bool describe = false;
   bool start_up = false;
+  bool stages = false;
   bool failures = false;
   bool simulate = false;
   double latency = 10;     // --simulate: one way, in microseconds.

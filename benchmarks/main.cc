@@ -55,10 +55,11 @@ int main(int argc, char** argv) {
   int status = 0;
   const std::optional<Flags> flags = parse_flags(argc, argv, status);
   if (!flags) return status;
-  if (flags->describe || flags->simulate || flags->start_up || flags->failures) {
+  if (flags->describe || flags->simulate || flags->start_up || flags->stages || flags->failures) {
     try {
       flags->describe   ? describe()
       : flags->simulate ? simulate(*flags)
+      : flags->stages   ? report_stages(*flags)
       : flags->failures ? report_failures(*flags)
                         : report_start_up();
       return 0;

@@ -164,9 +164,7 @@ void HostComm::set_up(const Call& call) {
     for (int& local_rank : local_ranks) local_rank = job_ranks()[local_rank];
     local_.reset(new HostComm(job_, scope_.connection_id.with(kLocalComm), local_ranks, this));
     if (local_->size() > 1) share_memory(*local_);
-    hierarchy_.emplace(
-        hosts_, rank_, static_cast<Stages&>(*this),
-        Hierarchy::Limits{thresholds.host_shard_bytes, thresholds.hierarchy_scratch_bytes});
+    hierarchy_.emplace(hosts_, rank_, *local_, network_, health_);
   }
   if (settings().make_transport) {
     p2p_transports_->prefer(connect_own_transport(call));
@@ -183,11 +181,6 @@ void HostComm::set_up(const Call& call) {
              ? "UCX on " + describe_rails(job_->ucx_config())
              : fmt::format("TCP with up to {} connections to a peer", stripes()));
   }
-}
-
-std::byte* HostComm::scratch(size_t bytes) {
-  if (scratch_.size() < bytes) scratch_.resize(bytes);
-  return scratch_.data();
 }
 
 std::unique_ptr<Transport> HostComm::connect_own_transport(const Call& call) {

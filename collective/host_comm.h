@@ -5,7 +5,7 @@
 
 #include "collective/job.h"
 #include "collective/progress.h"
-#include "collective/routes/hierarchy.h"
+#include "collective/routes/host_hierarchy.h"
 #include "collective/routes/memory_route.h"
 #include "collective/routes/network_route.h"
 #include "collective/tuning_rules.h"
@@ -14,7 +14,7 @@ namespace tutti {
 
 // The host side of one communicator: some ranks of a job, their health and their host routes. Not
 // thread-safe, except for its Health and Completions.
-class HostComm final : public HostRoute, private Hierarchy::Stages {
+class HostComm final : public HostRoute {
  public:
   // Every member passes the same `id`, which must be unique in the job.
   HostComm(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
@@ -77,13 +77,6 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   void set_up(const Call& call);
   std::unique_ptr<Transport> connect_own_transport(const Call& call);
 
-  void intra_node(const Call& call, const Plan& plan) override { local_->run(call, plan); }
-  void inter_node(const Call& call, const Plan& plan) override { network_.run(call, plan); }
-  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
-    std::memcpy(to, from, bytes);
-  }
-  std::byte* scratch(size_t bytes) override;
-
   std::shared_ptr<Job> job_;
   ConnectionScope scope_;
   int rank_;
@@ -99,8 +92,7 @@ class HostComm final : public HostRoute, private Hierarchy::Stages {
   NetworkRoute network_;
   std::optional<MemoryRoute> memory_;
   std::unique_ptr<HostComm> local_;
-  std::optional<Hierarchy> hierarchy_;
-  std::vector<std::byte> scratch_;
+  std::optional<HostHierarchy> hierarchy_;
   std::shared_ptr<Progress> progress_;
   uint64_t purposes_ = 0;
 };

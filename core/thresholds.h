@@ -62,6 +62,9 @@ struct Thresholds {
   size_t device_shard_bytes = 64 * kMiB;
   // Bounds the memory in which a host's parts are packed.
   size_t hierarchy_scratch_bytes = 16 * kMiB;
+  // Where the stages overlap, a call is cut into this many passes if it is long enough. All but
+  // about one pass's time then hides behind the slowest stage.
+  size_t hierarchy_passes = 12;
 
   // Calls on several buffers of one rank.
 

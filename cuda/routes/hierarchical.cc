@@ -52,7 +52,7 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
     queue_copy(to, from, bytes, stream_op_.stream);
   }
-  std::byte* scratch(size_t /*bytes*/) override { return scratch_->data(); }
+  std::byte* scratch(size_t /*bytes*/, int /*slot*/) override { return scratch_->data(); }
 
   bool reproducible_;
   unsigned blocks_;
