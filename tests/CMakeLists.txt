@@ -15,6 +15,15 @@ if(TUTTI_SANITIZE)
   target_compile_definitions(tutti-tests PRIVATE TUTTI_SANITIZED)
 endif()
 
+if(TUTTI_CUDA)
+  # Named as the real driver is, in a folder of its own.
+  add_library(tutti_old_driver SHARED cuda/stand_ins/old_driver.cc)
+  target_include_directories(tutti_old_driver SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  set_target_properties(tutti_old_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/old-driver)
+  add_dependencies(tutti-tests tutti_old_driver)
+endif()
+
 include(GoogleTest)
 gtest_discover_tests(tutti-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 

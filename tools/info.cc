@@ -35,6 +35,7 @@ struct Machine {
   bool is_this_host;
   std::vector<Gpu> gpus{};
   bool has_nccl = true;
+  std::string why_no_gpus{};
 
   std::vector<std::string> bus_ids() const {
     std::vector<std::string> ids(gpus.size());
@@ -44,7 +45,7 @@ struct Machine {
   }
 };
 
-Machine this_host() {
+Machine this_host() try {
   Machine machine{Topology::of_this_host(), true};
 #ifdef TUTTI_HAVE_CUDA
   for (int device = 0; device < cuda::device_count(); ++device) {
@@ -63,6 +64,9 @@ Machine this_host() {
   machine.has_nccl = cuda::can_load_nccl();
 #endif
   return machine;
+} catch (const Error& error) {
+  return {
+      .topology = Topology::of_this_host(), .is_this_host = true, .why_no_gpus = message_of(error)};
 }
 
 // An hwloc export does not record peer access, so assume it within a CPU socket.
@@ -79,6 +83,7 @@ Machine from_export(const Topology& topology) {
 }
 
 void print_closest(const Machine& machine, const std::string& interface) {
+  if (!machine.why_no_gpus.empty()) fail(ErrorCode::unsupported, "{}", machine.why_no_gpus);
   const std::vector<Topology::Nic> nics = machine.topology.nics();
   std::vector<std::string> names(nics.size());
   std::transform(nics.begin(), nics.end(), names.begin(),
@@ -99,7 +104,10 @@ void print_closest(const Machine& machine, const std::string& interface) {
 }
 
 void print_devices(const Machine& machine) {
-  fmt::print("GPUs:{}\n", machine.gpus.empty() ? " none" : "");
+  if (machine.why_no_gpus.empty())
+    fmt::print("GPUs:{}\n", machine.gpus.empty() ? " none" : "");
+  else
+    fmt::print("GPUs cannot be used: {}\n", machine.why_no_gpus);
   for (size_t i = 0; i < machine.gpus.size(); ++i)
     fmt::print("  {:<3} {}  {}\n", i, machine.gpus[i].bus_id, machine.gpus[i].details);
   const std::vector<Topology::Nic> nics = machine.topology.nics();

@@ -17,9 +17,23 @@ std::optional<int> device_of(const void* pointer) {
   return location.is_device() ? std::optional(location.index()) : std::nullopt;
 }
 
+// A runtime works with any driver of its own major version or a later one.
+void refuse_old_driver() {
+  int version = 0;  // Stays so without a driver.
+  cudaDriverGetVersion(&version);
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  if (version == 0 || version / 1000 >= kMajor) return;
+  fail(ErrorCode::unsupported,
+       "the NVIDIA driver is for CUDA {}.{}, but tutti was built with CUDA {}.{}: install a driver "
+       "for CUDA {}{}",
+       version / 1000, version % 1000 / 10, kMajor, CUDART_VERSION % 1000 / 10, kMajor,
+       version / 1000 >= 12 ? fmt::format(", or build tutti with CUDA {}", version / 1000) : "");
+}
+
 int device_count() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) refuse_old_driver();
   if (status == cudaErrorNoDevice || status == cudaErrorInsufficientDriver ||
       status == cudaErrorStubLibrary)
     return 0;

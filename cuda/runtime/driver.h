@@ -6,9 +6,18 @@
 
 namespace tutti::cuda {
 
+// Throws `unsupported`, with both versions, if there is a driver and it is too old for this build.
+void refuse_old_driver();
+
+// An old driver also lacks some functions, which would make a less helpful error.
+inline SharedLibrary load_driver() {
+  refuse_old_driver();
+  return {"libcuda.so.1", "using a GPU"};
+}
+
 // The driver functions that the runtime API lacks, or that are faster than their runtime versions.
 struct Driver {
-  SharedLibrary library{"libcuda.so.1", "using a GPU"};
+  SharedLibrary library = load_driver();
   TUTTI_IMPORT(cuCtxGetCurrent);
   TUTTI_IMPORT(cuCtxGetDevice);
   TUTTI_IMPORT(cuCtxSetCurrent);

@@ -27,7 +27,14 @@ Location locate_unknown(const void* pointer, StreamView stream) {
              : Location::device(current_device());
 }
 
+// Apart from Driver, since host calls need it too, and must work beside a driver of any age.
+struct PointerQuery {
+  SharedLibrary library{"libcuda.so.1", "locating a buffer"};
+  TUTTI_IMPORT(cuPointerGetAttributes);
+};
+
 Location ask_driver(const void* pointer, StreamView stream, Range* extent) {
+  static const PointerQuery query;
   unsigned type = 0;
   int device = 0;
   Range allocation;
@@ -35,8 +42,8 @@ Location ask_driver(const void* pointer, StreamView stream, Range* extent) {
                         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
   std::array<void*, 4> values{&type, &device, &allocation.begin, &allocation.size};
   // The query fails if the driver is not initialised, and then there is no device memory yet.
-  if (driver().cuPointerGetAttributes(extent != nullptr ? 4 : 2, attributes.data(), values.data(),
-                                      address_of(pointer)) != CUDA_SUCCESS ||
+  if (query.cuPointerGetAttributes(extent != nullptr ? 4 : 2, attributes.data(), values.data(),
+                                   address_of(pointer)) != CUDA_SUCCESS ||
       type == 0)
     return locate_unknown(pointer, stream);
   if (extent != nullptr) *extent = allocation;

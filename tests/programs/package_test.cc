@@ -76,5 +76,21 @@ TEST(Package, FetchContentBuildsTheLibraryAloneAndLeaksNoFlag) {
                 mpirun(3, "build/allreduce")));
 }
 
+TEST(OldDriver, IsNamedByTheProgramsAndByNcclsInterface) {
+  if (run("test -e $BIN/../lib/old-driver").status != 0) GTEST_SKIP() << "this build has no CUDA";
+  const std::string with_it = "LD_LIBRARY_PATH=$BIN/../lib/old-driver ";
+  constexpr const char* kWords = "the NVIDIA driver is for CUDA 11.4";
+  const std::string info = output_of(with_it + "tutti-info");
+  EXPECT_PRED_FORMAT2(IsSubstring, kWords, info);
+  EXPECT_PRED_FORMAT2(IsSubstring, "NICs", info);
+  std::vector<std::string> commands{"tutti-bench allreduce --ranks 2 --memory cuda"};
+  if (run("command -v example-from_c").status == 0) commands.emplace_back("example-from_c");
+  for (const std::string& command : commands) {
+    const Outcome outcome = run(with_it + command);
+    EXPECT_NE(outcome.status, 0) << command;
+    EXPECT_PRED_FORMAT2(IsSubstring, kWords, outcome.output);
+  }
+}
+
 }  // namespace
 }  // namespace tutti::test

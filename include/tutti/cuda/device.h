@@ -15,7 +15,7 @@ namespace tutti::cuda {
 // A `device` out of range throws `invalid_argument`. Only `memory_info`, `synchronize`,
 // `enable_peer_access` and `DeviceScope` create a context.
 
-/// 0 without a driver.
+/// 0 without a driver. Throws `unsupported` if the driver is too old for this build.
 TUTTI_API int device_count();
 TUTTI_API int current_device();
 /// The GPU that owns device or managed memory. Nothing for host memory, pinned or not.

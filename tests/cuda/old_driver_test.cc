@@ -1,0 +1,37 @@
+// A process whose NVIDIA driver is too old for this build. It needs no GPU.
+
+#include <dlfcn.h>
+
+#include <tutti/cuda.h>
+
+#include "tests/support/ranks.h"
+
+namespace tutti::test {
+namespace {
+
+// Once loaded, it is what any later search for the driver finds.
+void load_old_driver(int /*process*/) {
+  const auto file = std::filesystem::read_symlink("/proc/self/exe").parent_path() /
+                    "../lib/old-driver/libcuda.so.1";
+  ASSERT_NE(dlopen(file.c_str(), RTLD_NOW), nullptr) << file;
+}
+
+TEST(OldDriver, DeviceCallsNameBothVersionsAndHostCallsWork) {
+  run_ranks(
+      layout("memory_processes"), 3,
+      [](Communicator& comm) {
+        const std::vector<std::string> words{
+            "driver is for CUDA 11.4", fmt::format("built with CUDA {}.", CUDART_VERSION / 1000)};
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        const Buffer on_gpu(reinterpret_cast<float*>(4096), 8);
+        expect_error(ErrorCode::unsupported, words, [] { cuda::device_count(); });
+        expect_error(ErrorCode::unsupported, words, [] { const cuda::DeviceScope scope(0); });
+        expect_error(ErrorCode::unsupported, words, [&] { comm.prepare({0}); });
+        expect_error(ErrorCode::unsupported, words, [&] { comm.allreduce(on_gpu); });
+        expect_working(std::move(comm));
+      },
+      load_old_driver);
+}
+
+}  // namespace
+}  // namespace tutti::test
