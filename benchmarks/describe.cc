@@ -1,6 +1,6 @@
 // --describe: lists this build's peer libraries and this machine's GPUs, for scripts/compare.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "benchmarks/modes.h"

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <future>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "benchmarks/case.h"
 #include "benchmarks/memory_store.h"

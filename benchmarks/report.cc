@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 namespace tutti::bench {
@@ -42,7 +42,7 @@ nlohmann::json to_json(const Case& row, const std::optional<Timing>& timing) {
           {"most_us", timing->most},
           {"algbw_gb_s", algorithm_bandwidth(row, *timing)},
           {"busbw_gb_s", bus_bandwidth(row, *timing)},
-          {"wrong", timing->wrong ? nlohmann::json(*timing->wrong) : nullptr},
+          {"wrong", timing->wrong ? nlohmann::json(*timing->wrong) : nlohmann::json()},
           {"variant", timing->variant}};
 }
 

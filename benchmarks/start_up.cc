@@ -5,7 +5,7 @@
 #include <fstream>
 #include <numeric>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "benchmarks/modes.h"
 

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #ifdef BENCH_CUDA
 #include <tutti/cuda.h>

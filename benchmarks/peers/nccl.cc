@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <tutti/cuda.h>
 
 #include "benchmarks/case.h"
