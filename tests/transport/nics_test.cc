@@ -114,6 +114,7 @@ TEST_F(Nics, AHostThatCannotSteerWorksAndSaysWhatToSet) {
     in_one_subnet(commands, [&](int host) {
       const std::string log = run_job(host, 2);
       if (host == 0) expect_one_warning(log, {"warning", "eth0", "eth1", "arp_ignore"});
+      EXPECT_EQ(run_job(host, 2, {.log = "off"}), "");
     });
   }
 }
