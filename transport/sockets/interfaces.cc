@@ -7,7 +7,6 @@
 #include <sys/ioctl.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <memory>
 #include <tuple>
 
@@ -144,12 +143,6 @@ Interfaces loopback_only() {
     return {{interface}};
   }
   fail(ErrorCode::system, "the loopback interface is down");
-}
-
-bool has_rdma_nic() {
-  std::error_code none;
-  return std::filesystem::directory_iterator("/sys/class/infiniband", none) !=
-         std::filesystem::directory_iterator();
 }
 
 }  // namespace tutti

@@ -61,7 +61,4 @@ Interfaces choose_interfaces(std::vector<Interface> all, const std::vector<std::
 
 Interfaces loopback_only();
 
-// Whether the kernel lists an InfiniBand or RoCE device.
-bool has_rdma_nic();
-
 }  // namespace tutti
