@@ -58,8 +58,9 @@ TUTTI_API Communicator connect_through(int rank, int size, const Allgather& allg
 /// the communicator has failed, and every later call says why.
 class TUTTI_API Communicator {
  public:
-  /// Joins the job of mpirun, torchrun, srun or Hydra, or the one that TUTTI_RANK, TUTTI_SIZE and
-  /// TUTTI_RENDEZVOUS describe. With none, this process is the only rank.
+  /// Joins the job of torchrun, srun, mpirun or another PMIx or PMI launcher, or the one that
+  /// TUTTI_RANK, TUTTI_SIZE and TUTTI_RENDEZVOUS describe. With none, this process is the only
+  /// rank.
   static Communicator from_environment(const Config& config = {});
   /// `rendezvous` is "tcp://host:port", where rank 0 listens, "file:///directory", or what `invite`
   /// returned.

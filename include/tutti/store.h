@@ -10,8 +10,8 @@
 namespace tutti {
 
 /// A key-value store that all ranks can reach. tutti uses it only during `connect`.
-/// Keys are short and made of letters, digits, '.' and '-'. Values are arbitrary bytes.
-/// Entries left by an earlier job are ignored; two jobs must not connect through it at once.
+/// Keys are short and made of letters, digits, '.' and '-'. Values are arbitrary bytes, at most 1
+/// MiB. Entries left by an earlier job are ignored; two jobs must not connect through it at once.
 class TUTTI_API Store {
  public:
   virtual ~Store() = default;
