@@ -63,7 +63,8 @@ TEST(Resources, TheMonitorsLinksGrowWithTheLogarithm) {
   run_ranks(layout("memory_processes"), 32,
             [before = count_entries("/proc/self/fd")](Communicator& comm) {
               std::this_thread::sleep_for(200ms);
-              EXPECT_LE(count_entries("/proc/self/fd"), before + 2 * 5 + 3);
+              // Beside the links, a few that do not grow, such as the listener for tutti-status.
+              EXPECT_LE(count_entries("/proc/self/fd"), before + 2 * 5 + 4);
               comm.barrier();
             });
 }
