@@ -56,9 +56,11 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     Log{settings.log, rank}(LogLevel::warn, "{} is not a setting, and is ignored", in_quotes(name));
   }
   try {
+    auto connecting = ProcessWaits::while_connecting();
     const BootstrapArgs bootstrap{rank, size, settings.timeout, Key().derive(settings.secret),
                                   settings.log};
     auto job = std::make_shared<Job>(bootstrap, *open(bootstrap), settings);
+    connecting.reset();
     std::vector<int> everyone(size);
     std::iota(everyone.begin(), everyone.end(), 0);
     auto made = std::make_unique<Impl>(std::move(job), 1, everyone, everyone);

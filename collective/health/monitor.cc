@@ -118,12 +118,8 @@ bool Monitor::is_needed(const Statement& statement) const {
 void Monitor::tick_groups() {
   for (auto& [id, group] : groups_) {
     group.watchdog.tick(now_);
-    const Recorder& recorder = group.watchdog.health().recorder();
-    const uint64_t calls = recorder.count_calls();
-    if (std::exchange(group.calls, calls) == calls) continue;
-    const uint64_t collectives = recorder.latest();
-    group.last_was_p2p = std::exchange(group.collectives, collectives) == collectives;
-    group.last_call = now_;
+    const uint64_t calls = group.watchdog.health().recorder().count_calls();
+    if (std::exchange(group.calls, calls) != calls) group.last_call = now_;
   }
   for (auto& [id, group] : groups_) {
     Watchdog& watchdog = group.watchdog;
@@ -200,10 +196,12 @@ uint64_t Monitor::begin_survey() {
 void Monitor::answer_surveys() {
   if (open_surveys_.empty()) return;
   std::vector<survey::GroupState> states;
-  for (const auto& [id, group] : groups_) {
-    const Watchdog& watchdog = group.watchdog;
-    states.push_back({&watchdog.health(), watchdog.ancestry().depth, watchdog.stalls(),
-                      group.last_was_p2p, now_ - group.last_call});
+  for (auto& [id, group] : groups_) {
+    Watchdog& watchdog = group.watchdog;
+    states.push_back(
+        {&watchdog.health(), watchdog.ancestry().depth, watchdog.stalls(), now_ - group.last_call});
+    if (watchdog.agreement().has_begun() && !watchdog.agreement().outcome())
+      states.back().in_shrink = now_ - group.shrink_began;
   }
   const auto bundles = survey::answer(
       job_, std::move(states), other_waits_ ? other_waits_() : std::vector<survey::LabelledWait>());
@@ -285,6 +283,7 @@ void Monitor::pass_on_last_error(const Health& health) {
 void Monitor::begin_shrink(const Health& health, const std::shared_ptr<ShrinkChain>& chain) {
   Watchdog& watchdog = watchdog_of(health);
   watchdog.fail_to_shrink();
+  groups_.at(health.group()).shrink_began = now_;
   for (auto& [id, group] : groups_) {
     if (!group.watchdog.health().failed()) group.watchdog.pause_for(health.group());
   }

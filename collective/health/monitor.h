@@ -83,11 +83,10 @@ class Monitor final : private Publisher {
     // The last error that any group threw, and how many calls this group had made by then.
     std::shared_ptr<const Failure> last_error;
     uint64_t calls_before_error = 0;
-    // The recorder's counts when they were last seen to change, and the time of that.
+    // Recorder::count_calls when it was last seen to change, and the time of that.
     uint64_t calls = 0;
-    uint64_t collectives = 0;
     Deadline last_call{};
-    bool last_was_p2p = false;
+    Deadline shrink_began{};
   };
   // A status request that this rank answers. If the rank has not reached the call in question, it
   // answers again whenever it makes another call, until `until`.

@@ -23,6 +23,12 @@ ProcessWaits::Table& ProcessWaits::table_of_this_process() {
 
 ProcessWaits::ProcessWaits(uint32_t job_id) : table_(table_of_this_process()), job_id_(job_id) {}
 
+std::unique_ptr<ProcessWaits> ProcessWaits::while_connecting() {
+  auto entry = std::make_unique<ProcessWaits>(0);
+  entry->set_own(survey::LabelledWait{{0, survey::Wait::kUnnumbered, "connect"}, ""});
+  return entry;
+}
+
 ProcessWaits::~ProcessWaits() { set_own(std::nullopt); }
 
 void ProcessWaits::set_own(std::optional<survey::LabelledWait> wait) {
@@ -35,13 +41,15 @@ void ProcessWaits::set_own(std::optional<survey::LabelledWait> wait) {
   wait->wait.needs_every_rank = false;
   wait->wait.is_in_other_job = true;
   table_.waits[this] = std::move(*wait);
+  set_at_ = Clock::now();
 }
 
 std::vector<survey::LabelledWait> ProcessWaits::of_other_jobs() const {
   const std::lock_guard lock(table_.mutex);
   std::vector<survey::LabelledWait> waits;
   for (const auto& [owner, wait] : table_.waits) {
-    if (owner->job_id_ != job_id_) waits.push_back(wait);
+    if (owner->job_id_ == job_id_) continue;
+    waits.emplace_back(wait).waited_ms += to_ms(Clock::now() - owner->set_at_);
   }
   return waits;
 }

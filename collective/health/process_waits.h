@@ -7,10 +7,12 @@
 
 namespace tutti {
 
-// One monitor's entry in the process's table.
+// An entry in the process's table: a monitor's, or that of a thread that is connecting.
 class ProcessWaits {
  public:
   explicit ProcessWaits(uint32_t job_id);
+  // Says, for as long as it lives, that the process is connecting to a further job.
+  static std::unique_ptr<ProcessWaits> while_connecting();
   ProcessWaits(const ProcessWaits&) = delete;
   ProcessWaits& operator=(const ProcessWaits&) = delete;
   ~ProcessWaits();
@@ -25,6 +27,7 @@ class ProcessWaits {
   Table& table_;
   uint32_t job_id_;
   bool has_wait_ = false;
+  Deadline set_at_{};  // Guarded by the table's mutex.
 };
 
 }  // namespace tutti

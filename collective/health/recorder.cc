@@ -31,7 +31,8 @@ void Recorder::number(Call& call) {
   latest_.store(call.sequence, std::memory_order_release);
 }
 
-void Recorder::add(const P2pRecord& p2p_record) {
+void Recorder::add(P2pRecord p2p_record) {
+  p2p_record.after = static_cast<uint32_t>(latest());
   p2p_bytes_.fetch_add(p2p_record.count * size_of(p2p_record.type), std::memory_order_relaxed);
   p2p_records_[p2p_count_.fetch_add(1, std::memory_order_relaxed) % kP2pRecords].store(p2p_record);
 }

@@ -20,7 +20,8 @@ struct P2pRecord {
   int32_t tag = 0;
   DataType type = DataType::u8;
   uint8_t sending = 0;
-  std::array<uint8_t, 6> unused{};
+  uint16_t unused = 0;
+  uint32_t after = 0;  // The low bits of the number of the last collective before it.
 };
 // As in "send f32 x 8 to rank 1, tag 0".
 std::string describe(const P2pRecord& p2p_record);
@@ -41,7 +42,7 @@ class Recorder {
     bytes_.store(bytes_.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
   }
   // Logs a send or a receive. Any thread may call it.
-  void add(const P2pRecord& p2p_record);
+  void add(P2pRecord p2p_record);
   void count_wait(int peer, Clock::duration time) {
     (peer >= 0 ? waited_[peer] : waited_for_any_)
         .fetch_add(time.count(), std::memory_order_relaxed);

@@ -1,5 +1,6 @@
 #include "collective/health/status_server.h"
 
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <sstream>
@@ -17,7 +18,7 @@ constexpr auto kClientLifetime = 15s;
 
 Address StatusName::address() const {
   const std::string name =
-      fmt::format("{}{}.{}.{}.{}.{}", kStatusPrefix, user, job, size, rank, pid);
+      fmt::format("{}{}.{}.{}.{}.{}.{}", kStatusPrefix, user, job, size, rank, pid, pid_namespace);
   Address address;
   auto& unix_address = reinterpret_cast<sockaddr_un&>(address.storage);
   unix_address.sun_family = AF_UNIX;
@@ -31,14 +32,23 @@ std::optional<StatusName> StatusName::parse(const std::string& text) {
   StatusName name;
   char dot = 0;
   std::istringstream fields(text.substr(kStatusPrefix.size()));
-  fields >> name.user >> dot >> name.job >> dot >> name.size >> dot >> name.rank >> dot >> name.pid;
+  fields >> name.user >> dot >> name.job >> dot >> name.size >> dot >> name.rank >> dot >>
+      name.pid >> dot >> name.pid_namespace;
   if (!fields || name.rank < 0 || name.rank >= name.size) return std::nullopt;
   return name;
 }
 
+uint64_t pid_namespace_of(const std::string& process) {
+  struct stat status {};
+  stat((process + "/ns/pid").c_str(), &status);
+  return status.st_ino;
+}
+
 StatusServer::StatusServer(const JobView& job, uint32_t job_id, Log log) {
   try {
-    listener_ = listen_at(StatusName{geteuid(), job_id, job.size(), job.rank, getpid()}.address());
+    listener_ = listen_at(StatusName{geteuid(), job_id, job.size(), job.rank, getpid(),
+                                     pid_namespace_of("/proc/self")}
+                              .address());
   } catch (const Error& error) {
     log(LogLevel::info, "tutti-status cannot ask this rank: {}", message_of(error));
   }

@@ -21,12 +21,16 @@ struct StatusName {
   int size = 0;
   int rank = 0;
   pid_t pid = 0;
+  uint64_t pid_namespace = 0;  // In which `pid` holds. Containers may share a network and not PIDs.
 
   Address address() const;
   // `text` is a name as /proc/net/unix shows it.
   static std::optional<StatusName> parse(const std::string& text);
   auto operator<=>(const StatusName&) const = default;  // NOLINT(modernize-use-nullptr)
 };
+
+// `process` is a folder in /proc. 0 if it cannot be read.
+uint64_t pid_namespace_of(const std::string& process);
 
 struct StatusGreeting {
   // Changes with this message and with those of a survey.

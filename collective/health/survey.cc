@@ -1,7 +1,5 @@
 #include "collective/health/survey.h"
 
-#include <set>
-
 namespace tutti::survey {
 namespace {
 
@@ -35,6 +33,10 @@ Reports::Bundle count(int rank, const Health& health) {
 }
 
 void add_waits(int rank, const GroupState& group, std::vector<Reports::Bundle>& bundles) {
+  if (group.in_shrink) {
+    bundles.push_back(bundle(Wait{group.health->group(), Wait::kUnnumbered, "shrink"},
+                             {{rank, Report::kAnybody, to_ms(*group.in_shrink)}}));
+  }
   std::vector<const Stall*> stalls;
   for (const Stall& stall : group.stalls) {
     if (stall.blocks) stalls.push_back(&stall);
@@ -57,7 +59,8 @@ void add_waits(int rank, const GroupState& group, std::vector<Reports::Bundle>& 
 std::string describe_last_call(const GroupState& group) {
   const Recorder& recorder = group.health->recorder();
   const std::vector<P2pRecord> messages = recorder.p2p_records();
-  if (group.last_was_p2p && !messages.empty()) return describe_message(messages.back());
+  if (!messages.empty() && messages.back().after == static_cast<uint32_t>(recorder.latest()))
+    return describe_message(messages.back());
   return describe(recorder.find_call(recorder.latest()).value_or(Call{}));
 }
 
@@ -79,11 +82,15 @@ Wait describe_wait(const Health& health, const Stall& stall) {
   if (stall.sequence != 0)
     return {health.group(), stall.sequence, fmt::format("call {}", stall.sequence), false, true};
   // A stall does not say which message it is. That is plain if the recent ones are all alike.
-  std::set<std::string> messages;
+  std::string last;
+  bool are_alike = true;
   for (const P2pRecord& message : recorder.p2p_records()) {
-    if (message.peer == stall.peer) messages.insert(describe_message(message));
+    if (message.peer != stall.peer) continue;
+    const std::string before = std::exchange(last, describe_message(message));
+    are_alike &= before.empty() || before == last;
   }
-  return {health.group(), 0, messages.size() == 1 ? *messages.begin() : "a send or receive"};
+  if (last.empty()) return {health.group(), 0, "a send or receive"};
+  return {health.group(), 0, are_alike ? last : last + " or an earlier message"};
 }
 
 std::vector<Reports::Bundle> answer(const JobView& job, std::vector<GroupState> groups,
@@ -97,8 +104,9 @@ std::vector<Reports::Bundle> answer(const JobView& job, std::vector<GroupState> 
     last_call = {groups[0].health->group(), describe_last_call(groups[0])};
     idle = groups[0].idle;
   }
-  std::stable_partition(groups.begin(), groups.end(),
-                        [](const GroupState& group) { return !group.stalls.empty(); });
+  std::stable_partition(groups.begin(), groups.end(), [](const GroupState& group) {
+    return !group.stalls.empty() || group.in_shrink;
+  });
   const size_t room = std::clamp(kMaxGroupsOfJob / job.size(), kMinGroupsOfRank, kMaxGroupsOfRank);
   last_call.omits_groups = groups.size() > room;
 

@@ -51,6 +51,9 @@ struct Counters {
 struct Wait {
   static constexpr Kind kKind = Kind::wait;
 
+  // The `sequence` of a shrink or a connect, which have no number.
+  static constexpr uint64_t kUnnumbered = UINT64_MAX;
+
   uint64_t group = 0;
   uint64_t sequence = 0;  // 0 for a send or a receive.
   std::string call{};
@@ -90,8 +93,9 @@ struct GroupState {
   const Health* health;
   int depth;
   std::span<const Stall> stalls;
-  bool last_was_p2p;
   Clock::duration idle;  // Since the rank's last call on it.
+  std::optional<Clock::duration>
+      in_shrink{};  // How long it has waited for the others to shrink it.
 };
 
 // A rank's wait, in a form that means something to the other jobs of its process.

@@ -39,7 +39,7 @@ class ObservedJob {
 
   // For the ranks.
   std::string url() const { return directory_.url(); }
-  void arrive(int rank) { board_->pids[rank] = getpid(); }
+  void arrive(int rank, pid_t pid = getpid()) { board_->pids[rank] = pid; }
   Communicator connect(int rank, Config config = {}) {
     config.timeout = 200s;
     Communicator comm = Communicator::connect(rank, ranks_, url(), config);

@@ -32,6 +32,10 @@ auto all_wait_for(int culprit, const char* state) {
   };
 }
 
+auto leads_to(int culprit) {
+  return [=](const Json& job) { return job["waits_lead_to"] == Json{culprit}; };
+}
+
 class StuckJob : public testing::TestWithParam<int> {
  protected:
   const int size = GetParam();
@@ -172,6 +176,74 @@ TEST(Status, FollowsAChainThroughAnotherJobOfTheSameProcesses) {
           return status["waits_lead_to"] == Json{2} && status["states"].size() == 3;
         });
         EXPECT_PRED_FORMAT2(IsSubstring, "of another job", text);
+      });
+}
+
+TEST(Status, ARankThatIsConnectingToAnotherJobIsNotBlamed) {
+  ObservedJob job(3);
+  const TemporaryDirectory other;
+  job.run(
+      [&](int rank) {
+        Communicator comm = job.connect(rank);
+        if (rank == 2) job.sleep_until_released();
+        if (rank > 0) expect_working(Communicator::connect(rank - 1, 2, other.url()));
+        check_a_sum(comm);
+      },
+      [&] { job.expect_status(0, leads_to(2)); });
+}
+
+// Rank 0 serves requests from any source, and answers when it has them all.
+TEST(Status, AServerThatWaitsForAnyRankIsNotBlamed) {
+  ObservedJob job(4);
+  job.run(
+      [&](int rank) {
+        Communicator comm = job.connect(rank);
+        std::vector<int> message{rank};
+        if (rank == 2) job.sleep_until_released();
+        if (rank > 0) comm.send(message, 0);
+        if (rank > 0) comm.recv(message, 0, {.tag = 1});
+        for (int peer = 1; rank == 0 && peer < 4; ++peer) comm.recv(message, any_source);
+        for (int peer = 1; rank == 0 && peer < 4; ++peer) comm.send(message, peer, {.tag = 1});
+      },
+      [&] {
+        const std::string text = job.expect_status(0, leads_to(2));
+        EXPECT_PRED_FORMAT2(IsSubstring, "in recv (i32 x 1, tag 1) or an earlier message", text);
+      });
+}
+
+TEST(Status, AShrinkWaitsForTheRankThatHasNotCalledIt) {
+  ObservedJob job(5);
+  job.run(
+      [&](int rank) {
+        Communicator comm = job.connect(rank);
+        comm.barrier();
+        if (rank == 1) die();
+        expect_error(ErrorCode::peer_lost, {}, [&] { comm.barrier(); });
+        if (rank == 2) job.sleep_until_released();
+        expect_working(comm.shrink());
+      },
+      [&] { EXPECT_PRED_FORMAT2(IsSubstring, "in shrink", job.expect_status(0, leads_to(2))); },
+      {1});
+}
+
+// As in containers on the host's network, each rank is process 1.
+TEST(Status, TellsRanksApartThatHaveTheSamePid) {
+  SKIP_WITHOUT(layout("namespaces"));
+  if (kSanitized) GTEST_SKIP() << "the sanitizers need a /proc of the process's own PID namespace";
+  ObservedJob job(3);
+  job.run(
+      [&](int rank) {
+        ASSERT_EQ(unshare(CLONE_NEWPID), 0);
+        in_child([&] {
+          Communicator comm = Communicator::connect(rank, 3, job.url());
+          job.arrive(rank, std::stoi(std::filesystem::read_symlink("/proc/self")));
+          if (rank == 1) job.sleep_until_released();
+          check_a_sum(comm);
+        });
+      },
+      [&] {
+        kill(job.pid(1), SIGSTOP);
+        job.expect_status(1, all_wait_for(1, "stopped"));
       });
 }
 

@@ -2,7 +2,9 @@
 
 #include <sys/stat.h>
 
+#include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <set>
 
 namespace tutti::status {
@@ -17,12 +19,28 @@ constexpr auto kMaxPatience = 10s;
 constexpr auto kAskAnotherAfter = 400ms;
 constexpr size_t kMaxAnswerFrame = 256 * kMiB;
 
+// From a PID namespace and a process's number in it, to the number that this process sees.
+using InnerPids = std::map<std::pair<uint64_t, pid_t>, pid_t>;
+
+InnerPids list_inner_pids() {
+  InnerPids pids;
+  for (const auto& folder : std::filesystem::directory_iterator("/proc")) {
+    std::ifstream status(folder.path() / "status");
+    std::string word;
+    while (status >> word && word != "NSpid:") continue;
+    const std::vector<pid_t> numbers{std::istream_iterator<pid_t>(status),
+                                     {}};  // From here inwards.
+    if (numbers.size() > 1) pids[{pid_namespace_of(folder.path()), numbers.back()}] = numbers[0];
+  }
+  return pids;
+}
+
 class Client {
  public:
-  explicit Client(const std::vector<StatusName>& ranks) : unasked_(ranks.begin(), ranks.end()) {
+  explicit Client(const std::vector<LocalRank>& ranks) : unasked_(ranks.begin(), ranks.end()) {
     answers_.job = ranks.at(0).job;
-    for (const StatusName& name : ranks) {
-      if (is_stopped(name.pid)) answers_.stopped.insert(name.rank);
+    for (const LocalRank& name : ranks) {
+      if (is_stopped(name.local_pid)) answers_.stopped.insert(name.rank);
     }
   }
 
@@ -59,7 +77,7 @@ class Client {
 
   void ask_another() {
     for (const RankSet known = accounted_for(); !unasked_.empty();) {
-      const StatusName name = unasked_.front();
+      const LocalRank name = unasked_.front();
       unasked_.pop_front();
       if (known.contains(name.rank)) continue;
       if (Descriptor socket = connect_to(name.address(), Clock::now()))
@@ -84,7 +102,7 @@ class Client {
     connections_.remove_if([](const Asked& asked) { return !asked.socket.is_open(); });
   }
 
-  std::list<StatusName> unasked_;
+  std::list<LocalRank> unasked_;
   std::list<Asked> connections_;
   Answers answers_;
   Deadline last_answer_{};
@@ -101,7 +119,14 @@ LocalJobs find_local_jobs() {
     if (name && name->user == geteuid()) names.insert(*name);
   }
   LocalJobs jobs;
-  for (const StatusName& name : names) jobs[name.job].push_back(name);
+  const uint64_t own_namespace = pid_namespace_of("/proc/self");
+  std::optional<InnerPids> inner_pids;
+  for (const StatusName& name : names) {
+    const bool is_foreign = name.pid_namespace != own_namespace;
+    if (is_foreign && !inner_pids) inner_pids = list_inner_pids();
+    jobs[name.job].push_back(
+        {name, is_foreign ? (*inner_pids)[{name.pid_namespace, name.pid}] : name.pid});
+  }
   return jobs;
 }
 
@@ -109,9 +134,9 @@ LocalJobs find_jobs_of(pid_t pid) {
   LocalJobs jobs = find_local_jobs();
   for (auto& [id, names] : jobs) {
     std::stable_partition(names.begin(), names.end(),
-                          [&](const StatusName& name) { return name.pid == pid; });
+                          [&](const LocalRank& name) { return name.local_pid == pid; });
   }
-  std::erase_if(jobs, [&](const auto& job) { return job.second[0].pid != pid; });
+  std::erase_if(jobs, [&](const auto& job) { return job.second[0].local_pid != pid; });
   if (!jobs.empty()) return jobs;
   struct stat process {};
   if (stat(fmt::format("/proc/{}", pid).c_str(), &process) != 0)
@@ -141,12 +166,12 @@ std::string command_of(pid_t pid) {
   return command;
 }
 
-Answers ask(const std::vector<StatusName>& ranks) {
+Answers ask(const std::vector<LocalRank>& ranks) {
   Answers answers = Client(ranks).run();
   if (answers.size() > 0) return answers;
   // With no greeting, the sockets' names are all that is known.
   answers.labels.resize(ranks[0].size);
-  for (const StatusName& name : ranks) {
+  for (const LocalRank& name : ranks) {
     if (name.rank < answers.size()) answers.labels[name.rank] = fmt::format("pid {}", name.pid);
   }
   return answers;

@@ -58,6 +58,7 @@ std::string to_json(const std::vector<JobReport>& jobs) {
              {"states", states_of(job)},
              {"waits_lead_to", job.overview.culprits.list()},
              {"behind_on_stream", job.overview.behind_on_stream.list()},
+             {"stuck_in_call", job.overview.stuck_in_call.list()},
              {"cycle", job.overview.cycle.list()},
              {"labels", job.answers->labels}};
     if (job.rates)
@@ -71,10 +72,12 @@ std::string to_json(const LocalJobs& jobs) {
   Json list = Json::array();
   for (const auto& [id, names] : jobs) {
     Json ranks = Json::array();
-    for (const StatusName& name : names) ranks.push_back({{"rank", name.rank}, {"pid", name.pid}});
+    for (const LocalRank& name : names)
+      ranks.push_back(
+          {{"rank", name.rank}, {"pid", name.local_pid != 0 ? Json(name.local_pid) : Json()}});
     list.push_back({{"id", fmt::format("{:08x}", id)},
                     {"size", names[0].size},
-                    {"command", command_of(names[0].pid)},
+                    {"command", command_of(names[0].local_pid)},
                     {"local_ranks", ranks}});
   }
   return dump(list);

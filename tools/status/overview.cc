@@ -48,6 +48,23 @@ RankSet find_late(const Answers& answers, const survey::Wait& wait) {
   return late;
 }
 
+RankSet find_living(const Answers& answers, const survey::Wait& wait) {
+  return answers.groups.at(wait.group).members - answers.dead - answers.unreachable;
+}
+
+// For a receive from any source: the members that are free to send, or else all the others.
+RankSet find_possible_senders(const Answers& answers, const survey::Wait& wait,
+                              const RankSet& inside) {
+  const RankSet members = find_living(answers, wait);
+  RankSet free;
+  for (const int member : members.list()) {
+    if (!answers.answered.contains(member) || answers.ranks.at(member).waits.empty())
+      free.insert(member);
+  }
+  if (!free.empty()) return free;
+  return inside.size() == 1 ? members - inside : members;
+}
+
 // Whom the ranks that are `inside` one collective wait for. Each knows only its `peers`, which in a
 // ring are mostly inside too. A silent member counts only if nobody else can be the cause.
 RankSet find_awaited(const Answers& answers, const survey::Wait& wait, const RankSet& inside,
@@ -55,7 +72,7 @@ RankSet find_awaited(const Answers& answers, const survey::Wait& wait, const Ran
   RankSet awaited = peers - inside;
   if (wait.needs_every_rank) awaited |= find_late(answers, wait);
   if (awaited.empty() && peers.empty() && !wait.is_in_other_job)
-    awaited = answers.groups.at(wait.group).members - inside;
+    awaited = find_living(answers, wait) - inside;
   return awaited.empty() ? peers : awaited;
 }
 
@@ -78,6 +95,11 @@ void add_waiting_rows(const Answers& answers, Overview& overview) {
     row.call = wait.call;
     row.is_in_other_job = wait.is_in_other_job;
     if (wait.sequence != 0) row.waits_for = find_awaited(answers, wait, row.ranks, row.waits_for);
+    row.any_would_do = wait.sequence == 0 && row.waits_for.empty() && !wait.is_in_other_job;
+    if (row.any_would_do) row.waits_for = find_possible_senders(answers, wait, row.ranks);
+    if (wait.sequence != 0 && row.time >= survey::kLongWait && !row.waits_for.empty() &&
+        row.ranks.includes(row.waits_for))
+      overview.stuck_in_call |= row.ranks;
     if (wait.on_device && !wait.is_in_other_job && row.time >= survey::kLongWait) {
       overview.behind_on_stream |=
           (row.waits_for & answers.answered) - find_late(answers, wait) - row.ranks;
@@ -116,20 +138,38 @@ void add_other_rows(const Answers& answers, Overview& overview) {
   add(State::no_answer, RankSet(rest));
 }
 
-// Follows the long waits to their ends.
+// Follows the long waits to their ends. On the way a short wait counts too: a rank in a slow
+// pipeline is late, though it has never waited long.
 void find_culprits(Overview& overview) {
-  std::vector<const RankRow*> waits;
-  RankSet waiting;
   RankSet awaited;
+  RankSet passing_on;  // They wait for a known rank.
+  RankSet waiting;
   for (const RankRow& row : overview.rows) {
-    if (row.state != State::waiting || row.time < survey::kLongWait) continue;
-    overview.has_long_wait = true;
-    if (row.waits_for.empty()) continue;
-    waits.push_back(&row);
+    if (row.state != State::waiting) continue;
     waiting |= row.ranks;
+    if (!row.waits_for.empty()) passing_on |= row.ranks;
+    if (row.time < survey::kLongWait) continue;
+    overview.has_long_wait = true;
     awaited |= row.waits_for;
   }
+  for (RankSet before; std::exchange(before, awaited) != awaited;) {
+    for (const RankRow& row : overview.rows) {
+      if (row.ranks.intersects(awaited)) awaited |= row.waits_for;
+    }
+  }
+  // A rank that waits for an unknown one may well wait for one of the others.
   overview.culprits = awaited - waiting;
+  if (overview.culprits.empty()) overview.culprits = awaited - passing_on;
+}
+
+void find_cycle(Overview& overview) {
+  std::vector<const RankRow*> waits;
+  RankSet waiting;
+  for (const RankRow& row : overview.rows) {
+    if (row.state != State::waiting || row.time < survey::kLongWait) continue;
+    waits.push_back(&row);
+    waiting |= row.ranks - overview.stuck_in_call;
+  }
   // Strips the ranks at either end of a chain, until only cycles are left.
   for (overview.cycle = waiting;;) {
     RankSet sources;
@@ -145,6 +185,23 @@ void find_culprits(Overview& overview) {
   }
 }
 
+// The shares of the time for which ranks have waited, by rank.
+using Shares = std::map<int, double>;
+
+// `in_group` has the ranks that take part in one group, and `in_all` their waits in any.
+std::optional<Rates::Straggler> find_straggler(const Shares& in_group, const Shares& in_all) {
+  std::vector<double> sorted;
+  std::pair least(1.0, -1);
+  for (const auto& [rank, share] : in_group) {
+    sorted.push_back(std::min(share, 1.0));
+    least = std::min(least, {in_all.at(rank), rank});
+  }
+  std::sort(sorted.begin(), sorted.end());
+  const double median = sorted[sorted.size() / 2];
+  if (median - least.first < kMinStragglerLead) return std::nullopt;
+  return Rates::Straggler{least.second, least.first, median};
+}
+
 }  // namespace
 
 Overview make_overview(const Answers& answers) {
@@ -153,6 +210,7 @@ Overview make_overview(const Answers& answers) {
   add_waiting_rows(answers, overview);
   add_other_rows(answers, overview);
   find_culprits(overview);
+  find_cycle(overview);
   overview.behind_on_stream = overview.behind_on_stream & overview.culprits;
   return overview;
 }
@@ -161,11 +219,10 @@ Rates find_rates(const Answers& before, const Answers& after) {
   Rates rates;
   const double seconds = std::chrono::duration<double>(after.time - before.time).count();
   if (seconds <= 0) return rates;
-  std::vector<std::pair<double, int>> shares;  // Of the time that each active rank has waited.
+  std::map<uint64_t, Shares> in_groups;
+  Shares in_all;
   for (const int rank : (before.answered & after.answered).list()) {
     const auto& earlier_groups = before.ranks.at(rank).groups;
-    double waited = 0;
-    bool has_called = false;
     for (const auto& [id, now] : after.ranks.at(rank).groups) {
       const auto found = earlier_groups.find(id);
       if (found == earlier_groups.end()) continue;
@@ -175,17 +232,19 @@ Rates find_rates(const Answers& before, const Answers& after) {
       Rates::OfGroup& group = rates.groups[id];
       group = {std::max(group.calls_per_second, calls / seconds),
                std::max(group.bytes_per_second, bytes / seconds)};
-      waited += static_cast<int32_t>(now.waited_ms - earlier.waited_ms) / 1000.0;
-      has_called |= calls > 0;
+      const double share =
+          std::max(static_cast<int32_t>(now.waited_ms - earlier.waited_ms), 0) / 1000.0 / seconds;
+      in_all[rank] += share;
+      // A rank that neither calls nor waits takes no part, and so holds nobody up.
+      if (calls > 0 || share > 0) in_groups[id][rank] = share;
     }
-    // A rank that neither calls nor waits takes no part, and so holds nobody up.
-    if (has_called || waited > 0) shares.emplace_back(std::clamp(waited / seconds, 0.0, 1.0), rank);
   }
-  if (shares.size() < 2) return rates;
-  std::sort(shares.begin(), shares.end());
-  const double median = shares[shares.size() / 2].first;
-  if (median - shares[0].first >= kMinStragglerLead)
-    rates.straggler = {shares[0].second, shares[0].first, median};
+  const auto lead = [](const Rates::Straggler& one) { return one.others_share - one.own_share; };
+  for (const auto& [id, in_group] : in_groups) {
+    const auto straggler = find_straggler(in_group, in_all);
+    if (straggler && (!rates.straggler || lead(*straggler) > lead(*rates.straggler)))
+      rates.straggler = straggler;
+  }
   return rates;
 }
 

@@ -23,7 +23,8 @@ struct RankRow {
   int communicator = 0;  // From 1. It is 0 for none, and for one of another job.
   std::string call{};    // The one that they wait in, or else their last.
   milliseconds time{};   // The longest that one of them has waited, or the least since that call.
-  RankSet waits_for{};   // Empty for any rank, or one that is not known.
+  RankSet waits_for{};   // Empty if that is not known.
+  bool any_would_do = false;  // A receive from any source. `waits_for` has those that could send.
   bool is_in_other_job = false;
 };
 
@@ -31,8 +32,9 @@ struct Overview {
   std::vector<CommunicatorRow> communicators;
   std::vector<RankRow> rows;
   bool has_long_wait = false;
-  RankSet culprits;  // Long waits lead to them, and they wait for no known rank.
-  RankSet cycle;     // They have long waited for each other.
+  RankSet culprits;       // Long waits lead to them, and they wait for no known rank.
+  RankSet cycle;          // They have long waited for each other, in different calls.
+  RankSet stuck_in_call;  // They have long waited for each other, within one collective.
   // Awaited in a device call that their host has made, as when a graph is not replayed.
   RankSet behind_on_stream;
 };
@@ -45,7 +47,8 @@ struct Rates {
     double calls_per_second = 0;
     double bytes_per_second = 0;
   };
-  // The rank that waits least, if the others wait much more. The shares are of the time.
+  // The rank that waits least, if the others of one of its groups wait there much more. The shares
+  // are of the time.
   struct Straggler {
     int rank;
     double own_share;

@@ -32,14 +32,19 @@ std::string format_table(const std::vector<std::pair<std::string, std::string>>&
   return text;
 }
 
+std::string describe_awaited(const RankRow& row) {
+  if (row.waits_for.empty()) return "some rank";
+  return (row.any_would_do ? "any rank, such as " : "") + brief(row.waits_for);
+}
+
 std::string describe_state(const RankRow& row) {
   const std::string call = row.is_in_other_job
                                ? row.call + " of another job"
                                : fmt::format("{} on communicator {}", row.call, row.communicator);
   switch (row.state) {
     case State::waiting:
-      return fmt::format("waiting {} for {}, in {}", describe_time(row.time),
-                         row.waits_for.empty() ? "some rank" : brief(row.waits_for), call);
+      return fmt::format("waiting {} for {}, in {}", describe_time(row.time), describe_awaited(row),
+                         call);
     case State::not_waiting:
       if (row.call.empty()) return "no communicator with other ranks is open";
       return fmt::format("not waiting; {} ago made {}", describe_time(row.time), call);
@@ -83,13 +88,19 @@ std::string describe_verdict(const JobReport& job) {
   }
   if (!overview.cycle.empty())
     text += fmt::format("There is a cycle of waits among {}.\n", name(overview.cycle));
-  if (!text.empty()) return text;
+  if (!overview.stuck_in_call.empty()) {
+    text += fmt::format(
+        "No data moves among {}, though they are in the same call. Suspect the network, or a "
+        "GPU.\n",
+        brief(overview.stuck_in_call));
+  }
   if (job.rates && job.rates->straggler) {
     const Rates::Straggler& straggler = *job.rates->straggler;
-    return fmt::format(
+    text += fmt::format(
         "The straggler is {}: it waits {:.0f}% of the time, and the others {:.0f}%.\n",
         name({straggler.rank}), 100 * straggler.own_share, 100 * straggler.others_share);
   }
+  if (!text.empty()) return text;
   if (overview.has_long_wait) return "The waits lead to no one rank.\n";
   return "No rank that answered has waited long.\n";
 }
@@ -126,9 +137,13 @@ std::string to_text(const LocalJobs& jobs) {
   for (const auto& [id, names] : jobs) {
     RankSet ranks;
     for (const StatusName& name : names) ranks.insert(name.rank);
-    text +=
-        fmt::format("Job {:08x}: {} ranks, {} here. Rank {} is pid {}, {}\n", id, names[0].size,
-                    brief(ranks), names[0].rank, names[0].pid, in_quotes(command_of(names[0].pid)));
+    const auto seen = std::find_if(names.begin(), names.end(),
+                                   [](const LocalRank& name) { return name.local_pid != 0; });
+    text += fmt::format("Job {:08x}: {} ranks, {} here", id, names[0].size, brief(ranks));
+    text += seen == names.end()
+                ? ", in other containers\n"
+                : fmt::format(". Rank {} is pid {}, {}\n", seen->rank, seen->local_pid,
+                              in_quotes(command_of(seen->local_pid)));
   }
   return text;
 }
