@@ -176,8 +176,12 @@ class UnderLauncher : public testing::TestWithParam<Launcher> {
         starter(script.find("init") != std::string::npos ? GetParam().compiler
                                                          : "c++ -DWITHOUT_MPI"));
   }
-  static void expect_success(const std::string& script, int last_connect) {
-    const std::string output = output_of(command_for(script));
+  static bool has_pmix() {
+    return run(GetParam().command + " -n 1 printenv PMIX_RANK").status == 0;
+  }
+  static void expect_success(const std::string& script, int last_connect,
+                             const std::string& prefix = "") {
+    const std::string output = elsewhere(prefix + command_for(script));
     EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "failed", output) << script;
     EXPECT_PRED_FORMAT2(IsSubstring, fmt::format("step {}: rank 2 of 3", last_connect), output);
   }
@@ -198,6 +202,21 @@ TEST_P(UnderLauncher, ConnectsRepeatedlyWithoutMpi) {
   const char* given = getenv("LAUNCHER_CONNECTS");  // NOLINT(concurrency-mt-unsafe)
   const int connects = given != nullptr ? std::stoi(given) : 10;
   expect_success(fmt::format("$0 $(yes connect | head -{})", connects), connects);
+}
+
+TEST_P(UnderLauncher, ComesBackToAPreemptedPmixServer) {
+  if (!has_pmix()) GTEST_SKIP() << "this launcher has no PMIx server";
+  const std::string preempted =
+      R"(c++ -shared -fPIC -o preempt.so "$SOURCE/tests/programs/preempt_pmix.cc" -ldl && )"
+      "LD_PRELOAD=$PWD/preempt.so ";
+  expect_success("LD_PRELOAD= $0 connect connect connect", 3, preempted);
+  expect_success("LD_PRELOAD= $0 connect connect init mpi-connect finalize", 4, preempted);
+}
+
+TEST_P(UnderLauncher, MayLeaveByUnderscoreExitUnderPmix) {
+  if (!has_pmix()) GTEST_SKIP() << "this launcher has no PMIx server";
+  expect_success("$0 connect connect connect _exit", 3);
+  expect_success("$0 init connect connect finalize _exit", 3);
 }
 
 TEST_P(UnderLauncher, AWrapperMayExportRankAndWorldSize) {

@@ -24,6 +24,7 @@ void check_sum(tutti::Communicator comm, int step) {
 
 void take(const std::string& name, int step) {
   if (name == "connect") check_sum(tutti::Communicator::from_environment(), step);
+  if (name == "_exit") _exit(0);
 #ifndef WITHOUT_MPI
   if (name == "mpi-connect") check_sum(tutti::mpi::connect(MPI_COMM_WORLD), step);
   if (name == "init") MPI_Init(nullptr, nullptr);

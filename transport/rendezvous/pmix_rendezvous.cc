@@ -12,6 +12,7 @@
 #include <future>
 #include <mutex>
 #include <sstream>
+#include <thread>
 
 #include "core/shared_library.h"
 #include "core/threads.h"
@@ -28,6 +29,7 @@ struct Pmix {
   TUTTI_IMPORT(PMIx_Commit);
   TUTTI_IMPORT(PMIx_Fence_nb);
   TUTTI_IMPORT(PMIx_Get);
+  TUTTI_IMPORT(PMIx_Get_nb);
   TUTTI_IMPORT(PMIx_Error_string);
 
   void check(pmix_status_t status, const char* call) const {
@@ -44,6 +46,21 @@ pmix_info_t flag(std::string_view key) {
   return info;
 }
 
+// Before PMIx 6.1, a server answers PMIx_Finalize first and marks the client as finalized second.
+// If the socket closes in between, it takes the client for dead, and counts one rank too few in all
+// later fences, MPI_Init's included. Nothing shows when the mark is set, so the socket stays open
+// for many time slices, in which a preempted server gets to run again.
+constexpr milliseconds kPmixLinger{50};
+
+// Runs on PMIx's thread, which PMIx_Finalize joins after the answer and before it closes the
+// socket.
+void linger_at_thread_exit(pmix_status_t /*status*/, pmix_value_t* /*value*/, void* /*data*/) {
+  struct Linger {
+    ~Linger() { std::this_thread::sleep_for(kPmixLinger); }
+  };
+  thread_local const Linger linger;
+}
+
 // The process's connection to the server.
 struct PmixSession {
   std::mutex mutex;
@@ -52,7 +69,6 @@ struct PmixSession {
   pmix_proc_t self{};
   pid_t owner = 0;  // The process that initialized `pmix`, as opposed to a forked child.
   int size = 0;
-  int times_opened = 0;
   int exchanges = 0;
   bool interrupted = false;  // An exchange has failed half way.
 
@@ -71,8 +87,12 @@ struct PmixSession {
     library.check(init_status, "PMIx_Init");
     pmix = library;
     owner = getpid();
-    if (++times_opened == 1) (void)std::atexit(close_at_exit);
+    [[maybe_unused]] static const int registered = std::atexit(close_at_exit);
     size = std::stoi(get(PMIX_RANK_WILDCARD, PMIX_JOB_SIZE).value_or("0"));
+    // Any request will do that calls back on PMIx's thread.
+    pmix_proc_t job = self;
+    job.rank = PMIX_RANK_WILDCARD;
+    pmix->PMIx_Get_nb(&job, PMIX_JOB_SIZE, nullptr, 0, linger_at_thread_exit, nullptr);
   } catch (const Error& error) {
     fail(error.code(),
          "{}. Put the launcher's own PMIx library on LD_LIBRARY_PATH, or set TUTTI_RENDEZVOUS to "
@@ -80,13 +100,13 @@ struct PmixSession {
          message_of(error));
   }
 
-  // Call with `mutex` held, after a connect. Ends the session or keeps it until exit:
-  //  - Open MPI 5's MPI_Init fails if PMIx is initialized, and Open MPI 4's if it was finalized.
-  //  - A program that connects once may leave by _exit, so its session ends.
-  //  - PMIx 5's server now and then miscounts a client that has finalized and come back, and all
-  //    later fences are out of step. So a program that connects again keeps its session.
+  // Call with `mutex` held, after a connect. The session ends, so that the program may fork or
+  // leave by _exit, unless an MPI_Init may follow: Open MPI 4's does not find its local rank in a
+  // second session. Open MPI 5's needs one, since it learns its rank only if it initializes PMIx
+  // itself. The barrier that ends a connect keeps the next fence from starting while a socket is
+  // closing.
   void release() {
-    if (mpi_state() == MpiState::loaded ? open_mpi_version() >= 5 : times_opened == 1) close();
+    if (mpi_state() != MpiState::loaded || open_mpi_version() >= 5) close();
   }
 
   // mpirun fails a job whose client exits without this.
