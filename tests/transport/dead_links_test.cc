@@ -1,5 +1,7 @@
 // NICs that die or refuse in mid-job, and what must not be taken for that.
 
+#include <sys/mount.h>
+
 #include <csignal>
 #include <numeric>
 
@@ -13,6 +15,9 @@ constexpr auto kSilence = 3s;  // The least that keepalives can measure.
 
 class DeadLinks : public TwoNicsTest {
  protected:
+  // UCX looks for NICs in /sys, which shows the namespace in which it was mounted.
+  static bool mount_sysfs() { return mount("sysfs", "/sys", "sysfs", 0, nullptr) == 0; }
+
   // Runs a rank on each of `hosts` hosts.
   void run(int hosts, const std::function<void(const Network&, Communicator&)>& body,
            bool flat = false) const {
@@ -21,7 +26,8 @@ class DeadLinks : public TwoNicsTest {
       if (flat) network.flatten();
       network.on_each_host([&](int host) {
         test_hooks.thresholds.stripes = 2;
-        Communicator comm = connect(host, hosts, {.log = "off", .silence = kSilence});
+        ASSERT_TRUE(config_.transport != "ucx" || mount_sysfs());
+        Communicator comm = connect(host, hosts, config_);
         allreduce_large(comm);
         comm.barrier();
         body(network, comm);
@@ -67,6 +73,8 @@ class DeadLinks : public TwoNicsTest {
     }
     std::this_thread::sleep_for(200ms);
   }
+
+  Config config_{.log = "off", .silence = kSilence};
 };
 
 TEST_F(DeadLinks, ANicThatCarriesOnlyDataIsNamed) { lose_nic(1, false, "10.1.0.3"); }
@@ -178,6 +186,89 @@ TEST_F(DeadLinks, ARefusalOnOneNicIsNoDeath) {
       comm = comm.shrink();
       EXPECT_EQ(comm.size(), 2);
       expect_working(std::move(comm));
+    });
+  });
+}
+
+class UcxDeadLinks : public DeadLinks {
+ protected:
+  void SetUp() override {
+    SKIP_WITHOUT(layout("namespaces"));
+    SKIP_WITHOUT(ucx_layout("tcp"));
+    const bool can_mount = holds_in_child([] {
+      Network(1).enter(0);
+      return mount_sysfs();
+    });
+    if (!can_mount) GTEST_SKIP() << "a namespace cannot mount its own /sys here";
+    config_.transport = "ucx";
+  }
+
+  // Keeps UCX's variables out of later tests.
+  static void over_tcp(const std::function<void()>& body) {
+    in_child([&] {
+      use_ucx_over("tcp");
+      body();
+    });
+  }
+};
+
+TEST_F(UcxDeadLinks, ARailThatCarriesOnlyDataIsNamed) {
+  over_tcp([&] { lose_nic(1, false, "10.1.0.3"); });
+}
+
+TEST_F(UcxDeadLinks, ARailThatCarriesTheMonitorsTooIsNamed) {
+  over_tcp([&] { lose_nic(0, false, "10.0.0.3"); });
+}
+
+// UCX cannot even make a worker on such a NIC.
+TEST_F(UcxDeadLinks, TheJobGoesOnWithoutANicThatIsDownAndWarnsOnce) {
+  config_.log = "warn";
+  over_tcp([&] {
+    run(2, [](const Network&, Communicator& comm) {
+      if (comm.rank() == 1) shell("ip link set eth1 down");
+      expect_loss(comm, {"the link from", "eth1 (10.1.0.2)"});
+      const std::string log = log_of([&] {
+        for (int round = 0; round < 2; ++round) {
+          comm = comm.shrink();
+          allreduce_large(comm);
+          comm.barrier();
+        }
+      });
+      EXPECT_EQ(comm.size(), 2);
+      const std::string warning = "falling back to the link from eth0";
+      EXPECT_EQ(log.find(warning) != std::string::npos, comm.rank() == 0) << log;
+      EXPECT_EQ(log.find(warning), log.rfind(warning)) << log;
+    });
+  });
+}
+
+TEST_F(UcxDeadLinks, AStoppedRankIsNoSilence) {
+  over_tcp([&] {
+    run(2, [](const Network&, Communicator& comm) {
+      if (comm.rank() == 1) suspend(2 * kSilence);
+      allreduce_large(comm);
+    });
+  });
+}
+
+// The ranks exchange their addresses over eth0, and UCX then connects over the dead eth1.
+TEST_F(UcxDeadLinks, AConnectThatGetsNoAnswerEndsAtTheTimeout) {
+  over_tcp([&] {
+    set_variable("UCX_NET_DEVICES", "eth1");
+    run(2, [](const Network& network, Communicator& comm) {
+      // Otherwise a failure of ARP would end the connect.
+      shell(fmt::format("ip neighbour change 10.1.0.{} dev eth1 nud permanent", 2 - comm.rank()));
+      std::this_thread::sleep_for(200ms);
+      network.unplug(comm.rank(), 1);
+      std::this_thread::sleep_for(200ms);
+      const Options options{.timeout = 1s};
+      int value = 0;
+      const Countdown in_time(15s);  // A blocking connect takes two minutes.
+      expect_error(ErrorCode::timeout, {}, [&] {
+        comm.rank() == 0 ? comm.send(value, 1, options) : comm.recv(value, 0, options);
+        for (; comm.rank() == 0; std::this_thread::sleep_for(10ms)) comm.check();
+      });
+      EXPECT_FALSE(in_time.is_over());
     });
   });
 }

@@ -86,6 +86,10 @@ class ConnectionManager {
   std::string describe_link(int peer, const Connection& connection) const {
     return paths_->describe_link(connection.socket(), endpoints_[peer]);
   }
+  // As in Paths.
+  std::optional<int> nic_of(const Connection& connection) const {
+    return paths_->nic_of(connection.socket());
+  }
 
   // Claims all connections from other ranks' monitors, Unix and TCP, each with its rank. Also
   // accepts every waiting Unix socket, so the monitor's regular calls keep that backlog short.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "core/error.h"
 #include "transport/sockets/socket.h"
 
 namespace tutti {
@@ -17,6 +18,8 @@ constexpr int64_t kUsualMaxIntervalSeconds = 3;
 // The most that Linux takes.
 constexpr int64_t kMaxKeepaliveSeconds = 32767;
 constexpr int64_t kMaxKeepalives = 127;
+// A check costs a system call, and keepalives are at least a second apart.
+constexpr auto kSilenceCheckPeriod = 100ms;
 
 }  // namespace
 
@@ -46,6 +49,20 @@ milliseconds time_unanswered(const Descriptor& socket) {
 bool is_silence(int error) {
   return error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH ||
          error == EHOSTDOWN || error == ENETDOWN;
+}
+
+// It takes two checks, since the answer to the latest probe may be on its way.
+void SilenceWatch::check(const Descriptor& socket, milliseconds silence) {
+  const Deadline now = Clock::now();
+  if (silence == 0ms || now < next_check_) return;
+  next_check_ = now + kSilenceCheckPeriod;
+  const milliseconds unanswered = time_unanswered(socket);
+  is_silent_ |= was_unanswered_ && unanswered >= silence_limit(silence);
+  was_unanswered_ = unanswered > 0ms;
+}
+
+void fail_silent_link(const std::string& link, milliseconds silence) {
+  fail(ErrorCode::peer_lost, "{} has been silent for {} (TUTTI_SILENCE)", link, describe(silence));
 }
 
 }  // namespace tutti

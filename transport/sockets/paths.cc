@@ -188,4 +188,12 @@ std::string Paths::describe_link(const Descriptor& socket, const Endpoint& peer)
                      describe_end(name_of_peer_nic(peer, remote), remote));
 }
 
+std::optional<int> Paths::nic_of(const Descriptor& socket) const {
+  const Address own = Address::of(socket);
+  const Interface* nic = owner_of(own);
+  if (nic == nullptr || !shares_traffic(nic->name) || own.ip() == Address::of_peer(socket).ip())
+    return std::nullopt;
+  return static_cast<int>(nic - own_.all.data());
+}
+
 }  // namespace tutti

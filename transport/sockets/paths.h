@@ -4,6 +4,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 
 #include "core/log.h"
@@ -42,6 +43,9 @@ class Paths {
   void steer(const Descriptor& accepted) const;
   // As in "the link from eth1 (10.1.0.1) to eth1 (10.1.0.2)".
   std::string describe_link(const Descriptor& socket, const Endpoint& peer) const;
+  // The number of the NIC that a connection uses here. Empty if it stays within the host, or its
+  // interface is not among those that share the traffic.
+  std::optional<int> nic_of(const Descriptor& socket) const;
 
  private:
   const Interface* owner_of(const Address& address) const;

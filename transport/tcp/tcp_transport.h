@@ -10,6 +10,7 @@
 
 #include "transport/remote_transport.h"
 #include "transport/sockets/connection_manager.h"
+#include "transport/sockets/keepalive.h"
 
 namespace tutti {
 
@@ -35,14 +36,11 @@ class TcpTransport final : public RemoteTransport {
   struct Stream {
     Connection connection;
     std::string link;  // Described at connect: a broken socket no longer knows its peer.
-    Deadline next_check{};
-    bool was_unanswered = false;  // At the last check.
-    bool is_silent = false;
+    SilenceWatch watch;
   };
 
   template <class Io>
   size_t transfer(int peer, Io io);
-  void check_silence(Stream& stream) const;
   [[noreturn]] void fail_link(const Stream& stream, const BrokenStream& cause) const;
 
   ConnectionScope scope_;

@@ -24,9 +24,7 @@ std::vector<RdmaNic> choose_offered_nics(const Settings& settings) {
   return choose_rdma_nics(nics, settings.interfaces);
 }
 
-std::vector<Rail> rails_without_rdma(const Settings& settings,
-                                     const std::vector<std::string>& tcp_nics) {
-  if (settings.interfaces.empty() && variable("UCX_NET_DEVICES")) return {Rail{}};
+std::vector<Rail> rails_on(const std::vector<std::string>& tcp_nics) {
   std::vector<Rail> rails(tcp_nics.size());
   std::transform(tcp_nics.begin(), tcp_nics.end(), rails.begin(), [](const std::string& name) {
     return Rail{name, Topology::of_this_host().bus_id_of(name)};
@@ -45,7 +43,8 @@ UcxConfig open_rails(const Settings& settings, const std::vector<std::string>& t
     config.is_rdma = true;
   } catch (const Error&) {
     if (settings.transport != TransportKind::ucx) throw;
-    config.rails = rails_without_rdma(settings, tcp_nics);
+    config.shares_tcp_nics = !settings.interfaces.empty() || !variable("UCX_NET_DEVICES");
+    config.rails = config.shares_tcp_nics ? rails_on(tcp_nics) : std::vector<Rail>(1);
   }
   if (const size_t lockable = config.is_rdma ? lockable_bytes() : SIZE_MAX; lockable != SIZE_MAX) {
     if (lockable < kMinLockableBytes) {

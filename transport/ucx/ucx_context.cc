@@ -1,5 +1,6 @@
 #include "transport/ucx/ucx_context.h"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -35,6 +36,32 @@ ucp_context_h make_ucx_context(const UcxSettings& settings, bool with_events, in
   return context;
 }
 
+// UCX 1.12 has no query for this. Its description of a context has a line for each resource, which
+// ends in "<transport>/<device>".
+std::vector<std::string> list_ucx_resources(const UcxSettings& settings) {
+  const Ucx& ucx = Ucx::get();
+  const std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context(
+      make_ucx_context(settings, false, 1), ucx.ucp_cleanup);
+  std::string text(64 * kKiB, '\0');
+  FILE* stream = fmemopen(text.data(), text.size() - 1, "w");
+  if (stream == nullptr) fail_errno("list UCX's devices");
+  ucx.ucp_context_print_info(context.get(), stream);
+  (void)std::fclose(stream);
+  std::vector<std::string> resources;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find(" resource ") != std::string::npos)
+      resources.push_back(line.substr(line.rfind(' ') + 1));
+  }
+  return resources;
+}
+
+bool would_use_tcp(const UcxSettings& settings) {
+  const std::vector<std::string> resources = list_ucx_resources(settings);
+  return std::any_of(resources.begin(), resources.end(),
+                     [](const std::string& resource) { return resource.starts_with("tcp/"); });
+}
+
 bool is_ucx_before(unsigned minor_version) {
   unsigned major = 0;
   unsigned minor = 0;
@@ -53,7 +80,11 @@ UcxSettings settings_of(const UcxConfig& config, const Rail& rail) {
           : UcxSettings{{"PROTO_ENABLE", "y"}, {"RNDV_SCHEME", "auto"}, {"PROTOS", "^rndv/put/*"}};
   settings.emplace_back("RNDV_THRESH", std::to_string(kMaxUcxEagerBytes + 1));
   if (!rail.device.empty()) settings.emplace_back("NET_DEVICES", rail.device);
-  if (!config.is_rdma && config.ports.first != 0) {
+  // UCX warns of a setting for a back end that it does not use.
+  if (config.is_rdma || !would_use_tcp(settings)) return settings;
+  // A blocking connect over a dead link would outlast the call's timeout.
+  settings.emplace_back(is_ucx_before(17) ? "CONN_NB" : "TCP_CONN_NB", "y");
+  if (config.ports.first != 0) {
     settings.emplace_back(is_ucx_before(17) ? "PORT_RANGE" : "TCP_PORT_RANGE",
                           fmt::format("{}-{}", config.ports.first, config.ports.last));
   }
@@ -126,25 +157,11 @@ std::string why_no_ucx() {
   }
 }
 
-// UCX 1.12 has no query for this. Its description of a context has a line for each resource, which
-// ends in "<transport>/<device>".
 std::vector<std::string> list_ucx_devices(bool all) {
   require_ucx();
-  const Ucx& ucx = Ucx::get();
-  const std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context(
-      make_ucx_context(all ? UcxSettings{{"NET_DEVICES", "all"}} : UcxSettings{}, false, 1),
-      ucx.ucp_cleanup);
-  std::string text(64 * kKiB, '\0');
-  FILE* stream = fmemopen(text.data(), text.size() - 1, "w");
-  if (stream == nullptr) fail_errno("list UCX's devices");
-  ucx.ucp_context_print_info(context.get(), stream);
-  (void)std::fclose(stream);
-  std::vector<std::string> devices;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
-    if (line.find(" resource ") != std::string::npos)
-      devices.push_back(line.substr(line.rfind('/') + 1));
-  }
+  std::vector<std::string> devices =
+      list_ucx_resources(all ? UcxSettings{{"NET_DEVICES", "all"}} : UcxSettings{});
+  for (std::string& device : devices) device.erase(0, device.rfind('/') + 1);
   return devices;
 }
 

@@ -37,31 +37,50 @@ struct UcxGreeting {
 
 }  // namespace
 
-bool UcxEndpoint::try_connect(int own_rail, const WorkerOn& worker_on) {
-  if (!oob_socket_.is_open()) {
-    if (lost_at_) fail_broken_stream(0);
-    oob_socket_ = FramedSocket(pending_.advance(), kMaxUcxAddressFrame);
-    if (!oob_socket_.is_open()) return false;
-    if (dials_) send_address(worker_on(own_rail), own_rail);
-  }
-  const auto frame = oob_socket_.flush() ? oob_socket_.receive() : std::nullopt;
-  if (!oob_socket_.is_open()) {
-    note_loss({});
-    fail_broken_stream(0);
-  }
+bool UcxEndpoint::try_connect(const WorkerOn& worker_on) {
+  if (lost_at_) fail_lost();
+  if (!oob_socket_.is_open() && !try_open_socket()) return false;
+  if (scope_.dials(peer_) && !has_sent_address()) send_address(worker_on);
+  const auto frame = poll_socket();
+  if (lost_at_) fail_lost();
   if (!frame) return false;
 
   const auto greeting = decode<UcxGreeting>(*frame);
-  const int rail = static_cast<int>(greeting.rail % kMaxNics);
-  if (!dials_) send_address(worker_on(rail), rail);
+  if (!has_sent_address()) {
+    if (!is_oob_on_rail_) rail_ = static_cast<int>(greeting.rail % config_.rails.size());
+    send_address(worker_on);
+  }
   peer_tag_ = greeting.tag;
   create_endpoint(greeting.address);
   return true;
 }
 
-void UcxEndpoint::send_address(UcxWorker& worker, int rail) {
-  worker_ = &worker;
-  oob_socket_.send(encode(UcxGreeting{static_cast<uint32_t>(rail), own_tag_, worker.address()}));
+bool UcxEndpoint::try_open_socket() {
+  Connection connection = pending_.advance();
+  if (!connection) return false;
+  oob_link_ = scope_.describe_link(peer_, connection);
+  if (config_.shares_tcp_nics) {
+    const std::optional<int> nic = scope_.connection_manager->nic_of(connection);
+    is_oob_on_rail_ = nic.has_value();
+    rail_ = nic.value_or(rail_);
+  }
+  oob_socket_ = FramedSocket(std::move(connection), kMaxUcxAddressFrame);
+  return true;
+}
+
+void UcxEndpoint::send_address(const WorkerOn& worker_on) {
+  worker_ = &worker_on(rail_);
+  oob_socket_.send(encode(UcxGreeting{static_cast<uint32_t>(rail_), own_tag_, worker_->address()}));
+}
+
+// Returns the peer's next frame, and notes the end or the silence of the socket.
+std::optional<std::string> UcxEndpoint::poll_socket() {
+  oob_socket_.flush();
+  std::optional<std::string> frame = oob_socket_.receive();
+  if (oob_socket_.is_open())
+    silence_watch_.check(oob_socket_.socket(), scope_.connection_manager->silence());
+  if (!oob_socket_.is_open() || silence_watch_.is_silent()) note_loss();
+  return frame;
 }
 
 void UcxEndpoint::create_endpoint(const std::string& address) {
@@ -72,14 +91,14 @@ void UcxEndpoint::create_endpoint(const std::string& address) {
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler.arg = this;
   params.err_handler.cb = [](void* self, ucp_ep_h, ucs_status_t status) {
-    static_cast<UcxEndpoint*>(self)->note_loss(Ucx::get().ucs_status_string(status));
+    static_cast<UcxEndpoint*>(self)->note_loss(status);
   };
   // The peer may have died since it sent its address. The monitor finds the cause.
   if (const ucs_status_t status = ucx_.ucp_ep_create(worker_->get(), &params, &endpoint_)) {
     endpoint_ = nullptr;
     oob_socket_.close();
-    note_loss({});
-    fail(ErrorCode::peer_lost, "UCX cannot reach it: {}", ucx_.ucs_status_string(status));
+    note_loss(status);
+    fail_on_rail(status);
   }
 }
 
@@ -87,7 +106,7 @@ void UcxEndpoint::create_endpoint(const std::string& address) {
 // the same bytes.
 size_t UcxEndpoint::send(Transport::Bytes head, Transport::Bytes body) {
   if (outgoing_bytes_ == 0) {
-    send_request_.is_done();  // Throws if the previous send failed.
+    is_done(send_request_);  // Throws if the previous send failed.
     while (credit_used_ >= kUcxStreamCredit / 2 && worker_->discard(credit_tag(own_tag_)))
       credit_used_ -= kUcxStreamCredit / 2;
     if (credit_used_ >= kUcxStreamCredit || head.size + body.size == 0) return 0;
@@ -108,7 +127,7 @@ size_t UcxEndpoint::send(Transport::Bytes head, Transport::Bytes body) {
 
 size_t UcxEndpoint::receive(void* data, size_t size) {
   if (consumed_bytes_ == incoming_bytes_) start_receiving();
-  if (consumed_bytes_ == incoming_bytes_ || !receive_request_.is_done()) return 0;
+  if (consumed_bytes_ == incoming_bytes_ || !is_done(receive_request_)) return 0;
   size = std::min(size, incoming_bytes_ - consumed_bytes_);
   std::memcpy(data, receive_buffer_.data() + consumed_bytes_, size);
   consumed_bytes_ += size;
@@ -151,22 +170,37 @@ ucs_status_ptr_t UcxEndpoint::post(const Piece& piece) {
                                piece_tag(own_tag_, piece.key), ~ucp_tag_t{0}, &params);
 }
 
-void UcxEndpoint::note_loss(std::string reason) {
+bool UcxEndpoint::is_done(const UcxRequest& request) const {
+  const ucs_status_t status = request.status();
+  if (status < 0) fail_on_rail(status);
+  return status == UCS_OK;
+}
+
+void UcxEndpoint::note_loss(ucs_status_t status) {
   if (lost_at_) return;
   lost_at_ = Clock::now();
-  why_lost_ = std::move(reason);
+  why_lost_ = status;
 }
 
-void UcxEndpoint::watch_peer() {
-  oob_socket_.flush();
-  oob_socket_.receive();
-  if (!oob_socket_.is_open()) note_loss({});
-}
+void UcxEndpoint::watch_peer() { poll_socket(); }
 
 void UcxEndpoint::throw_if_lost() const {
-  if (!lost_at_ || Clock::now() < *lost_at_ + kUcxDrainTime) return;
+  if (lost_at_ && Clock::now() >= *lost_at_ + kUcxDrainTime) fail_lost();
+}
+
+void UcxEndpoint::fail_lost() const {
+  if (silence_watch_.is_silent() || oob_socket_.ended_in_silence())
+    fail_silent_link(oob_link_, scope_.connection_manager->silence());
   if (!oob_socket_.is_open()) fail_broken_stream(0);
-  fail(ErrorCode::peer_lost, "UCX: {}", why_lost_);
+  fail_on_rail(why_lost_);
+}
+
+// It names no rank: the monitors find out whether the peer has died.
+void UcxEndpoint::fail_on_rail(ucs_status_t status) const {
+  const std::string& device = config_.rails[rail_].device;
+  const std::string rail = device.empty() ? "UCX_NET_DEVICES" : device;
+  fail(status == UCS_ERR_NO_MEMORY ? ErrorCode::system : ErrorCode::peer_lost, "UCX on {}: {}",
+       is_oob_on_rail_ ? oob_link_ : rail, ucx_.ucs_status_string(status));
 }
 
 void UcxEndpoint::start_flush() {

@@ -4,7 +4,8 @@
 //
 // The two ranks exchange their UCX addresses and random receive tags over an out-of-band (OOB) TCP
 // connection, which the job's key authenticates. That socket stays open, because its end shows that
-// the peer is gone.
+// the peer is gone. Where the rails are TCP's NICs, it is dialled on its rail, so its keepalives
+// show a dead link. If the dial falls back to another NIC, the rail does too.
 //
 // The stream carries headers and small messages. It copies them, since Transport may not keep the
 // caller's memory. Credits bound how many of them wait at a receiver that is busy elsewhere.
@@ -13,6 +14,7 @@
 #include <optional>
 
 #include "core/hash.h"
+#include "transport/sockets/keepalive.h"
 #include "transport/ucx/ucx_worker.h"
 
 namespace tutti {
@@ -21,11 +23,16 @@ class UcxEndpoint {
  public:
   using WorkerOn = std::function<UcxWorker&(int rail)>;
 
-  UcxEndpoint(const ConnectionScope& scope, int peer)
-      : pending_(scope.pending_connection(peer, 0)), dials_(scope.dials(peer)) {}
+  // `scope` and `config` must outlive this object. The dialling end's `rail` counts.
+  UcxEndpoint(const ConnectionScope& scope, const UcxConfig& config, int peer, int rail)
+      : scope_(scope),
+        config_(config),
+        peer_(peer),
+        rail_(rail % static_cast<int>(config.rails.size())),
+        pending_(scope.pending_connection(peer, config.shares_tcp_nics ? rail : 0)) {}
 
-  // Advances the set-up without blocking. The dialling end chooses the rail.
-  bool try_connect(int own_rail, const WorkerOn& worker_on);
+  // Advances the set-up without blocking.
+  bool try_connect(const WorkerOn& worker_on);
   bool is_connected() const { return endpoint_ != nullptr; }
   // Whether the peer can have sent anything.
   bool has_sent_address() const { return worker_ != nullptr; }
@@ -39,6 +46,8 @@ class UcxEndpoint {
 
   // As in ZeroCopyTransport. `piece.bytes` must stay valid until the operation ends.
   ucs_status_ptr_t post(const Piece& piece);
+  // Throws if the operation has failed.
+  bool is_done(const UcxRequest& request) const;
 
   // Looks at the OOB socket, which costs a system call.
   void watch_peer();
@@ -55,22 +64,32 @@ class UcxEndpoint {
   void finish_close();
 
  private:
-  void send_address(UcxWorker& worker, int rail);
+  bool try_open_socket();
+  void send_address(const WorkerOn& worker_on);
+  std::optional<std::string> poll_socket();
   void create_endpoint(const std::string& address);
-  void note_loss(std::string reason);
+  void note_loss(ucs_status_t status = UCS_OK);
+  [[noreturn]] void fail_lost() const;
+  [[noreturn]] void fail_on_rail(ucs_status_t status) const;
   void start_receiving();
 
   const Ucx& ucx_ = Ucx::get();
+  const ConnectionScope& scope_;
+  const UcxConfig& config_;
+  int peer_;
+  int rail_;
   PendingConnection pending_;
-  bool dials_;
   FramedSocket oob_socket_;
+  std::string oob_link_;  // Described at connect: a broken socket no longer knows its peer.
+  bool is_oob_on_rail_ = false;
+  SilenceWatch silence_watch_;
   UcxWorker* worker_ = nullptr;
   ucp_ep_h endpoint_ = nullptr;
   ucp_tag_t own_tag_ = random_word();
   ucp_tag_t peer_tag_ = 0;
   UcxRequest control_request_;  // A flush or a close.
   std::optional<Deadline> lost_at_;
-  std::string why_lost_;
+  ucs_status_t why_lost_ = UCS_OK;  // Stays so if the OOB socket showed the loss first.
 
   std::vector<char> send_buffer_;
   UcxRequest send_request_;

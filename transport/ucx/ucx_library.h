@@ -94,15 +94,6 @@ class UcxRequest {
                                    : UCS_PTR_STATUS(handle_);
   }
   bool is_pending() const { return status() == UCS_INPROGRESS; }
-  // Throws if the operation has failed.
-  bool is_done() const {
-    const ucs_status_t now = status();
-    if (now < 0) {
-      fail(now == UCS_ERR_NO_MEMORY ? ErrorCode::system : ErrorCode::peer_lost, "UCX: {}",
-           Ucx::get().ucs_status_string(now));
-    }
-    return now == UCS_OK;
-  }
   // Ends a receive that no message has matched. It does nothing to other operations.
   void cancel(ucp_worker_h worker) {
     if (is_pending()) Ucx::get().ucp_request_cancel(worker, handle_);

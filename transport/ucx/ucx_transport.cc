@@ -94,7 +94,7 @@ class UcxTransport final : public RemoteTransport,
     const std::lock_guard lock(mutex_);
     PostedPiece& posted = posted_[request];
     if (posted.request.is_pending()) progress();
-    if (!posted.request.is_done()) {
+    if (!posted.endpoint->is_done(posted.request)) {
       posted.endpoint->throw_if_lost();
       return false;
     }
@@ -164,16 +164,16 @@ class UcxTransport final : public RemoteTransport,
   // Advances the set-up of the connection without blocking. Null until it is ready.
   UcxEndpoint* connected(int peer) {
     if (is_cancelled_) fail(ErrorCode::aborted, "an earlier call has failed");
-    UcxEndpoint& endpoint = endpoints_.try_emplace(peer, scope_, peer).first->second;
+    UcxEndpoint& endpoint =
+        endpoints_.try_emplace(peer, scope_, config_, peer, rail_).first->second;
     if (endpoint.is_connected()) return &endpoint;
     progress();  // This peer may be waiting for another, whose send needs our reply.
     const auto worker_on = [this](int rail) -> UcxWorker& {
-      rail %= static_cast<int>(config_.rails.size());
       UcxWorker& worker = workers_.try_emplace(rail, config_, rail).first->second;
       if (!background_) background_.emplace(static_cast<Client&>(*this));
       return worker;
     };
-    return endpoint.try_connect(rail_, worker_on) ? &endpoint : nullptr;
+    return endpoint.try_connect(worker_on) ? &endpoint : nullptr;
   }
 
   bool progress() {

@@ -25,6 +25,7 @@ struct UcxConfig {
   bool copies = false;   // Never to register the program's memory.
   PortRange ports{};     // For UCX's own TCP.
   int ranks = 1;
+  bool shares_tcp_nics = false;  // Whether rail r is the NIC number r of TCP connections.
 };
 
 // Tries to load UCX. Returns the reason for a failure, or an empty string.
@@ -39,7 +40,8 @@ void start_ucx(const UcxConfig& config);
 // Registers the memory on every rail. UCX's cache keeps it registered until it is unmapped.
 void register_with_ucx(const UcxConfig& config, const void* data, size_t bytes);
 
-// Both ranks of a pair take the lower one's `rail`. Workers and endpoints are made on first use.
+// Both ranks of a pair take the lower one's `rail`, unless it is known to be dead. Workers and
+// endpoints are made on first use.
 std::unique_ptr<RemoteTransport> make_ucx_transport(ConnectionScope scope, const UcxConfig& config,
                                                     int rail);
 
