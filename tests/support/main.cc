@@ -23,6 +23,12 @@ class ShardHider final : public testing::EmptyTestEventListener {
 
 }  // namespace
 
+// UCX keeps a few blocks for good, which shows when a rank calls exit().
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
+  return "leak:libucs.so";
+}
+
 int main(int argc, char** argv) {
   alarm(kWatchdogSeconds);
   testing::InitGoogleTest(&argc, argv);

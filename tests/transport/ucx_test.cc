@@ -103,6 +103,7 @@ TEST_P(OverUcx, ACallThatDiffersWritesNothing) {
                         same_size ? DataType::f32 : DataType::i32);
       expect_error(ErrorCode::mismatch, {}, [&] {
         comm.broadcast(comm.rank() == 0 ? sent : Buffer(data.data(), kPosted), 0);
+        if (comm.rank() == 0) comm.barrier();  // A root may be done before anybody has looked.
       });
       EXPECT_TRUE(comm.rank() == 0 || is_untouched(data));
     });
@@ -121,7 +122,10 @@ TEST_P(OverUcx, AStoppedRankThatResumesNeitherWritesNorGetsWrongData) {
         const Work work = comm.scatter(in, out, 0, {.async = true});
         std::this_thread::sleep_for(200ms);
         (void)raise(SIGSTOP);
-        expect_error(ErrorCode::timeout, {}, [&] { work.wait(); });
+        expect_error(ErrorCode::timeout, {}, [&] {
+          work.wait();
+          if (stopped == 0) comm.barrier();  // A sender is done once its data has been read.
+        });
         return;
       }
       wait_until_stopped(victim);

@@ -25,6 +25,7 @@ std::vector<CommunicatorRow> list_communicators(const Answers& answers) {
     sorted.emplace(std::tuple(group.depth, group.members.list(), id), std::move(row));
   }
   std::vector<CommunicatorRow> rows;
+  rows.reserve(sorted.size());
   for (auto& [key, row] : sorted) rows.push_back(std::move(row));
   return rows;
 }

@@ -19,10 +19,11 @@ constexpr size_t kUcxStreamCredit = 1 * kMiB;
 constexpr size_t kUcxMessageCost = 128;
 
 // A receiver's random tag for one peer is the root of all tags from it. The lowest two bits keep
-// the three kinds apart.
+// the four kinds apart.
 constexpr ucp_tag_t stream_tag(ucp_tag_t root) { return root << 2; }
 constexpr ucp_tag_t credit_tag(ucp_tag_t root) { return root << 2 | 1; }
 constexpr ucp_tag_t piece_tag(ucp_tag_t root, uint64_t key) { return mix(root, key) << 2 | 2; }
+constexpr ucp_tag_t hello_tag(ucp_tag_t root) { return root << 2 | 3; }
 
 struct UcxGreeting {
   uint32_t rail = 0;
@@ -37,7 +38,22 @@ struct UcxGreeting {
 
 }  // namespace
 
+// UCX would put off its own handshake until the first large message. If a call failed just then,
+// the peer's request could find this endpoint closed, and UCX before 1.14 aborts the process when it
+// drops the reply. A synchronous send in each direction brings that handshake forward.
 bool UcxEndpoint::try_connect(const WorkerOn& worker_on) {
+  if (!is_open()) {
+    if (!try_open(worker_on)) return false;
+    control_request_.reset(
+        ucx_.ucp_tag_send_sync_nbx(endpoint_, nullptr, 0, hello_tag(peer_tag_), &kNoUcxParams));
+  }
+  has_peers_hello_ = has_peers_hello_ || worker_->discard(hello_tag(own_tag_));
+  is_wired_up_ = has_peers_hello_ && !control_request_.is_pending();
+  if (!is_wired_up_) throw_if_lost();
+  return is_wired_up_;
+}
+
+bool UcxEndpoint::try_open(const WorkerOn& worker_on) {
   if (lost_at_) fail_lost();
   if (!oob_socket_.is_open() && !try_open_socket()) return false;
   if (scope_.dials(peer_) && !has_sent_address()) send_address(worker_on);

@@ -33,11 +33,12 @@ class UcxEndpoint {
 
   // Advances the set-up without blocking.
   bool try_connect(const WorkerOn& worker_on);
-  bool is_connected() const { return endpoint_ != nullptr; }
+  bool is_connected() const { return is_wired_up_; }
+  bool is_open() const { return endpoint_ != nullptr; }
   // Whether the peer can have sent anything.
   bool has_sent_address() const { return worker_ != nullptr; }
 
-  // The rest needs a connection.
+  // The rest needs an open endpoint, and data needs a connection.
 
   UcxWorker& worker() const { return *worker_; }
   // As in Transport. The caller progresses the worker.
@@ -64,6 +65,7 @@ class UcxEndpoint {
   void finish_close();
 
  private:
+  bool try_open(const WorkerOn& worker_on);
   bool try_open_socket();
   void send_address(const WorkerOn& worker_on);
   std::optional<std::string> poll_socket();
@@ -87,7 +89,9 @@ class UcxEndpoint {
   ucp_ep_h endpoint_ = nullptr;
   ucp_tag_t own_tag_ = random_word();
   ucp_tag_t peer_tag_ = 0;
-  UcxRequest control_request_;  // A flush or a close.
+  UcxRequest control_request_;  // The hello, a flush or a close.
+  bool has_peers_hello_ = false;
+  bool is_wired_up_ = false;
   std::optional<Deadline> lost_at_;
   ucs_status_t why_lost_ = UCS_OK;  // Stays so if the OOB socket showed the loss first.
 

@@ -39,6 +39,7 @@ class Ucx {
   TUTTI_IMPORT(ucp_ep_close_nbx);
   TUTTI_IMPORT(ucp_ep_flush_nbx);
   TUTTI_IMPORT(ucp_tag_send_nbx);
+  TUTTI_IMPORT(ucp_tag_send_sync_nbx);
   TUTTI_IMPORT(ucp_tag_recv_nbx);
   TUTTI_IMPORT(ucp_tag_probe_nb);
   TUTTI_IMPORT(ucp_tag_msg_recv_nbx);

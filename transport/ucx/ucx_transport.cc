@@ -46,7 +46,7 @@ class UcxTransport final : public RemoteTransport,
   Wakeup arm(int peer, bool /*sending*/) override {
     const std::lock_guard lock(mutex_);
     const auto found = endpoints_.find(peer);
-    if (found == endpoints_.end() || !found->second.is_connected()) return {};
+    if (found == endpoints_.end() || !found->second.is_open()) return {};
     found->second.watch_peer();
     return found->second.worker().arm();
   }
@@ -115,7 +115,7 @@ class UcxTransport final : public RemoteTransport,
   void close() {
     is_cancelled_ = true;
     for (PostedPiece& posted : posted_) posted.request.cancel(posted.endpoint->worker().get());
-    for_each_connected([](UcxEndpoint& endpoint) { endpoint.start_close(); });
+    for_each_open([](UcxEndpoint& endpoint) { endpoint.start_close(); });
     progress_while(kUcxCloseTime, [&] {
       return std::any_of(endpoints_.begin(), endpoints_.end(),
                          [](const auto& entry) { return entry.second.is_closing(); }) ||
@@ -130,7 +130,7 @@ class UcxTransport final : public RemoteTransport,
   }
 
   void flush() {
-    for_each_connected([](UcxEndpoint& endpoint) { endpoint.start_flush(); });
+    for_each_open([](UcxEndpoint& endpoint) { endpoint.start_flush(); });
     progress_while(kUcxFlushTime, [&] {
       return std::any_of(endpoints_.begin(), endpoints_.end(),
                          [](auto& entry) { return entry.second.is_flushing(); });
@@ -190,9 +190,9 @@ class UcxTransport final : public RemoteTransport,
   }
 
   template <class Visit>
-  void for_each_connected(Visit visit) {
+  void for_each_open(Visit visit) {
     for (auto& [peer, endpoint] : endpoints_) {
-      if (endpoint.is_connected()) visit(endpoint);
+      if (endpoint.is_open()) visit(endpoint);
     }
   }
 
