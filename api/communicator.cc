@@ -17,6 +17,8 @@ Communicator::~Communicator() {
   // And exit() destroys a static communicator even while another thread waits in one of its calls.
   if (impl_ && (impl_->fork_guard().is_inherited() || impl_->is_in_use()))
     std::ignore = impl_.release();
+  // Here rather than only in ~Impl, since a WaitHook may call `abort()` during the wait.
+  if (impl_) impl_->begin_closing();
 }
 
 bool Communicator::Impl::is_in_use() {

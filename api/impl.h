@@ -25,10 +25,13 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
         call_builder_(host_comm_.rank(), host_comm_.size()) {}
   // The others hear that this rank has left before it frees anything, which can take long.
   ~Impl() {
+    begin_closing();
+    host_comm_.leave();
+  }
+  void begin_closing() {
     host_comm_.health()->exit_hold().lift();
     host_comm_.health()->begin_closing();
     finish_queued_calls();
-    host_comm_.leave();
   }
 
   // api/connect.cc
@@ -100,7 +103,12 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   void throw_if_in_reduce_function() const;
   std::unique_lock<std::mutex> lock_calls() {
     throw_if_in_reduce_function();
-    return std::unique_lock(mutex_);
+    // Another thread may hold the lock for as long as it waits for other ranks.
+    for (; !mutex_.try_lock(); std::this_thread::sleep_for(50us)) {
+      if (!WaitHook::is_set()) return std::unique_lock(mutex_);
+      WaitHook::run();
+    }
+    return {mutex_, std::adopt_lock};
   }
 
   Work run_on_host(HostRoute& route, const Call& call, const Plan& plan, const Options& options);

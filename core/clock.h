@@ -7,6 +7,8 @@
 
 #include <fmt/format.h>
 
+#include "core/wait_hook.h"
+
 namespace tutti {
 
 using Clock = std::chrono::steady_clock;
@@ -48,8 +50,12 @@ class Countdown {
     return std::max(0ms, std::chrono::ceil<milliseconds>(end_ - clock_.elapsed()));
   }
   bool is_over() const { return left() == 0ms; }
-  // How long the caller may sleep without the gap counting as a stopped process.
-  milliseconds next_sleep() const { return std::min(left(), 100ms); }
+  // How long the caller may sleep without the gap counting as a stopped process. It runs the
+  // thread's WaitHook, which may throw.
+  milliseconds next_sleep() const {
+    WaitHook::run();
+    return std::min(left(), 100ms);
+  }
   void shorten_to(milliseconds time) { end_ = std::min(end_, clock_.elapsed() + time); }
 
  private:

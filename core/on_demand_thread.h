@@ -44,7 +44,8 @@ class OnDemandThread {
     if (id_ == std::this_thread::get_id()) return;
     changed_.notify_all();
     ++joiners_;
-    changed_.wait(lock, [&] { return id_ == std::thread::id(); });
+    while (!changed_.wait_for(lock, kHookPeriod, [&] { return id_ == std::thread::id(); }))
+      WaitHook::run_unlocked(lock);
     --joiners_;
     if (thread_.joinable()) thread_.join();
   }
@@ -53,6 +54,7 @@ class OnDemandThread {
 
  private:
   static constexpr auto kMaxIdle = 1s;  // Staying a moment saves starting a thread for each call.
+  static constexpr auto kHookPeriod = 20ms;
 
   std::condition_variable changed_;
   std::thread thread_;

@@ -134,7 +134,10 @@ void DeviceQueue::sleep_on(uint64_t /*completion_id*/, microseconds time) {
 void DeviceQueue::await_unless_failed(uint64_t completion_id) {
   for (Backoff backoff(health().oversubscribed());
        read(status_->done) < completion_id && !health().failed();) {
-    if (const microseconds time = backoff.next(); time > 0us) sleep_on(completion_id, time);
+    const microseconds time = backoff.next();
+    if (time == 0us) continue;
+    WaitHook::run();
+    sleep_on(completion_id, time);
   }
 }
 

@@ -44,6 +44,7 @@ void MonitorThread::await_neighbours(milliseconds timeout) {
                   {*peer});
     }
     stepped_.wait_for(lock, kRecheckPeriod);
+    WaitHook::run_unlocked(lock);
   }
 }
 
@@ -85,7 +86,9 @@ RankSet MonitorThread::shrink(const Health& health, const std::shared_ptr<Shrink
   monitor_.begin_shrink(health, chain);
   wake();
   const auto& outcome = monitor_.shrink_outcome(health);
-  stepped_.wait(lock, [&] { return outcome || chain->caller->failed(); });
+  while (
+      !stepped_.wait_for(lock, kRecheckPeriod, [&] { return outcome || chain->caller->failed(); }))
+    WaitHook::run_unlocked(lock);
   if (const auto* failure = outcome ? std::get_if<Failure>(&*outcome) : nullptr)
     chain->caller->fail(*failure);
   chain->caller->check();

@@ -20,6 +20,7 @@ std::optional<Stall> Waiter::stall() {
 
 void Waiter::stalled(int peer) {
   ExitHold::safe_point();
+  WaitHook::run();
   health_.check();
   peer_ = peer;
   ++polls_;

@@ -173,6 +173,7 @@ void P2pEngine::progress_until_done(std::unique_lock<std::mutex>& lock, const P2
       backoff.reset();
     } else if (sleep > 0us) {
       ExitHold::safe_point();
+      WaitHook::run();
       poll_for(wakeups, std::min(sleep, kMaxP2pSleep));
     }
     sleep = moved ? 0us : backoff.next();

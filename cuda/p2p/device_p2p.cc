@@ -88,6 +88,7 @@ void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, mil
     });
   }
   for (auto& [peer, handshake] : handshakes) {
+    while (handshake.wait_for(20ms) != std::future_status::ready) WaitHook::run();
     std::unique_ptr<P2pConnection> connection = handshake.get();
     if (connection->is_proxied() && !proxy_thread_.joinable())
       proxy_thread_ = start_thread("tutti-proxy", [this] { run_proxies(); });

@@ -31,10 +31,15 @@ std::vector<Address> resolve_within(const std::string& host, int port, const Cou
   const auto query = std::make_shared<Query>([=] { return Address::resolve(host, port); });
   auto answer = query->get_future();
   std::thread thread = start_thread("tutti-resolve", [query] { (*query)(); });
-  while (answer.wait_for(deadline.next_sleep()) != std::future_status::ready) {
-    if (!deadline.is_over()) continue;
+  try {
+    while (answer.wait_for(deadline.next_sleep()) != std::future_status::ready) {
+      if (!deadline.is_over()) continue;
+      thread.detach();
+      return {};
+    }
+  } catch (...) {
     thread.detach();
-    return {};
+    throw;
   }
   thread.join();
   return answer.get();

@@ -239,7 +239,7 @@ class RendezvousClient final : public Rendezvous {
                bootstrap.rank, reasons);
         }
       }
-      std::this_thread::sleep_for(pause);
+      std::this_thread::sleep_for(std::min(pause, bootstrap_.deadline.next_sleep()));
     }
     blame_server(ErrorCode::timeout,
                  fmt::format("did not open the rendezvous at {} within {}, or has given it up{}",
