@@ -84,6 +84,8 @@ list(APPEND objects $<TARGET_OBJECTS:tutti_hooks_off>)
 
 add_library(tutti_static STATIC EXCLUDE_FROM_ALL ${objects})
 target_link_libraries(tutti_static PUBLIC tutti_internal)
+# Lets bindings/python link a finished build.
+export(TARGETS tutti_static tutti_internal FILE ${PROJECT_BINARY_DIR}/tutti_static.cmake)
 
 add_library(tutti SHARED ${objects})
 add_library(tutti::tutti ALIAS tutti)
