@@ -1,0 +1,178 @@
+#include "bindings/python/array.h"
+
+#include <span>
+
+#include "bindings/python/arguments.h"
+#include "bindings/python/errors.h"
+
+namespace tutti::python {
+namespace {
+
+#ifdef TUTTI_HAVE_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+// Whether the name of the object's type, or of a base, begins so. This needs no import.
+bool is_a(nb::handle object, std::string_view prefix) {
+  for (PyTypeObject* type = Py_TYPE(object.ptr()); type != nullptr; type = type->tp_base) {
+    if (std::string_view(type->tp_name).starts_with(prefix)) return true;
+  }
+  return false;
+}
+
+[[noreturn]] void refuse_strides(const ArrayName& name) {
+  throw_invalid("{} is strided or transposed; pass a C-contiguous array", name);
+}
+
+Location location_of(nb::dlpack::device device, const ArrayName& name) {
+  switch (device.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return Location::host();
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value:
+      if (kHasCuda) return Location::device(device.device_id);
+      fail(ErrorCode::unsupported,
+           "{} is on a GPU, but tutti was built without CUDA: set CUDA_HOME to the CUDA Toolkit, "
+           "and install it again with pip's --force-reinstall --no-cache-dir",
+           name);
+    default:
+      fail(ErrorCode::unsupported,
+           "{} is on a device of DLPack's type {}; tutti takes host and CUDA memory", name,
+           device.device_type);
+  }
+}
+
+// Calls `__dlpack__`, as the newest version or else the oldest.
+nb::object export_capsule(nb::handle object, Location location, StreamView stream) {
+  const nb::object method =
+      guarded_object([&] { return PyObject_GetAttrString(object.ptr(), "__dlpack__"); });
+  const nb::tuple none;
+  nb::dict keywords;
+  const auto call = [&] { return PyObject_Call(method.ptr(), none.ptr(), keywords.ptr()); };
+  // DLPack forbids 0, and has 1 for the default stream.
+  if (location.is_device())
+    keywords["stream"] = std::max<uintptr_t>(reinterpret_cast<uintptr_t>(stream.get()), 1);
+  keywords["max_version"] = nb::make_tuple(nb::dlpack::major_version, nb::dlpack::minor_version);
+  if (PyObject* capsule = guarded(call)) return nb::steal(capsule);
+  if (PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
+  PyErr_Clear();
+  nb::del(keywords["max_version"]);
+  return guarded_object(call);
+}
+
+}  // namespace
+
+// It delegates so that the destructor runs after a refusal.
+Array::Array(nb::handle object, const ArrayName& name, Access access, StreamView stream) : Array() {
+  object_ = object.inc_ref().ptr();
+  try {
+    // The buffer protocol is the quicker, but only DLPack knows of devices and streams.
+    if (is_a(object, "numpy.ndarray")) {
+      borrow_buffer(name, true);
+    } else if (const nb::object get_device = find_attribute(object, "__dlpack_device__")) {
+      borrow_dlpack(get_device, name, stream);
+    } else if (PyObject_CheckBuffer(object_) != 0) {
+      borrow_buffer(name, false);
+    } else {
+      throw_invalid("{} must be an array with DLPack or the buffer protocol, not {}", name,
+                    class_name(object));
+    }
+  } catch (const nb::python_error& error) {
+    throw_invalid("{} ({}) would not share its memory: {}", name, class_name(object),
+                  reason_of(error));
+  }
+  if (access == Access::write && why_read_only_ != nullptr)
+    throw_invalid("{} is {}, but the call writes to it", name, why_read_only_);
+  if (count_ > 0 && reinterpret_cast<uintptr_t>(data_) % size_of(element_.type) != 0)
+    throw_invalid("{} is not aligned for {}; pass a copy", name, describe_element());
+}
+
+Array::Array(Array&& other) noexcept
+    : object_(std::exchange(other.object_, nullptr)),
+      capsule_(std::exchange(other.capsule_, nullptr)),
+      view_(std::exchange(other.view_, {})),
+      data_(other.data_),
+      count_(other.count_),
+      element_(other.element_),
+      location_(other.location_),
+      why_read_only_(other.why_read_only_) {}
+
+Array::~Array() {
+  guarded([&] {
+    PyBuffer_Release(&view_);
+    Py_XDECREF(capsule_);
+    Py_XDECREF(object_);
+  });
+}
+
+std::string Array::describe_element() const {
+  if (const nb::object dtype = find_attribute(object_, "dtype")) return text_of(dtype);
+  if (view_.format != nullptr) return fmt::format("format {}", in_quotes(view_.format));
+  return fmt::format("{} x {}", name(element_.type), element_.units);
+}
+
+void Array::borrow_buffer(const ArrayName& name, bool is_numpy) {
+  const auto get = [&](int flags) {
+    return guarded([&] { return PyObject_GetBuffer(object_, &view_, flags); }) == 0;
+  };
+  if (get(PyBUF_RECORDS_RO)) {
+    element_ =
+        element_of_format(view_.format != nullptr ? view_.format : "B", view_.itemsize, name);
+  } else {
+    // NumPy has no format for some dtypes, but shares their memory if none is asked for.
+    if (!is_numpy) throw nb::python_error();
+    PyErr_Clear();
+    if (!get(PyBUF_STRIDED_RO)) throw nb::python_error();
+    element_ = element_of_numpy(nb::handle(object_).attr("dtype"), view_.itemsize, name);
+  }
+  if (PyBuffer_IsContiguous(&view_, 'C') == 0) refuse_strides(name);
+  if (view_.readonly != 0) why_read_only_ = "read-only";
+  data_ = view_.buf;
+  count_ = view_.itemsize > 0 ? view_.len / view_.itemsize : 0;
+}
+
+void Array::borrow_dlpack(nb::handle get_device, const ArrayName& name, StreamView stream) {
+  const nb::tuple device = to_tuple(call_python(get_device), "the result of __dlpack_device__");
+  if (device.size() != 2) throw_invalid("{}.__dlpack_device__ gave {}", name, text_of(device));
+  const Location location = location_of({to_int(device[0], "DLPack's device type"), 0}, name);
+  capsule_ = export_capsule(object_, location, stream).release().ptr();
+
+  if (PyCapsule_IsValid(capsule_, "dltensor_versioned") != 0) {
+    const auto& versioned = *static_cast<const dlpack::VersionedTensor*>(
+        PyCapsule_GetPointer(capsule_, "dltensor_versioned"));
+    if (versioned.major != nb::dlpack::major_version)
+      fail(ErrorCode::unsupported, "{} has version {} of DLPack", name, versioned.major);
+    if ((versioned.flags & dlpack::kIsCopy) != 0) why_read_only_ = "shared only as a copy";
+    if ((versioned.flags & dlpack::kReadOnly) != 0) why_read_only_ = "read-only";
+    read_tensor(versioned.tensor, name);
+  } else if (PyCapsule_IsValid(capsule_, "dltensor") != 0) {
+    // This kind has no flag for it.
+    if (!find_attribute(object_, "__setitem__")) why_read_only_ = "read-only";
+    read_tensor(*static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule_, "dltensor")),
+                name);
+  } else {
+    throw_invalid("{}.__dlpack__ gave {}, which holds no tensor", name, class_name(capsule_));
+  }
+  // JAX sets no flag, and has a __setitem__ that raises. A write would also change other arrays
+  // that share the memory, and miss the copy that it keeps on the host.
+  if (is_a(object_, "jaxlib.")) why_read_only_ = "a JAX array, which is immutable";
+}
+
+void Array::read_tensor(const dlpack::Tensor& tensor, const ArrayName& name) {
+  location_ = location_of(tensor.device, name);
+  element_ = element_of_dlpack(tensor.dtype, name);
+  data_ = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset);
+  bool is_contiguous = true;
+  count_ = 1;
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.strides != nullptr && tensor.shape[axis] != 1)
+      is_contiguous &= tensor.strides[axis] == static_cast<int64_t>(count_);
+    count_ *= tensor.shape[axis];
+  }
+  if (!is_contiguous && count_ > 0) refuse_strides(name);
+}
+
+}  // namespace tutti::python
