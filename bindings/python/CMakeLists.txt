@@ -4,7 +4,7 @@ project(tutti_python C CXX)
 
 set(TUTTI_BUILD_DIR "" CACHE PATH "A finished build of this checkout, whose library to use")
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 
 # The library is linked statically, and its symbols are hidden. So any other libtutti in the
@@ -38,10 +38,10 @@ endif()
 
 nanobind_add_module(_native NB_DOMAIN tutti NOMINSIZE NB_SUPPRESS_WARNINGS
   arguments.cc array.cc calls.cc comm_handle.cc communicator.cc element.cc errors.cc interpreter.cc
-  memory.cc module.cc operands.cc work.cc)
+  memory.cc module.cc numpy.cc operands.cc work.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra)
-target_link_libraries(_native PRIVATE tutti_static)
+target_link_libraries(_native PRIVATE tutti_static Python::NumPy)
 target_link_options(_native PRIVATE LINKER:--version-script,${PROJECT_SOURCE_DIR}/exports.map)
 # As one file, so that the steps of a small call can be inlined.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0

@@ -1,9 +1,8 @@
 #include "bindings/python/array.h"
 
-#include <span>
-
 #include "bindings/python/arguments.h"
 #include "bindings/python/errors.h"
+#include "bindings/python/numpy.h"
 
 namespace tutti::python {
 namespace {
@@ -13,14 +12,6 @@ constexpr bool kHasCuda = true;
 #else
 constexpr bool kHasCuda = false;
 #endif
-
-// Whether the name of the object's type, or of a base, begins so. This needs no import.
-bool is_a(nb::handle object, std::string_view prefix) {
-  for (PyTypeObject* type = Py_TYPE(object.ptr()); type != nullptr; type = type->tp_base) {
-    if (std::string_view(type->tp_name).starts_with(prefix)) return true;
-  }
-  return false;
-}
 
 [[noreturn]] void refuse_strides(const ArrayName& name) {
   throw_invalid("{} is strided or transposed; pass a C-contiguous array", name);
@@ -69,13 +60,12 @@ nb::object export_capsule(nb::handle object, Location location, StreamView strea
 Array::Array(nb::handle object, const ArrayName& name, Access access, StreamView stream) : Array() {
   object_ = object.inc_ref().ptr();
   try {
-    // The buffer protocol is the quicker, but only DLPack knows of devices and streams.
-    if (is_a(object, "numpy.ndarray")) {
-      borrow_buffer(name, true);
+    if (is_numpy_array(object)) {
+      borrow_numpy(name);
     } else if (const nb::object get_device = find_attribute(object, "__dlpack_device__")) {
-      borrow_dlpack(get_device, name, stream);
+      borrow_dlpack(get_device, name, stream);  // Only this protocol knows of devices and streams.
     } else if (PyObject_CheckBuffer(object_) != 0) {
-      borrow_buffer(name, false);
+      borrow_buffer(name);
     } else {
       throw_invalid("{} must be an array with DLPack or the buffer protocol, not {}", name,
                     class_name(object));
@@ -102,7 +92,7 @@ Array::Array(Array&& other) noexcept
 
 Array::~Array() {
   guarded([&] {
-    PyBuffer_Release(&view_);
+    if (view_.obj != nullptr) PyBuffer_Release(&view_);
     Py_XDECREF(capsule_);
     Py_XDECREF(object_);
   });
@@ -114,20 +104,19 @@ std::string Array::describe_element() const {
   return fmt::format("{} x {}", name(element_.type), element_.units);
 }
 
-void Array::borrow_buffer(const ArrayName& name, bool is_numpy) {
-  const auto get = [&](int flags) {
-    return guarded([&] { return PyObject_GetBuffer(object_, &view_, flags); }) == 0;
-  };
-  if (get(PyBUF_RECORDS_RO)) {
-    element_ =
-        element_of_format(view_.format != nullptr ? view_.format : "B", view_.itemsize, name);
-  } else {
-    // NumPy has no format for some dtypes, but shares their memory if none is asked for.
-    if (!is_numpy) throw nb::python_error();
-    PyErr_Clear();
-    if (!get(PyBUF_STRIDED_RO)) throw nb::python_error();
-    element_ = element_of_numpy(nb::handle(object_).attr("dtype"), view_.itemsize, name);
-  }
+void Array::borrow_numpy(const ArrayName& name) {
+  const NumpyArray array = read_numpy_array(object_, name);
+  if (!array.is_contiguous) refuse_strides(name);
+  if (array.is_read_only) why_read_only_ = "read-only";
+  data_ = array.data;
+  count_ = array.count;
+  element_ = array.element;
+}
+
+void Array::borrow_buffer(const ArrayName& name) {
+  if (guarded([&] { return PyObject_GetBuffer(object_, &view_, PyBUF_RECORDS_RO); }) != 0)
+    throw nb::python_error();
+  element_ = element_of_format(view_.format != nullptr ? view_.format : "B", view_.itemsize, name);
   if (PyBuffer_IsContiguous(&view_, 'C') == 0) refuse_strides(name);
   if (view_.readonly != 0) why_read_only_ = "read-only";
   data_ = view_.buf;
@@ -158,7 +147,7 @@ void Array::borrow_dlpack(nb::handle get_device, const ArrayName& name, StreamVi
   }
   // JAX sets no flag, and has a __setitem__ that raises. A write would also change other arrays
   // that share the memory, and miss the copy that it keeps on the host.
-  if (is_a(object_, "jaxlib.")) why_read_only_ = "a JAX array, which is immutable";
+  if (has_type_named(object_, "jaxlib.")) why_read_only_ = "a JAX array, which is immutable";
 }
 
 void Array::read_tensor(const dlpack::Tensor& tensor, const ArrayName& name) {

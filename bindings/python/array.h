@@ -33,7 +33,8 @@ class Array {
 
  private:
   Array() = default;
-  void borrow_buffer(const ArrayName& name, bool is_numpy);
+  void borrow_numpy(const ArrayName& name);
+  void borrow_buffer(const ArrayName& name);
   void borrow_dlpack(nb::handle get_device, const ArrayName& name, StreamView stream);
   void read_tensor(const dlpack::Tensor& tensor, const ArrayName& name);
 

@@ -22,6 +22,11 @@ struct Element {
   Kind kind = Kind::number;
   size_t units = 1;  // How many of `type` make one element.
 
+  // By their size in bytes. A size that the library lacks is opaque.
+  static Element signed_integer(size_t bytes);
+  static Element unsigned_integer(size_t bytes);
+  static Element real(size_t bytes);
+  static Element complex_number(size_t bytes);
   static Element opaque(size_t bytes) { return {DataType::u8, Kind::opaque, bytes}; }
   bool operator==(const Element&) const = default;
 };
@@ -29,7 +34,8 @@ struct Element {
 // Each refuses what cannot be sent.
 Element element_of_format(std::string_view format, size_t bytes, const ArrayName& name);
 Element element_of_dlpack(nanobind::dlpack::dtype dtype, const ArrayName& name);
-// For the dtypes of NumPy that neither protocol has, such as bfloat16 and datetime64.
-Element element_of_numpy(nanobind::handle dtype, size_t bytes, const ArrayName& name);
+
+[[noreturn]] void refuse_objects(const ArrayName& name);
+[[noreturn]] void refuse_byte_order(const ArrayName& name);
 
 }  // namespace tutti::python

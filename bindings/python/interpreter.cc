@@ -40,6 +40,13 @@ nb::object find_attribute(nb::handle object, const char* name) {
   return {};
 }
 
+bool has_type_named(nb::handle object, std::string_view prefix) {
+  for (PyTypeObject* type = Py_TYPE(object.ptr()); type != nullptr; type = type->tp_base) {
+    if (std::string_view(type->tp_name).starts_with(prefix)) return true;
+  }
+  return false;
+}
+
 void Interruptible::on_wait() {
   const Deadline now = Clock::now();
   if (next_check_ == Deadline())

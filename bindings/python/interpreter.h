@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <optional>
+#include <string_view>
 
 #include <nanobind/nanobind.h>
 
@@ -54,6 +55,9 @@ nb::object call_python(nb::handle function, const Objects&... arguments) {
 
 // Null if there is none.
 nb::object find_attribute(nb::handle object, const char* name);
+
+// Whether the name of the object's type, or of a base, begins so. This needs no import.
+bool has_type_named(nb::handle object, std::string_view prefix);
 
 class WithoutGil {
  public:

@@ -94,14 +94,14 @@ def test_all_kinds_of_array_agree_with_each_other(tmp_path):
     on_threads(3, body)
 
 
-def test_dlpack_and_the_buffer_protocol_name_the_same_types():
+def test_numpy_dlpack_and_the_buffer_protocol_name_the_same_types():
     def body(comm):
         for dtype in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split():
             values = data(comm.rank, 5, dtype=dtype)
-            comm.allreduce(OnlyDLPack(values) if comm.rank == 0 else values)
-            same(values, all_data(2, 5, dtype=dtype).sum(0, dtype))
+            comm.allreduce([np.asarray, OnlyDLPack, memoryview][comm.rank](values))
+            same(values, all_data(3, 5, dtype=dtype).sum(0, dtype))
 
-    on_threads(2, body)
+    on_threads(3, body)
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, OnlyDLPack, memoryview])
@@ -152,6 +152,8 @@ def test_other_unusable_arrays_are_refused(alone):
         (np.zeros(3, np.dtype("f4").newbyteorder()), "byte-swapped"),
         (np.zeros(3, np.dtype("c8").newbyteorder()), "byte-swapped"),
         (np.zeros(3, np.dtype("M8[s]").newbyteorder()), "byte-swapped"),
+        (memoryview(np.zeros(3, np.dtype("i2").newbyteorder())), "byte-swapped"),
+        (memoryview(np.zeros(3, "i4,O")), "Python objects"),
         (np.zeros(3, object), "Python objects"),
         (np.zeros(3, "i4,O"), "Python objects"),
         (np.zeros(3, "M8[s],O"), "Python objects"),
@@ -163,7 +165,7 @@ def test_other_unusable_arrays_are_refused(alone):
     ]:
         with refused(f"^array .*{words}"):
             alone.broadcast(array, 0)
-    alone.broadcast(np.zeros(3, [("Odd", "i4")]), 0)
+    alone.broadcast(memoryview(np.zeros(3, [("Odd", "i4")])), 0)
     with fails("unsupported", "DLPack's type 10"):
         alone.broadcast(Elsewhere(10), 0)
 
