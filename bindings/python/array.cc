@@ -13,6 +13,11 @@ constexpr bool kHasCuda = true;
 constexpr bool kHasCuda = false;
 #endif
 
+PyObject* device_method() {
+  static PyObject* const name = PyUnicode_InternFromString("__dlpack_device__");
+  return name;
+}
+
 [[noreturn]] void refuse_strides(const ArrayName& name) {
   throw_invalid("{} is strided or transposed; pass a C-contiguous array", name);
 }
@@ -62,8 +67,8 @@ Array::Array(nb::handle object, const ArrayName& name, Access access, StreamView
   try {
     if (is_numpy_array(object)) {
       borrow_numpy(name);
-    } else if (const nb::object get_device = find_attribute(object, "__dlpack_device__")) {
-      borrow_dlpack(get_device, name, stream);  // Only this protocol knows of devices and streams.
+    } else if (guarded([&] { return PyObject_HasAttr(object_, device_method()); }) != 0) {
+      borrow_dlpack(name, stream);  // Only this protocol knows of devices and streams.
     } else if (PyObject_CheckBuffer(object_) != 0) {
       borrow_buffer(name);
     } else {
@@ -123,8 +128,10 @@ void Array::borrow_buffer(const ArrayName& name) {
   count_ = view_.itemsize > 0 ? view_.len / view_.itemsize : 0;
 }
 
-void Array::borrow_dlpack(nb::handle get_device, const ArrayName& name, StreamView stream) {
-  const nb::tuple device = to_tuple(call_python(get_device), "the result of __dlpack_device__");
+void Array::borrow_dlpack(const ArrayName& name, StreamView stream) {
+  const nb::tuple device =
+      to_tuple(guarded_object([&] { return PyObject_CallMethodNoArgs(object_, device_method()); }),
+               "the result of __dlpack_device__");
   if (device.size() != 2) throw_invalid("{}.__dlpack_device__ gave {}", name, text_of(device));
   const Location location = location_of({to_int(device[0], "DLPack's device type"), 0}, name);
   capsule_ = export_capsule(object_, location, stream).release().ptr();

@@ -35,7 +35,7 @@ class Array {
   Array() = default;
   void borrow_numpy(const ArrayName& name);
   void borrow_buffer(const ArrayName& name);
-  void borrow_dlpack(nb::handle get_device, const ArrayName& name, StreamView stream);
+  void borrow_dlpack(const ArrayName& name, StreamView stream);
   void read_tensor(const dlpack::Tensor& tensor, const ArrayName& name);
 
   // Raw references, since dropping them may run Python code and so must be `guarded`.

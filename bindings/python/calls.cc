@@ -31,8 +31,12 @@ struct PendingCall {
   nb::object run(CommHandle& self, const Issue& issue) {
     self.keep_registrations(operands);
     const bool goes_on = options.async || has_stream;
+    // Without data, only a stream marks a call as one on the GPU.
+    const bool takes_default_stream = !has_stream && operands.are_empty_on_device();
+    if (takes_default_stream) options.stream = nullptr;
     Work work = self.run([&](Communicator& comm) {
       Work issued = issue(comm, options);
+      if (!goes_on && takes_default_stream) issued.wait();
       if (!goes_on && !source) source = issued.source();
       return issued;
     });

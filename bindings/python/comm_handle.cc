@@ -31,10 +31,11 @@ nb::object CommHandle::make(Communicator comm) {
 CommHandle::~CommHandle() {
   live_handles().erase(this);
   if (!is_exiting()) close_without_raising();
-  if (!comm_) return;
-  // The process is ending. Open calls keep their arrays, and the library stops them in exit().
+  // What is left is never freed: the process is ending, and the library stops its calls in exit().
+  // Or a stream never passed a failed call, and may yet touch the arrays.
+  static auto& leaked = *new std::deque<std::shared_ptr<OpenCall>>;
+  leaked.insert(leaked.end(), open_calls_.begin(), open_calls_.end());
   std::ignore = comm_.release();
-  std::ignore = new std::deque(std::move(open_calls_));
 }
 
 Communicator& CommHandle::get() {
@@ -69,7 +70,7 @@ void CommHandle::number_refused_call() try {
 
 nb::object CommHandle::add_open_call(Work work, Operands operands, bool only_receives) {
   auto call = std::make_shared<OpenCall>(std::move(work), std::move(operands), only_receives);
-  if (comm_) open_calls_.push_back(call);
+  open_calls_.push_back(call);
   return nb::cast(WorkHandle{nb::find(this), std::move(call)});
 }
 
@@ -128,7 +129,9 @@ void CommHandle::close() {
   }
   std::ignore = comm_.release();
   is_destroying_ = false;
-  for (const auto& call : std::exchange(open_calls_, {})) call->poll();
+  for (const auto& call : std::exchange(open_calls_, {})) {
+    if (!call->poll()) open_calls_.push_back(call);
+  }
   if (raised) throw nb::python_error(std::move(*raised));
 }
 

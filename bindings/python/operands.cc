@@ -39,6 +39,13 @@ void Operands::require_one_element() const {
   }
 }
 
+bool Operands::are_empty_on_device() const {
+  const auto is_empty_on_device = [](const Array& array) {
+    return array.location().is_device() && array.buffer().count() == 0;
+  };
+  return !arrays_.empty() && std::all_of(arrays_.begin(), arrays_.end(), is_empty_on_device);
+}
+
 std::vector<size_t> Operands::to_counts(nb::handle counts, std::string_view name) const {
   const nb::tuple items = to_tuple(counts, name);
   std::vector<size_t> result;

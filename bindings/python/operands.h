@@ -31,6 +31,8 @@ class Operands {
   InOut add_pair(nb::handle array, nb::handle out);
   // Refuses arrays that the library cannot tell apart, such as complex64 and float32.
   void require_one_element() const;
+  // Whether the arrays are on a GPU, but have no data from which the library could tell.
+  bool are_empty_on_device() const;
   // How many of the library's elements make one of the arrays'.
   size_t units() const { return arrays_.front().element().units; }
   // Counts of the arrays' elements, as counts of the library's.

@@ -62,6 +62,12 @@ def cupy_calls():
     comm.allreduce_multi(replicas, streams=[producer, other]).wait()
     same(replicas[1].get(), 2 * inputs.sum(0))
 
+    counts = list(range(size))  # Rank 0 has no data.
+    out = cupy.zeros(sum(counts), np.float32) if rank == 1 else None
+    comm.gatherv(cupy.asarray(data(rank, rank)), out, counts, 1)
+    if rank == 1:
+        same(out.get(), np.concatenate([data(r, r) for r in range(size)]))
+
     # The pool must not hand out the dropped input again before the call has read it.
     array, out = late(cupy, data(rank, COUNT)), cupy.zeros(COUNT, np.float32)
     alive = weakref.ref(array)

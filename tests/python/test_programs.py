@@ -47,7 +47,7 @@ def test_the_example_finds_the_same_centres_alone_and_after_losing_a_rank():
 
 
 def test_the_manuals_code():
-    assert mpirun(3, "-c", MANUAL).count("1.0 3.0") == 3
+    assert mpirun(3, "-c", MANUAL) == "1.0 3.0\n"
 
 
 def test_ctrl_c_ends_a_connect_through_the_launcher():
