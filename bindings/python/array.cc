@@ -103,6 +103,13 @@ Array::~Array() {
   });
 }
 
+bool Array::has_same_element(const Array& other) const {
+  if (element_ != other.element_) return false;
+  // Opaque elements of one size may still differ, as seconds and milliseconds do.
+  return element_.kind != Element::Kind::opaque || !is_numpy_array(object_) ||
+         !is_numpy_array(other.object_) || have_one_dtype(object_, other.object_);
+}
+
 std::string Array::describe_element() const {
   if (const nb::object dtype = find_attribute(object_, "dtype")) return text_of(dtype);
   if (view_.format != nullptr) return fmt::format("format {}", in_quotes(view_.format));

@@ -28,6 +28,7 @@ class Array {
   Buffer buffer() const { return {data_, count_ * element_.units, element_.type}; }
   const Element& element() const { return element_; }
   Location location() const { return location_; }
+  bool has_same_element(const Array& other) const;
   // For errors, in the words of the array's own framework.
   std::string describe_element() const;
 

@@ -43,10 +43,17 @@ bool is_numpy_array(nb::handle object) {
 
 NumpyArray read_numpy_array(nb::handle object, const ArrayName& name) {
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  if (!PyArray_CheckExact(array) && has_type_named(object, "MaskedArray"))
+    throw_invalid("{} is a masked array, whose mask would be ignored; pass its data", name);
   size_t count = 1;
   for (int axis = 0; axis < PyArray_NDIM(array); ++axis) count *= PyArray_DIM(array, axis);
   return {PyArray_DATA(array), count, element_of(array, name), PyArray_IS_C_CONTIGUOUS(array) != 0,
           PyArray_ISWRITEABLE(array) == 0};
+}
+
+bool have_one_dtype(nb::handle a, nb::handle b) {
+  return PyArray_EquivArrTypes(reinterpret_cast<PyArrayObject*>(a.ptr()),
+                               reinterpret_cast<PyArrayObject*>(b.ptr()));
 }
 
 }  // namespace tutti::python

@@ -18,5 +18,7 @@ struct NumpyArray {
 
 bool is_numpy_array(nb::handle object);
 NumpyArray read_numpy_array(nb::handle object, const ArrayName& name);
+// Of two NumPy arrays.
+bool have_one_dtype(nb::handle a, nb::handle b);
 
 }  // namespace tutti::python

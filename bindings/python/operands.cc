@@ -33,7 +33,7 @@ InOut Operands::add_pair(nb::handle array, nb::handle out) {
 
 void Operands::require_one_element() const {
   for (const Array& array : arrays_) {
-    if (array.element() == arrays_.front().element()) continue;
+    if (array.has_same_element(arrays_.front())) continue;
     throw_invalid("the arrays must have one type, but are of {} and {}",
                   arrays_.front().describe_element(), array.describe_element());
   }

@@ -159,6 +159,7 @@ def test_other_unusable_arrays_are_refused(alone):
         (np.zeros(3, "M8[s],O"), "Python objects"),
         (np.array(["a"], np.dtypes.StringDType()), "Python objects"),
         ((ctypes.py_object * 2)(), "Python objects"),
+        (np.ma.masked_less(data(0, 3), 2), "masked array"),
         (released, "released memoryview"),
         ([1.0, 2.0], "must be an array with DLPack or the buffer protocol, not list"),
         (3.0, "not float"),
@@ -180,6 +181,8 @@ def test_types_that_do_not_suit_the_call_are_refused(alone):
             alone.allreduce(np.zeros(3, np.complex64), op=op)
     with refused("one type, but are of complex64 and float32"):
         alone.allgather(np.zeros(3, np.complex64), np.zeros(6, np.float32))
+    with refused(r"one type, but are of datetime64\[s\] and datetime64\[ms\]"):
+        alone.allgather(np.zeros(3, "M8[s]"), np.zeros(3, "M8[ms]"))
     with refused("one type, but are of float16 and bfloat16"):
         alone.allreduce_batch([np.zeros(3, np.float16), np.zeros(3, ml_dtypes.bfloat16)])
 
