@@ -15,6 +15,11 @@ std::set<CommHandle*>& live_handles() {
   return handles;
 }
 
+void leak(const std::deque<std::shared_ptr<OpenCall>>& calls) {
+  static auto& leaked = *new std::vector<std::shared_ptr<OpenCall>>;
+  leaked.insert(leaked.end(), calls.begin(), calls.end());
+}
+
 }  // namespace
 
 CommHandle::CommHandle(Communicator comm)
@@ -33,8 +38,7 @@ CommHandle::~CommHandle() {
   if (!is_exiting()) close_without_raising();
   // What is left is never freed: the process is ending, and the library stops its calls in exit().
   // Or a stream never passed a failed call, and may yet touch the arrays.
-  static auto& leaked = *new std::deque<std::shared_ptr<OpenCall>>;
-  leaked.insert(leaked.end(), open_calls_.begin(), open_calls_.end());
+  leak(open_calls_);
   std::ignore = comm_.release();
 }
 
