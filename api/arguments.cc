@@ -92,6 +92,7 @@ void check_location(std::optional<Location>& known, Location next, std::string_v
 }
 
 void describe_reduction(const Options& options, uint32_t terms, Call& call, Plan& plan) {
+  call.subtype = options.subtype;
   if (!plan.reduces()) {
     if (options.scale || options.function)
       throw_invalid("{} reduces nothing, and so takes no scale or function", name(call.collective));

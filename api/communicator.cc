@@ -154,13 +154,16 @@ Communicator Communicator::split(int color, int key) {
   return Communicator(impl().split(color, key));
 }
 
-Communicator Communicator::subgroup(const std::vector<int>& ranks) {
-  return Communicator(impl().subgroup(ranks));
+Communicator Communicator::subgroup(const std::vector<int>& ranks) { return subgroup(ranks, 0ms); }
+
+Communicator Communicator::subgroup(const std::vector<int>& ranks, milliseconds timeout) {
+  return Communicator(impl().subgroup(ranks, timeout));
 }
 
 Communicator Communicator::shrink() { return Communicator(impl().shrink()); }
 
 void Communicator::check() const { impl().check(); }
 void Communicator::abort() { impl().abort(); }
+void Communicator::finalize() { impl().finalize(); }
 
 }  // namespace tutti

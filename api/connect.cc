@@ -63,7 +63,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     connecting.reset();
     std::vector<int> everyone(size);
     std::iota(everyone.begin(), everyone.end(), 0);
-    auto made = std::make_unique<Impl>(std::move(job), 1, everyone, everyone);
+    auto made = std::make_unique<Impl>(std::move(job), 1, everyone, everyone, settings.timeout);
     made->host_comm_.open(true);  // So that no rank leaves before all monitors are linked.
     if (rank == 0 && size > 1 && settings.table && made->host_comm_.tuning_rules().empty()) {
       made->host_comm_.log()(LogLevel::warn,

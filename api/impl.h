@@ -18,8 +18,8 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
  public:
   // Of no use until its HostComm is opened.
   Impl(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
-       std::vector<int> parent_ranks)
-      : host_comm_(std::move(job), id, job_ranks),
+       std::vector<int> parent_ranks, milliseconds timeout)
+      : host_comm_(std::move(job), id, job_ranks, timeout),
         parent_ranks_(std::move(parent_ranks)),
         host_p2p_(host_comm_),
         call_builder_(host_comm_.rank(), host_comm_.size()) {}
@@ -41,9 +41,10 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
 
   // api/split.cc
   std::unique_ptr<Impl> split(int color, int key);
-  std::unique_ptr<Impl> subgroup(const std::vector<int>& ranks);
+  std::unique_ptr<Impl> subgroup(const std::vector<int>& ranks, milliseconds timeout);
   std::unique_ptr<Impl> shrink();
   void abort();
+  void finalize();
 
   // api/collectives.cc
   Work run(const Arguments& arguments, const Options& options);
@@ -131,9 +132,11 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   cuda::Engine& engine();
   void finish_queued_calls();
   std::unique_ptr<Impl> open_survivors();
-  std::unique_ptr<Impl> make_child(uint64_t id, const std::vector<int>& ranks) const;
-  std::unique_ptr<Impl> open_child(uint64_t id, const std::vector<int>& ranks,
-                                   bool with_barrier) const;
+  // A timeout of zero takes this communicator's.
+  std::unique_ptr<Impl> make_child(uint64_t id, const std::vector<int>& ranks,
+                                   milliseconds timeout = {}) const;
+  std::unique_ptr<Impl> open_child(uint64_t id, const std::vector<int>& ranks, bool with_barrier,
+                                   milliseconds timeout = {}) const;
 
   HostComm host_comm_;
   std::vector<int> parent_ranks_;
@@ -146,11 +149,13 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   std::mutex shrink_mutex_;
   std::shared_ptr<Health> shrinking_;  // What `abort` fails to end a shrink.
 
+  std::mutex subgroups_mutex_;
+  std::map<uint64_t, uint64_t> subgroups_;  // How many were made of each list of ranks.
+
   std::mutex mutex_;  // The order in which threads take it is the order of their calls.
   std::atomic<int> unlocked_calls_{0};  // Those of `subgroup` and `shrink`, which wait without it.
   CallBuilder call_builder_;
   Registry registry_;
-  std::map<uint64_t, uint64_t> subgroups_;  // How many were made of each list of ranks.
   std::byte barrier_token_{};
   // Working space that only grows.
   std::vector<BufferRef> buffer_refs_;

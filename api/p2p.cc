@@ -50,6 +50,7 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
   check_options(options);
   if (options.scale || options.function)
     throw_invalid("a send or receive reduces nothing, and so takes no scale or function");
+  if (options.defer_timeout && !options.async) throw_invalid("defer_timeout needs async");
   std::optional<Location> location;
   const auto add = [&](bool sending, const ConstBuffer& buffer, int peer, int tag) {
     check_buffer(buffer, sending ? "in" : "out");
@@ -58,7 +59,7 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
     if (buffer.count() > 0)
       check_location(location, cuda::locate(buffer.data(), options.stream), sending ? "in" : "out");
     ops.push_back({sending, static_cast<std::byte*>(const_cast<void*>(buffer.data())),
-                   buffer.bytes(), buffer.type(), peer, tag});
+                   buffer.bytes(), buffer.type(), peer, tag, false, options.subtype});
   };
   for (const auto& [out, peer, tag] : receives) add(false, out, peer, tag);
   for (const auto& [in, peer, tag] : sends) add(true, in, peer, tag);
@@ -72,8 +73,9 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
   try {
     if (!is_on_device(location, options)) {
       log_host_p2p(ops);
-      return host_p2p_.submit(ops, options.timeout, options.async);
+      return host_p2p_.submit(ops, options.timeout, options.async, options.defer_timeout);
     }
+    if (options.defer_timeout) throw_invalid("defer_timeout needs host buffers");
     for (const P2pOp& op : ops) {
       if (op.peer == any_source) throw_invalid("peer is any_source, which needs a host buffer");
     }

@@ -42,16 +42,19 @@ class CallCount {
 
 }  // namespace
 
-std::unique_ptr<Communicator::Impl> Communicator::Impl::make_child(
-    uint64_t id, const std::vector<int>& ranks) const {
-  return std::make_unique<Impl>(host_comm_.job(), id, pick(host_comm_.job_ranks(), ranks), ranks);
+std::unique_ptr<Communicator::Impl> Communicator::Impl::make_child(uint64_t id,
+                                                                   const std::vector<int>& ranks,
+                                                                   milliseconds timeout) const {
+  return std::make_unique<Impl>(host_comm_.job(), id, pick(host_comm_.job_ranks(), ranks), ranks,
+                                host_comm_.health()->timeout_or_default(timeout));
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::open_child(uint64_t id,
                                                                    const std::vector<int>& ranks,
-                                                                   bool with_barrier) const {
+                                                                   bool with_barrier,
+                                                                   milliseconds timeout) const {
   try {
-    auto child = make_child(id, ranks);
+    auto child = make_child(id, ranks, timeout);
     const ParentFailureLink link(*host_comm_.health(), *child->host_comm_.health());
     child->host_comm_.open(with_barrier, &host_comm_);
     return child;
@@ -86,9 +89,12 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key
   });
 }
 
-std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vector<int>& ranks) {
+std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vector<int>& ranks,
+                                                                 milliseconds timeout) {
   const CallCount call_count(unlocked_calls_);
   check();
+  check_options({.timeout = timeout});
+  throw_if_in_reduce_function();
   std::vector<bool> listed(host_comm_.size());
   uint64_t list = mix(host_comm_.id(), 0);
   for (const int rank : ranks) {
@@ -101,10 +107,11 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vect
     throw_invalid("ranks does not list this rank ({}); only the members call subgroup",
                   host_comm_.rank());
 
-  auto lock = lock_calls();
+  std::unique_lock lock(subgroups_mutex_);
   const uint64_t id = mix(list, ++subgroups_[list]);
   lock.unlock();
-  return open_child(id, ranks, true);  // Nothing else shows that all members came with this list.
+  // Nothing but a barrier shows that all members came with this list.
+  return open_child(id, ranks, true, timeout);
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
@@ -118,12 +125,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
   }
   const TraceScope scope(host_comm_, "shrink", [] { return std::string(); });
   if (host_comm_.size() > 1) host_comm_.job()->monitor()->pass_on_last_error(health);
-  health.begin_closing();
-  {
-    // The program gets its buffers back, whether the calls finish or have failed.
-    const auto lock = lock_calls();
-    finish_queued_calls();
-  }
+  finalize();  // The program gets its buffers back, whether the calls finish or have failed.
   if (host_comm_.size() > 1) return open_survivors();
   health.fail(called_shrink(0));
   auto alone = make_child(~host_comm_.id(), {0});
@@ -158,6 +160,13 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::open_survivors() {
     }
     failed = std::move(next);
   }
+}
+
+void Communicator::Impl::finalize() {
+  throw_if_in_reduce_function();
+  host_comm_.health()->begin_closing();
+  const auto lock = lock_calls();
+  finish_queued_calls();
 }
 
 void Communicator::Impl::finish_queued_calls() {

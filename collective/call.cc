@@ -84,6 +84,7 @@ std::string describe_arguments(const Call& call) {
     add(name(call.type));
   else if (has.has_data)
     add(fmt::format("{} x {}", name(call.type), call.count));
+  if (call.subtype != 0) add(fmt::format("subtype {}", call.subtype));
   if (has.has_op) add(call.op == kUserOp ? "own function" : name(call.op));
   if (has.has_root) add(fmt::format("root {}", call.root));
   if (call.on_device) add("on the device");
@@ -108,7 +109,7 @@ bool needs_every_rank(const Call& call) {
 
 const char* first_difference(const Call& a, const Call& b) {
   if (a.collective != b.collective) return "collective";
-  if (a.type != b.type) return "type";
+  if (a.type != b.type || a.subtype != b.subtype) return "type";
   if (a.count != b.count) return "count";
   if (a.op != b.op) return "operation";
   if (a.root != b.root) return "root";

@@ -56,6 +56,7 @@ struct Call {
   uint64_t counts = 0;     // A hash of the per-rank counts, or of whatever else has no field.
   uint32_t in_region = 0;  // The Region::id of the memory that holds a buffer, or 0.
   uint32_t out_region = 0;
+  uint64_t subtype = 0;  // Options::subtype
 
   uint64_t sequence = 0;  // From 1.
   // A hash of this call and all before it. Every flag and header carries it, so a rank that
@@ -66,7 +67,7 @@ struct Call {
   uint64_t signature_after(uint64_t previous) const {
     const auto kind = static_cast<uint64_t>(collective) | static_cast<uint64_t>(type) << 8 |
                       static_cast<uint64_t>(op) << 16 | static_cast<uint64_t>(on_device) << 24 |
-                      static_cast<uint64_t>(root) << 32;
+                      static_cast<uint64_t>(root) << 32 | subtype << 48;
     return mix(mix(mix(mix(previous, kind), count), counts),
                uint64_t{in_region} << 32 | out_region);
   }

@@ -25,12 +25,17 @@ class Completion : public std::enable_shared_from_this<Completion> {
   virtual void block_stream(uint64_t /*completion_id*/, StreamView /*stream*/) {}
   // The sender, for a receive that is done.
   virtual int source() const { return any_source; }
+  virtual void set_timeout(milliseconds /*timeout*/) {}
+  // Whether a call that is done ended without its data, though the communicator works.
+  virtual bool was_cancelled() const { return false; }
 
  protected:
   friend class Work;
   // Sleeps for at most `time`.
   virtual void sleep_on(uint64_t completion_id, microseconds time) = 0;
   Health& health() const { return *health_; }
+  // For a call that is done: throws if it has failed.
+  void check() const;
 
  private:
   std::shared_ptr<Health> health_;

@@ -42,7 +42,7 @@ std::vector<int> count_to(size_t size) {
 }  // namespace
 
 HostComm::HostComm(std::shared_ptr<Job> job, ConnectionId connection_id,
-                   const std::vector<int>& job_ranks, const HostComm* whole)
+                   const std::vector<int>& job_ranks, milliseconds timeout, const HostComm* whole)
     : job_(std::move(job)),
       scope_{&job_->connection_manager(), connection_id, job_ranks},
       rank_(index_of(job_ranks, job_->rank())),
@@ -51,12 +51,11 @@ HostComm::HostComm(std::shared_ptr<Job> job, ConnectionId connection_id,
                                    : count_to(job_ranks.size())),
       log_{settings().log, job_->rank()},
       dispatch_log_(job_->trace(), log_, connection_id.group),
-      health_(whole != nullptr
-                  ? whole->health_
-                  : std::make_shared<Health>(
-                        connection_id.group,
-                        std::make_shared<Membership>(job_ranks, job_->members().size()),
-                        settings().timeout, job_->oversubscribed())),
+      health_(whole != nullptr ? whole->health_
+                               : std::make_shared<Health>(connection_id.group,
+                                                          std::make_shared<Membership>(
+                                                              job_ranks, job_->members().size()),
+                                                          timeout, job_->oversubscribed())),
       callback_thread_(whole != nullptr ? whole->callback_thread_
                                         : std::make_shared<CallbackThread>(health_)),
       p2p_transports_(make_transports(kP2p, 0)),
@@ -66,8 +65,9 @@ HostComm::HostComm(std::shared_ptr<Job> job, ConnectionId connection_id,
       progress_(whole != nullptr ? whole->progress_
                                  : std::make_shared<Progress>(health_, callback_thread_)) {}
 
-HostComm::HostComm(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks)
-    : HostComm(std::move(job), ConnectionId{id}, job_ranks, nullptr) {
+HostComm::HostComm(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
+                   milliseconds timeout)
+    : HostComm(std::move(job), ConnectionId{id}, job_ranks, timeout, nullptr) {
   if (settings().route == RouteKind::memory && !on_one_host()) {
     throw_invalid(
         "the route is memory, but the ranks are on several hosts, or the transport treats them so");
@@ -162,7 +162,7 @@ void HostComm::set_up(const Call& call) {
   if (hosts_.is_hierarchical()) {
     std::vector<int> local_ranks = hosts_.local_ranks(rank_);
     for (int& local_rank : local_ranks) local_rank = job_ranks()[local_rank];
-    local_.reset(new HostComm(job_, scope_.connection_id.with(kLocalComm), local_ranks, this));
+    local_.reset(new HostComm(job_, scope_.connection_id.with(kLocalComm), local_ranks, {}, this));
     if (local_->size() > 1) share_memory(*local_);
     hierarchy_.emplace(hosts_, rank_, *local_, network_, health_);
   }

@@ -17,7 +17,8 @@ namespace tutti {
 class HostComm final : public HostRoute {
  public:
   // Every member passes the same `id`, which must be unique in the job.
-  HostComm(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks);
+  HostComm(std::shared_ptr<Job> job, uint64_t id, const std::vector<int>& job_ranks,
+           milliseconds timeout);
   ~HostComm() override;
   // Must precede any collective. With `with_barrier`, returns only once all members have called it.
   // `parent` is the communicator that this one is made from.
@@ -70,7 +71,7 @@ class HostComm final : public HostRoute {
 
  private:
   HostComm(std::shared_ptr<Job> job, ConnectionId connection_id, const std::vector<int>& job_ranks,
-           const HostComm* whole);
+           milliseconds timeout, const HostComm* whole);
   std::unique_ptr<TransportSet> make_transports(uint64_t purpose, int stripe) const;
   int count_stripes() const;
   void register_buffers(const Plan& plan) const;

@@ -12,14 +12,14 @@ void Work::wait() const {
   if (Reentry::is_inside(*completion_->health_) && !completion_->reached(completion_id_))
     throw_invalid("a reduce function cannot wait for the communicator that it reduces for");
   completion_->await(completion_id_);
-  completion_->health_->check_thoroughly();
+  completion_->check();
 }
 
 bool Work::test() const {
   if (!completion_) return true;
   completion_->health_->enter();
   if (!completion_->reached(completion_id_)) return false;
-  completion_->health_->check_thoroughly();
+  completion_->check();
   return true;
 }
 
@@ -35,6 +35,13 @@ void Work::give_way(StreamView stream) const { block_stream(stream); }
 int Work::source() const {
   wait();
   return completion_ ? completion_->source() : any_source;
+}
+
+void Work::set_timeout(milliseconds timeout) const {
+  if (timeout <= 0ms) throw_invalid("set_timeout needs a positive time, not {}", describe(timeout));
+  if (!completion_) return;
+  completion_->health_->enter();
+  completion_->set_timeout(std::min(timeout, kMaxTimeout));
 }
 
 void Work::then(std::function<void(const Error*)> callback) const {

@@ -251,7 +251,13 @@ Failure explain_delay(const JobStatus& status, const Stall& stall) {
   message += list_late_ranks(status, found.late, stall.sequence);
   if (culprits.empty() && !found.blocked.empty()) {
     culprits = found.blocked;
-    add_line(culprits, "waiting too: the ranks wait for each other");
+    const std::vector<int> ranks = culprits.list();
+    const bool are_behind = std::all_of(ranks.begin(), ranks.end(), [&](int rank) {
+      const History* history = history_of(status, rank);
+      return history != nullptr && history->latest < stall.sequence;
+    });
+    add_line(culprits, fmt::format("{}waiting too: the ranks wait for each other",
+                                   are_behind ? "not yet in this call, and " : ""));
     if (call != nullptr && call->on_device)
       message += "; another communicator's call may be ahead of this one on a stream";
   } else if (culprits.empty()) {

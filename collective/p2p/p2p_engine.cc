@@ -31,7 +31,19 @@ P2pEngine::~P2pEngine() {
 
 void P2pEngine::finish() {
   std::unique_lock lock(mutex_);
+  end_deferral();
   thread_.stop(lock);
+}
+
+void P2pEngine::end_deferral() {
+  if (std::none_of(open_.begin(), open_.end(), [](const auto& one) { return one->is_deferred; }))
+    return;
+  // A message that has already arrived is delivered.
+  while (sweep(nullptr)) {
+  }
+  protocol_.cancel_deferred_receives();
+  sweep(nullptr);
+  for (const auto& request : open_) request->set_timeout(request->timeout);
 }
 
 void P2pEngine::release_buffers() {
@@ -61,7 +73,7 @@ void P2pEngine::publish_stalls() {
     if ((*awaited_peers_)[index].exchange(false, std::memory_order_relaxed))
       last_awaited_[index] = now;
     stall.polls = polls_;
-    stall.blocks = !stall.is_optional &&
+    stall.blocks = stall.blocks && !stall.is_optional &&
                    (thread_.is_stopping() || now - last_awaited_[index] < kAwaitedMarkLifetime);
   }
   const std::lock_guard lock(stalls_mutex_);
@@ -99,7 +111,8 @@ void P2pEngine::retire(P2pRequest& request) {
   open_.pop_back();
 }
 
-Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool async) {
+Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool async,
+                       bool defer_timeout) {
   Health& health = *host_comm_.health();
   std::unique_lock lock(mutex_);
   health.check();
@@ -107,6 +120,7 @@ Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool as
   const std::shared_ptr<P2pRequest> request = acquire_request();
   request->fill(ops);
   request->timeout = health.timeout_or_default(timeout);
+  request->is_deferred = defer_timeout && !health.is_closing();
   request->in_background = async;
   request->open_index = open_.size();
   open_.push_back(request);

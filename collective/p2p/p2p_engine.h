@@ -16,17 +16,19 @@ class P2pEngine final : private WatchedWait {
  public:
   explicit P2pEngine(HostComm& host_comm);
   ~P2pEngine();
-  // Waits for the open async requests, and stops the thread.
+  // Waits for the open async requests, but for the receives that it cancels, and stops the thread.
   void finish();
   // For a failed group: abandons all requests, and returns once no buffer is in use.
   void release_buffers();
 
   // Returns when all `ops` are done, or at once with `async`.
-  Work submit(std::span<const P2pOp> ops, milliseconds timeout, bool async);
+  Work submit(std::span<const P2pOp> ops, milliseconds timeout, bool async,
+              bool defer_timeout = false);
   bool has_blocking_call();
 
  private:
   void add_stalls(std::vector<Stall>& stalls) override;
+  void end_deferral();
   void publish_stalls();
   void check_deadlines();
   std::shared_ptr<P2pRequest> acquire_request();

@@ -5,6 +5,21 @@
 #include "core/error.h"
 
 namespace tutti {
+namespace {
+
+std::string describe_elements(DataType type, uint16_t subtype, size_t bytes) {
+  return fmt::format("{} x {}{}", name(type), bytes / size_of(type),
+                     subtype == 0 ? "" : fmt::format(", subtype {}", subtype));
+}
+
+Stall stall_of(const P2pRequest::Item& item, milliseconds timeout, uint64_t bytes_moved) {
+  return {.progress = mix(mix(item.request->timeout_epoch(), item.id), bytes_moved),
+          .peer = item.peer,
+          .timeout = timeout,
+          .blocks = !item.request->is_deferred || timeout < kMaxTimeout};
+}
+
+}  // namespace
 
 P2pProtocol::PeerState& P2pProtocol::state_of(int peer) {
   if (!peers_[peer]) peers_[peer] = std::make_unique<PeerState>(&memory_);
@@ -19,7 +34,7 @@ void P2pProtocol::open(Item& item) {
 }
 
 void P2pProtocol::finish(Item& item) {
-  peers_[item.peer]->open.remove(item);
+  (item.peer == any_source ? from_any_source_ : peers_[item.peer]->open).remove(item);
   if (item.request->finish_one()) finished_.push_back(item.request);
 }
 
@@ -46,7 +61,7 @@ void P2pProtocol::add_receive(Item& receive) {
 }
 
 void P2pProtocol::add_send(Item& send) {
-  Header header{Kind::rts, send.type, 0, send.tag, send.bytes, send.id};
+  Header header{Kind::rts, send.type, send.subtype, send.tag, send.bytes, send.id};
   if (send.peer == rank_) return on_message({rank_, header, {}, &send});
   PeerState& state = state_of(send.peer);
   if (send.bytes <= kEagerBytes && header.cost() <= state.credit) {
@@ -64,15 +79,16 @@ void P2pProtocol::add_send(Item& send) {
 void P2pProtocol::match(Item& receive, int source, const Header& header) {
   const bool fits =
       receive.may_be_shorter ? header.bytes <= receive.bytes : header.bytes == receive.bytes;
-  if (!fits || header.type != receive.type) {
+  if (!fits || header.type != receive.type || header.subtype != receive.subtype) {
     std::vector<int> both{std::min(source, rank_), std::max(source, rank_)};
     if (source == rank_) both.pop_back();
     throw Error(
         ErrorCode::mismatch,
-        fmt::format("a send and its receive differ (tag {})\n  rank {} sends   {} x {}\n  rank {} "
-                    "receives   {} x {}",
-                    header.tag, source, name(header.type), header.bytes / size_of(header.type),
-                    rank_, name(receive.type), receive.bytes / size_of(receive.type)),
+        fmt::format("a send and its receive differ (tag {})\n  rank {} sends   {}\n  rank {} "
+                    "receives   {}",
+                    header.tag, source,
+                    describe_elements(header.type, header.subtype, header.bytes), rank_,
+                    describe_elements(receive.type, receive.subtype, receive.bytes)),
         both);
   }
   if (receive.peer == any_source) {
@@ -266,15 +282,13 @@ InFlight P2pProtocol::in_flight_from(int peer) {
 void P2pProtocol::list_stalls(std::vector<Stall>& stalls) {
   for (const int peer : active_) {
     const PeerState& state = *peers_[peer];
-    state.open.for_each_oldest([&](const Item& item) {
+    state.open.for_each_watched([&](const Item& item, milliseconds timeout) {
       // Other messages of the pair are no progress for one that has no match.
-      stalls.push_back(
-          {.progress = mix(mix(0, item.id), item.is_in_transfer ? state.bytes_moved : 0),
-           .peer = peer,
-           .timeout = item.request->timeout,
-           .connection_error =
-               item.sending && state.receive_error.empty() ? state.send_error : state.receive_error,
-           .in_flight = in_flight_from(peer)});
+      Stall& stall =
+          stalls.emplace_back(stall_of(item, timeout, item.is_in_transfer ? state.bytes_moved : 0));
+      stall.connection_error =
+          item.sending && state.receive_error.empty() ? state.send_error : state.receive_error;
+      stall.in_flight = in_flight_from(peer);
     });
   }
   // A receive from any source has one stall of its own, and an optional one for each broken
@@ -289,13 +303,18 @@ void P2pProtocol::list_stalls(std::vector<Stall>& stalls) {
                         .connection_error = error,
                         .is_optional = true});
   }
-  from_any_source_.for_each_oldest([&](const Item& item) {
-    stalls.push_back({.progress = mix(mix(0, item.id), 0),
-                      .timeout = item.request->timeout,
-                      .in_flight = from_any});
+  from_any_source_.for_each_watched([&](const Item& item, milliseconds timeout) {
+    stalls.emplace_back(stall_of(item, timeout, 0)).in_flight = from_any;
   });
   for (const auto& state : peers_) {
     if (state) state->bytes_moved_when_listed = state->bytes_moved;
+  }
+}
+
+void P2pProtocol::cancel_deferred_receives() {
+  for (Item* receive : matcher_.take_deferred_receives()) {
+    receive->request->is_cancelled = true;
+    finish(*receive);
   }
 }
 

@@ -39,10 +39,13 @@ class P2pProtocol {
   bool sweep(std::vector<pollfd>* wakeups);
   // The requests that have finished. The caller empties the list.
   std::vector<P2pRequest*>& finished() { return finished_; }
+  // Finishes the receives whose timeout is deferred and that have no match, without data.
+  void cancel_deferred_receives();
   // Forgets every item, and ends its transfer.
   void clear();
 
-  // Appends what the open items wait for. The caller fills in `polls` and `blocks`.
+  // Appends what the open items wait for. The caller fills in `polls`, and clears `blocks`
+  // where the program is not waiting.
   void list_stalls(std::vector<Stall>& stalls);
   // Whether a connection has broken since the last call.
   bool take_new_error() { return std::exchange(has_new_error_, false); }

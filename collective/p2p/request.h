@@ -18,6 +18,7 @@ struct P2pOp {
   int peer;
   int tag;                      // Negative tags are the library's own.
   bool may_be_shorter = false;  // For a receive: `bytes` is only a capacity.
+  uint16_t subtype = 0;         // Options::subtype
 };
 
 // A flag for each peer, and a last one for any source: the program has recently waited for, or
@@ -52,6 +53,8 @@ class P2pRequest final : public Completion {
   // Resets the request for a new call.
   void fill(std::span<const P2pOp> ops) {
     items.clear();
+    is_cancelled = false;
+    deferred_timeout_.store(0ms, std::memory_order_relaxed);
     peers_.clear();
     for (const P2pOp& op : ops) {
       items.emplace_back(op, this);
@@ -89,8 +92,25 @@ class P2pRequest final : public Completion {
     return items.size() == 1 && !items[0].sending ? items[0].peer : any_source;
   }
 
+  void set_timeout(milliseconds time) override {
+    timeouts_set_.fetch_add(1, std::memory_order_relaxed);
+    deferred_timeout_.store(time, std::memory_order_release);
+  }
+  bool was_cancelled() const override { return is_cancelled; }
+
+  // Zero while a deferred request is not watched.
+  milliseconds current_timeout() const {
+    return is_deferred ? deferred_timeout_.load(std::memory_order_acquire) : timeout;
+  }
+  // Changes whenever the timeout starts anew.
+  uint64_t timeout_epoch() const {
+    return is_deferred ? timeouts_set_.load(std::memory_order_relaxed) : 0;
+  }
+
   std::vector<Item> items;
   milliseconds timeout{};
+  bool is_deferred = false;  // Options::defer_timeout
+  bool is_cancelled = false;
   bool in_background = false;
   size_t open_index = 0;  // In P2pEngine's list of open requests.
 
@@ -103,6 +123,9 @@ class P2pRequest final : public Completion {
   // A copy of the items' peers for `mark_awaited`, which runs without the engine's lock.
   std::vector<int> peers_;
   std::atomic<size_t> remaining_{0};  // At zero, publishes the received data.
+  // The program sets these two without the engine's lock. The timeout publishes the count.
+  std::atomic<milliseconds> deferred_timeout_{};
+  std::atomic<uint64_t> timeouts_set_{0};
   Doorbell doorbell_;
 };
 

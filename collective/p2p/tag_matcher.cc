@@ -23,6 +23,19 @@ TagMatcher::Item* TagMatcher::take_receive(int source, int tag) {
   return receive;
 }
 
+std::vector<TagMatcher::Item*> TagMatcher::take_deferred_receives() {
+  std::vector<Item*> deferred;
+  std::vector<Item*> kept;
+  for (const auto& [key, receives] : posted_) {
+    for (Item* at = receives.oldest; at != nullptr; at = std::exchange(at->next_to_match, nullptr))
+      (at->request->is_deferred ? deferred : kept).push_back(at);
+  }
+  posted_.clear();
+  from_any_source_ = 0;
+  for (Item* receive : kept) add_receive(*receive);
+  return deferred;
+}
+
 void TagMatcher::add_message(UnexpectedMessage message) {
   const uint64_t key = key_of(message.source, message.header.tag);
   auto found = unexpected_.find(key);

@@ -16,7 +16,7 @@ struct MessageHeader {
 
   Kind kind;
   DataType type;
-  uint16_t unused;
+  uint16_t subtype;
   int32_t tag;
   uint64_t bytes;  // The message's size. In a CTS, the credit that is returned.
   uint64_t id;     // The ID of the sender's item.
@@ -46,6 +46,8 @@ class TagMatcher {
   void add_receive(Item& receive);
   // Removes and returns the oldest receive that matches, or null.
   Item* take_receive(int source, int tag);
+  // Removes and returns the receives whose timeout is deferred.
+  std::vector<Item*> take_deferred_receives();
 
   void add_message(UnexpectedMessage message);
   // `source` may be any_source.

@@ -147,6 +147,8 @@ class TUTTI_API Communicator {
   Communicator split(int color, int key = 0);
   /// A new communicator of `ranks`, in that order. Only they call it, all with the same list.
   Communicator subgroup(const std::vector<int>& ranks);
+  /// The same, with a default timeout of its own, which also limits the wait for the members.
+  Communicator subgroup(const std::vector<int>& ranks, std::chrono::milliseconds timeout);
 
   /// Returns a working communicator of the surviving ranks, in their old order. Each survivor calls
   /// it once, usually after an error; if there was none, this communicator finishes its calls and
@@ -163,6 +165,9 @@ class TUTTI_API Communicator {
   void check() const;
   /// Fails the communicator on every rank. Any thread may call it; it returns at once.
   void abort();
+  /// Like `ncclCommFinalize`: waits for this rank's queued calls as the destructor does, but
+  /// another thread may `abort()` meanwhile. Make no further calls. `check()` tells how they ended.
+  void finalize();
 
  private:
   friend Communicator detail::connect_through(int, int, const detail::Allgather&, const Config&);

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <optional>
 
@@ -46,6 +47,13 @@ struct Options {
   int tag = 0;
   /// Host buffers: reduce with this in place of `op`.
   ReduceFunction function{};
+  /// For `async` sends and receives on the host, which nobody may ever wait for. Until
+  /// `Work::set_timeout` they have no deadline, and a peer that leaves is no error. Closing the
+  /// communicator cancels the receives that have no match, and starts the timeout of the rest.
+  bool defer_timeout = false;
+  /// Tells apart element types that travel as the same `DataType`. Ranks that differ in it get a
+  /// `mismatch`. Sends and receives on a device ignore it.
+  std::uint16_t subtype = 0;
 };
 
 }  // namespace tutti

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -39,6 +40,10 @@ class TUTTI_API Work {
   void give_way(StreamView stream) const;
   /// Waits, and returns who sent to a `recv` into host memory. Otherwise `any_source`.
   int source() const;
+  /// For a call with `defer_timeout`: gives it `timeout` from now, in place of any earlier one.
+  /// With `milliseconds::max()` it has no deadline, but fails if its peer leaves. Other calls
+  /// ignore it.
+  void set_timeout(std::chrono::milliseconds timeout) const;
 
  private:
   friend class Completion;

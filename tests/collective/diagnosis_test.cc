@@ -87,7 +87,9 @@ TEST_F(Diagnosis, FollowsWaitsOutOfTheGroup) {
   EXPECT_TRUE(error.ranks().empty());
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 4 of the job", error.what());
   answer(4, 0, 1);
-  EXPECT_PRED_FORMAT2(IsSubstring, "wait for each other", explain(1).message);
+  EXPECT_PRED_FORMAT2(IsSubstring,
+                      "not yet in this call, and waiting too: the ranks wait for each other",
+                      explain(1).message);
 }
 
 TEST_F(Diagnosis, WaitsThatLeadNowhereLeaveTheStoppedRank) {

@@ -115,7 +115,7 @@ TEST_P(StuckJob, AMissedReplayIsNamed) {
         const BootstrapArgs bootstrap{rank, size, 200s};
         HostComm comm(
             std::make_shared<Job>(bootstrap, *open_rendezvous(bootstrap, job.url()), Settings()), 1,
-            Membership::whole_job(size)->job_ranks());
+            Membership::whole_job(size)->job_ranks(), Settings().timeout);
         comm.open(true);
         Call captured{.collective = Collective::allreduce, .on_device = true, .count = 8};
         comm.health()->number(captured);
