@@ -37,15 +37,18 @@ else()
   set(devices "cpu")
 endif()
 
-Python_add_library(_native MODULE WITH_SOABI backend.cc collectives.cc comm_handle.cc module.cc operands.cc p2p.cc request.cc)
+Python_add_library(_native MODULE WITH_SOABI backend.cc collectives.cc comm_handle.cc errors.cc groups.cc host_queue.cc
+                   interpreter.cc job.cc memory_pool.cc module.cc operands.cc p2p.cc recovery.cc request.cc sparse.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_definitions(_native PRIVATE TUTTI_WITH_CUDA=$<BOOL:${has_cuda}>)
 target_compile_options(_native PRIVATE -Wall -Wextra)
+# Some methods exist only in later releases of torch, and so cannot say `override`.
+target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Wno-inconsistent-missing-override>)
 target_include_directories(_native SYSTEM PRIVATE ${torch_dir}/include)
 target_link_directories(_native PRIVATE ${torch_dir}/lib)
 target_link_libraries(_native PRIVATE tutti::tutti c10 torch_cpu torch_python)
 # As one file, so that PyTorch's headers are read once.
-set_target_properties(_native PROPERTIES UNITY_BUILD ON CXX_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden INSTALL_RPATH $ORIGIN)
 
 file(WRITE ${PROJECT_BINARY_DIR}/torch_version.txt ${torch_version})
 file(WRITE ${PROJECT_BINARY_DIR}/devices.txt ${devices})

@@ -5,25 +5,62 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "memory_pool.h"
 #include "request.h"
 
 namespace tutti::pytorch {
 
+// torch 2.11 deep-copies a backend's options for a split, but its own class cannot be copied.
+struct GroupOptions final : c10d::Backend::Options {
+  explicit GroupOptions(const c10d::Backend::Options& plain) : c10d::Backend::Options(plain) {}
+  // NOLINTNEXTLINE(modernize-use-override): only later releases have it.
+  c10::intrusive_ptr<c10d::Backend::Options> clone() const {
+    return c10::make_intrusive<GroupOptions>(*this);
+  }
+};
+
 // One process group, for CPU and CUDA tensors alike.
 class Backend final : public c10d::Backend {
  public:
+  using Ptr = c10::intrusive_ptr<Backend>;
+  using BasePtr = c10::intrusive_ptr<c10d::Backend>;
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  using StorePtr = c10::intrusive_ptr<c10d::Store>;
   using Lists = std::vector<Tensors>;
   using SplitSizes = std::vector<int64_t>;
 
-  Backend(Communicator comm, std::chrono::milliseconds timeout, std::vector<int> global_ranks);
+  // Of no use before `connect`, `join` or `reconfigure`. The ranks of the default group are the
+  // global ones.
+  Backend(StorePtr store, int rank, int size, const Options& options, bool is_default,
+          bool has_gpu);
   ~Backend() override;
+
+  // groups.cc
+  void connect();  // Through the store, as a job of its own.
+  void join(Backend& default_group);
+  bool supportsSplitting() const override { return true; }
+  BasePtr split(const StorePtr& store, const std::vector<int>& ranks,
+                const c10::intrusive_ptr<Options>& opts) override;
+  BasePtr merge(const StorePtr& store, const c10::intrusive_ptr<Options>& opts, const int& rank,
+                const int& size) override;
+
+  // recovery.cc
+  bool supportsShrinking() const override { return true; }
+  BasePtr shrink(const std::vector<int64_t>& excluded, int flags,
+                 const c10::intrusive_ptr<Options>& opts) override;
+  // Agrees on who is left. Returns their group, and their ranks in this one.
+  std::pair<Ptr, std::vector<int>> shrink_to_survivors();
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& opts) override;
+#endif
 
   // collectives.cc
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
-    return allreduce(tensors, opts);  // allreduce rejects sparse tensors.
+    return allreduce(tensors, opts);
   }
   WorkPtr allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& opts) override;
@@ -47,46 +84,53 @@ class Backend final : public c10d::Backend {
                         const c10d::AllToAllOptions& opts) override;
   WorkPtr alltoall(Tensors& outs, Tensors& ins, const c10d::AllToAllOptions& opts) override;
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+  void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
   // p2p.cc
   WorkPtr send(Tensors& tensors, int peer, int tag) override;
   WorkPtr recv(Tensors& tensors, int peer, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
-  bool supportsCoalescing() const override { return true; }
+  // Only device messages need a batch. Without one, batch_isend_irecv returns a Work for each.
+  bool supportsCoalescing() const override { return has_gpu_; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
   // backend.cc
   const std::string getBackendName() const override { return "tutti"; }
-  c10::intrusive_ptr<Options> getBackendOptions() override;
-  void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = timeout; }
-  bool supportsSplitting() const override { return true; }
-  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
-                                          const std::vector<int>& ranks,
-                                          const c10::intrusive_ptr<Options>& opts) override;
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  c10::intrusive_ptr<GroupOptions> group_options() const { return options_; }
+  void setTimeout(milliseconds timeout) override { options_->timeout = timeout; }
+  void setGroupUid(const std::string& name) override;
   void eagerConnectSingleDevice(at::Device device) override;
-  void setSequenceNumberForGroup() override {}  // tutti numbers its calls itself.
-  uint64_t getSequenceNumberForGroup() override { return handle_->comm()->counters().calls; }
+  void setSequenceNumberForGroup() override {}  // The numbers always start at 0.
+  uint64_t getSequenceNumberForGroup() override { return sequence_; }
   c10d::ErrorType getError() override;
-  void abort() override { handle_->abort(); }
-  void shutdown() override { handle_->close(); }
+  bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return true; }
+  at::Tensor allocateTensor(long count, at::TensorOptions options) override;
+  void enableCollectivesTiming() override { is_timed_ = true; }
+  void registerOnCompletionHook(
+      std::function<void(std::shared_ptr<c10d::WorkInfo>)>&& hook) override;
+  void waitForPendingWorks() override;
+  // The counters, and the global rank of each entry of `waited`.
+  std::pair<Counters, std::vector<int>> counters();
+  void abort() override;
+  void shutdown() override;
+#ifdef C10D_BACKEND_HAS_HOOKS
+  bool supportsAbortHooks() const override;
+  void registerAbortHook(int64_t id, c10d::AbortHook hook) override;
+  void unregisterAbortHook(int64_t id) override;
+#endif
+
+  // Only later releases of torch have these to override, and no macro tells which.
+  // NOLINTBEGIN(modernize-use-override)
+  WorkPtr gather_into_tensor(at::Tensor& out, at::Tensor& in, const c10d::GatherOptions& opts);
+  void addEphemeralTimeout(const milliseconds& timeout);
+  bool collectivesTimingEnabled() const { return is_timed_; }
+  // NOLINTEND(modernize-use-override)
 
  private:
-  // What a call's body works with.
-  struct Context {
-    Communicator& comm;
-    Request& request;
-    Operands& operands;
-    tutti::Options options;
-  };
-  struct Launch {
-    c10d::OpType type;
-    const char* title;
-    c10::Device device;
-    Tensors outputs;
-    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
-    bool async = true;
-  };
+  // Checks a call's arguments, and adds its steps. It makes no tutti call itself.
+  using Body = std::function<void(Request&)>;
   struct Message {
     at::Tensor tensor;
     bool sending;
@@ -95,31 +139,87 @@ class Backend final : public c10d::Backend {
   };
   // The calls between startCoalescing and endCoalescing.
   struct Batch {
-    std::vector<Message> messages;
-    std::vector<c10::intrusive_ptr<Request>> collectives;
+    std::vector<Message> device_messages;  // They wait for the end.
+    std::vector<Request::Ptr> started;
+  };
+  // Whom a device call talks to. The first call with a peer blocks while the two ranks connect.
+  struct DeviceRoute {
+    Order order = Order::device;
+    int stream = kCollectives;  // Which side stream; for a lone message, its peer.
+    std::vector<int> peers{kCollectives};
+    bool always_blocks = false;
+  };
+  static constexpr int kCollectives = -2;
+  static constexpr int kBatches = -3;
+  struct AbortHooks {
+    std::mutex mutex;
+    std::map<int64_t, std::shared_ptr<const std::function<void()>>> by_id;
   };
 
-  WorkPtr launch(Launch launch, const std::function<void(Context&)>& body);
-  template <class Opts>
-  WorkPtr collective(c10d::OpType type, const char* title, const at::Tensor& first, Tensors outputs,
-                     const Opts& opts, const std::function<void(Context&)>& body);
-  c10::Stream fork_stream(c10::Device device);
-  // Runs `call`. The first device call with a peer blocks while the two ranks connect, so if any of
-  // `peers` is new, `call` runs on another thread and Ctrl-C can end the wait.
-  void with_first_connect(const Context& context, const std::vector<int>& peers,
-                          const std::function<void()>& call);
-  WorkPtr post(const Message& message);
-  WorkPtr exchange(const std::vector<Message>& messages, c10::Device device,
-                   const std::vector<c10::intrusive_ptr<Request>>& collectives);
+  // groups.cc
+  // Null before the group has connected.
+  std::shared_ptr<CommHandle> find_handle() const;
+  std::shared_ptr<CommHandle> handle() const;
+  Names names_with(std::vector<int> global_ranks) const;
+  Ptr make_child(StorePtr store, int rank, int size, const Options& options, bool is_default) const;
+  void open(std::shared_ptr<Job> job, const Members& parent, const std::vector<int>& job_ranks,
+            std::vector<int> global_ranks);
+  void connect_through(const StorePtr& store, milliseconds timeout);
 
-  std::shared_ptr<CommHandle> handle_;
-  std::atomic<std::chrono::milliseconds> timeout_;
-  std::mutex mutex_;
-  std::map<c10::DeviceIndex, c10::Stream> streams_;
-  std::set<int> connected_;  // Peers of earlier device calls; kAllRanks for a collective.
-  static constexpr int kAllRanks = -1;
+  // recovery.cc
+  Members agree_on_survivors();
+  Ptr open_shrunk(std::shared_ptr<Job> job, const Members& kept, milliseconds timeout);
+  Ptr go_on_with(const Members& survivors, milliseconds timeout);
+
+  // backend.cc
+  Request::Ptr make_request(Request::Description description);
+  void on_started(const Request::Ptr& request);
+  tutti::Work last_on_device() const;
+  c10::Stream fork_stream(c10::Device device, int key);
+  void launch_on_device(const Request::Ptr& request, bool async, const DeviceRoute& route,
+                        const Body& body);
+  WorkPtr launch_collective(Request::Description description, const DeviceRoute& route,
+                            const Body& body);
+
+  // collectives.cc
+  template <class Opts>
+  WorkPtr collective(c10d::OpType type, const char* title, const Tensors& inputs, Tensors outputs,
+                     const Opts& opts, const Body& body, const DeviceRoute& route);
+  DeviceRoute pairwise_route() const;
+  WorkPtr barrier_among_device_calls(const c10d::BarrierOptions& opts);
+
+  // p2p.cc
+  WorkPtr post(const Tensors& tensors, bool sending, int peer, int tag);
+  WorkPtr post_on_host(const Message& message);
+  WorkPtr exchange_on_device(const std::vector<Message>& messages, c10::Device device,
+                             const std::vector<Request::Ptr>& earlier);
+
+  const StorePtr store_;
+  const c10::intrusive_ptr<GroupOptions> options_;
+  const bool is_default_;
+  const bool has_gpu_;
+  const std::string member_name_;  // The handle for `reconfigure`.
+  const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
+  // These three publish nothing.
+  std::atomic<uint64_t> sequence_{0};
+  std::atomic<bool> is_timed_{false};
+  const std::shared_ptr<std::atomic<int64_t>> extra_ms_ = std::make_shared<std::atomic<int64_t>>(0);
+
+  // What belongs to one set of ranks, and starts anew after `reconfigure`.
+  struct Connection {
+    std::shared_ptr<CommHandle> handle;
+    std::set<std::pair<Order, int>> device_peers;
+    tutti::Work last_on_device;
+    std::shared_ptr<MemoryPool> host_pool = std::make_shared<MemoryPool>();
+    std::shared_ptr<MemoryPool> device_pool = std::make_shared<MemoryPool>();
+    std::shared_ptr<Job> survivors;  // Of a group other than the default one, in a shrink.
+  };
+  mutable std::mutex mutex_;  // Guards the members below.
+  Connection connection_;
+  std::map<std::pair<c10::DeviceIndex, int>, c10::Stream> streams_;
   std::map<std::thread::id, Batch> batches_;
-  tutti::Work last_on_device_;
+  std::set<int64_t> used_uuids_;
+  int64_t unclaimed_extra_ms_ = 0;  // The part of `extra_ms_` that the next call will end.
 };
 
 }  // namespace tutti::pytorch

@@ -1,39 +1,55 @@
 #include "comm_handle.h"
 
 #include <c10/util/Exception.h>
-#include <c10/util/ScopeExit.h>
-#include <c10/util/StringUtil.h>
-#include <pybind11/pybind11.h>
-#include <sys/syscall.h>
+#include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
-#include <csignal>
-#include <future>
+#include <cstdlib>
 #include <thread>
 
 namespace tutti::pytorch {
 namespace {
 
-using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
+// How long a rank that is leaving after an error waits for its open calls.
+constexpr auto kGraceAfterError = 1s;
 
 std::mutex all_handles_mutex;
 std::vector<std::weak_ptr<CommHandle>> all_handles;
 
-}  // namespace
+thread_local bool in_callback = false;
 
-void throw_backend_error(const std::string& message) { C10_THROW_ERROR(DistBackendError, message); }
-
-void check_signals() {
-  if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return;
-  const pybind11::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
+[[noreturn]] void throw_destroyed() {
+  throw Error(ErrorCode::invalid_argument, "the process group has been destroyed");
 }
 
-std::shared_ptr<CommHandle> CommHandle::make(Communicator comm, std::vector<int> global_ranks) {
+// Runs and destroys `callback`. Once Python is shutting down it leaks, with the tensors it holds.
+void deliver(CommHandle::Callback* callback, const std::exception_ptr& failure) {
+  with_python([&] {
+    const bool outer = std::exchange(in_callback, true);
+    try {
+      const std::unique_ptr<CommHandle::Callback> owned(callback);
+      (*owned)(failure);
+    } catch (const std::exception& error) {
+      TORCH_WARN("tutti: a callback threw: ", error.what());
+    }
+    in_callback = outer;
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<CommHandle> CommHandle::open(std::shared_ptr<Job> job, const Members& parent,
+                                             const std::vector<int>& job_ranks, Names names,
+                                             milliseconds timeout) {
   auto handle = std::make_shared<CommHandle>();
-  handle->comm_ = std::make_shared<Communicator>(std::move(comm));
-  handle->global_ranks_ = std::move(global_ranks);
+  const Order last = job->has_gpus() ? Order::device_messages : Order::host;
+  for (int order = 0; order <= static_cast<int>(last); ++order)
+    handle->comms_.push_back(parent.subgroup(job_ranks, timeout).comm);
+  handle->job_ = std::move(job);
+  handle->job_ranks_ = job_ranks;
+  handle->names_ = std::move(names);
+  handle->waited_to_open_.resize(job_ranks.size());
+  handle->waited_to_open_ = handle->counters().waited;
   handle->pid_ = getpid();
   const std::lock_guard lock(all_handles_mutex);
   std::erase_if(all_handles, [](const auto& old) { return old.expired(); });
@@ -41,128 +57,249 @@ std::shared_ptr<CommHandle> CommHandle::make(Communicator comm, std::vector<int>
   return handle;
 }
 
-void CommHandle::close_all(bool abort_pending) {
-  std::vector<std::shared_ptr<CommHandle>> open;
-  {
-    const std::lock_guard lock(all_handles_mutex);
-    for (const auto& weak : all_handles) {
-      if (auto handle = weak.lock(); handle && handle->pid_ == getpid()) open.push_back(handle);
+std::vector<std::shared_ptr<CommHandle>> CommHandle::all(const Job* job) {
+  std::vector<std::shared_ptr<CommHandle>> found;
+  const std::lock_guard lock(all_handles_mutex);
+  for (const auto& weak : all_handles) {
+    const auto handle = weak.lock();
+    if (!handle || handle->pid_ != getpid()) continue;
+    const std::lock_guard own_lock(handle->mutex_);
+    if (handle->job_ && (job == nullptr || handle->job_.get() == job)) found.push_back(handle);
+  }
+  return found;
+}
+
+// Whether to wait for a slow peer depends on the exit status, which Python's atexit is not told.
+// So a group that stays busy is left to a handler of the C library, which runs after Python ends.
+void CommHandle::close_all() {
+  using Handles = std::vector<std::shared_ptr<CommHandle>>;
+  // Idle groups first: a peer that waits in one of them must not keep this rank's other calls open.
+  const auto close_idle = [] {
+    for (const auto& handle : all()) {
+      if (!handle->is_busy()) handle->close();
     }
-  }
-  for (const auto& handle : open) {
-    if (abort_pending && handle->pending_ > 0) handle->abort();
-  }
-  for (const auto& handle : open) handle->close();
+    return all().empty();
+  };
+  if (pytorch::poll(
+          close_idle,
+          [] {
+            for (const auto& handle : all()) handle->abort();
+          },
+          kGraceAfterError))
+    return;
+  leave_python();
+  auto busy = std::make_unique<Handles>(all());
+  for (const auto& handle : *busy) handle->closes_at_exit_ = true;
+  const auto finish = [](int status, void* argument) {
+    const Handles& handles = *static_cast<Handles*>(argument);
+    for (const auto& handle : handles) {
+      if (status != 0 && handle->is_busy()) handle->abort();
+    }
+    for (const auto& handle : handles) handle->finish_closing();
+  };
+  on_exit(finish, busy.release());
 }
 
-std::shared_ptr<Communicator> CommHandle::comm() const {
+std::shared_ptr<Job> CommHandle::job() const {
   const std::lock_guard lock(mutex_);
-  if (!comm_) throw_backend_error("tutti: the process group has been destroyed");
-  return comm_;
+  if (!job_) throw_destroyed();
+  return job_;
 }
 
-std::string CommHandle::describe(const Error& error) const {
-  if (global_ranks_.empty()) return error.what();
-  std::vector<int> faulty_ranks = error.job_ranks();
-  for (int& rank : faulty_ranks) rank = global_ranks_.at(rank);
-  std::string message = error.what();
-  if (faulty_ranks == error.job_ranks()) return message;
-  const std::string line = "\n  at fault in the job   ";
-  return message.substr(0, message.rfind(line)) + line +
-         (faulty_ranks.size() > 1 ? "ranks " : "rank ") + c10::Join(", ", faulty_ranks);
+std::shared_ptr<Communicator> CommHandle::comm(Order order) const {
+  const std::lock_guard lock(mutex_);
+  if (comms_.empty()) throw_destroyed();
+  return comms_[std::min(static_cast<size_t>(order), comms_.size() - 1)];
+}
+
+CommHandle::Comms CommHandle::comms() const {
+  const std::lock_guard lock(mutex_);
+  return comms_;
+}
+
+Names CommHandle::names() const {
+  const std::lock_guard lock(mutex_);
+  return names_;
+}
+
+std::vector<int> CommHandle::global_ranks() const {
+  std::vector<int> ranks = job_ranks_;
+  const std::lock_guard lock(mutex_);
+  for (int& rank : ranks) rank = names_.global_ranks[rank];
+  return ranks;
+}
+
+void CommHandle::renumber(std::vector<int> global_ranks) {
+  const std::lock_guard lock(mutex_);
+  names_.global_ranks = std::move(global_ranks);
+}
+
+void CommHandle::rename(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  names_.group = name;
+}
+
+Counters CommHandle::counters() const {
+  const Comms open = comms();
+  if (open.empty()) throw_destroyed();
+  Counters total;
+  for (const auto time : waited_to_open_) total.waited.push_back(-time);
+  for (const auto& comm : open) {
+    const Counters part = comm->counters();
+    total.calls += part.calls;
+    total.bytes += part.bytes;
+    for (size_t rank = 0; rank < job_ranks_.size(); ++rank) total.waited[rank] += part.waited[rank];
+  }
+  return total;
+}
+
+void CommHandle::check() const {
+  for (const auto& comm : comms()) comm->check();
+}
+
+std::optional<Error> CommHandle::find_failure() const try {
+  check();
+  return std::nullopt;
+} catch (const Error& error) {
+  return error;
+}
+
+void CommHandle::note_failure() {
+  if (!reported_.exchange(true) && failure_hook_ && !closes_at_exit_) failure_hook_();
+}
+
+std::exception_ptr CommHandle::translate(const std::exception_ptr& failure) {
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    // A call may end in an error of its own, such as a wait that is over.
+    if (!is_refusal(error) && find_failure()) note_failure();
+    return to_python(error, names());
+  } catch (...) {
+    return failure;
+  }
+  return nullptr;
 }
 
 void CommHandle::report(const Error& error) {
-  if (error.code() != ErrorCode::invalid_argument && error.code() != ErrorCode::unsupported)
-    reported_ = true;
-  throw_backend_error(describe(error));
+  std::rethrow_exception(translate(std::make_exception_ptr(error)));
 }
 
-void CommHandle::report_async(const Error& error) {
+void CommHandle::report_async(const std::exception_ptr& failure) {
   if (reported_) return;
-  using AsyncError = std::pair<std::shared_ptr<CommHandle>, std::string>;
+  using AsyncError = std::pair<std::shared_ptr<CommHandle>, std::exception_ptr>;
   const auto raise = [](void* argument) {
     const std::unique_ptr<AsyncError> pending(static_cast<AsyncError*>(argument));
-    if (pending->first->reported_.exchange(true)) return 0;
-    const auto type = pybind11::module_::import("torch.distributed").attr("DistBackendError");
-    PyErr_SetString(type.ptr(), pending->second.c_str());
+    const auto& [handle, cause] = *pending;
+    if (handle->reported_) return 0;
+    handle->note_failure();
+    torch::translate_exception_to_python(handle->translate(cause));
     return -1;
   };
-  auto pending = std::make_unique<AsyncError>(shared_from_this(), describe(error));
+  auto pending = std::make_unique<AsyncError>(shared_from_this(), failure);
   if (Py_AddPendingCall(raise, pending.get()) == 0) std::ignore = pending.release();
 }
 
 void CommHandle::watch_replays() {
   if (watches_replays_.exchange(true)) return;
-  // The new thread inherits this mask, so all signals go to the program's own threads.
-  sigset_t all;
-  sigset_t previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &previous);
-  const auto restore =
-      c10::make_scope_exit([&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); });
-  std::thread([weak = weak_from_this()] {
+  start_thread("tutti-replays", [weak = weak_from_this()] {
     for (; const std::shared_ptr<CommHandle> self = weak.lock(); std::this_thread::sleep_for(2ms)) {
+      // Under the lock, so that this thread never holds the last reference to a communicator.
       const std::lock_guard lock(self->mutex_);
-      if (!self->comm_) return;
+      if (self->comms_.empty()) return;
       try {
-        self->comm_->check();
-      } catch (const Error& error) {
-        return self->report_async(error);
+        for (const auto& comm : self->comms_) comm->check();
+      } catch (const Error&) {
+        return with_python([&] { self->report_async(std::current_exception()); });
       }
     }
-  }).detach();
-}
-
-bool CommHandle::poll(const std::function<bool()>& is_done, std::chrono::milliseconds timeout) {
-  const auto start = Clock::now();
-  for (auto checked = start; !is_done();) {
-    const auto now = Clock::now();
-    if (timeout > 0ms && now - start > timeout) return false;
-    if (now - start < 1ms)
-      std::this_thread::yield();
-    else
-      std::this_thread::sleep_for(std::min<Clock::duration>((now - start) / 32, 2ms));
-    if (now - checked < 50ms) continue;
-    checked = now;
-    try {
-      check_signals();
-    } catch (...) {
-      abort();
-      throw;
-    }
-  }
-  return true;
-}
-
-void CommHandle::run_interruptibly(const std::function<void()>& call) {
-  std::future<void> result = std::async(std::launch::async, call);
-  poll([&] { return result.wait_for(0s) == std::future_status::ready; });
-  result.get();
-}
-
-void CommHandle::on_completion(const Work& work, std::function<void(const Error*)> callback) {
-  ++pending_;
-  work.then([self = shared_from_this(), callback = std::move(callback)](const Error* error) {
-    --self->pending_;
-    callback(error);
   });
 }
 
-void CommHandle::abort() {
-  reported_ = true;
-  const std::lock_guard lock(mutex_);
-  if (comm_) comm_->abort();
+bool CommHandle::poll(const std::function<bool()>& is_done, milliseconds timeout) {
+  return pytorch::poll(
+      is_done, [this] { abort(); }, timeout);
 }
 
-void CommHandle::close() {
-  if (pid_ != getpid()) return;
+void CommHandle::run_interruptibly(const std::function<void()>& call) {
+  pytorch::run_interruptibly(call, [this] { abort(); });
+}
+
+void CommHandle::submit(std::function<void()> call, Callback callback) {
+  std::atomic<int>& count = open_calls_[static_cast<int>(Kind::host_collective)];
+  ++count;
+  queue_->submit([self = shared_from_this(), &count, call = std::move(call),
+                  callback = new Callback(std::move(callback))] {
+    std::exception_ptr failure;
+    try {
+      call();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    deliver(callback, failure);
+    --count;
+  });
+}
+
+void CommHandle::on_completion(const Work& work, Kind kind, Callback callback) {
+  std::atomic<int>& count = open_calls_[static_cast<int>(kind)];
+  ++count;
+  work.then([self = shared_from_this(), &count,
+             callback = new Callback(std::move(callback))](const Error* error) {
+    deliver(callback, error != nullptr ? std::make_exception_ptr(*error) : nullptr);
+    --count;
+  });
+}
+
+bool CommHandle::wait_for_queue(milliseconds timeout) {
+  return in_callback || pid_ != getpid() ||
+         poll([&] { return count_open(Kind::host_collective) == 0; }, timeout);
+}
+
+void CommHandle::wait_for_collectives() {
+  if (!in_callback) poll([&] { return count_open(Kind::device_collective) == 0; });
+}
+
+int CommHandle::count_open(Kind last) const {
+  int count = 0;
+  for (int kind = 0; kind <= static_cast<int>(last); ++kind) count += open_calls_[kind];
+  return count;
+}
+
+bool CommHandle::is_in_callback() { return in_callback; }
+
+void CommHandle::abort() {
+  const Comms open = comms();
+  for (const auto& comm : open) comm->abort();
+  if (!open.empty()) note_failure();
+}
+
+void CommHandle::close(bool after_error) {
+  if (pid_ != getpid() || closes_at_exit_) return;
+  if (in_callback) {  // Closing waits for the callbacks.
+    return start_thread("tutti-close",
+                        [self = shared_from_this(), after_error] { self->close(after_error); });
+  }
   std::optional<pybind11::gil_scoped_release> released;
   if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
-  std::shared_ptr<Communicator> last;  // Destroyed after unlocking: that waits for callbacks.
-  poll([&] { return pending_ == 0; });
+  if (after_error && !poll([&] { return !is_busy(); }, kGraceAfterError)) abort();
+  finish_closing();
+}
+
+void CommHandle::finish_closing() {
+  if (pid_ != getpid()) return;
+  std::shared_ptr<Job> job;  // It must close after its groups, and both after unlocking.
+  Comms open = comms();
+  if (open.empty()) return;
+  is_closing_ = true;
+  wait_for_queue();
+  run_interruptibly([&] {
+    for (const auto& comm : open) comm->finalize();
+  });
+  poll([&] { return count_open(Kind::host_receive) == 0; });
   const std::lock_guard lock(mutex_);
-  last.swap(comm_);
+  comms_.clear();
+  job.swap(job_);
 }
 
 }  // namespace tutti::pytorch

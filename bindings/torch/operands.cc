@@ -55,11 +55,14 @@ void Operands::check(const at::Tensor& tensor) const {
 Buffer Operands::to_buffer(const at::Tensor& tensor, bool reads, bool writes) {
   check(tensor);
   held_.push_back(tensor);
-  if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) return buffer_of(tensor);
+  const bool is_aligned =
+      reinterpret_cast<uintptr_t>(tensor.data_ptr()) % size_of(wire_type(tensor)) == 0;
+  if (is_aligned && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg())
+    return buffer_of(tensor);
   TORCH_CHECK_VALUE(!writes || at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
                     "tutti: elements of an output share memory, as after expand(); clone it");
   const at::Tensor contiguous = held_.emplace_back(at::empty(tensor.sizes(), tensor.options()));
-  if (reads) copy_values(contiguous, tensor);
+  if (reads) copy_ins_.emplace_back(contiguous, tensor);
   if (writes) copy_backs_.emplace_back(tensor, contiguous);
   return buffer_of(contiguous);
 }
@@ -72,7 +75,8 @@ Buffer Operands::flatten(const Tensors& tensors, const at::Tensor& like, bool wr
                       ", but another of the call is ", like.dtype());
     total += tensor.numel();
   }
-  const at::Tensor contiguous = held_.emplace_back(at::empty({total}, like.options()));
+  const at::Tensor& contiguous = hold(at::empty({total}, like.options()));
+  last_flattened_ = &contiguous;
   for (int64_t offset = 0; const at::Tensor& tensor : tensors) {
     const at::Tensor part = contiguous.narrow(0, offset, tensor.numel()).view(tensor.sizes());
     offset += tensor.numel();
@@ -80,9 +84,13 @@ Buffer Operands::flatten(const Tensors& tensors, const at::Tensor& like, bool wr
     if (writes)
       copy_backs_.emplace_back(tensor, part);
     else
-      copy_values(part, tensor);
+      copy_ins_.emplace_back(part, tensor);
   }
   return buffer_of(contiguous);
+}
+
+void Operands::begin() {
+  for (const auto& [to, from] : copy_ins_) copy_values(to, from);
 }
 
 void Operands::finish(std::optional<c10::Stream> side_stream) {
@@ -90,6 +98,10 @@ void Operands::finish(std::optional<c10::Stream> side_stream) {
     copy_values(to, from);
     if (side_stream) to.record_stream(*side_stream);
   }
+}
+
+uint16_t subtype_of(const at::Tensor& tensor) {
+  return type_of(tensor) ? 0 : static_cast<uint16_t>(tensor.scalar_type());
 }
 
 size_t count_of(const at::Tensor& tensor) {
@@ -107,7 +119,7 @@ std::vector<size_t> counts_of(const at::Tensor& tensor, const std::vector<int64_
   return counts;
 }
 
-Options reduction_options(Options options, const c10d::ReduceOp& op, const at::Tensor& tensor) {
+void set_reduction(Options& options, const c10d::ReduceOp& op, const at::Tensor& tensor) {
   // In the order of PyTorch's RedOpType.
   constexpr std::array ops{Op::sum,     Op::avg,    Op::product, Op::min, Op::max,
                            Op::bit_and, Op::bit_or, Op::bit_xor, Op::sum};
@@ -116,12 +128,15 @@ Options reduction_options(Options options, const c10d::ReduceOp& op, const at::T
   options.op = ops[op.op_];
   TORCH_CHECK_VALUE(!tensor.is_complex() || options.op <= Op::avg,
                     "tutti: complex numbers have no ", name(options.op), " by parts");
+  if (options.op >= Op::bit_and && tensor.is_floating_point()) {
+    throw Error(ErrorCode::invalid_argument, c10::str("op is ", name(options.op), ", which ",
+                                                      name(wire_type(tensor)), " does not have"));
+  }
   if (op.op_ == c10d::ReduceOp::PREMUL_SUM) {
     const auto& factor = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
     options.scale =
         factor.tensor_factor.defined() ? factor.tensor_factor.item<double>() : factor.double_factor;
   }
-  return options;
 }
 
 }  // namespace tutti::pytorch

@@ -14,53 +14,105 @@ c10::Stream current_stream(c10::Device device);
 // The c10d::Work of one PyTorch call, which may consist of several tutti calls.
 class Request final : public c10d::Work {
  public:
-  Request(std::shared_ptr<CommHandle> handle, int rank, c10d::OpType type, const char* title,
-          c10::Device device, Tensors outputs);
+  using Ptr = c10::intrusive_ptr<Request>;
+  using Future = c10::intrusive_ptr<c10::ivalue::Future>;
+  // Makes one tutti call. It must hold no tensor: `operands()` does that.
+  using Step = std::function<tutti::Work(Communicator&, const tutti::Options&)>;
+  struct Description {
+    c10d::OpType type;
+    const char* title;
+    c10::Device device;
+    Tensors inputs;  // For the profiler.
+    Tensors outputs;
+    milliseconds timeout = c10d::kUnsetTimeout;
+    bool async = true;
+    uint64_t sequence = 0;
+    bool is_timed = false;
+  };
+
+  Request(std::shared_ptr<CommHandle> handle, int rank, Description description);
+  ~Request() override;
 
   c10::Device device() const { return device_; }
+  CommHandle& handle() const { return *handle_; }
   Operands& operands() { return operands_; }
-  void add(tutti::Work work) { works_.push_back(std::move(work)); }
-  // Makes this request complete no sooner than `other`.
-  void include(const c10::intrusive_ptr<Request>& other);
+  tutti::Options& options() { return options_; }
+  void add(Step step) { steps_.push_back(std::move(step)); }
+  // What the future holds, if not the outputs.
+  void set_future_value(Tensors tensors) { future_value_ = std::move(tensors); }
+
+  // After the last `add`, call one of the `start` methods. A host future completes when the call is
+  // done. A device future completes at once, with an event on the stream.
+  void start_collective();
+  // For a lone send or receive on the host.
+  void start_message(bool is_sending, int peer);
+  // For a tutti call that is already made, outside the queue.
+  void start_watching(tutti::Work work, CommHandle::Kind kind);
+  // Completes once all `parts` have, which are on the host.
+  void start_joining(std::vector<Ptr> parts);
+  // `stream` must be the current one. With `may_block`, Ctrl-C can end the steps.
+  void start_on_device(c10::Stream stream, Order order, bool may_block);
+  // The last tutti call on a device.
   tutti::Work last() const { return works_.empty() ? tutti::Work() : works_.back(); }
   void set_source(int rank) { source_ = rank; }
 
-  // Call one of these after the last `add`. A host future completes when the call is done. A device
-  // future completes at once, with an event on `stream`, which must be the current stream.
-  void start_on_host(bool wait_here);
-  void start_on_device(c10::Stream stream, bool hold_tensors);
-  // Call instead of a start after an error. Keeps the tensors alive until the queued calls finish.
-  void abandon();
-  // Whether this thread is running a host future's callbacks. A call made there must be
-  // synchronous: waiting for its future on tutti's only callback thread would deadlock.
-  static bool is_in_callback();
-
   bool isCompleted() override;
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override;
   int sourceRank() const override;
   Tensors result() override { return outputs_; }
   // Blocks this thread for CPU tensors, or if given a timeout. Otherwise blocks the current stream.
-  bool wait(std::chrono::milliseconds timeout) override;
+  bool wait(milliseconds timeout) override;
   void synchronize() override;
   void blockCurrentStream() override { synchronize(); }
   void abort() override { handle_->abort(); }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  Future getFuture() override;
+  Future getFutureResult() override { return result_; }
+  float getDuration() const override;
+  uint64_t getSequencenumber() const override { return sequence_; }
+  // Only later releases of torch have these two to override.
+  bool hasFutureResult() const { return true; }                 // NOLINT(modernize-use-override)
+  milliseconds getTimeout() const { return options_.timeout; }  // NOLINT(modernize-use-override)
+
+  std::chrono::steady_clock::time_point start_time() const { return started_; }
 
  private:
+  Ptr self() { return Ptr::reclaim_copy(this); }
+  void hold_until_done(Order order);
+  void complete(const std::exception_ptr& cause);
+  void watch_messages(bool with_deadline);
   bool test() const;
-  void await(std::chrono::milliseconds timeout);
-  void resolve(const Error* error);
+  bool advance();
+  [[noreturn]] void throw_not_done(milliseconds timeout) const;
 
   std::shared_ptr<CommHandle> handle_;
-  c10::Device device_;
+  const c10::Device device_;
+  const bool is_async_;
+  const bool is_timed_;
+  const uint64_t sequence_;
   Tensors outputs_;
+  Tensors future_value_;
   Operands operands_;
-  std::vector<tutti::Work> works_;
-  std::vector<c10::intrusive_ptr<Request>> included_;
+  tutti::Options options_;
+  std::vector<Step> steps_;
+  std::vector<tutti::Work> works_;  // Of a message, or on a device.
+  std::vector<Ptr> parts_;
   int source_ = any_source;
-  c10::intrusive_ptr<c10::ivalue::Future> future_;
+  int peer_ = any_source;
+
+  Future future_;
+  Future result_;
+  std::optional<c10::Event> begun_;  // Only if timed.
   std::optional<c10::Event> queued_;
-  std::atomic<size_t> unfinished_{0};
-  std::once_flag resolved_;
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point ended_;
+
+  // These publish nothing: the futures do.
+  std::atomic<size_t> unfinished_parts_{0};
+  std::atomic<bool> is_completing_{false};
+  std::atomic<bool> has_deadline_{false};
+  std::atomic<bool> is_observed_{false};  // The program has asked how the call ended.
+  std::string refusal_;
 };
 
 }  // namespace tutti::pytorch

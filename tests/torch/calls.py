@@ -1,6 +1,8 @@
 """Every call of torch.distributed, against results computed locally."""
 
 import functools
+import threading
+import time
 
 import pytest
 import torch
@@ -165,6 +167,130 @@ def check_the_backward_pass_overlaps_a_call(device, rank, size):
         same(weight.grad, torch.full((5,), 6.0))
 
 
+def check_async_calls_run_in_order_and_a_barrier_completes_them(device, rank, size):
+    """Strided tensors and lists go through copies, which must keep their place in the order."""
+    for call in range(20):
+        inputs = [data(r, 64, 33, call=call) for r in range(size)]
+        strided = torch.zeros(33, 64, device=device).t().copy_(inputs[rank])
+        gathered = [torch.zeros(64, 33, device=device) for _ in range(size)]
+        own = torch.zeros(64, 33, device=device)
+        time.sleep(0.002 * (call % size == rank))
+        dist.all_reduce(strided, async_op=True)
+        dist.all_reduce(strided, async_op=True)
+        dist.all_gather(gathered, strided, async_op=True)
+        dist.reduce_scatter(own, gathered, async_op=True)
+        dist.barrier()
+        same(gathered, [size * sum(inputs)] * size)
+        same(own, size * size * sum(inputs))
+
+
+def check_a_callback_keeps_its_place_among_later_calls(device, rank, size):
+    """Rank 0 makes its second call before the first is done, and the others after the callback."""
+    first, nested, second = (data(rank, 5 + call, call=call, device=device) for call in range(3))
+    host = dist.new_group()
+    if rank > 0 and device.type == "cpu":
+        dist.barrier(host)
+    future = dist.all_reduce(first, async_op=True).get_future()
+    future = future.then(lambda _: dist.all_reduce(nested, async_op=True).get_future().wait())
+    if rank > 0:
+        future.wait()
+    work = dist.all_reduce(second, async_op=True)
+    if rank == 0 and device.type == "cpu":
+        dist.barrier(host)
+    work.wait()
+    future.wait()
+    expected = [sum(data(r, 5 + call, call=call) for r in range(size)) for call in range(3)]
+    same([first, nested, second], expected)
+
+
+def check_sparse_tensors(device, rank, size):
+    for sparse_dims in (1, 2):
+        dense = [data(r, 7, 3) * (data(r, 7, 1, call=1) < 2 * r) for r in range(size)]
+        half = dense[rank].to_sparse(sparse_dims)  # Rank 0 has no entry.
+        indices, values = half.indices().repeat(1, 2), torch.cat([half.values()] * 2)
+        tensor = torch.sparse_coo_tensor(indices, values, (7, 3), check_invariants=True).to(device)
+        work = dist.all_reduce(tensor, async_op=True)
+        assert work.get_future().wait()[0].is_coalesced()
+        same(tensor.to_dense(), 2 * sum(dense))
+    with pytest.raises(ValueError, match="differs in shape"):
+        dist.all_reduce(torch.ones(3 + rank, device=device).to_sparse())
+
+
+def check_misaligned_tensors_and_types_that_tutti_lacks(device, rank, size):
+    misaligned = torch.frombuffer(bytearray(4 * 9 + 1), dtype=torch.float32, offset=1)
+    dist.all_reduce(misaligned.copy_(data(rank, 9)))
+    same(misaligned, sum(data(r, 9) for r in range(size)))
+    parts = [data(r, 9, dtype=torch.float8_e4m3fnuz, device=device) for r in range(size)]
+    dist.all_gather(found := [torch.empty_like(part) for part in parts], parts[rank])
+    same([part.float() for part in found], [data(r, 9) for r in range(size)])
+
+
+def check_equal_splits_given_by_one_rank(device, rank, size):
+    splits = [2] * size if rank == 1 else None
+    dist.all_to_all_single(found := torch.zeros(2 * size), data(rank, 2 * size), splits, splits)
+    same(found, torch.cat([data(r, size, 2)[rank] for r in range(size)]))
+
+
+def check_gathers(device, rank, size):
+    parts = torch.stack([data(r, 5, 2) for r in range(size)])
+    found = torch.zeros(size, 5, 2, device=device)
+    work = dist.all_gather(list(found), parts[rank].to(device), async_op=True)
+    # As with gloo on the host, and as with NCCL on a GPU.
+    same(work.get_future().wait(), list(parts) if device.type == "cpu" else [parts])
+    if hasattr(dist, "gather_single"):
+        dist.gather_single(parts[rank].to(device), found.zero_() if rank == 1 else None, 1)
+        same(found, parts)
+
+
+def check_an_open_receive_blocks_nothing(device, rank, size):
+    after, before = (rank + 1) % size, (rank - 1) % size
+    found, total = torch.zeros(9, device=device), data(rank, 9, device=device)
+    # The first message of a pair of GPUs blocks until both have come.
+    ring = [dist.P2POp(dist.isend, total, after), dist.P2POp(dist.irecv, found, before)]
+    works = dist.batch_isend_irecv(ring)
+    assert len(works) == (1 if torch.cuda.is_available() else 2)
+    for work in works:
+        work.wait()
+    work = dist.irecv(found, 1) if rank == 0 else None
+    dist.all_reduce(total)
+    dist.barrier()
+    if rank == 1:
+        dist.send(total, 0)
+    if rank == 0:
+        work.wait()
+        same(found, sum(data(r, 9) for r in range(size)))
+
+
+def check_host_calls_in_a_thread_beside_device_calls(device, rank, size):
+    """As in an asynchronous checkpoint. Without a GPU, the thread has the group to itself."""
+    on_host = [data(rank, 9, call=call) for call in range(30)]
+    on_device = [tensor.to(device, copy=True) for tensor in on_host if device.type == "cuda"]
+    saver = threading.Thread(target=lambda: [dist.all_reduce(tensor) for tensor in on_host])
+    saver.start()
+    for tensor in on_device:
+        time.sleep(0.001 * rank)
+        dist.all_reduce(tensor)
+    saver.join()
+    expected = [sum(data(r, 9, call=call) for r in range(size)) for call in range(30)]
+    same(on_host + on_device, expected + expected[: len(on_device)])
+
+
+def check_allocated_tensors(device, rank, size):
+    backend = dist.group.WORLD._get_backend(device)
+    assert backend.supports_tensor_alloc(device)
+    kept, addresses = [], set()
+    for call in range(12):
+        tensor = backend.allocate_tensor(100_003 + call, dtype=torch.float32, device=device)
+        addresses.add(tensor.data_ptr())
+        dist.all_reduce(tensor.copy_(data(rank, len(tensor), call=call)))
+        same(tensor, sum(data(r, len(tensor), call=call) for r in range(size)))
+        if call == rank:  # No rank may take this block again, or it would be a mismatch.
+            kept.append(tensor)
+        del tensor
+    assert len(addresses) <= size + 2
+    same(kept[0], sum(data(r, 100_003 + rank, call=rank) for r in range(size)))
+
+
 def check_subgroups(device, rank, size):
     members = [0, size - 1]
     groups = [dist.new_group(members)]
@@ -183,7 +309,12 @@ def check_rejected_calls_leave_the_group_usable(device, rank, size):
     with pytest.raises(ValueError, match="share memory"):
         dist.all_reduce(tensor[:1].expand(3, 2))
     with pytest.raises(ValueError, match="make it dense"):
-        dist.all_reduce(tensor.to_sparse())
+        dist.group.WORLD._get_backend(device).broadcast([tensor.to_sparse()])
+    with pytest.raises(dist.DistBackendError, match="once for each of"):
+        dist.all_gather_into_tensor(torch.zeros(5, device=device), tensor, async_op=True)
+    with pytest.raises(dist.DistBackendError, match="overlap"):
+        both = torch.zeros(size + 1, device=device)
+        dist.all_to_all_single(both[1:], both[:-1], async_op=True).wait()
     dist.all_reduce(tensor)
     same(tensor, sum(data(r, 4, 2) for r in range(size)))
 

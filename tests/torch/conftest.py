@@ -6,12 +6,33 @@ from pathlib import Path
 import pytest
 import torch
 
+QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     return request.param
+
+
+@pytest.fixture
+def forks(tmp_path):
+    """Runs a script of jobs, each of which has its own watchdog, and returns its output."""
+
+    def run(script, device):
+        result = subprocess.run(
+            ["timeout", "-k5", "600", sys.executable, Path(__file__).parent / script, device],
+            cwd=tmp_path,
+            env=os.environ | QUIET,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert result.returncode == 0, result.stdout
+        return result.stdout
+
+    return run
 
 
 @pytest.fixture
@@ -24,7 +45,7 @@ def torchrun(tmp_path):
         result = subprocess.run(
             ["timeout", "-k5", "400", *launcher, Path(__file__).parent / script, *arguments],
             cwd=tmp_path,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables,
+            env=os.environ | QUIET | variables,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

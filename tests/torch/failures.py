@@ -42,6 +42,40 @@ def check_a_call_rejected_on_one_rank(device, rank, size):
         allreduce_and_wait(group, 5, device)
 
 
+def check_every_refusal_takes_a_call_number(device, rank, size):
+    group = connected_group(device)
+    if rank == 0:
+        with pytest.raises(ValueError, match="one tensor a rank"):
+            group.allreduce([torch.ones(5, device=device)] * 2)
+    with raises_backend_error(r"rank 0 \(.*refused"):
+        allreduce_and_wait(group, 5, device)
+
+
+def check_types_that_tutti_lacks_differ(device, rank, size):
+    dtype = torch.float8_e4m3fnuz if rank == 1 else torch.float8_e5m2fnuz
+    group = connected_group(device)
+    with raises_backend_error(r"disagree.*type[^$]*rank 1 \("):
+        found = torch.zeros(size, 5, device=device).to(dtype)
+        dist.all_gather(list(found), found[rank].clone(), group)
+        dist.barrier(group)
+    group = connected_group(device)
+    with raises_backend_error("a send and its receive differ"):
+        if rank < 2:
+            (dist.recv if rank else dist.send)(torch.zeros(5).to(dtype), 1 - rank, group)
+        dist.barrier(group)
+
+
+def check_monitored_barrier(device, rank, size):
+    group = connected_group(device)
+    backend = group._get_backend(torch.device("cpu"))
+    group.monitored_barrier(timedelta(seconds=60))
+    if rank == 0:
+        with raises_backend_error("ranks 1-2 +not yet in this call"):
+            group.monitored_barrier(timedelta(seconds=0.3), wait_all_ranks=True)
+        assert backend.get_error() == torch._C._distributed_c10d.ErrorType.TIMEOUT
+    dist.barrier()
+
+
 def check_timeout(device, rank, size):
     group = connected_group(device, 3)
     if rank != 1:

@@ -17,7 +17,7 @@ def run(checks):
         torch.cuda.set_device(device)
     bound = device if kind == "cuda" else None
     dist.init_process_group(backend, timeout=timedelta(seconds=60), device_id=bound)
-    for name, check in checks.items():
+    for name, check in list(checks.items()):  # A warning adds a global.
         if name.startswith("check_") and (not names or name in names):
             check(device, dist.get_rank(), dist.get_world_size())
             if dist.get_rank() == 0:

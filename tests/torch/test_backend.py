@@ -8,15 +8,35 @@ import torch
 
 
 def test_calls(torchrun, device):
-    assert torchrun(3, "calls.py", device).count(" passed") == 9
+    assert torchrun(3, "calls.py", device).count(" passed") == 18
 
 
 def test_trainers(torchrun, device):
-    assert torchrun(4, "trainers.py", device).count(" passed") == 5
+    assert torchrun(4, "trainers.py", device).count(" passed") == 8
 
 
 def test_failures(torchrun, device):
-    assert torchrun(3, "failures.py", device).count(" passed") == 6
+    assert torchrun(3, "failures.py", device).count(" passed") == 9
+
+
+def test_exits(forks):
+    assert forks("exits.py", "cpu").count(" passed") == 6
+
+
+def test_messages(forks):
+    assert forks("messages.py", "cpu").count(" passed") == 6
+
+
+@pytest.mark.parametrize(("script", "jobs"), [("observing.py", 7), ("recovery.py", 13)])
+def test_jobs(forks, device, script, jobs):
+    output = forks(script, device)
+    assert output.count(" passed") + output.count(" skipped: this torch has no") == jobs
+
+
+def test_no_rank_makes_a_context_on_another_gpu(torchrun):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    assert " passed" in torchrun(2, "contexts.py", "cuda")
 
 
 def test_a_failure_during_replays_is_raised(torchrun):
@@ -31,19 +51,30 @@ def test_import_loads_no_extension():
     assert words[0] == "tutti" and "tutti_torch._native" not in words
 
 
+def test_the_backend_registers_without_autoload():
+    code = (
+        "import tutti_torch, torch.distributed as d;"
+        "d.init_process_group('tutti', store=d.HashStore(), rank=0, world_size=1)"
+    )
+    variables = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    subprocess.run([sys.executable, "-c", code], env=variables, timeout=120, check=True)
+
+
 def test_the_nccl_backend_trains_on_libtutti_nccl(torchrun):
     library = os.environ.get("LIBTUTTI_NCCL")
     if not torch.cuda.is_available() or not library:
         pytest.skip("it needs a GPU, and the path of libtutti-nccl.so in LIBTUTTI_NCCL")
-    output = torchrun(4, "trainers.py", "cuda", "nccl", LD_PRELOAD=library)
+    names = [f"check_{name}" for name in ("ddp", "fsdp", "hsdp", "tensor_parallel", "pipeline")]
+    output = torchrun(4, "trainers.py", "cuda", "nccl", *names, LD_PRELOAD=library)
     assert output.count(" passed") == 5
 
 
 def test_a_quick_part_of_pytorchs_suite():
     names = ["all_gather_coalesced_simple", "send_recv_any_source", "DistributedDataParallelCPU"]
+    names += ["sparse_all_reduce_sum", "all_to_all_single_unequal_split"]
     suite = Path(__file__).with_name("suite.py")
     tests = [f"{suite}::TestBackend::test_{name}" for name in names]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *tests], capture_output=True, text=True, timeout=600
     )
-    assert "3 passed" in result.stdout, result.stdout
+    assert "5 passed" in result.stdout, result.stdout

@@ -5,6 +5,7 @@ import copy
 import torch
 from job import run
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -40,10 +41,11 @@ def compare(device, parallelize, part=slice(None)):
     torch.testing.assert_close(found, list(reference.parameters()))
 
 
-def sharded_over(mesh):
+def sharded_over(mesh, allocates=False):
     def shard(model):
         for layer in model[::2]:
             fully_shard(layer, mesh=mesh)
+            layer.set_allocate_memory_from_process_group_for_comm(allocates)
         return fully_shard(model, mesh=mesh)
 
     return shard
@@ -56,8 +58,40 @@ def check_ddp(device, rank, size):
     compare(device, wrap, slice(rank, None, size))
 
 
+def check_ddp_with_sparse_gradients(device, rank, size):
+    torch.manual_seed(1)
+    reference = nn.Embedding(9, 4, sparse=True, device=device)
+    model = nn.parallel.DistributedDataParallel(copy.deepcopy(reference))
+    words = torch.randint(9, (size, 3)).to(device)
+    model(words[rank]).square().sum().backward()
+    (reference(words).square().sum() / size).backward()
+    found = model.module.weight.grad
+    torch.testing.assert_close(found.to_dense(), reference.weight.grad.to_dense())
+
+
+def check_ddp_with_a_hook_that_calls_from_callbacks(device, rank, size):
+    """PowerSGD with several buckets. It is exact here, as no gradient has a rank above 2."""
+
+    def wrap(model):
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
+        state = PowerSGDState(None, 2, start_powerSGD_iter=2, min_compression_rate=1)
+        model.register_comm_hook(state, powerSGD_hook)
+        return model
+
+    reference, batches = make(device)
+    model = wrap(copy.deepcopy(reference))
+    batches = [[part[:2] for part in batch] for batch in batches]
+    loss = train(model, batches, slice(rank % 2, None, 2))
+    torch.testing.assert_close(loss, train(reference, batches), rtol=1e-4, atol=1e-6)
+
+
 def check_fsdp(device, rank, size):
     compare(device, sharded_over(init_device_mesh(device.type, (size,))), slice(rank, None, size))
+
+
+def check_fsdp_with_buffers_from_the_group(device, rank, size):
+    mesh = init_device_mesh(device.type, (size,))
+    compare(device, sharded_over(mesh, allocates=True), slice(rank, None, size))
 
 
 def check_hsdp(device, rank, size):
