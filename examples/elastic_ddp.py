@@ -122,6 +122,7 @@ def main() -> None:
         rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
         start_group(store, 0, rank, size)
 
+    gc.freeze()  # Or each collection below would walk through all of PyTorch's objects.
     while True:
         try:
             train(store, state, device, arguments.steps, arguments.pause)
@@ -132,6 +133,7 @@ def main() -> None:
                 raise
             tutti_torch.shrink()
         gc.collect()  # The old DDP's hooks stay on the parameters until it is collected.
+    gc.unfreeze()
 
     x, y = make_batch(0, device)
     print(f"final loss {(state.model(x) - y).square().mean().item():.6f}\n", end="", flush=True)

@@ -24,7 +24,8 @@ def forks(tmp_path):
         result = subprocess.run(
             ["timeout", "-k5", "600", sys.executable, Path(__file__).parent / script, device],
             cwd=tmp_path,
-            env=os.environ | QUIET,
+            # The usual check for a GPU would leave CUDA unusable in the forks.
+            env=os.environ | QUIET | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

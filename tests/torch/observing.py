@@ -1,5 +1,6 @@
 """What a program can see of its calls: counters, the profiler, the flight recorder and hooks."""
 
+import os
 import pickle
 import time
 from datetime import timedelta
@@ -10,6 +11,8 @@ import torch.distributed as dist
 import tutti_torch
 from forks import job, raises, run
 from torch._C import _distributed_c10d as c10d
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 HOOKS = (hasattr(c10d, "FlightRecorderHook"), "this torch has no hooks for other backends")
 
@@ -88,6 +91,20 @@ def results_durations_and_completion_hooks(me):
         work.wait()
     assert work.is_completed() and not work.is_success()
     assert len(seen) == 2
+
+
+@job(2, starts=False)
+def fsdp_is_zero_copy_with_buffers_from_the_group(me):
+    trace = me.folder / f"trace{me.rank}.json"
+    os.environ["TUTTI_TRACE"] = str(trace)
+    me.start()
+    model = torch.nn.Linear(1024, 1024, device=me.device)
+    fully_shard(model, mesh=init_device_mesh(me.device.type, (2,)))
+    model.set_allocate_memory_from_process_group_for_comm(True)
+    model(torch.ones(1, 1024, device=me.device)).sum().backward()
+    dist.barrier()
+    dist.destroy_process_group()
+    assert trace.read_text().count("zero-copy") >= 2  # The allgather and the reduce-scatter.
 
 
 @job(2)
