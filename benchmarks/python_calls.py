@@ -193,7 +193,7 @@ def measure(case: Case, rounds: int, seconds: float) -> dict[str, float]:
         seconds_per_step(calls, 1)
         if not np.array_equal(case.out, case.expected):
             raise SystemExit(f"{name} gave a wrong result on rank {RANK}")
-        steps[name] = max(2, int(seconds / seconds_per_step(calls, 3)))
+        steps[name] = max(1, int(seconds / min(seconds_per_step(calls, 2) for _ in range(3))))
 
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
