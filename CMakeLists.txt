@@ -17,6 +17,7 @@ option(TUTTI_UCX "Build the UCX transport, if UCX's headers are there" ON)
 option(TUTTI_PROGRAMS "Build tutti-bench, tutti-info and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TUTTI_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TUTTI_WERROR "Treat warnings as errors" OFF)
+option(TUTTI_JITTER "For tests: delay the kernels' accesses at random" OFF)
 set(TUTTI_SANITIZE "" CACHE STRING "Sanitizers for a host build, as -fsanitize takes them")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

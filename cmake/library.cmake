@@ -13,21 +13,21 @@ else()
   list(APPEND sources ${PROJECT_SOURCE_DIR}/transport/ucx/ucx_absent.cc)
 endif()
 if(TUTTI_CUDA)
-  file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+  file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS cuda/*.cc)
   list(FILTER device_sources EXCLUDE REGEX "/absent.cc$")
   if(NCCL_INCLUDE_DIR)
     list(FILTER device_sources EXCLUDE REGEX "/nccl_absent.cc$")
   else()
-    list(FILTER device_sources EXCLUDE REGEX "/(local_)?nccl.cc$")
+    list(FILTER device_sources EXCLUDE REGEX "/((local_)?nccl|nccl/comm).cc$")
   endif()
-  target_link_libraries(tutti_internal INTERFACE CUDA::cudart_static)
+  target_include_directories(tutti_internal SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(tutti_internal INTERFACE TUTTI_HAVE_CUDA)
 else()
-  set(device_sources cuda/absent.cc cuda/setup/kernel_choice.cc cuda/setup/route_choice.cc)
+  set(device_sources cuda/absent.cc cuda/setup/gpu_links.cc cuda/setup/kernel_choice.cc cuda/setup/route_choice.cc)
 endif()
 
 # The files that use core/test_hooks.h. Only tutti_testable, below, has those hooks.
-set(uses_hooks "/(thresholds|job|peer|p2p/connection|replicas)\\.cc$")
+set(uses_hooks "/(thresholds|job|shared_library|peer|p2p/connection|replicas)\\.cc$")
 list(APPEND sources ${device_sources})
 set(hooked_sources ${sources})
 list(FILTER hooked_sources INCLUDE REGEX ${uses_hooks})
@@ -39,10 +39,19 @@ target_compile_definitions(tutti_hooks_off PRIVATE TUTTI_TEST_HOOKS=0)
 foreach(target tutti_objects tutti_hooks_off)
   target_link_libraries(${target} PUBLIC tutti_internal)
 endforeach()
-# No fused multiply-add: host and device must round alike.
-target_compile_options(tutti_objects PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")
 set(objects $<TARGET_OBJECTS:tutti_objects>)
+
+# The kernels and CUDA's runtime are apart, since the tests' emulator has its own of both.
+set(kernels "")
+if(TUTTI_CUDA)
+  set(kernels tutti_kernels)
+  file(GLOB kernel_sources CONFIGURE_DEPENDS cuda/kernels/*.cu)
+  add_library(tutti_kernels OBJECT ${kernel_sources})
+  target_link_libraries(tutti_kernels PUBLIC tutti_internal CUDA::cudart_static)
+  # No fused multiply-add: host and device must round alike.
+  target_compile_options(tutti_kernels PRIVATE --expt-relaxed-constexpr --fmad=false)
+  target_compile_definitions(tutti_kernels PRIVATE $<$<BOOL:${TUTTI_JITTER}>:TUTTI_JITTER>)
+endif()
 
 # PMIx, UCX and NCCL are loaded at run time; the build needs only their headers. The folders are
 # where to look for a copy that is not on the loader's path, and are empty if none was found.
@@ -84,12 +93,16 @@ list(APPEND objects $<TARGET_OBJECTS:tutti_hooks_off>)
 
 add_library(tutti_static STATIC EXCLUDE_FROM_ALL ${objects})
 target_link_libraries(tutti_static PUBLIC tutti_internal)
+if(TUTTI_CUDA)
+  target_sources(tutti_static PRIVATE $<TARGET_OBJECTS:tutti_kernels>)
+  target_link_libraries(tutti_static PUBLIC CUDA::cudart_static)
+endif()
 # Lets bindings/python link a finished build.
 export(TARGETS tutti_static tutti_internal FILE ${PROJECT_BINARY_DIR}/tutti_static.cmake)
 
 add_library(tutti SHARED ${objects})
 add_library(tutti::tutti ALIAS tutti)
-target_link_libraries(tutti PRIVATE tutti_internal)
+target_link_libraries(tutti PRIVATE tutti_internal ${kernels})
 target_link_options(tutti PRIVATE LINKER:--version-script,${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined)
 target_compile_features(tutti INTERFACE cxx_std_17)
 target_include_directories(tutti INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

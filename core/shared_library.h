@@ -30,12 +30,11 @@ class SharedLibrary {
 
   template <class Function>
   Function* find(const char* name) const {
-    void* symbol = dlsym(handle_, name);
-    if (symbol == nullptr) fail(ErrorCode::unsupported, "{}", reason());
-    return reinterpret_cast<Function*>(symbol);
+    return reinterpret_cast<Function*>(address_of(name));
   }
 
  private:
+  void* address_of(const char* name) const;
   // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps it per thread.
   static const char* reason() { return dlerror(); }
 

@@ -15,8 +15,9 @@ namespace tutti {
 struct TestHooks {
   Thresholds thresholds;
   int (*host_of)(int rank) = nullptr;  // Spreads the ranks over simulated hosts.
+  // Gives what to use in place of a function of a loaded library.
+  void* (*interpose)(const char* name, void* function) = nullptr;
   bool replicas_on_distinct_gpus = false;
-  bool without_peer_access = false;
   bool lose_peer_writes = false;
 };
 

@@ -60,6 +60,8 @@ struct Thresholds {
   size_t host_shard_bytes = 4 * kMiB;
   // The same on `staged`, whose pipeline of chunks runs dry after each shard.
   size_t device_shard_bytes = 64 * kMiB;
+  // And the least, where a call is cut so that its stages overlap.
+  size_t min_device_shard_bytes = 8 * kMiB;
   // Bounds the memory in which a host's parts are packed.
   size_t hierarchy_scratch_bytes = 16 * kMiB;
   // Where the stages overlap, a call is cut into this many passes if it is long enough. All but
@@ -70,8 +72,11 @@ struct Thresholds {
 
   // Host replicas are reduced, sent and copied out a chunk at a time, while it is in cache.
   size_t replica_chunk_bytes = 4 * kMiB;
-  // Bounds the temporary copies of device replicas that a kernel cannot reach.
+  // The pinned memory for device replicas that a kernel cannot reach.
   size_t replica_copy_bytes = 16 * kMiB;
+  // From this size, using every GPU's link saves more than the further launches and events cost.
+  // Reasoned, and not measured.
+  size_t replica_shard_bytes = 2 * kMiB;
   // Host buffers of a batch are packed into one allreduce of at most this size.
   size_t pack_bytes = 1 * kMiB;
   // From this size, copying a host buffer into a pack costs more than an allreduce of its own.
@@ -88,6 +93,9 @@ struct Thresholds {
   // Two ranks send as much in one shot as in zero-copy, with one barrier less. Above this size,
   // the copy through scratch memory costs more than that barrier.
   size_t two_rank_zero_copy_bytes = 1 * kMiB;
+  // Over PCIe a byte costs about this many times more, and a barrier does not. So the three limits
+  // that trade bytes for barriers are divided by it. Reasoned, and not measured.
+  size_t pcie_divisor = 8;
   // What one block sends in one step on a full GPU, so that all blocks' steps fit in the L2 cache.
   size_t block_step_bytes = 256 * kKiB;
   // The number of blocks that counts as a full GPU: about one for each multiprocessor.
@@ -114,6 +122,9 @@ struct Thresholds {
   size_t min_staged_bytes = 1 * kMiB;
   // staged: from this size, the GPU adds a reduce-scatter's inputs sooner than the host does.
   size_t gpu_reduce_bytes = 16 * kMiB;
+
+  // nccl: bounds the temporary copy of a call's input.
+  size_t nccl_copy_bytes = 64 * kMiB;
 
   // Stripes for every rank, in place of as many as its cores allow. Only tests set it.
   int stripes = 0;

@@ -9,10 +9,9 @@ namespace tutti::cuda {
 
 DeviceQueue::DeviceQueue(HostComm& host_comm, int device)
     : Completion(host_comm.health(), host_comm.callback_thread()),
-      device_(device),
       local_ranks_(host_comm.hosts().local_ranks(host_comm.rank())),
-      log_(host_comm.log()),
-      first_stream_(streams_[device].get()) {
+      log_(host_comm.log()) {
+  watch(device);
   write(status_->is_watched, 1);
   registration_.emplace(health(), static_cast<WatchedWait&>(*this));
 }
@@ -26,13 +25,18 @@ StreamInfo DeviceQueue::validate(int device, StreamView stream) {
     return {.device = device, .stream = stream, .capture_id = id};
   TUTTI_CHECK(cudaStreamGetId(handle, &id));
   if (known_stream_ != std::pair(id, device)) {
-    int owner = 0;
-    TUTTI_CHECK(cudaStreamGetDevice(handle, &owner));
-    if (owner != device)
+    if (const int owner = device_of_stream(handle); owner != device)
       throw_invalid("stream belongs to GPU {}, but the buffer is on GPU {}", owner, device);
     known_stream_ = {id, device};
+    watch(device);
   }
   return {.device = device, .stream = stream, .stream_id = id};
+}
+
+void DeviceQueue::watch(int device) {
+  cudaStream_t stream = streams_[device].get();
+  const std::lock_guard lock(watched_mutex_);
+  watched_[device] = stream;
 }
 
 const Event& DeviceQueue::event(int device) {
@@ -61,7 +65,7 @@ cudaStream_t DeviceQueue::resolve(int device, StreamView stream) {
 
 StreamOp DeviceQueue::open(const StreamInfo& where) {
   if (where.is_captured()) {
-    if (last_capture_ == where.capture_id) wait(where.stream, *captured_);
+    if (last_capture_ == where.capture_id) wait(where.stream, captured_.at(captured_device_));
     return {where.stream.get(), status_.get(), 0, true};
   }
   if (last_completion_id_ >= Progress::kMaxQueued)
@@ -77,8 +81,9 @@ StreamOp DeviceQueue::open(const StreamInfo& where) {
 
 Work DeviceQueue::close(const StreamInfo& where, const StreamOp& stream_op, bool blocks) {
   if (where.is_captured()) {
-    if (last_capture_ != where.capture_id) captured_.emplace(where.device);
-    captured_->record(stream_op.stream);
+    if (last_capture_ != where.capture_id) captured_.clear();
+    captured_.try_emplace(where.device, where.device).first->second.record(stream_op.stream);
+    captured_device_ = where.device;
     last_capture_ = where.capture_id;
     may_replay_ = true;
     return {};
@@ -114,12 +119,17 @@ void DeviceQueue::block_stream(uint64_t completion_id, StreamView stream) {
   StreamMemOps().wait(status_->done, completion_id).queue(stream.get());
 }
 
-// After a fault in any kernel of the process, no completion ID will ever be written.
+// After a fault in any kernel on one of this rank's GPUs, no completion ID may ever be written.
 bool DeviceQueue::find_fault() try {
-  const DeviceScope scope(device_);
   const RelaxedCapture relaxed;
-  const cudaError_t status = cudaStreamQuery(first_stream_);
-  if (status != cudaErrorNotReady) TUTTI_CHECK_WITH(status, "the GPU has faulted");
+  const std::lock_guard lock(watched_mutex_);
+  for (const auto& entry : watched_) {
+    const int device = entry.first;
+    const DeviceScope scope(device);
+    const cudaError_t status = cudaStreamQuery(entry.second);
+    if (status != cudaErrorNotReady)
+      TUTTI_CHECK_WITH(status, fmt::format("GPU {} has faulted", device));
+  }
   return false;
 } catch (const Error& error) {
   health().fail(error);

@@ -45,8 +45,7 @@ class DeviceQueue final : public Completion, private WatchedWait {
   // `device` must be current.
   DeviceQueue(HostComm& host_comm, int device);
 
-  // Refuses a stream of another device. `device` must
-  // be current, here and below.
+  // Refuses a stream of another device. `device` must be current, here and below.
   StreamInfo validate(int device, StreamView stream);
   // The communicator's own stream if none is given, behind CUDA's default stream.
   cudaStream_t resolve(int device, StreamView stream);
@@ -93,6 +92,7 @@ class DeviceQueue final : public Completion, private WatchedWait {
   void abandon(const StreamOp& stream_op);
   const Event& event(int device);
 
+  void watch(int device);
   bool find_fault();
   void await_unless_failed(uint64_t completion_id);
   void sleep_on(uint64_t completion_id, microseconds time) override;
@@ -100,13 +100,13 @@ class DeviceQueue final : public Completion, private WatchedWait {
   void unblock() override;
   std::optional<Error> pending_error() override;
 
-  int device_;
   std::vector<int> local_ranks_;  // The ranks of this host, which is whom a kernel waits for.
   Pinned<Status> status_;
   DeviceStreams streams_;
   std::map<int, Event> events_;
   Log log_;
-  cudaStream_t first_stream_;
+  std::mutex watched_mutex_;
+  std::map<int, cudaStream_t> watched_;  // By device: the stream that is asked about faults.
   std::atomic<uint64_t> last_completion_id_{0};  // These four publish nothing.
   std::atomic<bool> is_lost_{false};             // No further completion ID will be written.
   std::atomic<bool> has_overrun_{false};         // A drain has waited in vain.
@@ -116,10 +116,11 @@ class DeviceQueue final : public Completion, private WatchedWait {
 
   // A stream ID that is known to belong to a device, which saves asking CUDA again.
   std::pair<unsigned long long, int> known_stream_{0, -1};
-  unsigned long long last_stream_ =
-      0;  // The IDs of the last queued call, and the last captured one.
+  // The IDs of the last queued call's stream, and of the last captured call's capture.
+  unsigned long long last_stream_ = 0;
   unsigned long long last_capture_ = 0;
-  std::optional<Event> captured_;  // After the last captured call.
+  std::map<int, Event> captured_;  // By device: after its last call in that capture.
+  int captured_device_ = 0;        // Of the last captured call.
 
   std::mutex time_sliced_mutex_;
   std::optional<int> time_sliced_device_;  // None once retired.

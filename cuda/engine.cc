@@ -64,7 +64,7 @@ class CudaEngine final : public Engine {
       if (call.collective != Collective::barrier) return enqueue(call, plan, stream_op);
       // A barrier reduces one byte, in device memory if there is any: a copy within host memory
       // would make this thread wait for the stream.
-      const auto& pack_buffer = device_setup().pack_buffer;
+      auto& pack_buffer = resources_->device_setup->pack_buffer;
       std::byte* token = pack_buffer ? pack_buffer->data()
                                      : reinterpret_cast<std::byte*>(&stream_op.status->token);
       enqueue(call, in_place_on(plan, token, 1), stream_op);
@@ -74,7 +74,7 @@ class CudaEngine final : public Engine {
   Work run_batch(const StreamInfo& where, const Call& call, const Plan& plan,
                  const Options& options) override {
     return submit(where, call, options, [&](const StreamOp& stream_op) {
-      const auto& pack_buffer = device_setup().pack_buffer;
+      auto& pack_buffer = resources_->device_setup->pack_buffer;
       const bool packs = pack_buffer && where.device == device_setup().primary_device();
       const Packing limits{packs ? Budget::kPage / 2 : 0, Budget::kPage, PackArgs::kMaxBuffers,
                            CollShape::kAlignment};
@@ -106,7 +106,8 @@ class CudaEngine final : public Engine {
 
   StreamInfo validate_exchange(std::optional<int> device, StreamView stream,
                                std::span<const P2pOp> ops, ExchangeKind kind) override {
-    const StreamInfo where = validate_stream(device, stream);
+    const StreamInfo where =
+        route_carries_messages_ ? validate(device, stream) : validate_stream(device, stream);
     resources_->p2p.validate(where, ops, kind);
     return where;
   }
@@ -118,6 +119,8 @@ class CudaEngine final : public Engine {
 
   Work alltoallv(const StreamInfo& where, const Call& call, std::span<P2pOp> ops,
                  const Options& options) override {
+    const DeviceScope scope(where.device);
+    if (!where.is_captured()) set_up(call, {&where.device, 1});
     for (P2pOp& op : ops) op.tag = alltoallv_tag(call.signature);
     return submit_exchange(where, call, {ops, ExchangeKind::alltoallv}, options);
   }
@@ -161,8 +164,8 @@ class CudaEngine final : public Engine {
 
   void prepare(const Call& call, std::span<const int> devices) override {
     for (const int device : devices) queue_->own_stream(device);
-    if (is_set_up()) SetupSteps{host_comm_, call}.barrier();
-    set_up(call, devices);
+    if (!is_set_up()) return set_up(call, devices);
+    prepare_replicas(call, devices);
   }
 
  private:
@@ -178,14 +181,6 @@ class CudaEngine final : public Engine {
   };
 
   static bool waits(const Options& options) { return !options.stream.is_set() && !options.async; }
-
-  static int device_of_stream(StreamView stream) {
-    int device = current_device();
-    cudaStream_t handle = stream.get();
-    if (handle != nullptr && handle != cudaStreamLegacy && handle != cudaStreamPerThread)
-      TUTTI_CHECK(cudaStreamGetDevice(handle, &device));
-    return device;
-  }
 
   static std::vector<int> devices_of(std::span<const ReplicaStream> replica_streams) {
     std::vector<int> devices(replica_streams.size());
@@ -206,7 +201,8 @@ class CudaEngine final : public Engine {
 
   // Makes the queue at the first device call, on that call's device.
   StreamInfo validate_stream(std::optional<int> device, StreamView stream) {
-    if (!device) device = is_set_up() ? device_setup().primary_device() : device_of_stream(stream);
+    if (!device)
+      device = is_set_up() ? device_setup().primary_device() : device_of_stream(stream.get());
     const DeviceScope scope(*device);
     if (!queue_) {
       const RelaxedCapture relaxed;
@@ -224,6 +220,29 @@ class CudaEngine final : public Engine {
                                      find_nic_gpus(host_comm_, {devices.begin(), devices.end()}));
     resources_->replicas.emplace(host_comm_, *queue_, device_setup());
     blocks_ = max_blocks_for(device_setup().primary_device(), host_comm_.settings(), 2);
+    if (device_setup().route && device_setup().route->carries_messages())
+      choose_message_route(call);
+    prepare_replicas(call, devices);
+  }
+
+  // A message that was sent before the set-up may be received after it, so its pair must keep their
+  // connection. And one exchange cannot use both ways at once.
+  void choose_message_route(const Call& call) {
+    const std::vector<uint8_t> connected =
+        SetupSteps{host_comm_, call}.gather_all<uint8_t>(resources_->p2p.has_connections() ? 1 : 0);
+    route_carries_messages_ = std::count(connected.begin(), connected.end(), 1) == 0;
+    if (route_carries_messages_ || host_comm_.rank() != 0) return;
+    host_comm_.log()(LogLevel::warn,
+                     "device messages do not take the nccl route, since some came before the first "
+                     "collective: call prepare() first");
+  }
+
+  // Setting up can wait for the GPU, so no rank may start a kernel that waits for a rank that is
+  // still setting up.
+  void prepare_replicas(const Call& call, std::span<const int> devices) {
+    if (const auto error =
+            SetupSteps{host_comm_, call}.attempt([&] { resources_->replicas->prepare(devices); }))
+      throw Error(*error);
   }
 
   template <class Enqueue>
@@ -238,6 +257,16 @@ class CudaEngine final : public Engine {
                        const Options& options) {
     const DeviceScope scope(where.device);
     const milliseconds timeout = host_comm_.health()->timeout_or_default(options.timeout);
+    if (route_carries_messages_) {
+      Call timed = call;
+      timed.on_device = true;
+      timed.timeout = timeout;
+      if (DispatchLog* log = host_comm_.dispatch_log()) log->add(call, {name(device_setup().kind)});
+      return queue_->submit(where, waits(options), [&](const StreamOp& stream_op) {
+        resources_->p2p.queue_own_messages(exchange.ops, stream_op.stream);
+        device_setup().route->exchange(host_p2p_, timed, exchange, stream_op);
+      });
+    }
     resources_->p2p.connect(where, exchange.ops, timeout);
     return queue_->submit(where, waits(options), [&](const StreamOp& stream_op) {
       resources_->p2p.enqueue(exchange, where.device, timeout, stream_op);
@@ -278,6 +307,7 @@ class CudaEngine final : public Engine {
   HostComm& host_comm_;
   P2pEngine& host_p2p_;
   unsigned blocks_ = 1;
+  bool route_carries_messages_ = false;
   bool drained_ = false;
   std::shared_ptr<DeviceQueue> queue_;
   std::atomic<DeviceQueue*> shared_queue_{nullptr};  // Publishes it to `release_buffers`.

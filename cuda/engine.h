@@ -29,6 +29,11 @@ struct StreamInfo {
 // Only the two ranks of a pair know their count in an alltoallv, so it runs as sends and receives.
 enum class ExchangeKind : uint8_t { messages, alltoallv };
 
+struct Exchange {
+  std::span<const P2pOp> ops;
+  ExchangeKind kind;
+};
+
 // The device side of one communicator. One thread at a time.
 class Engine {
  public:

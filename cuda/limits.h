@@ -6,8 +6,12 @@
 
 namespace tutti::cuda {
 
-// The most ranks that the kernels of `peer` and `shared-gpu` are built for.
-inline constexpr int kMaxLocalRanks = 8;
+// The most ranks that the kernels are built for.
+inline constexpr int kMaxLocalRanks = 16;
+// The LL kernel keeps a word of every rank in registers, and so takes fewer.
+inline constexpr int kMaxLlRanks = 8;
+// CUDA gives a process 8 hardware queues by default, and more processes wait long for time slices.
+inline constexpr int kMaxRanksPerGpu = 8;
 
 inline constexpr unsigned kThreads = 512;  // In each block of each kernel.
 // The least work that is worth another block: two 16-byte accesses for each thread.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include <tutti/cuda/allocator.h>
 #include <tutti/cuda/grid.h>
 
 #include "collective/routes/multi_buffer.h"
@@ -24,6 +23,29 @@ size_t Replicas::lead_of(std::span<const ReplicaStream> replica_streams, int pri
       std::find_if(replica_streams.begin(), replica_streams.end(),
                    [&](const ReplicaStream& one) { return one.device == primary_device; });
   return found == replica_streams.end() ? 0 : found - replica_streams.begin();
+}
+
+bool Replicas::Step::involves(size_t replica) const {
+  return contains(sources, replica) || contains(sinks, replica);
+}
+
+void Replicas::prepare(std::span<const int> devices) {
+  for (const int device : devices) {
+    if (std::count(prepared_.begin(), prepared_.end(), device) > 0) continue;
+    const DeviceScope scope(device);
+    const RelaxedCapture relaxed;
+    load_local_kernels();
+    for (const int other : prepared_) {
+      peer_access_[{other, device}] = enable_peer_access(other, device);
+      if (!(peer_access_[{device, other}] = enable_peer_access(device, other))) pin_bounce_buffer();
+    }
+    prepared_.push_back(device);
+  }
+}
+
+void Replicas::pin_bounce_buffer() {
+  const RelaxedCapture relaxed;
+  if (!bounce_buffer_) bounce_buffer_.emplace(Mapping(thresholds.replica_copy_bytes));
 }
 
 void Replicas::join() {
@@ -60,8 +82,12 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
   lead_ = lead_of(replica_streams, device_setup_.primary_device());
   streams_.clear();
   distinct_.clear();
+  first_on_gpu_.clear();
   for (const ReplicaStream& one : replica_streams) {
     const DeviceScope scope(one.device);
+    prepare({&one.device, 1});
+    if (lead_of(replica_streams, one.device) == streams_.size())
+      first_on_gpu_.push_back(streams_.size());
     cudaStream_t stream =
         streams_.size() == lead_ ? stream_op.stream : queue_.resolve(one.device, one.stream);
     streams_.push_back(stream);
@@ -77,6 +103,15 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
     nic_replicas_.push_back(lead_of(replica_streams, device_setup_.nic_gpus[nic]));
   }
 
+  try {
+    queue_steps(call, plan, stream_op);
+  } catch (...) {
+    join();  // The call must not count as done while another stream still works on it.
+    throw;
+  }
+}
+
+void Replicas::queue_steps(const Call& call, const Plan& plan, const StreamOp& stream_op) {
   const bool alone = host_comm_.size() == 1;
   const bool is_source = plan.is_source(host_comm_.rank());
   const size_t root = plan.whole.root_buffer;
@@ -90,15 +125,15 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
                                          blocks_for(plan.bytes, kMinBlockBytes, blocks_)});
   join();
   if (alone && nccl == nullptr && plan.factor == 1) {
-    reduce(plan, sources, all_, plan.reduction, stream_op);
+    reduce(plan, {sources, all_, plan.reduction}, stream_op);
   } else {
     outgoing_.clear();
-    const Reduction own = plan.reduction.partial(static_cast<uint32_t>(replica_streams.size()));
+    const Reduction own = plan.reduction.partial(static_cast<uint32_t>(all_.size()));
     if (nccl != nullptr && plan.reduces()) {
       fork();
       nccl->reduce(plan, streams_, static_cast<int>(lead_));
     } else if (is_source) {
-      reduce(plan, sources, nic_replicas_, own, stream_op.without_completion());
+      reduce(plan, {sources, nic_replicas_, own}, stream_op.without_completion());
       for (const size_t nic_gpu : nic_replicas_) outgoing_.push_back(plan.whole.buffers[nic_gpu]);
     }
     Plan across_ranks = in_place_on(plan, lead, plan.bytes);
@@ -115,78 +150,113 @@ void Replicas::enqueue(const Call& call, const Plan& plan,
       join();
       stream_op.signal_completion();
     } else {
-      reduce(plan, {&lead_, 1}, all_, {}, stream_op);
+      reduce(plan, {{&lead_, 1}, all_, {}}, stream_op);
     }
   }
   fork();
 }
 
-bool Replicas::reaches(size_t replica, const std::byte* data) const {
-  const int device = replica_streams_[replica].device;
-  const int lead = replica_streams_[lead_].device;
-  if (test_hooks.without_peer_access) return replica == lead_;
-  if (device == lead) return true;
+// `device` must be current.
+bool Replicas::reaches(int device, size_t replica, const std::byte* data) const {
+  const int owner = replica_streams_[replica].device;
+  if (owner == device) return true;
   // Peer access does not cover pools and virtual mappings, so ask about this very pointer.
   cudaPointerAttributes attributes{};
-  return enable_peer_access(lead, device) &&
+  return peer_access_.at({device, owner}) &&
          StatusTraits<cudaError_t>::ok(cudaPointerGetAttributes(&attributes, data)) &&
          attributes.devicePointer == data;
 }
 
-void Replicas::reduce(const Plan& plan, std::span<const size_t> sources,
-                      std::span<const size_t> sinks, const Reduction& reduction,
-                      const StreamOp& stream_op) {
+bool Replicas::can_shard(const Plan& plan, const Step& step) const {
+  if (first_on_gpu_.size() < 3 || plan.bytes < thresholds.replica_shard_bytes) return false;
+  return std::all_of(first_on_gpu_.begin(), first_on_gpu_.end(), [&](size_t worker) {
+    const int device = replica_streams_[worker].device;
+    const DeviceScope scope(device);
+    return std::all_of(all_.begin(), all_.end(), [&](size_t i) {
+      return !step.involves(i) || reaches(device, i, plan.whole.buffers[i].data);
+    });
+  });
+}
+
+void Replicas::reduce(const Plan& plan, const Step& step, const StreamOp& stream_op) {
   unreachable_.clear();
   addresses_.clear();
   for (const size_t i : all_) {
     addresses_.push_back(plan.whole.buffers[i].data);
-    if ((contains(sources, i) || contains(sinks, i)) && !reaches(i, addresses_[i]))
+    if (step.involves(i) && !reaches(replica_streams_[lead_].device, i, addresses_[i]))
       unreachable_.push_back(i);
   }
-  if (unreachable_.empty())
-    return reduce_reachable(sources, sinks, plan.bytes, reduction, stream_op);
+  if (!unreachable_.empty()) return reduce_through_host(plan, step, stream_op);
+  if (can_shard(plan, step)) return reduce_in_shards(plan, step, stream_op);
+  // CUDA may run a graph's replays at once, or after the lease has ended.
+  launch(step, plan.bytes, stream_op, stream_op.is_captured ? -1 : grid_state_.index());
+}
 
-  // Buffers that the kernel cannot reach go by copies, a chunk at a time.
-  cudaStream_t stream = streams_[lead_];
-  const size_t room =
-      std::min(thresholds.replica_copy_bytes, host_comm_.settings().max_scratch_bytes / 4);
-  const size_t chunk_bytes = std::min(CollShape::chunk_bytes_for(room, unreachable_.size()),
-                                      round_up(plan.bytes, CollShape::kAlignment));
-  const auto copies = allocate_temporary<std::byte>(chunk_bytes * unreachable_.size(),
-                                                    replica_streams_[lead_].device, stream);
+// Each GPU works on one shard of all replicas, so that every link carries an equal part. The GPU of
+// a lone source or sink takes none, since all bytes cross its link once already.
+void Replicas::reduce_in_shards(const Plan& plan, const Step& step, const StreamOp& stream_op) {
+  const auto lone = step.sources.size() == 1 ? step.sources : step.sinks;
+  const int spared = lone.size() == 1 ? replica_streams_[lone[0]].device : -1;
+  const size_t shards = first_on_gpu_.size() - (spared >= 0 ? 1 : 0);
+  fork();
+  for (size_t index = 0; const size_t worker : first_on_gpu_) {
+    if (replica_streams_[worker].device == spared) continue;
+    const Range shard = Range{0, plan.bytes}.shard(index++, shards, kGpuCacheLine);
+    for (const size_t i : all_) addresses_[i] = plan.whole.buffers[i].data + shard.begin;
+    const DeviceScope scope(replica_streams_[worker].device);
+    launch(step, shard.size, {streams_[worker], stream_op.status, 0}, -1);
+  }
+  join();
+  stream_op.signal_completion();
+}
+
+// Buffers that the lead's kernel cannot reach pass through pinned memory, a chunk at a time. Each
+// is copied by its own GPU: a copy between GPUs without peer access fails for memory from a pool,
+// and cudaMemcpyPeerAsync, which would work, may not be captured.
+void Replicas::reduce_through_host(const Plan& plan, const Step& step, const StreamOp& stream_op) {
+  pin_bounce_buffer();
+  const size_t chunk_bytes =
+      CollShape::chunk_bytes_for(thresholds.replica_copy_bytes, unreachable_.size());
+  fork();
   for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
     const size_t size = Range::clip(plan.bytes, at, chunk_bytes);
     for (const size_t i : all_) addresses_[i] = plan.whole.buffers[i].data + at;
-    std::byte* next = copies.get();
-    for (const size_t i : unreachable_) {
-      if (contains(sources, i)) queue_copy(next, addresses_[i], size, stream);
-      addresses_[i] = std::exchange(next, next + chunk_bytes);
-    }
-    reduce_reachable(sources, sinks, size, reduction, stream_op.without_completion());
-    for (const size_t i : unreachable_) {
-      if (contains(sinks, i))
-        queue_copy(plan.whole.buffers[i].data + at, addresses_[i], size, stream);
-    }
+    for (size_t slot = 0; const size_t i : unreachable_)
+      addresses_[i] = bounce_buffer_->get() + slot++ * chunk_bytes;
+    const auto copy_each = [&](std::span<const size_t> replicas, bool to_host) {
+      for (const size_t i : unreachable_) {
+        if (!contains(replicas, i)) continue;
+        const DeviceScope scope(replica_streams_[i].device);
+        std::byte* own = plan.whole.buffers[i].data + at;
+        queue_copy(to_host ? addresses_[i] : own, to_host ? own : addresses_[i], size, streams_[i]);
+      }
+    };
+    copy_each(step.sources, true);
+    join();
+    launch(step, size, stream_op.without_completion(), -1);
+    fork();
+    copy_each(step.sinks, false);
   }
+  join();
   stream_op.signal_completion();
 }
 
 // One launch, unless there are more buffers than a launch takes: then the first source gathers the
 // others' sum, and is copied to the further sinks.
-void Replicas::reduce_reachable(std::span<const size_t> sources, std::span<const size_t> sinks,
-                                size_t bytes, const Reduction& reduction, StreamOp stream_op) {
+void Replicas::launch(Step step, size_t bytes, StreamOp stream_op, int grid_state) {
+  auto& [sources, sinks, reduction] = step;
   constexpr size_t kMax = LocalReduceArgs::kMaxBuffers / 2;
   if (reduction.averages_floats() && sources.size() > kMax) {
     // A running sum could overflow, so each launch leaves a partial average in its first source.
     std::vector<size_t> firsts;
     for (size_t at = 0; at < sources.size(); at += kMax) {
       const auto some = sources.subspan(at, std::min(kMax, sources.size() - at));
-      reduce_reachable(some, some.first(1), bytes, reduction.partial(kMax),
-                       stream_op.without_completion());
+      launch({some, some.first(1), reduction.partial(kMax)}, bytes, stream_op.without_completion(),
+             grid_state);
       firsts.push_back(some[0]);
     }
-    return reduce_reachable(firsts, sinks, bytes, reduction.after(reduction.partial(kMax)),
-                            stream_op);
+    return launch({firsts, sinks, reduction.after(reduction.partial(kMax))}, bytes, stream_op,
+                  grid_state);
   }
   const size_t first = sources[0];
   sources = sources.subspan(1);
@@ -204,8 +274,7 @@ void Replicas::reduce_reachable(std::span<const size_t> sources, std::span<const
       if (sinks[0] != first) args.buffers[kMax + args.sinks++] = addresses_[sinks[0]];
     }
     if (args.sinks == 0) continue;
-    // CUDA may run a graph's replays at once, or after the lease has ended.
-    args.grid_state = stream_op.is_captured ? -1 : grid_state_.index();
+    args.grid_state = grid_state;
     args.is_long = is_long(bytes);
     args.status = stream_op.status;
     if (args.grid_state >= 0 && sinks.empty())

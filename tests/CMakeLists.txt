@@ -3,25 +3,50 @@ find_package(GTest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS support/*.cc core/*.cc transport/*.cc collective/*.cc simulation/*.cc api/*.cc
      tools/*.cc ../tools/status/*.cc)
 if(TUTTI_CUDA)
-  file(GLOB device_sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+  file(GLOB device_sources CONFIGURE_DEPENDS cuda/*.cc virtual_gpus/*.cc)
 else()
   set(device_sources cuda/kernel_choice_test.cc cuda/route_choice_test.cc)
 endif()
-add_executable(tutti-tests ${sources} ${device_sources})
-target_link_libraries(tutti-tests PRIVATE tutti_testable GTest::gtest)
+add_library(tutti_test_objects OBJECT ${sources} ${device_sources})
+target_link_libraries(tutti_test_objects PUBLIC tutti_testable GTest::gtest)
 # The references must round as written. Less optimisation builds faster.
-target_compile_options(tutti-tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off -O1>)
+target_compile_options(tutti_test_objects PRIVATE -ffp-contract=off $<$<CONFIG:Release>:-O1>)
 if(TUTTI_SANITIZE)
-  target_compile_definitions(tutti-tests PRIVATE TUTTI_SANITIZED)
+  target_compile_definitions(tutti_test_objects PRIVATE TUTTI_SANITIZED)
 endif()
+add_executable(tutti-tests)
+target_link_libraries(tutti-tests PRIVATE tutti_test_objects ${kernels})
+set_target_properties(tutti-tests PROPERTIES LINKER_LANGUAGE CXX)
+
+# Named as the real library is, in a folder of its own.
+function(add_stand_in name library version)
+  add_library(tutti_stand_in_${name} SHARED ${PROJECT_SOURCE_DIR}/tests/cuda/stand_ins/${name}.cc)
+  target_include_directories(tutti_stand_in_${name} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  set_target_properties(tutti_stand_in_${name} PROPERTIES OUTPUT_NAME ${library} SOVERSION ${version}
+                        CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/stand-ins/${name})
+  add_dependencies(tutti_stand_ins tutti_stand_in_${name})
+endfunction()
 
 if(TUTTI_CUDA)
-  # Named as the real driver is, in a folder of its own.
-  add_library(tutti_old_driver SHARED cuda/stand_ins/old_driver.cc)
-  target_include_directories(tutti_old_driver SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  set_target_properties(tutti_old_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
-                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/old-driver)
-  add_dependencies(tutti-tests tutti_old_driver)
+  target_sources(tutti-tests PRIVATE cuda/kernels.cu)
+  add_custom_target(tutti_stand_ins)
+  add_dependencies(tutti-tests tutti_stand_ins)
+  add_stand_in(old_driver cuda 1)
+  add_stand_in(nvml nvidia-ml 1)
+
+  # The virtual GPUs take the calls to those functions of CUDA's runtime that they define.
+  file(GLOB layer virtual_gpus/*.cc)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${layer})
+  foreach(file IN LISTS layer)
+    file(STRINGS ${file} wrapped REGEX "^WRAP\\(")
+    list(TRANSFORM wrapped REPLACE "^WRAP\\(([A-Za-z]+).*" "LINKER:--wrap=\\1")
+    target_link_options(tutti_test_objects INTERFACE ${wrapped})
+  endforeach()
+
+  find_package(Boost CONFIG QUIET COMPONENTS context)
+  if(TARGET Boost::context)
+    add_subdirectory(emulator)
+  endif()
 endif()
 
 include(GoogleTest)

@@ -18,6 +18,7 @@
 #include <tutti/cuda/device.h>
 
 #include "cuda/nccl/local_nccl.h"
+#include "cuda/setup/device_setup.h"
 #endif
 
 namespace tutti {
@@ -26,7 +27,7 @@ namespace {
 struct Gpu {
   std::string bus_id;
   std::string details{};
-  bool reaches_all = true;  // Whether it has peer access to every other GPU.
+  cuda::GpuLink link = cuda::GpuLink::same_gpu;  // The slowest to another GPU.
 };
 
 // This host, or another machine as its hwloc export describes it.
@@ -55,9 +56,7 @@ Machine this_host() try {
             fmt::format("{}, {} MiB, GPU-{}", properties.name, properties.totalGlobalMem / kMiB,
                         cuda::uuid(device))};
     for (int other = 0; other < cuda::device_count(); ++other) {
-      int possible = 1;
-      if (other != device) TUTTI_CHECK(cudaDeviceCanAccessPeer(&possible, device, other));
-      gpu.reaches_all &= possible != 0;
+      gpu.link = std::max(gpu.link, cuda::find_link(device, other));
     }
     machine.gpus.push_back(gpu);
   }
@@ -69,15 +68,21 @@ Machine this_host() try {
       .topology = Topology::of_this_host(), .is_this_host = true, .why_no_gpus = message_of(error)};
 }
 
-// An hwloc export does not record peer access, so assume it within a CPU socket.
+// An hwloc export does not record peer access over PCIe, so assume it within a CPU socket.
+cuda::GpuLink link_in(const Topology& topology, const std::string& id, const std::string& other) {
+  if (id == other) return cuda::GpuLink::same_gpu;
+  if (topology.are_joined_by_nvlink(id, other)) return cuda::GpuLink::nvlink;
+  if (topology.distance(id, other) >= Topology::kBetweenSockets) return cuda::GpuLink::none;
+  return cuda::find_pcie_link(topology, id, other);
+}
+
 Machine from_export(const Topology& topology) {
   Machine machine{topology, false};
   const std::vector<std::string> ids = topology.gpus();
   for (const std::string& id : ids) {
-    const auto is_near = [&](const std::string& other) {
-      return topology.distance(id, other) < Topology::kBetweenSockets;
-    };
-    machine.gpus.push_back({id, "", std::all_of(ids.begin(), ids.end(), is_near)});
+    Gpu& gpu = machine.gpus.emplace_back(Gpu{id});
+    for (const std::string& other : ids)
+      gpu.link = std::max(gpu.link, link_in(topology, id, other));
   }
   return machine;
 }
@@ -153,15 +158,19 @@ void print_routes(const Machine& machine, const Settings& settings) {
     std::vector<cuda::GpuPeerInfo> peers;
     for (size_t rank = 0; rank < hosts * gpus * ranks_per_gpu; ++rank) {
       const size_t gpu = rank / ranks_per_gpu;
-      cuda::GpuPeerInfo peer{
-          static_cast<int>(apart ? rank : gpu / gpus),       threads ? 0 : rank, {},
-          gpus == 1 || machine.gpus[gpu % gpus].reaches_all, has_rdma,           machine.has_nccl};
+      cuda::GpuPeerInfo peer{static_cast<int>(apart ? rank : gpu / gpus),
+                             threads ? 0 : rank,
+                             {},
+                             gpus == 1 ? cuda::GpuLink::same_gpu : machine.gpus[gpu % gpus].link,
+                             has_rdma,
+                             machine.has_nccl};
       std::memcpy(peer.gpu.data(), &gpu, sizeof gpu);
       peers.push_back(peer);
     }
     try {
       const cuda::RouteChoice choice = cuda::choose_route(peers, settings);
       fmt::print("  {:<38} {}: {}\n", layout, cuda::route_of(choice), choice.reason);
+      if (!choice.advice.empty()) fmt::print("  {:<38} {}\n", "", choice.advice);
     } catch (const Error& error) {
       fmt::print("  {:<38} refused: {}\n", layout, message_of(error));
     }

@@ -56,6 +56,23 @@ struct Peers {
   size_t simple_slot_bytes;
 };
 
+// Which ranks own a shard of a whole vector. All bytes of a broadcast or reduce cross the root's
+// link once anyway, so between GPUs the root is spared.
+struct ShardOwners {
+  int ranks;
+  int spared;  // -1 if none is.
+
+  TUTTI_INLINE static ShardOwners of(const CollShape& shape, bool on_one_gpu) {
+    const bool spares_root = !on_one_gpu && !shape.is_allreduce() && shape.ranks > 2;
+    return {shape.ranks, spares_root ? shape.root : -1};
+  }
+  TUTTI_INLINE int count() const { return spared < 0 ? ranks : ranks - 1; }
+  TUTTI_INLINE Range shard(Range whole, int rank) const {
+    if (rank == spared) return {whole.begin, 0};
+    return whole.shard(spared >= 0 && rank > spared ? rank - 1 : rank, count(), kGpuCacheLine);
+  }
+};
+
 // The memory that holds each rank's input and output, as mapped into this process.
 struct PeerPtrs {
   std::byte* in[kMaxLocalRanks];

@@ -6,7 +6,7 @@ namespace tutti::cuda {
 namespace {
 
 // CUDA allows a block 48 KiB of static shared memory.
-static_assert(kMaxLocalRanks * kLlChunkBytes <= 48 * 1024, "`words` holds a chunk from each rank");
+static_assert(kMaxLlRanks * kLlChunkBytes <= 48 * 1024, "`words` holds a chunk from each rank");
 
 // A small collective on the `peer` route. Each block:
 //   1. takes every gridDim.x-th chunk through ll_one_shot or ll_two_shot;
@@ -15,7 +15,7 @@ static_assert(kMaxLocalRanks * kLlChunkBytes <= 48 * 1024, "`words` holds a chun
 TUTTI_KERNEL void tutti_ll(const __grid_constant__ CollArgs args,
                            const __grid_constant__ Peers peers, const bool two_shot) {
   // By rank, then by thread. A thread uses only its own words, so they need no barrier.
-  __shared__ uint64_t words[kMaxLocalRanks * kThreads];
+  __shared__ uint64_t words[kMaxLlRanks * kThreads];
   pdl_wait();
   BlockSync sync(args, peers);
   const bool complete = two_shot ? ll_two_shot(args, peers.rank, sync, words + threadIdx.x)
@@ -30,11 +30,11 @@ TUTTI_KERNEL void tutti_ll(const __grid_constant__ CollArgs args,
 
 }  // namespace
 
-void load_ll_kernel() { load(tutti_ll); }
+void load_ll_kernel() { load<tutti_ll>(); }
 
 void launch_ll(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
                cudaStream_t stream) {
-  launch<tutti_ll>({blocks}, stream, args, peers, two_shot);
+  launch<tutti_ll>({blocks, true, !peers.on_one_gpu}, stream, args, peers, two_shot);
 }
 
 }  // namespace tutti::cuda

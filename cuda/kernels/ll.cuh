@@ -13,7 +13,7 @@
 
 namespace tutti::cuda {
 
-static_assert(kMaxLocalRanks < 32, "a set of ranks is a 32-bit mask, made from 1U << ranks");
+static_assert(kMaxLlRanks < 32, "a set of ranks is a 32-bit mask, made from 1U << ranks");
 
 // These two access up to 8 bytes of a user's buffer, at any alignment.
 __device__ __forceinline__ uint64_t load_word(const std::byte* from, size_t bytes) {
@@ -36,19 +36,8 @@ __device__ __forceinline__ void store_word(std::byte* to, uint64_t word, size_t 
 // A relaxed store: each half's flag publishes the data in that half, and nothing else.
 __device__ __forceinline__ void send_word(uint4* to, uint64_t word, uint32_t flag) {
   const uint64_t high = uint64_t{flag} << 32;
-  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to),
-               "l"(high | static_cast<uint32_t>(word)), "l"(high | word >> 32)
-               : "memory");
-}
-
-// Reads what send_word writes. Each half may still be from an earlier step.
-__device__ __forceinline__ ulonglong2 load_halves(const uint4* from) {
-  ulonglong2 halves;
-  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
-               : "=l"(halves.x), "=l"(halves.y)
-               : "l"(from)
-               : "memory");
-  return halves;
+  jitter();
+  store_halves(to, {high | static_cast<uint32_t>(word), high | word >> 32});
 }
 
 __device__ __noinline__ inline uint64_t scale_word(uint64_t word, DataType type, double factor) {
@@ -84,13 +73,15 @@ __device__ __forceinline__ bool receive_words(const BlockSync& sync, int rank, u
                                               uint64_t* words) {
   const uint4* slots = sync.ll_slot(rank, 0) + threadIdx.x;
   for (SpinGuard guard = sync.guard(); awaited != 0;) {
-    ulonglong2 seen[kMaxLocalRanks] = {};
+    jitter();
+    // Each half may still be from an earlier step.
+    ulonglong2 seen[kMaxLlRanks] = {};
 #pragma unroll
-    for (int source = 0; source < kMaxLocalRanks; ++source) {
+    for (int source = 0; source < kMaxLlRanks; ++source) {
       if ((awaited >> source & 1) != 0) seen[source] = load_halves(slots + source * kThreads);
     }
 #pragma unroll
-    for (int source = 0; source < kMaxLocalRanks; ++source) {
+    for (int source = 0; source < kMaxLlRanks; ++source) {
       if (seen[source].x >> 32 != sync.flag() || seen[source].y >> 32 != sync.flag()) continue;
       words[source * kThreads] = seen[source].y << 32 | static_cast<uint32_t>(seen[source].x);
       awaited &= ~(1U << source);
@@ -180,12 +171,12 @@ __device__ __forceinline__ bool ll_two_shot(const CollArgs& args, int rank, Bloc
     };
     sync.begin_step();
     // Through registers, so that all loads are in flight at once.
-    uint64_t inputs[kMaxLocalRanks];
+    uint64_t inputs[kMaxLlRanks];
 #pragma unroll
-    for (int owner = 0; owner < kMaxLocalRanks; ++owner)
+    for (int owner = 0; owner < kMaxLlRanks; ++owner)
       inputs[owner] = owner < ranks ? load_word(args.in + at(owner), size(owner)) : 0;
 #pragma unroll
-    for (int owner = 0; owner < kMaxLocalRanks; ++owner) words[owner * kThreads] = inputs[owner];
+    for (int owner = 0; owner < kMaxLlRanks; ++owner) words[owner * kThreads] = inputs[owner];
 #pragma unroll 1
     for (int owner = 0; owner < ranks; ++owner) {
       uint64_t& word = words[owner * kThreads];

@@ -52,7 +52,7 @@ TUTTI_KERNEL void tutti_pack(const __grid_constant__ PackArgs pack) {
 
 }  // namespace
 
-void load_local_kernels() { load(tutti_local_reduce, tutti_pack); }
+void load_local_kernels() { load<tutti_local_reduce, tutti_pack>(); }
 
 void launch_local_reduce(const LocalReduceArgs& args, unsigned blocks, cudaStream_t stream) {
   launch<tutti_local_reduce>({blocks}, stream, args);

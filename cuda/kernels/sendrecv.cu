@@ -220,13 +220,13 @@ TUTTI_KERNEL void tutti_sendrecv(const __grid_constant__ SendRecvArgs args,
 template <size_t Count>
 void launch_with(const SendRecvArgs& args, const MessageDesc* messages, unsigned blocks,
                  cudaStream_t stream) {
-  launch<tutti_sendrecv<Count>>({blocks}, stream, args,
+  launch<tutti_sendrecv<Count>>({blocks, true, args.between_gpus}, stream, args,
                                 *reinterpret_cast<const Array<MessageDesc, Count>*>(messages));
 }
 
 }  // namespace
 
-void load_sendrecv_kernels() { load(tutti_sendrecv<kFewMessages>, tutti_sendrecv<kMaxMessages>); }
+void load_sendrecv_kernels() { load<tutti_sendrecv<kFewMessages>, tutti_sendrecv<kMaxMessages>>(); }
 
 void launch_sendrecv(const SendRecvArgs& args, const MessageDesc* messages, unsigned blocks,
                      cudaStream_t stream) {

@@ -51,6 +51,7 @@ struct SendRecvArgs : KernelContext {
 
   Direction directions[kMaxDirections];
   int direction_count;
+  bool between_gpus;
   // A message to this rank itself.
   const std::byte* own_from;
   std::byte* own_to;

@@ -97,7 +97,7 @@ TUTTI_KERNEL void tutti_shared_gpu(const __grid_constant__ CollArgs args,
 
 }  // namespace
 
-void load_shared_gpu_kernel() { load(tutti_shared_gpu); }
+void load_shared_gpu_kernel() { load<tutti_shared_gpu>(); }
 
 void launch_shared_gpu(const CollArgs& args, const SharedGpuStep& gpu_step,
                        const PeerPtrs& peer_ptrs, unsigned blocks, cudaStream_t stream) {

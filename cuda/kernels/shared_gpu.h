@@ -14,14 +14,14 @@ struct alignas(512) SharedGpuControl {
   struct alignas(64) Word {
     uint64_t value;
   };
-  Word arrived[kMaxLocalRanks];  // From each rank's stream: the last step whose input is ready.
-  Word done[kMaxLocalRanks];     // From the kernel: the last step whose output is ready.
+  Word arrived[kMaxRanksPerGpu];  // From each rank's stream: the last step whose input is ready.
+  Word done[kMaxRanksPerGpu];     // From the kernel: the last step whose output is ready.
   // From the kernel: the last step that began on registered buffers, or 0 if that step gave up. The
   // buffers are in use until `done` reaches it.
   Word running;
   Word failed;  // From any host: a rank has given up, and may be reusing its buffers.
   // From the hosts: a ring of each rank's arguments, by step. `header` is the whole signature.
-  SyncFlag descriptors[kDescriptors][kMaxLocalRanks];
+  SyncFlag descriptors[kDescriptors][kMaxRanksPerGpu];
 };
 
 // One launch: a whole call on registered memory, or one chunk of any other call.

@@ -20,11 +20,11 @@ TUTTI_KERNEL void tutti_simple(const __grid_constant__ CollArgs args,
 
 }  // namespace
 
-void load_simple_kernel() { load(tutti_simple); }
+void load_simple_kernel() { load<tutti_simple>(); }
 
 void launch_simple(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
                    cudaStream_t stream) {
-  launch<tutti_simple>({blocks, !args.is_long}, stream, args, peers, two_shot);
+  launch<tutti_simple>({blocks, !args.is_long, !peers.on_one_gpu}, stream, args, peers, two_shot);
 }
 
 }  // namespace tutti::cuda

@@ -8,12 +8,14 @@
 // One shot, for any collective. Round i sends chunk i from the sources to the targets, and reduces
 // or copies chunk i - 1 into the output.
 //
-// Two shots, for allreduce, reduce and broadcast. A chunk has one shard for each rank, its owner.
+// Two shots, for allreduce, reduce and broadcast. A chunk has one shard for each of its
+// ShardOwners.
 //   Round 2i:      the sources send the shards of chunk i to their owners, and the targets copy the
 //                  results of chunk i - 1 into the output.
-//   Round 2i + 1:  each owner reduces its shard, and sends the result to the targets. If several
-//                  other ranks need the result, the owner stores it in its own slot, and they pull
-//                  it from there. One copy in place of many keeps the scratch memory in L2.
+//   Round 2i + 1:  each owner reduces its shard, and sends the result to the targets. On one
+//                  GPU, if several other ranks need the result, the owner stores it in its own
+//                  slot, and they pull it from there: one copy in place of many keeps the scratch
+//                  memory in L2. Between GPUs nothing is pulled, since a read takes a round trip.
 
 #include "cuda/kernels/primitives/block_sync.cuh"
 #include "cuda/kernels/primitives/loops.cuh"
@@ -27,7 +29,9 @@ static_assert(2 * kMaxLocalRanks <= kWarpSize,
 struct SimpleState {
   std::byte* from[kMaxLocalRanks];  // By source: its slot in this rank's scratch memory.
   std::byte* to[kMaxLocalRanks];    // By target: this rank's slot in the target's scratch memory.
-  std::byte* results[kMaxLocalRanks];  // By owner: its slot to itself, from which targets pull.
+  // On one GPU, by owner: its slot to itself, from which targets pull. Between GPUs, by target:
+  // where this rank's shard of a broadcast goes.
+  std::byte* results[kMaxLocalRanks];
   double factors[kMaxLocalRanks];      // 1 for other ranks, which scale their data as they send it.
   ReduceCopy ops[2 * kMaxLocalRanks];  // Sends, then receives: other ranks wait for the sends.
   Range block_range;
@@ -48,6 +52,7 @@ class SimplePlanner {
       : args_(args),
         shape_(shape_of(args)),
         state_(state),
+        on_one_gpu_(peers.on_one_gpu),
         rank_(peers.rank),
         peer_((rank_ + distance) % shape_.ranks),
         receive_offset_(sync.simple_offset(sync.step())),
@@ -83,11 +88,11 @@ class SimplePlanner {
 
   __device__ void two_shot(unsigned round) {
     const auto shard = [&](unsigned index, int owner) {
-      return chunk(index).shard(owner, shape_.ranks, kGpuCacheLine);
+      return ShardOwners::of(shape_, on_one_gpu_).shard(chunk(index), owner);
     };
     // That rank has the result already.
     const bool is_broadcast_root = !shape_.reduces() && rank_ == shape_.root;
-    const bool targets_pull = shape_.to == Role::all && shape_.ranks > 2;
+    const bool targets_pull = on_one_gpu_ && shape_.to == Role::all && shape_.ranks > 2;
     if (round % 2 == 0 && peer_ != rank_) {
       const Range next = shard(round / 2, peer_);
       if (shape_.is_source(rank_)) send(next.begin, slot_at(peer_), next.size);
@@ -116,6 +121,11 @@ class SimplePlanner {
   // Where an owner stores the result for its shard. `out` is the shard's place in its own output.
   __device__ PtrList result_sinks(std::byte* out, bool targets_pull) const {
     if (targets_pull) return {state_.results + rank_, send_offset_, out, 2, 1};  // Slot and `out`.
+    if (!on_one_gpu_ && shape_.is_broadcast() && rank_ != shape_.root) {
+      // The list's one exception leaves the root out, so `out` needs an entry.
+      state_.results[rank_] = out - send_offset_;
+      return {state_.results, send_offset_, nullptr, shape_.ranks, shape_.root};
+    }
     if (shape_.to == Role::all) return all_targets(out);
     if (rank_ == shape_.root) return PtrList::user(out);
     return slot_at(shape_.root);
@@ -146,6 +156,7 @@ class SimplePlanner {
   const CollArgs& args_;
   const CollShape shape_;
   SimpleState& state_;
+  bool on_one_gpu_;
   int rank_;
   int peer_;
   size_t receive_offset_;  // The offset of the slots that the round reads.
@@ -154,15 +165,12 @@ class SimplePlanner {
   ReduceCopy& send_;
 };
 
-// Starts loading the user's input for `op` into L2, while the block waits for the other ranks. The
-// instruction needs an address and a size that are multiples of 16.
+// Starts loading the user's input for `op` into L2, while the block waits for the other ranks.
 __device__ __forceinline__ void prefetch(const ReduceCopy& op) {
-#if __CUDA_ARCH__ >= 900
   if (op.bytes < 32 || op.sources.own < 0) return;
   const auto begin = (reinterpret_cast<uintptr_t>(op.sources.own_address) + 15) / 16 * 16;
   const unsigned bytes = (static_cast<unsigned>(op.bytes) - 16) / 16 * 16;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(begin), "r"(bytes));
-#endif
+  prefetch_to_l2(begin, bytes);
 }
 
 __device__ __forceinline__ Range range_of_block(const CollArgs& args) {
@@ -179,11 +187,12 @@ __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& pe
   if (distance < ranks) {
     state.from[distance] = sync.simple_slot(peers.rank, distance);
     state.to[distance] = sync.simple_slot(distance, peers.rank);
-    state.results[distance] = sync.simple_slot(distance, distance);
+    state.results[distance] = sync.simple_slot(distance, peers.on_one_gpu ? distance : peers.rank);
     state.factors[distance] = distance == peers.rank ? args.factor : 1;
   } else if (threadIdx.x == 0) {
     state.block_range = range_of_block(args);
-    state.chunk_bytes = peers.simple_slot_bytes * (two_shot ? ranks : 1);
+    state.chunk_bytes = peers.simple_slot_bytes *
+                        (two_shot ? ShardOwners::of(args.shape, peers.on_one_gpu).count() : 1);
     state.last_round =
         (state.block_range.size + state.chunk_bytes - 1) / state.chunk_bytes * (two_shot ? 2 : 1);
   }

@@ -75,12 +75,15 @@ __device__ __forceinline__ bool run_zero_copy(const CollArgs& args, const Peers&
   for (SpinGuard guard = sync.guard(); is_revoked && guard.keep_waiting(peer);) {
   }
   if (__syncthreads_or(is_revoked) != 0) return false;
+  if (peer == rank) state.out[rank] = args.out;
   if (peer < kMaxLocalRanks) state.factors[peer] = factor;
   // Between GPUs the link is the limit, and claiming tiles would only hold up the warps.
   uint32_t* tile_counter =
       args.is_long && peers.on_one_gpu ? &sync.control(rank).tile_counter : nullptr;
   // __syncthreads_or also publishes `state` to the block.
-  ZeroCopy{args, state, rank, __syncthreads_or(factor != 1) != 0, tile_counter}.run_for(rank);
+  ZeroCopy{args,         state, rank, __syncthreads_or(factor != 1) != 0,
+           tile_counter, 0,     0,    peers.on_one_gpu}
+      .run_for(rank);
   sync.begin_step();
   // Publishes this block's stores to all outputs, and that it has finished reading the inputs.
   return sync.barrier(true);
@@ -111,11 +114,12 @@ TUTTI_KERNEL void tutti_zero_copy(const __grid_constant__ CollArgs args,
 
 }  // namespace
 
-void load_zero_copy_kernel() { load(tutti_zero_copy); }
+void load_zero_copy_kernel() { load<tutti_zero_copy>(); }
 
 void launch_zero_copy(const CollArgs& args, const Peers& peers, const PeerPtrs& peer_ptrs,
                       unsigned blocks, cudaStream_t stream) {
-  launch<tutti_zero_copy>({blocks, !args.is_long}, stream, args, peers, peer_ptrs);
+  launch<tutti_zero_copy>({blocks, !args.is_long, !peers.on_one_gpu}, stream, args, peers,
+                          peer_ptrs);
 }
 
 }  // namespace tutti::cuda

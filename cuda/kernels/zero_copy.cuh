@@ -12,8 +12,8 @@ namespace tutti::cuda {
 static_assert(kMaxLocalRanks <= kWarpSize,
               "an alltoall has an operation for each rank, and run_all takes one for each lane");
 
-// One block's state, in shared memory. This rank's entries of `in` and `out` are not used: its
-// buffers are in CollArgs.
+// One block's state, in shared memory. This rank's buffers are taken from CollArgs, except
+// by a broadcast between GPUs, which needs its entry of `out`.
 struct ZeroCopyState {
   std::byte* in[kMaxLocalRanks];
   std::byte* out[kMaxLocalRanks];
@@ -32,6 +32,7 @@ struct ZeroCopy {
   // As in SharedGpuStep.
   size_t at = 0;
   size_t chunk_bytes = 0;
+  bool on_one_gpu = true;
 
   // Does the work of rank `owner`, or with kAllRanks that of every rank. A rank's work is:
   //   allreduce, reduce, broadcast:  its shard of the buffer;
@@ -66,7 +67,7 @@ struct ZeroCopy {
       range = range.shard(blockIdx.x, gridDim.x, kGpuCacheLine);
       range.size = Range::clip(theirs.length(source, target), range.begin, range.size);
     } else if (!all_ranks) {
-      range = range.shard(source, theirs.ranks, kGpuCacheLine);
+      range = ShardOwners::of(theirs, on_one_gpu).shard(range, source);
     }
     // The buffers of the ranks in `role`: all ranks, the root, or `owner`.
     const auto buffers_of = [&](std::byte* const* table, size_t offset,
@@ -84,6 +85,9 @@ struct ZeroCopy {
                                args.out + own.out_offset(source) + at, theirs.to, target);
     // In place, this rank's own data needs no copy.
     if (!theirs.reduces() && sinks.own_address == sources.own_address) sinks.own_address = nullptr;
+    // Nor does the root's, which would cross its link again.
+    if (!on_one_gpu && theirs.is_broadcast())
+      sinks = {sinks.table, sinks.offset, nullptr, sinks.count, theirs.root};
     ReduceCopy op(sources, sinks, range.size, scaled ? state.factors : nullptr, theirs.reduces());
     if (!theirs.has_parts()) op.share_with_grid(tile_counter);
     return op;

@@ -4,7 +4,6 @@
 #include <tutti/cuda/check.h>
 
 #include <bit>
-#include <cstring>
 #include <map>
 #include <optional>
 
@@ -39,6 +38,7 @@ struct Nccl {
   TUTTI_IMPORT(ncclGroupStart);
   TUTTI_IMPORT(ncclRecv);
   TUTTI_IMPORT(ncclRedOpCreatePreMulSum);
+  TUTTI_IMPORT(ncclRedOpDestroy);
   TUTTI_IMPORT(ncclReduce);
   TUTTI_IMPORT(ncclReduceScatter);
   TUTTI_IMPORT(ncclSend);
@@ -119,6 +119,21 @@ inline std::optional<NcclReduction> to_nccl(const Reduction& reduction) {
   }
 }
 
+// A PreMulSum operation for a floating-point type. `factor` is rounded to that type.
+inline ncclRedOp_t make_premultiplied_sum(DataType type, double factor, ncclComm_t comm) {
+  const std::map<DataType, uint64_t> ones{{DataType::f16, 0x3c00},
+                                          {DataType::bf16, 0x3f80},
+                                          {DataType::f32, std::bit_cast<uint32_t>(1.0F)},
+                                          {DataType::f64, std::bit_cast<uint64_t>(1.0)}};
+  alignas(double) auto scalar = std::bit_cast<std::array<std::byte, 8>>(ones.at(type));
+  scale(type, factor, scalar.data(), scalar.data(), 1);
+  ncclRedOp_t op{};
+  TUTTI_CHECK_NCCL(nccl().ncclRedOpCreatePreMulSum(&op, scalar.data(),
+                                                   to_nccl({type}).value_or(NcclReduction{}).type,
+                                                   ncclScalarHostImmediate, comm));
+  return op;
+}
+
 // The first stage of an average of floats: a sum of terms that are divided by a power of two.
 class PartialSums {
  public:
@@ -127,28 +142,12 @@ class PartialSums {
   NcclReduction adapt(NcclReduction how, const Reduction& stage, ncclComm_t comm) {
     if (!stage.averages_floats()) return how;
     const std::pair key(comm, how.type);
-    if (!ops_.contains(key)) {
-      const double factor = 1.0 / stage.divisor;
-      alignas(double) std::array<std::byte, sizeof(double)> scalar{};
-      encode_one(stage.type, scalar);
-      scale(stage.type, factor, scalar.data(), scalar.data(), 1);
-      ncclRedOp_t op{};
-      TUTTI_CHECK_NCCL(nccl().ncclRedOpCreatePreMulSum(&op, scalar.data(), how.type,
-                                                       ncclScalarHostImmediate, comm));
-      ops_[key] = op;
-    }
+    if (!ops_.contains(key))
+      ops_[key] = make_premultiplied_sum(stage.type, 1.0 / stage.divisor, comm);
     return {how.type, ops_[key]};
   }
 
  private:
-  static void encode_one(DataType type, std::span<std::byte> scalar) {
-    const uint64_t bits = type == DataType::f16    ? 0x3c00
-                          : type == DataType::bf16 ? 0x3f80
-                          : type == DataType::f32  ? std::bit_cast<uint32_t>(1.0F)
-                                                   : std::bit_cast<uint64_t>(1.0);
-    std::memcpy(scalar.data(), &bits, sizeof bits);
-  }
-
   std::map<std::pair<ncclComm_t, ncclDataType_t>, ncclRedOp_t> ops_;
 };
 

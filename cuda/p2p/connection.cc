@@ -29,8 +29,9 @@ P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
   if (host_comm.shares_process(peer) && swap(device) == device) same_gpu_peer_ = *swap(&counts_);
   const GpuPeerInfo own = peer_info_of(host_comm, device);
   const GpuPeerInfo theirs = swap(own);
+  is_between_gpus_ = own.gpu != theirs.gpu;
   if (map_buffers(may_use_device_memory && host_comm.shares_host(peer)) &&
-      ((own.gpu == theirs.gpu && !test_hooks.lose_peer_writes) || writes_arrive())) {
+      ((!is_between_gpus_ && !test_hooks.lose_peer_writes) || writes_arrive())) {
     if (sends_by_kernel(own, theirs, host_comm.hosts().local_ranks(peer).size(),
                         host_comm.settings())) {
       open_channels();
@@ -62,17 +63,16 @@ void P2pConnection::queue_chunk(bool sending, std::byte* data, size_t bytes, uin
   count_chunks(sending, 1);
 }
 
+bool P2pConnection::works(const std::function<void()>& step) const try {
+  step();
+  return true;
+} catch (const Error& error) {
+  host_comm_.log()(LogLevel::info, "device messages to rank {} go through the host: {}", peer_,
+                   message_of(error));
+  return false;
+}
+
 bool P2pConnection::map_buffers(bool willing) {
-  const auto works = [&](auto step) {
-    try {
-      step();
-      return true;
-    } catch (const Error& error) {
-      host_comm_.log()(LogLevel::info, "device messages to rank {} go through the host: {}", peer_,
-                       message_of(error));
-      return false;
-    }
-  };
   Descriptor recv_buffer;
   if (!agree(willing) || !agree(works([&] {
         recv_buffer = recv_buffer_.emplace(device_, 2 * CopyFifo::kSlotBytes).export_descriptor();
@@ -97,8 +97,10 @@ bool P2pConnection::map_buffers(bool willing) {
 bool P2pConnection::writes_arrive() {
   const Stream stream(device_);
   const auto copy = [&](void* to, const void* from) {
-    TUTTI_CHECK(cudaMemcpyAsync(to, from, sizeof(uint64_t), cudaMemcpyDefault, stream.get()));
-    stream.synchronize();
+    works([&] {
+      queue_copy(to, from, sizeof(uint64_t), stream.get());
+      stream.synchronize();
+    });
   };
   const uint64_t word = mix(Clock::now().time_since_epoch().count(), peer_);
   if (!test_hooks.lose_peer_writes) copy(send_buffer_->data(), &word);
@@ -117,10 +119,12 @@ void P2pConnection::open_channels() {
   const Stream stream(device_);
   TUTTI_CHECK(cudaMemsetAsync(recv_buffer_->data(), 0, sizeof(RecvFifo), stream.get()));
   stream.synchronize();
-  // The blocks of all ranks that may share this GPU must fit on it at once.
+  // The blocks of all ranks that may share this GPU must fit on it at once. Threads that use
+  // several GPUs are taken to spread over all.
   int sharers = 0;
   for (int rank = 0; rank < host_comm_.size(); ++rank)
     sharers += host_comm_.shares_process(rank) ? 1 : 0;
+  if (is_between_gpus_) sharers = static_cast<int>(divide_up(sharers, device_count()));
   const unsigned fitting = max_blocks_for(device_, host_comm_.settings(), 1.0 / sharers);
   const unsigned channels = std::min({fitting, swap(fitting), RecvFifo::kMaxChannels});
   const size_t slot_bytes =

@@ -37,6 +37,7 @@ class P2pConnection final : private WatchedWait {
   }
   void queue_chunk(bool sending, std::byte* data, size_t bytes, uint32_t hash, cudaStream_t stream);
   bool is_same_gpu_thread() const { return same_gpu_peer_ != nullptr; }
+  bool is_between_gpus() const { return is_between_gpus_; }
   bool is_proxied() const { return proxy_.has_value(); }
   Proxy& proxy() { return *proxy_; }
   void set_timeout(milliseconds timeout) { timeout_ = timeout; }
@@ -54,6 +55,8 @@ class P2pConnection final : private WatchedWait {
   T swap(T own);
   // Whether both ranks say yes.
   bool agree(bool own);
+  // Whether `step` throws no Error. If it does, logs that messages go through the host.
+  bool works(const std::function<void()>& step) const;
   bool map_buffers(bool willing);
   bool writes_arrive();
   void open_channels();
@@ -66,6 +69,7 @@ class P2pConnection final : private WatchedWait {
   P2pEngine& host_p2p_;
   int peer_;
   int device_;
+  bool is_between_gpus_ = false;
   std::atomic<milliseconds> timeout_;
   std::optional<Pinned<CopyFifos>> fifos_;
   std::optional<DeviceMemory> recv_buffer_;

@@ -38,12 +38,21 @@ void DeviceP2p::for_each_own_pair(std::span<const P2pOp> ops, Visit visit) const
   }
 }
 
+void DeviceP2p::queue_own_messages(std::span<const P2pOp> ops, cudaStream_t stream) const {
+  for_each_own_pair(ops, [&](const P2pOp& send, const P2pOp& receive) {
+    queue_copy(receive.data, send.data, send.bytes, stream);
+  });
+}
+
 void DeviceP2p::validate(const StreamInfo& where, std::span<const P2pOp> ops,
                          ExchangeKind kind) const {
   for_each_own_pair(ops, [](const P2pOp&, const P2pOp&) {});
-  if (ops.size() > kMaxMessages && kind == ExchangeKind::messages)
-    throw_invalid("the exchange has {} messages; on the device, the most is {}", ops.size(),
-                  kMaxMessages);
+  // Any of these may go by kernel.
+  const size_t local = std::count_if(
+      ops.begin(), ops.end(), [&](const P2pOp& op) { return host_comm_.shares_host(op.peer); });
+  if (local > kMaxMessages && kind == ExchangeKind::messages)
+    throw_invalid("the exchange has {} messages within this host; on the device, the most is {}",
+                  local, kMaxMessages);
   for (const P2pOp& op : ops) {
     if (op.peer == host_comm_.rank()) continue;
     const auto found = connections_.find(op.peer);

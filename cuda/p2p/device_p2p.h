@@ -4,11 +4,6 @@
 
 namespace tutti::cuda {
 
-struct Exchange {
-  std::span<const P2pOp> ops;
-  ExchangeKind kind;
-};
-
 // Sends and receives on device memory, which involve only the two ranks of a pair. One sendrecv
 // kernel carries all messages of an exchange whose connections allow it. The rest go through copy
 // FIFOs, which need only copies and stream waits, and so serve every layout.
@@ -26,6 +21,9 @@ class DeviceP2p {
   void connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout);
   void enqueue(const Exchange& exchange, int device, milliseconds timeout,
                const StreamOp& stream_op);
+  bool has_connections() const { return !connections_.empty(); }
+  // Only this rank's messages to itself, where a route carries the others.
+  void queue_own_messages(std::span<const P2pOp> ops, cudaStream_t stream) const;
   // Of the exchange that was queued last.
   void log_dispatches(DispatchLog& log, const Call& call) const;
 

@@ -8,6 +8,7 @@ namespace tutti::cuda {
 
 void SendRecvBuilder::clear() {
   args_.direction_count = 0;
+  args_.between_gpus = false;
   args_.own_bytes = 0;
   count_ = 0;
   blocks_ = 1;
@@ -27,6 +28,7 @@ void SendRecvBuilder::add_direction(P2pConnection& connection, std::span<const P
     blocks_ = std::max(blocks_, divide_up(op.bytes, each));
   }
   direction.end = count_;
+  args_.between_gpus |= connection.is_between_gpus();
   // Only an alltoallv in place has such a pair.
   for (int i = 0; i < args_.direction_count && first.bytes > 0 && !first.sending; ++i) {
     const MessageDesc& sent = messages_[args_.directions[i].first];

@@ -8,10 +8,11 @@
 
 namespace tutti::cuda {
 
-inline constexpr int kHandshakeTag = -1;   // Sets up a P2pConnection.
-inline constexpr int kProxyTag = INT_MIN;  // Chunks that the proxy forwards.
+inline constexpr int kHandshakeTag = -1;          // Sets up a P2pConnection.
+inline constexpr int kProxyTag = INT_MIN;         // Chunks that the proxy forwards.
+inline constexpr int kEnvelopeTag = INT_MIN + 1;  // What describes a message that NCCL carries.
 
-// Between those two. It holds 30 bits of the signature, so ranks in different calls do not match.
+// Between those. It holds 30 bits of the signature, so ranks in different calls do not match.
 inline int alltoallv_tag(uint64_t signature) { return -2 - static_cast<int>(signature >> 34); }
 
 }  // namespace tutti::cuda

@@ -1,5 +1,8 @@
 // Several GPUs on each of several hosts: they combine their data on the GPUs, and each rank stages
 // only its shard of it. collective/routes/hierarchy.h has the stages.
+//
+// In a long call the stages overlap: those between hosts run on a stream of their own. The two
+// streams wait for each other on pinned words, which unlike events give up a time slice.
 
 #include "core/thresholds.h"
 #include "cuda/routes/route.h"
@@ -15,7 +18,9 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
         scratch_bytes_(round_up(setup.scratch_bytes / 4, Budget::kPage)),
         hierarchy_(setup.host_comm.hosts(), setup.host_comm.rank(), *this,
                    {thresholds.device_shard_bytes,
-                    std::min(scratch_bytes_, thresholds.hierarchy_scratch_bytes)}),
+                    std::min(slot_bytes(), thresholds.hierarchy_scratch_bytes),
+                    thresholds.min_device_shard_bytes}),
+        inter_node_stream_(setup.device),
         inter_node_(make_staged_route(setup)) {
     std::vector<GpuPeerInfo> peer_infos;
     for (const int rank : setup.host_comm.hosts().local_ranks(setup.host_comm.rank()))
@@ -25,7 +30,10 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
                              setup.device,
                              peer_infos,
                              setup.scratch_bytes - scratch_bytes_};
-    setup.on_all_ranks([&] { scratch_.emplace(setup.device, scratch_bytes_); });
+    setup.on_all_ranks([&] {
+      scratch_.emplace(setup.device, scratch_bytes_);
+      counters_.emplace();
+    });
     setup.on_all_ranks([&] {
       if (intra_node == RouteKind::peer) intra_node_ = make_peer_route(local);
       if (intra_node == RouteKind::shared_gpu) intra_node_ = make_shared_gpu_route(local);
@@ -41,6 +49,14 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
   }
 
  private:
+  // Of the overlapped stages between hosts, which are numbered from 1.
+  struct StageCounters {
+    alignas(64) uint64_t ready;  // From the call's stream. Publishes that stage's input.
+    alignas(64) uint64_t done;   // From the other stream. Publishes its output.
+  };
+
+  size_t slot_bytes() const { return scratch_bytes_ / Hierarchy::kOverlappedPasses; }
+
   void intra_node(const Call& call, const Plan& plan) override {
     if (intra_node_) return intra_node_->enqueue(call, plan, stream_op_);
     queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_,
@@ -49,16 +65,37 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
   void inter_node(const Call& call, const Plan& plan) override {
     inter_node_->enqueue(call, plan, stream_op_);
   }
+  uint64_t start_inter_node(const Call& call, const Plan& plan) override {
+    StageCounters& counters = **counters_;
+    cudaStream_t stream = inter_node_stream_.get();
+    StreamMemOps().write(counters.ready, ++started_).queue(stream_op_.stream);
+    StreamMemOps().wait(counters.ready, started_).queue(stream);
+    inter_node_->enqueue(call, plan, {stream, stream_op_.status, 0});
+    StreamMemOps().write(counters.done, started_).queue(stream);
+    return started_;
+  }
+  void await_inter_node(uint64_t id) override {
+    StreamMemOps().wait((*counters_)->done, id).queue(stream_op_.stream);
+  }
+  void abandon() override {
+    StreamMemOps().write((*counters_)->done, started_).queue(inter_node_stream_.get());
+    await_inter_node(started_);
+  }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
     queue_copy(to, from, bytes, stream_op_.stream);
   }
-  std::byte* scratch(size_t /*bytes*/, int /*slot*/) override { return scratch_->data(); }
+  std::byte* scratch(size_t /*bytes*/, int slot) override {
+    return scratch_->data() + slot * slot_bytes();
+  }
 
   bool reproducible_;
   unsigned blocks_;
   size_t scratch_bytes_;
   Hierarchy hierarchy_;
+  Stream inter_node_stream_;
   StreamOp stream_op_{};
+  uint64_t started_ = 0;
+  std::optional<Pinned<StageCounters>> counters_;
   std::optional<DeviceMemory> scratch_;
   std::unique_ptr<DeviceRoute> inter_node_;
   std::unique_ptr<DeviceRoute> intra_node_;  // None for a rank alone on its host.

@@ -1,12 +1,12 @@
-// The `nccl` route, which hands the call to the installed NCCL. NCCL does not check that the ranks
-// agree, and keeps no deadline. So beside each call the progress thread runs a one-byte host
-// allreduce, which compares the signatures, and the call is done when both are. A failure of the
-// communicator aborts NCCL.
+// The `nccl` route, which hands calls and messages to the installed NCCL. NCCL does not check that
+// the ranks agree, and keeps no deadline. So beside each call the progress thread runs a one-byte
+// host allreduce, which compares the signatures, or compares the envelopes of the messages. The
+// call is done when both are.
 
 #include <tutti/cuda/allocator.h>
 
-#include "core/threads.h"
-#include "cuda/nccl/library.h"
+#include "cuda/nccl/comm.h"
+#include "cuda/nccl/envelopes.h"
 #include "cuda/nccl/local_nccl.h"
 
 namespace tutti::cuda {
@@ -16,124 +16,121 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
  public:
   explicit NcclRoute(const SetupContext& setup)
       : host_comm_(setup.host_comm),
-        queue_(setup.queue),
         device_(setup.device),
         blocks_(max_blocks_for(device_, host_comm_.settings(), 2)),
-        staged_(make_staged_route(setup)) {
-    ncclUniqueId id{};
-    setup.on_all_ranks([&] {
-      counters_.emplace();
-      if (host_comm_.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
-    });
-    id = setup.gather_all(id)[0];
-    setup.on_all_ranks([&] {
-      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-      config.blocking = 0;
-      if (host_comm_.settings().max_blocks > 0) config.maxCTAs = host_comm_.settings().max_blocks;
-      ncclComm_t comm = nullptr;
-      const ncclResult_t status =
-          nccl().ncclCommInitRankConfig(&comm, host_comm_.size(), id, host_comm_.rank(), &config);
-      comm_.reset(comm);
-      TUTTI_CHECK_WITH(NcclStatus{status}, "joining NCCL's communicator");
-      wait_until_ready(setup.call);
-    });
+        staged_(make_staged_route(setup)),
+        comm_(setup) {
+    setup.on_all_ranks([&] { counters_.emplace(); });
     registration_.emplace(*host_comm_.health(), static_cast<WatchedWait&>(*this));
   }
-
-  ~NcclRoute() override {
-    registration_.reset();
-    if (aborter_.joinable()) aborter_.join();
-    host_comm_.progress().drain();
-    // Our kernels can end before NCCL's threads have sent their last bytes, which an abort would
-    // drop.
-    if (!comm_ || nccl().ncclCommFinalize(comm_.get()) != ncclInProgress) return;
-    ncclResult_t state = ncclInProgress;
-    for (const Deadline end = Clock::now() + kTimeToFinalize;
-         state == ncclInProgress && Clock::now() < end;) {
-      std::this_thread::sleep_for(1ms);
-      nccl().ncclCommGetAsyncError(comm_.get(), &state);
-    }
-  }
+  ~NcclRoute() override { host_comm_.progress().drain(); }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
-    const std::optional<NcclReduction> how =
-        plan.reduces() ? to_nccl(plan.reduction) : NcclReduction{ncclUint8, ncclSum};
-    if (!how) return staged_->enqueue(call, plan, stream_op);
+    if (plan.reduces() && !to_nccl(plan.reduction)) return staged_->enqueue(call, plan, stream_op);
     plan.log_dispatch(call, {name(RouteKind::nccl)});
-    host_comm_.progress().submit(*this, call,
-                                 {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_});
+    enter(call, {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_}, -1, stream_op);
+    plan.reduces() ? queue_reduction(call, plan, stream_op.stream)
+                   : queue_copies(call, plan, stream_op.stream);
+    leave(stream_op);
+  }
 
-    ++queued_;
-    StreamMemOps().write((*counters_)->entered, call.sequence).queue(stream_op.stream);
-    std::unique_ptr<std::byte[], Deleter> copy;
-    Plan ready = plan;
-    if (plan.factor != 1 || (plan.is_alltoall() && plan.in == plan.out)) {
-      const size_t bytes =
-          plan.in_offset(plan.ranks - 1) + plan.length(host_comm_.rank(), plan.ranks - 1);
-      if (plan.to != Role::all)
-        copy = allocate_temporary<std::byte>(bytes, device_, stream_op.stream);
-      std::byte* to = copy ? copy.get() : plan.out;
-      queue_adjusted_copy(to, plan.in, bytes, {plan.reduction.type}, plan.factor, blocks_,
-                          stream_op.stream);
-      ready.in = to;
-    }
-    // NCCL launches from a thread of its own, where this handle would mean another stream.
-    const DeviceStream given{device_, stream_op.stream};
-    const DeviceStream used{device_, stream_op.stream == cudaStreamPerThread
-                                         ? queue_.own_stream(device_).get()
-                                         : stream_op.stream};
-    const Reduction stage = plan.reduction.partial(plan.ranks);
-    queue_.order(given, used);
-    try {
-      const std::lock_guard lock(mutex_);
-      host_comm_.health()->check();
-      const NcclReduction adapted = partial_sums_.adapt(*how, stage, comm_.get());
-      nccl_group([&] {
-        plan.reduces() ? queue_reduction(ready, adapted, used.stream)
-                       : queue_copies(ready, used.stream);
-      });
-      wait_until_ready(call);
-    } catch (...) {
-      // NCCL's thread may yet launch, and the call must not count as done before that.
-      host_comm_.health()->fail(current_error());
-      abort_nccl();
-      queue_.order(used, given);
-      throw;
-    }
-    queue_.order(used, given);
-    if (plan.reduces() && plan.is_target(host_comm_.rank())) {
-      queue_adjusted_copy(plan.out, plan.out, plan.length(0, host_comm_.rank()),
-                          plan.reduction.after(stage), 1, blocks_, stream_op.stream);
-    }
-    stream_op.signal_completion(
-        StreamMemOps().write((*counters_)->entered, 0).wait((*counters_)->compared, queued_));
+  bool carries_messages() const override { return true; }
+
+  void exchange(P2pEngine& host_p2p, const Call& call, const Exchange& exchange,
+                const StreamOp& stream_op) override {
+    const std::span<const P2pOp> ops = exchange.ops;
+    const bool has_one_peer =
+        !ops.empty() && std::all_of(ops.begin(), ops.end(),
+                                    [&](const P2pOp& op) { return op.peer == ops[0].peer; });
+    if (host_p2p_ == nullptr) host_p2p_ = &host_p2p;
+    envelopes_.push(ops, host_comm_.rank());
+    enter(call, {}, has_one_peer ? ops[0].peer : -1, stream_op);
+    queue_messages(call, exchange, stream_op.stream);
+    leave(stream_op);
   }
 
  private:
-  static constexpr milliseconds kTimeToFinalize = 5s;
-
+  // Calls are numbered from 1.
   struct CallCounters {
     uint64_t entered;               // The call that the stream is in, or 0.
     alignas(64) uint64_t compared;  // How many calls the ranks have agreed on.
   };
-  struct Abort {
-    void operator()(ncclComm_t comm) const { nccl().ncclCommAbort(comm); }
-  };
+
+  // `comparison` is the host's side of a collective, and empty for messages.
+  void enter(const Call& call, const Plan& comparison, int peer, const StreamOp& stream_op) {
+    host_comm_.progress().submit(*this, call, comparison);
+    {
+      const std::lock_guard lock(stalls_mutex_);
+      ++queued_;
+      stalls_[queued_ % stalls_.size()] = {call.sequence, queued_, peer, false,
+                                           call.sequence == 0 ? call.timeout : 0ms};
+    }
+    StreamMemOps().write((*counters_)->entered, queued_).queue(stream_op.stream);
+  }
+
+  void leave(const StreamOp& stream_op) {
+    stream_op.signal_completion(
+        StreamMemOps().write((*counters_)->entered, 0).wait((*counters_)->compared, queued_));
+  }
 
   // On the progress thread.
-  void run(const Call& call, const Plan& plan) override {
-    host_comm_.run(call, plan);
+  void run(const Call& call, const Plan& comparison) override {
+    if (comparison.bytes > 0)
+      host_comm_.run(call, comparison);
+    else
+      envelopes_.compare(*host_p2p_, call, host_comm_.rank());
     write((*counters_)->compared, ++compared_);
   }
 
-  void abort_nccl() {
-    const std::lock_guard lock(mutex_);
-    comm_.reset();
+  void queue_reduction(const Call& call, Plan plan, cudaStream_t stream) {
+    const Reduction stage = plan.reduction.partial(plan.ranks);
+    const size_t in_bytes =
+        plan.in_offset(plan.ranks - 1) + plan.length(host_comm_.rank(), plan.ranks - 1);
+    // A rank scales its input into the output, or else into a copy. If that would be too large,
+    // NCCL scales a sum, and any other reduction goes in chunks. All ranks must do alike, scaled or
+    // not.
+    const bool nccl_scales =
+        plan.to != Role::all && in_bytes > thresholds.nccl_copy_bytes && is_float(stage.type);
+    if (nccl_scales && stage.op != Op::sum) return queue_reduction_in_chunks(call, plan, stream);
+    std::unique_ptr<std::byte[], Deleter> copy;
+    if (plan.factor != 1 && !nccl_scales) {
+      if (plan.to != Role::all) copy = allocate_temporary<std::byte>(in_bytes, device_, stream);
+      std::byte* scaled = copy ? copy.get() : plan.out;
+      queue_adjusted_copy(scaled, plan.in, in_bytes, {stage.type}, plan.factor, blocks_, stream);
+      plan.in = scaled;
+    }
+    comm_.submit(call, stream, [&](ncclComm_t comm, cudaStream_t used) {
+      NcclReduction how = to_nccl(stage).value_or(NcclReduction{});
+      if (nccl_scales)
+        how.op = comm_.make_scaled_sum(stage.type, plan.factor / stage.divisor);
+      else
+        how = partial_sums_.adapt(how, stage, comm);
+      call_reduction(plan, how, comm, used);
+    });
+    if (!plan.is_target(host_comm_.rank())) return;
+    queue_adjusted_copy(plan.out, plan.out, plan.length(0, host_comm_.rank()),
+                        plan.reduction.after(stage), 1, blocks_, stream);
   }
 
-  void queue_reduction(const Plan& plan, NcclReduction how, cudaStream_t stream) {
+  void queue_reduction_in_chunks(const Call& call, const Plan& plan, cudaStream_t stream) {
+    for (int part = 0; part < plan.in_parts(); ++part) {
+      const int root = plan.has_parts() ? part : plan.root;
+      const size_t bytes = plan.length(0, root);
+      for (size_t at = 0; at < bytes; at += thresholds.nccl_copy_bytes) {
+        const CollShape chunk{Role::all, Role::root,
+                              plan.unit, plan.ranks,
+                              root,      Range::clip(bytes, at, thresholds.nccl_copy_bytes)};
+        queue_reduction(call,
+                        plan.step_on(chunk, plan.in + plan.in_offset(root) + at,
+                                     root == host_comm_.rank() ? plan.out + at : nullptr),
+                        stream);
+      }
+    }
+  }
+
+  static void call_reduction(const Plan& plan, NcclReduction how, ncclComm_t comm,
+                             cudaStream_t stream) {
     const size_t count = plan.bytes / plan.unit;
-    ncclComm_t comm = comm_.get();
     if (plan.to == Role::all)
       return TUTTI_CHECK_NCCL(
           nccl().ncclAllReduce(plan.in, plan.out, count, how.type, how.op, comm, stream));
@@ -151,69 +148,103 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
     }
   }
 
-  void queue_copies(const Plan& plan, cudaStream_t stream) {
+  void queue_copies(const Call& call, const Plan& plan, cudaStream_t stream) {
+    if (plan.to == Role::all && plan.bounds == nullptr) {
+      return comm_.submit(call, stream, [&](ncclComm_t comm, cudaStream_t used) {
+        TUTTI_CHECK_NCCL(plan.has_parts() ? nccl().ncclAllGather(plan.in, plan.out, plan.bytes,
+                                                                 ncclUint8, comm, used)
+                                          : nccl().ncclBroadcast(plan.out, plan.out, plan.bytes,
+                                                                 ncclUint8, plan.root, comm, used));
+      });
+    }
     const int rank = host_comm_.rank();
-    ncclComm_t comm = comm_.get();
-    if (!plan.has_parts())
-      return TUTTI_CHECK_NCCL(
-          nccl().ncclBroadcast(plan.out, plan.out, plan.bytes, ncclUint8, plan.root, comm, stream));
-    if (plan.to == Role::all && plan.bounds == nullptr)
-      return TUTTI_CHECK_NCCL(
-          nccl().ncclAllGather(plan.in, plan.out, plan.bytes, ncclUint8, comm, stream));
+    if (plan.is_source(rank) && plan.is_target(rank))
+      queue_copy(plan.out + plan.out_offset(rank), plan.in + plan.in_offset(rank),
+                 plan.length(rank, rank), stream);
+    std::vector<P2pOp> ops;
     for (int peer = 0; peer < plan.ranks; ++peer) {
-      const size_t send_bytes =
-          plan.is_source(rank) && plan.is_target(peer) ? plan.length(rank, peer) : 0;
-      const size_t receive_bytes =
-          plan.is_source(peer) && plan.is_target(rank) ? plan.length(peer, rank) : 0;
-      if (peer == rank) {
-        if (send_bytes > 0)
-          queue_copy(plan.out + plan.out_offset(rank), plan.in + plan.in_offset(rank), send_bytes,
-                     stream);
-        continue;
+      if (plan.is_source(rank) && plan.is_target(peer))
+        ops.push_back({true, const_cast<std::byte*>(plan.in) + plan.in_offset(peer),
+                       plan.length(rank, peer), DataType::u8, peer, 0});
+      if (plan.is_source(peer) && plan.is_target(rank))
+        ops.push_back({false, plan.out + plan.out_offset(peer), plan.length(peer, rank),
+                       DataType::u8, peer, 0});
+    }
+    queue_messages(
+        call, {ops, plan.is_alltoall() ? ExchangeKind::alltoallv : ExchangeKind::messages}, stream);
+  }
+
+  // Leaves out a rank's messages to itself. An alltoall in place sends from a copy. To bound that,
+  // every alltoall goes in chunks: a rank cannot know which others are in place.
+  void queue_messages(const Call& call, const Exchange& exchange, cudaStream_t stream) {
+    const bool is_alltoall = exchange.kind == ExchangeKind::alltoallv;
+    size_t longest = 0;
+    for (const P2pOp& op : exchange.ops)
+      longest = std::max(longest, op.peer == host_comm_.rank() ? 0 : op.bytes);
+    const size_t chunk_bytes =
+        is_alltoall
+            ? std::min(longest, thresholds.nccl_copy_bytes / std::min(host_comm_.size(), 64))
+            : longest;
+    std::unique_ptr<std::byte[], Deleter> copy;
+    if (is_alltoall && is_in_place(exchange.ops))
+      copy = allocate_temporary<std::byte>(chunk_bytes * host_comm_.size(), device_, stream);
+
+    for (size_t at = 0; at < longest; at += chunk_bytes) {
+      chunks_.clear();
+      for (P2pOp op : exchange.ops) {
+        if (op.peer == host_comm_.rank() || op.bytes <= at) continue;
+        op.data += at;
+        op.bytes = Range::clip(op.bytes, at, chunk_bytes);
+        if (copy && op.sending) {
+          queue_copy(&copy[op.peer * chunk_bytes], op.data, op.bytes, stream);
+          op.data = &copy[op.peer * chunk_bytes];
+        }
+        chunks_.push_back(op);
       }
-      if (send_bytes > 0)
-        TUTTI_CHECK_NCCL(nccl().ncclSend(plan.in + plan.in_offset(peer), send_bytes, ncclUint8,
-                                         peer, comm, stream));
-      if (receive_bytes > 0)
-        TUTTI_CHECK_NCCL(nccl().ncclRecv(plan.out + plan.out_offset(peer), receive_bytes, ncclUint8,
-                                         peer, comm, stream));
+      comm_.submit(call, stream, [&](ncclComm_t comm, cudaStream_t used) {
+        for (const P2pOp& op : chunks_) {
+          TUTTI_CHECK_NCCL(
+              op.sending ? nccl().ncclSend(op.data, op.bytes, ncclUint8, op.peer, comm, used)
+                         : nccl().ncclRecv(op.data, op.bytes, ncclUint8, op.peer, comm, used));
+        }
+      });
     }
   }
 
-  // NCCL connects on first use, in the background.
-  void wait_until_ready(const Call& call) {
-    Waiter waiter(*host_comm_.health(), call);
-    ncclResult_t state = ncclInProgress;
-    while (true) {
-      TUTTI_CHECK_NCCL(nccl().ncclCommGetAsyncError(comm_.get(), &state));
-      if (state != ncclInProgress) return TUTTI_CHECK_WITH(NcclStatus{state}, "in the background");
-      std::this_thread::sleep_for(waiter.pause(-1));
-    }
+  // Whether an alltoall receives from some other rank into what it sends to that rank.
+  bool is_in_place(std::span<const P2pOp> ops) const {
+    std::vector<const std::byte*> seen(host_comm_.size());
+    return std::any_of(ops.begin(), ops.end(), [&](const P2pOp& op) {
+      return op.peer != host_comm_.rank() && op.bytes > 0 &&
+             std::exchange(seen[op.peer], op.data) == op.data;
+    });
   }
 
   std::optional<Stall> stall() override {
-    const uint64_t sequence = read((*counters_)->entered);
-    return sequence != 0 ? std::optional(Stall{sequence}) : std::nullopt;
+    const uint64_t entered = read((*counters_)->entered);
+    const std::lock_guard lock(stalls_mutex_);
+    return entered != 0 ? std::optional(stalls_[entered % stalls_.size()]) : std::nullopt;
   }
 
-  void unblock() override {
-    write((*counters_)->compared, kReleased);
-    if (!aborter_.joinable()) aborter_ = start_thread("tutti-abort", [this] { abort_nccl(); });
-  }
+  void unblock() override { write((*counters_)->compared, kReleased); }
 
   HostComm& host_comm_;
-  DeviceQueue& queue_;
   int device_;
   unsigned blocks_;
   std::unique_ptr<DeviceRoute> staged_;
+  NcclComm comm_;
+  PartialSums partial_sums_;
+  std::vector<P2pOp> chunks_;
+  Envelopes envelopes_;
+  P2pEngine* host_p2p_ = nullptr;
   std::byte token_{};
   uint64_t queued_ = 0;
   uint64_t compared_ = 0;
-  PartialSums partial_sums_;
   std::optional<Pinned<CallCounters>> counters_;
-  std::mutex mutex_;  // Keeps the abort out of a call.
-  std::unique_ptr<ncclComm, Abort> comm_;
-  std::thread aborter_;
+  // What to report of each call that may be queued. The steps of a batch may be more, and then get
+  // a later call's entry.
+  std::mutex stalls_mutex_;
+  std::vector<Stall> stalls_ = std::vector<Stall>(4 * Progress::kMaxQueued);
   std::optional<WaitRegistration> registration_;
 };
 

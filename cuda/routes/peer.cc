@@ -21,7 +21,9 @@ constexpr auto kSelfTestTime = 3s;
 class PeerRoute final : public DeviceRoute {
  public:
   explicit PeerRoute(const SetupContext& setup)
-      : forced_(setup.host_comm.settings().algorithm), same_gpu_threads_(setup) {
+      : forced_(setup.host_comm.settings().algorithm),
+        over_pcie_(slowest_link(setup.peer_infos) > GpuLink::nvlink),
+        same_gpu_threads_(setup) {
     lay_out(setup);
     std::shared_ptr<DeviceMemory> own;
     std::optional<Pinned<SelfTest>> self_test;
@@ -43,6 +45,7 @@ class PeerRoute final : public DeviceRoute {
       peers_.scratch[rank] = scratch_[rank]->data();
     }
     for (const bool use_ll : {true, false}) {
+      if (use_ll && setup.host_comm.size() > kMaxLlRanks) continue;
       setup.barrier();
       setup.on_all_ranks([&] { run_self_test(setup, **self_test, use_ll); });
     }
@@ -65,8 +68,9 @@ class PeerRoute final : public DeviceRoute {
   };
 
   void launch(const Call& call, const Plan& plan, const StreamOp& stream_op) const {
-    const KernelChoice choice = choose_kernel(
-        plan, plan.algorithm_or(forced_), {peers_.blocks, peers_.simple_slot_bytes}, thresholds);
+    const KernelChoice choice =
+        choose_kernel(plan, plan.algorithm_or(forced_),
+                      {peers_.blocks, peers_.simple_slot_bytes, over_pcie_}, thresholds);
     const bool is_zero_copy = choice.kernel == PeerKernel::zero_copy;
     plan.log_dispatch(call,
                       {name(RouteKind::peer), is_zero_copy ? kZeroCopyName : name(choice.algorithm),
@@ -145,6 +149,7 @@ class PeerRoute final : public DeviceRoute {
   }
 
   Algorithm forced_;
+  bool over_pcie_;
   SameGpuThreads same_gpu_threads_;
   Peers peers_{};
   size_t bytes_ = 0;
@@ -153,7 +158,10 @@ class PeerRoute final : public DeviceRoute {
 
 }  // namespace
 
-std::unique_ptr<DeviceRoute> make_peer_route(const SetupContext& setup) {
+// A rank that is merely late fails the self-test too, so there is a second try.
+std::unique_ptr<DeviceRoute> make_peer_route(const SetupContext& setup) try {
+  return std::make_unique<PeerRoute>(setup);
+} catch (const Unusable&) {
   return std::make_unique<PeerRoute>(setup);
 }
 

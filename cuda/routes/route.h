@@ -13,6 +13,12 @@ class DeviceRoute {
   virtual void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) = 0;
   // Whether what `enqueue` queues can be captured in a CUDA graph, and replayed.
   virtual bool can_capture() const { return false; }
+
+  // Whether it has `exchange`, for the messages to and from other ranks. Otherwise DeviceP2p
+  // carries them. `call` has no sequence number unless it is an alltoallv.
+  virtual bool carries_messages() const { return false; }
+  virtual void exchange(P2pEngine& /*host_p2p*/, const Call& /*call*/, const Exchange& /*exchange*/,
+                        const StreamOp& /*stream_op*/) {}
 };
 
 std::unique_ptr<DeviceRoute> make_peer_route(const SetupContext& setup);

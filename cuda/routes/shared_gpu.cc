@@ -105,7 +105,7 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
 
   void queue_leader_step(const Call& call, const Plan& plan, const StreamOp& stream_op,
                          const SharedGpuStep& gpu_step, bool use_bounce_buffers) {
-    static_assert(kMaxLocalRanks <= StreamMemOps::kCapacity,
+    static_assert(kMaxRanksPerGpu <= StreamMemOps::kCapacity,
                   "one write, and a wait for each follower");
     StreamMemOps mem_ops;
     mem_ops.write((*host_control_)->arrived[0].value, gpu_step.step);

@@ -78,6 +78,22 @@ std::string uuid(int device) {
   return text;
 }
 
+// cudaStreamGetDevice would need the driver R570.
+int device_of_stream(cudaStream_t stream) {
+  if (stream == nullptr || stream == cudaStreamLegacy || stream == cudaStreamPerThread)
+    return current_device();
+  CUcontext previous = nullptr;
+  CUcontext owner = nullptr;
+  TUTTI_CHECK(driver().cuCtxGetCurrent(&previous));
+  TUTTI_CHECK(driver().cuStreamGetCtx(stream, &owner));
+  if (owner != previous) TUTTI_CHECK(driver().cuCtxSetCurrent(owner));
+  CUdevice device = 0;
+  const CUresult status = driver().cuCtxGetDevice(&device);
+  if (owner != previous) TUTTI_CHECK(driver().cuCtxSetCurrent(previous));
+  TUTTI_CHECK_WITH(status, "asking for a stream's GPU");
+  return device;
+}
+
 MemoryInfo memory_info(int device) {
   const DeviceScope scope(device);
   MemoryInfo info{};

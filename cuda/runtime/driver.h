@@ -38,6 +38,7 @@ struct Driver {
   TUTTI_IMPORT(cuMemUnmap);
   TUTTI_IMPORT(cuPointerGetAttributes);
   TUTTI_IMPORT(cuStreamBatchMemOp);
+  TUTTI_IMPORT(cuStreamGetCtx);
 };
 
 // Whether the process has loaded the driver. If not, no pointer is a device pointer, and a
@@ -59,6 +60,8 @@ void require_device(int device);
 // Throws `invalid_argument`, with the requested, free and total bytes.
 [[noreturn]] void throw_out_of_memory(size_t bytes, int device);
 CUuuid uuid_bytes(int device);
+// For a default stream, the current device. Makes no context.
+int device_of_stream(cudaStream_t stream);
 
 // Lets this thread allocate, free and query while another captures a graph.
 class RelaxedCapture {

@@ -10,7 +10,14 @@ struct Grid {
   // has left room, so some multiprocessors get several and others none. A long kernel loses more by
   // that imbalance than it gains by the early start.
   bool may_start_early = true;
+  // Puts the kernel in the remote memory synchronization domain. The fences of the program's own
+  // kernels then need not wait for its stores to other GPUs.
+  bool writes_remotely = false;
 };
+
+// Makes CUDA load a kernel on the current device. If this build has no code for that GPU, the error
+// says how to build for it.
+cudaFuncAttributes load_kernel(const void* function);
 
 // A kernel, looked up once for all devices. Launch overhead dominates small calls, and launching by
 // handle skips the runtime's lookup.
@@ -21,7 +28,7 @@ class KernelHandle {
 
  private:
   cudaKernel_t kernel_ = nullptr;
-  bool starts_early_ = false;  // See pdl_wait.
+  bool is_for_hopper_ = false;  // Its code and all GPUs are from sm_90 on.
 };
 
 }  // namespace tutti::cuda

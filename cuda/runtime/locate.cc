@@ -1,7 +1,7 @@
 #include "cuda/runtime/locate.h"
 
 #include <link.h>
-#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -14,17 +14,21 @@
 namespace tutti::cuda {
 namespace {
 
+// The system call reads 8 bytes before it refuses its first argument, on a kernel of any age.
+bool host_can_read(const void* pointer) {
+  const CUdeviceptr word = address_of(pointer) / 8 * 8;
+  return syscall(SYS_rt_sigprocmask, -1, word, nullptr, 8) != 0 && errno == EINVAL;
+}
+
 // The driver does not know memory allocated during a graph capture until the graph runs. Such
-// memory differs from host memory in that the host cannot read it, which madvise tests.
+// memory differs from host memory in that the host cannot read it.
 Location locate_unknown(const void* pointer, StreamView stream) {
   auto capture = cudaStreamCaptureStatusNone;
   if (!stream.is_set() || cudaStreamIsCapturing(stream.get(), &capture) != cudaSuccess ||
       capture == cudaStreamCaptureStatusNone)
     return Location::host();
-  const auto* page = static_cast<const char*>(pointer) - address_of(pointer) % getpagesize();
-  return madvise(const_cast<char*>(page), 1, MADV_POPULATE_READ) == 0
-             ? Location::host()
-             : Location::device(current_device());
+  return host_can_read(pointer) ? Location::host()
+                                : Location::device(device_of_stream(stream.get()));
 }
 
 // Apart from Driver, since host calls need it too, and must work beside a driver of any age.
@@ -37,16 +41,20 @@ Location ask_driver(const void* pointer, StreamView stream, Range* extent) {
   static const PointerQuery query;
   unsigned type = 0;
   int device = 0;
+  unsigned is_managed = 0;
   Range allocation;
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
-  std::array<void*, 4> values{&type, &device, &allocation.begin, &allocation.size};
+                        CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                        CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  std::array<void*, 5> values{&type, &device, &is_managed, &allocation.begin, &allocation.size};
   // The query fails if the driver is not initialised, and then there is no device memory yet.
-  if (query.cuPointerGetAttributes(extent != nullptr ? 4 : 2, attributes.data(), values.data(),
+  if (query.cuPointerGetAttributes(extent != nullptr ? 5 : 3, attributes.data(), values.data(),
                                    address_of(pointer)) != CUDA_SUCCESS ||
       type == 0)
     return locate_unknown(pointer, stream);
   if (extent != nullptr) *extent = allocation;
+  // Every GPU can use managed memory. The driver names the one that was current at its allocation.
+  if (is_managed != 0 && stream.is_set()) device = device_of_stream(stream.get());
   return type == CU_MEMORYTYPE_DEVICE ? Location::device(device) : Location::host();
 }
 

@@ -24,20 +24,52 @@ bool may_reach(int device, const Uuid& gpu) {
   return true;
 }
 
+GpuLink link_to(int device, const std::string& bus_id, const Uuid& gpu) {
+  if (std::bit_cast<Uuid>(uuid_bytes(device)) == gpu) return GpuLink::same_gpu;
+  if (!may_reach(device, gpu)) return GpuLink::none;
+  const std::string own = pci_bus_id(device);
+  return are_joined_by_nvlink(own, bus_id) ? GpuLink::nvlink
+                                           : find_pcie_link(Topology::of_this_host(), own, bus_id);
+}
+
+// Loading NCCL takes a while, so the ranks claim to have it until `probe_nccl`.
 std::vector<GpuPeerInfo> gather_peer_info(const SetupSteps& steps,
                                           const std::vector<int>& nic_gpus) {
   const HostComm& host_comm = steps.host_comm;
   const int device = nic_gpus[0];
   GpuPeerInfo own = peer_info_of(host_comm, device);
-  for (const GpuPeerInfo& info : steps.gather_all(own))
-    own.reaches_all &= info.host != own.host || may_reach(device, info.gpu);
+  const std::vector<GpuPeerInfo> infos = steps.gather_all(own);
+  const std::vector<std::string> bus_ids = steps.gather_strings(pci_bus_id(device));
+  for (const int rank : host_comm.hosts().local_ranks(host_comm.rank()))
+    own.link = std::max(own.link, link_to(device, bus_ids[rank], infos[rank].gpu));
   own.has_rdma = !host_comm.on_one_host() && has_usable_rdma_nic();
   own.several_nic_gpus =
       std::count(nic_gpus.begin(), nic_gpus.end(), device) < std::ssize(nic_gpus);
-  own.has_nccl = (own.has_rdma || host_comm.settings().route == RouteKind::nccl ||
-                  host_comm.tuning_rules().names(RouteKind::nccl)) &&
-                 can_load_nccl();
+  own.has_nccl = true;
   return steps.gather_all(own);
+}
+
+void probe_nccl(const SetupSteps& steps, std::vector<GpuPeerInfo>& infos) {
+  const std::vector<uint8_t> loaded = steps.gather_all<uint8_t>(can_load_nccl() ? 1 : 0);
+  for (size_t rank = 0; rank < infos.size(); ++rank) infos[rank].has_nccl &= loaded[rank] != 0;
+}
+
+RouteChoice choose_with_probe(const SetupSteps& steps, std::vector<GpuPeerInfo>& infos) {
+  const HostComm& host_comm = steps.host_comm;
+  const bool whole_job = host_comm.size() == std::ssize(host_comm.job()->members());
+  if (choose_route(infos, host_comm.settings(), whole_job).route == RouteKind::nccl ||
+      host_comm.tuning_rules().names(RouteKind::nccl))
+    probe_nccl(steps, infos);
+  return choose_route(infos, host_comm.settings(), whole_job);
+}
+
+// A job has many communicators, and one warning is enough.
+void log_choice(const HostComm& host_comm, const RouteChoice& choice) {
+  static std::atomic<bool> has_warned{false};
+  if (host_comm.rank() != 0) return;
+  const bool warns = !choice.advice.empty() && !has_warned.exchange(true);
+  host_comm.log()(warns ? LogLevel::warn : LogLevel::info, "device buffers take the {} route: {}{}",
+                  route_of(choice), choice.reason, warns ? "; " + choice.advice : "");
 }
 
 std::unique_ptr<DeviceRoute> make_route(const RouteChoice& choice, const SetupContext& setup) {
@@ -69,6 +101,10 @@ std::unique_ptr<DeviceRoute> make_tuned_route(RouteKind kind, const SetupContext
 }
 
 }  // namespace
+
+GpuLink find_link(int device, int other) {
+  return link_to(device, pci_bus_id(other), std::bit_cast<Uuid>(uuid_bytes(other)));
+}
 
 GpuPeerInfo peer_info_of(const HostComm& host_comm, int device) {
   const Member& member = host_comm.member(host_comm.rank());
@@ -108,38 +144,49 @@ DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& que
     return;
   }
   peer_infos = gather_peer_info({host_comm, call}, this->nic_gpus);
-  RouteChoice choice = choose_route(peer_infos, host_comm.settings(),
-                                    host_comm.size() == std::ssize(host_comm.job()->members()));
   const SetupContext common = setup(host_comm, call, queue);
+  RouteChoice choice = choose_with_probe(common, peer_infos);
   common.on_all_ranks([&] {
     load_local_kernels();
     if (const size_t bytes = Budget(host_comm.settings().max_scratch_bytes).pack_buffer)
-      pack_buffer.emplace(primary_device(), bytes);
+      pack_buffer.emplace(bytes, primary_device());
   });
-  try {
-    route = make_route(choice, common);
-  } catch (const Unusable& cause) {
-    const RouteKind forced = host_comm.settings().route;
-    const std::string reason =
-        fmt::format("the {} route cannot be used: {}", route_of(choice), message_of(cause));
-    if (is_device_route(forced) || (choice.route == RouteKind::staged && choice.intra_node.empty()))
-      throw Error(ErrorCode::cuda, reason, cause.ranks());
-    host_comm.log()(LogLevel::warn, "falling back to the staged route; {}", reason);
-    choice = {RouteKind::staged, reason};
-    route = make_staged_route(common);
+  while (!route) {
+    try {
+      route = make_route(choice, common);
+    } catch (const Unusable& cause) {
+      choice = fall_back(common, choice, cause);
+    }
   }
   kind = choice.route;
   any_device_ok = kind == RouteKind::staged && choice.intra_node.empty() &&
                   !host_comm.tuning_rules().names(RouteKind::nccl);
-  if (host_comm.rank() == 0)
-    host_comm.log()(LogLevel::info, "device buffers take the {} route: {}", route_of(choice),
-                    choice.reason);
+  log_choice(host_comm, choice);
   for (const RouteKind other : {RouteKind::staged, RouteKind::nccl}) {
     if (host_comm.tuning_rules().names(other)) tuned[other] = make_tuned_route(other, common);
   }
-  // Setting up can wait for the GPU, so no rank may start a kernel that waits for a rank that is
-  // still setting up.
-  common.barrier();
+}
+
+// Chooses again, as if the ranks lacked what the failed route needs.
+RouteChoice DeviceSetup::fall_back(const SetupContext& setup, const RouteChoice& failed,
+                                   const Unusable& cause) {
+  const std::string reason =
+      fmt::format("the {} route cannot be used: {}", route_of(failed), message_of(cause));
+  if (is_device_route(setup.host_comm.settings().route) ||
+      (failed.route == RouteKind::staged && failed.intra_node.empty()))
+    throw Error(ErrorCode::cuda, reason, cause.ranks());
+  for (GpuPeerInfo& info : peer_infos) {
+    if (failed.route == RouteKind::nccl)
+      info.has_nccl = false;
+    else
+      info.link = GpuLink::none;
+  }
+  RouteChoice choice = choose_with_probe(setup, peer_infos);
+  if (failed.route == RouteKind::nccl) choice.advice.clear();
+  choice.reason = reason;
+  setup.host_comm.log()(LogLevel::warn, "falling back to the {} route; {}", route_of(choice),
+                        reason);
+  return choice;
 }
 
 }  // namespace tutti::cuda

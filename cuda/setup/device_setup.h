@@ -6,7 +6,8 @@ namespace tutti::cuda {
 
 // What the ranks agree on at `prepare`, or at their first device call.
 struct DeviceSetup {
-  // Collective. Picks the route and sets it up; if it proves unusable, `staged` takes its place.
+  // Collective. Picks the route and sets it up; if it proves unusable, the next best takes its
+  // place.
   DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& queue, std::vector<int> nic_gpus);
 
   // The GPU from which this rank reaches the others.
@@ -20,8 +21,16 @@ struct DeviceSetup {
   bool any_device_ok = false;             // Else buffers must be on the primary device.
   std::unique_ptr<DeviceRoute> route;
   std::map<RouteKind, std::unique_ptr<DeviceRoute>> tuned;  // Those that a tuning table names.
-  std::optional<DeviceMemory> pack_buffer;  // For batches and barriers, if the budget has room.
+  // For batches and barriers, if the budget has room.
+  std::optional<DeviceBuffer<std::byte>> pack_buffer;
+
+ private:
+  RouteChoice fall_back(const SetupContext& setup, const RouteChoice& failed,
+                        const Unusable& cause);
 };
+
+// Between two GPUs that this process sees.
+GpuLink find_link(int device, int other);
 
 // What this rank can say without asking the others.
 GpuPeerInfo peer_info_of(const HostComm& host_comm, int device);

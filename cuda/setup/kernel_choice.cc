@@ -21,23 +21,32 @@ struct KernelQuery {
   bool must_shard() const { return !plan.has_parts() && forced == Algorithm::two_shot; }
   // The most that a rank receives in one shot.
   size_t one_shot_bytes() const { return (plan.ranks - 1) * plan.bytes; }
+  // A limit up to which more bytes cost less than a barrier.
+  size_t on_link(size_t limit) const {
+    return layout.over_pcie ? limit / limits.pcie_divisor : limit;
+  }
+  bool fits_ll() const { return plan.ranks <= kMaxLlRanks; }
   unsigned blocks_for_bytes() const {
     return blocks_for(plan.bytes, kMinBlockBytes, layout.blocks);
   }
 };
 
 bool suits_ll_one_shot(const KernelQuery& query) {
-  return !query.must_shard() && query.one_shot_bytes() <= query.limits.ll_bytes;
+  return query.fits_ll() && !query.must_shard() &&
+         query.one_shot_bytes() <= query.on_link(query.limits.ll_bytes);
 }
 
 // Two ranks send the same bytes in one shot as in two.
 bool suits_ll_two_shot(const KernelQuery& query) {
-  return query.may_shard() && query.plan.is_allreduce() &&
+  return query.fits_ll() && query.may_shard() && query.plan.is_allreduce() &&
          (query.must_shard() || query.plan.ranks > 2) &&
-         query.plan.bytes <= query.limits.ll_two_shot_bytes;
+         query.plan.bytes <= query.on_link(query.limits.ll_two_shot_bytes);
 }
 
+// Unless ranks send their own parts, zero-copy reads the other GPUs' memory, which is slow over
+// PCIe.
 bool suits_zero_copy(const KernelQuery& query) {
+  if (query.layout.over_pcie && query.plan.from != Role::owner) return false;
   return query.plan.is_zero_copy() && (query.plan.ranks != 2 || query.must_shard() ||
                                        query.plan.bytes > query.limits.two_rank_zero_copy_bytes);
 }
@@ -47,7 +56,8 @@ bool suits_zero_copy(const KernelQuery& query) {
 bool suits_simple_two_shot(const KernelQuery& query) {
   if (query.must_shard()) return true;
   if (!query.may_shard()) return false;
-  if (query.plan.ranks > 2) return query.one_shot_bytes() > query.limits.simple_one_shot_bytes;
+  if (query.plan.ranks > 2)
+    return query.one_shot_bytes() > query.on_link(query.limits.simple_one_shot_bytes);
   return query.plan.reduces() &&
          query.plan.bytes > query.blocks_for_bytes() * query.layout.simple_slot_bytes;
 }

@@ -14,6 +14,7 @@ enum class PeerKernel : uint8_t { ll, simple, zero_copy };
 struct PeerLayout {
   unsigned blocks;           // The most that a kernel may have.
   size_t simple_slot_bytes;  // What one block sends to one rank in a step of the Simple kernel.
+  bool over_pcie = false;
 };
 
 struct KernelChoice {

@@ -26,6 +26,8 @@ std::string why_unavailable(RouteKind route, std::span<const GpuPeerInfo> ranks)
     return "the ranks are on several hosts";
   if (std::ssize(ranks) > kMaxLocalRanks)
     return fmt::format("the kernels take at most {} ranks", kMaxLocalRanks);
+  if (max_ranks_per_gpu(ranks) > kMaxRanksPerGpu)
+    return fmt::format("the kernels take at most {} ranks on one GPU", kMaxRanksPerGpu);
   if (route == RouteKind::shared_gpu && max_ranks_per_gpu(ranks) < std::ssize(ranks))
     return "the ranks are on several GPUs";
   for (const GpuPeerInfo& info : ranks) {
@@ -38,7 +40,7 @@ std::string why_unavailable(RouteKind route, std::span<const GpuPeerInfo> ranks)
       return "with CUDA_LAUNCH_BLOCKING, the kernels of threads on one GPU cannot run at the same "
              "time";
   }
-  if (!all(ranks, [](const GpuPeerInfo& info) { return info.reaches_all; }))
+  if (slowest_link(ranks) == GpuLink::none)
     return "some of the GPUs have no peer access to each other";
   return {};
 }
@@ -63,6 +65,7 @@ RouteChoice choose_hierarchical(std::span<const GpuPeerInfo> ranks, const Hosts&
   for (int host = 0; host < hosts.count() && why_not.empty(); ++host) {
     std::vector<GpuPeerInfo> here;
     for (const int rank : hosts[host]) here.push_back(ranks[rank]);
+    for (GpuPeerInfo& info : here) info.has_nccl = false;
     const RouteChoice local =
         here.size() > 1 ? choose_route(here, settings) : RouteChoice{RouteKind::automatic, {}};
     if (local.route == RouteKind::staged) why_not = local.reason;
@@ -74,7 +77,51 @@ RouteChoice choose_hierarchical(std::span<const GpuPeerInfo> ranks, const Hosts&
   return {RouteKind::staged, fmt::format("{}, and {}", choice.reason, why_not)};
 }
 
+// Whether nothing but the library itself could keep the ranks from NCCL.
+bool suits_nccl(std::span<const GpuPeerInfo> ranks, const Settings& settings) {
+  return max_ranks_per_gpu(ranks) == 1 && !settings.reproducible && !settings.tls &&
+         settings.transport == TransportKind::automatic && !settings.make_transport;
+}
+
+RouteChoice choose_peer(std::span<const GpuPeerInfo> ranks) {
+  switch (slowest_link(ranks)) {
+    case GpuLink::same_gpu:
+      return {RouteKind::peer, "the ranks' kernels run at the same time on one GPU"};
+    case GpuLink::nvlink:
+      return {RouteKind::peer, "NVLink joins the GPUs"};
+    case GpuLink::pcie_switch:
+      return {RouteKind::peer, "the GPUs are under one PCIe switch"};
+    default:
+      // Many CPUs are slow at traffic between all pairs, where NCCL goes through host memory.
+      return {RouteKind::peer,
+              "the GPUs reach each other through a CPU",
+              {},
+              ranks.size() > 2
+                  ? "TUTTI_ROUTE=nccl may be much faster, which tutti-info --check shows"
+                  : ""};
+  }
+}
+
+// With no regard to NCCL or to a forced route.
+RouteChoice choose_own_route(std::span<const GpuPeerInfo> ranks, const Hosts& hosts,
+                             const Settings& settings) {
+  using enum RouteKind;
+  if (hosts.is_hierarchical()) return choose_hierarchical(ranks, hosts, settings);
+  if (std::string why_not = why_unavailable(peer, ranks); !why_not.empty())
+    return {staged, std::move(why_not)};
+  if (!processes_share_a_gpu(ranks)) return choose_peer(ranks);
+  if (why_unavailable(shared_gpu, ranks).empty())
+    return {shared_gpu, "several processes take turns on one GPU"};
+  return {staged, "processes take turns on a GPU, and " + why_unavailable(shared_gpu, ranks)};
+}
+
 }  // namespace
+
+GpuLink slowest_link(std::span<const GpuPeerInfo> ranks) {
+  GpuLink slowest = GpuLink::same_gpu;
+  for (const GpuPeerInfo& info : ranks) slowest = std::max(slowest, info.link);
+  return slowest;
+}
 
 bool processes_share_a_gpu(std::span<const GpuPeerInfo> ranks) {
   std::map<std::array<char, 16>, uint64_t> users;
@@ -102,7 +149,7 @@ bool sends_by_kernel(const GpuPeerInfo& a, const GpuPeerInfo& b, size_t ranks_on
 bool reduces_on_gpu(const Plan& plan, int hosts, bool time_sliced, const Settings& settings) {
   // In any other reduction the inputs are more bytes than the sums, or cross PCIe twice.
   if (!plan.reduces() || !plan.has_parts() || plan.bounds != nullptr) return false;
-  if (!plan.team.ranks.empty() || plan.ranks != hosts || hosts > kMaxLocalRanks) return false;
+  if (!plan.team.ranks.empty() || plan.ranks != hosts || hosts > 8) return false;
   const Algorithm forced = plan.algorithm_or(settings.algorithm);
   if (forced == Algorithm::direct || forced == Algorithm::ring) return forced == Algorithm::direct;
   return plan.ranks > 2 && !time_sliced && plan.whole_bytes() >= thresholds.gpu_reduce_bytes;
@@ -134,19 +181,15 @@ RouteChoice choose_route(std::span<const GpuPeerInfo> ranks, const Settings& set
   }
   if (settings.route == network) return {staged, "the route is forced to the network"};
 
-  if (hosts.count() > 1 && max_ranks_per_gpu(ranks) == 1 && !settings.reproducible &&
-      !settings.tls && settings.transport == TransportKind::automatic && !settings.make_transport &&
-      all(ranks, [](const GpuPeerInfo& info) { return info.has_rdma && info.has_nccl; })) {
-    return {nccl, "each rank has its own GPU and an RDMA NIC"};
-  }
-  if (hosts.is_hierarchical()) return choose_hierarchical(ranks, hosts, settings);
-  if (std::string why_not = why_unavailable(peer, ranks); !why_not.empty())
-    return {staged, std::move(why_not)};
-  if (!processes_share_a_gpu(ranks))
-    return {peer, "the ranks' kernels run at the same time and reach each other's memory"};
-  if (why_unavailable(shared_gpu, ranks).empty())
-    return {shared_gpu, "several processes take turns on one GPU"};
-  return {staged, "processes take turns on a GPU, and " + why_unavailable(shared_gpu, ranks)};
+  RouteChoice own = choose_own_route(ranks, hosts, settings);
+  const bool has_rdma = all(ranks, [](const GpuPeerInfo& info) { return info.has_rdma; });
+  if (own.route != staged || !suits_nccl(ranks, settings) || (hosts.count() > 1 && !has_rdma))
+    return own;
+  const std::string no_nccl = why_unavailable(nccl, ranks);
+  if (no_nccl.empty())
+    return {nccl, hosts.count() > 1 ? "each rank has its own GPU and an RDMA NIC" : own.reason};
+  own.advice = "the nccl route would be faster, but " + no_nccl;
+  return own;
 }
 
 }  // namespace tutti::cuda

@@ -10,6 +10,7 @@
 #include "collective/plan.h"
 #include "core/settings.h"
 #include "cuda/limits.h"
+#include "cuda/setup/gpu_links.h"
 
 namespace tutti::cuda {
 
@@ -17,8 +18,8 @@ namespace tutti::cuda {
 struct GpuPeerInfo {
   int host = 0;
   uint64_t process = 0;
-  std::array<char, 16> gpu{};  // Its UUID.
-  bool reaches_all = true;     // False if its GPU is known to have no peer access to some rank's.
+  std::array<char, 16> gpu{};        // Its UUID.
+  GpuLink link = GpuLink::same_gpu;  // The slowest from its GPU to that of a rank on its host.
   bool has_rdma = false;
   bool has_nccl = false;
   bool launches_block = false;    // CUDA_LAUNCH_BLOCKING
@@ -35,6 +36,8 @@ struct RouteChoice {
   // With `staged` between hosts: the route within each, in the order of Hosts, or `automatic` for
   // a host with one rank. Empty if all data goes through host memory.
   std::vector<RouteKind> intra_node{};
+  // What would be faster, if the route may well lose to NCCL.
+  std::string advice{};
 };
 
 // As in "staged", or "peer and staged".
@@ -55,6 +58,8 @@ bool reduces_on_gpu(const Plan& plan, int hosts, bool time_sliced, const Setting
 
 // Such processes get time slices on it, so a kernel must not wait for another's.
 bool processes_share_a_gpu(std::span<const GpuPeerInfo> ranks);
+
+GpuLink slowest_link(std::span<const GpuPeerInfo> ranks);
 
 // The most ranks that share one GPU.
 int max_ranks_per_gpu(std::span<const GpuPeerInfo> ranks);

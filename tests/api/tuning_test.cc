@@ -131,7 +131,8 @@ TEST_P(Tuned, CallsAreRightWhileTheRouteChangesWithTheSize) {
     const auto arena = Arena::make(layout, comm, kMiB);
     for (const size_t count : {15, 16}) check(comm, *arena, {.count = count, .exact_values = true});
   });
-  const std::vector<std::string> taken = dispatches.of(0);
+  std::vector<std::string> taken = dispatches.of(0);
+  if (layout.device) std::erase(taken, "memory one-shot");  // The arena's barriers.
   ASSERT_GE(taken.size(), 2);
   const auto route_of = [](const std::string& text) { return text.substr(0, text.find(' ')); };
   EXPECT_EQ(route_of(taken.front()), name(other));

@@ -6,7 +6,6 @@
 #include <tutti/cuda.h>
 
 #include "core/clock.h"
-#include "core/test_hooks.h"
 #include "core/types.h"
 #include "tests/cuda/kernels.h"
 #include "tests/support/checks.h"
@@ -102,27 +101,6 @@ TEST(GpuReplays, AfterADeathLeaveNanAndOneWarning) {
               },
               {}, {2});
   }
-}
-
-TEST(GpuMemory, RunningOutInMidCallIsACudaError) {
-  SKIP_WITHOUT_GPU();
-  struct Full final : cuda::Allocator {
-    void* allocate(size_t /*bytes*/, int /*device*/, StreamView /*stream*/) override {
-      throw Error(ErrorCode::invalid_argument, "cannot allocate");
-    }
-    void deallocate(void* /*data*/, size_t /*bytes*/, int /*device*/,
-                    StreamView /*stream*/) noexcept override {}
-  };
-  run_ranks(
-      layout("shared_gpu"), 2,
-      [](Communicator& comm) {
-        const auto arena = Arena::make(layout("shared_gpu"), comm, kMiB);
-        if (comm.rank() == 1) cuda::set_allocator(std::make_shared<Full>());
-        expect_error(ErrorCode::cuda, {"cannot allocate"},
-                     [&] { check_replicas(comm, *arena, 2, 1003); });
-        expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] { comm.barrier(); });
-      },
-      [](int) { test_hooks.without_peer_access = true; });
 }
 
 }  // namespace

@@ -1,15 +1,14 @@
 #include <tutti/cuda.h>
 
+#include "cuda/kernels/primitives/hardware.cuh"
 #include "tests/cuda/kernels.h"
 
 namespace tutti::test {
 namespace {
 
 __global__ void spin(uint64_t nanoseconds) {
-  uint64_t start = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-  for (uint64_t now = start; now - start < nanoseconds;)
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  for (const uint64_t start = cuda::nanoseconds(); cuda::nanoseconds() - start < nanoseconds;) {
+  }
 }
 
 __global__ void increment(int* values, size_t count) {
@@ -18,15 +17,24 @@ __global__ void increment(int* values, size_t count) {
 
 __global__ void never_used(int* value) { *value = 42; }
 
+// As <<<>>> does, which the emulator's compiler does not know.
+template <auto Kernel, class... Arguments>
+void launch_plainly(unsigned blocks, unsigned threads, cudaStream_t stream,
+                    Arguments... arguments) {
+  static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>);
+  void* pointers[]{&arguments...};
+  cudaLaunchKernel(cuda::entry_of<Kernel>(), dim3(blocks), dim3(threads), pointers, 0, stream);
+}
+
 }  // namespace
 
 void launch_increment(int* values, size_t count, cudaStream_t stream) {
-  increment<<<cuda::blocks_for(count, 128, 7), 128, 0, stream>>>(values, count);
+  launch_plainly<increment>(cuda::blocks_for(count, 128, 7), 128, stream, values, count);
   TUTTI_CHECK_LAUNCH(stream);
 }
 
 void launch_never_used(int* value, cudaStream_t stream) {
-  never_used<<<1, 1, 0, stream>>>(value);
+  launch_plainly<never_used>(1, 1, stream, value);
   TUTTI_CHECK_LAUNCH(stream);
 }
 
@@ -39,11 +47,11 @@ std::shared_ptr<CUgraph_st> capture(cudaStream_t stream, const std::function<voi
 }
 
 void launch_spin(std::chrono::nanoseconds time, cudaStream_t stream) {
-  spin<<<1, 1, 0, stream>>>(time.count());
+  launch_plainly<spin>(1, 1, stream, static_cast<uint64_t>(time.count()));
 }
 
 void launch_with_bad_grid() {
-  increment<<<1, 4096>>>(nullptr, 0);
+  launch_plainly<increment>(1, 4096, nullptr, static_cast<int*>(nullptr), size_t{0});
   TUTTI_CHECK_LAUNCH(nullptr);
 }
 

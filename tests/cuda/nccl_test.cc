@@ -1,14 +1,17 @@
-// The nccl route. On one GPU, NCCL before 2.30 takes ranks only as separate hosts.
+// The nccl route. On one GPU, NCCL before 2.30 takes ranks only as separate hosts. The emulator
+// has a stand-in for NCCL, which can also be made to fail.
 
 #include "cuda/nccl/local_nccl.h"
 
 #include <fstream>
 #include <numeric>
 
+#include <tutti/cuda.h>
+
 #include "core/test_hooks.h"
 #include "core/tuning_table.h"
 #include "tests/cuda/kernels.h"
-#include "tests/support/checks.h"
+#include "tests/cuda/machines.h"
 #include "tests/support/dispatches.h"
 #include "tests/support/scenario.h"
 
@@ -17,7 +20,12 @@ namespace {
 
 const TestLayout kNccl{"nccl", true, true, {.route = "nccl"}};
 
+void load_nccl() {
+  if (is_emulated()) load_stand_in("nccl/libnccl.so.2");
+}
+
 void as_separate_hosts(int process) {
+  load_nccl();
   set_variable("NCCL_HOSTID", fmt::format("host{}", process));
   set_variable("NCCL_SOCKET_IFNAME", "lo");
   set_variable("NCCL_NET", "Socket");
@@ -27,7 +35,11 @@ class GpuNccl : public testing::Test {
  protected:
   void SetUp() override {
     SKIP_WITHOUT_GPU();
-    if (!holds_in_child(cuda::can_load_nccl)) GTEST_SKIP() << "NCCL cannot be loaded";
+    const auto can_load = [] {
+      load_nccl();
+      return cuda::can_load_nccl();
+    };
+    if (!holds_in_child(can_load)) GTEST_SKIP() << "NCCL cannot be loaded";
   }
 };
 
@@ -62,7 +74,8 @@ TEST_F(GpuNccl, ATuningTableSendsSomeSizesToIt) {
         check_back_to_back(comm, *arena, 100);
       },
       as_separate_hosts);
-  const std::vector<std::string> taken = dispatches.of(0);
+  std::vector<std::string> taken = dispatches.of(0);
+  std::erase(taken, "memory one-shot");  // The arena's barriers.
   ASSERT_GE(taken.size(), 2);
   EXPECT_NE(taken[0], "nccl");
   EXPECT_EQ(taken[1], "nccl");
@@ -124,6 +137,7 @@ TEST_F(GpuNccl, KeepsTheOrderOfThePerThreadStream) {
 
 TEST_F(GpuNccl, CombinesOneRanksGpus) {
   const auto can_simulate_several_gpus = [] {
+    load_nccl();
     int version = 0;
     SharedLibrary("libnccl.so.2", "this test").find<int(int*)>("ncclGetVersion")(&version);
     return version >= 23000;
@@ -161,11 +175,187 @@ TEST_F(GpuNccl, CombinesOneRanksGpus) {
                             testing::internal::GetCapturedStderr());
       },
       [](int) {
+        load_nccl();
         test_hooks.replicas_on_distinct_gpus = true;
         set_variable("NCCL_MULTI_RANK_GPU_ENABLE", "1");
         set_variable("NCCL_MAX_CTAS", "16");
         set_variable("CUDA_MODULE_LOADING", "EAGER");
       });
+}
+
+TEST_F(GpuNccl, CarriesMessagesAndAlltoallv) {
+  const Dispatches dispatches;
+  run_ranks(
+      dispatches.tracing(kNccl), 3,
+      [](Communicator& comm) {
+        const auto arena = Arena::make(kNccl, comm, 4 * kMiB);
+        check(comm, *arena, {.form = Form::alltoall, .count = 5001, .uneven = true});
+        check_messages(comm, *arena, 6, 9000);
+      },
+      [](int process) {
+        as_separate_hosts(process);
+        shrink_chunks();
+      });
+  const std::vector<std::string> taken = dispatches.of(1);
+  EXPECT_GE(std::count(taken.begin(), taken.end(), "nccl"), 7);
+  for (const std::string& dispatch : taken)
+    EXPECT_TRUE(dispatch == "nccl" || dispatch.starts_with("memory")) << dispatch;
+}
+
+TEST_F(GpuNccl, MessagesThatDifferAreNamed) {
+  for (const bool in_tag : {false, true}) {
+    run_ranks(
+        kNccl, 2,
+        [&](Communicator& comm) {
+          const auto arena = Arena::make(kNccl, comm, kMiB);
+          comm.prepare({cuda::current_device()});
+          const char* expected =
+              in_tag ? "expects f32 x 10 with tag 4" : "expects f32 x 12 with tag 3";
+          expect_error(ErrorCode::mismatch, {"sends f32 x 10 with tag 3", expected}, [&] {
+            if (comm.rank() == 0)
+              comm.send(arena->buffer<float>(0, 10), 1, {.tag = 3});
+            else
+              comm.recv(arena->buffer<float>(0, in_tag ? 10 : 12), 0, {.tag = in_tag ? 4 : 3});
+            comm.barrier();
+          });
+        },
+        as_separate_hosts);
+  }
+}
+
+TEST_F(GpuNccl, AMessageFromBeforeTheSetUpStillArrives) {
+  const std::string log = logged_by([] {
+    run_ranks(
+        kNccl, 2,
+        [](Communicator& comm) {
+          const auto arena = Arena::make(kNccl, comm, kMiB);
+          int* image = arena->image_as<int>();
+          std::iota(image, image + 3, 10 * comm.rank());
+          arena->upload(12);
+          for (int i = 0; i < 3; ++i) {
+            if (i == 2 - comm.rank()) comm.prepare({cuda::current_device()});
+            const Buffer one = arena->buffer<int>(i, 1);
+            comm.rank() == 0 ? comm.send(one, 1, arena->on_stream())
+                             : comm.recv(one, 0, arena->on_stream());
+          }
+          arena->download(12);
+          EXPECT_EQ(std::vector(image, image + 3), (std::vector{0, 1, 2}));
+        },
+        as_separate_hosts);
+  });
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "call prepare() first", log);
+}
+
+class LimitedAllocator final : public cuda::Allocator {
+ public:
+  explicit LimitedAllocator(size_t limit) : limit_(limit) {}
+  void* allocate(size_t bytes, int device, StreamView stream) override {
+    if (bytes > limit_) throw_invalid("cannot allocate {} bytes", bytes);
+    return inner_->allocate(bytes, device, stream);
+  }
+  void deallocate(void* data, size_t bytes, int device, StreamView stream) noexcept override {
+    inner_->deallocate(data, bytes, device, stream);
+  }
+
+ private:
+  size_t limit_;
+  std::shared_ptr<Allocator> inner_ = cuda::allocator();
+};
+
+TEST_F(GpuNccl, TemporaryMemoryIsBoundedAndRunningOutIsACudaError) {
+  run_ranks(
+      kNccl, 3,
+      [](Communicator& comm) {
+        const auto arena = Arena::make(kNccl, comm, 4 * kMiB);
+        cuda::set_allocator(std::make_shared<LimitedAllocator>(thresholds.nccl_copy_bytes));
+        for (const size_t count : {101, 30'011}) {
+          check(comm, *arena, {.form = Form::alltoall, .count = count, .in_place = true});
+          for (const Form form : {Form::reduce, Form::reduce_scatter}) {
+            for (const Op op : {Op::sum, Op::avg, Op::max})
+              check(comm, *arena,
+                    {.form = form, .op = op, .count = count, .scaled = true, .exact_values = true});
+          }
+        }
+        if (comm.rank() == 1) cuda::set_allocator(std::make_shared<LimitedAllocator>(0));
+        const Buffer parts = arena->buffer<int>(0, 300);
+        expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] { comm.alltoall(parts, parts); });
+        expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] { comm.barrier(); });
+      },
+      [](int process) {
+        as_separate_hosts(process);
+        shrink_chunks();
+      });
+}
+
+// More calls than CUDA's queue holds wait behind a kernel whose peer never comes.
+TEST_F(GpuNccl, AnAbortEndsManyQueuedCalls) {
+  run_ranks(
+      kNccl, 2,
+      [](Communicator& world) {
+        Communicator comm = world.split(0);
+        const auto arena = Arena::make(kNccl, world, kMiB);
+        check(comm, *arena, {.count = 5, .exact_values = true});
+        if (comm.rank() == 0) {
+          const std::jthread aborter([&] {
+            std::this_thread::sleep_for(1s);
+            comm.abort();
+          });
+          expect_error(ErrorCode::aborted, {}, [&] {
+            while (true)
+              comm.allreduce(arena->buffer<float>(0, 999),
+                             arena->on_stream({.op = Op::avg, .scale = 2}));
+          });
+          arena->download(4);
+        }
+        world.barrier();
+      },
+      as_separate_hosts);
+}
+
+class FailingNccl : public MachineTest {
+  void SetUp() override {
+    if (!is_emulated()) GTEST_SKIP() << "the stand-in for NCCL needs the emulator";
+    MachineTest::SetUp();
+  }
+};
+
+TEST_F(FailingNccl, ALateErrorEndsTheStreamsWaitAndIsNamedOnEveryRank) {
+  run_on(
+      "workstation", gpu_processes(), 3,
+      [](Communicator& comm) {
+        const auto arena = Arena::make(gpu_processes(), comm, kMiB);
+        check(comm, *arena, {.count = 5, .exact_values = true});
+        expect_error(ErrorCode::cuda, {"NCCL has failed", "the stand-in's fault"}, [&] {
+          comm.barrier();
+          comm.allreduce({arena->data, 12345, DataType::u8}, arena->on_stream());
+          cuda::synchronize(arena->stream());
+          comm.check();
+        });
+      },
+      [](int process) {
+        load_nccl();
+        if (process == 1) set_variable("STAND_IN_NCCL_FAULT", "later");
+      });
+}
+
+TEST_F(FailingNccl, AtSetUpAllRanksTakeAnotherRoute) {
+  for (const std::string when : {"init", "first"}) {
+    const std::string log = logged_by([&] {
+      run_on(
+          "workstation", gpu_processes(), 3,
+          [](Communicator& comm) {
+            check(comm, *Arena::make(gpu_processes(), comm, kMiB), {.count = 1001});
+          },
+          [&](int process) {
+            load_nccl();
+            if (process == 2 || when == "init")
+              set_variable("STAND_IN_NCCL_FAULT", process == 2 ? when : "waits");
+          });
+    });
+    EXPECT_PRED_FORMAT2(testing::IsSubstring,
+                        "falling back to the staged route; the nccl route cannot be used: rank 2",
+                        log);
+  }
 }
 
 }  // namespace

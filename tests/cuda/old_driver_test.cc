@@ -1,7 +1,5 @@
 // A process whose NVIDIA driver is too old for this build. It needs no GPU.
 
-#include <dlfcn.h>
-
 #include <tutti/cuda.h>
 
 #include "tests/support/ranks.h"
@@ -9,14 +7,8 @@
 namespace tutti::test {
 namespace {
 
-// Once loaded, it is what any later search for the driver finds.
-void load_old_driver(int /*process*/) {
-  const auto file = std::filesystem::read_symlink("/proc/self/exe").parent_path() /
-                    "../lib/old-driver/libcuda.so.1";
-  ASSERT_NE(dlopen(file.c_str(), RTLD_NOW), nullptr) << file;
-}
-
 TEST(OldDriver, DeviceCallsNameBothVersionsAndHostCallsWork) {
+  if (is_emulated()) GTEST_SKIP() << "the emulator is this program's driver";
   run_ranks(
       layout("memory_processes"), 3,
       [](Communicator& comm) {
@@ -30,7 +22,7 @@ TEST(OldDriver, DeviceCallsNameBothVersionsAndHostCallsWork) {
         expect_error(ErrorCode::unsupported, words, [&] { comm.allreduce(on_gpu); });
         expect_working(std::move(comm));
       },
-      load_old_driver);
+      [](int) { load_stand_in("old_driver/libcuda.so.1"); });
 }
 
 }  // namespace

@@ -248,10 +248,16 @@ TEST_P(Regressions, MessagesReplayInAGraphOrAreRefused) {
     capture(stream, [&] { expect_error(ErrorCode::unsupported, {"before the capture"}, trade); });
     trade();
     arena->download(4);
-    expect_error(ErrorCode::invalid_argument, {"1025 messages", "1024"}, [&] {
-      comm.exchange(std::vector<Send>(1025, {arena->buffer<int>(0, 1), peer}), {},
+    const auto trade_many = [&] {
+      comm.exchange(std::vector<Send>(513, {arena->buffer<int>(0, 1), peer}),
+                    std::vector<Receive>(513, {arena->buffer<int>(1, 1), peer}),
                     arena->on_stream());
-    });
+      arena->download(4);
+    };
+    if (GetParam().hosts == TestLayout::Hosts::one && GetParam().config.transport.empty())
+      expect_error(ErrorCode::invalid_argument, {"1026 messages", "1024"}, trade_many);
+    else
+      trade_many();
     if (GetParam().config.route != "peer" || GetParam().hosts != TestLayout::Hosts::one) {
       capture(stream, [&] { expect_error(ErrorCode::unsupported, {"at the same time"}, trade); });
       return;

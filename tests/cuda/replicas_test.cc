@@ -53,41 +53,6 @@ TEST_F(GpuReplicas, LongKernelsOfManyCommunicatorsRunAtOnce) {
       shrink_chunks);
 }
 
-class CountingAllocator final : public cuda::Allocator {
- public:
-  void* allocate(size_t bytes, int device, StreamView stream) override {
-    ++calls;
-    held += bytes;
-    return inner_->allocate(bytes, device, stream);
-  }
-  void deallocate(void* data, size_t bytes, int device, StreamView stream) noexcept override {
-    held -= bytes;
-    inner_->deallocate(data, bytes, device, stream);
-  }
-
-  std::atomic<size_t> calls{0};
-  std::atomic<size_t> held{0};
-
- private:
-  std::shared_ptr<Allocator> inner_ = cuda::allocator();
-};
-
-TEST_F(GpuReplicas, GoByCopiesFromTheUsersAllocatorWithoutPeerAccess) {
-  const auto counting = std::make_shared<CountingAllocator>();
-  run_ranks(
-      layout("shared_gpu"), 2,
-      [&](Communicator& comm) {
-        check_replicas(comm, *Arena::make(layout("shared_gpu"), comm, 4 * kMiB), 3, 20'011);
-        EXPECT_GT(counting->calls, 0);
-        EXPECT_EQ(counting->held, 0);
-      },
-      [&](int) {
-        shrink_chunks();
-        test_hooks.without_peer_access = true;
-        cuda::set_allocator(counting);
-      });
-}
-
 TEST_F(GpuReplicas, AreSentOverEachNic) {
   TestLayout two_nics = layout("staged");
   two_nics.config.interface = "lo,lo";

@@ -2,6 +2,8 @@
 
 #include "cuda/setup/route_choice.h"
 
+#include <numeric>
+
 #include "tests/support/ranks.h"
 #include "tests/support/server.h"
 
@@ -11,21 +13,28 @@ namespace {
 using cuda::GpuPeerInfo;
 using enum RouteKind;
 
-// A process on each of `gpus` of the server, on each host. With `by_socket`, there is no peer
-// access between the sockets.
+using cuda::GpuLink;
+
+// A process on each of `gpus` of the server, on each host. NVLink joins them. With `by_socket` it
+// does not, and there is no peer access between the sockets.
 std::vector<GpuPeerInfo> place(int hosts, const std::vector<int>& gpus, bool by_socket = false) {
   static const Topology server = eight_gpu_server();
   const std::vector<std::string> ids = server.gpus();
+  const auto link_between = [&](int gpu, int other) {
+    if (gpu == other) return GpuLink::same_gpu;
+    if (!by_socket) return GpuLink::nvlink;
+    if (server.distance(ids[gpu], ids[other]) >= Topology::kBetweenSockets) return GpuLink::none;
+    return cuda::find_pcie_link(server, ids[gpu], ids[other]);
+  };
   std::vector<GpuPeerInfo> peers;
   for (int host = 0; host < hosts; ++host) {
     for (const int gpu : gpus) {
-      const auto is_reachable = [&](int other) {
-        return !by_socket || server.distance(ids[gpu], ids[other]) < Topology::kBetweenSockets;
-      };
+      GpuLink link = GpuLink::same_gpu;
+      for (const int other : gpus) link = std::max(link, link_between(gpu, other));
       peers.push_back({host,
                        peers.size(),
                        {static_cast<char>(host), static_cast<char>(gpu)},
-                       std::all_of(gpus.begin(), gpus.end(), is_reachable),
+                       link,
                        true,
                        true});
     }
@@ -46,9 +55,27 @@ RouteKind route(const std::vector<GpuPeerInfo>& peers, const Config& config = {}
 const std::vector kAll{0, 1, 2, 3, 4, 5, 6, 7};
 
 TEST(RouteChoice, OneServer) {
-  EXPECT_EQ(route(place(1, kAll)), peer);
-  EXPECT_EQ(route(place(1, kAll, true)), staged);
-  EXPECT_EQ(route(place(1, {4, 5, 6, 7}, true)), peer);
+  const auto describe = [](const std::vector<GpuPeerInfo>& peers, const Config& config = {}) {
+    const cuda::RouteChoice choice = cuda::choose_route(peers, read_settings(config));
+    return fmt::format("{}: {}{}", name(choice.route), choice.reason,
+                       choice.advice.empty() ? "" : "!");
+  };
+  const auto first = [](int count) {
+    std::vector<int> gpus(count);
+    std::iota(gpus.begin(), gpus.end(), 0);
+    return place(1, gpus);
+  };
+  const auto without_nccl = [](GpuPeerInfo& info) { info.has_nccl = info.process != 1; };
+  const std::string no_access = "some of the GPUs have no peer access to each other";
+  EXPECT_EQ(describe(first(16)), "peer: NVLink joins the GPUs");
+  EXPECT_EQ(describe(first(17)), "nccl: the kernels take at most 16 ranks");
+  EXPECT_EQ(describe(with(first(17), without_nccl)), "staged: the kernels take at most 16 ranks!");
+  EXPECT_EQ(describe(place(1, {4, 5}, true)), "peer: the GPUs are under one PCIe switch");
+  EXPECT_EQ(describe(place(1, {5, 6}, true)), "peer: the GPUs reach each other through a CPU");
+  EXPECT_EQ(describe(place(1, {4, 5, 6}, true)), "peer: the GPUs reach each other through a CPU!");
+  EXPECT_EQ(describe(place(1, kAll, true)), "nccl: " + no_access);
+  EXPECT_EQ(describe(place(1, kAll, true), {.reproducible = true}), "staged: " + no_access);
+  EXPECT_EQ(describe(with(place(1, kAll, true), without_nccl)), "staged: " + no_access + "!");
 }
 
 TEST(RouteChoice, TwoServers) {
@@ -129,7 +156,7 @@ TEST(RouteChoice, MessagesTakeKernelsOnlyWhereThoseRunAtTheSameTime) {
   EXPECT_TRUE(by_kernel(threads));
   EXPECT_FALSE(by_kernel(with(threads, [](GpuPeerInfo& info) { info.launches_block = true; })));
   EXPECT_FALSE(by_kernel(place(1, {0, 0})));
-  EXPECT_FALSE(by_kernel(place(1, {0, 1}), {}, 9));
+  EXPECT_FALSE(by_kernel(place(1, {0, 1}), {}, 17));
   forced.route = peer;
   EXPECT_TRUE(by_kernel(place(1, {0, 0}), forced));
   forced.route = staged;

@@ -1,5 +1,6 @@
 #include "tests/support/ranks.h"
 
+#include <dlfcn.h>
 #include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -17,6 +18,8 @@
 
 #ifdef TUTTI_HAVE_CUDA
 #include <tutti/cuda/device.h>
+
+#include "tests/virtual_gpus/virtual_gpus.h"
 #endif
 
 namespace tutti::test {
@@ -30,6 +33,23 @@ void reporting(const std::function<void(int)>& body, int index) {
   } catch (const std::exception& error) {
     ADD_FAILURE() << "number " << index << " threw: " << error.what();
   }
+}
+
+std::vector<TestLayout> adapt_to_machine(std::vector<TestLayout> layouts) {
+  for (TestLayout& layout : layouts) {
+    if (is_emulated()) {
+      layout.calls = std::min(layout.calls, 1000);
+      layout.config.timeout = 60s;
+    }
+#ifdef TUTTI_HAVE_CUDA
+    const VirtualMachine* machine = virtual_machine();
+    if (machine != nullptr && !machine->has_peer_access && layout.config.route == "peer") {
+      layout.config.route = "auto";
+      layout.calls = std::min(layout.calls, 2000);
+    }
+#endif
+  }
+  return layouts;
 }
 
 }  // namespace
@@ -95,7 +115,7 @@ const std::vector<TestLayout>& host_layouts() {
 }
 
 const std::vector<TestLayout>& device_layouts() {
-  static const std::vector<TestLayout> layouts{
+  static const std::vector<TestLayout> layouts = adapt_to_machine({
       {"peer", false, true, {.route = "peer"}},
       {"peer_processes", true, true, {.route = "peer"}, 200},
       {"shared_gpu", true, true, {.route = "shared-gpu"}, 2000},
@@ -108,7 +128,7 @@ const std::vector<TestLayout>& device_layouts() {
        100,
        false,
        TestLayout::Hosts::simulated},
-  };
+  });
   return layouts;
 }
 
@@ -154,6 +174,9 @@ void run_ranks(const TestLayout& layout, int ranks, const std::function<void(Com
       use_ucx_over(ranks % 2 == 0 ? "tcp" : "cma");
     if (prelude) prelude(process);
     layout.processes ? run(process) : in_threads(ranks, run);
+#ifdef TUTTI_HAVE_CUDA
+    if (layout.device) expect_no_stray_context();
+#endif
   };
   if (layout.hosts != TestLayout::Hosts::namespaces)
     return in_processes(layout.processes ? ranks : 1, run_process, victims);
@@ -207,6 +230,8 @@ void shrink_chunks(int /*process*/) {
   small.hierarchy_scratch_bytes = 16 * kKiB;
   small.replica_chunk_bytes = 2 * kKiB;
   small.replica_copy_bytes = 32 * kKiB;
+  small.replica_shard_bytes = small.min_device_shard_bytes = 4 * kKiB;
+  small.nccl_copy_bytes = 16 * kKiB;
   small.unpacked_bytes = 32;
   small.ll_bytes = 2 * kKiB;
   small.ll_two_shot_bytes = 12 * kKiB;
@@ -271,6 +296,14 @@ bool holds_in_child(const std::function<bool()>& condition) {
   if (child == 0) _exit(condition() ? 0 : 1);
   int status = 0;
   return waitpid(child, &status, 0) == child && status == 0;
+}
+
+bool is_emulated() { return dlsym(RTLD_DEFAULT, "tutti_emulator_observer") != nullptr; }
+
+void load_stand_in(const std::string& file) {
+  const auto path =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../lib/stand-ins" / file;
+  if (dlopen(path.c_str(), RTLD_NOW) == nullptr) throw_invalid("cannot load {}", path.string());
 }
 
 bool has_gpu() {

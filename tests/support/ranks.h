@@ -114,6 +114,10 @@ Error expect_error(ErrorCode code, const std::vector<std::string>& words,
 // Asks in a child, which may use CUDA.
 bool holds_in_child(const std::function<bool()>& condition);
 bool has_gpu();
+// Whether that GPU is the emulator, which is slow and has no faults or time slices.
+bool is_emulated();
+// Loads a library of tests/cuda/stand_ins. It is then what any search for that name finds.
+void load_stand_in(const std::string& file);
 #define SKIP_WITHOUT_GPU() \
   if (!::tutti::test::has_gpu()) GTEST_SKIP() << "there is no GPU"
 

@@ -13,42 +13,51 @@ std::string sets(int mask) {
       mask);
 }
 
-std::string pci_switch(int index) {
+std::string pci_switch(int index, int gpus) {
   const int bus = 0x10 + 0x20 * index;
   std::string xml = fmt::format(
       R"(<object type="Bridge" bridge_type="1-1" depth="1" bridge_pci="0000:[{0:02x}-{0:02x}]" pci_busid="0000:{1:02x}:{2:02x}.0" pci_type="0604 [1000:c010] [0000:0000] 00">)",
       bus, index / 2 * 0x40, index);
-  for (const int slot : {0, 1})
+  for (int gpu = index * gpus / 4; gpu < (index + 1) * gpus / 4; ++gpu)
     xml += fmt::format(
-        R"(<object type="PCIDev" pci_busid="0000:{:02x}:{:02x}.0" pci_type="0302 [10de:2330] [0000:0000] a1"/>)",
-        bus, slot);
+        R"(<object type="PCIDev" pci_busid="{}" pci_type="0302 [10de:2330] [0000:0000] a1"/>)",
+        server_gpu_bus_id(gpu, gpus));
   return xml +
          fmt::format(
-             R"(<object type="PCIDev" pci_busid="0000:{0:02x}:02.0" pci_type="0200 [15b3:1021] [0000:0000] 00">)"
+             R"(<object type="PCIDev" pci_busid="0000:{0:02x}:{2:02x}.0" pci_type="0200 [15b3:1021] [0000:0000] 00">)"
              R"(<object type="OSDev" name="eth{1}" osdev_type="2"/><object type="OSDev" name="mlx5_{1}" osdev_type="3"/></object></object>)",
-             bus, index);
+             bus, index, gpus / 4);
 }
 
-std::string package(int index) {
+std::string package(int index, int gpus) {
   return fmt::format(
       R"(<object type="Package" os_index="{0}" {1}><object type="NUMANode" os_index="{0}" {1} local_memory="1073741824"/>)"
       R"(<object type="PU" os_index="{0}" {1}/><object type="Bridge" bridge_type="0-1" depth="0" bridge_pci="0000:[{2:02x}-{3:02x}]">{4}{5}</object></object>)",
-      index, sets(1 << index), index * 0x40, index * 0x40 + 0x3f, pci_switch(2 * index),
-      pci_switch(2 * index + 1));
+      index, sets(1 << index), index * 0x40, index * 0x40 + 0x3f, pci_switch(2 * index, gpus),
+      pci_switch(2 * index + 1, gpus));
 }
 
 }  // namespace
 
+std::string server_gpu_bus_id(int gpu, int gpus) {
+  return fmt::format("0000:{:02x}:{:02x}.0", 0x10 + 0x20 * (gpu / (gpus / 4)), gpu % (gpus / 4));
+}
+
+std::string describe_server(int gpus) {
+  return fmt::format(
+      R"(<?xml version="1.0" encoding="UTF-8"?>
+<!DOCTYPE topology SYSTEM "hwloc2.dtd">
+<topology version="2.0">
+<object type="Machine" os_index="0" {} allowed_cpuset="0x3" allowed_nodeset="0x3">{}{}</object>
+</topology>
+)",
+      sets(3), package(0, gpus), package(1, gpus));
+}
+
 Topology eight_gpu_server() {
   const TemporaryDirectory directory;
   const std::string path = directory.path() / "server.xml";
-  std::ofstream(path)
-      << "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<!DOCTYPE topology SYSTEM "
-         "\"hwloc2.dtd\">\n<topology version=\"2.0\">\n"
-      << fmt::format(
-             R"(<object type="Machine" os_index="0" {} allowed_cpuset="0x3" allowed_nodeset="0x3">{}{}</object>)",
-             sets(3), package(0), package(1))
-      << "\n</topology>\n";
+  std::ofstream(path) << describe_server(8);
   return Topology::from_file(path);
 }
 

@@ -4,8 +4,10 @@
 
 namespace tutti::test {
 
-// A made-up machine: two sockets, each with two PCI switches. Switch s holds NIC "eth<s>", which
-// has RDMA as "mlx5_<s>", and GPUs 2s and 2s + 1.
+// The hwloc export of a server with two sockets, each with two PCIe switches. Switch s holds a
+// quarter of the GPUs, and NIC "eth<s>", which has RDMA as "mlx5_<s>".
+std::string describe_server(int gpus);
+std::string server_gpu_bus_id(int gpu, int gpus);
 Topology eight_gpu_server();
 
 }  // namespace tutti::test

@@ -3,6 +3,7 @@
 #include <hwloc.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/error.h"
 
@@ -56,7 +57,10 @@ const Topology& Topology::of_this_host() {
 Topology Topology::from_file(const std::string& path) {
   Topology topology;
   if (hwloc_topology_set_xml(topology.tree_.get(), path.c_str()) != 0 || !topology.load()) {
-    throw_invalid("cannot read {} as a topology; `lstopo machine.xml` writes one", in_quotes(path));
+    throw_invalid(
+        "cannot read {} as a topology with hwloc {}; `lstopo machine.xml` writes one, and from "
+        "hwloc 3 on needs `--export-xml-flags v2`",
+        in_quotes(path), HWLOC_VERSION);
   }
   return topology;
 }
@@ -116,6 +120,47 @@ int Topology::distance(const std::string& a, const std::string& b) const {
     to.pop_back();
   }
   return socket_penalty + static_cast<int>(from.size() + to.size());
+}
+
+bool Topology::share_a_switch(const std::string& a, const std::string& b) const {
+  if (find(a) == nullptr || find(b) == nullptr) return false;
+  const std::vector<hwloc_obj*> above_b = path_up(find(b));
+  for (const hwloc_obj* object : path_up(find(a))) {
+    if (std::count(above_b.begin(), above_b.end(), object) > 0)
+      return object->type == HWLOC_OBJ_BRIDGE &&
+             object->attr->bridge.upstream_type == HWLOC_OBJ_BRIDGE_PCI;
+  }
+  return false;
+}
+
+// The matrix has a row for each GPU, and for each port of an NVSwitch or of a CPU.
+bool Topology::are_joined_by_nvlink(const std::string& a, const std::string& b) const {
+  unsigned count = 1;
+  hwloc_distances_s* matrix = nullptr;
+  if (hwloc_distances_get_by_name(tree_.get(), "NVLinkBandwidth", &count, &matrix, 0) != 0 ||
+      count == 0)
+    return false;
+  const auto is_on = [&](unsigned row, const std::string& id) {
+    const hwloc_obj* object = matrix->objs[row];
+    return object != nullptr && (object == find(id) || object->parent == find(id));
+  };
+  const auto is_switch = [&](unsigned row) {
+    const hwloc_obj* object = matrix->objs[row];
+    return object != nullptr && object->subtype != nullptr &&
+           std::string_view(object->subtype) == "NVSwitch";
+  };
+  bool is_direct = false;
+  std::array<bool, 2> reaches_switch{};
+  for (unsigned from = 0; from < matrix->nbobjs; ++from) {
+    for (unsigned to = 0; to < matrix->nbobjs; ++to) {
+      if (matrix->values[from * matrix->nbobjs + to] == 0) continue;
+      is_direct |= is_on(from, a) && is_on(to, b);
+      reaches_switch[0] |= is_on(from, a) && is_switch(to);
+      reaches_switch[1] |= is_on(from, b) && is_switch(to);
+    }
+  }
+  hwloc_distances_release(tree_.get(), matrix);
+  return is_direct || (reaches_switch[0] && reaches_switch[1]);
 }
 
 void Topology::place_near(const std::string& bus_id, void* memory, size_t bytes) const {

@@ -36,6 +36,11 @@ class Topology {
 
   // The hops between two devices, plus kBetweenSockets if they are on different CPU sockets.
   int distance(const std::string& a, const std::string& b) const;
+  // Whether traffic between two devices turns round in a PCIe switch, before it reaches a CPU.
+  bool share_a_switch(const std::string& a, const std::string& b) const;
+  // Whether an export says that NVLink joins two GPUs, directly or through switches. This host's
+  // topology leaves NVLink out.
+  bool are_joined_by_nvlink(const std::string& a, const std::string& b) const;
   // Asks that pages not yet touched come from the device's NUMA node.
   void place_near(const std::string& bus_id, void* memory, size_t bytes) const;
 

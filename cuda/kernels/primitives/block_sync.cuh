@@ -95,7 +95,8 @@ class BlockSync {
       const auto ours = system_atomic(sync_flag(peers_.rank, threadIdx.x).header);
       SpinGuard guard = this->guard();
       for (uint64_t seen = 0; arrived && (seen = ours.load(memory_order_acquire)) != header;) {
-        arrived = guard.keep_waiting(threadIdx.x, seen >> 32 == step_);
+        // A flag that nobody has written yet is not a header of step 0.
+        arrived = guard.keep_waiting(threadIdx.x, seen != 0 && seen >> 32 == step_);
       }
     }
     // Passes on to the whole block what the polling threads have acquired.

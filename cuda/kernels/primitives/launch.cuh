@@ -3,6 +3,7 @@
 #include <tutti/cuda/check.h>
 
 #include "cuda/kernels/context.h"
+#include "cuda/kernels/primitives/hardware.cuh"
 #include "cuda/runtime/kernel_handle.h"
 
 // Limits a kernel's registers so that two blocks fit on a multiprocessor. A block that spins then
@@ -32,17 +33,15 @@ __device__ __forceinline__ void pdl_trigger() {
 template <auto Kernel, class... Arguments>
 void launch(Grid grid, cudaStream_t stream, const Arguments&... arguments) {
   static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>);
-  static const KernelHandle kernel(reinterpret_cast<const void*>(Kernel));
+  static const KernelHandle kernel(entry_of<Kernel>());
   const void* pointers[]{&arguments...};
   kernel.launch(grid, kThreads, const_cast<void**>(pointers), stream);
 }
 
-// Asking for a kernel's attributes makes CUDA load it. context.h says why that must happen early.
-template <class... Kernels>
-void load(Kernels... kernels) {
-  cudaFuncAttributes attributes{};
-  for (const void* kernel : {reinterpret_cast<const void*>(kernels)...})
-    TUTTI_CHECK(cudaFuncGetAttributes(&attributes, kernel));
+// On the current device. context.h says why that must happen early.
+template <auto... Kernels>
+void load() {
+  (load_kernel(entry_of<Kernels>()), ...);
 }
 
 }  // namespace tutti::cuda

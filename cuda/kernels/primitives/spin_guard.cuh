@@ -16,13 +16,8 @@ using ::cuda::memory_order_release;
 
 // Atomic access to a word that the host or another GPU uses too.
 __device__ __forceinline__ auto system_atomic(uint64_t& word) {
+  jitter();
   return ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_system>(word);
-}
-
-__device__ __forceinline__ uint64_t nanoseconds() {
-  uint64_t now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
 }
 
 // Guards one thread's spin loop, like NCCL's checkAbort. A long wait is reported in

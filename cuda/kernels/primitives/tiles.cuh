@@ -3,6 +3,7 @@
 // Divides the bytes of a ReduceCopy among threads. A tile is what one warp moves at once: `Depth`
 // rows, each of one pack for every lane. A tile group is one tile for every warp of a block.
 
+#include "cuda/kernels/primitives/hardware.cuh"
 #include "cuda/kernels/primitives/reduce_copy.cuh"
 
 namespace tutti::cuda {
@@ -70,6 +71,7 @@ struct Tile {
   __device__ __forceinline__ void load(const PtrList& sources, int source,
                                        Packed (&packs)[Depth]) const {
     const auto* from = reinterpret_cast<const Packed*>(sources[source] + at);
+    jitter();
     if (source == sources.own)
       for_each([&](int i) { packs[i] = __ldcs(from + i * kWarpSize); });
     else
@@ -81,6 +83,7 @@ struct Tile {
     for (int sink = 0; sink < sinks.count; ++sink) {
       if (sinks[sink] == nullptr) continue;
       auto* to = reinterpret_cast<Packed*>(sinks[sink] + at);
+      jitter();
       if (sink == sinks.own)
         for_each([&](int i) { __stcs(to + i * kWarpSize, packs[i]); });
       else

@@ -1,0 +1,150 @@
+#include "cuda/nccl/comm.h"
+
+#include <tutti/cuda/allocator.h>
+
+#include "core/threads.h"
+
+namespace tutti::cuda {
+namespace {
+
+constexpr milliseconds kNcclWatchInterval = 20ms;
+constexpr milliseconds kNcclTimeToFinalize = 5s;
+
+// NCCL does not tell a rank that another has failed, so the ranks poll together.
+void await_on_all_ranks(const SetupContext& setup, const std::function<bool()>& is_done) {
+  for (const Countdown countdown(setup.call.timeout);; std::this_thread::sleep_for(2ms)) {
+    bool done = false;
+    setup.on_all_ranks([&] {
+      done = is_done();
+      if (!done && countdown.is_over())
+        fail(ErrorCode::cuda, "NCCL was not ready within {}", describe(setup.call.timeout));
+    });
+    const std::vector<uint8_t> all = setup.gather_all<uint8_t>(done ? 1 : 0);
+    if (std::count(all.begin(), all.end(), 0) == 0) return;
+  }
+}
+
+}  // namespace
+
+NcclComm::NcclComm(const SetupContext& setup)
+    : host_comm_(setup.host_comm), queue_(setup.queue), device_(setup.device) {
+  ncclUniqueId id{};
+  setup.on_all_ranks([&] {
+    if (host_comm_.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
+  });
+  id = setup.gather_all(id)[0];
+  setup.on_all_ranks([&] {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    if (host_comm_.settings().max_blocks > 0) config.maxCTAs = host_comm_.settings().max_blocks;
+    ncclComm_t comm = nullptr;
+    const ncclResult_t status =
+        nccl().ncclCommInitRankConfig(&comm, host_comm_.size(), id, host_comm_.rank(), &config);
+    comm_.reset(comm);
+    TUTTI_CHECK_WITH(NcclStatus{status}, "joining NCCL's communicator");
+  });
+  await_on_all_ranks(setup, [&] { return is_ready(); });
+  run_trial(setup);
+  watchdog_ = start_thread("tutti-nccl", [this] { watch(); });
+}
+
+// NCCL connects on first use, and its errors would then come too late for another route.
+void NcclComm::run_trial(const SetupContext& setup) {
+  cudaStream_t stream = queue_.own_stream(device_).get();
+  uint32_t value = host_comm_.rank() + 1;
+  std::unique_ptr<uint32_t[], Deleter> on_device;
+  try {
+    setup.on_all_ranks([&] {
+      on_device = allocate_temporary<uint32_t>(1, device_, stream);
+      queue_copy(on_device.get(), &value, sizeof value, stream);
+      TUTTI_CHECK_NCCL(nccl().ncclAllReduce(on_device.get(), on_device.get(), 1, ncclUint32,
+                                            ncclSum, comm_.get(), stream));
+    });
+    await_on_all_ranks(setup,
+                       [&] { return is_ready() && cudaStreamQuery(stream) != cudaErrorNotReady; });
+  } catch (...) {
+    comm_.reset();  // Before the memory goes, since NCCL's thread may yet launch.
+    throw;
+  }
+  setup.on_all_ranks([&] {
+    queue_copy(&value, on_device.get(), sizeof value, stream);
+    synchronize(stream);
+    if (const uint32_t ranks = host_comm_.size(); value != uint64_t{ranks} * (ranks + 1) / 2)
+      fail(ErrorCode::cuda, "a trial allreduce gave a wrong sum");
+  });
+}
+
+NcclComm::~NcclComm() {
+  {
+    const std::lock_guard lock(mutex_);
+    is_closing_ = true;
+  }
+  closing_.notify_one();
+  watchdog_.join();
+  if (comm_ && !host_comm_.health()->failed()) finalize();
+}
+
+// Our kernels can end before NCCL's threads have sent their last bytes, which an abort would drop.
+void NcclComm::finalize() {
+  ncclResult_t state = nccl().ncclCommFinalize(comm_.get());
+  for (const Countdown countdown(kNcclTimeToFinalize);
+       state == ncclInProgress && !countdown.is_over();) {
+    std::this_thread::sleep_for(1ms);
+    nccl().ncclCommGetAsyncError(comm_.get(), &state);
+  }
+}
+
+bool NcclComm::is_ready() const {
+  ncclResult_t state = ncclInProgress;
+  TUTTI_CHECK_NCCL(nccl().ncclCommGetAsyncError(comm_.get(), &state));
+  if (state != ncclSuccess && state != ncclInProgress)
+    fail(ErrorCode::cuda, "NCCL has failed: {}", StatusTraits<NcclStatus>::describe({state}));
+  return state == ncclSuccess;
+}
+
+// A network error shows only in NCCL's asynchronous state, while its kernel waits for ever.
+void NcclComm::watch() {
+  Health& health = *host_comm_.health();
+  std::unique_lock lock(mutex_);
+  while (comm_ && !closing_.wait_for(lock, kNcclWatchInterval, [&] { return is_closing_; })) {
+    try {
+      if (comm_) is_ready();
+    } catch (const Error& error) {
+      health.fail(error);
+    }
+    if (health.failed()) comm_.reset();
+  }
+}
+
+void NcclComm::submit(const Call& call, cudaStream_t stream,
+                      const std::function<void(ncclComm_t, cudaStream_t)>& calls) {
+  // NCCL launches from a thread of its own, where this handle would mean another stream.
+  const DeviceStream given{device_, stream};
+  const DeviceStream used{
+      device_, stream == cudaStreamPerThread ? queue_.own_stream(device_).get() : stream};
+  queue_.order(given, used);
+  std::unique_lock lock(mutex_);
+  try {
+    host_comm_.health()->check();
+    nccl_group([&] { calls(comm_.get(), used.stream); });
+    for (Waiter waiter(*host_comm_.health(), call); !is_ready();)
+      std::this_thread::sleep_for(waiter.pause(-1));
+    if (const auto op = std::exchange(scaled_sum_, std::nullopt))
+      TUTTI_CHECK_NCCL(nccl().ncclRedOpDestroy(*op, comm_.get()));
+  } catch (...) {
+    // NCCL's thread may yet launch, and the call must not count as done before that.
+    host_comm_.health()->fail(current_error());
+    comm_.reset();
+    lock.unlock();
+    queue_.order(used, given);
+    throw;
+  }
+  lock.unlock();
+  queue_.order(used, given);
+}
+
+ncclRedOp_t NcclComm::make_scaled_sum(DataType type, double factor) {
+  return scaled_sum_.emplace(make_premultiplied_sum(type, factor, comm_.get()));
+}
+
+}  // namespace tutti::cuda

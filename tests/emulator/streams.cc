@@ -1,0 +1,314 @@
+// Streams, events, graphs and launches. Each stream is a thread, and none waits for the default
+// stream. A graph is the list of its operations, which a replay runs in the order of capture.
+
+#include "tests/emulator/streams.h"
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "tests/emulator/backoff.h"
+#include "tests/emulator/blocks.h"
+
+struct CUgraph_st {
+  unsigned long long id;
+  std::vector<std::function<void()>> operations{};
+};
+
+struct CUgraphExec_st {
+  std::shared_ptr<const CUgraph_st> graph;
+};
+
+struct CUstream_st : std::enable_shared_from_this<CUstream_st> {
+  void push(std::function<void()> operation) {
+    const std::lock_guard lock(mutex_);
+    operations_.push_back(std::move(operation));
+    if (queued++ == 0) std::thread([self = shared_from_this()] { self->serve(); }).detach();
+    has_work_.notify_one();
+  }
+
+  void wait_for(uint64_t count) {
+    std::unique_lock lock(mutex_);
+    has_advanced_.wait(lock, [&] { return done >= count; });
+  }
+
+  void close() {
+    const std::lock_guard lock(mutex_);
+    is_closed_ = true;
+    has_work_.notify_one();
+  }
+
+  static inline std::atomic<unsigned long long> last_id{0};
+  const unsigned long long id = ++last_id;
+  std::atomic<uint64_t> queued{0};
+  std::atomic<uint64_t> done{0};
+  std::weak_ptr<CUgraph_st> capture;  // Expires when the capture ends.
+  std::shared_ptr<CUgraph_st> own_capture;
+
+ private:
+  void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      has_work_.wait(lock, [&] { return is_closed_ || !operations_.empty(); });
+      if (operations_.empty()) return;
+      lock.unlock();
+      front()();
+      lock.lock();
+      operations_.pop_front();
+      ++done;
+      has_advanced_.notify_all();
+    }
+  }
+  std::function<void()> front() {
+    const std::lock_guard lock(mutex_);
+    return std::move(operations_.front());
+  }
+
+  std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::condition_variable has_advanced_;
+  std::deque<std::function<void()>> operations_;
+  bool is_closed_ = false;
+};
+
+// A place in a stream, or in a capture.
+struct CUevent_st {
+  std::shared_ptr<CUstream_st> stream;
+  uint64_t count = 0;
+  std::weak_ptr<CUgraph_st> capture;
+
+  bool is_done() const { return !stream || stream->done >= count; }
+};
+
+namespace tutti::emulator {
+namespace {
+
+struct Streams {
+  std::mutex mutex;
+  std::map<cudaStream_t, std::shared_ptr<CUstream_st>> open;
+
+  cudaStream_t add() {
+    const auto stream = std::make_shared<CUstream_st>();
+    const std::lock_guard lock(mutex);
+    open[stream.get()] = stream;
+    return stream.get();
+  }
+  auto all() {
+    const std::lock_guard lock(mutex);
+    return open;
+  }
+};
+
+Streams& streams() {
+  static auto* streams = new Streams;
+  return *streams;
+}
+
+CUstream_st& resolve(cudaStream_t stream) {
+  if (stream == cudaStreamPerThread) {
+    use_context();
+    static thread_local cudaStream_t own = streams().add();
+    return *own;
+  }
+  if (stream != nullptr && stream != cudaStreamLegacy) return *stream;
+  use_context();
+  static cudaStream_t legacy = streams().add();
+  return *legacy;
+}
+
+void launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments,
+            cudaStream_t stream) {
+  enqueue(stream, [=, body = static_cast<const Kernel*>(kernel)->bind(arguments)] {
+    run_grid(blocks, threads, body, stream);
+  });
+}
+
+void run_memory_operation(const CUstreamBatchMemOpParams& operation) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const std::atomic_ref word(*reinterpret_cast<uint64_t*>(operation.waitValue.address));
+  if (operation.operation == CU_STREAM_MEM_OP_WRITE_VALUE_64)
+    return word.store(operation.writeValue.value64);
+  for (unsigned tries = 0; static_cast<int64_t>(word - operation.waitValue.value64) < 0; ++tries)
+    back_off(tries);
+}
+
+}  // namespace
+
+void enqueue(cudaStream_t stream, std::function<void()> operation) {
+  if (const auto graph = resolve(stream).capture.lock())
+    graph->operations.push_back(std::move(operation));
+  else
+    resolve(stream).push(std::move(operation));
+}
+
+bool is_capturing(cudaStream_t stream) { return !resolve(stream).capture.expired(); }
+
+}  // namespace tutti::emulator
+
+using namespace tutti::emulator;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*/,
+                                         int /*priority*/) {
+  use_context();
+  *stream = streams().add();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  stream->close();
+  const std::lock_guard lock(streams().mutex);
+  streams().open.erase(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long* id) {
+  *id = resolve(stream).id;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return resolve(stream).done >= resolve(stream).queued ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (is_capturing(stream)) return refuse(cudaErrorStreamCaptureUnsupported);
+  resolve(stream).wait_for(resolve(stream).queued);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  use_context();
+  for (const auto& [handle, stream] : streams().all()) stream->wait_for(stream->queued);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  use_context();
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  CUstream_st& on = resolve(stream);
+  *event = {on.shared_from_this(), on.queued, on.capture};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return event->is_done() ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (!event->is_done()) event->stream->wait_for(event->count);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  if (!event->capture.expired()) {
+    if (stream == nullptr || stream == cudaStreamLegacy)
+      return refuse(cudaErrorStreamCaptureImplicit);
+    resolve(stream).capture = event->capture;
+  } else if (is_capturing(stream)) {
+    return refuse(cudaErrorStreamCaptureIsolation);
+  } else if (!event->is_done()) {
+    enqueue(stream, [place = *event] { place.stream->wait_for(place.count); });
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  resolve(stream).capture = resolve(stream).own_capture =
+      std::make_shared<CUgraph_st>(CUgraph_st{++CUstream_st::last_id});
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  *graph = new CUgraph_st(*std::exchange(resolve(stream).own_capture, nullptr));
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = is_capturing(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* id, cudaGraph_t* /*graph*/,
+                                     const cudaGraphNode_t** /*dependencies*/,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData** /*edges*/,
+#endif
+                                     size_t* /*count*/) {
+  if (const auto graph = resolve(stream).capture.lock()) *id = graph->id;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* replay, cudaGraph_t graph,
+                                 unsigned long long /*flags*/) {
+  *replay = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t replay, cudaStream_t stream) {
+  enqueue(stream, [graph = replay->graph] {
+    for (const auto& operation : graph->operations) operation();
+  });
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+  enqueue(stream, [=] { function(argument); });
+  return cudaSuccess;
+}
+
+CUresult cuStreamBatchMemOp(CUstream stream, unsigned count, CUstreamBatchMemOpParams* operations,
+                            unsigned /*flags*/) {
+  enqueue(stream, [batch = std::vector(operations, operations + count)] {
+    std::for_each(batch.begin(), batch.end(), run_memory_operation);
+  });
+  return CUDA_SUCCESS;
+}
+
+cudaError_t cudaGetKernel(cudaKernel_t* kernel, const void* function) {
+  *kernel = static_cast<cudaKernel_t>(const_cast<void*>(function));
+  return cudaSuccess;
+}
+
+CUresult cuKernelGetParamInfo(CUkernel kernel, size_t index, size_t* /*offset*/, size_t* size) {
+  const std::vector<size_t>& sizes = reinterpret_cast<const Kernel*>(kernel)->parameter_sizes;
+  if (index >= sizes.size()) return CUDA_ERROR_INVALID_VALUE;
+  *size = sizes[index];
+  return CUDA_SUCCESS;
+}
+
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
+                             size_t /*shared_bytes*/, cudaStream_t stream) {
+  if (block.x > 1024) return refuse(cudaErrorInvalidConfiguration);
+  launch(function, grid.x, block.x, arguments, stream);
+  return cudaSuccess;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments,
+                          void** /*extra*/) {
+  launch(kernel, config->gridDimX, config->blockDimX, arguments, config->hStream);
+  return CUDA_SUCCESS;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

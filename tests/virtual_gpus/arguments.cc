@@ -1,0 +1,74 @@
+// Where the kernels' arguments hold pointers. CUDA tells only an argument's size, so that stands
+// for its type.
+
+#include <span>
+
+#include "cuda/kernels/local.h"
+#include "cuda/kernels/sendrecv.h"
+#include "cuda/kernels/shared_gpu.h"
+#include "tests/virtual_gpus/state.h"
+
+namespace tutti::test {
+
+std::vector<const void*> find_pointers(std::span<const size_t> sizes, void** arguments) {
+  using namespace cuda;
+  std::vector<const void*> found;
+  const auto add = [&](const auto* first, size_t count) {
+    found.insert(found.end(), first, first + count);
+  };
+  size_t messages = 0;
+  for (size_t index = 0; index < sizes.size(); ++index) {
+    const void* argument = arguments[index];
+    if (messages > 0) {
+      for (const MessageDesc& message :
+           std::span(static_cast<const MessageDesc*>(argument), messages))
+        found.push_back(message.data);
+      continue;
+    }
+    switch (sizes[index]) {
+      case sizeof(bool):
+        break;
+      case sizeof(void*):
+        add(static_cast<const void* const*>(argument), 1);
+        break;
+      case sizeof(CollArgs): {
+        const auto& args = *static_cast<const CollArgs*>(argument);
+        found.insert(found.end(), {args.in, args.out});
+        break;
+      }
+      case sizeof(Peers):
+        add(static_cast<const Peers*>(argument)->scratch, kMaxLocalRanks);
+        break;
+      case sizeof(PeerPtrs):
+        add(static_cast<const PeerPtrs*>(argument)->in, kMaxLocalRanks);
+        add(static_cast<const PeerPtrs*>(argument)->out, kMaxLocalRanks);
+        break;
+      case sizeof(SharedGpuStep):
+        found.push_back(static_cast<const SharedGpuStep*>(argument)->control);
+        break;
+      case sizeof(LocalReduceArgs):
+        add(static_cast<const LocalReduceArgs*>(argument)->buffers, LocalReduceArgs::kMaxBuffers);
+        break;
+      case sizeof(PackArgs): {
+        const auto& args = *static_cast<const PackArgs*>(argument);
+        add(args.buffers, args.count);
+        found.push_back(args.packed);
+        break;
+      }
+      case sizeof(SendRecvArgs): {
+        const auto& args = *static_cast<const SendRecvArgs*>(argument);
+        for (const Direction& direction : std::span(args.directions, args.direction_count)) {
+          found.insert(found.end(), {direction.own, direction.theirs});
+          messages = direction.end;
+        }
+        if (args.own_bytes > 0) found.insert(found.end(), {args.own_from, args.own_to});
+        break;
+      }
+      default:
+        violation(cudaErrorUnknown, "a kernel argument that arguments.cc does not list");
+    }
+  }
+  return found;
+}
+
+}  // namespace tutti::test
