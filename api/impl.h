@@ -63,6 +63,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   std::shared_ptr<Region> allocate(size_t bytes, Location location);
   std::shared_ptr<Region> register_memory(Buffer buffer);
   void prepare(const std::vector<int>& devices);
+  void set_suspended(bool suspended);
 
   const HostComm& host_comm() const { return host_comm_; }
   const ForkGuard& fork_guard() const { return host_comm_.health()->fork_guard(); }

@@ -56,4 +56,15 @@ void Communicator::Impl::prepare(const std::vector<int>& devices) {
   issue({}, describe, [&](const Call& call) { engine_->prepare(call, devices); });
 }
 
+void Communicator::Impl::set_suspended(bool suspended) {
+  issue(
+      {}, [](Call& call) { call.collective = Collective::prepare; },
+      [&](const Call& call) {
+        if (engine_) suspended ? engine_->suspend(call) : engine_->resume(call);
+      });
+}
+
+void detail::suspend(Communicator& comm) { comm.impl().set_suspended(true); }
+void detail::resume(Communicator& comm) { comm.impl().set_suspended(false); }
+
 }  // namespace tutti

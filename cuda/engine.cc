@@ -168,6 +168,29 @@ class CudaEngine final : public Engine {
     prepare_replicas(call, devices);
   }
 
+  void suspend(const Call& call) override {
+    if (!is_set_up() || !device_setup().route || is_suspended_) return;
+    const SetupContext setup = device_setup().setup(host_comm_, call, *queue_);
+    const DeviceScope scope(setup.device);
+    setup.barrier();
+    synchronize(setup.device);  // The queue does not know of replays.
+    is_suspended_ = true;
+    device_setup().route->suspend();
+    setup.barrier();  // Pages are free once all ranks have unmapped them.
+  }
+
+  void resume(const Call& call) override {
+    if (!is_suspended_) return;
+    const DeviceScope scope(device_setup().primary_device());
+    try {
+      device_setup().route->resume(device_setup().setup(host_comm_, call, *queue_));
+    } catch (const Unusable&) {
+      device_setup().route->suspend();  // So that another try can follow.
+      throw;
+    }
+    is_suspended_ = false;
+  }
+
  private:
   // All that the GPU uses while a call runs.
   struct Resources {
@@ -201,6 +224,7 @@ class CudaEngine final : public Engine {
 
   // Makes the queue at the first device call, on that call's device.
   StreamInfo validate_stream(std::optional<int> device, StreamView stream) {
+    if (is_suspended_) throw_invalid("the communicator is suspended");
     if (!device)
       device = is_set_up() ? device_setup().primary_device() : device_of_stream(stream.get());
     const DeviceScope scope(*device);
@@ -308,6 +332,7 @@ class CudaEngine final : public Engine {
   P2pEngine& host_p2p_;
   unsigned blocks_ = 1;
   bool route_carries_messages_ = false;
+  bool is_suspended_ = false;
   bool drained_ = false;
   std::shared_ptr<DeviceQueue> queue_;
   std::atomic<DeviceQueue*> shared_queue_{nullptr};  // Publishes it to `release_buffers`.

@@ -73,6 +73,11 @@ class Engine {
 
   virtual void validate_devices(std::span<const int> devices) = 0;
   virtual void prepare(const Call& call, std::span<const int> devices) = 0;
+
+  // Both are collective, and do nothing if the state is as asked. Device calls in between are
+  // refused.
+  virtual void suspend(const Call& call) = 0;
+  virtual void resume(const Call& call) = 0;
 };
 
 }  // namespace tutti::cuda

@@ -1,6 +1,9 @@
 find_package(CLI11 REQUIRED)
 
 add_executable(tutti-info info.cc)
+if(TUTTI_CUDA)
+  target_sources(tutti-info PRIVATE check/check.cc)
+endif()
 target_link_libraries(tutti-info PRIVATE tutti_static CLI11::CLI11)
 install(TARGETS tutti-info)
 

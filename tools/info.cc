@@ -19,6 +19,7 @@
 
 #include "cuda/nccl/local_nccl.h"
 #include "cuda/setup/device_setup.h"
+#include "tools/check/check.h"
 #endif
 
 namespace tutti {
@@ -192,7 +193,18 @@ int run(int argc, char** argv) {
                  "Describe another machine, from its hwloc export (lstopo FILE.xml)");
   app.add_option("--closest-to", interface,
                  "Print only the PCI bus IDs of the GPUs nearest to this interface");
+  bool checks = false;
+  app.add_flag("--check", checks,
+               "Try every route and every pair of GPUs, and check the values and the bandwidth")
+      ->excludes("--topology", "--closest-to");
   CLI11_PARSE(app, argc, argv);
+  if (checks) {
+#ifdef TUTTI_HAVE_CUDA
+    return check_gpus(64 * kMiB) ? 0 : 1;
+#else
+    fail(ErrorCode::unsupported, "--check needs a build with CUDA");
+#endif
+  }
 
   const std::optional<Topology> loaded =
       file ? std::optional(Topology::from_file(*file)) : std::nullopt;

@@ -1,4 +1,4 @@
-add_library(tutti-nccl SHARED calls.cc group.cc lifecycle.cc premultiply.cu rank.cc status.cc unsupported.cc)
+add_library(tutti-nccl SHARED calls.cc group.cc lifecycle.cc newer.cc premultiply.cu rank.cc status.cc unsupported.cc)
 add_library(tutti::nccl ALIAS tutti-nccl)
 target_include_directories(tutti-nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 target_link_libraries(tutti-nccl PRIVATE tutti CUDA::cudart_static)
@@ -8,3 +8,13 @@ target_link_options(tutti-nccl PRIVATE LINKER:--version-script,${CMAKE_CURRENT_S
 set_target_properties(tutti-nccl PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
                       EXPORT_NAME nccl INSTALL_RPATH $ORIGIN)
 install(TARGETS tutti-nccl EXPORT tutti)
+
+# An empty library with NCCL's own soname, which depends on libtutti-nccl. Once it is loaded, it is
+# what a program gets that links NCCL or opens it by name.
+file(GENERATE OUTPUT alias.cc CONTENT "")
+add_library(tutti-nccl-alias SHARED ${CMAKE_CURRENT_BINARY_DIR}/alias.cc)
+target_link_libraries(tutti-nccl-alias PRIVATE tutti-nccl)
+target_link_options(tutti-nccl-alias PRIVATE LINKER:--no-as-needed)
+set_target_properties(tutti-nccl-alias PROPERTIES OUTPUT_NAME nccl SOVERSION 2 INSTALL_RPATH $ORIGIN/..
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tutti-nccl)
+install(TARGETS tutti-nccl-alias LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/tutti-nccl)

@@ -1,5 +1,7 @@
 // Creating, querying and destroying communicators; allocating and registering memory.
 
+#include "lifecycle.h"
+
 #include <tutti/cuda/check.h>
 #include <tutti/cuda/device.h>
 
@@ -9,17 +11,11 @@
 #include "group.h"
 
 namespace tutti::nccl {
-namespace {
 
-std::optional<int> current_device_if_any() {
-  return cuda::device_count() > 0 ? std::optional(cuda::current_device()) : std::nullopt;
-}
-
-// Sets `*handle` at once, and submits a task that connects it through `make`. If `make` throws or
-// returns no communicator, the task resets `*handle` to null.
-void create_comm(ncclComm_t* handle, std::optional<int> device, const std::shared_ptr<Rank>& parent,
+void create_comm(ncclComm_t* handle, std::optional<int> device, int max_blocks,
+                 const std::shared_ptr<Rank>& parent,
                  const std::function<std::optional<Communicator>()>& make) {
-  const auto rank = Rank::make(device, handle);
+  const auto rank = Rank::make(device, max_blocks, handle);
   const auto run = [=] {
     const auto drop_handle = [&] { Rank::remove(std::exchange(*handle, nullptr)); };
     try {
@@ -36,38 +32,59 @@ void create_comm(ncclComm_t* handle, std::optional<int> device, const std::share
   submit({parent ? parent : rank, run});
 }
 
-void init_rank(ncclComm_t* handle, std::optional<int> device, int size,
-               const std::string& invitation, int rank, const ncclConfig_t* nccl_config) {
+std::string invitation_in(const ncclUniqueId& id) {
+  std::string invitation(id.internal, strnlen(id.internal, sizeof id.internal));
   if (!invitation.starts_with("invitation://"))
     throw_invalid("the unique ID is not from libtutti-nccl: every rank needs that library");
-  const Config config{.max_blocks = nccl_config != nullptr ? std::max(nccl_config->maxCTAs, 0) : 0};
-  create_comm(handle, device, nullptr,
-              [=] { return Communicator::connect(rank, size, invitation, config); });
+  return invitation;
 }
 
-// A communicator of all ranks but `excluded`, which is sorted. After a failure the excluded ranks
-// may be dead, so the remaining ranks first agree on the survivors with `shrink`.
-Communicator exclude_ranks(Communicator& comm, const std::vector<int>& excluded,
-                           bool after_failure) {
-  std::optional<Communicator> survivors;
-  if (after_failure) survivors = comm.shrink();
-  Communicator& from = survivors ? *survivors : comm;
+namespace {
+
+std::optional<int> current_device_if_any() {
+  return cuda::device_count() > 0 ? std::optional(cuda::current_device()) : std::nullopt;
+}
+
+void init_rank(ncclComm_t* handle, std::optional<int> device, int size,
+               const std::string& invitation, int rank, const ncclConfig_t* config) {
+  const int max_blocks = max_blocks_in(config).value_or(0);
+  create_comm(handle, device, max_blocks, nullptr, [=] {
+    return Communicator::connect(rank, size, invitation, {.max_blocks = max_blocks});
+  });
+}
+
+// As `create_comm`, for what `make` derives from the parent. Such a communicator has its parent's
+// settings, so for another maxCTAs its ranks connect anew.
+void create_child(ncclComm_t* handle, const std::shared_ptr<Rank>& parent,
+                  const ncclConfig_t* config,
+                  const std::function<std::optional<Communicator>()>& make) {
+  const int max_blocks = max_blocks_in(config).value_or(parent->max_blocks());
+  create_comm(handle, parent->device(), max_blocks, parent, [=]() -> std::optional<Communicator> {
+    std::optional<Communicator> child = make();
+    std::array differs{max_blocks != parent->max_blocks() ? 1 : 0};
+    if (child) child->allreduce(differs);
+    if (!child || differs[0] == 0) return child;
+    ncclUniqueId id{};
+    if (child->rank() == 0) Communicator::invite().copy(id.internal, sizeof id.internal);
+    child->broadcast({&id, sizeof id, DataType::u8}, 0);
+    return Communicator::connect(child->rank(), child->size(), invitation_in(id),
+                                 {.max_blocks = max_blocks});
+  });
+}
+
+// A communicator of all ranks but `excluded`, which is sorted.
+Communicator exclude_ranks(Rank& parent, const std::vector<int>& excluded) {
+  Communicator& from = parent.working_comm();
   const std::vector<int> old = from.parent_ranks();
+  const bool has_shrunk = &from != &parent.comm();
   std::vector<int> kept;
   for (int rank = 0; rank < from.size(); ++rank) {
-    if (!std::binary_search(excluded.begin(), excluded.end(), survivors ? old[rank] : rank))
+    if (!std::binary_search(excluded.begin(), excluded.end(), has_shrunk ? old[rank] : rank))
       kept.push_back(rank);
   }
-  if (kept.size() + excluded.size() != static_cast<size_t>(comm.size()))
+  if (kept.size() + excluded.size() != static_cast<size_t>(parent.comm().size()))
     throw Error(ErrorCode::peer_lost, "a rank that is not excluded is gone");
   return from.subgroup(kept);
-}
-
-bool has_failed(Communicator& comm) try {
-  comm.check();
-  return false;
-} catch (const Error&) {
-  return true;
 }
 
 }  // namespace
@@ -87,10 +104,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  return guarded([&] {
-    init_rank(handle, current_device_if_any(), size,
-              {id.internal, strnlen(id.internal, sizeof id.internal)}, rank, config);
-  });
+  return guarded(
+      [&] { init_rank(handle, current_device_if_any(), size, invitation_in(id), rank, config); });
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* handle, int size, ncclUniqueId id, int rank) {
@@ -124,11 +139,11 @@ ncclResult_t ncclCommInitAll(ncclComm_t* handles, int size, const int* devices) 
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* child,
-                           ncclConfig_t* /*config*/) {
+                           ncclConfig_t* config) {
   return guarded([&] {
     const auto parent = Rank::find(handle);
-    create_comm(child, parent->device(), parent, [=] {
-      std::optional<Communicator> comm = parent->comm().split(color, key);
+    create_child(child, parent, config, [=] {
+      std::optional<Communicator> comm = parent->complete_comm().split(color, key);
       if (color == NCCL_SPLIT_NOCOLOR) comm.reset();
       return comm;
     });
@@ -136,7 +151,7 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
 }
 
 ncclResult_t ncclCommShrink(ncclComm_t handle, int* list, int count, ncclComm_t* child,
-                            ncclConfig_t* /*config*/, int flags) {
+                            ncclConfig_t* config, int flags) {
   return guarded([&] {
     const auto parent = Rank::find(handle);
     Communicator& comm = parent->comm();
@@ -147,9 +162,8 @@ ncclResult_t ncclCommShrink(ncclComm_t handle, int* list, int count, ncclComm_t*
     if (excluded[0] < 0 || excluded.back() >= comm.size() ||
         std::adjacent_find(excluded.begin(), excluded.end()) != excluded.end())
       throw_invalid("excludeRanksList has a rank twice, or one out of range");
-    if ((flags & NCCL_SHRINK_ABORT) != 0) comm.abort();
-    create_comm(child, parent->device(), parent,
-                [=, &comm] { return exclude_ranks(comm, excluded, has_failed(comm)); });
+    if ((flags & NCCL_SHRINK_ABORT) != 0) parent->revoke();
+    create_child(child, parent, config, [=] { return exclude_ranks(*parent, excluded); });
   });
 }
 
@@ -175,13 +189,14 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
 }
 
 ncclResult_t ncclCommRevoke(ncclComm_t handle, int /*flags*/) {
-  return guarded([&] { Rank::find(handle)->comm().abort(); });
+  return guarded([&] { Rank::find(handle)->revoke(); });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* error) {
   return guarded([&] {
     const auto rank = Rank::find(handle);
-    required(error, "asyncError") = guarded([&] { rank->comm().check(); });
+    required(error, "asyncError") =
+        rank->is_revoked() ? ncclSuccess : guarded([&] { rank->comm().check(); });
   });
 }
 

@@ -18,9 +18,10 @@ Handles& handles = *new Handles;
 
 }  // namespace
 
-std::shared_ptr<Rank> Rank::make(std::optional<int> device, ncclComm_t* handle) {
+std::shared_ptr<Rank> Rank::make(std::optional<int> device, int max_blocks, ncclComm_t* handle) {
   auto rank = std::make_shared<Rank>();
   rank->device_ = device;
+  rank->max_blocks_ = max_blocks;
   required(handle, "comm") = reinterpret_cast<ncclComm_t>(rank.get());
   const std::lock_guard lock(handles.mutex);
   return handles.ranks[*handle] = rank;
@@ -46,6 +47,26 @@ Communicator& Rank::comm() {
   const std::lock_guard lock(mutex_);
   if (!comm_) throw_invalid("comm is not connected yet: that takes the end of its group");
   return *comm_;
+}
+
+void Rank::revoke() {
+  is_revoked_ = true;
+  comm().abort();
+}
+
+Communicator& Rank::working_comm() try {
+  comm().check();
+  return comm();
+} catch (const Error&) {
+  if (!survivors_) survivors_ = comm().shrink();
+  return *survivors_;
+}
+
+Communicator& Rank::complete_comm() {
+  if (!is_revoked_) return comm();
+  if (working_comm().size() != comm().size())
+    throw Error(ErrorCode::peer_lost, "a rank is gone: use ncclCommShrink");
+  return working_comm();
 }
 
 void Rank::track(Work work) {

@@ -2,6 +2,7 @@
 
 #include <tutti/tutti.h>
 
+#include <atomic>
 #include <list>
 #include <map>
 #include <mutex>
@@ -17,7 +18,7 @@ class Rank {
  public:
   // Sets `*handle` at once, because inside a group the rank connects only at ncclGroupEnd.
   // Without a `device`, the rank works on host memory only.
-  static std::shared_ptr<Rank> make(std::optional<int> device, ncclComm_t* handle);
+  static std::shared_ptr<Rank> make(std::optional<int> device, int max_blocks, ncclComm_t* handle);
   static std::shared_ptr<Rank> find(ncclComm_t handle);
   static std::shared_ptr<Rank> remove(ncclComm_t handle);
 
@@ -25,6 +26,15 @@ class Rank {
   void connect(Communicator comm);
   Communicator& comm();
   std::optional<int> device() const { return device_; }
+  int max_blocks() const { return max_blocks_; }
+
+  // Ends the open calls. That is no error of the communicator's: it can still be split or shrunk.
+  void revoke();
+  bool is_revoked() const { return is_revoked_; }
+  // `comm`, or if that has failed, its survivors. The first such call is collective among those.
+  Communicator& working_comm();
+  // The same, but throws if a rank is missing.
+  Communicator& complete_comm();
 
   // Remembers the latest call. A rank's calls finish in order, so waiting for it waits for all.
   void track(Work work);
@@ -39,7 +49,10 @@ class Rank {
 
  private:
   std::optional<int> device_;
+  int max_blocks_ = 0;
   std::optional<Communicator> comm_;
+  std::optional<Communicator> survivors_;
+  std::atomic<bool> is_revoked_{false};  // Publishes nothing.
   mutable std::mutex mutex_;
   Work last_;
   std::map<int, Factor> factors_;

@@ -68,7 +68,7 @@ extern "C" {
 TUTTI_API void tutti_stands_in_for_nccl() {}
 
 ncclResult_t ncclGetVersion(int* version) {
-  return guarded([&] { required(version, "version") = NCCL_VERSION(2, 28, 9); });
+  return guarded([&] { required(version, "version") = NCCL_VERSION(2, 32, 3); });
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {

@@ -22,14 +22,9 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
                     thresholds.min_device_shard_bytes}),
         inter_node_stream_(setup.device),
         inter_node_(make_staged_route(setup)) {
-    std::vector<GpuPeerInfo> peer_infos;
     for (const int rank : setup.host_comm.hosts().local_ranks(setup.host_comm.rank()))
-      peer_infos.push_back(setup.peer_infos[rank]);
-    const SetupContext local{{setup.host_comm.local(), setup.call},
-                             setup.queue,
-                             setup.device,
-                             peer_infos,
-                             setup.scratch_bytes - scratch_bytes_};
+      local_infos_.push_back(setup.peer_infos[rank]);
+    const SetupContext local = within_host(setup);
     setup.on_all_ranks([&] {
       scratch_.emplace(setup.device, scratch_bytes_);
       counters_.emplace();
@@ -48,7 +43,26 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
     stream_op.signal_completion();
   }
 
+  void suspend() override {
+    scratch_->unmap();
+    if (intra_node_) intra_node_->suspend();
+  }
+  void resume(const SetupContext& setup) override {
+    setup.on_all_ranks([&] { scratch_->map_new(); });
+    setup.on_all_ranks([&] {
+      if (intra_node_) intra_node_->resume(within_host(setup));
+    });
+  }
+
  private:
+  SetupContext within_host(const SetupContext& setup) const {
+    return {{setup.host_comm.local(), setup.call},
+            setup.queue,
+            setup.device,
+            local_infos_,
+            setup.scratch_bytes - scratch_bytes_};
+  }
+
   // Of the overlapped stages between hosts, which are numbered from 1.
   struct StageCounters {
     alignas(64) uint64_t ready;  // From the call's stream. Publishes that stage's input.
@@ -93,6 +107,7 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
   size_t scratch_bytes_;
   Hierarchy hierarchy_;
   Stream inter_node_stream_;
+  std::vector<GpuPeerInfo> local_infos_;
   StreamOp stream_op_{};
   uint64_t started_ = 0;
   std::optional<Pinned<StageCounters>> counters_;

@@ -61,6 +61,11 @@ class PeerRoute final : public DeviceRoute {
   // Whatever changes between calls is in device memory, and not in the kernel's arguments.
   bool can_capture() const override { return true; }
 
+  void suspend() override {
+    for (const auto& memory : scratch_) memory->unmap();
+  }
+  void resume(const SetupContext& setup) override { setup.share_again(scratch_); }
+
  private:
   struct SelfTest {
     Status status;

@@ -14,6 +14,11 @@ class DeviceRoute {
   // Whether what `enqueue` queues can be captured in a CUDA graph, and replayed.
   virtual bool can_capture() const { return false; }
 
+  // Frees the scratch memory, which no kernel may be using. `resume` is collective, and brings it
+  // back at the same addresses, so that graphs stay valid.
+  virtual void suspend() {}
+  virtual void resume(const SetupContext& /*setup*/) {}
+
   // Whether it has `exchange`, for the messages to and from other ranks. Otherwise DeviceP2p
   // carries them. `call` has no sequence number unless it is an alltoallv.
   virtual bool carries_messages() const { return false; }

@@ -80,6 +80,11 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
     }
   }
 
+  void suspend() override {
+    for (const auto& memory : scratch_) memory->unmap();
+  }
+  void resume(const SetupContext& setup) override { setup.share_again(scratch_); }
+
  private:
   static const char* algorithm_name(bool zero_copy, bool use_bounce_buffers) {
     if (zero_copy) return kZeroCopyName;

@@ -22,6 +22,12 @@ class DeviceMemory {
   size_t size() const { return size_; }
   Descriptor export_descriptor() const;
 
+  // Gives the pages back, and keeps their addresses reserved.
+  void unmap();
+  // At those addresses: new pages, or those that another rank has exported.
+  void map_new();
+  void map_exported(const Descriptor& exported);
+
  private:
   // The public constructors delegate to this one, so that the destructor runs if they throw.
   explicit DeviceMemory(int device) : device_(device) {}

@@ -1,5 +1,7 @@
 #include "cuda/setup/gpu_links.h"
 
+#include <array>
+
 #include "core/shared_library.h"
 #include "transport/topology/topology.h"
 
@@ -19,6 +21,11 @@ struct Nvml {
 };
 
 }  // namespace
+
+const char* describe_link(GpuLink link) {
+  return std::array{"one GPU", "NVLink", "one PCIe switch", "PCIe through a CPU", "no peer access"}
+      .at(static_cast<size_t>(link));
+}
 
 bool are_joined_by_nvlink(const std::string& bus_id, const std::string& other) try {
   static const Nvml nvml;

@@ -20,6 +20,8 @@ enum class GpuLink : uint8_t {
   none,         // No peer access.
 };
 
+const char* describe_link(GpuLink link);
+
 // Asks NVML, which also sees the GPUs that CUDA_VISIBLE_DEVICES hides. False without NVML.
 bool are_joined_by_nvlink(const std::string& bus_id, const std::string& other);
 

@@ -16,8 +16,12 @@ struct SetupContext : SetupSteps {
 
   // Runs `step` on all ranks, and throws Unusable on all if it fails on any.
   void on_all_ranks(const std::function<void()>& step) const;
+  // By rank: the descriptors of the other ranks' `own`.
+  std::vector<Descriptor> exchange_exports(const DeviceMemory& own) const;
   // Every rank's `own`, mapped here.
   std::vector<std::shared_ptr<DeviceMemory>> share(const std::shared_ptr<DeviceMemory>& own) const;
+  // Gives new pages to what `share` returned, after all ranks have unmapped it. Zeroes this rank's.
+  void share_again(std::span<const std::shared_ptr<DeviceMemory>> all) const;
 };
 
 // A route that cannot be set up, as all ranks have found. The communicator is still usable.

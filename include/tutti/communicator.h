@@ -44,6 +44,10 @@ class Communicator;
 /// For <tutti/mpi.h> and tutti's own programs. Not part of the API.
 namespace detail {
 int count_hosts(const Communicator& comm);
+/// Collective, for libtutti-nccl. Frees the collectives' scratch memory on the GPU, and brings it
+/// back.
+TUTTI_API void suspend(Communicator& comm);
+TUTTI_API void resume(Communicator& comm);
 /// Gathers `bytes` from every rank into `all`. Returns false at the timeout.
 using Allgather = std::function<bool(const void* own, void* all, std::size_t bytes,
                                      std::chrono::milliseconds timeout)>;
@@ -172,6 +176,8 @@ class TUTTI_API Communicator {
  private:
   friend Communicator detail::connect_through(int, int, const detail::Allgather&, const Config&);
   friend int detail::count_hosts(const Communicator&);
+  friend void detail::suspend(Communicator&);
+  friend void detail::resume(Communicator&);
   class Impl;
   explicit Communicator(std::unique_ptr<Impl> impl) noexcept;
   Impl& impl() const;

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 #include <deque>
+#include <filesystem>
 #include <thread>
 
 #include <gtest/gtest.h>
@@ -254,7 +255,78 @@ TEST_P(Nccl, SplitsAndShrinks) {
       OK(ncclCommShrink(r.comm, &excluded, 1, &children[r.number], nullptr, flags));
     }));
     expect_children(1, 2);
+    ncclResult_t state = ncclInternalError;
+    OK(ncclCommGetAsyncError(ranks_[1].comm, &state));
+    OK(state);
   }
+}
+
+TEST_P(Nccl, SplitsAfterARevokeAndWithAnotherConfig) {
+  for (const Rank& r : ranks_) OK(ncclCommRevoke(r.comm, 0));
+  std::vector<ncclComm_t> parents;
+  OK(in_group([&](Rank& r) {
+    ncclResult_t state = ncclInternalError;
+    OK(ncclCommGetAsyncError(r.comm, &state));
+    OK(state);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.maxCTAs = 1;
+    OK(ncclCommSplit(parents.emplace_back(r.comm), 0, 0, &r.comm,
+                     r.number == 1 ? &config : nullptr));
+  }));
+  expect_allreduce_works();
+  for (ncclComm_t parent : parents) OK(ncclCommDestroy(parent));
+}
+
+// Calls a function that is newer than nccl.h, as a program finds it that opens NCCL by name.
+template <class... Arguments>
+ncclResult_t call_by_name(const char* name, Arguments... arguments) {
+  const auto alias = std::filesystem::read_symlink("/proc/self/exe").parent_path() /
+                     "../lib/tutti-nccl/libnccl.so.2";
+  EXPECT_NE(dlopen(alias.c_str(), RTLD_NOW), nullptr);
+  void* function = dlsym(dlopen("libnccl.so.2", RTLD_NOW), name);
+  if (function == nullptr) return ncclInternalError;
+  return reinterpret_cast<ncclResult_t (*)(Arguments...)>(function)(arguments...);
+}
+
+TEST_P(Nccl, GrowsByARank) {
+  std::array<ncclComm_t, kRanks> pair{};
+  OK(in_group([&](Rank& r) {
+    OK(ncclCommSplit(r.comm, r.number < 2 ? 0 : NCCL_SPLIT_NOCOLOR, 0, &pair[r.number], nullptr));
+  }));
+  for (const Rank& r : ranks_) OK(ncclCommDestroy(r.comm));
+  ncclUniqueId id{};
+  OK(call_by_name("ncclCommGetUniqueId", pair[1], &id));
+  EXPECT_EQ(call_by_name("ncclCommGrow", pair[1], 2, &id, -1, &pair[2], nullptr),
+            ncclInvalidArgument);
+  OK(in_group([&](Rank& r) {
+    OK(call_by_name("ncclCommGrow", pair[r.number], kRanks, r.number > 0 ? &id : nullptr,
+                    r.number == 2 ? 2 : -1, &r.comm, nullptr));
+  }));
+  expect_allreduce_works();
+  for (ncclComm_t comm : pair) OK(ncclCommDestroy(comm));
+
+  // A size, a magic number and a version, and then the properties.
+  std::array<int, 20> properties{};
+  properties.fill(77);
+  properties[0] = 18 * sizeof(int);
+  properties[1] = 0;
+  OK(call_by_name("ncclCommQueryProperties", ranks_[2].comm, properties.data()));
+  EXPECT_EQ(std::tie(properties[4], properties[5], properties[8], properties[17], properties[18]),
+            std::tuple(2, kRanks, 0, 0, 77));
+}
+
+TEST_P(Nccl, SuspendsResumesAndTakesACallsConfig) {
+  OK(in_group([](Rank& r) { OK(call_by_name("ncclCommSuspend", r.comm, 1)); }));
+  OK(in_group([](Rank& r) { OK(call_by_name("ncclCommResume", r.comm)); }));
+  std::array<uint64_t, 9> config{sizeof config};
+  const auto configured = [&](Rank& r) {
+    return call_by_name("ncclAllReduceConfig", r.in, r.out, kCount, ncclInt, ncclSum, r.comm,
+                        r.stream, config.data());
+  };
+  expect_result(configured, kCount, [&](int, size_t i) { return sum(i); });
+  config.back() = 1;
+  EXPECT_EQ(configured(ranks_[0]), ncclInvalidUsage);
+  EXPECT_PRED_FORMAT2(IsSubstring, "launchCompletionEvent", ncclGetLastError(nullptr));
 }
 
 TEST_P(Nccl, RejectsBadCallsAndStaysUsable) {

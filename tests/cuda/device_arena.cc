@@ -78,9 +78,13 @@ class DeviceArena final : public Arena {
 
 }  // namespace
 
+int arena_device(const TestLayout& layout, int rank) {
+  return layout.config.route == "shared-gpu" ? 0 : rank % cuda::device_count();
+}
+
 std::unique_ptr<Arena> make_device_arena(const TestLayout& layout, Communicator& comm, size_t bytes,
                                          Memory memory) {
-  const int device = layout.config.route == "shared-gpu" ? 0 : comm.rank() % cuda::device_count();
+  const int device = arena_device(layout, comm.rank());
   return std::make_unique<DeviceArena>(comm, device, bytes, memory, !layout.processes);
 }
 

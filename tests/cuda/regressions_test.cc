@@ -89,7 +89,8 @@ TEST_P(Regressions, FreeMemoryStaysLevelAndWithinTheLimit) {
     run_ranks(layout, 2, [&](Communicator& comm) {
       const auto free_now = [&] {
         comm.barrier();
-        const auto free = static_cast<int64_t>(cuda::memory_info(0).free);
+        const auto free =
+            static_cast<int64_t>(cuda::memory_info(arena_device(layout, comm.rank())).free);
         comm.barrier();
         return free;
       };
@@ -331,6 +332,35 @@ TEST_P(Regressions, AGraphReplaysBetweenEagerCallsOrIsRefused) {
   });
 }
 
+TEST_P(Regressions, SuspendingFreesTheScratchAndGraphsOutliveIt) {
+  run_ranks(GetParam(), 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    check(comm, *arena, {.count = 1001, .exact_values = true});
+    constexpr int kCount = 150'001;
+    const auto call = [&] { comm.allreduce(arena->buffer<int>(0, kCount), arena->on_stream()); };
+    cudaGraphExec_t replay = nullptr;
+    if (GetParam().config.route == "peer" && GetParam().hosts == TestLayout::Hosts::one)
+      TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(arena->stream().get(), call).get()));
+    for (int round = 0; round < 2; ++round) {
+      comm.barrier();
+      const size_t free = cuda::memory_info(cuda::current_device()).free;
+      detail::suspend(comm);
+      if (GetParam().config.route == "peer" || GetParam().config.route == "shared-gpu") {
+        EXPECT_GT(cuda::memory_info(cuda::current_device()).free, free);
+      }
+      expect_error(ErrorCode::invalid_argument, {"suspended"}, call);
+      detail::resume(comm);
+      int* image = arena->image_as<int>();
+      std::iota(image, image + kCount, round + comm.rank());
+      arena->upload(4 * kCount);
+      replay != nullptr ? TUTTI_CHECK(cudaGraphLaunch(replay, arena->stream().get())) : call();
+      arena->download(4 * kCount);
+      for (int i = 0; i < kCount; ++i) ASSERT_EQ(image[i], 3 * (i + round) + 3);
+      check(comm, *arena, {.count = 1001, .exact_values = true});
+    }
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Gpu, Regressions, testing::ValuesIn(device_layouts()),
                          testing::PrintToStringParamName());
 
@@ -339,6 +369,8 @@ class GpuLayouts : public testing::Test {
 };
 
 TEST_F(GpuLayouts, ThreadsTakePeerAndSixteenOfThemStaged) {
+  if (holds_in_child([] { return cuda::device_count() > 1; }))
+    GTEST_SKIP() << "it needs all ranks on one GPU";
   expect_route(by_default(false), 3, "the peer route");
   expect_route(by_default(false), 16, "the staged route: the kernels take at most 8 ranks");
 }
@@ -448,6 +480,7 @@ TEST_F(GpuLayouts, ABlockedStreamWaitsOnlyWhereProcessesShareTheGpu) {
 }
 
 TEST_F(GpuLayouts, CountsBeyondTwoToThe32) {
+  if (is_emulated()) GTEST_SKIP() << "the emulator is too slow for it";
   for (const char* name : {"peer", "shared_gpu"}) {
     run_ranks(layout(name), 2, [](Communicator& comm) {
       constexpr size_t kCount = (size_t{1} << 32) + 4099;

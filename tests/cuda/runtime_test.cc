@@ -180,6 +180,7 @@ TEST_F(GpuRuntime, PinningGoesByBlocksAndUndoesAFailure) {
 }
 
 TEST_F(GpuRuntime, LaunchesAreCheckedAndUnderDebugAwaited) {
+  if (is_emulated()) GTEST_SKIP() << "on the emulator, a kernel's fault ends the process";
   in_child([] {
     set_variable("TUTTI_LOG", "debug");
     const DeviceBuffer<int> survivor(1);

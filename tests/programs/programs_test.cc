@@ -366,7 +366,11 @@ TEST(Info, DescribesThisHostAndRefusesWhatIsNotThere) {
   EXPECT_PRED_FORMAT2(IsSubstring, "memory: the ranks share memory", output_of("tutti-info"));
   output_of("tutti-info --closest-to lo");
   EXPECT_PRED_FORMAT2(IsSubstring, "lo", run("tutti-info --closest-to nonesuch0").output);
-  EXPECT_PRED_FORMAT2(IsSubstring, "cannot read", run("tutti-info --topology /dev/null").output);
+  EXPECT_PRED_FORMAT2(IsSubstring, "with hwloc 2.", run("tutti-info --topology /dev/null").output);
+  const std::string checked = run("env CUDA_VISIBLE_DEVICES= tutti-info --check").output;
+  EXPECT_TRUE(checked.find("no GPU") != std::string::npos ||
+              checked.find("needs a build with CUDA") != std::string::npos)
+      << checked;
 }
 
 }  // namespace

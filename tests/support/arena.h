@@ -44,6 +44,8 @@ class Arena {
   size_t size = 0;
 };
 
+// The GPU of a rank's arenas.
+int arena_device(const TestLayout& layout, int rank);
 std::unique_ptr<Arena> make_device_arena(const TestLayout& layout, Communicator& comm, size_t bytes,
                                          Memory memory);
 

@@ -20,8 +20,9 @@ std::string pci_switch(int index, int gpus) {
       bus, index / 2 * 0x40, index);
   for (int gpu = index * gpus / 4; gpu < (index + 1) * gpus / 4; ++gpu)
     xml += fmt::format(
-        R"(<object type="PCIDev" pci_busid="{}" pci_type="0302 [10de:2330] [0000:0000] a1"/>)",
-        server_gpu_bus_id(gpu, gpus));
+        R"(<object type="PCIDev" pci_busid="{0}" pci_type="0302 [10de:2330] [0000:0000] a1">)"
+        R"(<object type="OSDev" gp_index="{2}" name="nvml{1}" osdev_type="1"/></object>)",
+        server_gpu_bus_id(gpu, gpus), gpu, 100 + gpu);
   return xml +
          fmt::format(
              R"(<object type="PCIDev" pci_busid="0000:{0:02x}:{2:02x}.0" pci_type="0200 [15b3:1021] [0000:0000] 00">)"
@@ -54,10 +55,22 @@ std::string describe_server(int gpus) {
       sets(3), package(0, gpus), package(1, gpus));
 }
 
-Topology eight_gpu_server() {
+Topology eight_gpu_server(bool nvlink_pairs) {
   const TemporaryDirectory directory;
   const std::string path = directory.path() / "server.xml";
-  std::ofstream(path) << describe_server(8);
+  std::string xml = describe_server(8);
+  std::string values;
+  for (int entry = 0; entry < 64; ++entry) values += entry / 8 + entry % 8 == 7 ? "50000 " : "0 ";
+  if (nvlink_pairs) {
+    xml.insert(
+        xml.find("</topology>"),
+        fmt::format(
+            R"(<distances2 type="OSDev" nbobjs="8" kind="9" name="NVLinkBandwidth" indexing="gp">)"
+            R"(<indexes length="32">100 101 102 103 104 105 106 107 </indexes>)"
+            R"(<u64values length="{}">{}</u64values></distances2>)",
+            values.size(), values));
+  }
+  std::ofstream(path) << xml;
   return Topology::from_file(path);
 }
 

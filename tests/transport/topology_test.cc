@@ -52,5 +52,18 @@ TEST_F(Server, AnInterfaceWithNoDeviceIsNoError) {
     EXPECT_EQ(nic_gpus({"lo"}, gpus_, rank), std::vector{rank % 8});
 }
 
+TEST_F(Server, KnowsWhichGpusShareASwitchOrNvlink) {
+  const Topology server = eight_gpu_server(true);
+  const std::vector<std::string> gpus = server.gpus();
+  for (int a = 0; a < 8; ++a) {
+    for (int b = a + 1; b < 8; ++b) {
+      EXPECT_EQ(server.share_a_switch(gpus[a], gpus[b]), a / 2 == b / 2) << a << b;
+      EXPECT_EQ(server.are_joined_by_nvlink(gpus[a], gpus[b]), a + b == 7) << a << b;
+    }
+  }
+  EXPECT_FALSE(server.share_a_switch(gpus[0], "0000:ff:00.0"));
+  EXPECT_FALSE(eight_gpu_server().are_joined_by_nvlink(gpus[0], gpus[7]));
+}
+
 }  // namespace
 }  // namespace tutti::test

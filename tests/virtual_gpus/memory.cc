@@ -197,10 +197,11 @@ WRAP_DRIVER(cuPointerGetAttributes, unsigned count, CUpointer_attribute* attribu
   for (unsigned i = 0; i < count && status == CUDA_SUCCESS; ++i) {
     if (attributes[i] != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) continue;
     int& device = *static_cast<int*>(values[i]);
-    device = std::max(owner_of_virtual_memory(as_pointer(address)), 0);
+    device = owner_of_virtual_memory(as_pointer(address));
+    if (device >= 0) continue;
     const std::lock_guard lock(virtual_state().mutex);
     const auto pinned = virtual_state().devices.find(as_pointer(address));
-    if (pinned != virtual_state().devices.end()) device = pinned->second;
+    device = pinned != virtual_state().devices.end() ? pinned->second : 0;
   }
   return status;
 }
