@@ -35,13 +35,13 @@ TEST(GpuStatus, NamesTheRankThatMissedAReplay) {
         }
       },
       [&] {
-        job.expect_status(0, [](const ObservedJob::Json& status) {
+        job.expect_status(0, [&](const ObservedJob::Json& status) {
           return status["waits_lead_to"] == ObservedJob::Json{kLate} &&
                  status.dump().find("allreduce") != std::string::npos &&
                  status["states"][0]["ranks"].size() == 3;
         });
         std::this_thread::sleep_for(1s);
-        const std::string text = job.expect_status(3, [](const ObservedJob::Json& status) {
+        const std::string text = job.expect_status(3, [&](const ObservedJob::Json& status) {
           return status["waits_lead_to"] == ObservedJob::Json{kLate};
         });
         EXPECT_PRED_FORMAT2(testing::IsSubstring, "its graph was not replayed", text);

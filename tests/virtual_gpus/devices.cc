@@ -7,6 +7,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "core/error.h"
 #include "core/settings.h"
 #include "core/test_hooks.h"
 #include "tests/support/ranks.h"

@@ -96,7 +96,7 @@ struct PmixSession {
   } catch (const Error& error) {
     fail(error.code(),
          "{}. Put the launcher's own PMIx library on LD_LIBRARY_PATH, or set TUTTI_RENDEZVOUS to "
-         "meet elsewhere",
+         "meet elsewhere, or TUTTI_RANK=0 and TUTTI_SIZE=1 to run alone",
          message_of(error));
   }
 
