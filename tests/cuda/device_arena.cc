@@ -79,7 +79,7 @@ class DeviceArena final : public Arena {
 }  // namespace
 
 int arena_device(const TestLayout& layout, int rank) {
-  return layout.config.route == "shared-gpu" ? 0 : rank % cuda::device_count();
+  return layout.name == "shared_gpu" ? 0 : rank % cuda::device_count();
 }
 
 std::unique_ptr<Arena> make_device_arena(const TestLayout& layout, Communicator& comm, size_t bytes,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "core/error.h"
+#include "core/types.h"
 #include "tests/support/checks.h"
 #include "tests/virtual_gpus/virtual_gpus.h"
 

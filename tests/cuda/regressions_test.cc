@@ -250,8 +250,10 @@ TEST_P(Regressions, MessagesReplayInAGraphOrAreRefused) {
     trade();
     arena->download(4);
     const auto trade_many = [&] {
-      comm.exchange(std::vector<Send>(513, {arena->buffer<int>(0, 1), peer}),
-                    std::vector<Receive>(513, {arena->buffer<int>(1, 1), peer}),
+      std::vector<Receive> receives;
+      while (receives.size() < 513)
+        receives.push_back({arena->buffer<int>(1 + receives.size(), 1), peer});
+      comm.exchange(std::vector<Send>(513, {arena->buffer<int>(0, 1), peer}), receives,
                     arena->on_stream());
       arena->download(4);
     };

@@ -5,6 +5,7 @@
 #include <array>
 #include <mutex>
 #include <random>
+#include <utility>
 
 #include <boost/context/fiber.hpp>
 #include <boost/context/fixedsize_stack.hpp>

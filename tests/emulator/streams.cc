@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 
 #include "tests/emulator/backoff.h"
 #include "tests/emulator/blocks.h"

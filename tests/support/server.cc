@@ -22,7 +22,7 @@ std::string pci_switch(int index, int gpus) {
     xml += fmt::format(
         R"(<object type="PCIDev" pci_busid="{0}" pci_type="0302 [10de:2330] [0000:0000] a1">)"
         R"(<object type="OSDev" gp_index="{2}" name="nvml{1}" osdev_type="1"/></object>)",
-        server_gpu_bus_id(gpu, gpus), gpu, 100 + gpu);
+        server_gpu_bus_id(gpu, gpus), gpu, 100 * (gpu + 1));
   return xml +
          fmt::format(
              R"(<object type="PCIDev" pci_busid="0000:{0:02x}:{2:02x}.0" pci_type="0200 [15b3:1021] [0000:0000] 00">)"
@@ -66,7 +66,7 @@ Topology eight_gpu_server(bool nvlink_pairs) {
         xml.find("</topology>"),
         fmt::format(
             R"(<distances2 type="OSDev" nbobjs="8" kind="9" name="NVLinkBandwidth" indexing="gp">)"
-            R"(<indexes length="32">100 101 102 103 104 105 106 107 </indexes>)"
+            R"(<indexes length="32">100 200 300 400 500 600 700 800 </indexes>)"
             R"(<u64values length="{}">{}</u64values></distances2>)",
             values.size(), values));
   }
