@@ -27,8 +27,6 @@
 #include <utility>
 #include <vector>
 
-namespace {
-
 constexpr int kMaxRanks = 20;
 constexpr size_t kRingBytes = 65536;
 
@@ -38,6 +36,8 @@ struct Ring {
   std::array<char, kRingBytes> bytes;
 };
 using Rings = std::array<std::array<Ring, kMaxRanks>, kMaxRanks>;
+
+namespace {
 
 bool has_fault(const std::string& when) {
   const char* fault = std::getenv("STAND_IN_NCCL_FAULT");  // NOLINT(concurrency-mt-unsafe)
