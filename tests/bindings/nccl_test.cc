@@ -270,8 +270,7 @@ TEST_P(Nccl, SplitsAfterARevokeAndWithAnotherConfig) {
     OK(state);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.maxCTAs = 1;
-    OK(ncclCommSplit(parents.emplace_back(r.comm), 0, 0, &r.comm,
-                     r.number == 1 ? &config : nullptr));
+    OK(ncclCommSplit(parents.emplace_back(r.comm), 0, 0, &r.comm, &config));
   }));
   expect_allreduce_works();
   for (ncclComm_t parent : parents) OK(ncclCommDestroy(parent));
