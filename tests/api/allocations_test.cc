@@ -45,6 +45,7 @@ namespace {
 using HotPath = LayoutTest;
 
 TEST_P(HotPath, AllocatesNothingOnceWarm) {
+  if (GetParam().device && is_emulated()) GTEST_SKIP() << "the emulator itself allocates";
   if (kSanitized) GTEST_SKIP() << "the sanitizers have a `new` of their own";
   run_ranks(GetParam(), 3, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, 8 * kMiB);
