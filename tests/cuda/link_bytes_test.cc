@@ -104,6 +104,7 @@ TEST_F(LinkBytes, OfReplicasAreSpreadOverAllTheirGpus) {
         constexpr size_t kBytes = 64 * kKiB;
         std::vector<cuda::DeviceBuffer<std::byte>> buffers;
         std::vector<Replica> replicas;
+        replicas.reserve(8);
         for (int device = 0; device < 8; ++device)
           replicas.push_back({{buffers.emplace_back(kBytes, device).data(), kBytes, DataType::u8}});
         EXPECT_EQ(measure_busiest_link(comm, kBytes, [&] { comm.allreduce_multi(replicas); }),

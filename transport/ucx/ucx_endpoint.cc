@@ -39,8 +39,8 @@ struct UcxGreeting {
 }  // namespace
 
 // UCX would put off its own handshake until the first large message. If a call failed just then,
-// the peer's request could find this endpoint closed, and UCX before 1.14 aborts the process when it
-// drops the reply. A synchronous send in each direction brings that handshake forward.
+// the peer's request could find this endpoint closed, and UCX before 1.14 aborts the process when
+// it drops the reply. A synchronous send in each direction brings that handshake forward.
 bool UcxEndpoint::try_connect(const WorkerOn& worker_on) {
   if (!is_open()) {
     if (!try_open(worker_on)) return false;

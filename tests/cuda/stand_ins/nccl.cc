@@ -44,6 +44,7 @@ bool has_fault(const std::string& when) {
   return fault != nullptr && fault == when;
 }
 
+// NOLINTBEGIN(bugprone-branch-clone): the types differ.
 template <class Visit>
 void with_type(ncclDataType_t type, Visit visit) {
   switch (type) {
@@ -69,6 +70,7 @@ void with_type(ncclDataType_t type, Visit visit) {
       return visit(double());
   }
 }
+// NOLINTEND(bugprone-branch-clone)
 
 size_t size_of(ncclDataType_t type) {
   size_t size = 0;
