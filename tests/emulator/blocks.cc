@@ -45,6 +45,8 @@ class Semaphore {
 class Block {
  public:
   void run(unsigned threads, const std::function<void()>& body) {
+    // No kernel can count on the order in which its blocks start.
+    if (gridDim.x > 1 && random_() % 8 == 0) hold_up();
     body_ = &body;
     live_ = threads;
     warps_.resize((threads + kLanes - 1) / kLanes);
@@ -88,7 +90,7 @@ class Block {
 
   void jitter() {
     const unsigned draw = random_();
-    if (draw % 65536 == 0) std::this_thread::sleep_for(std::chrono::microseconds(200));
+    if (draw % 65536 == 0) hold_up();
     if (draw % 8 == 0) step_aside();
   }
 
@@ -137,6 +139,7 @@ class Block {
     has_advanced_ = true;
   }
 
+  static void hold_up() { std::this_thread::sleep_for(std::chrono::microseconds(300)); }
   void step_aside() {
     ready_.push_back(threadIdx.x);
     suspend();
