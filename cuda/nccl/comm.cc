@@ -104,6 +104,8 @@ bool NcclComm::is_ready() const {
 
 // A network error shows only in NCCL's asynchronous state, while its kernel waits for ever.
 void NcclComm::watch() {
+  // NCCL restores the current device after an abort, which would make a context on device 0.
+  const DeviceScope scope(device_);
   Health& health = *host_comm_.health();
   std::unique_lock lock(mutex_);
   while (comm_ && !closing_.wait_for(lock, kNcclWatchInterval, [&] { return is_closing_; })) {

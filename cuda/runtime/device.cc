@@ -127,7 +127,10 @@ bool enable_peer_access(int device, int peer) {
   TUTTI_CHECK(cudaDeviceCanAccessPeer(&possible, device, peer));
   if (possible == 0) return false;
   const DeviceScope scope(device);
-  TUTTI_CHECK(cudaDeviceEnablePeerAccess(peer, 0));
+  const cudaError_t status = cudaDeviceEnablePeerAccess(peer, 0);
+  // Without NVSwitch, a GPU can have only eight peers.
+  if (!StatusTraits<cudaError_t>::ok(status) && status == cudaErrorTooManyPeers) return false;
+  TUTTI_CHECK_WITH(status, fmt::format("enabling access to GPU {}", peer));
   return true;
 }
 

@@ -181,6 +181,16 @@ TEST_F(SeveralGpus, ReplicasOfAnyKindOfMemoryOnAnyMachine) {
   }
 }
 
+TEST_F(SeveralGpus, ReplicasOnMoreGpusThanMayBePeers) {
+  run_on(
+      "pcie", gpu_threads(), 1,
+      [](Communicator& comm) {
+        limit_virtual_peers(2);
+        check_spread_replicas(comm, 20'011, false);
+      },
+      shrink_chunks);
+}
+
 TEST_F(SeveralGpus, ALoneRankCapturesCallsOnTwoGpus) {
   run_on("nvlink", gpu_threads(), 1, [](Communicator& comm) {
     const std::array streams{cuda::Stream(2), cuda::Stream(5)};

@@ -19,6 +19,8 @@ namespace {
 
 thread_local int current_virtual_device = -1;
 
+int max_virtual_peers = kMaxVirtualGpus;
+
 std::optional<VirtualMachine>& chosen_machine() {
   static std::optional<VirtualMachine> machine;
   return machine;
@@ -104,6 +106,8 @@ int use_current_device() {
   return current_virtual_device;
 }
 
+void limit_virtual_peers(int most) { max_virtual_peers = most; }
+
 std::set<int> devices_with_context() {
   std::set<int> devices;
   for (int device = 0; device < kMaxVirtualGpus; ++device) {
@@ -179,9 +183,13 @@ WRAP(cudaDeviceEnablePeerAccess, int peer, unsigned flags) {
     return violation(cudaErrorInvalidDevice, fmt::format("peer access to device {}", peer));
   virtual_state().has_context[peer] = true;
   const std::lock_guard lock(virtual_state().mutex);
-  return virtual_state().peer_access.emplace(device, peer).second
-             ? cudaSuccess
-             : cudaErrorPeerAccessAlreadyEnabled;
+  auto& enabled = virtual_state().peer_access;
+  if (enabled.contains({device, peer})) return cudaErrorPeerAccessAlreadyEnabled;
+  if (std::distance(enabled.lower_bound({device, 0}), enabled.lower_bound({device + 1, 0})) >=
+      max_virtual_peers)
+    return cudaErrorTooManyPeers;
+  enabled.emplace(device, peer);
+  return cudaSuccess;
 }
 
 WRAP_DRIVER(cuDeviceGetUuid_v2, CUuuid* uuid, CUdevice device) {

@@ -35,6 +35,9 @@ int owner_of_virtual_memory(const void* address);
 void hide_kernel_code();
 void fault_virtual_gpu(int device);
 
+// Without NVSwitch, a GPU can enable access to only so many peers.
+void limit_virtual_peers(int most);
+
 // Fails the test if a GPU has a context that holds neither a stream nor memory.
 void expect_no_stray_context();
 
