@@ -45,7 +45,9 @@ P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
   } else {
     recv_buffer_.reset();
     send_buffer_.reset();
-    CopyFifos& fifos = *fifos_.emplace();
+    // `fifos_` stays pinned. Unpinning waits for all streams of the process, and another thread's
+    // may be waiting for this rank.
+    CopyFifos& fifos = *proxy_fifos_.emplace();
     proxy_.emplace(host_p2p, peer, fifos[0], fifos[1], timeout_);
     out_ = proxy_->send_end();
     in_ = proxy_->receive_end();

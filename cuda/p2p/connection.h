@@ -71,7 +71,8 @@ class P2pConnection final : private WatchedWait {
   int device_;
   bool is_between_gpus_ = false;
   std::atomic<milliseconds> timeout_;
-  std::optional<Pinned<CopyFifos>> fifos_;
+  std::optional<Pinned<CopyFifos>> fifos_;  // Shared with the peer.
+  std::optional<Pinned<CopyFifos>> proxy_fifos_;
   std::optional<DeviceMemory> recv_buffer_;
   std::optional<DeviceMemory> send_buffer_;
   std::optional<Proxy> proxy_;

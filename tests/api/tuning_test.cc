@@ -137,7 +137,8 @@ TEST_P(Tuned, CallsAreRightWhileTheRouteChangesWithTheSize) {
   const auto route_of = [](const std::string& text) { return text.substr(0, text.find(' ')); };
   EXPECT_EQ(route_of(taken.front()), name(other));
   if (layout.device) {
-    EXPECT_EQ(route_of(taken.back()), GetParam().config.route);
+    const std::string& route = GetParam().config.route;
+    EXPECT_EQ(route_of(taken.back()), route == "auto" ? "staged" : route);
   } else {
     EXPECT_EQ(taken.front(), fmt::format("network {}", name(static_cast<Algorithm>(2))));
     EXPECT_EQ(taken.back(), layout.config.transport.empty()

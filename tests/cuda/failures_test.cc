@@ -45,6 +45,7 @@ INSTANTIATE_TEST_SUITE_P(Gpu, GpuFailures, testing::ValuesIn(device_layouts()),
 
 TEST(GpuReplays, AfterADeathLeaveNanAndOneWarning) {
   SKIP_WITHOUT_GPU();
+  SKIP_WITHOUT_PEER_ACCESS();
   const TestLayout layout = test::layout("peer_processes");
   // Each kind of kernel is the first to notice the death in one run, and follows a failed kernel in
   // the other runs.

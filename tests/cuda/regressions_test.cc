@@ -309,7 +309,9 @@ TEST_P(Regressions, AGraphReplaysBetweenEagerCallsOrIsRefused) {
     capture(stream, [&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
     comm.prepare({cuda::current_device()});
     const bool is_hierarchical = GetParam().hosts != TestLayout::Hosts::one;
-    if (const std::string route = is_hierarchical ? "staged" : GetParam().config.route;
+    if (const std::string route = is_hierarchical || GetParam().config.route == "auto"
+                                      ? "staged"
+                                      : GetParam().config.route;
         route != "peer") {
       capture(stream, [&] {
         expect_error(ErrorCode::unsupported, {route, "cannot be captured"}, both);
@@ -387,6 +389,7 @@ TEST_F(GpuLayouts, GpusAreToldApartByUuid) {
 }
 
 TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
+  SKIP_WITHOUT_PEER_ACCESS();
   expect_route(by_default(false), 2,
                "falling back to the staged route; the peer route cannot be used: rank 0: in a "
                "trial allreduce",
@@ -405,6 +408,7 @@ TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
 
 // The test for compute-sanitizer, under which only separate processes run kernels side by side.
 TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
+  SKIP_WITHOUT_PEER_ACCESS();
   for (const auto& [name, kernels] : std::map<std::string, std::set<std::string>>{
            {"peer_processes", {"ll", "simple", "zero_copy", "sendrecv", "local_reduce", "pack"}},
            {"shared_gpu", {"shared_gpu", "local_reduce", "pack"}}}) {

@@ -12,7 +12,7 @@ namespace {
 TEST(GpuStatus, NamesTheRankThatMissedAReplay) {
   const TestLayout peer = layout("peer_processes");
   SKIP_WITHOUT(peer);
-  if (peer.config.route != "peer") GTEST_SKIP() << "graphs need peer access";
+  SKIP_WITHOUT_PEER_ACCESS();
   constexpr int kLate = 2;
   ObservedJob job(4);
   job.run(
