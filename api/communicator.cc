@@ -154,9 +154,12 @@ Communicator Communicator::split(int color, int key) {
   return Communicator(impl().split(color, key));
 }
 
-Communicator Communicator::subgroup(const std::vector<int>& ranks) { return subgroup(ranks, 0ms); }
+Communicator Communicator::subgroup(const std::vector<int>& ranks) {
+  return subgroup_with_timeout(ranks, 0ms);
+}
 
-Communicator Communicator::subgroup(const std::vector<int>& ranks, milliseconds timeout) {
+Communicator Communicator::subgroup_with_timeout(const std::vector<int>& ranks,
+                                                 milliseconds timeout) {
   return Communicator(impl().subgroup(ranks, timeout));
 }
 

@@ -50,7 +50,7 @@ Members Members::subgroup(const std::vector<int>& chosen_job_ranks, milliseconds
     }
     ranks.push_back(rank_of[job_rank]);
   }
-  return make_child(*this, [&] { return comm->subgroup(ranks, timeout); });
+  return make_child(*this, [&] { return comm->subgroup_with_timeout(ranks, timeout); });
 }
 
 Members Members::shrink() const {

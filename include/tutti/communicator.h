@@ -152,7 +152,8 @@ class TUTTI_API Communicator {
   /// A new communicator of `ranks`, in that order. Only they call it, all with the same list.
   Communicator subgroup(const std::vector<int>& ranks);
   /// The same, with a default timeout of its own, which also limits the wait for the members.
-  Communicator subgroup(const std::vector<int>& ranks, std::chrono::milliseconds timeout);
+  Communicator subgroup_with_timeout(const std::vector<int>& ranks,
+                                     std::chrono::milliseconds timeout);
 
   /// Returns a working communicator of the surviving ranks, in their old order. Each survivor calls
   /// it once, usually after an error; if there was none, this communicator finishes its calls and

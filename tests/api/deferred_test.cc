@@ -132,7 +132,7 @@ TEST_P(Deferred, ASubgroupHasItsOwnTimeoutAndNeedsNoIdleParent) {
       caller = std::jthread([&] { parent.barrier(); });
       std::this_thread::sleep_for(50ms);
     }
-    Communicator child = parent.subgroup({1, 0}, 1500ms);
+    Communicator child = parent.subgroup_with_timeout({1, 0}, 1500ms);
     if (parent.rank() == 0) {
       expect_error(ErrorCode::timeout, {"has waited 1500ms"}, [&] { child.barrier(); });
       return;
@@ -153,7 +153,8 @@ TEST(DeferredAlone, BadArgumentsAreRefused) {
   int value = 0;
   expect_error(ErrorCode::invalid_argument, {"needs async"},
                [&] { comm.recv(value, 0, {.defer_timeout = true}); });
-  expect_error(ErrorCode::invalid_argument, {"negative"}, [&] { comm.subgroup({0}, -1ms); });
+  expect_error(ErrorCode::invalid_argument, {"negative"},
+               [&] { comm.subgroup_with_timeout({0}, -1ms); });
   const Work work = comm.recv(value, 0, deferred(0));
   expect_error(ErrorCode::invalid_argument, {"positive"}, [&] { work.set_timeout(0ms); });
   work.set_timeout(50ms);

@@ -19,3 +19,5 @@ static_assert(!std::is_default_constructible_v<tutti::Buffer>);
 static_assert(!std::is_copy_constructible_v<tutti::Communicator>);
 static_assert(std::is_aggregate_v<tutti::Options> && std::is_aggregate_v<tutti::Config>);
 static_assert(tutti::StreamView(nullptr).is_set() && !tutti::StreamView().is_set());
+// An overload would break a program that passes the method to std::async.
+static_assert(std::is_member_function_pointer_v<decltype(&tutti::Communicator::subgroup)>);
