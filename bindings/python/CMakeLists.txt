@@ -22,14 +22,7 @@ if(TUTTI_BUILD_DIR)
   endif()
   include(${TUTTI_BUILD_DIR}/tutti_static.cmake)
 else()
-  # The toolkit is seldom on PATH.
-  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
-  if(nvcc AND NOT DEFINED ENV{CUDACXX})
-    set(ENV{CUDACXX} ${nvcc})
-  endif()
-  # libfmt's soname changes with each major version, so the wheel does without it.
-  add_compile_definitions(FMT_HEADER_ONLY)
-  add_link_options(LINKER:--as-needed)
+  include(../../cmake/for_wheel.cmake)
   set(CMAKE_UNITY_BUILD ON)  # It builds several times as fast.
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
   add_subdirectory(../.. library EXCLUDE_FROM_ALL)
