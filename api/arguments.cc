@@ -28,6 +28,19 @@ const char* rule_for_counts(const CollShape& shape) {
                                  : "out must hold in once for each rank";
 }
 
+void describe_compression(const Options& options, Call& call, Plan& plan) {
+  if (options.compression > Compression::int8)
+    throw_invalid("compression is unknown ({})", static_cast<int>(options.compression));
+  if (!is_float(call.type) || call.type == DataType::f64)
+    throw_invalid("compression needs floats of at most 32 bits, not {}", name(call.type));
+  if (call.op != Op::sum && call.op != Op::avg) {
+    throw_invalid("compression needs a sum or an average, not {}",
+                  options.function ? "a function" : name(call.op));
+  }
+  call.compression = options.compression;
+  plan.reduction.type = call.type;  // Also of a call that reduces nothing.
+}
+
 }  // namespace
 
 bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
@@ -61,7 +74,9 @@ void check_rank(int rank, int size, std::string_view name) {
     throw_invalid("{} is {}, but the ranks are 0 to {}", name, rank, size - 1);
 }
 
-void check_options(const Options& options) {
+void check_options(const Options& options, bool may_compress) {
+  if (options.compression != Compression::none && !may_compress)
+    throw_invalid("only allreduce, reduce_scatter, allgather and broadcast take compression");
   if (options.timeout < 0ms) throw_invalid("timeout is negative ({})", describe(options.timeout));
 }
 
@@ -116,9 +131,9 @@ void CallBuilder::describe(const Arguments& arguments, const Options& options, C
                            Plan& plan) {
   const ConstBuffer& in = arguments.in;
   const Buffer& out = arguments.out;
-  check_options(options);
-  check_rank(arguments.root, size_, "root");
   static_cast<CollShape&>(plan) = shape_of(arguments.collective);
+  check_options(options, plan.to == Role::all || (plan.reduces() && plan.to == Role::owner));
+  check_rank(arguments.root, size_, "root");
   plan.ranks = size_;
   call.root = plan.root = arguments.root;
   call.collective = arguments.collective;
@@ -145,6 +160,7 @@ void CallBuilder::describe(const Arguments& arguments, const Options& options, C
     describe_uneven(arguments, call, plan);
   if (is_source && is_target) check_overlap(arguments, plan);
   describe_reduction(options, size_, call, plan);
+  if (options.compression != Compression::none) describe_compression(options, call, plan);
 }
 
 void CallBuilder::describe_even(const Arguments& arguments, Call& call, Plan& plan) const {

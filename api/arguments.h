@@ -14,7 +14,7 @@ namespace tutti {
 void check_buffer(const ConstBuffer& buffer, std::string_view name);
 void check_reducible(const ConstBuffer& buffer, Collective collective);
 void check_rank(int rank, int size, std::string_view name);
-void check_options(const Options& options);
+void check_options(const Options& options, bool may_compress = false);
 void check_host_options(const Options& options);
 
 bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes);

@@ -111,6 +111,16 @@ Work Communicator::alltoallv(ConstBuffer in, Buffer out, const std::vector<size_
   return impl().run({Collective::alltoall, in, out, 0, &in_counts, &out_counts}, options);
 }
 
+Work Communicator::alltoallv_dynamic(ConstBuffer in, Buffer out, ConstBuffer in_counts,
+                                     Buffer out_counts, const Options& options) {
+  return impl().run_dynamic(in, out, in_counts, out_counts, options);
+}
+
+Work Communicator::allreduce_rms_norm(ConstBuffer in, Buffer residual, ConstBuffer weight,
+                                      Buffer out, float epsilon, const Options& options) {
+  return impl().run_norm(in, residual, weight, out, epsilon, options);
+}
+
 Work Communicator::send(ConstBuffer in, int peer, const Options& options) {
   return impl().exchange({{Send{in, peer, options.tag}}}, {}, options);
 }

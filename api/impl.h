@@ -6,7 +6,9 @@
 #include "api/arguments.h"
 #include "api/registry.h"
 #include "api/trace_scope.h"
+#include "collective/routes/dynamic_route.h"
 #include "collective/routes/multi_buffer.h"
+#include "collective/routes/norm_route.h"
 #include "core/error.h"
 #include "cuda/engine.h"
 #include "cuda/runtime/locate.h"
@@ -54,6 +56,12 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   Work run_replicas(Collective collective, const std::vector<Replica>& replicas, int root,
                     int root_replica, const Options& options);
   Work run_batch(const std::vector<Buffer>& buffers, const Options& options);
+
+  // api/model_calls.cc
+  Work run_norm(ConstBuffer in, Buffer residual, ConstBuffer weight, Buffer out, float epsilon,
+                const Options& options);
+  Work run_dynamic(ConstBuffer in, Buffer out, ConstBuffer in_counts, Buffer out_counts,
+                   const Options& options);
 
   // api/p2p.cc
   Work exchange(std::span<const Send> sends, std::span<const Receive> receives,
@@ -125,6 +133,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   }
   std::optional<Location> locate_buffers(const Arguments& arguments, StreamView stream, Call& call,
                                          Plan& plan) const;
+  bool compression_pays(const Call& call, const Plan& plan) const;
   // The sends and receives of a device alltoallv, in `p2p_ops_`.
   std::span<P2pOp> alltoallv_ops(const Call& call, const Plan& plan);
   void log_host_p2p(std::span<const P2pOp> ops);
@@ -144,6 +153,8 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   P2pEngine host_p2p_;
   ReplicaRoute replica_route_{host_comm_, host_comm_.rank()};
   BatchRoute batch_route_{host_comm_};
+  NormRoute norm_route_{host_comm_};
+  DynamicRoute dynamic_route_{host_comm_, host_comm_.rank()};
   std::unique_ptr<cuda::Engine> engine_;
   std::atomic<cuda::Engine*> shared_engine_{nullptr};  // Publishes it to threads without the lock.
 

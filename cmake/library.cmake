@@ -5,7 +5,7 @@ target_include_directories(tutti_internal INTERFACE ${PROJECT_SOURCE_DIR} ${PROJ
 target_link_libraries(tutti_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json OpenSSL::SSL PkgConfig::hwloc Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cc transport/*.cc collective/*.cc api/*.cc)
-list(FILTER sources EXCLUDE REGEX "reduce_loops")
+list(FILTER sources EXCLUDE REGEX "/core/[^/]*_loops.cc$")
 if(TUTTI_UCX AND ucx_FOUND)
   list(FILTER sources EXCLUDE REGEX "/ucx_absent.cc$")
 else()
@@ -65,7 +65,7 @@ if(NCCL_INCLUDE_DIR)
   target_include_directories(tutti_objects SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 endif()
 
-# The host reduction loops, once for each instruction set.
+# The host's vector loops, once for each instruction set.
 set(instruction_sets portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   list(APPEND instruction_sets avx2 avx512)
@@ -73,9 +73,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
 endif()
 foreach(set IN LISTS instruction_sets)
-  add_library(tutti_reduce_${set} OBJECT core/reduce_loops.cc)
+  add_library(tutti_reduce_${set} OBJECT core/reduce_loops.cc core/compression_loops.cc core/rms_norm_loops.cc)
   target_link_libraries(tutti_reduce_${set} PRIVATE tutti_internal)
-  target_compile_definitions(tutti_reduce_${set} PRIVATE TUTTI_REDUCE=reduce_${set})
+  target_compile_definitions(tutti_reduce_${set} PRIVATE TUTTI_REDUCE=reduce_${set} TUTTI_COMPRESS=compress_${set}
+                             TUTTI_NORMALIZE=normalize_${set})
   target_compile_options(tutti_reduce_${set} PRIVATE ${${set}_flags} -ffp-contract=off)
   if(TUTTI_SANITIZE)
     # Optimising the instrumented loops takes minutes.

@@ -13,7 +13,7 @@ struct Traits {
 };
 
 const Traits& traits(Collective collective) {
-  static constexpr std::array<Traits, 16> kTraits{{
+  static constexpr std::array<Traits, 18> kTraits{{
       {"a call refused for a bad argument"},
       {"allreduce", true, true},
       {"broadcast", true, false, true},
@@ -25,6 +25,8 @@ const Traits& traits(Collective collective) {
       {"alltoall", true},
       {"barrier"},
       {"allreduce_batch", true, true},
+      {"allreduce_rms_norm", true},
+      {"alltoallv_dynamic", true},
       {"allocate"},
       {"register_memory"},
       {"prepare"},
@@ -38,6 +40,8 @@ const Traits& traits(Collective collective) {
 // For a call whose `counts` is not 0.
 std::string describe_counts(const Call& call) {
   if (call.collective == Collective::alltoall) return "a count for each peer";
+  if (call.collective == Collective::allreduce_rms_norm)
+    return fmt::format("rows of {}, epsilon {}", call.counts, call.epsilon);
   if (call.collective != Collective::allreduce && call.collective != Collective::broadcast)
     return fmt::format("counts hashing to {:08x}", static_cast<uint32_t>(call.counts));
   if (call.counts == Call::kReplicas) return "with replicas";
@@ -80,13 +84,18 @@ std::string describe_arguments(const Call& call) {
   const Traits& has = traits(call.collective);
   std::string text;
   const auto add = [&](const std::string& part) { text += (text.empty() ? "" : ", ") + part; };
-  if (is_alltoallv)
+  const bool is_dynamic = call.collective == Collective::alltoallv_dynamic;
+  if (is_alltoallv || (is_dynamic && call.count == 1))
     add(name(call.type));
+  else if (is_dynamic)
+    add(fmt::format("elements of {} bytes", call.count));
   else if (has.has_data)
     add(fmt::format("{} x {}", name(call.type), call.count));
   if (call.subtype != 0) add(fmt::format("subtype {}", call.subtype));
   if (has.has_op) add(call.op == kUserOp ? "own function" : name(call.op));
   if (has.has_root) add(fmt::format("root {}", call.root));
+  if (call.compression != Compression::none)
+    add(fmt::format("compressed to {}", name(call.compression)));
   if (call.on_device) add("on the device");
   if (call.counts != 0) add(describe_counts(call));
   if (call.in_region != 0) add(fmt::format("input registered by call {}", call.in_region));
@@ -104,7 +113,8 @@ bool needs_every_rank(const Call& call) {
   // With per-rank counts, a rank may have no data to wait for. The `connect` call of a communicator
   // made by a split has no barrier.
   return !traits(call.collective).has_root && call.collective != Collective::connect &&
-         (call.counts == 0 || call.collective == Collective::allreduce_batch);
+         (call.counts == 0 || call.collective == Collective::allreduce_batch ||
+          call.collective == Collective::allreduce_rms_norm);
 }
 
 const char* first_difference(const Call& a, const Call& b) {
@@ -114,7 +124,10 @@ const char* first_difference(const Call& a, const Call& b) {
   if (a.op != b.op) return "operation";
   if (a.root != b.root) return "root";
   if (a.on_device != b.on_device) return "memory kind (host or device)";
-  if (a.counts != b.counts) return "counts";
+  if (a.compression != b.compression) return "compression";
+  if (a.counts != b.counts)
+    return a.collective == Collective::allreduce_rms_norm ? "row length" : "counts";
+  if (std::bit_cast<uint32_t>(a.epsilon) != std::bit_cast<uint32_t>(b.epsilon)) return "epsilon";
   if (a.in_region != b.in_region || a.out_region != b.out_region) return "registered memory";
   return nullptr;
 }

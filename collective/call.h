@@ -1,9 +1,10 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <string>
 
-#include <tutti/types.h>
+#include <tutti/options.h>
 
 #include "collective/shape.h"
 #include "core/clock.h"
@@ -23,6 +24,8 @@ enum class Collective : uint8_t {
   alltoall,
   barrier,
   allreduce_batch,
+  allreduce_rms_norm,
+  alltoallv_dynamic,
   allocate,
   register_memory,
   prepare,
@@ -52,11 +55,15 @@ struct Call {
   Op op = Op::sum;
   bool on_device = false;
   int32_t root = 0;
-  uint64_t count = 0;
-  uint64_t counts = 0;     // A hash of the per-rank counts, or of whatever else has no field.
+  uint64_t count = 0;  // In an alltoallv_dynamic: how many of `type` make one element.
+  // A hash of the per-rank counts, or of whatever else has no field. In a norm: the row's length.
+  uint64_t counts = 0;
   uint32_t in_region = 0;  // The Region::id of the memory that holds a buffer, or 0.
   uint32_t out_region = 0;
-  uint64_t subtype = 0;  // Options::subtype
+  uint16_t subtype = 0;                         // Options::subtype
+  Compression compression = Compression::none;  // As asked for, whether or not it pays.
+  uint8_t unused = 0;
+  float epsilon = 0;  // Of a norm, which has no regions.
 
   uint64_t sequence = 0;  // From 1.
   // A hash of this call and all before it. Every flag and header carries it, so a rank that
@@ -67,9 +74,10 @@ struct Call {
   uint64_t signature_after(uint64_t previous) const {
     const auto kind = static_cast<uint64_t>(collective) | static_cast<uint64_t>(type) << 8 |
                       static_cast<uint64_t>(op) << 16 | static_cast<uint64_t>(on_device) << 24 |
-                      static_cast<uint64_t>(root) << 32 | subtype << 48;
+                      static_cast<uint64_t>(compression) << 25 | static_cast<uint64_t>(root) << 32 |
+                      uint64_t{subtype} << 48;
     return mix(mix(mix(mix(previous, kind), count), counts),
-               uint64_t{in_region} << 32 | out_region);
+               uint64_t{in_region} << 32 | out_region | std::bit_cast<uint32_t>(epsilon));
   }
 };
 

@@ -21,6 +21,10 @@ struct Dispatch {
 
 // The algorithm of a call that works on the ranks' registered buffers directly.
 inline constexpr const char* kZeroCopyName = "zero-copy";
+// The algorithm of a call whose data is compressed.
+constexpr const char* compressed_name(Compression format) {
+  return format == Compression::int8 ? "compressed-int8" : "compressed-bf16";
+}
 // The route of a call or stage that involves no other rank.
 inline constexpr const char* kLocalRoute = "local";
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 #include <span>
@@ -10,8 +11,10 @@
 #include "collective/call.h"
 #include "collective/dispatch_log.h"
 #include "collective/shape.h"
+#include "core/compression.h"
 #include "core/reduce.h"
 #include "core/settings.h"
+#include "core/types.h"
 
 namespace tutti {
 
@@ -52,7 +55,8 @@ struct WholeCall {
   const Region* out_region = nullptr;
   // alltoallv: where each part of the output starts. `bounds` cuts the input.
   const size_t* out_bounds = nullptr;
-  std::span<const BufferRef> buffers{};  // In place of `in` and `out`: replicas, or a batch.
+  // Replicas or a batch, in place of `in` and `out`. Or see norm_route.h and dynamic_route.h.
+  std::span<const BufferRef> buffers{};
   int root_buffer = 0;
   RouteKind route = RouteKind::automatic;  // From the tuning table.
 };
@@ -65,7 +69,8 @@ struct Plan : CollShape {
   double factor = 1;  // Multiplies this rank's input.
   const ReduceFunction* function = nullptr;
   bool omits_own = false;  // An alltoall that neither reads nor writes the rank's own part.
-  int stripe = -1;         // The one stripe, and so the NIC, to send on. -1: any.
+  Compression compression = Compression::none;  // On the slow links that the call crosses.
+  int stripe = -1;  // The one stripe, and so the NIC, to send on. -1: any.
   Team team{};
   Algorithm algorithm = Algorithm::automatic;  // From the tuning table.
   DispatchLog* dispatch_log = nullptr;         // Null unless a trace or the debug log is on.
@@ -75,6 +80,15 @@ struct Plan : CollShape {
   bool is_alltoallv() const { return whole.out_bounds != nullptr; }
   // The ranks can work on each other's buffers directly.
   bool is_zero_copy() const { return whole.in_region != nullptr; }
+
+  bool is_compressed() const { return compression != Compression::none; }
+  // Routes cut a compressed call only between blocks, so that its result does not depend on where.
+  // This is the unit at which to cut, and the longest cut of at most `size` bytes, or else one
+  // unit.
+  size_t cut_unit() const { return is_compressed() ? kBlockElements * sizeof(float) : kCacheLine; }
+  size_t cut_within(size_t size) const {
+    return is_compressed() ? std::max<size_t>(size / cut_unit(), 1) * cut_unit() : size;
+  }
 
   // In an alltoall, the part of the output that comes from `source`.
   Range out_part(int source) const {

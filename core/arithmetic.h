@@ -105,6 +105,18 @@ TUTTI_INLINE decltype(auto) with_element(DataType type, Visit&& visit) {
   }
 }
 
+// The types that models compute in, which norms and compression take.
+constexpr bool is_model_float(DataType type) {
+  return type >= DataType::f16 && type <= DataType::f32;
+}
+
+template <class Visit>
+TUTTI_INLINE decltype(auto) with_model_float(DataType type, Visit&& visit) {
+  if (type == DataType::f16) return visit(Element<DataType::f16, uint16_t, float>{});
+  if (type == DataType::bf16) return visit(Element<DataType::bf16, uint16_t, float>{});
+  return visit(Element<DataType::f32, float>{});
+}
+
 template <Op Value>
 struct OpConstant {
   static constexpr Op kOp = Value;

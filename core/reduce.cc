@@ -8,14 +8,22 @@
 #include <array>
 #include <cstring>
 
+#include "core/compression.h"
+#include "core/rms_norm.h"
 #include "core/types.h"
 
 namespace tutti {
 
-// The entry points of core/reduce_loops.cc, which is compiled once for each instruction set.
+// The entry points of core/*_loops.cc, which are compiled once for each instruction set.
 void reduce_portable(const ReduceArgs& args);
 void reduce_avx2(const ReduceArgs& args);
 void reduce_avx512(const ReduceArgs& args);
+void compress_portable(const CompressArgs& args);
+void compress_avx2(const CompressArgs& args);
+void compress_avx512(const CompressArgs& args);
+void normalize_portable(const NormArgs& args);
+void normalize_avx2(const NormArgs& args);
+void normalize_avx512(const NormArgs& args);
 
 std::vector<Reducer> available_reducers() {
   std::vector<Reducer> reducers;
@@ -26,16 +34,27 @@ std::vector<Reducer> available_reducers() {
       __get_cpuid(1, id.data(), &id[1], &id[2], &id[3]) != 0 && (id[2] & bit_F16C) != 0;
   if (f16c && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    reducers.push_back({"avx512", reduce_avx512});
+    reducers.push_back({"avx512", reduce_avx512, compress_avx512, normalize_avx512});
   }
-  if (f16c && __builtin_cpu_supports("avx2")) reducers.push_back({"avx2", reduce_avx2});
+  if (f16c && __builtin_cpu_supports("avx2"))
+    reducers.push_back({"avx2", reduce_avx2, compress_avx2, normalize_avx2});
 #endif
-  reducers.push_back({"portable", reduce_portable});
+  reducers.push_back({"portable", reduce_portable, compress_portable, normalize_portable});
   return reducers;
 }
 
 static void run_fastest(const ReduceArgs& args) {
   static const auto run = available_reducers().front().run;
+  run(args);
+}
+
+void compress(const CompressArgs& args) {
+  static const auto run = available_reducers().front().compress;
+  run(args);
+}
+
+void add_and_normalize(const NormArgs& args) {
+  static const auto run = available_reducers().front().normalize;
   run(args);
 }
 

@@ -23,10 +23,15 @@ struct ReduceArgs {
   const float* weights = nullptr;  // In a floating-point average: a factor on each source.
 };
 
+struct CompressArgs;
+struct NormArgs;
+
 // One build of the host loops.
 struct Reducer {
   const char* name;
   void (*run)(const ReduceArgs&);
+  void (*compress)(const CompressArgs&);
+  void (*normalize)(const NormArgs&);
 };
 
 // The builds that this processor can run, fastest first.

@@ -9,30 +9,6 @@
 namespace tutti {
 namespace {
 
-// Moves the first `bytes` of a vector, where a buffer ends inside one.
-template <class V>
-TUTTI_INLINE V load_partial(const std::byte* from, size_t bytes) {
-  V vector{};
-#ifdef __AVX512BW__
-  const __m512i whole = _mm512_maskz_loadu_epi8((1ULL << bytes) - 1, from);
-  std::memcpy(&vector, &whole, sizeof vector);
-#else
-  std::memcpy(&vector, from, bytes);
-#endif
-  return vector;
-}
-
-template <class V>
-TUTTI_INLINE void store_partial(std::byte* to, V vector, size_t bytes) {
-#ifdef __AVX512BW__
-  __m512i whole{};
-  std::memcpy(&whole, &vector, sizeof vector);
-  _mm512_mask_storeu_epi8(to, (1ULL << bytes) - 1, whole);
-#else
-  std::memcpy(to, &vector, bytes);
-#endif
-}
-
 // `Width` vectors at byte offset `at`, in registers. With `Partial`, `bytes` of one vector.
 template <class E, int Width, bool Partial>
 struct Vectors {

@@ -44,6 +44,11 @@ struct Thresholds {
   // The most stripes that free cores alone justify: more threads no longer speed up one NIC.
   int max_stripe_threads = 4;
 
+  // A smaller call is not compressed: even at 1 Gbit/s, its bytes take about as long as a round.
+  size_t compressed_bytes = 16 * kKiB;
+  // The plain bytes of a compressed message. The pipeline holds six encoded ones for each rank.
+  size_t compressed_message_bytes = 512 * kKiB;
+
   // Zero-copy transports. These are reasoned, and have not been measured on RDMA NICs.
 
   // From this size a message is posted: copying it twice would take longer than the handshake.

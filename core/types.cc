@@ -12,4 +12,9 @@ const char* name(Op op) noexcept {
   return index < kOpNames.size() ? kOpNames[index] : "?";
 }
 
+const char* name(Compression compression) noexcept {
+  const auto index = static_cast<size_t>(compression);
+  return index < kCompressionNames.size() ? kCompressionNames[index] : "?";
+}
+
 }  // namespace tutti

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include <tutti/types.h>
+#include <tutti/options.h>
 
 #include "core/arithmetic.h"
 
@@ -13,6 +13,8 @@ inline constexpr std::array kTypeNames{"i8",  "u8",   "i16", "u16",    "i32",
                                        "f16", "bf16", "f32", "f64",    "boolean"};
 inline constexpr std::array kOpNames{"sum", "avg",     "product", "min",
                                      "max", "bit_and", "bit_or",  "bit_xor"};
+
+inline constexpr std::array kCompressionNames{"none", "bf16", "int8"};
 
 constexpr bool makes_sense(DataType type, Op op) {
   if (type == DataType::boolean) return op != Op::avg;

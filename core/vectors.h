@@ -5,6 +5,7 @@
 // several instruction sets.
 
 #include <cstddef>
+#include <cstring>
 
 #include "core/arithmetic.h"
 
@@ -45,6 +46,42 @@ TUTTI_INLINE To bits_as(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+template <class V>
+TUTTI_INLINE V load_vector(const std::byte* from) {
+  V vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class V>
+TUTTI_INLINE void store_vector(std::byte* to, V vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// Moves the first `bytes` of a vector, where a buffer ends inside one.
+template <class V>
+TUTTI_INLINE V load_partial(const std::byte* from, size_t bytes) {
+  V vector{};
+#ifdef __AVX512BW__
+  const __m512i whole = _mm512_maskz_loadu_epi8((1ULL << bytes) - 1, from);
+  std::memcpy(&vector, &whole, sizeof vector);
+#else
+  std::memcpy(&vector, from, bytes);
+#endif
+  return vector;
+}
+
+template <class V>
+TUTTI_INLINE void store_partial(std::byte* to, V vector, size_t bytes) {
+#ifdef __AVX512BW__
+  __m512i whole{};
+  std::memcpy(&whole, &vector, sizeof vector);
+  _mm512_mask_storeu_epi8(to, (1ULL << bytes) - 1, whole);
+#else
+  std::memcpy(to, &vector, bytes);
+#endif
+}
+
 // GCC changes the width of generic vectors in several steps, so x86 spells out the one instruction.
 #if defined(__AVX512F__)
 TUTTI_INLINE Words extend(Halves v) {
@@ -66,6 +103,18 @@ TUTTI_INLINE Words extend(V v) {
   return __builtin_convertvector(v, Words);
 }
 #endif
+
+TUTTI_INLINE Quarters low_bytes(Words v) {
+#if defined(__AVX512F__)
+  return bits_as<Quarters>(_mm512_maskz_cvtepi32_epi8(0xffff, bits_as<__m512i>(v)));
+#elif defined(__AVX2__)
+  const __m256i packed = _mm256_shuffle_epi8(bits_as<__m256i>(v), _mm256_set1_epi32(0x0c080400));
+  return bits_as<Quarters>(_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1))));
+#else
+  return __builtin_convertvector(v, Quarters);
+#endif
+}
 
 TUTTI_INLINE bool any_bit(Words v) {
 #if defined(__AVX512F__)

@@ -89,7 +89,8 @@ void Hierarchy::cut_into_shards(const Call& call, const Plan& plan) {
   const size_t shards =
       std::clamp<size_t>(plan.bytes / thresholds.min_shard_bytes, 1, hosts_.min_local_size());
   const size_t most = plan.to == root ? std::min(limits_.shard, limits_.scratch) : limits_.shard;
-  const size_t fragment_bytes = shards * choose_shard_bytes(divide_up(plan.bytes, shards), most);
+  const size_t fragment_bytes =
+      shards * plan.cut_within(choose_shard_bytes(divide_up(plan.bytes, shards), most));
   overlaps_ = limits_.min_overlapped_shard > 0 && plan.bytes > fragment_bytes;
   for (size_t at = 0, fragment = 0; at < plan.bytes; at += fragment_bytes) {
     Pass& pass = open_pass(call, plan.subrange({at, Range::clip(plan.bytes, at, fragment_bytes)}));
@@ -101,8 +102,8 @@ void Hierarchy::cut_into_parts(const Call& call, const Plan& plan) {
   const size_t fewest = hosts_.min_local_size();
   const size_t hosts = hosts_.count();
   const size_t most = CollShape::chunk_bytes_for(limits_.scratch, fewest * hosts);
-  const size_t chunk_bytes =
-      CollShape::chunk_bytes_for(choose_shard_bytes(plan.bytes * hosts, most * hosts), hosts);
+  const size_t chunk_bytes = plan.cut_within(
+      CollShape::chunk_bytes_for(choose_shard_bytes(plan.bytes * hosts, most * hosts), hosts));
   overlaps_ = limits_.min_overlapped_shard > 0 && plan.bytes > chunk_bytes;
   for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
     for (int first = 0; first < hosts_.max_local_size(); first += hosts_.min_local_size()) {
@@ -141,7 +142,7 @@ void Hierarchy::begin_shards(const Call& call, Pass& pass, int fragment, int sha
     if (next == shards || shard_owner(local_size(), fragment, shards, next) != local_rank) continue;
     for (int host = 0; local_rank == local_rank_ && host < hosts_.count(); ++host)
       pass.team[host] = hosts_[host][shard_owner(hosts_[host].size(), fragment, shards, next)];
-    bounds[local_rank + 1] += Range{0, plan.bytes}.shard(next++, shards, kCacheLine).size;
+    bounds[local_rank + 1] += Range{0, plan.bytes}.shard(next++, shards, plan.cut_unit()).size;
   }
   const size_t size = bounds[local_rank_ + 1] - bounds[local_rank_];
   pass.own = plan.to == root ? stages_.scratch(std::max<size_t>(size, 1), pass.slot)
@@ -151,7 +152,8 @@ void Hierarchy::begin_shards(const Call& call, Pass& pass, int fragment, int sha
   if (plan.reduces()) {
     intra_node(call, plan, by_parts(all, owner, bounds), plan.in, pass.own);
   } else if (host_ == root_host) {
-    // The root gives its own host the whole vector, and no allgather is needed there.
+    // The root gives its own host the whole vector, so only a compressed one needs an allgather
+    // there.
     intra_node(call, plan,
                {.from = root, .root = hosts_.local_rank_of(plan.root), .bytes = plan.bytes},
                plan.in, plan.out);
@@ -163,7 +165,8 @@ void Hierarchy::begin_shards(const Call& call, Pass& pass, int fragment, int sha
 void Hierarchy::finish_shards(const Call& call, const Pass& pass) {
   const Plan& plan = pass.plan;
   const bool is_root_host = host_ == hosts_.host_of(plan.root);
-  const bool needs_shards = plan.to == root ? is_root_host : plan.reduces() || !is_root_host;
+  const bool needs_shards =
+      plan.to == root ? is_root_host : plan.reduces() || plan.is_compressed() || !is_root_host;
   if (!needs_shards) return;
   const int local_root = plan.to == root ? hosts_.local_rank_of(plan.root) : 0;
   intra_node(call, plan, by_parts(owner, plan.to, pass.local_bounds, local_root), pass.own,

@@ -38,7 +38,7 @@ void NetworkRoute::run(const Call& call, const Plan& plan) {
   if (count <= 1) return worker(std::max(plan.stripe, 0)).stripe->run(call, plan);
 
   const auto part = [&](size_t index) {
-    return plan.subrange(Range{0, plan.bytes}.shard(index, count, kCacheLine));
+    return plan.subrange(Range{0, plan.bytes}.shard(index, count, plan.cut_unit()));
   };
   try {
     for (size_t index = 1; index < count; ++index)

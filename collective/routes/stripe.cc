@@ -13,6 +13,10 @@ std::byte* Stripe::scratch(size_t bytes) {
 
 void Stripe::run(const Call& call, const Plan& plan) {
   if (plan.is_alltoall()) return alltoall(call, plan);
+  if (plan.is_compressed()) {
+    plan.log_dispatch(call, {name(RouteKind::network), compressed_name(plan.compression)});
+    return compressed_.run(call, plan, plan.team.index_or(rank_));
+  }
   const AlgorithmChoice choice = choose_algorithm(
       plan, settings_, settings_.reproducible || plan.function != nullptr, plan.algorithm);
   plan.log_dispatch(call, {name(RouteKind::network), name(choice.algorithm)});

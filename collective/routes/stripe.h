@@ -1,5 +1,6 @@
 #pragma once
 
+#include "collective/routes/compressed_pipeline.h"
 #include "collective/schedules/algorithms.h"
 #include "collective/schedules/executor.h"
 
@@ -26,6 +27,7 @@ class Stripe final : public HostRoute {
 
   std::unique_ptr<TransportSet> transports_;
   Executor executor_;
+  CompressedPipeline compressed_{executor_};
   const Settings& settings_;
   int rank_;
   Schedule schedule_;

@@ -27,13 +27,13 @@ auto or_lose(Waiter& waiter, int peer, Io io) {
 }  // namespace
 
 void Executor::run(const Call& call, const Plan& plan, const Schedule& schedule,
-                   const Buffers& buffers) try {
+                   const Buffers& buffers, Meanwhile* meanwhile) try {
   partial_sums_.clear();
   for (size_t round = 0; round < schedule.rounds(); ++round) {
     begin_round(call, plan, schedule[round], buffers);
     if (!reduces_.empty()) assign_scratch(plan.team.index_or(rank_));
     prepare_posted();
-    progress_round(call, plan);
+    progress_round(call, plan, meanwhile);
     for (PendingReduce& pending : reduces_) {
       if (pending.is_deferred) reduce_slice(plan, pending);
     }
@@ -144,7 +144,7 @@ void Executor::prepare_posted() {
   }
 }
 
-void Executor::progress_round(const Call& call, const Plan& plan) {
+void Executor::progress_round(const Call& call, const Plan& plan, Meanwhile* meanwhile) {
   Waiter waiter(health_, call);
   microseconds sleep = 0us;  // Above zero, a sweep arms the transports before it tries them.
   while (true) {
@@ -176,6 +176,7 @@ void Executor::progress_round(const Call& call, const Plan& plan) {
       finished &= pending.done;
     }
     if (finished) return;
+    if (meanwhile != nullptr) moved |= meanwhile->step();
     if (moved)
       waiter.progressed();
     else if (sleep > 0us)

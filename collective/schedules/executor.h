@@ -29,6 +29,16 @@ class Executor {
     size_t stride = 0;
   };
 
+  // Work that touches none of a schedule's data, and is done while its transfers are under way.
+  class Meanwhile {
+   public:
+    // Does a short piece of it. Returns false if none was left.
+    virtual bool step() = 0;
+
+   protected:
+    ~Meanwhile() = default;
+  };
+
   Executor(TransportSet& transports, Health& health, int rank, int ranks)
       : transports_(transports),
         health_(health),
@@ -36,8 +46,10 @@ class Executor {
         busy_(2UL * ranks),
         posted_counts_(2UL * ranks) {}
 
-  // `plan` gives the reduction, and maps the schedule's ranks to the group's.
-  void run(const Call& call, const Plan& plan, const Schedule& schedule, const Buffers& buffers);
+  // `plan` gives the reduction, and maps the schedule's ranks to the group's. Some of `meanwhile`
+  // may be left.
+  void run(const Call& call, const Plan& plan, const Schedule& schedule, const Buffers& buffers,
+           Meanwhile* meanwhile = nullptr);
 
  private:
   // Precedes each message. The receiver checks the first two fields against its own.
@@ -102,7 +114,7 @@ class Executor {
                    const Buffers& buffers);
   void assign_scratch(int own_index);
   void prepare_posted();
-  void progress_round(const Call& call, const Plan& plan);
+  void progress_round(const Call& call, const Plan& plan, Meanwhile* meanwhile);
   void arm(const Transfer& transfer, microseconds& sleep);
   bool advance(const Call& call, Transfer& transfer, Waiter& waiter);
   void check_header(const Call& call, const Transfer& transfer, Waiter& waiter);

@@ -90,6 +90,13 @@ class BasicBuffer {
   std::size_t bytes() const noexcept { return count_ * size_of(type_); }
   /// For a buffer of plain structs or enums, the size of one. Otherwise 0.
   std::size_t struct_size() const noexcept { return struct_size_; }
+  /// The same bytes, as plain structs whose size is known only at run time, such as the rows of a
+  /// matrix. Calls with a count for each rank then count those.
+  BasicBuffer as_structs(std::uint32_t struct_size) const noexcept {
+    BasicBuffer result(data_, bytes(), DataType::u8);
+    result.struct_size_ = struct_size;
+    return result;
+  }
 
  private:
   template <class Other>

@@ -117,6 +117,19 @@ class TUTTI_API Communicator {
   Work alltoallv(ConstBuffer in, Buffer out, const std::vector<std::size_t>& in_counts,
                  const std::vector<std::size_t>& out_counts, const Options& options = {});
 
+  /// An alltoallv in which only the sender knows its counts. They are buffers of one `i64` for each
+  /// rank, in the same kind of memory as the data, and are read when the stream reaches the call.
+  /// The call writes `out_counts`. Both `in` and `out` are packed in rank order, and may have room
+  /// to spare. Counts that are negative or do not fit fail the communicator with `mismatch`.
+  Work alltoallv_dynamic(ConstBuffer in, Buffer out, ConstBuffer in_counts, Buffer out_counts,
+                         const Options& options = {});
+
+  /// Adds the ranks' sum of `in` to `residual`. Then `out` is each row of that, times
+  /// `1 / sqrt(mean of its squares + epsilon)`, times `weight`, which is one row long. For `f16`,
+  /// `bf16` and `f32`. `in` may be `out`.
+  Work allreduce_rms_norm(ConstBuffer in, Buffer residual, ConstBuffer weight, Buffer out,
+                          float epsilon, const Options& options = {});
+
   /// Matches the peer's first pending `recv` with the same tag, which must have the same type and
   /// count. Like `MPI_Send`, it may wait until that receive is posted.
   Work send(ConstBuffer in, int peer, const Options& options = {});

@@ -32,6 +32,12 @@ class StreamView {
 /// in rank order, to any part of a buffer, on any thread.
 using ReduceFunction = std::function<void(void* total, const void* next, std::size_t count)>;
 
+/// What floating-point data becomes on slow links: 16 bits a value, or 8 bits and a scale for each
+/// 32 values.
+enum class Compression : std::uint8_t { none, bf16, int8 };
+
+TUTTI_API const char* name(Compression compression) noexcept;
+
 /// The last argument of every collective.
 struct Options {
   Op op = Op::sum;
@@ -54,6 +60,9 @@ struct Options {
   /// Tells apart element types that travel as the same `DataType`. Ranks that differ in it get a
   /// `mismatch`. Sends and receives on a device ignore it.
   std::uint16_t subtype = 0;
+  /// For the sum and average of allreduce and reduce-scatter, and for allgather and broadcast. All
+  /// ranks get the same rounded values, the sender too. Where it would not pay, data stays exact.
+  Compression compression = Compression::none;
 };
 
 }  // namespace tutti
