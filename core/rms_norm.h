@@ -35,9 +35,10 @@ struct NormArgs {
   size_t rows;
   size_t row_length;
   float epsilon;
-  std::byte* data;  // Holds the ranks' sum, and gets the result.
+  const std::byte* sum;
   std::byte* residual;
   const std::byte* weight;
+  std::byte* out;  // May be `sum`.
 };
 
 // On the host, with the fastest build of the loops.

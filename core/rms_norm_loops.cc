@@ -40,11 +40,12 @@ struct NormLoops {
     const size_t bytes = args.row_length * kUnit;
     alignas(kVectorBytes) float tree[2 * kPositions];
     for (size_t row = 0; row < args.rows; ++row) {
-      std::byte* data = args.data + row * bytes;
+      const std::byte* sum = args.sum + row * bytes;
+      std::byte* out = args.out + row * bytes;
       std::byte* residual = args.residual + row * bytes;
       for (size_t at = 0; at < bytes; at += sizeof(Stored)) {
         const Stored rounded =
-            narrow<E>(load(residual + at, bytes - at) + load(data + at, bytes - at));
+            narrow<E>(load(residual + at, bytes - at) + load(sum + at, bytes - at));
         store(residual + at, rounded, bytes - at);
         const Floats x = widen<E>(rounded);
         auto* sums = reinterpret_cast<std::byte*>(tree + at / kUnit % kPositions);
@@ -55,7 +56,7 @@ struct NormLoops {
       for (size_t at = 0; at < bytes; at += sizeof(Stored)) {
         const Floats result =
             normalized(load(residual + at, bytes - at), factor, load(args.weight + at, bytes - at));
-        store(data + at, narrow<E>(result), bytes - at);
+        store(out + at, narrow<E>(result), bytes - at);
       }
     }
   }

@@ -54,6 +54,7 @@ TEST_P(DynamicCounts, ThatDoNotFitNameTheRankAndWriteNothingElse) {
       const Buffer out_counts = placement.add(DataType::i64, 3);
       if (comm.rank() == 1) std::memcpy(placement.image_of(in_counts) + 16, &fault.count, 8);
       placement.upload();
+      world.barrier();
       const Error error =
           expect_error(ErrorCode::mismatch, {"alltoallv_dynamic", fault.words}, [&] {
             comm.alltoallv_dynamic(in, out, in_counts, out_counts, arena->on_stream()).wait();

@@ -45,8 +45,8 @@ TEST(NormLoops, GiveTheDefinedBitsWhichAreCloseToTheFormula) {
         SCOPED_TRACE(testing::Message() << build.name << ' ' << name(type) << ' ' << length);
         Stored data(type, sum);
         Stored residual(type, before);
-        build.normalize(
-            {type, 2, length, 1e-5F, data.data(), residual.data(), Stored(type, weight).data()});
+        build.normalize({type, 2, length, 1e-5F, data.data(), residual.data(),
+                         Stored(type, weight).data(), data.data()});
         ASSERT_EQ(compare_values(residual.values(), after), "");
         ASSERT_EQ(compare_values(data.values(), expected), "");
       }
