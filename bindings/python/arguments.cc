@@ -83,6 +83,14 @@ Op to_op(nb::handle value) {
   throw_invalid("op is {}; give one of {}", in_quotes(text), fmt::join(names, ", "));
 }
 
+Compression to_compression(nb::handle value) {
+  const std::string_view text = to_text(value, "compression");
+  for (const Compression format : {Compression::none, Compression::bf16, Compression::int8}) {
+    if (text == name(format)) return format;
+  }
+  throw_invalid("compression is {}; give one of none, bf16, int8", in_quotes(text));
+}
+
 // The integer in a stream object of cuda.core, PyTorch or CuPy.
 nb::object handle_of_stream(nb::handle stream, std::string_view name) {
   if (PyIndex_Check(stream.ptr()) != 0 && !PyBool_Check(stream.ptr())) return nb::borrow(stream);
@@ -110,6 +118,10 @@ int to_int(nb::handle value, std::string_view name) {
 
 size_t to_size(nb::handle value, std::string_view name) {
   return to_integer(value, name, 0, std::numeric_limits<int64_t>::max());
+}
+
+float to_float(nb::handle value, std::string_view name) {
+  return static_cast<float>(to_double(value, name, "a number"));
 }
 
 std::string to_string(nb::handle value, std::string_view name) {
@@ -168,6 +180,7 @@ Options to_options(const Keywords& keywords) {
   Options options;
   if (keywords.op) options.op = to_op(keywords.op);
   if (is_given(keywords.scale)) options.scale = to_double(keywords.scale, "scale", "a number");
+  if (is_given(keywords.compression)) options.compression = to_compression(keywords.compression);
   options.stream = to_stream(keywords.stream, "stream");
   options.async = to_bool(keywords.async_op, "async_op");
   if (is_given(keywords.timeout)) options.timeout = to_duration(keywords.timeout, "timeout");

@@ -15,6 +15,7 @@ namespace tutti::python {
 
 int to_int(nb::handle value, std::string_view name);
 size_t to_size(nb::handle value, std::string_view name);
+float to_float(nb::handle value, std::string_view name);
 std::string to_string(nb::handle value, std::string_view name);
 // The items of any iterable.
 nb::tuple to_tuple(nb::handle values, std::string_view name);
@@ -29,6 +30,7 @@ struct Keywords {
   nb::handle timeout;
   nb::handle op{};
   nb::handle scale{};
+  nb::handle compression{};
 };
 Options to_options(const Keywords& keywords);
 

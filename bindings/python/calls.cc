@@ -75,21 +75,24 @@ struct Rooted {
   }
 };
 
-nb::object allreduce(CommHandle& self, Any array, Any out, Any op, Any scale, Any stream,
-                     Any async_op, Any timeout) {
-  return collective(self, {stream, async_op, timeout, op, scale}, [&](PendingCall& call) {
-    const InOut buffers = call.operands.add_pair(array, out.is_none() ? array : out);
-    return [=](Communicator& comm, const Options& options) {
-      return comm.allreduce(buffers.in, buffers.out, options);
-    };
-  });
+nb::object allreduce(CommHandle& self, Any array, Any out, Any compression, Any op, Any scale,
+                     Any stream, Any async_op, Any timeout) {
+  return collective(
+      self, {stream, async_op, timeout, op, scale, compression}, [&](PendingCall& call) {
+        const InOut buffers = call.operands.add_pair(array, out.is_none() ? array : out);
+        return [=](Communicator& comm, const Options& options) {
+          return comm.allreduce(buffers.in, buffers.out, options);
+        };
+      });
 }
 
-nb::object broadcast(CommHandle& self, Any array, Any root, Any stream, Any async_op, Any timeout) {
-  return collective(self, {stream, async_op, timeout}, [&](PendingCall& call) {
+nb::object broadcast(CommHandle& self, Any array, Any root, Any compression, Any stream,
+                     Any async_op, Any timeout) {
+  return collective(self, {stream, async_op, timeout, {}, {}, compression}, [&](PendingCall& call) {
     const int rank = to_int(root, "root");
+    const bool only_reads = rank == self.rank() && call.options.compression == Compression::none;
     const Buffer buffer =
-        call.operands.add(array, "array", rank == self.rank() ? Access::read : Access::write);
+        call.operands.add(array, "array", only_reads ? Access::read : Access::write);
     return [=](Communicator& comm, const Options& options) {
       return comm.broadcast(buffer, rank, options);
     };
@@ -106,8 +109,9 @@ nb::object reduce(CommHandle& self, Any array, Any out, Any root, Any op, Any sc
   });
 }
 
-nb::object allgather(CommHandle& self, Any array, Any out, Any stream, Any async_op, Any timeout) {
-  return collective(self, {stream, async_op, timeout}, [&](PendingCall& call) {
+nb::object allgather(CommHandle& self, Any array, Any out, Any compression, Any stream,
+                     Any async_op, Any timeout) {
+  return collective(self, {stream, async_op, timeout, {}, {}, compression}, [&](PendingCall& call) {
     const InOut buffers = call.operands.add_pair(array, out);
     return [=](Communicator& comm, const Options& options) {
       return comm.allgather(buffers.in, buffers.out, options);
@@ -115,14 +119,15 @@ nb::object allgather(CommHandle& self, Any array, Any out, Any stream, Any async
   });
 }
 
-nb::object reduce_scatter(CommHandle& self, Any array, Any out, Any op, Any scale, Any stream,
-                          Any async_op, Any timeout) {
-  return collective(self, {stream, async_op, timeout, op, scale}, [&](PendingCall& call) {
-    const InOut buffers = call.operands.add_pair(array, out);
-    return [=](Communicator& comm, const Options& options) {
-      return comm.reduce_scatter(buffers.in, buffers.out, options);
-    };
-  });
+nb::object reduce_scatter(CommHandle& self, Any array, Any out, Any compression, Any op, Any scale,
+                          Any stream, Any async_op, Any timeout) {
+  return collective(self, {stream, async_op, timeout, op, scale, compression},
+                    [&](PendingCall& call) {
+                      const InOut buffers = call.operands.add_pair(array, out);
+                      return [=](Communicator& comm, const Options& options) {
+                        return comm.reduce_scatter(buffers.in, buffers.out, options);
+                      };
+                    });
 }
 
 nb::object gather(CommHandle& self, Any array, Any out, Any root, Any stream, Any async_op,
@@ -166,9 +171,9 @@ nb::object barrier(CommHandle& self, Any stream, Any async_op, Any timeout) {
   });
 }
 
-nb::object allgatherv(CommHandle& self, Any array, Any out, Any counts, Any stream, Any async_op,
-                      Any timeout) {
-  return collective(self, {stream, async_op, timeout}, [&](PendingCall& call) {
+nb::object allgatherv(CommHandle& self, Any array, Any out, Any counts, Any compression, Any stream,
+                      Any async_op, Any timeout) {
+  return collective(self, {stream, async_op, timeout, {}, {}, compression}, [&](PendingCall& call) {
     const InOut buffers = call.operands.add_pair(array, out);
     return [buffers, counts = call.operands.to_counts(counts, "counts")](Communicator& comm,
                                                                          const Options& options) {
@@ -177,15 +182,16 @@ nb::object allgatherv(CommHandle& self, Any array, Any out, Any counts, Any stre
   });
 }
 
-nb::object reduce_scatterv(CommHandle& self, Any array, Any out, Any counts, Any op, Any scale,
-                           Any stream, Any async_op, Any timeout) {
-  return collective(self, {stream, async_op, timeout, op, scale}, [&](PendingCall& call) {
-    const InOut buffers = call.operands.add_pair(array, out);
-    return [buffers, counts = call.operands.to_counts(counts, "counts")](Communicator& comm,
-                                                                         const Options& options) {
-      return comm.reduce_scatterv(buffers.in, buffers.out, counts, options);
-    };
-  });
+nb::object reduce_scatterv(CommHandle& self, Any array, Any out, Any counts, Any compression,
+                           Any op, Any scale, Any stream, Any async_op, Any timeout) {
+  return collective(self, {stream, async_op, timeout, op, scale, compression},
+                    [&](PendingCall& call) {
+                      const InOut buffers = call.operands.add_pair(array, out);
+                      return [buffers, counts = call.operands.to_counts(counts, "counts")](
+                                 Communicator& comm, const Options& options) {
+                        return comm.reduce_scatterv(buffers.in, buffers.out, counts, options);
+                      };
+                    });
 }
 
 nb::object gatherv(CommHandle& self, Any array, Any out, Any counts, Any root, Any stream,
@@ -218,6 +224,36 @@ nb::object alltoallv(CommHandle& self, Any array, Any out, Any in_counts, Any ou
             received = call.operands.to_counts(out_counts, "out_counts")](Communicator& comm,
                                                                           const Options& options) {
       return comm.alltoallv(buffers.in, buffers.out, sent, received, options);
+    };
+  });
+}
+
+nb::object alltoallv_dynamic(CommHandle& self, Any array, Any out, Any in_counts, Any out_counts,
+                             Any stream, Any async_op, Any timeout) {
+  return collective(self, {stream, async_op, timeout}, [&](PendingCall& call) {
+    InOut buffers = call.operands.add_pair(array, out);
+    if (const size_t units = call.operands.units(); units > 1) {
+      const auto bytes = static_cast<uint32_t>(units * size_of(buffers.in.type()));
+      buffers = {buffers.in.as_structs(bytes), buffers.out.as_structs(bytes)};
+    }
+    return [buffers, sent = call.operands.add(in_counts, "in_counts", Access::read),
+            received = call.operands.add(out_counts, "out_counts", Access::write)](
+               Communicator& comm, const Options& options) {
+      return comm.alltoallv_dynamic(buffers.in, buffers.out, sent, received, options);
+    };
+  });
+}
+
+nb::object allreduce_rms_norm(CommHandle& self, Any array, Any residual, Any weight, Any out,
+                              Any epsilon, Any stream, Any async_op, Any timeout) {
+  return collective(self, {stream, async_op, timeout}, [&](PendingCall& call) {
+    const InOut buffers = call.operands.add_pair(array, out);
+    const Buffer sums = call.operands.add(residual, "residual", Access::write);
+    const Buffer factors = call.operands.add(weight, "weight", Access::read);
+    call.operands.require_one_element();
+    if (call.operands.units() > 1) throw_invalid("allreduce_rms_norm takes only real numbers");
+    return [=, value = to_float(epsilon, "epsilon")](Communicator& comm, const Options& options) {
+      return comm.allreduce_rms_norm(buffers.in, sums, factors, buffers.out, value, options);
     };
   });
 }
@@ -333,7 +369,7 @@ nb::object exchange(CommHandle& self, Any sends, Any receives, Any stream, Any a
 }
 
 // Defines methods with the keywords that all calls share. In `parameters`, {Array} and {Iterable}
-// stand for their full names.
+// stand for their full names, and {compression} for that keyword.
 class CallDefiner {
  public:
   explicit CallDefiner(CommunicatorClass& type) : type_(type) {}
@@ -345,8 +381,10 @@ class CallDefiner {
         "def {}(self, {} stream: tutti._types.Stream | None = None, async_op: bool = False, "
         "timeout: tutti._types.Duration | None = None) -> Work",
         name,
-        fmt::format(fmt::runtime(parameters), fmt::arg("Array", "tutti._types.Array"),
-                    fmt::arg("Iterable", "collections.abc.Iterable")));
+        fmt::format(
+            fmt::runtime(parameters), fmt::arg("Array", "tutti._types.Array"),
+            fmt::arg("Iterable", "collections.abc.Iterable"),
+            fmt::arg("compression", "compression: tutti._types.Compression | None = None")));
     type_.def(name, function, arguments..., optional_argument("stream"),
               argument("async_op") = false, optional_argument("timeout"),
               nb::sig(signature.c_str()), doc);
@@ -374,25 +412,29 @@ void define_calls(CommunicatorClass& communicator) {
   const auto root = argument("root");
   const auto counts = argument("counts");
   const auto peer = argument("peer");
+  const auto compression = optional_argument("compression");
   const nb::kw_only keywords;
 
-  define.reducing("allreduce", allreduce, "array: {Array}, out: {Array} | None = None, *,",
+  define.reducing("allreduce", allreduce,
+                  "array: {Array}, out: {Array} | None = None, *, {compression},",
                   "Reduces `array` over all ranks, into `out` or else in place.", array,
-                  optional_argument("out"), keywords);
-  define.moving("broadcast", broadcast, "array: {Array}, root: int, *,",
-                "Copies the root's `array`, which may be read-only, into every other rank's.",
-                array, root, keywords);
+                  optional_argument("out"), keywords, compression);
+  define.moving("broadcast", broadcast, "array: {Array}, root: int, *, {compression},",
+                "Copies the root's `array` into every other rank's.\n\n"
+                "The root's may be read-only, unless `compression` rounds it too.",
+                array, root, keywords, compression);
   define.reducing("reduce", reduce, "array: {Array}, out: {Array} | None, root: int, *,",
                   "Reduces `array` over all ranks into the root's `out`. The others may pass None.",
                   array, out, root, keywords);
-  define.moving("allgather", allgather, "array: {Array}, out: {Array}, *,",
+  define.moving("allgather", allgather, "array: {Array}, out: {Array}, *, {compression},",
                 "Fills `out` with every rank's `array`, in rank order.\n\n"
                 "In place, `array` is this rank's part of `out`.",
-                array, out, keywords);
-  define.reducing("reduce_scatter", reduce_scatter, "array: {Array}, out: {Array}, *,",
+                array, out, keywords, compression);
+  define.reducing("reduce_scatter", reduce_scatter,
+                  "array: {Array}, out: {Array}, *, {compression},",
                   "Reduces `array` over all ranks, and gives part r of the result to rank r.\n\n"
                   "In place, `out` is this rank's part of `array`.",
-                  array, out, keywords);
+                  array, out, keywords, compression);
   define.moving("gather", gather, "array: {Array}, out: {Array} | None, root: int, *,",
                 "As `allgather`, but only into the root's `out`. The others may pass None.", array,
                 out, root, keywords);
@@ -407,13 +449,14 @@ void define_calls(CommunicatorClass& communicator) {
                 "Done once every rank has made the call, or every rank's stream has reached it.",
                 keywords);
 
-  define.moving(
-      "allgatherv", allgatherv, "array: {Array}, out: {Array}, counts: {Iterable}[int], *,",
-      "As `allgather`, with `counts[r]` elements from rank r.", array, out, counts, keywords);
+  define.moving("allgatherv", allgatherv,
+                "array: {Array}, out: {Array}, counts: {Iterable}[int], *, {compression},",
+                "As `allgather`, with `counts[r]` elements from rank r.", array, out, counts,
+                keywords, compression);
   define.reducing("reduce_scatterv", reduce_scatterv,
-                  "array: {Array}, out: {Array}, counts: {Iterable}[int], *,",
+                  "array: {Array}, out: {Array}, counts: {Iterable}[int], *, {compression},",
                   "As `reduce_scatter`, with `counts[r]` elements for rank r.", array, out, counts,
-                  keywords);
+                  keywords, compression);
   define.moving("gatherv", gatherv,
                 "array: {Array}, out: {Array} | None, counts: {Iterable}[int], root: int, *,",
                 "As `gather`, with `counts[r]` elements from rank r. All ranks pass the counts.",
@@ -427,6 +470,20 @@ void define_calls(CommunicatorClass& communicator) {
       "array: {Array}, out: {Array}, in_counts: {Iterable}[int], out_counts: {Iterable}[int], *,",
       "Sends `in_counts[r]` elements to rank r, and receives `out_counts[r]` from it.", array, out,
       argument("in_counts"), argument("out_counts"), keywords);
+
+  define.moving(
+      "alltoallv_dynamic", alltoallv_dynamic,
+      "array: {Array}, out: {Array}, in_counts: {Array}, out_counts: {Array}, *,",
+      "An `alltoallv` in which only the sender knows its counts.\n\n"
+      "They are int64 arrays in the same kind of memory as the data, and the call writes "
+      "`out_counts`. `array` and `out` are packed in rank order, and may have room to spare.",
+      array, out, argument("in_counts"), argument("out_counts"), keywords);
+  define.moving(
+      "allreduce_rms_norm", allreduce_rms_norm,
+      "array: {Array}, residual: {Array}, weight: {Array}, out: {Array}, epsilon: float, *,",
+      "Adds the ranks' sum of `array` to `residual`, and puts the RMS norm of that in `out`.\n\n"
+      "Rows are as long as `weight`. `out` may be `array`.",
+      array, argument("residual"), argument("weight"), out, argument("epsilon"), keywords);
 
   define.reducing("allreduce_batch", allreduce_batch, "arrays: {Iterable}[{Array}], *,",
                   "Allreduces each array in place, fusing the small ones. All have one type.",

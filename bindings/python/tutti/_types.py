@@ -30,4 +30,5 @@ Array: TypeAlias = SupportsDLPack | SupportsBuffer
 Stream: TypeAlias = int | SupportsCudaStream | TorchStream | CupyStream
 Duration: TypeAlias = float | datetime.timedelta
 Op: TypeAlias = Literal["sum", "avg", "product", "min", "max", "bit_and", "bit_or", "bit_xor"]
+Compression: TypeAlias = Literal["none", "bf16", "int8"]
 Message: TypeAlias = tuple[Array, int] | tuple[Array, int, int]
