@@ -31,7 +31,8 @@ else()
 endif()
 
 Python_add_library(_native MODULE WITH_SOABI backend.cc collectives.cc comm_handle.cc errors.cc groups.cc host_queue.cc
-                   interpreter.cc job.cc memory_pool.cc module.cc operands.cc p2p.cc recovery.cc request.cc sparse.cc)
+                   interpreter.cc job.cc memory_pool.cc module.cc operands.cc operators.cc p2p.cc recovery.cc
+                   request.cc sparse.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_definitions(_native PRIVATE TUTTI_WITH_CUDA=$<BOOL:${has_cuda}>)
 target_compile_options(_native PRIVATE -Wall -Wextra)

@@ -86,6 +86,20 @@ class Backend final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
+  // operators.cc. Empty `counts` mean equal parts.
+  WorkPtr allreduce_rms_norm(const at::Tensor& in, const at::Tensor& residual,
+                             const at::Tensor& weight, const at::Tensor& out, float epsilon);
+  WorkPtr alltoallv_dynamic(const at::Tensor& in, const at::Tensor& out,
+                            const at::Tensor& in_counts, const at::Tensor& out_counts);
+  WorkPtr compressed_allreduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
+                               Compression format, bool async);
+  WorkPtr compressed_reduce_scatter(const at::Tensor& in, const at::Tensor& out,
+                                    const std::vector<size_t>& counts, const c10d::ReduceOp& op,
+                                    Compression format, bool async);
+  WorkPtr compressed_allgather(const at::Tensor& in, const at::Tensor& out,
+                               const std::vector<size_t>& counts, Compression format, bool async);
+  WorkPtr compressed_broadcast(const at::Tensor& tensor, int root, Compression format);
+
   // p2p.cc
   WorkPtr send(Tensors& tensors, int peer, int tag) override;
   WorkPtr recv(Tensors& tensors, int peer, int tag) override;
@@ -187,6 +201,10 @@ class Backend final : public c10d::Backend {
                      const Opts& opts, const Body& body, const DeviceRoute& route);
   DeviceRoute pairwise_route() const;
   WorkPtr barrier_among_device_calls(const c10d::BarrierOptions& opts);
+
+  // operators.cc
+  WorkPtr launch_operator(const char* title, const at::Tensor& in, Tensors outputs, bool async,
+                          const Body& body);
 
   // p2p.cc
   WorkPtr post(const Tensors& tensors, bool sending, int peer, int tag);

@@ -18,6 +18,10 @@ PYBIND11_MODULE(_native, module) {
       .def("__deepcopy__", [](const GroupOptions& self, const py::dict&) {
         return c10::make_intrusive<GroupOptions>(self);
       });
+  py::enum_<Compression>(module, "Compression")
+      .value("none", Compression::none)
+      .value("bf16", Compression::bf16)
+      .value("int8", Compression::int8);
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("options", &Backend::group_options)
       .def("_set_default_timeout", &Backend::setTimeout)
@@ -27,6 +31,12 @@ PYBIND11_MODULE(_native, module) {
       .def("_connect", &Backend::connect, without_gil)
       .def("_join", &Backend::join, without_gil)
       .def("_shrink_to_survivors", &Backend::shrink_to_survivors, without_gil)
+      .def("_allreduce_rms_norm", &Backend::allreduce_rms_norm, without_gil)
+      .def("_alltoallv_dynamic", &Backend::alltoallv_dynamic, without_gil)
+      .def("_compressed_allreduce", &Backend::compressed_allreduce, without_gil)
+      .def("_compressed_reduce_scatter", &Backend::compressed_reduce_scatter, without_gil)
+      .def("_compressed_allgather", &Backend::compressed_allgather, without_gil)
+      .def("_compressed_broadcast", &Backend::compressed_broadcast, without_gil)
       .def("_counters", [](Backend& self) {
         const auto [counters, ranks] = self.counters();
         return std::tuple(counters.calls, counters.bytes, ranks, counters.waited);

@@ -19,6 +19,14 @@ def test_failures(torchrun, device):
     assert torchrun(3, "failures.py", device).count(" passed") == 9
 
 
+def test_operators(torchrun, device):
+    assert torchrun(3, "operators.py", device, TUTTI_TRANSPORT="tcp").count(" passed") == 4
+
+
+def test_the_mixture_of_experts_matches_one_process(torchrun):
+    assert torchrun(3, "../../examples/mixture_of_experts.py").count("all results match") == 5
+
+
 def test_exits(forks):
     assert forks("exits.py", "cpu").count(" passed") == 6
 
