@@ -32,7 +32,7 @@ std::string compare_within_bound(Compression format, DataType type, Op op,
                                  const std::vector<Values>& inputs, const Values& got) {
   const auto ranks = static_cast<double>(inputs.size());
   const double divisor = op == Op::avg ? ranks : 1;
-  const double last_place = decode(type, encode(type, 1) + 1) - 1;
+  const double last_place = decode(type, encode(type, 1.) + 1) - 1;
   for (size_t i = 0; i < got.size(); ++i) {
     double exact = 0;
     double magnitudes = 0;

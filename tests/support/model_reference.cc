@@ -27,7 +27,7 @@ double rounded_to(DataType type, double value) { return decode(type, encode(type
 
 double largest_of(DataType type) {
   if (type == DataType::f32) return FLT_MAX;
-  return decode(type, encode(type, INFINITY) - 1);
+  return decode(type, encode(type, HUGE_VAL) - 1);
 }
 
 void store_values(DataType type, const Values& values, std::byte* to) {
