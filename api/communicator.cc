@@ -44,9 +44,7 @@ Communicator::Impl& Communicator::impl() const {
 int Communicator::rank() const { return view().host_comm().rank(); }
 int Communicator::size() const { return view().host_comm().size(); }
 std::vector<int> Communicator::parent_ranks() const { return view().parent_ranks(); }
-Counters Communicator::counters() const {
-  return view().host_comm().health()->recorder().counters();
-}
+Counters Communicator::counters() const { return view().counters(); }
 
 Work Communicator::allreduce(Buffer inout, const Options& options) {
   return allreduce(inout, inout, options);

@@ -77,6 +77,10 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   const ForkGuard& fork_guard() const { return host_comm_.health()->fork_guard(); }
   const std::vector<int>& parent_ranks() const { return parent_ranks_; }
   void check() const { host_comm_.health()->check_thoroughly(); }
+  Counters counters() const {
+    if (cuda::Engine* engine = shared_engine_) engine->collect_replay_counts();
+    return host_comm_.health()->recorder().counters();
+  }
   // Whether a thread of the program is in a call.
   bool is_in_use();
 

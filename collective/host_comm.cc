@@ -13,10 +13,11 @@
 namespace tutti {
 namespace {
 
-// What a connection is for, as part of its ConnectionId. 3 and 4 are in cuda/p2p/connection.cc.
+// What a connection is for, as part of its ConnectionId. 3 to 5 are in cuda/p2p/connection.cc.
 constexpr uint64_t kCollectives = 1;
 constexpr uint64_t kP2p = 2;
 constexpr uint64_t kLocalComm = 100;
+constexpr uint64_t kReplayComm = 101;
 
 int index_of(const std::vector<int>& ranks, int rank) {
   return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
@@ -47,8 +48,9 @@ HostComm::HostComm(std::shared_ptr<Job> job, ConnectionId connection_id,
       scope_{&job_->connection_manager(), connection_id, job_ranks},
       rank_(index_of(job_ranks, job_->rank())),
       hosts_(hosts_of(*job_, job_ranks)),
-      comm_ranks_(whole != nullptr ? whole->hosts_.local_ranks(whole->rank_)
-                                   : count_to(job_ranks.size())),
+      comm_ranks_(whole != nullptr && size() < whole->size()
+                      ? whole->hosts_.local_ranks(whole->rank_)
+                      : count_to(job_ranks.size())),
       log_{settings().log, job_->rank()},
       dispatch_log_(job_->trace(), log_, connection_id.group),
       health_(whole != nullptr ? whole->health_
@@ -87,6 +89,17 @@ void HostComm::open(bool with_barrier, const HostComm* parent, bool by_shrink) {
   } catch (...) {
     health_->raise(current_error());
   }
+}
+
+std::unique_ptr<HostComm> HostComm::open_for_replays(const Call& call) const {
+  std::unique_ptr<HostComm> comm(
+      new HostComm(job_, scope_.connection_id.with(kReplayComm), job_ranks(), {}, this));
+  comm->callback_thread_ = std::make_shared<CallbackThread>(health_);
+  comm->progress_ = std::make_shared<Progress>(health_, comm->callback_thread_);
+  comm->log_.level = std::min(log_.level, LogLevel::warn);  // Its routes have been logged.
+  // Without a signature, ranks that replay different graphs get as far as comparing those.
+  comm->set_up({.sequence = call.sequence, .timeout = call.timeout});
+  return comm;
 }
 
 HostComm::~HostComm() { leave(); }

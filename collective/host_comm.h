@@ -23,6 +23,9 @@ class HostComm final : public HostRoute {
   // Must precede any collective. With `with_barrier`, returns only once all members have called it.
   // `parent` is the communicator that this one is made from.
   void open(bool with_barrier, const HostComm* parent = nullptr, bool by_shrink = false);
+  // Collective. The same ranks, with this one's health but routes of its own. Replays of CUDA
+  // graphs run there, since they come in no fixed order with this one's calls.
+  std::unique_ptr<HostComm> open_for_replays(const Call& call) const;
   // Waits for the queued calls and their callbacks, then tells the peers that this rank is done.
   void leave();
 
@@ -70,6 +73,7 @@ class HostComm final : public HostRoute {
   uint64_t next_purpose(const Call& call) { return call.signature + ++purposes_; }
 
  private:
+  // `whole` is the communicator whose health this one shares, if any.
   HostComm(std::shared_ptr<Job> job, ConnectionId connection_id, const std::vector<int>& job_ranks,
            milliseconds timeout, const HostComm* whole);
   std::unique_ptr<TransportSet> make_transports(uint64_t purpose, int stripe) const;

@@ -17,9 +17,18 @@ namespace tutti {
 enum class TransportKind : uint8_t { automatic, shm, tcp, ucx };
 inline constexpr std::array kTransportNames{"auto", "shm", "tcp", "ucx"};
 
-enum class RouteKind : uint8_t { automatic, memory, network, peer, shared_gpu, staged, nccl };
+enum class RouteKind : uint8_t {
+  automatic,
+  memory,
+  network,
+  peer,
+  shared_gpu,
+  staged,
+  nccl,
+  pinned
+};
 inline constexpr std::array kRouteNames{"auto",       "memory", "network", "peer",
-                                        "shared-gpu", "staged", "nccl"};
+                                        "shared-gpu", "staged", "nccl",    "pinned"};
 
 enum class Algorithm : uint8_t {
   automatic,

@@ -19,6 +19,8 @@ struct TestHooks {
   void* (*interpose)(const char* name, void* function) = nullptr;
   bool replicas_on_distinct_gpus = false;
   bool lose_peer_writes = false;
+  bool lacks_pinned_memory = false;
+  int peer_slowdown = 1;  // Multiplies the time of `peer` in its trial against `pinned`.
 };
 
 #if TUTTI_TEST_HOOKS

@@ -108,6 +108,18 @@ struct Thresholds {
   // For a rank with a GPU to itself: meant to fill NVLink, and leave most of the GPU to the model.
   unsigned default_blocks = 32;
 
+  // Route `pinned`.
+
+  // So few blocks keep a PCIe link busy, and each further one polls across it.
+  unsigned pinned_blocks = 8;
+  // What one block sends in one step at most. It bounds the pinned memory.
+  size_t pinned_step_bytes = 256 * kKiB;
+  // A block takes at least this many steps if it has the data, so that it reads while it writes.
+  size_t pinned_steps = 4;
+  // As `ll_bytes` and `simple_one_shot_bytes`.
+  size_t pinned_ll_bytes = 32 * kKiB;
+  size_t pinned_one_shot_bytes = 96 * kKiB;
+
   // Other device routes.
 
   // From this size a kernel is bound by memory bandwidth, and no longer by its launch.

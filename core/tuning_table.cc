@@ -132,8 +132,8 @@ Rule parse_rule(const Json& object, size_t number) {
   rule.from_bytes = members.number("from_bytes", 0, PTRDIFF_MAX);
   // A rule may name only a route that can be set up beside the communicator's default route.
   using enum RouteKind;
-  const auto routes =
-      rule.on_device ? std::vector{automatic, staged, nccl} : std::vector{automatic, network};
+  const auto routes = rule.on_device ? std::vector{automatic, staged, nccl, pinned}
+                                     : std::vector{automatic, network};
   std::vector<const char*> names(routes.size());
   std::transform(routes.begin(), routes.end(), names.begin(),
                  [](RouteKind route) { return name(route); });

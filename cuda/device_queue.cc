@@ -6,53 +6,41 @@
 #include "collective/poll.h"
 
 namespace tutti::cuda {
+namespace {
 
-DeviceQueue::DeviceQueue(HostComm& host_comm, int device)
+bool conflict(const BufferUse& a, const BufferUse& b) {
+  return (a.writes || b.writes) && a.data < b.data + b.bytes && b.data < a.data + a.bytes;
+}
+
+unsigned long long id_of(cudaStream_t stream) {
+  unsigned long long id = 0;
+  TUTTI_CHECK(cudaStreamGetId(stream, &id));
+  return id;
+}
+
+CapturedCall describe_capture(const Submission& submission, const Recorder& recorder) {
+  const Call& call = submission.call;
+  if (call.sequence != 0)
+    return {{1, recorder.latest_bytes()}, name(call.collective), describe(call)};
+  ReplayCounts counts{submission.messages.size(), 0};
+  for (const P2pOp& op : submission.messages) counts.bytes += op.bytes;
+  return {counts, "exchange", fmt::format("{} messages, {} bytes", counts.calls, counts.bytes)};
+}
+
+}  // namespace
+
+DeviceQueue::DeviceQueue(HostComm& host_comm, std::shared_ptr<QueueContext> context, size_t index)
     : Completion(host_comm.health(), host_comm.callback_thread()),
+      host_comm_(host_comm),
       local_ranks_(host_comm.hosts().local_ranks(host_comm.rank())),
-      log_(host_comm.log()) {
-  watch(device);
-  write(status_->is_watched, 1);
+      context_(std::move(context)),
+      status_(context_->status(index)) {
+  write(status_.is_watched, 1);
   registration_.emplace(health(), static_cast<WatchedWait&>(*this));
 }
 
-StreamInfo DeviceQueue::validate(int device, StreamView stream) {
-  cudaStream_t handle = stream.is_set() ? stream.get() : streams_[device].get();
-  auto capture = cudaStreamCaptureStatusNone;
-  unsigned long long id = 0;
-  if (stream.is_set()) TUTTI_CHECK(cudaStreamGetCaptureInfo(handle, &capture, &id));
-  if (capture != cudaStreamCaptureStatusNone)
-    return {.device = device, .stream = stream, .capture_id = id};
-  TUTTI_CHECK(cudaStreamGetId(handle, &id));
-  if (known_stream_ != std::pair(id, device)) {
-    if (const int owner = device_of_stream(handle); owner != device)
-      throw_invalid("stream belongs to GPU {}, but the buffer is on GPU {}", owner, device);
-    known_stream_ = {id, device};
-    watch(device);
-  }
-  return {.device = device, .stream = stream, .stream_id = id};
-}
-
-void DeviceQueue::watch(int device) {
-  cudaStream_t stream = streams_[device].get();
-  const std::lock_guard lock(watched_mutex_);
-  watched_[device] = stream;
-}
-
-const Event& DeviceQueue::event(int device) {
-  return events_.try_emplace(device, device).first->second;
-}
-
-void DeviceQueue::order(DeviceStream leader, DeviceStream follower) {
-  if (leader == follower) return;
-  const DeviceScope leading(leader.device);
-  event(leader.device).record(leader.stream);
-  const DeviceScope following(follower.device);
-  wait(follower.stream, event(leader.device));
-}
-
 milliseconds DeviceQueue::note_message_timeout(const StreamInfo& where, milliseconds timeout) {
-  if (read(status_->done) < last_message_) timeout = std::max(timeout, message_timeout_.load());
+  if (read(status_.done) < last_message_) timeout = std::max(timeout, message_timeout_.load());
   last_message_ = where.is_captured() ? last_completion_id_.load() : last_completion_id_ + 1;
   return message_timeout_ = timeout;
 }
@@ -63,35 +51,131 @@ cudaStream_t DeviceQueue::resolve(int device, StreamView stream) {
   return streams_[device].get();
 }
 
-StreamOp DeviceQueue::open(const StreamInfo& where) {
-  if (where.is_captured()) {
-    if (last_capture_ == where.capture_id) wait(where.stream, captured_.at(captured_device_));
-    return {where.stream.get(), status_.get(), 0, true};
-  }
+void DeviceQueue::Position::await_on(cudaStream_t stream, unsigned long long id_of_stream) const {
+  if (done != nullptr && stream_id != id_of_stream && read(*done) < completion_id)
+    StreamMemOps().wait(*done, completion_id).queue(stream);
+}
+
+StreamOp DeviceQueue::open(const Submission& submission) {
+  const StreamInfo& where = submission.where;
+  if (where.is_captured()) return open_captured(submission);
   if (last_completion_id_ >= Progress::kMaxQueued)
     await_unless_failed(last_completion_id_ + 1 - Progress::kMaxQueued);
   health().check();
-  const StreamOp stream_op{resolve(where.device, where.stream), status_.get(),
-                           last_completion_id_ + 1};
-  if (last_stream_ != where.stream_id && read(status_->done) < last_completion_id_)
-    StreamMemOps().wait(status_->done, last_completion_id_).queue(stream_op.stream);
-  last_stream_ = where.stream_id;
+  const StreamOp stream_op{resolve(where.device, where.stream), &status_, last_completion_id_ + 1};
+  const unsigned long long stream_id =
+      where.stream.is_set() ? where.stream_id : id_of(stream_op.stream);
+  const Position previous = last_;
+  previous.await_on(stream_op.stream, stream_id);
+  last_ = {&status_.done, stream_op.completion_id, stream_id};
+  if (!submission.is_one_kernel) await_turn(stream_op);
+  for (DeviceQueue* other : submission.joined) {
+    if (other->last_ != previous) other->last_.await_on(stream_op.stream, stream_id);
+    other->last_ = last_;
+    other->await_turn(stream_op);
+  }
+  await_buffers(submission, stream_op.stream);
+  note_buffers(submission);
   return stream_op;
 }
 
-Work DeviceQueue::close(const StreamInfo& where, const StreamOp& stream_op, bool blocks) {
-  if (where.is_captured()) {
-    if (last_capture_ != where.capture_id) captured_.clear();
-    captured_.try_emplace(where.device, where.device).first->second.record(stream_op.stream);
-    captured_device_ = where.device;
-    last_capture_ = where.capture_id;
-    may_replay_ = true;
-    return {};
+// What this queue and the joined ones hold is ahead of the call already.
+void DeviceQueue::await_buffers(const Submission& submission, cudaStream_t stream) {
+  for (DeviceQueue* other : submission.all) {
+    if (other->last_.done == &status_.done) continue;
+    std::vector<OpenBuffer>& open = other->open_buffers_;
+    if (!open.empty() && read(other->status_.done) >= open.back().position.completion_id)
+      open.clear();
+    const auto last = std::find_if(open.rbegin(), open.rend(), [&](const OpenBuffer& buffer) {
+      return std::any_of(submission.buffers.begin(), submission.buffers.end(),
+                         [&](const BufferUse& use) { return conflict(use, buffer.use); });
+    });
+    if (last != open.rend()) last->position.await_on(stream, last_.stream_id);
   }
+}
+
+// Now and then it drops the buffers of calls so old that `open` has waited for them.
+void DeviceQueue::note_buffers(const Submission& submission) {
+  if (last_.completion_id % Progress::kMaxQueued == 0) {
+    std::erase_if(open_buffers_, [&](const OpenBuffer& buffer) {
+      return buffer.position.completion_id + Progress::kMaxQueued <= last_.completion_id;
+    });
+  }
+  for (const BufferUse& use : submission.buffers) {
+    if (use.bytes > 0) open_buffers_.push_back({use, last_});
+  }
+}
+
+StreamOp DeviceQueue::open_captured(const Submission& submission) {
+  const StreamInfo& where = submission.where;
+  const RelaxedCapture relaxed;
+  context_->note_capture(where);
+  const bool is_traced = host_comm_.job()->trace() != nullptr;
+  StreamOp stream_op{where.stream.get(), &status_, 0, where.capture_id};
+  if (submission.is_one_kernel && !is_traced) {
+    stream_op.replay = {1, health().recorder().latest_bytes()};
+  } else {
+    if (!proxy_) proxy_.emplace(host_comm_, status_);
+    stream_op.proxy = &*proxy_;
+  }
+  const auto follow = [&](DeviceQueue& queue) {
+    if (queue.last_capture_ == where.capture_id)
+      wait(where.stream, queue.captured_.at(queue.captured_device_));
+    if (stream_op.proxy == nullptr) return;
+    queue.make_turn(where.device);
+    if (std::exchange(queue.turn_capture_, where.capture_id) != where.capture_id)
+      queue.await_turn(stream_op);
+  };
+  follow(*this);
+  for (DeviceQueue* other : submission.joined) follow(*other);
+  return stream_op;
+}
+
+// The first turn comes after the calls that were queued without one.
+void DeviceQueue::make_turn(int device) {
+  const auto [turn, is_new] = turns_.try_emplace(device, device);
+  if (!is_new || last_.done == nullptr || read(*last_.done) >= last_.completion_id) return;
+  last_.await_on(own_stream(device).get(), id_of(own_stream(device).get()));
+  turn->second.record(own_stream(device));
+}
+
+void DeviceQueue::await_turn(const StreamOp& stream_op) const {
+  for (const auto& [device, turn] : turns_) {
+    TUTTI_CHECK(cudaStreamWaitEvent(stream_op.stream, turn.get(),
+                                    stream_op.is_captured() ? cudaEventWaitExternal : 0));
+  }
+}
+
+void DeviceQueue::pass_turn(int device, const StreamOp& stream_op) {
+  if (turns_.empty()) return;
+  TUTTI_CHECK(cudaEventRecordWithFlags(turns_.try_emplace(device, device).first->second.get(),
+                                       stream_op.stream,
+                                       stream_op.is_captured() ? cudaEventRecordExternal : 0));
+}
+
+Work DeviceQueue::close(const Submission& submission, const StreamOp& stream_op) {
+  const StreamInfo& where = submission.where;
   // To throw without waiting would hand the buffers back too soon, so the Work has any failure.
-  last_completion_id_.store(stream_op.completion_id, std::memory_order_relaxed);
+  if (!where.is_captured())
+    last_completion_id_.store(stream_op.completion_id, std::memory_order_relaxed);
+  if (stream_op.proxy != nullptr) {
+    proxy_->add_call(stream_op.stream, where.capture_id,
+                     describe_capture(submission, health().recorder()));
+  }
+  const auto lead = [&](DeviceQueue& queue) {
+    if (!submission.is_one_kernel || stream_op.proxy != nullptr)
+      queue.pass_turn(where.device, stream_op);
+    if (!where.is_captured()) return;
+    if (std::exchange(queue.last_capture_, where.capture_id) != where.capture_id)
+      queue.captured_.clear();
+    queue.captured_.try_emplace(where.device, where.device).first->second.record(stream_op.stream);
+    queue.captured_device_ = where.device;
+  };
+  lead(*this);
+  for (DeviceQueue* other : submission.joined) lead(*other);
+  if (where.is_captured()) return {};
   Work result = work(stream_op.completion_id);
-  if (blocks) result.wait();
+  if (submission.blocks) result.wait();
   return result;
 }
 
@@ -103,47 +187,21 @@ void DeviceQueue::abandon(const StreamOp& stream_op) {
   const bool lacks_memory = error.code() == ErrorCode::invalid_argument;
   health().fail(lacks_memory ? Error(ErrorCode::cuda, message_of(error)) : error);
   stream_op.signal_completion();
-  if (!stream_op.is_captured) await(last_completion_id_ = stream_op.completion_id);
+  if (!stream_op.is_captured()) await(last_completion_id_ = stream_op.completion_id);
 }
 
-void DeviceQueue::note_time_sliced(int device) {
-  const std::lock_guard lock(time_sliced_mutex_);
-  time_sliced_device_ = device;
-}
-
-// A wait on memory gives up the process's time slice, and a wait for an event does not.
 void DeviceQueue::block_stream(uint64_t completion_id, StreamView stream) {
-  const std::lock_guard lock(time_sliced_mutex_);
-  if (!time_sliced_device_ || reached(completion_id)) return;
-  const DeviceScope scope(*time_sliced_device_);
-  StreamMemOps().wait(status_->done, completion_id).queue(stream.get());
-}
-
-// After a fault in any kernel on one of this rank's GPUs, no completion ID may ever be written.
-bool DeviceQueue::find_fault() try {
-  const RelaxedCapture relaxed;
-  const std::lock_guard lock(watched_mutex_);
-  for (const auto& entry : watched_) {
-    const int device = entry.first;
-    const DeviceScope scope(device);
-    const cudaError_t status = cudaStreamQuery(entry.second);
-    if (status != cudaErrorNotReady)
-      TUTTI_CHECK_WITH(status, fmt::format("GPU {} has faulted", device));
-  }
-  return false;
-} catch (const Error& error) {
-  health().fail(error);
-  return is_lost_ = true;
+  if (!reached(completion_id)) context_->block_stream(status_.done, completion_id, stream);
 }
 
 void DeviceQueue::sleep_on(uint64_t /*completion_id*/, microseconds time) {
   sleep_between_polls(time / 4);
-  if (time >= 10ms) find_fault();
+  if (time >= 10ms) context_->find_fault();
 }
 
 void DeviceQueue::await_unless_failed(uint64_t completion_id) {
   for (Backoff backoff(health().oversubscribed());
-       read(status_->done) < completion_id && !health().failed();) {
+       read(status_.done) < completion_id && !health().failed();) {
     const microseconds time = backoff.next();
     if (time == 0us) continue;
     WaitHook::run();
@@ -157,36 +215,28 @@ bool DeviceQueue::drain() {
   for (RunningClock clock; !reached(last) && !has_overrun_; std::this_thread::sleep_for(200us)) {
     if (clock.elapsed() > health().grace()) has_overrun_ = true;
   }
-  return read(status_->done) >= last;
+  return read(status_.done) >= last;
 }
 
-bool DeviceQueue::finish() {
-  const bool is_drained = drain();
-  write(status_->is_watched, 0);
-  return is_drained;
-}
-
-// The warning is all that tells a program that only replays graphs.
-void DeviceQueue::unblock() {
-  if (may_replay_.exchange(false) && !health().is_closing()) {
-    log_(LogLevel::warn,
-         "a communicator with calls in CUDA graphs has failed, and their replays give no results "
-         "any more: {}",
-         message_of(health().error()));
-  }
-  write(status_->abort, 1);
+void DeviceQueue::detach() {
+  write(status_.is_watched, 0);
+  write(status_.abort, 1);
+  if (proxy_) proxy_->close();
 }
 
 void DeviceQueue::retire() {
   registration_.reset();
-  const std::lock_guard lock(time_sliced_mutex_);
-  time_sliced_device_.reset();
-  status_.unpin();
+  proxy_.reset();
+}
+
+void DeviceQueue::unblock() {
+  context_->warn_of_replays();
+  write(status_.abort, 1);
 }
 
 std::optional<Stall> DeviceQueue::stall() {
-  const uint64_t expired = read(status_->expired);
-  const uint64_t word = expired != 0 ? expired : read(status_->stall);
+  const uint64_t expired = read(status_.expired);
+  const uint64_t word = expired != 0 ? expired : read(status_.stall);
   if (word == 0) return std::nullopt;
   const auto stall = std::bit_cast<StallWord>(word);
   return Stall{stall.sequence, stall.step, local_ranks_.at(stall.peer), stall.mismatched != 0,
@@ -196,7 +246,7 @@ std::optional<Stall> DeviceQueue::stall() {
 }
 
 std::optional<Error> DeviceQueue::pending_error() {
-  const uint64_t expired = read(status_->expired);
+  const uint64_t expired = read(status_.expired);
   if (expired == 0) return std::nullopt;
   const auto stall = std::bit_cast<StallWord>(expired);
   return unexplained_timeout(stall.sequence, local_ranks_.at(stall.peer));

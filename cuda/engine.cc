@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "collective/routes/multi_buffer.h"
+#include "cuda/device_queues.h"
+#include "cuda/graphs/graph_memory.h"
+#include "cuda/graphs/replay_counter.h"
 #include "cuda/kernels/local.h"
 #include "cuda/p2p/device_p2p.h"
 #include "cuda/p2p/tags.h"
@@ -12,30 +15,51 @@
 namespace tutti::cuda {
 namespace {
 
+// The memory that `rank` reads and writes in a collective.
+std::array<BufferUse, 2> uses_of(const Plan& plan, int rank) {
+  const int last = plan.ranks - 1;
+  const size_t in = plan.in_offset(last) + plan.length(rank, last);
+  const size_t out = plan.out_offset(last) + plan.length(last, rank);
+  return {{{plan.in, plan.is_source(rank) ? in : 0, false},
+           {plan.out, plan.is_target(rank) ? out : 0, true}}};
+}
+
 class CudaEngine final : public Engine {
  public:
   CudaEngine(HostComm& host_comm, P2pEngine& host_p2p)
       : host_comm_(host_comm), host_p2p_(host_p2p) {}
 
   void finish() override {
-    if (!queue_) return;
-    drained_ = queue_->finish();
+    if (!resources_ || std::exchange(is_finished_, true)) return;
+    drained_ = queues().drain();
+    if (drained_) queues().context().await_replays();
     resources_->p2p.stop();
+    for (DeviceQueue* queue : queues().all()) queue->detach();
+    if (is_set_up()) device_setup().close_routes(!queues().context().graph_token().expired());
   }
 
   void release_buffers() override {
-    if (DeviceQueue* queue = shared_queue_) queue->drain();
+    if (Resources* resources = shared_resources_) resources->queues.drain();
+  }
+
+  void collect_replay_counts() override {
+    if (Resources* resources = shared_resources_) resources->replay_counter.collect();
   }
 
   ~CudaEngine() override {
-    if (!queue_) return;
+    if (!resources_) return;
     if (!drained_) {
       // The GPU may yet touch this memory, so it is never given back.
-      resources_.release()->queue = queue_;
+      std::ignore = resources_.release();
       return;
     }
+    // CUDA lets go of a destroyed graph's objects a moment later.
+    const std::weak_ptr<void> graphs = queues().context().graph_token();
+    for (const Countdown countdown(20ms); !graphs.expired() && !countdown.is_over();)
+      std::this_thread::sleep_for(200us);
+    if (!graphs.expired()) keep_for_graphs(std::move(resources_), graphs);
     resources_.reset();
-    queue_->retire();
+    free_unused_graph_resources();
   }
 
   StreamInfo validate(std::optional<int> device, StreamView stream) override {
@@ -46,9 +70,6 @@ class CudaEngine final : public Engine {
            "prepare() first");
     if (!is_set_up() || host_comm_.size() == 1) return where;
 
-    if (where.is_captured() && !device_setup().route->can_capture())
-      fail(ErrorCode::unsupported, "the {} route cannot be captured in a graph",
-           name(device_setup().kind));
     if (where.device != device_setup().primary_device() && !device_setup().any_device_ok) {
       throw_invalid(
           "the buffer is on GPU {}, but this rank reaches the others from GPU {}: use a "
@@ -60,8 +81,18 @@ class CudaEngine final : public Engine {
 
   Work run(const StreamInfo& where, const Call& call, const Plan& plan,
            const Options& options) override {
-    return submit(where, call, options, [&](const StreamOp& stream_op) {
-      if (call.collective != Collective::barrier) return enqueue(call, plan, stream_op);
+    const DeviceScope scope(where.device);
+    set_up(call, {&where.device, 1});
+    const bool has_own_buffers = call.collective != Collective::barrier;
+    const ReplayCounts* counts =
+        host_comm_.size() > 1 && has_own_buffers ? route_of(plan).replay_counts() : nullptr;
+    if (counts != nullptr && where.is_captured())
+      resources_->replay_counter.watch(where.device, counts);
+    const std::array buffers = uses_of(plan, host_comm_.rank());
+    const Submission submission{where, call, waits(options), counts != nullptr, buffers,
+                                {},    {},   queues().all()};
+    return queue().submit(submission, [&](const StreamOp& stream_op) {
+      if (has_own_buffers) return enqueue(call, plan, stream_op);
       // A barrier reduces one byte, in device memory if there is any: a copy within host memory
       // would make this thread wait for the stream.
       auto& pack_buffer = resources_->device_setup->pack_buffer;
@@ -73,7 +104,9 @@ class CudaEngine final : public Engine {
 
   Work run_batch(const StreamInfo& where, const Call& call, const Plan& plan,
                  const Options& options) override {
-    return submit(where, call, options, [&](const StreamOp& stream_op) {
+    const DeviceScope scope(where.device);
+    set_up(call, {&where.device, 1});
+    return submit_on_buffers(where, call, plan, waits(options), [&](const StreamOp& stream_op) {
       auto& pack_buffer = resources_->device_setup->pack_buffer;
       const bool packs = pack_buffer && where.device == device_setup().primary_device();
       const Packing limits{packs ? Budget::kPage / 2 : 0, Budget::kPage, PackArgs::kMaxBuffers,
@@ -93,14 +126,14 @@ class CudaEngine final : public Engine {
   void allocate(const StreamInfo& where, const Call& call, Region& region) override {
     const DeviceScope scope(where.device);
     set_up(call, {&where.device, 1});
-    allocate_region(device_setup().setup(host_comm_, call, *queue_), device_setup().reaches_peers(),
+    allocate_region(device_setup().setup(host_comm_, call, queue()), device_setup().reaches_peers(),
                     region);
   }
 
   void register_memory(const StreamInfo& where, const Call& call, Region& region) override {
     const DeviceScope scope(where.device);
     set_up(call, {&where.device, 1});
-    register_region(device_setup().setup(host_comm_, call, *queue_), device_setup().reaches_peers(),
+    register_region(device_setup().setup(host_comm_, call, queue()), device_setup().reaches_peers(),
                     region);
   }
 
@@ -139,7 +172,7 @@ class CudaEngine final : public Engine {
       if (one.stream.is_set() && one.stream.get() == lead.stream.get() && one.device == lead.device)
         continue;
       const DeviceScope scope(one.device);
-      queue_->validate(one.device, one.stream);
+      queues().context().validate(one.device, one.stream);
     }
     return validate(lead.device, lead.stream);
   }
@@ -152,7 +185,7 @@ class CudaEngine final : public Engine {
     const bool waits = !options.async &&
                        std::any_of(replica_streams.begin(), replica_streams.end(),
                                    [](const ReplicaStream& one) { return !one.stream.is_set(); });
-    return queue_->submit(where, waits, [&](const StreamOp& stream_op) {
+    return submit_on_buffers(where, call, plan, waits, [&](const StreamOp& stream_op) {
       resources_->replicas->enqueue(call, plan, replica_streams, stream_op);
     });
   }
@@ -163,18 +196,19 @@ class CudaEngine final : public Engine {
   }
 
   void prepare(const Call& call, std::span<const int> devices) override {
-    for (const int device : devices) queue_->own_stream(device);
+    for (const int device : devices) queues().context().utility_stream(device);
     if (!is_set_up()) return set_up(call, devices);
     prepare_replicas(call, devices);
   }
 
   void suspend(const Call& call) override {
     if (!is_set_up() || !device_setup().route || is_suspended_) return;
-    const SetupContext setup = device_setup().setup(host_comm_, call, *queue_);
+    const SetupContext setup = device_setup().setup(host_comm_, call, queue());
     const DeviceScope scope(setup.device);
     setup.barrier();
     synchronize(setup.device);  // The queue does not know of replays.
     is_suspended_ = true;
+    resources_->replay_counter.set_suspended(true);
     device_setup().route->suspend();
     setup.barrier();  // Pages are free once all ranks have unmapped them.
   }
@@ -183,21 +217,25 @@ class CudaEngine final : public Engine {
     if (!is_suspended_) return;
     const DeviceScope scope(device_setup().primary_device());
     try {
-      device_setup().route->resume(device_setup().setup(host_comm_, call, *queue_));
+      device_setup().route->resume(device_setup().setup(host_comm_, call, queue()));
     } catch (const Unusable&) {
       device_setup().route->suspend();  // So that another try can follow.
       throw;
     }
     is_suspended_ = false;
+    resources_->replay_counter.set_suspended(false);
   }
 
  private:
   // All that the GPU uses while a call runs.
   struct Resources {
-    Resources(HostComm& host_comm, P2pEngine& host_p2p, DeviceQueue& queue)
-        : p2p(host_comm, host_p2p, queue) {}
+    Resources(HostComm& host_comm, P2pEngine& host_p2p, int device)
+        : queues(host_comm, device),
+          replay_counter(host_comm.health()->recorder(), queues.context()),
+          p2p(host_comm, host_p2p, queues.context()) {}
 
-    std::shared_ptr<DeviceQueue> queue;  // Set only to keep the queue alive, once these are leaked.
+    DeviceQueues queues;
+    ReplayCounter replay_counter;
     DeviceP2p p2p;
     std::optional<DeviceSetup> device_setup;
     std::optional<Replicas> replicas;
@@ -212,7 +250,9 @@ class CudaEngine final : public Engine {
     return devices;
   }
 
-  bool is_set_up() const { return queue_ && resources_->device_setup; }
+  bool is_set_up() const { return resources_ && resources_->device_setup; }
+  DeviceQueues& queues() const { return resources_->queues; }
+  DeviceQueue& queue() const { return queues().of_collectives(); }
   const DeviceSetup& device_setup() const { return *resources_->device_setup; }
 
   // The one of `devices` that is the primary device, or would become it. If none is, the first.
@@ -222,39 +262,40 @@ class CudaEngine final : public Engine {
     return std::count(devices.begin(), devices.end(), primary) > 0 ? primary : devices[0];
   }
 
-  // Makes the queue at the first device call, on that call's device.
+  // Makes the queues at the first device call, on that call's device.
   StreamInfo validate_stream(std::optional<int> device, StreamView stream) {
     if (is_suspended_) throw_invalid("the communicator is suspended");
     if (!device)
       device = is_set_up() ? device_setup().primary_device() : device_of_stream(stream.get());
     const DeviceScope scope(*device);
-    if (!queue_) {
+    if (!resources_) {
       const RelaxedCapture relaxed;
-      queue_ = std::make_shared<DeviceQueue>(host_comm_, *device);
-      resources_ = std::make_unique<Resources>(host_comm_, host_p2p_, *queue_);
-      shared_queue_ = queue_.get();
+      resources_ = std::make_unique<Resources>(host_comm_, host_p2p_, *device);
+      shared_resources_ = resources_.get();
     }
-    return queue_->validate(*device, stream);
+    return queues().context().validate(*device, stream);
   }
 
   // Collective, the first time. `devices` are those that this rank will use.
   void set_up(const Call& call, std::span<const int> devices) {
     if (is_set_up()) return;
-    resources_->device_setup.emplace(host_comm_, call, *queue_,
+    resources_->device_setup.emplace(host_comm_, call, queue(),
                                      find_nic_gpus(host_comm_, {devices.begin(), devices.end()}));
-    resources_->replicas.emplace(host_comm_, *queue_, device_setup());
+    resources_->replicas.emplace(host_comm_, queue(), device_setup());
     blocks_ = max_blocks_for(device_setup().primary_device(), host_comm_.settings(), 2);
-    if (device_setup().route && device_setup().route->carries_messages())
-      choose_message_route(call);
+    if (device_setup().kind == RouteKind::nccl) choose_message_route(call);
     prepare_replicas(call, devices);
   }
 
   // A message that was sent before the set-up may be received after it, so its pair must keep their
   // connection. And one exchange cannot use both ways at once.
   void choose_message_route(const Call& call) {
-    const std::vector<uint8_t> connected =
-        SetupSteps{host_comm_, call}.gather_all<uint8_t>(resources_->p2p.has_connections() ? 1 : 0);
-    route_carries_messages_ = std::count(connected.begin(), connected.end(), 1) == 0;
+    const SetupContext setup = device_setup().setup(host_comm_, call, queue());
+    route_carries_messages_ = setup.all_agree(!resources_->p2p.has_connections());
+    if (route_carries_messages_) {
+      resources_->device_setup->message_route = make_nccl_message_route(
+          device_setup().setup(host_comm_, call, queues().of_messages(host_comm_.rank(), true)));
+    }
     if (route_carries_messages_ || host_comm_.rank() != 0) return;
     host_comm_.log()(LogLevel::warn,
                      "device messages do not take the nccl route, since some came before the first "
@@ -269,40 +310,80 @@ class CudaEngine final : public Engine {
       throw Error(*error);
   }
 
+  // For a call that works in place on `plan.whole.buffers`.
   template <class Enqueue>
-  Work submit(const StreamInfo& where, const Call& call, const Options& options, Enqueue enqueue) {
-    const DeviceScope scope(where.device);
-    set_up(call, {&where.device, 1});
-    return queue_->submit(where, waits(options), enqueue);
+  Work submit_on_buffers(const StreamInfo& where, const Call& call, const Plan& plan, bool blocks,
+                         Enqueue enqueue) {
+    uses_.clear();
+    for (const BufferRef& buffer : plan.whole.buffers)
+      uses_.push_back({buffer.data, buffer.bytes, true});
+    return queue().submit({where, call, blocks, false, uses_, {}, {}, queues().all()}, enqueue);
+  }
+
+  // The route that carries an exchange, or null for DeviceP2p.
+  DeviceRoute* route_of(const StreamInfo& where, ExchangeKind kind) const {
+    if (route_carries_messages_) {
+      return kind == ExchangeKind::messages ? device_setup().message_route.get()
+                                            : device_setup().route.get();
+    }
+    const bool has_outboxes = kind == ExchangeKind::alltoallv && !where.is_captured() &&
+                              device_setup().kind == RouteKind::shared_gpu;
+    return has_outboxes ? device_setup().route.get() : nullptr;
+  }
+
+  DeviceRoute& route_of(const Plan& plan) const {
+    return plan.whole.route == RouteKind::automatic ? *device_setup().route
+                                                    : *device_setup().tuned.at(plan.whole.route);
+  }
+
+  // Lists in `joined_` the queues of an exchange, and takes out the one that it signals to. With
+  // `by_direction`, it stands in the queue of each direction that it uses.
+  DeviceQueue& find_queues(const Exchange& exchange, bool by_direction) {
+    joined_.clear();
+    for (const P2pOp& op : exchange.ops) {
+      if (by_direction && op.peer != host_comm_.rank())
+        joined_.push_back(&queues().of_messages(op.peer, op.sending));
+    }
+    const bool is_collective = exchange.kind == ExchangeKind::alltoallv;
+    DeviceQueue* own = &queue();
+    if (!is_collective)
+      own = joined_.empty() ? &queues().of_messages(host_comm_.rank(), true) : joined_[0];
+    std::sort(joined_.begin(), joined_.end());
+    joined_.erase(std::unique(joined_.begin(), joined_.end()), joined_.end());
+    std::erase(joined_, own);
+    return *own;
   }
 
   // `call` is empty for messages, which have no sequence number.
-  Work submit_exchange(const StreamInfo& where, const Call& call, const Exchange& exchange,
+  Work submit_exchange(const StreamInfo& where, Call call, const Exchange& exchange,
                        const Options& options) {
     const DeviceScope scope(where.device);
-    const milliseconds timeout = host_comm_.health()->timeout_or_default(options.timeout);
-    if (route_carries_messages_) {
-      Call timed = call;
-      timed.on_device = true;
-      timed.timeout = timeout;
-      if (DispatchLog* log = host_comm_.dispatch_log()) log->add(call, {name(device_setup().kind)});
-      return queue_->submit(where, waits(options), [&](const StreamOp& stream_op) {
+    call.on_device = true;
+    call.timeout = host_comm_.health()->timeout_or_default(options.timeout);
+    DeviceRoute* route = route_of(where, exchange.kind);
+    DeviceQueue& queue = find_queues(exchange, route == nullptr);
+    uses_.clear();
+    for (const P2pOp& op : exchange.ops) uses_.push_back({op.data, op.bytes, !op.sending});
+    const Submission submission{where, call,         waits(options), false,
+                                uses_, exchange.ops, joined_,        queues().all()};
+    DispatchLog* log = host_comm_.dispatch_log();
+    if (route != nullptr) {
+      if (log != nullptr) log->add(call, {name(device_setup().kind)});
+      return queue.submit(submission, [&](const StreamOp& stream_op) {
         resources_->p2p.queue_own_messages(exchange.ops, stream_op.stream);
-        device_setup().route->exchange(host_p2p_, timed, exchange, stream_op);
+        route->exchange(host_p2p_, call, exchange, stream_op);
       });
     }
-    resources_->p2p.connect(where, exchange.ops, timeout);
-    return queue_->submit(where, waits(options), [&](const StreamOp& stream_op) {
-      resources_->p2p.enqueue(exchange, where.device, timeout, stream_op);
-      if (DispatchLog* log = host_comm_.dispatch_log()) resources_->p2p.log_dispatches(*log, call);
+    resources_->p2p.connect(where, exchange.ops, call.timeout,
+                            queue.note_message_timeout(where, call.timeout));
+    return queue.submit(submission, [&](const StreamOp& stream_op) {
+      resources_->p2p.enqueue(exchange, where.device, call.timeout, stream_op);
+      if (log != nullptr) resources_->p2p.log_dispatches(*log, call);
     });
   }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) {
-    // A tuning table names only routes that cannot be captured.
-    if (plan.whole.route != RouteKind::automatic && !stream_op.is_captured)
-      return device_setup().tuned.at(plan.whole.route)->enqueue(call, plan, stream_op);
-    if (host_comm_.size() > 1) return device_setup().route->enqueue(call, plan, stream_op);
+    if (host_comm_.size() > 1) return route_of(plan).enqueue(call, plan, stream_op);
     plan.log_dispatch(call, {kLocalRoute});
     queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_,
                         stream_op.stream);
@@ -333,10 +414,13 @@ class CudaEngine final : public Engine {
   unsigned blocks_ = 1;
   bool route_carries_messages_ = false;
   bool is_suspended_ = false;
+  bool is_finished_ = false;
   bool drained_ = false;
-  std::shared_ptr<DeviceQueue> queue_;
-  std::atomic<DeviceQueue*> shared_queue_{nullptr};  // Publishes it to `release_buffers`.
   std::unique_ptr<Resources> resources_;
+  std::atomic<Resources*> shared_resources_{nullptr};  // Publishes them to other threads.
+  // Working space that only grows.
+  std::vector<BufferUse> uses_;
+  std::vector<DeviceQueue*> joined_;
 };
 
 }  // namespace

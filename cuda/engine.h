@@ -45,6 +45,8 @@ class Engine {
   // In a failed communicator, from any thread: waits until the GPU has let go of the calls'
   // buffers.
   virtual void release_buffers() = 0;
+  // From any thread: adds to the Recorder the replays that only the GPU has counted.
+  virtual void collect_replay_counts() = 0;
 
   // Each call is validated first, and then run with the result. Validation throws
   // `invalid_argument` or `unsupported` if the call cannot run, and has no effect that other ranks

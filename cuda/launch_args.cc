@@ -14,20 +14,20 @@ bool is_long(size_t bytes) { return bytes >= thresholds.long_kernel_bytes; }
 KernelContext make_context(const Call& call, const StreamOp& stream_op) {
   const auto timeout_ns = std::chrono::nanoseconds(call.timeout).count();
   return {call.sequence, stream_op.completion_id, static_cast<uint64_t>(timeout_ns),
-          stream_op.status};
+          stream_op.status, stream_op.replay};
 }
 
 CollArgs make_coll_args(const Call& call, const Plan& plan, const StreamOp& stream_op) {
   CollArgs args{make_context(call, stream_op),
                 plan,
-                {},
                 plan.in,
                 plan.out,
                 plan.reduction,
                 plan.factor,
                 call.signature,
                 is_long(plan.bytes),
-                is_float(call.type)};
+                is_float(call.type),
+                {}};
   if (plan.bounds != nullptr) std::copy_n(plan.bounds, plan.ranks + 1, args.bounds);
   return args;
 }

@@ -12,8 +12,10 @@ inline constexpr int kMaxLocalRanks = 16;
 inline constexpr int kMaxLlRanks = 8;
 // CUDA gives a process 8 hardware queues by default, and more processes wait long for time slices.
 inline constexpr int kMaxRanksPerGpu = 8;
+// So many communicators' kernels can wait on a GPU at once, as when ranks call in different orders.
+inline constexpr unsigned kMaxWaitingGroups = 8;
 
-inline constexpr unsigned kThreads = 512;  // In each block of each kernel.
+inline constexpr unsigned kThreads = 512;  // In a block, unless a launch asks for fewer.
 // The least work that is worth another block: two 16-byte accesses for each thread.
 inline constexpr size_t kMinBlockBytes = kThreads * 32UL;
 

@@ -189,7 +189,7 @@ void Replicas::reduce(const Plan& plan, const Step& step, const StreamOp& stream
   if (!unreachable_.empty()) return reduce_through_host(plan, step, stream_op);
   if (can_shard(plan, step)) return reduce_in_shards(plan, step, stream_op);
   // CUDA may run a graph's replays at once, or after the lease has ended.
-  launch(step, plan.bytes, stream_op, stream_op.is_captured ? -1 : grid_state_.index());
+  launch(step, plan.bytes, stream_op, stream_op.is_captured() ? -1 : grid_state_.index());
 }
 
 // Each GPU works on one shard of all replicas, so that every link carries an equal part. The GPU of

@@ -1,5 +1,5 @@
-// An allreduce on registered memory, captured once and replayed. It needs the peer route:
-// mpirun -np 2 -x TUTTI_ROUTE=peer example-graph
+// An allreduce on registered memory, captured once and replayed.
+// mpirun -np 2 example-graph
 
 #include <cstdio>
 

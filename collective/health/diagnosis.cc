@@ -268,6 +268,14 @@ Failure explain_delay(const JobStatus& status, const Stall& stall) {
                              "another communicator's call, is ahead of it");
   }
 
+  if (call != nullptr && call->on_device && found.late.empty() && found.stopped.empty()) {
+    message +=
+        "\n  Only 8 communicators (on peer and pinned; otherwise 4) can wait on a GPU at once. "
+        "With "
+        "more, call them in the same order on all ranks, or raise CUDA_DEVICE_MAX_CONNECTIONS and "
+        "lower TUTTI_MAX_BLOCKS";
+  }
+
   const RankSet unknown = find_unanswered(status, names.members.set()) - culprits;
   add_line(unknown, "no answer either, but not known to hold anybody up");
   if (stall.sequence == 0) {

@@ -25,6 +25,7 @@ T Recorder::AtomicRecord<T>::load() const {
 }
 
 void Recorder::number(Call& call) {
+  latest_bytes_ = 0;
   call.sequence = latest_.load(std::memory_order_relaxed) + 1;
   call.signature = signature_ = call.signature_after(signature_);
   calls_[call.sequence % kCalls].store(call);
@@ -55,7 +56,7 @@ std::vector<P2pRecord> Recorder::p2p_records() const {
 
 Counters Recorder::counters() const {
   // Call 1 is the library's own connect, which does not count.
-  Counters counters{count_calls() - 1, bytes_ + p2p_bytes_, {}};
+  Counters counters{count_calls() - 1, bytes_ + p2p_bytes_ + replayed_bytes_, {}};
   for (const auto& time : waited_) counters.waited.emplace_back(Clock::duration(time));
   return counters;
 }

@@ -40,6 +40,14 @@ class Recorder {
   void number(Call& call);
   void count_bytes(uint64_t bytes) {
     bytes_.store(bytes_.load(std::memory_order_relaxed) + bytes, std::memory_order_relaxed);
+    latest_bytes_ = bytes;
+  }
+  // What was counted for the last collective. For the thread that made it.
+  uint64_t latest_bytes() const { return latest_bytes_; }
+  // Calls that a graph has run again. Any thread may call it.
+  void count_replays(uint64_t calls, uint64_t bytes) {
+    replayed_calls_ += calls;
+    replayed_bytes_ += bytes;
   }
   // Logs a send or a receive. Any thread may call it.
   void add(P2pRecord p2p_record);
@@ -51,7 +59,7 @@ class Recorder {
   // The sequence number of the last collective.
   uint64_t latest() const { return latest_.load(std::memory_order_acquire); }
   // Collectives and messages together.
-  uint64_t count_calls() const { return latest() + p2p_count_; }
+  uint64_t count_calls() const { return latest() + p2p_count_ + replayed_calls_; }
   // Empty if that call has not been made yet, or has been overwritten.
   std::optional<Call> find_call(uint64_t sequence) const;
   // The oldest first. A record that is being written may be torn, so use them only in messages.
@@ -74,10 +82,13 @@ class Recorder {
   };
 
   uint64_t signature_;
+  uint64_t latest_bytes_ = 0;
   std::atomic<uint64_t> latest_{0};  // Publishes the record of that call.
   std::atomic<uint64_t> bytes_{0};   // The counters publish nothing.
   std::atomic<uint64_t> p2p_count_{0};
   std::atomic<uint64_t> p2p_bytes_{0};
+  std::atomic<uint64_t> replayed_calls_{0};
+  std::atomic<uint64_t> replayed_bytes_{0};
   std::vector<std::atomic<Clock::rep>> waited_;
   std::atomic<Clock::rep> waited_for_any_{0};
   std::array<AtomicRecord<P2pRecord>, kP2pRecords> p2p_records_;

@@ -12,8 +12,7 @@ inline constexpr unsigned kMaxBlocks = 256;  // Of a kernel that uses BlockSync.
 
 // One rank's arguments to one collective.
 struct CollArgs : KernelContext {
-  CollShape shape;                    // `shape.bounds` is a host pointer: kernels use shape_of().
-  size_t bounds[kMaxLocalRanks + 1];  // A copy of `shape.bounds`, unless that is null.
+  CollShape shape;  // `shape.bounds` is a host pointer: kernels use shape_of().
   const std::byte* in;
   std::byte* out;
   Reduction reduction;
@@ -21,6 +20,7 @@ struct CollArgs : KernelContext {
   uint64_t signature;  // A hash of this call and all before it. Equal on all ranks that agree.
   bool is_long;        // The call is bound by memory bandwidth, and not by launch latency.
   bool has_floats;     // A failed call then fills its output with NaN.
+  size_t bounds[kMaxLocalRanks + 1];  // A copy of `shape.bounds`, unless that is null.
 };
 
 // What a block writes to the same block of another rank at a barrier.
@@ -31,29 +31,47 @@ struct alignas(32) SyncFlag {
   double factor;  // and the sender's CollArgs::factor.
 };
 
-// The start of a rank's scratch memory. Counters live here, since a CUDA graph replays the same
+// A rank's own state, in device memory. Counters live here, since a CUDA graph replays the same
 // arguments. The alignment is for the slots that follow: a warp's access takes whole cache lines.
 struct alignas(512) Control : GridState {
-  // shared_gpu: the step whose descriptors block 0 has fetched. Publishes them, and `gave_up`.
-  uint64_t opened;
-  uint32_t steps[kMaxBlocks];  // By block: the steps taken in all calls so far.
-  SyncFlag sync_flag[kMaxBlocks][2][kMaxLocalRanks];  // By block, parity of the step, and sender.
+  static constexpr unsigned kGraphCounters = 256;
+
+  unsigned long long
+      steps[kMaxBlocks];  // By block: the steps taken in all calls so far, and a lock.
+  // Tile counters for captured calls, since replays may overlap with each other and other calls.
+  uint32_t graph_tile_counters[kGraphCounters];
 };
 
-// The scratch memory of all ranks of the `peer` route. Each rank's is laid out as:
+// By block, parity of the step, and sender.
+using SyncFlags = SyncFlag[kMaxBlocks][2][kMaxLocalRanks];
+
+// Where the ranks' scratch memory is.
+enum class Medium : uint8_t {
+  one_gpu,
+  own_gpus,  // Each rank's is on its GPU. Ranks store to each other's, and load only their own.
+  host,      // Every access crosses PCIe, so what all ranks need is stored only once.
+};
+
+// The scratch memory of all ranks of the `peer` or `pinned` route. Each rank's is laid out as:
 //
-//   Control
+//   SyncFlags
 //   LL slots      [block][parity of the step][sender], of kLlSlotBytes each
 //   Simple slots  [block][parity of the step][sender], of simple_slot_bytes each
 struct Peers {
   static constexpr size_t kLlSlotBytes = kThreads * 16;  // A thread has 8 of data and 8 of flags.
 
-  std::byte* scratch[kMaxLocalRanks];  // By rank, as mapped into this process.
+  Control* control;
   int rank;
   unsigned blocks;  // How many blocks have slots. A launch may use fewer.
-  bool on_one_gpu;
+  Medium medium;
   bool prefetches;  // Simple: the blocks are too few to keep memory busy, and leave room in L2.
-  size_t simple_slot_bytes;
+  uint32_t simple_slot_bytes;
+  std::byte* scratch[kMaxLocalRanks];  // By rank, as mapped into this process.
+
+  TUTTI_INLINE bool on_one_gpu() const { return medium == Medium::one_gpu; }
+  TUTTI_INLINE bool in_host_memory() const { return medium == Medium::host; }
+  // In whose scratch memory `target` finds the flags and LL words that go to all ranks alike.
+  TUTTI_INLINE int common_home(int target) const { return in_host_memory() ? 0 : target; }
 };
 
 // Which ranks own a shard of a whole vector. All bytes of a broadcast or reduce cross the root's

@@ -19,6 +19,13 @@ namespace tutti::cuda {
 // Ranges are cut at multiples of the GPU's cache line, so that neighbouring blocks share no line.
 inline constexpr size_t kGpuCacheLine = 128;
 
+// A word that a stream waits on until it is not 0. Its users set and clear the low half. After a
+// failure the host sets the high half, which ends all waits for good.
+struct alignas(8) StreamFlag {
+  uint32_t value;
+  uint32_t is_released;
+};
+
 // Describes a long wait to the host's watchdog. One word, so that the host reads it atomically.
 struct StallWord {
   static constexpr int kPeerBits = 4;
@@ -31,6 +38,12 @@ struct StallWord {
 };
 static_assert(kMaxLocalRanks <= 1 << StallWord::kPeerBits, "StallWord::peer holds a local rank");
 
+// As in Counters, for calls in graphs.
+struct ReplayCounts {
+  unsigned long long calls;
+  unsigned long long bytes;
+};
+
 // The words between a rank's kernels and its host, in pinned host memory.
 struct Status {
   alignas(64) uint64_t done;   // The completion ID of the last finished call. Publishes its output.
@@ -39,6 +52,9 @@ struct Status {
   uint64_t is_watched;         // From the host: the watchdog enforces timeouts, so kernels do not.
   uint64_t expired;            // The StallWord of a kernel that enforced its own timeout.
   alignas(64) uint64_t token;  // The dummy data of a barrier, which runs as a one-byte allreduce.
+  alignas(64) uint64_t doorbell;  // These two are the ReplayProxy's.
+  alignas(64) uint64_t is_answered;
+  ReplayCounts fetched;  // The ReplayCounter's.
 };
 
 // What a kernel needs to report stalls and completion to its host.
@@ -47,6 +63,7 @@ struct KernelContext {
   uint64_t completion_id;  // Written to `status->done` at the end, unless it is 0.
   uint64_t timeout_ns;
   Status* status;
+  ReplayCounts replay;  // Added to `GridState::replayed` at each run.
 };
 
 // What the blocks of one kernel share, in device memory. Both counters are 0 between kernels.
@@ -56,6 +73,7 @@ struct GridState {
   // Set for good by the first thread that gives up a wait. Other blocks poll this word far more
   // often than `Status::abort`, since reads of one word in host memory queue up.
   uint64_t gave_up;
+  ReplayCounts replayed;  // In device memory, since a store to the host's would delay each replay.
 };
 
 }  // namespace tutti::cuda

@@ -1,8 +1,8 @@
 #pragma once
 
 // The LL (low-latency) protocol, as in NCCL. A word of 8 bytes travels as two halves, each with 4
-// bytes of data and the step's 4-byte flag. An 8-byte store arrives whole, so a receiver that sees
-// the flag has the data too. That saves the fence between data and flag, and costs half the
+// bytes of data and a 4-byte flag of the step. An 8-byte store arrives whole, so a receiver that
+// sees the flag has the data too. That saves the fence between data and flag, and costs half the
 // bandwidth.
 //
 // `words` is a thread's staging area in shared memory: the word for rank r is
@@ -34,10 +34,17 @@ __device__ __forceinline__ void store_word(std::byte* to, uint64_t word, size_t 
 }
 
 // A relaxed store: each half's flag publishes the data in that half, and nothing else.
-__device__ __forceinline__ void send_word(uint4* to, uint64_t word, uint32_t flag) {
-  const uint64_t high = uint64_t{flag} << 32;
+__device__ __forceinline__ void send_word(uint4* to, uint64_t word, uint2 flags) {
   jitter();
-  store_halves(to, {high | static_cast<uint32_t>(word), high | word >> 32});
+  store_halves(to, {uint64_t{flags.x} << 32 | static_cast<uint32_t>(word),
+                    uint64_t{flags.y} << 32 | word >> 32});
+}
+
+__device__ __forceinline__ bool has_arrived(ulonglong2 halves, uint2 flags) {
+  return halves.x >> 32 == flags.x && halves.y >> 32 == flags.y;
+}
+__device__ __forceinline__ uint64_t word_in(ulonglong2 halves) {
+  return halves.y << 32 | static_cast<uint32_t>(halves.x);
 }
 
 __device__ __noinline__ inline uint64_t scale_word(uint64_t word, DataType type, double factor) {
@@ -66,12 +73,12 @@ __device__ __noinline__ inline uint64_t reduce_words(const uint64_t* words, int 
   });
 }
 
-// Polls this thread's word from each rank in the mask `awaited`, and puts the data in `words`. Each
-// pass issues all its loads before it tests any, so that their latencies overlap. Returns false if
-// the wait is given up.
-__device__ __forceinline__ bool receive_words(const BlockSync& sync, int rank, unsigned awaited,
+// Polls this thread's word from each rank in the mask `awaited`, in the slots of `home`, and puts
+// the data in `words`. Each pass issues all its loads before it tests any, so that their latencies
+// overlap. Returns false if the wait is given up.
+__device__ __forceinline__ bool receive_words(const BlockSync& sync, int home, unsigned awaited,
                                               uint64_t* words) {
-  const uint4* slots = sync.ll_slot(rank, 0) + threadIdx.x;
+  const uint4* slots = sync.ll_slot(home, 0) + threadIdx.x;
   for (SpinGuard guard = sync.guard(); awaited != 0;) {
     jitter();
     // Each half may still be from an earlier step.
@@ -82,8 +89,8 @@ __device__ __forceinline__ bool receive_words(const BlockSync& sync, int rank, u
     }
 #pragma unroll
     for (int source = 0; source < kMaxLlRanks; ++source) {
-      if (seen[source].x >> 32 != sync.flag() || seen[source].y >> 32 != sync.flag()) continue;
-      words[source * kThreads] = seen[source].y << 32 | static_cast<uint32_t>(seen[source].x);
+      if (!has_arrived(seen[source], sync.flags())) continue;
+      words[source * kThreads] = word_in(seen[source]);
       awaited &= ~(1U << source);
     }
     if (awaited != 0 && !guard.keep_waiting(__ffs(awaited) - 1)) return false;
@@ -96,9 +103,11 @@ __device__ __forceinline__ bool receive_words(const BlockSync& sync, int rank, u
 //   2. the block runs the barrier, which compares signatures and frees the last step's slots;
 //   3. each thread polls its word from every source, and reduces or copies them to the output.
 // Returns false if this thread has given up.
-__device__ __forceinline__ bool ll_one_shot(const CollArgs& args, int rank, BlockSync& sync,
-                                            uint64_t* words) {
+__device__ __forceinline__ bool ll_one_shot(const CollArgs& args, const Peers& peers,
+                                            BlockSync& sync, uint64_t* words) {
   const CollShape shape = shape_of(args);
+  const int rank = peers.rank;
+  const bool stores_once = peers.in_host_memory() && shape.to == Role::all;
   bool complete = true;
 
   for (size_t start = blockIdx.x * kLlChunkBytes; start < shape.bytes;
@@ -124,15 +133,14 @@ __device__ __forceinline__ bool ll_one_shot(const CollArgs& args, int rank, Bloc
       const size_t bytes = size(rank, peer);
       if (bytes == 0) continue;
       const uint64_t word = scatters ? input(peer, bytes) : common;
-      if (peer == rank)
-        words[rank * kThreads] = word;
-      else
-        send_word(sync.ll_slot(peer, rank) + threadIdx.x, word, sync.flag());
+      if (peer == rank) words[rank * kThreads] = word;
+      if (stores_once ? peer == peers.common_home(rank) : peer != rank)
+        send_word(sync.ll_slot(peer, rank) + threadIdx.x, word, sync.flags());
     }
     if (!sync.barrier(false)) return false;
     pdl_trigger();
     // A thread that gives up here stays in the loop, since the barrier needs all threads.
-    complete &= receive_words(sync, rank, awaited, words);
+    complete &= receive_words(sync, stores_once ? peers.common_home(rank) : rank, awaited, words);
     if (!complete) continue;
 
     if (shape.reduces()) {
@@ -181,7 +189,7 @@ __device__ __forceinline__ bool ll_two_shot(const CollArgs& args, int rank, Bloc
     for (int owner = 0; owner < ranks; ++owner) {
       uint64_t& word = words[owner * kThreads];
       if (args.factor != 1) word = scale_word(word, args.reduction.type, args.factor);
-      if (owner != rank) send_word(sync.ll_slot(owner, rank) + threadIdx.x, word, sync.flag());
+      if (owner != rank) send_word(sync.ll_slot(owner, rank) + threadIdx.x, word, sync.flags());
     }
     if (!sync.barrier(false)) return false;
     pdl_trigger();
@@ -192,7 +200,7 @@ __device__ __forceinline__ bool ll_two_shot(const CollArgs& args, int rank, Bloc
     const uint64_t total = words[rank * kThreads] = reduce_words(words, ranks, args.reduction);
 #pragma unroll 1
     for (int peer = 0; peer < ranks; ++peer) {
-      if (peer != rank) send_word(sync.ll_slot(peer, rank) + threadIdx.x, total, sync.flag());
+      if (peer != rank) send_word(sync.ll_slot(peer, rank) + threadIdx.x, total, sync.flags());
     }
     complete &= receive_words(sync, rank, others, words);
     if (!complete) continue;

@@ -1,6 +1,7 @@
 #pragma once
 
-// The low-latency kernel, for small collectives on the `peer` route. ll.cuh has the protocol.
+// The low-latency kernels, for small collectives on the `peer` and `pinned` routes. ll.cuh has the
+// protocol.
 
 #include "cuda/kernels/coll_args.h"
 
@@ -14,5 +15,9 @@ void load_ll_kernel();
 // `two_shot` is for allreduce only. All ranks must pass the same `two_shot` and `blocks`.
 void launch_ll(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
                cudaStream_t stream);
+
+void load_ll_sum_kernels(int ranks);
+// For an allreduce that sums f32, f16 or bf16, of at most kLlChunkBytes for each block.
+void launch_ll_sum(const CollArgs& args, const Peers& peers, unsigned blocks, cudaStream_t stream);
 
 }  // namespace tutti::cuda

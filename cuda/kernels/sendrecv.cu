@@ -1,7 +1,7 @@
 // Sends and receives through a FIFO of two slots for each channel, in the receiver's memory. The
 // sender stores a chunk in a free slot, and publishes it with the slot's flag. The receiver copies
-// the chunk out, and frees the slot by advancing the sender's `head`. Each rank polls only its own
-// GPU's memory.
+// the chunk out, and frees the slot by advancing the sender's `head`. With peer access, each rank
+// polls only its own GPU's memory. Without, the FIFOs are in pinned host memory.
 
 #include "cuda/kernels/primitives/loops.cuh"
 #include "cuda/kernels/primitives/poison.cuh"
@@ -38,9 +38,9 @@ class ChunkCursor {
         messages_(messages),
         own_(direction.own->channels[active ? blockIdx.x : 0]),
         message_(active ? direction.first : direction.end),
-        first_chunk_(active ? chunks_so_far(direction) + 1 : 0),
+        first_chunk_(active ? __ldcg(&direction.state->chunks[blockIdx.x]) + 1 : 0),
         chunk_(first_chunk_),
-        guard_(args, *args.directions[0].own, step()) {
+        guard_(args, *args.directions[0].state, step()) {
     seek();
   }
 
@@ -76,7 +76,7 @@ class ChunkCursor {
     chunk_op.value = direction_.sending ? flag() : chunk_;
     chunk_op.publishes = direction_.sending;
 
-    (direction_.sending ? own_.sent : own_.received) = chunk_++;
+    direction_.state->chunks[blockIdx.x] = chunk_++;
     guard_.restart(step());
     left_ = {left_.begin + bytes, left_.size - bytes};
     if (left_.size > 0) return;
@@ -85,9 +85,6 @@ class ChunkCursor {
   }
 
  private:
-  __device__ uint64_t chunks_so_far(const Direction& direction) const {
-    return __ldcg(direction.sending ? &own_.sent : &own_.received);
-  }
   __device__ uint64_t flag() const { return chunk_ << 32 | messages_[message_].hash; }
   // For the StallWord, in which 0 means no stall. Its other fields may all be 0, so this sets a
   // bit.
@@ -214,13 +211,13 @@ TUTTI_KERNEL void tutti_sendrecv(const __grid_constant__ SendRecvArgs args,
                                  const __grid_constant__ Array<MessageDesc, Count> messages) {
   pdl_wait();
   run_sendrecv(args, messages.items);
-  signal_completion(args, *args.directions[0].own);
+  signal_completion(args, *args.directions[0].state);
 }
 
 template <size_t Count>
 void launch_with(const SendRecvArgs& args, const MessageDesc* messages, unsigned blocks,
                  cudaStream_t stream) {
-  launch<tutti_sendrecv<Count>>({blocks, true, args.between_gpus}, stream, args,
+  launch<tutti_sendrecv<Count>>({blocks, true, args.writes_remotely}, stream, args,
                                 *reinterpret_cast<const Array<MessageDesc, Count>*>(messages));
 }
 

@@ -10,7 +10,7 @@ namespace tutti::cuda {
 // The start of the memory in which a rank receives from one peer. Two slots for each channel follow
 // it. As in NCCL, a channel is one block's share of the work: a message is cut into one range for
 // each channel, and a range passes through the channel's slots in chunks, numbered from 1.
-struct alignas(4096) RecvFifo : GridState {
+struct alignas(4096) RecvFifo {
   static constexpr unsigned kMaxChannels = 32;
 
   struct alignas(64) ChannelState {
@@ -18,17 +18,21 @@ struct alignas(4096) RecvFifo : GridState {
     uint64_t flags[2];
     // From the peer: the last chunk that it has read of those sent to it. Frees that chunk's slot.
     uint64_t head;
-    // This rank's counts of chunks. They live here, since a CUDA graph replays the same arguments.
-    uint64_t sent;
-    uint64_t received;
   };
   ChannelState channels[kMaxChannels];
+};
+
+// A rank's own state of one direction, in device memory.
+struct DirectionState : GridState {
+  // By channel: the chunks so far. They live here, since a CUDA graph replays the same arguments.
+  uint64_t chunks[RecvFifo::kMaxChannels];
 };
 
 // All sends to one peer, or all receives from one peer, in one launch.
 struct Direction {
   RecvFifo* own;
   RecvFifo* theirs;
+  DirectionState* state;
   uint32_t slot_bytes;
   uint16_t first;  // The messages are [first, end) of the launch's list, and go in that order.
   uint16_t end;
@@ -51,7 +55,7 @@ struct SendRecvArgs : KernelContext {
 
   Direction directions[kMaxDirections];
   int direction_count;
-  bool between_gpus;
+  bool writes_remotely;
   // A message to this rank itself.
   const std::byte* own_from;
   std::byte* own_to;

@@ -1,4 +1,5 @@
 #include "cuda/kernels/primitives/launch.cuh"
+#include "cuda/kernels/primitives/poison.cuh"
 #include "cuda/kernels/shared_gpu.h"
 #include "cuda/kernels/zero_copy.cuh"
 
@@ -16,31 +17,35 @@ __device__ auto device_atomic(uint64_t& word) {
 
 // Block 0 copies the ranks' descriptors to device memory, so that only one block reads host memory.
 // If a signature differs or a rank has failed, it waits for the abort, which sets `gave_up`.
-__device__ void open_step(const CollArgs& args, const SharedGpuStep& gpu_step) {
-  Control& control = *gpu_step.control;
+__device__ void open_step(const CollArgs& args, const SharedGpuStep& gpu_step, uint64_t step) {
+  SharedGpuState& control = *gpu_step.state;
+  SharedGpuControl& host_control = *gpu_step.host_control;
   const int peer = threadIdx.x;
   bool mismatched = false;
-  if (peer < args.shape.ranks) {
-    const auto* halves = reinterpret_cast<const uint4*>(
-        &gpu_step.host_control->descriptors[gpu_step.step % SharedGpuControl::kDescriptors][peer]);
-    // __ldcv reads past the caches, which may hold the ring entry's previous descriptor.
+  if (peer == 0) {
+    control.descriptors[0] = {0, 0, 0, args.factor};
+  } else if (peer < args.shape.ranks) {
+    SharedGpuControl::Rank& theirs = host_control.ranks[peer];
+    // The stream has waited for these. __ldcv reads past the caches, which may hold the last
+    // step's.
+    const auto* halves = reinterpret_cast<const uint4*>(&theirs.arrived);
     const auto descriptor =
         bits_as<SyncFlag>(Array<uint4, 2>{{__ldcv(halves), __ldcv(halves + 1)}});
-    control.sync_flag[0][0][peer] = descriptor;
-    mismatched = descriptor.header != args.signature;
+    const auto arrival = bits_as<SharedGpuControl::Arrival>(descriptor.header);
+    control.descriptors[peer] = arrival.has_descriptor ? descriptor : SyncFlag{0, 0, 0, 1};
+    mismatched = arrival.signature != SharedGpuControl::Arrival{1, 0, args.signature}.signature;
   }
   bool must_give_up = mismatched;
   if (peer == kWarpSize) {
     // This thread sets `running`, fences, and reads `failed`. A failing host sets `failed`, fences,
     // and reads `running`. At least one sees the other's store, so either the kernel leaves the
     // registered buffers alone, or the host waits for the kernel.
-    SharedGpuControl& host_control = *gpu_step.host_control;
     if (gpu_step.chunk_bytes == 0) {
-      system_atomic(host_control.running.value).store(gpu_step.step, memory_order_relaxed);
+      system_atomic(host_control.running).store(1, memory_order_relaxed);
       ::cuda::atomic_thread_fence(::cuda::memory_order_seq_cst, ::cuda::thread_scope_system);
     }
-    must_give_up = system_atomic(host_control.failed.value).load(memory_order_relaxed) != 0;
-    if (must_give_up) system_atomic(host_control.running.value).store(0, memory_order_relaxed);
+    must_give_up = system_atomic(host_control.failed).load(memory_order_relaxed) != 0;
+    if (must_give_up) system_atomic(host_control.running).store(0, memory_order_relaxed);
   }
   // Stalls until the host aborts the call. A kernel that ended earlier would look like a success.
   for (SpinGuard guard(args, control, 0);
@@ -48,7 +53,13 @@ __device__ void open_step(const CollArgs& args, const SharedGpuStep& gpu_step) {
   }
   // The barrier and the release publish the descriptors and `gave_up` to the other blocks.
   __syncthreads();
-  if (peer == 0) device_atomic(control.opened).store(gpu_step.step, memory_order_release);
+  if (peer == 0) device_atomic(control.opened).store(step, memory_order_release);
+}
+
+__device__ Range chunk_of_block(const CollArgs& args, const SharedGpuStep& gpu_step) {
+  const Range chunk{gpu_step.at,
+                    gpu_step.chunk_bytes > 0 ? gpu_step.chunk_bytes : args.shape.bytes};
+  return chunk.shard(blockIdx.x, gridDim.x, kGpuCacheLine);
 }
 
 // One step of a collective on the `shared-gpu` route. Rank 0 launches it, after its stream has
@@ -60,18 +71,19 @@ TUTTI_KERNEL void tutti_shared_gpu(const __grid_constant__ CollArgs args,
                                    const __grid_constant__ SharedGpuStep gpu_step,
                                    const __grid_constant__ PeerPtrs peer_ptrs) {
   __shared__ ZeroCopyState state;
-  Control& control = *gpu_step.control;
+  SharedGpuState& control = *gpu_step.state;
   const int peer = threadIdx.x;
   pdl_wait();
-  if (blockIdx.x == 0) open_step(args, gpu_step);
-  while (peer == 0 && device_atomic(control.opened).load(memory_order_acquire) != gpu_step.step) {
+  const uint64_t step = __ldcg(&control.steps) + 1;
+  if (blockIdx.x == 0) open_step(args, gpu_step, step);
+  while (peer == 0 && device_atomic(control.opened).load(memory_order_acquire) != step) {
   }
   __syncthreads();  // Passes on to the whole block what thread 0 has acquired.
 
   const bool proceeds = control.gave_up == 0;
   double factor = 1;
   if (peer < args.shape.ranks) {
-    const SyncFlag& descriptor = control.sync_flag[0][0][peer];
+    const SyncFlag& descriptor = control.descriptors[peer];
     state.in[peer] = peer_ptrs.in[peer] + descriptor.in;
     state.out[peer] = peer_ptrs.out[peer] + descriptor.out;
     state.factors[peer] = factor = descriptor.factor;
@@ -81,16 +93,24 @@ TUTTI_KERNEL void tutti_shared_gpu(const __grid_constant__ CollArgs args,
   if (proceeds)
     ZeroCopy{args, state, 0, scaled, tile_counter, gpu_step.at, gpu_step.chunk_bytes}.run_for(
         ZeroCopy::kAllRanks);
+  else
+    poison_output(args, 0, chunk_of_block(args, gpu_step));
 
   if (!is_last_to_finish(control)) return;
-  // One fence publishes the grid's output for all the stores below. After a failure the ranks'
-  // `done` stays as it is, and each rank's host unblocks its own stream.
+  // After a failure the ranks' flags stay as they are, and each rank's host unblocks its own
+  // stream.
+  SharedGpuControl& host_control = *gpu_step.host_control;
+  control.steps = step;
+  system_atomic(host_control.ending).store(args.sequence, memory_order_relaxed);
+  for (int rank = 0; proceeds && rank < args.shape.ranks; ++rank)
+    system_atomic(host_control.ranks[rank].arrived).store(0, memory_order_relaxed);
+  // One fence publishes that, and the grid's output, for all the stores below.
   __threadfence_system();
-  for (int rank = 0; proceeds && rank < args.shape.ranks; ++rank) {
-    system_atomic(gpu_step.host_control->done[rank].value)
-        .store(gpu_step.step, memory_order_relaxed);
-  }
-  if (!proceeds) system_atomic(gpu_step.host_control->running.value).store(0, memory_order_relaxed);
+  for (int rank = 1; proceeds && rank < args.shape.ranks; ++rank)
+    system_atomic(host_control.ranks[rank].done.value).store(1, memory_order_relaxed);
+  system_atomic(host_control.ending).store(0, memory_order_relaxed);
+  system_atomic(host_control.steps).store(step, memory_order_relaxed);
+  system_atomic(host_control.running).store(0, memory_order_relaxed);
   if (args.completion_id != 0)
     system_atomic(args.status->done).store(args.completion_id, memory_order_relaxed);
 }

@@ -6,15 +6,15 @@
 namespace tutti::cuda {
 namespace {
 
-// A large collective on the `peer` route, through scratch memory. Each block:
+// A large collective on the `peer` or `pinned` route, through scratch memory. Each block:
 //   1. takes its own range of the buffers through the rounds of run_simple;
 //   2. if a wait was given up, fills that range of the output with NaN;
 //   3. counts itself finished. The last block reports completion to the host.
 TUTTI_KERNEL void tutti_simple(const __grid_constant__ CollArgs args,
-                               const __grid_constant__ Peers peers, const bool two_shot) {
+                               const __grid_constant__ Peers peers, const SimpleSteps steps) {
   pdl_wait();
   BlockSync sync(args, peers);
-  sync.finish(run_simple(args, peers, two_shot, sync),
+  sync.finish(run_simple(args, peers, steps, sync),
               [&] { poison_output(args, peers.rank, range_of_block(args)); });
 }
 
@@ -22,9 +22,9 @@ TUTTI_KERNEL void tutti_simple(const __grid_constant__ CollArgs args,
 
 void load_simple_kernel() { load<tutti_simple>(); }
 
-void launch_simple(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
+void launch_simple(const CollArgs& args, const Peers& peers, SimpleSteps steps, unsigned blocks,
                    cudaStream_t stream) {
-  launch<tutti_simple>({blocks, !args.is_long, !peers.on_one_gpu}, stream, args, peers, two_shot);
+  launch<tutti_simple>({blocks, !args.is_long, !peers.on_one_gpu()}, stream, args, peers, steps);
 }
 
 }  // namespace tutti::cuda

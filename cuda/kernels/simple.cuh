@@ -6,7 +6,8 @@
 // sends what the peers consume after the next barrier.
 //
 // One shot, for any collective. Round i sends chunk i from the sources to the targets, and reduces
-// or copies chunk i - 1 into the output.
+// or copies chunk i - 1 into the output. In host memory, a source that sends the same to all
+// targets stores it once, in its own slot.
 //
 // Two shots, for allreduce, reduce and broadcast. A chunk has one shard for each of its
 // ShardOwners.
@@ -15,10 +16,12 @@
 //   Round 2i + 1:  each owner reduces its shard, and sends the result to the targets. On one
 //                  GPU, if several other ranks need the result, the owner stores it in its own
 //                  slot, and they pull it from there: one copy in place of many keeps the scratch
-//                  memory in L2. Between GPUs nothing is pulled, since a read takes a round trip.
+//                  memory in L2. The same goes for host memory. With peer access nothing is pulled,
+//                  since a read takes a round trip.
 
 #include "cuda/kernels/primitives/block_sync.cuh"
 #include "cuda/kernels/primitives/loops.cuh"
+#include "cuda/kernels/simple.h"
 
 namespace tutti::cuda {
 
@@ -29,8 +32,8 @@ static_assert(2 * kMaxLocalRanks <= kWarpSize,
 struct SimpleState {
   std::byte* from[kMaxLocalRanks];  // By source: its slot in this rank's scratch memory.
   std::byte* to[kMaxLocalRanks];    // By target: this rank's slot in the target's scratch memory.
-  // On one GPU, by owner: its slot to itself, from which targets pull. Between GPUs, by target:
-  // where this rank's shard of a broadcast goes.
+  // By owner: its slot to itself, from which targets pull. With peer access, by target: where this
+  // rank's shard of a broadcast goes.
   std::byte* results[kMaxLocalRanks];
   double factors[kMaxLocalRanks];      // 1 for other ranks, which scale their data as they send it.
   ReduceCopy ops[2 * kMaxLocalRanks];  // Sends, then receives: other ranks wait for the sends.
@@ -52,7 +55,7 @@ class SimplePlanner {
       : args_(args),
         shape_(shape_of(args)),
         state_(state),
-        on_one_gpu_(peers.on_one_gpu),
+        medium_(peers.medium),
         rank_(peers.rank),
         peer_((rank_ + distance) % shape_.ranks),
         receive_offset_(sync.simple_offset(sync.step())),
@@ -69,8 +72,10 @@ class SimplePlanner {
       return Range::clip(shape_.length(source, target), range.begin, range.size);
     };
     const Range next = chunk(round);
-    if (shape_.to == Role::all && peer_ == rank_)
-      send(next.begin, all_targets(nullptr), size(next, rank_, rank_));
+    if (shape_.to == Role::all && peer_ == rank_) {
+      send(next.begin, medium_ == Medium::host ? slot_at(rank_) : all_targets(nullptr),
+           size(next, rank_, rank_));
+    }
     if (shape_.to != Role::all && peer_ != rank_)
       send(shape_.in_offset(peer_) + next.begin, slot_at(peer_), size(next, rank_, peer_));
     if (round == 0) return;
@@ -88,11 +93,12 @@ class SimplePlanner {
 
   __device__ void two_shot(unsigned round) {
     const auto shard = [&](unsigned index, int owner) {
-      return ShardOwners::of(shape_, on_one_gpu_).shard(chunk(index), owner);
+      return ShardOwners::of(shape_, medium_ == Medium::one_gpu).shard(chunk(index), owner);
     };
     // That rank has the result already.
     const bool is_broadcast_root = !shape_.reduces() && rank_ == shape_.root;
-    const bool targets_pull = on_one_gpu_ && shape_.to == Role::all && shape_.ranks > 2;
+    const bool targets_pull =
+        medium_ != Medium::own_gpus && shape_.to == Role::all && shape_.ranks > 2;
     if (round % 2 == 0 && peer_ != rank_) {
       const Range next = shard(round / 2, peer_);
       if (shape_.is_source(rank_)) send(next.begin, slot_at(peer_), next.size);
@@ -121,7 +127,7 @@ class SimplePlanner {
   // Where an owner stores the result for its shard. `out` is the shard's place in its own output.
   __device__ PtrList result_sinks(std::byte* out, bool targets_pull) const {
     if (targets_pull) return {state_.results + rank_, send_offset_, out, 2, 1};  // Slot and `out`.
-    if (!on_one_gpu_ && shape_.is_broadcast() && rank_ != shape_.root) {
+    if (medium_ == Medium::own_gpus && shape_.is_broadcast() && rank_ != shape_.root) {
       // The list's one exception leaves the root out, so `out` needs an entry.
       state_.results[rank_] = out - send_offset_;
       return {state_.results, send_offset_, nullptr, shape_.ranks, shape_.root};
@@ -156,7 +162,7 @@ class SimplePlanner {
   const CollArgs& args_;
   const CollShape shape_;
   SimpleState& state_;
-  bool on_one_gpu_;
+  Medium medium_;
   int rank_;
   int peer_;
   size_t receive_offset_;  // The offset of the slots that the round reads.
@@ -179,20 +185,23 @@ __device__ __forceinline__ Range range_of_block(const CollArgs& args) {
 
 // Runs this block's rounds. In each, all warps run the planned operations, and then the first warp
 // runs the barrier while the second plans the next round. Returns false if the call is given up.
-__device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers, bool two_shot,
-                                           BlockSync& sync) {
+__device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers,
+                                           SimpleSteps steps, BlockSync& sync) {
   __shared__ SimpleState state;
   const int ranks = args.shape.ranks;
+  const bool two_shot = steps.two_shot;
   const unsigned distance = threadIdx.x - kWarpSize;  // Wraps to a large number in the first warp.
   if (distance < ranks) {
-    state.from[distance] = sync.simple_slot(peers.rank, distance);
+    const bool is_stored_once = peers.in_host_memory() && !two_shot && args.shape.to == Role::all;
+    state.from[distance] = sync.simple_slot(is_stored_once ? distance : peers.rank, distance);
     state.to[distance] = sync.simple_slot(distance, peers.rank);
-    state.results[distance] = sync.simple_slot(distance, peers.on_one_gpu ? distance : peers.rank);
+    state.results[distance] =
+        sync.simple_slot(distance, peers.medium == Medium::own_gpus ? peers.rank : distance);
     state.factors[distance] = distance == peers.rank ? args.factor : 1;
   } else if (threadIdx.x == 0) {
     state.block_range = range_of_block(args);
-    state.chunk_bytes = peers.simple_slot_bytes *
-                        (two_shot ? ShardOwners::of(args.shape, peers.on_one_gpu).count() : 1);
+    state.chunk_bytes = size_t{steps.bytes} *
+                        (two_shot ? ShardOwners::of(args.shape, peers.on_one_gpu()).count() : 1);
     state.last_round =
         (state.block_range.size + state.chunk_bytes - 1) / state.chunk_bytes * (two_shot ? 2 : 1);
   }

@@ -47,7 +47,8 @@ __device__ __forceinline__ void revoke_access(const CollArgs& args, const BlockS
 
 // Phases 1 to 3 of tutti_zero_copy. Returns false if the call is given up.
 __device__ __forceinline__ bool run_zero_copy(const CollArgs& args, const Peers& peers,
-                                              const PeerPtrs& peer_ptrs, BlockSync& sync) {
+                                              const PeerPtrs& peer_ptrs, uint32_t* tile_counter,
+                                              BlockSync& sync) {
   __shared__ ZeroCopyState state;
   const int rank = peers.rank;
   const int peer = threadIdx.x;
@@ -77,12 +78,9 @@ __device__ __forceinline__ bool run_zero_copy(const CollArgs& args, const Peers&
   if (__syncthreads_or(is_revoked) != 0) return false;
   if (peer == rank) state.out[rank] = args.out;
   if (peer < kMaxLocalRanks) state.factors[peer] = factor;
-  // Between GPUs the link is the limit, and claiming tiles would only hold up the warps.
-  uint32_t* tile_counter =
-      args.is_long && peers.on_one_gpu ? &sync.control(rank).tile_counter : nullptr;
   // __syncthreads_or also publishes `state` to the block.
   ZeroCopy{args,         state, rank, __syncthreads_or(factor != 1) != 0,
-           tile_counter, 0,     0,    peers.on_one_gpu}
+           tile_counter, 0,     0,    peers.on_one_gpu()}
       .run_for(rank);
   sync.begin_step();
   // Publishes this block's stores to all outputs, and that it has finished reading the inputs.
@@ -91,19 +89,20 @@ __device__ __forceinline__ bool run_zero_copy(const CollArgs& args, const Peers&
 
 // A collective on registered memory on the `peer` route. Each block:
 //   1. tells the other ranks where this rank's buffers are, and waits at a barrier for theirs;
-//   2. does its share of this rank's work, directly on all ranks' state;
-//   3. waits at a second barrier until the other ranks have finished with this rank's state;
+//   2. does its share of this rank's work, directly on all ranks' buffers;
+//   3. waits at a second barrier until the other ranks have finished with this rank's buffers;
 //   4. if a wait was given up, revokes access to the buffers and fills the output with NaN;
 //   5. counts itself finished. The last block reports completion to the host.
 TUTTI_KERNEL void tutti_zero_copy(const __grid_constant__ CollArgs args,
                                   const __grid_constant__ Peers peers,
-                                  const __grid_constant__ PeerPtrs peer_ptrs) {
+                                  const __grid_constant__ PeerPtrs peer_ptrs,
+                                  uint32_t* tile_counter) {
   pdl_wait();
   BlockSync sync(args, peers);
   sync.begin_step();
   const uint32_t first_step = sync.step();
   const bool starts = !sync.has_given_up();
-  sync.finish(starts && run_zero_copy(args, peers, peer_ptrs, sync), [&] {
+  sync.finish(starts && run_zero_copy(args, peers, peer_ptrs, tile_counter, sync), [&] {
     if (starts) revoke_access(args, sync, peers.rank, first_step);
     // A block that has started cannot tell which tiles are missing, so it poisons the whole output.
     // After an earlier failure no block starts, and the blocks divide the output.
@@ -117,9 +116,9 @@ TUTTI_KERNEL void tutti_zero_copy(const __grid_constant__ CollArgs args,
 void load_zero_copy_kernel() { load<tutti_zero_copy>(); }
 
 void launch_zero_copy(const CollArgs& args, const Peers& peers, const PeerPtrs& peer_ptrs,
-                      unsigned blocks, cudaStream_t stream) {
-  launch<tutti_zero_copy>({blocks, !args.is_long, !peers.on_one_gpu}, stream, args, peers,
-                          peer_ptrs);
+                      uint32_t* tile_counter, unsigned blocks, cudaStream_t stream) {
+  launch<tutti_zero_copy>({blocks, !args.is_long, !peers.on_one_gpu()}, stream, args, peers,
+                          peer_ptrs, tile_counter);
 }
 
 }  // namespace tutti::cuda

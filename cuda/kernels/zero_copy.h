@@ -8,8 +8,8 @@
 namespace tutti::cuda {
 
 void load_zero_copy_kernel();
-// All ranks must pass the same `blocks`.
+// All ranks must pass the same `blocks`. ReduceCopy explains `tile_counter`, which may be null.
 void launch_zero_copy(const CollArgs& args, const Peers& peers, const PeerPtrs& peer_ptrs,
-                      unsigned blocks, cudaStream_t stream);
+                      uint32_t* tile_counter, unsigned blocks, cudaStream_t stream);
 
 }  // namespace tutti::cuda

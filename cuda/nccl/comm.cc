@@ -19,39 +19,40 @@ void await_on_all_ranks(const SetupContext& setup, const std::function<bool()>& 
       if (!done && countdown.is_over())
         fail(ErrorCode::cuda, "NCCL was not ready within {}", describe(setup.call.timeout));
     });
-    const std::vector<uint8_t> all = setup.gather_all<uint8_t>(done ? 1 : 0);
-    if (std::count(all.begin(), all.end(), 0) == 0) return;
+    if (setup.all_agree(done)) return;
   }
 }
 
 }  // namespace
 
 NcclComm::NcclComm(const SetupContext& setup)
-    : host_comm_(setup.host_comm), queue_(setup.queue), device_(setup.device) {
+    : health_(setup.host_comm.health()), queue_(setup.queue), device_(setup.device) {
+  const HostComm& host_comm = setup.host_comm;
   ncclUniqueId id{};
   setup.on_all_ranks([&] {
-    if (host_comm_.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
+    if (host_comm.rank() == 0) TUTTI_CHECK_NCCL(nccl().ncclGetUniqueId(&id));
   });
   id = setup.gather_all(id)[0];
   setup.on_all_ranks([&] {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    if (host_comm_.settings().max_blocks > 0) config.maxCTAs = host_comm_.settings().max_blocks;
+    if (host_comm.settings().max_blocks > 0) config.maxCTAs = host_comm.settings().max_blocks;
     ncclComm_t comm = nullptr;
     const ncclResult_t status =
-        nccl().ncclCommInitRankConfig(&comm, host_comm_.size(), id, host_comm_.rank(), &config);
+        nccl().ncclCommInitRankConfig(&comm, host_comm.size(), id, host_comm.rank(), &config);
     comm_.reset(comm);
     TUTTI_CHECK_WITH(NcclStatus{status}, "joining NCCL's communicator");
   });
   await_on_all_ranks(setup, [&] { return is_ready(); });
-  run_trial(setup);
   watchdog_ = start_thread("tutti-nccl", [this] { watch(); });
 }
 
 // NCCL connects on first use, and its errors would then come too late for another route.
 void NcclComm::run_trial(const SetupContext& setup) {
+  const std::lock_guard lock(mutex_);
+  const HostComm& host_comm = setup.host_comm;
   cudaStream_t stream = queue_.own_stream(device_).get();
-  uint32_t value = host_comm_.rank() + 1;
+  uint32_t value = host_comm.rank() + 1;
   std::unique_ptr<uint32_t[], Deleter> on_device;
   try {
     setup.on_all_ranks([&] {
@@ -69,19 +70,19 @@ void NcclComm::run_trial(const SetupContext& setup) {
   setup.on_all_ranks([&] {
     queue_copy(&value, on_device.get(), sizeof value, stream);
     synchronize(stream);
-    if (const uint32_t ranks = host_comm_.size(); value != uint64_t{ranks} * (ranks + 1) / 2)
+    if (const uint32_t ranks = host_comm.size(); value != uint64_t{ranks} * (ranks + 1) / 2)
       fail(ErrorCode::cuda, "a trial allreduce gave a wrong sum");
   });
 }
 
-NcclComm::~NcclComm() {
-  {
-    const std::lock_guard lock(mutex_);
-    is_closing_ = true;
-  }
+void NcclComm::close() {
+  is_closing_ = true;
   closing_.notify_one();
+}
+
+NcclComm::~NcclComm() {
+  close();
   watchdog_.join();
-  if (comm_ && !host_comm_.health()->failed()) finalize();
 }
 
 // Our kernels can end before NCCL's threads have sent their last bytes, which an abort would drop.
@@ -106,9 +107,10 @@ bool NcclComm::is_ready() const {
 void NcclComm::watch() {
   // NCCL restores the current device after an abort, which would make a context on device 0.
   const DeviceScope scope(device_);
-  Health& health = *host_comm_.health();
+  Health& health = *health_;
   std::unique_lock lock(mutex_);
-  while (comm_ && !closing_.wait_for(lock, kNcclWatchInterval, [&] { return is_closing_; })) {
+  while (comm_ &&
+         !closing_.wait_for(lock, kNcclWatchInterval, [&] { return is_closing_.load(); })) {
     try {
       if (comm_) is_ready();
     } catch (const Error& error) {
@@ -116,6 +118,8 @@ void NcclComm::watch() {
     }
     if (health.failed()) comm_.reset();
   }
+  if (comm_ && !health.failed()) finalize();
+  comm_.reset();
 }
 
 void NcclComm::submit(const Call& call, cudaStream_t stream,
@@ -127,15 +131,14 @@ void NcclComm::submit(const Call& call, cudaStream_t stream,
   queue_.order(given, used);
   std::unique_lock lock(mutex_);
   try {
-    host_comm_.health()->check();
+    health_->check();
     nccl_group([&] { calls(comm_.get(), used.stream); });
-    for (Waiter waiter(*host_comm_.health(), call); !is_ready();)
-      std::this_thread::sleep_for(waiter.pause(-1));
+    for (Waiter waiter(*health_, call); !is_ready();) std::this_thread::sleep_for(waiter.pause(-1));
     if (const auto op = std::exchange(scaled_sum_, std::nullopt))
       TUTTI_CHECK_NCCL(nccl().ncclRedOpDestroy(*op, comm_.get()));
   } catch (...) {
     // NCCL's thread may yet launch, and the call must not count as done before that.
-    host_comm_.health()->fail(current_error());
+    health_->fail(current_error());
     comm_.reset();
     lock.unlock();
     queue_.order(used, given);

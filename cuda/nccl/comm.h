@@ -11,8 +11,11 @@ namespace tutti::cuda {
 // tutti's on NCCL's asynchronous errors, and aborts NCCL's on any failure, which ends its kernels.
 class NcclComm {
  public:
-  // Collective. Runs a trial allreduce, and throws Unusable on all ranks if any has a problem.
+  // These two are collective, and throw Unusable on all ranks if any has a problem.
   explicit NcclComm(const SetupContext& setup);
+  void run_trial(const SetupContext& setup);
+  // Begins to end NCCL's communicator, which NCCL finishes only once no graph holds its calls.
+  void close();
   ~NcclComm();
 
   // Has `calls` make NCCL's calls on the stream that it is given, as one group. Returns once they
@@ -29,17 +32,16 @@ class NcclComm {
 
   // Throws if NCCL has failed.
   bool is_ready() const;
-  void run_trial(const SetupContext& setup);
   void watch();
   void finalize();
 
-  HostComm& host_comm_;
+  std::shared_ptr<Health> health_;
   DeviceQueue& queue_;
   int device_;
-  std::mutex mutex_;  // Guards the rest, and keeps the abort out of a call.
+  std::atomic<bool> is_closing_{false};  // Publishes nothing.
+  std::mutex mutex_;                     // Guards the rest, and keeps the abort out of a call.
   std::unique_ptr<ncclComm, Abort> comm_;
   std::optional<ncclRedOp_t> scaled_sum_;
-  bool is_closing_ = false;
   std::condition_variable closing_;
   std::thread watchdog_;
 };

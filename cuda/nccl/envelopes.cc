@@ -2,7 +2,6 @@
 
 #include "collective/health/diagnosis.h"
 #include "core/types.h"
-#include "cuda/p2p/tags.h"
 
 namespace tutti::cuda {
 namespace {
@@ -26,27 +25,15 @@ struct DeviceEnvelope {
 
 }  // namespace
 
-void Envelopes::push(std::span<const P2pOp> ops, int rank) {
-  std::vector<P2pOp> remote;
-  std::copy_if(ops.begin(), ops.end(), std::back_inserter(remote),
-               [&](const P2pOp& op) { return op.peer != rank; });
-  const std::lock_guard lock(mutex_);
-  exchanges_.push_back(std::move(remote));
-}
-
-void Envelopes::compare(P2pEngine& host_p2p, const Call& call, int rank) {
-  std::unique_lock lock(mutex_);
-  const std::vector<P2pOp> ops = std::move(exchanges_.front());
-  exchanges_.pop_front();
-  lock.unlock();
-
+void compare_envelopes(P2pEngine& host_p2p, const Call& call, std::span<const P2pOp> ops, int tag,
+                       int rank) {
   std::vector<DeviceEnvelope> envelopes(ops.size());
   std::vector<P2pOp> host_ops(ops.size());
   for (size_t i = 0; i < ops.size(); ++i) {
     envelopes[i] = DeviceEnvelope::of(ops[i]);
     host_ops[i] = {ops[i].sending,      reinterpret_cast<std::byte*>(&envelopes[i]),
                    sizeof envelopes[i], DataType::u8,
-                   ops[i].peer,         kEnvelopeTag};
+                   ops[i].peer,         tag};
   }
   if (!ops.empty()) host_p2p.submit(host_ops, call.timeout, false);
 

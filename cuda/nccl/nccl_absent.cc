@@ -10,6 +10,10 @@ std::unique_ptr<DeviceRoute> make_nccl_route(const SetupContext& /*setup*/) {
   fail(ErrorCode::unsupported, "this build of tutti has no NCCL");
 }
 
+std::unique_ptr<DeviceRoute> make_nccl_message_route(const SetupContext& setup) {
+  return make_nccl_route(setup);
+}
+
 std::unique_ptr<LocalNccl> LocalNccl::make(const std::vector<int>& /*devices*/,
                                            const Log& /*log*/) {
   return nullptr;

@@ -3,11 +3,17 @@
 #include "core/test_hooks.h"
 #include "cuda/p2p/tags.h"
 #include "cuda/setup/device_setup.h"
+#include "transport/topology/topology.h"
 
 namespace tutti::cuda {
 namespace {
 constexpr uint64_t kRecvBufferPurpose = 3;
 constexpr uint64_t kFifosPurpose = 4;
+constexpr uint64_t kHostFifosPurpose = 5;
+// The memory of one direction.
+constexpr size_t kFifoBytes = 2 * CopyFifo::kSlotBytes;
+// In device memory, its end holds the states of both directions.
+constexpr size_t kStatesOffset = kFifoBytes - 2 * sizeof(DirectionState);
 }  // namespace
 
 template <class T>
@@ -23,34 +29,50 @@ T P2pConnection::swap(T own) {
   return theirs;
 }
 
-P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer, int device,
-                             bool may_use_device_memory, milliseconds timeout)
-    : host_comm_(host_comm), host_p2p_(host_p2p), peer_(peer), device_(device), timeout_(timeout) {
-  if (host_comm.shares_process(peer) && swap(device) == device) same_gpu_peer_ = *swap(&counts_);
-  const GpuPeerInfo own = peer_info_of(host_comm, device);
+P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
+                             const Stream& stream, bool may_use_device_memory, milliseconds timeout)
+    : host_comm_(host_comm),
+      host_p2p_(host_p2p),
+      peer_(peer),
+      device_(stream.device()),
+      timeout_(timeout) {
+  if (host_comm.shares_process(peer) && swap(device_) == device_) same_gpu_peer_ = *swap(&counts_);
+  const GpuPeerInfo own = peer_info_of(host_comm, device_);
   const GpuPeerInfo theirs = swap(own);
   is_between_gpus_ = own.gpu != theirs.gpu;
-  if (map_buffers(may_use_device_memory && host_comm.shares_host(peer)) &&
-      ((!is_between_gpus_ && !test_hooks.lose_peer_writes) || writes_arrive())) {
-    if (sends_by_kernel(own, theirs, host_comm.hosts().local_ranks(peer).size(),
-                        host_comm.settings())) {
-      open_channels();
-      return;  // The DeviceQueue reports a kernel's waits to the monitor.
-    }
-    const bool lower = host_comm.rank() < peer;
-    out_ = {&(**fifos_)[lower ? 0 : 1],
-            {send_buffer_->data(), send_buffer_->data() + CopyFifo::kSlotBytes}};
-    in_ = {&(**fifos_)[lower ? 1 : 0],
-           {recv_buffer_->data(), recv_buffer_->data() + CopyFifo::kSlotBytes}};
-  } else {
+  const bool by_kernel = sends_by_kernel(own, theirs, host_comm.hosts().local_ranks(peer).size(),
+                                         host_comm.settings());
+  const bool lower = host_comm.rank() < peer;
+  const bool is_mapped =
+      map_buffers(may_use_device_memory && host_comm.shares_host(peer) &&
+                  host_comm.settings().route != RouteKind::pinned) &&
+      ((!is_between_gpus_ && !test_hooks.lose_peer_writes) || writes_arrive(stream));
+  if (!is_mapped) {
     recv_buffer_.reset();
     send_buffer_.reset();
     // `fifos_` stays pinned. Unpinning waits for all streams of the process, and another thread's
     // may be waiting for this rank.
-    CopyFifos& fifos = *proxy_fifos_.emplace();
-    proxy_.emplace(host_p2p, peer, fifos[0], fifos[1], timeout_);
-    out_ = proxy_->send_end();
-    in_ = proxy_->receive_end();
+  }
+  // The DeviceQueue reports a kernel's waits to the monitor.
+  if (by_kernel && is_mapped) {
+    open_channels(recv_buffer_->data(), send_buffer_->data(), stream);
+    return;
+  }
+  if (by_kernel && pin_host_fifos()) {
+    std::byte* both = host_fifos_->get();
+    open_channels(both + (lower ? 0 : kFifoBytes), both + (lower ? kFifoBytes : 0), stream);
+    return;
+  }
+  if (is_mapped) {
+    copy_fifos_ = {{&(**fifos_)[lower ? 0 : 1],
+                    {send_buffer_->data(), send_buffer_->data() + CopyFifo::kSlotBytes}},
+                   {&(**fifos_)[lower ? 1 : 0],
+                    {recv_buffer_->data(), recv_buffer_->data() + CopyFifo::kSlotBytes}}};
+  } else {
+    auto& [out, in] = *proxy_fifos_.emplace();
+    proxies_.emplace_back(host_p2p, out, peer, true, kProxyTag);
+    proxies_.emplace_back(host_p2p, in, peer, false, kProxyTag);
+    copy_fifos_ = {out.stream_end(), in.stream_end()};
     agree(true);  // Pinning can wait for the GPU, which must not yet be waiting for us.
   }
   registration_.emplace(*host_comm.health(), static_cast<WatchedWait&>(*this));
@@ -58,11 +80,16 @@ P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
 
 bool P2pConnection::agree(bool own) { return swap(own) && own; }
 
-void P2pConnection::queue_chunk(bool sending, std::byte* data, size_t bytes, uint32_t hash,
-                                cudaStream_t stream) {
-  sending ? out_.queue_send(data, bytes, hash, stream)
-          : in_.queue_receive(data, bytes, hash, stream);
-  count_chunks(sending, 1);
+bool P2pConnection::progress() {
+  const bool has_sent = proxies_.front().progress(timeout_);
+  return proxies_.back().progress(timeout_) || has_sent;
+}
+
+Direction P2pConnection::direction(bool sending) const {
+  Direction direction = direction_.value();
+  direction.sending = sending;
+  direction.state += sending ? 1 : 0;
+  return direction;
 }
 
 bool P2pConnection::works(const std::function<void()>& step) const try {
@@ -77,27 +104,44 @@ bool P2pConnection::works(const std::function<void()>& step) const try {
 bool P2pConnection::map_buffers(bool willing) {
   Descriptor recv_buffer;
   if (!agree(willing) || !agree(works([&] {
-        recv_buffer = recv_buffer_.emplace(device_, 2 * CopyFifo::kSlotBytes).export_descriptor();
+        recv_buffer = recv_buffer_.emplace(device_, kFifoBytes).export_descriptor();
       })))
     return false;
 
   const Call call{.timeout = timeout_};
   const SetupSteps steps{host_comm_, call};
   steps.send_descriptor(peer_, kRecvBufferPurpose, recv_buffer);
-  const bool lower = host_comm_.rank() < peer_;
-  const Descriptor fifos =
-      lower ? create_segment(sizeof(CopyFifos)) : steps.receive_descriptor(peer_, kFifosPurpose);
-  if (lower) steps.send_descriptor(peer_, kFifosPurpose, fifos);
+  Mapping fifos = share_segment(kFifosPurpose, sizeof(CopyFifos));
   const Descriptor send_buffer = steps.receive_descriptor(peer_, kRecvBufferPurpose);
   return agree(works([&] {
-    fifos_.emplace(Mapping(fifos));
+    fifos_.emplace(std::move(fifos));
     send_buffer_.emplace(device_, recv_buffer_->size(), send_buffer);
   }));
 }
 
+Mapping P2pConnection::share_segment(uint64_t purpose, size_t bytes) const {
+  const Call call{.timeout = timeout_};
+  const SetupSteps steps{host_comm_, call};
+  if (host_comm_.rank() > peer_) return Mapping(steps.receive_descriptor(peer_, purpose));
+  const Descriptor segment = create_segment(bytes);
+  steps.send_descriptor(peer_, purpose, segment);
+  return Mapping(segment);
+}
+
+// A rank's FIFO lies on its GPU's NUMA node, so it must be placed before either rank pins it.
+bool P2pConnection::pin_host_fifos() {
+  Mapping pages = share_segment(kHostFifosPurpose, 2 * kFifoBytes);
+  Topology::of_this_host().place_near(
+      pci_bus_id(device_), pages.data() + (host_comm_.rank() < peer_ ? 0 : kFifoBytes), kFifoBytes);
+  agree(true);
+  return agree(works([&] {
+    states_.emplace(2, device_);
+    host_fifos_.emplace(std::move(pages));
+  }));
+}
+
 // Between GPUs, a mapping can succeed and still lose what is written to it.
-bool P2pConnection::writes_arrive() {
-  const Stream stream(device_);
+bool P2pConnection::writes_arrive(const Stream& stream) {
   const auto copy = [&](void* to, const void* from) {
     works([&] {
       queue_copy(to, from, sizeof(uint64_t), stream.get());
@@ -116,23 +160,28 @@ bool P2pConnection::writes_arrive() {
   return agree(found == expected);
 }
 
-void P2pConnection::open_channels() {
+void P2pConnection::open_channels(std::byte* own, std::byte* theirs, const Stream& stream) {
   load_sendrecv_kernels();
-  const Stream stream(device_);
-  TUTTI_CHECK(cudaMemsetAsync(recv_buffer_->data(), 0, sizeof(RecvFifo), stream.get()));
-  stream.synchronize();
+  auto* states =
+      host_fifos_ ? states_->data() : reinterpret_cast<DirectionState*>(own + kStatesOffset);
+  if (!host_fifos_) clear(own, sizeof(RecvFifo), stream);
+  clear(states, 2 * sizeof(DirectionState), stream);
   // The blocks of all ranks that may share this GPU must fit on it at once. Threads that use
   // several GPUs are taken to spread over all.
   int sharers = 0;
   for (int rank = 0; rank < host_comm_.size(); ++rank)
     sharers += host_comm_.shares_process(rank) ? 1 : 0;
   if (is_between_gpus_) sharers = static_cast<int>(divide_up(sharers, device_count()));
+  // An open receive keeps its blocks, so those from all other GPUs must leave room for other work.
+  if (is_between_gpus_)
+    sharers *= static_cast<int>(host_comm_.hosts().local_ranks(peer_).size()) - 1;
   const unsigned fitting = max_blocks_for(device_, host_comm_.settings(), 1.0 / sharers);
-  const unsigned channels = std::min({fitting, swap(fitting), RecvFifo::kMaxChannels});
-  const size_t slot_bytes =
-      (2 * CopyFifo::kSlotBytes - sizeof(RecvFifo)) / channels / 2 / 512 * 512;
-  direction_ = {.own = reinterpret_cast<RecvFifo*>(recv_buffer_->data()),
-                .theirs = reinterpret_cast<RecvFifo*>(send_buffer_->data()),
+  const unsigned channels = std::min(
+      {fitting, swap(fitting), host_fifos_ ? thresholds.pinned_blocks : RecvFifo::kMaxChannels});
+  const size_t slot_bytes = (kStatesOffset - sizeof(RecvFifo)) / channels / 2 / 512 * 512;
+  direction_ = {.own = reinterpret_cast<RecvFifo*>(own),
+                .theirs = reinterpret_cast<RecvFifo*>(theirs),
+                .state = states,
                 .slot_bytes = static_cast<uint32_t>(slot_bytes),
                 .first = 0,
                 .end = 0,
@@ -142,34 +191,18 @@ void P2pConnection::open_channels() {
                 .wait_for_send = -1};
 }
 
-std::optional<Stall> P2pConnection::stall() {
-  const uint64_t wanted = read(in_.fifo->wants);
-  const uint64_t chunk = CopyFifo::chunk_of(wanted);
-  const uint64_t flag = read(in_.fifo->headers[chunk % 2].flags[0]);
-  const uint64_t next = read(out_.fifo->wants_room);
-  // A proxied chunk is a host message, which has a wait of its own.
-  Stall stall{.peer = peer_,
-              .timeout = timeout_,
-              .in_flight = is_proxied() ? InFlight::until_end : InFlight::none};
-  if (read(in_.fifo->head) < chunk && flag != wanted && CopyFifo::chunk_of(flag) <= chunk) {
-    stall.progress = wanted;
-    stall.mismatched = CopyFifo::chunk_of(flag) == chunk;
-    return stall;
-  }
-  stall.progress = next;
-  return read(out_.fifo->head) + 2 < next ? std::optional(stall) : std::nullopt;
+// A proxied chunk is a host message, which has a wait of its own.
+void P2pConnection::add_stalls(std::vector<Stall>& stalls) {
+  copy_fifos_.add_stalls({.peer = peer_,
+                          .timeout = timeout_,
+                          .in_flight = is_proxied() ? InFlight::until_end : InFlight::none},
+                         stalls);
 }
 
-void P2pConnection::unblock() {
-  write(out_.fifo->sender_gave_up, 1);
-  write(out_.fifo->head, kReleased);
-  for (CopyFifo::SlotHeader& header : in_.fifo->headers) {
-    for (uint64_t& flag : header.flags) write(flag, kReleased);
-  }
-}
+void P2pConnection::unblock() { copy_fifos_.unblock(); }
 
 std::optional<Error> P2pConnection::pending_error() {
-  if (read(in_.fifo->sender_gave_up) == 0) return std::nullopt;
+  if (read(copy_fifos_.in.fifo->sender_gave_up) == 0) return std::nullopt;
   return Error(ErrorCode::peer_lost, fmt::format("rank {} gave up", peer_), {peer_});
 }
 

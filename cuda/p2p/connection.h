@@ -1,5 +1,7 @@
 #pragma once
 
+#include <list>
+
 #include "collective/p2p/p2p_engine.h"
 #include "cuda/device_queue.h"
 #include "cuda/kernels/sendrecv.h"
@@ -11,20 +13,26 @@ namespace tutti::cuda {
 // Carries device messages to and from one peer, in chunks that pass through slots. The constructor
 // agrees with the peer on one of three protocols:
 //
-//   kernel   The slots are in the receiver's device memory, and the sendrecv kernel fills and
-//            empties them. It needs both ranks' kernels to run at the same time.
-//   copies   The same slots, filled and emptied by copies between stream waits: see CopyFifo.
-//   proxy    The sender cannot map the receiver's memory. Each rank has a CopyFifo in pinned
+//   kernel   The sendrecv kernel fills and empties the slots, which needs both ranks' kernels to
+//   run
+//            at the same time. They are in the receiver's device memory, or else in pinned memory.
+//   copies   Slots in device memory, filled and emptied by copies between stream waits: see
+//   CopyFifo. proxy    The sender cannot map the receiver's memory. Each rank has a CopyFifo in
+//   pinned
 //            memory, and a Proxy sends the chunks as host messages.
 class P2pConnection final : private WatchedWait {
  public:
-  // Blocks until the peer makes its own. `device` must be current.
-  P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer, int device,
+  // Blocks until the peer makes its own. The device of `stream`, which is for set-up, must be
+  // current.
+  P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer, const Stream& stream,
                 bool may_use_device_memory, milliseconds timeout);
 
   int device() const { return device_; }
-  // For a kernel, with no messages yet. None in the other protocols.
-  const std::optional<Direction>& direction() const { return direction_; }
+  // Whether `direction` is there. It gives a kernel's, with no messages yet.
+  bool is_by_kernel() const { return direction_.has_value(); }
+  Direction direction(bool sending) const;
+  bool is_in_host_memory() const { return host_fifos_.has_value(); }
+  CopyFifoEnd& copy_fifo(bool sending) { return sending ? copy_fifos_.out : copy_fifos_.in; }
 
   void count_chunks(bool sending, uint64_t chunks) {
     (sending ? counts_->sent : counts_->received) += chunks;
@@ -35,11 +43,12 @@ class P2pConnection final : private WatchedWait {
     return !same_gpu_peer_ || (sending ? same_gpu_peer_->received + 2 >= counts_->sent + more
                                        : same_gpu_peer_->sent >= counts_->received + more);
   }
-  void queue_chunk(bool sending, std::byte* data, size_t bytes, uint32_t hash, cudaStream_t stream);
   bool is_same_gpu_thread() const { return same_gpu_peer_ != nullptr; }
   bool is_between_gpus() const { return is_between_gpus_; }
-  bool is_proxied() const { return proxy_.has_value(); }
-  Proxy& proxy() { return *proxy_; }
+  bool is_proxied() const { return !proxies_.empty(); }
+  // For the proxy thread: as for a Proxy, in both directions.
+  bool progress();
+  bool has_pending_send() const { return proxies_.front().has_pending_send(); }
   void set_timeout(milliseconds timeout) { timeout_ = timeout; }
 
  private:
@@ -58,10 +67,13 @@ class P2pConnection final : private WatchedWait {
   // Whether `step` throws no Error. If it does, logs that messages go through the host.
   bool works(const std::function<void()>& step) const;
   bool map_buffers(bool willing);
-  bool writes_arrive();
-  void open_channels();
+  bool writes_arrive(const Stream& stream);
+  // Zeroed memory that both ranks share.
+  Mapping share_segment(uint64_t purpose, size_t bytes) const;
+  bool pin_host_fifos();
+  void open_channels(std::byte* own, std::byte* theirs, const Stream& stream);
 
-  std::optional<Stall> stall() override;
+  void add_stalls(std::vector<Stall>& stalls) override;
   void unblock() override;
   std::optional<Error> pending_error() override;
 
@@ -71,14 +83,15 @@ class P2pConnection final : private WatchedWait {
   int device_;
   bool is_between_gpus_ = false;
   std::atomic<milliseconds> timeout_;
-  std::optional<Pinned<CopyFifos>> fifos_;  // Shared with the peer.
-  std::optional<Pinned<CopyFifos>> proxy_fifos_;
+  std::optional<Pinned<CopyFifos>> fifos_;       // Shared with the peer.
+  std::optional<Pinned<std::byte>> host_fifos_;  // The same, for a kernel without peer access.
+  std::optional<DeviceBuffer<DirectionState>> states_;  // Of those.
+  std::optional<Pinned<std::array<ProxyFifo, 2>>> proxy_fifos_;
   std::optional<DeviceMemory> recv_buffer_;
   std::optional<DeviceMemory> send_buffer_;
-  std::optional<Proxy> proxy_;
+  std::list<Proxy> proxies_;  // For sends, and for receives.
   std::optional<Direction> direction_;
-  CopyFifoEnd out_;
-  CopyFifoEnd in_;
+  CopyFifoPair copy_fifos_;
   std::shared_ptr<Counts> counts_ = std::make_shared<Counts>();
   std::shared_ptr<const Counts> same_gpu_peer_;
 

@@ -9,6 +9,13 @@
 #include "cuda/setup/route_choice.h"
 
 namespace tutti::cuda {
+namespace {
+
+// How long a thread holds back for a peer on its GPU (see same_gpu_threads.h). That peer may first
+// need something else of this rank, as when a receive is posted ahead.
+constexpr milliseconds kWaitForSameGpuThread = 100ms;
+
+}  // namespace
 
 void DeviceP2p::stop() {
   stopping_ = true;
@@ -56,14 +63,7 @@ void DeviceP2p::validate(const StreamInfo& where, std::span<const P2pOp> ops,
   for (const P2pOp& op : ops) {
     if (op.peer == host_comm_.rank()) continue;
     const auto found = connections_.find(op.peer);
-    const bool is_new = found == connections_.end();
-    const bool by_kernel = !is_new && found->second->direction();
-    if (where.is_captured() && !by_kernel) {
-      fail(ErrorCode::unsupported, "a message to or from rank {} cannot be captured in a graph: {}",
-           op.peer,
-           is_new ? "the first sets up the pair, so make one before the capture"
-                  : "that needs ranks whose kernels run at the same time, as on the peer route");
-    }
+    const bool by_kernel = found != connections_.end() && found->second->is_by_kernel();
     if (by_kernel && found->second->device() != where.device) {
       throw_invalid(
           "the buffer is on GPU {}, but this rank reaches rank {} from GPU {}: use a communicator "
@@ -73,7 +73,8 @@ void DeviceP2p::validate(const StreamInfo& where, std::span<const P2pOp> ops,
   }
 }
 
-void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout) {
+void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout,
+                        milliseconds longest) {
   const int device = where.device;
   // A thread for each new peer: peers may connect in any order, and one may only do so after its
   // handshake with a third rank.
@@ -92,8 +93,9 @@ void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, mil
     const BlockedSignals blocked;
     handshakes[op.peer] = std::async(std::launch::async, [=, this, peer = op.peer] {
       const DeviceScope scope(device);
-      return std::make_unique<P2pConnection>(host_comm_, host_p2p_, peer, device, has_room,
-                                             timeout);
+      const RelaxedCapture relaxed;
+      return std::make_unique<P2pConnection>(host_comm_, host_p2p_, peer,
+                                             context_.utility_stream(device), has_room, timeout);
     });
   }
   for (auto& [peer, handshake] : handshakes) {
@@ -104,7 +106,6 @@ void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, mil
     const std::lock_guard lock(mutex_);
     connections_[peer] = std::move(connection);
   }
-  const milliseconds longest = queue_.note_message_timeout(where, timeout);
   for (const P2pOp& op : ops) {
     if (op.peer != host_comm_.rank()) connections_.at(op.peer)->set_timeout(longest);
   }
@@ -113,7 +114,8 @@ void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, mil
 void DeviceP2p::enqueue(const Exchange& exchange, int device, milliseconds timeout,
                         const StreamOp& stream_op) {
   const std::span<const P2pOp> ops = exchange.ops;
-  split_by_direction(ops, stream_op.stream);
+  split_by_direction(ops, stream_op);
+  replayed_.queue_task(timeout, stream_op);
   for_each_own_pair(ops, [&](const P2pOp& send, const P2pOp& receive) {
     if (!builder_.add_own(send, receive))
       queue_copy(receive.data, send.data, send.bytes, stream_op.stream);
@@ -122,8 +124,12 @@ void DeviceP2p::enqueue(const Exchange& exchange, int device, milliseconds timeo
   // on one: all ranks queue its chunks in the same order, and in place it depends on that order.
   for (size_t i = builder_.empty() ? 1 : 0;
        i < cursors_.size() && exchange.kind == ExchangeKind::messages; ++i) {
-    cursors_[i].stream = streams_.try_emplace({device, i}, device).first->second.get();
-    queue_.order({device, stream_op.stream}, {device, cursors_[i].stream});
+    CopyCursor& cursor = cursors_[i];
+    const RelaxedCapture relaxed;
+    cursor.stream =
+        streams_.try_emplace({device, cursor.peer, cursor.sending, stream_op.is_captured()}, device)
+            .first->second.get();
+    context_.order({device, stream_op.stream}, {device, cursor.stream});
   }
   const Call call{.timeout = timeout};
   const bool kernel_is_last = !builder_.empty() && cursors_.empty();
@@ -133,22 +139,29 @@ void DeviceP2p::enqueue(const Exchange& exchange, int device, milliseconds timeo
   try {
     Waiter waiter(*host_comm_.health(), call);
     queue_round_robin(exchange, waiter);
-    while (const auto late_peer = stream_op.is_captured ? std::nullopt : builder_.find_late_peer())
-      sleep_between_polls(waiter.pause(*late_peer));
+    if (const auto late = stream_op.is_captured() ? std::nullopt : builder_.find_late_peer()) {
+      for (const Countdown countdown(kWaitForSameGpuThread);
+           builder_.find_late_peer() && !countdown.is_over();)
+        sleep_between_polls(waiter.pause(*late));
+    }
   } catch (...) {
     // No rethrow: the completion ID must still be written behind what is queued.
     host_comm_.health()->fail(current_error());
   }
-  for (const CopyCursor& cursor : cursors_)
-    queue_.order({device, cursor.stream}, {device, stream_op.stream});
+  for (const CopyCursor& cursor : cursors_) {
+    StreamMemOps mem_ops;
+    if (cursor.replayed && cursor.sending) cursor.replayed->await_reader(mem_ops);
+    mem_ops.queue(cursor.stream);
+    context_.order({device, cursor.stream}, {device, stream_op.stream});
+  }
   if (!kernel_is_last) stream_op.signal_completion();
 }
 
 void DeviceP2p::log_dispatches(DispatchLog& log, const Call& call) const {
-  if (!builder_.empty()) log.add(call, {name(RouteKind::peer), "", "sendrecv", builder_.blocks()});
+  if (!builder_.empty()) log.add(call, {name(builder_.route()), "", "sendrecv", builder_.blocks()});
   const auto has_fifo = [&](bool is_proxied) {
     return std::any_of(cursors_.begin(), cursors_.end(), [&](const CopyCursor& cursor) {
-      return connections_.at(cursor.peer)->is_proxied() == is_proxied;
+      return (cursor.replayed || connections_.at(cursor.peer)->is_proxied()) == is_proxied;
     });
   };
   if (has_fifo(false)) log.add(call, {name(RouteKind::shared_gpu), "copies"});
@@ -157,7 +170,7 @@ void DeviceP2p::log_dispatches(DispatchLog& log, const Call& call) const {
 }
 
 // Each direction, to or from one peer, goes into the kernel's arguments or gets a CopyCursor.
-void DeviceP2p::split_by_direction(std::span<const P2pOp> ops, cudaStream_t stream) {
+void DeviceP2p::split_by_direction(std::span<const P2pOp> ops, const StreamOp& stream_op) {
   cursors_.clear();
   builder_.clear();
   for (const bool sending : {true, false}) {
@@ -169,10 +182,18 @@ void DeviceP2p::split_by_direction(std::span<const P2pOp> ops, cudaStream_t stre
       if (ops[i].sending != sending || peer == host_comm_.rank() ||
           std::any_of(ops.begin(), ops.begin() + static_cast<ptrdiff_t>(i), goes_this_way))
         continue;
-      if (P2pConnection& connection = *connections_.at(peer); connection.direction())
+      if (P2pConnection& connection = *connections_.at(peer); connection.is_by_kernel()) {
         builder_.add_direction(connection, ops.subspan(i));
-      else
-        cursors_.push_back({peer, sending, i, 0, stream});
+        continue;
+      }
+      cursors_.push_back({peer, sending, i, 0, stream_op.stream});
+      if (!stream_op.is_captured()) continue;
+      uint64_t chunks = 0;
+      for (const P2pOp& op : ops) {
+        if (goes_this_way(op))
+          chunks += std::max<size_t>(divide_up(op.bytes, CopyFifo::kSlotBytes), 1);
+      }
+      cursors_.back().replayed = replayed_.add(peer, sending, chunks);
     }
   }
 }
@@ -185,13 +206,15 @@ void DeviceP2p::queue_round_robin(const Exchange& exchange, Waiter& waiter) {
   const auto pause = [&](const CopyCursor& cursor) {
     sleep_between_polls(waiter.pause(cursor.peer));
   };
+  const Countdown countdown(kWaitForSameGpuThread);
   while (!std::all_of(cursors_.begin(), cursors_.end(), is_done)) {
     for (CopyCursor& cursor : cursors_) {
       if (is_done(cursor)) continue;
-      const P2pConnection& connection = *connections_.at(cursor.peer);
-      while (exchange.kind == ExchangeKind::alltoallv && !connection.is_matched(cursor.sending, 1))
-        pause(cursor);
-      if (!connection.is_matched(cursor.sending, 1)) {
+      const auto is_matched = [&] {
+        return cursor.replayed || connections_.at(cursor.peer)->is_matched(cursor.sending, 1);
+      };
+      while (exchange.kind == ExchangeKind::alltoallv && !is_matched()) pause(cursor);
+      if (!is_matched() && !countdown.is_over()) {
         pause(cursor);
         continue;
       }
@@ -204,8 +227,10 @@ void DeviceP2p::queue_round_robin(const Exchange& exchange, Waiter& waiter) {
 void DeviceP2p::queue_chunk(std::span<const P2pOp> ops, CopyCursor& cursor) {
   const P2pOp& op = ops[cursor.op];
   const size_t bytes = Range::clip(op.bytes, cursor.at, CopyFifo::kSlotBytes);
-  connections_.at(cursor.peer)
-      ->queue_chunk(cursor.sending, op.data + cursor.at, bytes, hash_of(op), cursor.stream);
+  P2pConnection& connection = *connections_.at(cursor.peer);
+  (cursor.replayed ? *cursor.replayed : connection.copy_fifo(cursor.sending))
+      .queue_chunk(cursor.sending, op.data + cursor.at, bytes, hash_of(op), cursor.stream);
+  if (!cursor.replayed) connection.count_chunks(cursor.sending, 1);
   cursor.at += bytes;
   if (cursor.at < op.bytes) return;
   cursor.at = 0;
@@ -225,8 +250,8 @@ void DeviceP2p::run_proxies() {
         const std::lock_guard lock(mutex_);
         for (const auto& [peer, connection] : connections_) {
           if (!connection->is_proxied()) continue;
-          if (connection->proxy().progress()) backoff.reset();
-          busy |= connection->proxy().has_pending_send();
+          if (connection->progress()) backoff.reset();
+          busy |= connection->has_pending_send();
         }
       }
       sleep_between_polls(backoff.next());

@@ -8,7 +8,7 @@ namespace tutti::cuda {
 
 void SendRecvBuilder::clear() {
   args_.direction_count = 0;
-  args_.between_gpus = false;
+  args_.writes_remotely = false;
   args_.own_bytes = 0;
   count_ = 0;
   blocks_ = 1;
@@ -16,8 +16,7 @@ void SendRecvBuilder::clear() {
 
 void SendRecvBuilder::add_direction(P2pConnection& connection, std::span<const P2pOp> ops) {
   const P2pOp& first = ops[0];
-  Direction direction = connection.direction().value();
-  direction.sending = first.sending;
+  Direction direction = connection.direction(first.sending);
   direction.first = count_;
   PeerWork work{&connection, first.peer, 0};
   for (const P2pOp& op : ops) {
@@ -28,7 +27,7 @@ void SendRecvBuilder::add_direction(P2pConnection& connection, std::span<const P
     blocks_ = std::max(blocks_, divide_up(op.bytes, each));
   }
   direction.end = count_;
-  args_.between_gpus |= connection.is_between_gpus();
+  args_.writes_remotely |= connection.is_between_gpus() || connection.is_in_host_memory();
   // Only an alltoallv in place has such a pair.
   for (int i = 0; i < args_.direction_count && first.bytes > 0 && !first.sending; ++i) {
     const MessageDesc& sent = messages_[args_.directions[i].first];

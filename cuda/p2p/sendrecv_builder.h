@@ -4,17 +4,14 @@
 
 namespace tutti::cuda {
 
-// What both ranks of a message must agree on.
-inline uint32_t hash_of(const P2pOp& op) {
-  return static_cast<uint32_t>(mix(mix(op.bytes + 1, static_cast<uint64_t>(op.type)), op.tag) >>
-                               32);
-}
-
 // Collects the messages of an exchange that one kernel carries.
 class SendRecvBuilder {
  public:
   void clear();
   bool empty() const { return args_.direction_count == 0; }
+  RouteKind route() const {
+    return peer_work_[0].connection->is_in_host_memory() ? RouteKind::pinned : RouteKind::peer;
+  }
   unsigned blocks() const { return static_cast<unsigned>(blocks_); }
   // Takes all ops with the peer and direction of the first. Sends come before receives.
   void add_direction(P2pConnection& connection, std::span<const P2pOp> ops);

@@ -2,7 +2,8 @@
 // only its shard of it. collective/routes/hierarchy.h has the stages.
 //
 // In a long call the stages overlap: those between hosts run on a stream of their own. The two
-// streams wait for each other on pinned words, which unlike events give up a time slice.
+// streams wait for each other on pinned words, which unlike events give up a time slice. In a
+// graph they run in turn, since CUDA may run its branches in an order that the other ranks do not.
 
 #include "core/thresholds.h"
 #include "cuda/routes/route.h"
@@ -31,6 +32,7 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
     });
     setup.on_all_ranks([&] {
       if (intra_node == RouteKind::peer) intra_node_ = make_peer_route(local);
+      if (intra_node == RouteKind::pinned) intra_node_ = make_pinned_route(local);
       if (intra_node == RouteKind::shared_gpu) intra_node_ = make_shared_gpu_route(local);
     });
   }
@@ -41,6 +43,10 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
     stream_op_ = stream_op.without_completion();
     hierarchy_.run(call, plan);
     stream_op.signal_completion();
+  }
+
+  void close(bool has_graphs) override {
+    if (intra_node_) intra_node_->close(has_graphs);
   }
 
   void suspend() override {
@@ -80,6 +86,10 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
     inter_node_->enqueue(call, plan, stream_op_);
   }
   uint64_t start_inter_node(const Call& call, const Plan& plan) override {
+    if (stream_op_.is_captured()) {
+      inter_node(call, plan);
+      return 0;
+    }
     StageCounters& counters = **counters_;
     cudaStream_t stream = inter_node_stream_.get();
     StreamMemOps().write(counters.ready, ++started_).queue(stream_op_.stream);
@@ -89,9 +99,11 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
     return started_;
   }
   void await_inter_node(uint64_t id) override {
+    if (stream_op_.is_captured()) return;
     StreamMemOps().wait((*counters_)->done, id).queue(stream_op_.stream);
   }
   void abandon() override {
+    if (stream_op_.is_captured()) return;
     StreamMemOps().write((*counters_)->done, started_).queue(inter_node_stream_.get());
     await_inter_node(started_);
   }

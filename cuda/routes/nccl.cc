@@ -1,85 +1,144 @@
 // The `nccl` route, which hands calls and messages to the installed NCCL. NCCL does not check that
 // the ranks agree, and keeps no deadline. So beside each call the progress thread runs a one-byte
 // host allreduce, which compares the signatures, or compares the envelopes of the messages. The
-// call is done when both are.
+// call is done when both are. In a graph, the ReplayProxy compares.
+
+#include <deque>
 
 #include <tutti/cuda/allocator.h>
 
 #include "cuda/nccl/comm.h"
 #include "cuda/nccl/envelopes.h"
 #include "cuda/nccl/local_nccl.h"
+#include "cuda/p2p/tags.h"
 
 namespace tutti::cuda {
 namespace {
 
 class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWait {
  public:
-  explicit NcclRoute(const SetupContext& setup)
+  // A route for messages has a thread of its own, so that an open receive holds up no collective.
+  NcclRoute(const SetupContext& setup, bool is_for_messages)
       : host_comm_(setup.host_comm),
         device_(setup.device),
         blocks_(max_blocks_for(device_, host_comm_.settings(), 2)),
-        staged_(make_staged_route(setup)),
+        staged_(is_for_messages ? nullptr : make_staged_route(setup)),
         comm_(setup) {
+    if (is_for_messages)
+      own_progress_.emplace(host_comm_.health(), host_comm_.callback_thread());
+    else
+      comm_.run_trial(setup);
     setup.on_all_ranks([&] { counters_.emplace(); });
     registration_.emplace(*host_comm_.health(), static_cast<WatchedWait&>(*this));
   }
-  ~NcclRoute() override { host_comm_.progress().drain(); }
+
+  void close(bool /*has_graphs*/) override {
+    progress().drain();
+    comm_.close();
+  }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     if (plan.reduces() && !to_nccl(plan.reduction)) return staged_->enqueue(call, plan, stream_op);
     plan.log_dispatch(call, {name(RouteKind::nccl)});
-    enter(call, {{.ranks = plan.ranks, .bytes = 1}, &token_, &token_}, -1, stream_op);
+    enter(call, std::nullopt, stream_op);
     plan.reduces() ? queue_reduction(call, plan, stream_op.stream)
                    : queue_copies(call, plan, stream_op.stream);
     leave(stream_op);
   }
 
-  bool carries_messages() const override { return true; }
-
   void exchange(P2pEngine& host_p2p, const Call& call, const Exchange& exchange,
                 const StreamOp& stream_op) override {
-    const std::span<const P2pOp> ops = exchange.ops;
-    const bool has_one_peer =
-        !ops.empty() && std::all_of(ops.begin(), ops.end(),
-                                    [&](const P2pOp& op) { return op.peer == ops[0].peer; });
     if (host_p2p_ == nullptr) host_p2p_ = &host_p2p;
-    envelopes_.push(ops, host_comm_.rank());
-    enter(call, {}, has_one_peer ? ops[0].peer : -1, stream_op);
+    std::vector<P2pOp> remote;
+    std::copy_if(exchange.ops.begin(), exchange.ops.end(), std::back_inserter(remote),
+                 [&](const P2pOp& op) { return op.peer != host_comm_.rank(); });
+    enter(call, std::move(remote), stream_op);
     queue_messages(call, exchange, stream_op.stream);
     leave(stream_op);
   }
 
  private:
-  // Calls are numbered from 1.
+  // The messages whose envelopes the ranks compare. A collective has none, but a signature.
+  using Comparison = std::optional<std::vector<P2pOp>>;
+
+  // Ordinary calls are numbered from 1.
   struct CallCounters {
-    uint64_t entered;               // The call that the stream is in, or 0.
-    alignas(64) uint64_t compared;  // How many calls the ranks have agreed on.
+    uint64_t entered;                // The call that the stream is in, or 0.
+    alignas(64) uint64_t compared;   // How many calls the ranks have agreed on.
+    alignas(64) uint64_t has_left;   // In a replay: NCCL is done,
+    alignas(64) uint64_t may_leave;  // and the ranks have compared the call.
   };
 
-  // `comparison` is the host's side of a collective, and empty for messages.
-  void enter(const Call& call, const Plan& comparison, int peer, const StreamOp& stream_op) {
-    host_comm_.progress().submit(*this, call, comparison);
+  Progress& progress() { return own_progress_ ? *own_progress_ : host_comm_.progress(); }
+
+  static int only_peer_of(const Comparison& messages) {
+    if (!messages || messages->empty()) return -1;
+    const int peer = messages->front().peer;
+    const auto is_with_it = [&](const P2pOp& op) { return op.peer == peer; };
+    return std::all_of(messages->begin(), messages->end(), is_with_it) ? peer : -1;
+  }
+
+  void enter(const Call& call, Comparison messages, const StreamOp& stream_op) {
+    if (stream_op.is_captured()) return add_replay_task(call, std::move(messages), stream_op);
     {
-      const std::lock_guard lock(stalls_mutex_);
+      const std::lock_guard lock(mutex_);
       ++queued_;
-      stalls_[queued_ % stalls_.size()] = {call.sequence, queued_, peer, false,
+      stalls_[queued_ % stalls_.size()] = {call.sequence, queued_, only_peer_of(messages), false,
                                            call.sequence == 0 ? call.timeout : 0ms};
+      if (messages) exchanges_.push_back(std::move(*messages));
     }
+    progress().submit(*this, call, {{.bytes = messages ? 0U : 1U}});
     StreamMemOps().write((*counters_)->entered, queued_).queue(stream_op.stream);
   }
 
   void leave(const StreamOp& stream_op) {
-    stream_op.signal_completion(
-        StreamMemOps().write((*counters_)->entered, 0).wait((*counters_)->compared, queued_));
+    CallCounters& counters = **counters_;
+    StreamMemOps mem_ops;
+    if (stream_op.is_captured())
+      mem_ops.write(counters.has_left, 1).wait(counters.may_leave, 1);
+    else
+      mem_ops.write(counters.entered, 0).wait(counters.compared, queued_);
+    stream_op.signal_completion(mem_ops);
   }
 
-  // On the progress thread.
-  void run(const Call& call, const Plan& comparison) override {
-    if (comparison.bytes > 0)
-      host_comm_.run(call, comparison);
-    else
-      envelopes_.compare(*host_p2p_, call, host_comm_.rank());
+  static void compare_signatures(HostComm& comm, const Call& call) {
+    std::byte token{};
+    comm.run(call, {{.ranks = comm.size(), .bytes = 1}, &token, &token});
+  }
+
+  void compare_messages(const Call& call, std::span<const P2pOp> ops, bool is_replayed) const {
+    compare_envelopes(*host_p2p_, call, ops, envelope_tag(call.sequence != 0, is_replayed),
+                      host_comm_.rank());
+  }
+
+  // On the progress thread. `plan` has no bytes for an exchange.
+  void run(const Call& call, const Plan& plan) override {
+    if (plan.bytes > 0) {
+      compare_signatures(host_comm_, call);
+    } else {
+      std::unique_lock lock(mutex_);
+      const std::vector<P2pOp> ops = std::move(exchanges_.front());
+      exchanges_.pop_front();
+      lock.unlock();
+      compare_messages(call, ops, false);
+    }
     write((*counters_)->compared, ++compared_);
+  }
+
+  // The task also waits for NCCL, so that the monitor sees that wait.
+  void add_replay_task(const Call& call, Comparison messages, const StreamOp& stream_op) {
+    CallCounters& counters = **counters_;
+    const auto task = [this, call, &counters, messages = std::move(messages)](ReplayProxy& proxy) {
+      proxy.attempt([&] {
+        messages ? compare_messages(call, *messages, true)
+                 : compare_signatures(proxy.comm(call), call);
+        write(counters.may_leave, 1);
+        poll_until(*host_comm_.health(), call, only_peer_of(messages),
+                   [&] { return read(counters.has_left) != 0; });
+      });
+      write(counters.may_leave, 1);
+    };
+    stream_op.add_replay_task(task, {&counters.has_left, &counters.may_leave});
   }
 
   void queue_reduction(const Call& call, Plan plan, cudaStream_t stream) {
@@ -222,7 +281,7 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
 
   std::optional<Stall> stall() override {
     const uint64_t entered = read((*counters_)->entered);
-    const std::lock_guard lock(stalls_mutex_);
+    const std::lock_guard lock(mutex_);
     return entered != 0 ? std::optional(stalls_[entered % stalls_.size()]) : std::nullopt;
   }
 
@@ -235,16 +294,16 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
   NcclComm comm_;
   PartialSums partial_sums_;
   std::vector<P2pOp> chunks_;
-  Envelopes envelopes_;
   P2pEngine* host_p2p_ = nullptr;
-  std::byte token_{};
   uint64_t queued_ = 0;
   uint64_t compared_ = 0;
   std::optional<Pinned<CallCounters>> counters_;
+  std::mutex mutex_;                          // Guards the next two.
+  std::deque<std::vector<P2pOp>> exchanges_;  // Those that are yet to be compared.
   // What to report of each call that may be queued. The steps of a batch may be more, and then get
   // a later call's entry.
-  std::mutex stalls_mutex_;
   std::vector<Stall> stalls_ = std::vector<Stall>(4 * Progress::kMaxQueued);
+  std::optional<Progress> own_progress_;
   std::optional<WaitRegistration> registration_;
 };
 
@@ -260,7 +319,11 @@ bool can_load_nccl() {
 }
 
 std::unique_ptr<DeviceRoute> make_nccl_route(const SetupContext& setup) {
-  return std::make_unique<NcclRoute>(setup);
+  return std::make_unique<NcclRoute>(setup, false);
+}
+
+std::unique_ptr<DeviceRoute> make_nccl_message_route(const SetupContext& setup) {
+  return std::make_unique<NcclRoute>(setup, true);
 }
 
 }  // namespace tutti::cuda

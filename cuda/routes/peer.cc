@@ -1,6 +1,9 @@
 // The `peer` route, like NCCL's P2P transport: each rank launches one kernel for a call, and the
 // kernels run at the same time and store to each other's scratch memory. Nothing on the host takes
 // part once the kernel is queued. cuda/setup/kernel_choice.cc picks the kernel.
+//
+// The `pinned` route, like NCCL's SHM transport, runs the same kernels on scratch memory that is
+// pinned host memory, and so needs no peer access.
 
 #include <algorithm>
 
@@ -11,7 +14,9 @@
 #include "cuda/kernels/zero_copy.h"
 #include "cuda/routes/route.h"
 #include "cuda/same_gpu_threads.h"
+#include "cuda/setup/gpu_share.h"
 #include "cuda/setup/kernel_choice.h"
+#include "transport/topology/topology.h"
 
 namespace tutti::cuda {
 namespace {
@@ -20,30 +25,23 @@ constexpr auto kSelfTestTime = 3s;
 
 class PeerRoute final : public DeviceRoute {
  public:
-  explicit PeerRoute(const SetupContext& setup)
-      : forced_(setup.host_comm.settings().algorithm),
+  PeerRoute(const SetupContext& setup, RouteKind kind)
+      : kind_(kind),
+        forced_(setup.host_comm.settings().algorithm),
         over_pcie_(slowest_link(setup.peer_infos) > GpuLink::nvlink),
-        same_gpu_threads_(setup) {
-    lay_out(setup);
-    std::shared_ptr<DeviceMemory> own;
+        same_gpu_threads_(setup),
+        gpu_share_(setup.peer_infos, setup.host_comm.rank()) {
+    const size_t bytes = lay_out(setup);
     std::optional<Pinned<SelfTest>> self_test;
     setup.on_all_ranks([&] {
       load_ll_kernel();
+      load_ll_sum_kernels(setup.host_comm.size());
       load_simple_kernel();
       load_zero_copy_kernel();
       load_sendrecv_kernels();  // A first message may come while a collective waits.
-      own = std::make_shared<DeviceMemory>(setup.device, bytes_);
       self_test.emplace();
-      const Stream& stream = setup.queue.own_stream(setup.device);
-      TUTTI_CHECK(cudaMemsetAsync(own->data(), 0, own->size(), stream.get()));
-      stream.synchronize();
     });
-    scratch_ = setup.share(own);
-    for (int rank = 0; rank < setup.host_comm.size(); ++rank) {
-      if (test_hooks.lose_peer_writes && rank != peers_.rank)
-        scratch_[rank] = std::make_shared<DeviceMemory>(setup.device, bytes_);
-      peers_.scratch[rank] = scratch_[rank]->data();
-    }
+    peers_.in_host_memory() ? share_host_scratch(setup, bytes) : share_device_scratch(setup, bytes);
     for (const bool use_ll : {true, false}) {
       if (use_ll && setup.host_comm.size() > kMaxLlRanks) continue;
       setup.barrier();
@@ -58,13 +56,15 @@ class PeerRoute final : public DeviceRoute {
     same_gpu_threads_.count_one();
   }
 
-  // Whatever changes between calls is in device memory, and not in the kernel's arguments.
-  bool can_capture() const override { return true; }
+  const ReplayCounts* replay_counts() const override { return &peers_.control->replayed; }
 
   void suspend() override {
     for (const auto& memory : scratch_) memory->unmap();
   }
-  void resume(const SetupContext& setup) override { setup.share_again(scratch_); }
+  void resume(const SetupContext& setup) override {
+    if (!scratch_.empty()) return setup.share_again(scratch_);
+    setup.clear(&peers_.control->replayed, sizeof(ReplayCounts));
+  }
 
  private:
   struct SelfTest {
@@ -72,55 +72,109 @@ class PeerRoute final : public DeviceRoute {
     std::array<uint32_t, 1024> values;
   };
 
-  void launch(const Call& call, const Plan& plan, const StreamOp& stream_op) const {
-    const KernelChoice choice =
-        choose_kernel(plan, plan.algorithm_or(forced_),
-                      {peers_.blocks, peers_.simple_slot_bytes, over_pcie_}, thresholds);
+  void launch(const Call& call, const Plan& plan, const StreamOp& stream_op) {
+    const KernelChoice choice = choose_kernel(
+        plan, plan.algorithm_or(forced_),
+        {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory()}, thresholds);
     const bool is_zero_copy = choice.kernel == PeerKernel::zero_copy;
-    plan.log_dispatch(call,
-                      {name(RouteKind::peer), is_zero_copy ? kZeroCopyName : name(choice.algorithm),
-                       choice.name, choice.blocks});
+    plan.log_dispatch(call, {name(kind_), is_zero_copy ? kZeroCopyName : name(choice.algorithm),
+                             choice.name, choice.blocks});
     const CollArgs args = make_coll_args(call, plan, stream_op);
     const bool two_shot = choice.algorithm == Algorithm::two_shot;
     switch (choice.kernel) {
+      case PeerKernel::ll_sum:
+        return launch_ll_sum(args, peers_, choice.blocks, stream_op.stream);
       case PeerKernel::ll:
         return launch_ll(args, peers_, two_shot, choice.blocks, stream_op.stream);
       case PeerKernel::simple:
-        return launch_simple(args, peers_, two_shot, choice.blocks, stream_op.stream);
+        return launch_simple(args, peers_, {static_cast<uint32_t>(choice.step_bytes), two_shot},
+                             choice.blocks, stream_op.stream);
       case PeerKernel::zero_copy:
-        return launch_zero_copy(args, peers_, peer_ptrs_of(plan), choice.blocks, stream_op.stream);
+        return launch_zero_copy(args, peers_, peer_ptrs_of(plan), tile_counter(args, stream_op),
+                                choice.blocks, stream_op.stream);
     }
   }
 
-  // Chooses the number of blocks and the size of their slots. Kernels wait for each other, so all
-  // ranks' blocks must fit on their GPUs at once. Their slots must fit in the scratch memory.
-  void lay_out(const SetupContext& setup) {
+  // Between GPUs the link is the limit, and claiming tiles would only hold up the warps.
+  uint32_t* tile_counter(const CollArgs& args, const StreamOp& stream_op) {
+    if (!args.is_long || !peers_.on_one_gpu()) return nullptr;
+    if (!stream_op.is_captured()) return &peers_.control->tile_counter;
+    if (graph_counters_ == Control::kGraphCounters) return nullptr;
+    return &peers_.control->graph_tile_counters[graph_counters_++];
+  }
+
+  // Chooses the number of blocks and the size of their slots, and returns the bytes of a rank's
+  // scratch memory. Kernels wait for each other, so all ranks' blocks must fit on their GPUs at
+  // once.
+  size_t lay_out(const SetupContext& setup) {
     const size_t ranks = setup.host_comm.size();
     const int ranks_per_gpu = max_ranks_per_gpu(setup.peer_infos);
     const Settings& settings = setup.host_comm.settings();
-    unsigned blocks = max_blocks_for(setup.device, settings, 1.0 / ranks_per_gpu);
+    const bool is_pinned = kind_ == RouteKind::pinned;
+    // A rank that asks for more blocks than its share may have a block for each multiprocessor.
+    const bool is_chosen = ranks_per_gpu == 1 && settings.max_blocks > 0;
+    unsigned blocks =
+        max_blocks_for(setup.device, settings, is_chosen ? 1 : gpu_share_.blocks_per_processor());
+    if (is_pinned) blocks = std::min(blocks, thresholds.pinned_blocks);
     if (ranks_per_gpu == 1 && settings.max_blocks == 0)
       blocks = std::min(blocks, thresholds.default_blocks);
-    const size_t room = setup.scratch_bytes - sizeof(Control);
+    const size_t room =
+        is_pinned ? SIZE_MAX : setup.scratch_bytes - sizeof(Control) - sizeof(SyncFlags);
     const size_t ll_slots_bytes = 2 * ranks * Peers::kLlSlotBytes;
-    blocks = std::min({blocks, kMaxBlocks, static_cast<unsigned>(room / 3 / ll_slots_bytes)});
+    blocks = std::min<size_t>({blocks, kMaxBlocks, room / 3 / ll_slots_bytes});
     const std::vector<unsigned> limits = setup.gather_all(blocks);
 
     peers_.rank = setup.host_comm.rank();
     peers_.blocks = *std::min_element(limits.begin(), limits.end());
-    peers_.on_one_gpu = ranks_per_gpu == setup.host_comm.size();
+    peers_.medium = ranks_per_gpu == setup.host_comm.size() ? Medium::one_gpu : Medium::own_gpus;
+    if (is_pinned) peers_.medium = Medium::host;
     // A block idles at each barrier. With fewer blocks, give each a larger chunk per step; the
     // total still fits in L2.
     const size_t step_multiple =
         std::max(1U, thresholds.full_gpu_blocks / (peers_.blocks * ranks_per_gpu));
-    const size_t step = step_multiple * thresholds.block_step_bytes;
-    peers_.prefetches = step_multiple > 2;
+    const size_t step =
+        is_pinned ? thresholds.pinned_step_bytes : step_multiple * thresholds.block_step_bytes;
+    peers_.prefetches = step_multiple > 2 && !is_pinned;
     const size_t slot_bytes = std::min(step, (room / peers_.blocks - ll_slots_bytes) / 2) / ranks;
     peers_.simple_slot_bytes = slot_bytes >= kMinBlockBytes
                                    ? slot_bytes / kMinBlockBytes * kMinBlockBytes
                                    : std::max<size_t>(slot_bytes / 128 * 128, 128);
-    bytes_ =
-        sizeof(Control) + peers_.blocks * (ll_slots_bytes + 2 * ranks * peers_.simple_slot_bytes);
+    return sizeof(SyncFlags) +
+           peers_.blocks * (ll_slots_bytes + 2 * ranks * peers_.simple_slot_bytes);
+  }
+
+  // A rank's Control and scratch memory are one allocation.
+  void share_device_scratch(const SetupContext& setup, size_t bytes) {
+    std::shared_ptr<DeviceMemory> own;
+    setup.on_all_ranks([&] {
+      own = std::make_shared<DeviceMemory>(setup.device, sizeof(Control) + bytes);
+      setup.clear(own->data(), own->size());
+    });
+    scratch_ = setup.share(own);
+    peers_.control = reinterpret_cast<Control*>(own->data());
+    for (int rank = 0; rank < setup.host_comm.size(); ++rank) {
+      if (test_hooks.lose_peer_writes && rank != peers_.rank)
+        scratch_[rank] = std::make_shared<DeviceMemory>(setup.device, own->size());
+      peers_.scratch[rank] = scratch_[rank]->data() + sizeof(Control);
+    }
+  }
+
+  // Each rank's part lies on its GPU's NUMA node, so it must be placed before any rank pins it.
+  void share_host_scratch(const SetupContext& setup, size_t bytes) {
+    const size_t each = round_up(bytes, Budget::kPage);
+    Mapping pages = setup.share_segment(setup.host_comm.size() * each);
+    for (int rank = 0; rank < setup.host_comm.size(); ++rank)
+      peers_.scratch[rank] = pages.data() + rank * each;
+    setup.on_all_ranks([&] {
+      Topology::of_this_host().place_near(pci_bus_id(setup.device), peers_.scratch[peers_.rank],
+                                          each);
+    });
+    setup.on_all_ranks([&] {
+      if (test_hooks.lacks_pinned_memory) fail(ErrorCode::cuda, "there is no pinned memory");
+      host_scratch_.emplace(std::move(pages));
+      peers_.control = control_.emplace(1, setup.device).data();
+      setup.clear(peers_.control, sizeof(Control));
+    });
   }
 
   // Some machines advertise peer access and then lose the writes. The self-test has a Status of its
@@ -135,13 +189,13 @@ class PeerRoute final : public DeviceRoute {
                     data,
                     data,
                     {DataType::u32}};
-    const Stream& stream = setup.queue.own_stream(setup.device);
+    const Stream stream(setup.device);
     CollArgs args = make_coll_args(setup.call, plan, {stream.get(), &self_test.status, 1});
     args.timeout_ns = std::chrono::nanoseconds(kSelfTestTime).count();
     if (use_ll)
       launch_ll(args, peers_, false, 1, stream.get());
     else
-      launch_simple(args, peers_, true, 1, stream.get());
+      launch_simple(args, peers_, {peers_.simple_slot_bytes, true}, 1, stream.get());
     stream.synchronize();
 
     if (self_test.status.expired != 0)
@@ -153,21 +207,33 @@ class PeerRoute final : public DeviceRoute {
     }
   }
 
+  RouteKind kind_;
   Algorithm forced_;
   bool over_pcie_;
   SameGpuThreads same_gpu_threads_;
+  GpuShare gpu_share_;
   Peers peers_{};
-  size_t bytes_ = 0;
-  std::vector<std::shared_ptr<DeviceMemory>> scratch_;
+  unsigned graph_counters_ = 0;                         // How many are taken.
+  std::vector<std::shared_ptr<DeviceMemory>> scratch_;  // On `peer`.
+  std::optional<Pinned<std::byte>> host_scratch_;       // These two on `pinned`.
+  std::optional<DeviceBuffer<Control>> control_;
 };
+
+// A rank that is merely late fails the self-test too, so there is a second try.
+std::unique_ptr<DeviceRoute> make_in_two_tries(const SetupContext& setup, RouteKind kind) try {
+  return std::make_unique<PeerRoute>(setup, kind);
+} catch (const Unusable&) {
+  return std::make_unique<PeerRoute>(setup, kind);
+}
 
 }  // namespace
 
-// A rank that is merely late fails the self-test too, so there is a second try.
-std::unique_ptr<DeviceRoute> make_peer_route(const SetupContext& setup) try {
-  return std::make_unique<PeerRoute>(setup);
-} catch (const Unusable&) {
-  return std::make_unique<PeerRoute>(setup);
+std::unique_ptr<DeviceRoute> make_peer_route(const SetupContext& setup) {
+  return make_in_two_tries(setup, RouteKind::peer);
+}
+
+std::unique_ptr<DeviceRoute> make_pinned_route(const SetupContext& setup) {
+  return make_in_two_tries(setup, RouteKind::pinned);
 }
 
 }  // namespace tutti::cuda

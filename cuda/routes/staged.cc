@@ -5,6 +5,8 @@
 // between, so copies, network and reduction overlap. That thread makes no CUDA call: one could wait
 // for the very stream that waits for the thread. Where the GPU is the faster at the additions, the
 // host only carries the inputs, and a kernel reduces each chunk.
+//
+// In a graph, the ReplayProxy takes the progress thread's place.
 
 #include <algorithm>
 
@@ -38,7 +40,6 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     });
     registration_.emplace(*host_comm_.health(), static_cast<WatchedWait&>(*this));
   }
-  ~StagedRoute() override { host_comm_.progress().drain(); }
 
   // With several NICs, `plan.whole.buffers` may name a copy of the input for each.
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
@@ -51,25 +52,33 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     else
       plan.log_dispatch(call, {name(RouteKind::staged)});
     // First, since CUDA calls block once the stream is full, and only this task can drain it.
-    host_comm_.progress().submit(*this, call, host_plan);
+    if (stream_op.is_captured())
+      add_replay_task(call, host_plan, stream_op);
+    else
+      host_comm_.progress().submit(*this, call, host_plan);
     const Chunking chunking = chunking_of(host_plan);
+    const uint64_t earlier = stream_op.is_captured() ? 0 : queued_;
     for (size_t next = 0; next < chunking.count + kSlots; ++next) {
       if (next >= kSlots)
-        copy_in(call, plan, chunk_of(chunking, next - kSlots, queued_), stream_op.stream);
-      if (next < chunking.count)
-        copy_out(plan, chunk_of(chunking, next, queued_), stream_op.stream);
+        copy_in(call, plan, chunk_of(chunking, next - kSlots, earlier), stream_op);
+      if (next < chunking.count) copy_out(plan, chunk_of(chunking, next, earlier), stream_op);
     }
-    queued_ += chunking.count;
+    if (!stream_op.is_captured()) queued_ += chunking.count;
     stream_op.signal_completion();
   }
 
  private:
   static constexpr size_t kSlots = 4;
 
-  // Chunks are counted over all calls, from 1.
+  // Chunks are counted from 1: over all ordinary calls, or within one replay.
   struct ChunkCounters {
     alignas(64) uint64_t filled;   // From the stream. Publishes that chunk's input.
     alignas(64) uint64_t reduced;  // From the thread. Publishes its output.
+  };
+
+  struct CounterPair {
+    ChunkCounters ordinary;
+    ChunkCounters replayed;
   };
 
   struct Chunking {
@@ -86,6 +95,10 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     std::byte* in() const { return const_cast<std::byte*>(plan.in); }
     bool is_reduced_on_gpu() const { return plan.omits_own; }
   };
+
+  ChunkCounters& counters_of(const StreamOp& stream_op) const {
+    return stream_op.is_captured() ? (*counters_)->replayed : (*counters_)->ordinary;
+  }
 
   int index_in(const Plan& plan) const { return plan.team.index_or(host_comm_.rank()); }
 
@@ -116,14 +129,17 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
         chunking.host_plan.chunk(index * chunking.chunk_bytes, chunking.chunk_bytes);
     std::byte* data = chunks_->get() + number % kSlots * capacity_;
     const int own = index_in(chunking.host_plan);
-    return {number, static_cast<int>(index % host_comm_.stripes()),
-            chunking.host_plan.is_alltoall()
-                ? chunking.host_plan.step_on(shape, data, data + shape.ranks * shape.stride)
-                : chunking.host_plan.step_on(shape, data + shape.out_offset(own),
-                                             data + shape.in_offset(own))};
+    Chunk chunk{number, static_cast<int>(index % host_comm_.stripes()),
+                chunking.host_plan.is_alltoall()
+                    ? chunking.host_plan.step_on(shape, data, data + shape.ranks * shape.stride)
+                    : chunking.host_plan.step_on(shape, data + shape.out_offset(own),
+                                                 data + shape.in_offset(own))};
+    if (by_nic_) chunk.plan.stripe = chunk.stripe;
+    return chunk;
   }
 
-  void copy_out(const Plan& plan, const Chunk& chunk, cudaStream_t stream) {
+  void copy_out(const Plan& plan, const Chunk& chunk, const StreamOp& stream_op) {
+    cudaStream_t stream = stream_op.stream;
     const std::byte* in = plan.whole.buffers.empty()
                               ? plan.in
                               : plan.whole.buffers[chunk.stripe % plan.whole.buffers.size()].data;
@@ -135,13 +151,14 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
       queue_adjusted_copy(chunk.in() + packed, in + offset, size, {plan.reduction.type},
                           plan.factor, blocks_, stream);
     });
-    StreamMemOps().write((*counters_)->filled, chunk.number).queue(stream);
-    same_gpu_threads_.count_one();
+    StreamMemOps().write(counters_of(stream_op).filled, chunk.number).queue(stream);
+    if (!stream_op.is_captured()) same_gpu_threads_.count_one();
   }
 
-  void copy_in(const Call& call, const Plan& plan, const Chunk& chunk, cudaStream_t stream) {
-    same_gpu_threads_.await(call, chunk.number);
-    StreamMemOps().wait((*counters_)->reduced, chunk.number).queue(stream);
+  void copy_in(const Call& call, const Plan& plan, const Chunk& chunk, const StreamOp& stream_op) {
+    cudaStream_t stream = stream_op.stream;
+    if (!stream_op.is_captured()) same_gpu_threads_.await(call, chunk.number);
+    StreamMemOps().wait(counters_of(stream_op).reduced, chunk.number).queue(stream);
     if (chunk.is_reduced_on_gpu()) return reduce_on_gpu(plan, chunk, stream);
     const int own = index_in(plan);
     if (plan.is_broadcast() && own == plan.root) return;
@@ -169,22 +186,56 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
   void run(const Call& call, const Plan& plan) override {
     const Chunking chunking = chunking_of(plan);
     for (size_t index = 0; index < chunking.count; ++index) {
-      Chunk chunk = chunk_of(chunking, index, reduced_);
+      const Chunk chunk = chunk_of(chunking, index, reduced_);
       for (Backoff backoff(host_comm_.health()->oversubscribed());
-           read((*counters_)->filled) < chunk.number;) {
+           read((*counters_)->ordinary.filled) < chunk.number;) {
         host_comm_.health()->check();
         sleep_between_polls(backoff.next() / 4);
       }
-      if (by_nic_) chunk.plan.stripe = chunk.stripe;
       host_comm_.run(call, chunk.plan);
-      write((*counters_)->reduced, chunk.number);
+      write((*counters_)->ordinary.reduced, chunk.number);
     }
     reduced_ += chunking.count;
   }
 
+  // What a replay needs of a call, with copies of all that its plans point to.
+  struct ReplayedCall {
+    Call call;
+    std::vector<size_t> bounds;
+    std::vector<int> team;
+    std::vector<Chunk> chunks{};
+  };
+
+  // After a failure the stream still gets each chunk, filled with NaN.
+  void add_replay_task(const Call& call, Plan plan, const StreamOp& stream_op) {
+    const auto replayed = std::make_shared<ReplayedCall>(
+        ReplayedCall{call,
+                     {plan.bounds, plan.bounds + (plan.bounds != nullptr ? plan.ranks + 1 : 0)},
+                     {plan.team.ranks.begin(), plan.team.ranks.end()}});
+    if (plan.bounds != nullptr) plan.bounds = replayed->bounds.data();
+    plan.team.ranks = replayed->team;
+    const Chunking chunking = chunking_of(plan);
+    for (size_t index = 0; index < chunking.count; ++index)
+      replayed->chunks.push_back(chunk_of(chunking, index, 0));
+
+    ChunkCounters& counters = counters_of(stream_op);
+    const auto task = [replayed, &counters, own = index_in(plan)](ReplayProxy& proxy) {
+      for (const Chunk& chunk : replayed->chunks) {
+        proxy.await(counters.filled, chunk.number);
+        if (!proxy.attempt([&] { proxy.comm(replayed->call).run(replayed->call, chunk.plan); })) {
+          chunk.plan.for_each_output(own, chunk.plan, [&](size_t, size_t packed, size_t size, int) {
+            std::memset(chunk.plan.out + packed, 0xff, size);
+          });
+        }
+        write(counters.reduced, chunk.number);
+      }
+    };
+    stream_op.add_replay_task(task, {&counters.filled, &counters.reduced});
+  }
+
   // The host route reports its own waits to the monitor.
   std::optional<Stall> stall() override { return std::nullopt; }
-  void unblock() override { write((*counters_)->reduced, kReleased); }
+  void unblock() override { write((*counters_)->ordinary.reduced, kReleased); }
 
   HostComm& host_comm_;
   size_t capacity_;
@@ -195,7 +246,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
   uint64_t reduced_ = 0;
   SameGpuThreads same_gpu_threads_;
   std::optional<Pinned<std::byte>> chunks_;
-  std::optional<Pinned<ChunkCounters>> counters_;
+  std::optional<Pinned<CounterPair>> counters_;
   std::optional<WaitRegistration> registration_;
 };
 

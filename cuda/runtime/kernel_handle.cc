@@ -42,8 +42,7 @@ KernelHandle::KernelHandle(const void* function) {
     is_for_hopper_ &= attribute_of(device, cudaDevAttrComputeCapabilityMajor) >= 9;
 }
 
-void KernelHandle::launch(Grid grid, unsigned threads, void** arguments,
-                          cudaStream_t stream) const {
+void KernelHandle::launch(Grid grid, void** arguments, cudaStream_t stream) const {
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (is_for_hopper_ && grid.may_start_early) {
@@ -54,7 +53,7 @@ void KernelHandle::launch(Grid grid, unsigned threads, void** arguments,
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN;
     attributes[count++].value.memSyncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
   }
-  const CUlaunchConfig config{grid.blocks, 1, 1,      threads,           1,
+  const CUlaunchConfig config{grid.blocks, 1, 1,      grid.threads,      1,
                               1,           0, stream, attributes.data(), count};
   TUTTI_CHECK(driver().cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(kernel_), arguments,
                                         nullptr));

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "cuda/limits.h"
+
 namespace tutti::cuda {
 
 struct Grid {
@@ -13,6 +15,7 @@ struct Grid {
   // Puts the kernel in the remote memory synchronization domain. The fences of the program's own
   // kernels then need not wait for its stores to other GPUs.
   bool writes_remotely = false;
+  unsigned threads = kThreads;
 };
 
 // Makes CUDA load a kernel on the current device. If this build has no code for that GPU, the error
@@ -24,7 +27,7 @@ cudaFuncAttributes load_kernel(const void* function);
 class KernelHandle {
  public:
   explicit KernelHandle(const void* function);
-  void launch(Grid grid, unsigned threads, void** arguments, cudaStream_t stream) const;
+  void launch(Grid grid, void** arguments, cudaStream_t stream) const;
 
  private:
   cudaKernel_t kernel_ = nullptr;

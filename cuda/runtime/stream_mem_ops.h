@@ -6,6 +6,9 @@
 #include <array>
 #include <atomic>
 
+#include <tutti/cuda/stream.h>
+
+#include "cuda/kernels/context.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/pinned.h"
 
@@ -21,22 +24,27 @@ inline void write(uint64_t& word, uint64_t value) {
   std::atomic_ref(word).store(value, std::memory_order_release);
 }
 
+inline void release(StreamFlag& flag) {
+  std::atomic_ref(flag.is_released).store(1, std::memory_order_release);
+}
+
 // A batch of stream memory operations, which the stream runs in order. On a GPU that processes
 // share, they need no time slice.
 class StreamMemOps {
  public:
-  static constexpr int kCapacity = 10;
+  // Not `= default`, with which `StreamMemOps()` would first zero all the operations.
+  StreamMemOps() {}  // NOLINT(modernize-use-equals-default,*-member-init)
 
   // All earlier work on the stream is visible before the word is.
   StreamMemOps& write(uint64_t& word, uint64_t value) {
-    auto& operation = operations_.at(count_++).writeValue = {};
+    auto& operation = add().writeValue = {};
     operation.operation = CU_STREAM_MEM_OP_WRITE_VALUE_64;
     operation.address = address_of(&word);
     operation.value64 = value;
     return *this;
   }
   StreamMemOps& wait(const uint64_t& word, uint64_t at_least) {
-    auto& operation = operations_.at(count_++).waitValue = {};
+    auto& operation = add().waitValue = {};
     operation.operation = CU_STREAM_MEM_OP_WAIT_VALUE_64;
     operation.address = address_of(&word);
     operation.value64 = at_least;
@@ -44,14 +52,34 @@ class StreamMemOps {
     return *this;
   }
 
+  // Waits until the flag is set, and clears it.
+  StreamMemOps& take(StreamFlag& flag) {
+    wait(reinterpret_cast<const uint64_t&>(flag), 1);
+    auto& operation = add().writeValue = {};
+    operation.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+    operation.address = address_of(&flag.value);
+    return *this;
+  }
+
+  // Leaves the batch empty.
   void queue(cudaStream_t stream) {
-    if (count_ > 0) TUTTI_CHECK(driver().cuStreamBatchMemOp(stream, count_, operations_.data(), 0));
+    if (const unsigned count = std::exchange(count_, 0))
+      TUTTI_CHECK(driver().cuStreamBatchMemOp(stream, count, operations_.data(), 0));
   }
 
  private:
-  std::array<CUstreamBatchMemOpParams, kCapacity> operations_;
+  CUstreamBatchMemOpParams& add() { return operations_.at(count_++); }
+
+  // Enough for a send and a receive with each rank on one GPU.
+  std::array<CUstreamBatchMemOpParams, 6 * kMaxRanksPerGpu> operations_;
   unsigned count_ = 0;
 };
+
+// For set-up: returns once the memory is zero.
+inline void clear(void* data, size_t bytes, const Stream& stream) {
+  TUTTI_CHECK(cudaMemsetAsync(data, 0, bytes, stream.get()));
+  stream.synchronize();
+}
 
 inline void queue_copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
   if (bytes > 0 && to != from)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/test_hooks.h"
 #include "cuda/kernels/local.h"
 #include "cuda/nccl/local_nccl.h"
 #include "transport/topology/topology.h"
@@ -57,9 +58,10 @@ void probe_nccl(const SetupSteps& steps, std::vector<GpuPeerInfo>& infos) {
 RouteChoice choose_with_probe(const SetupSteps& steps, std::vector<GpuPeerInfo>& infos) {
   const HostComm& host_comm = steps.host_comm;
   const bool whole_job = host_comm.size() == std::ssize(host_comm.job()->members());
-  if (choose_route(infos, host_comm.settings(), whole_job).route == RouteKind::nccl ||
-      host_comm.tuning_rules().names(RouteKind::nccl))
-    probe_nccl(steps, infos);
+  RouteChoice choice = choose_route(infos, host_comm.settings(), whole_job);
+  if (choice.route != RouteKind::nccl && !host_comm.tuning_rules().names(RouteKind::nccl))
+    return choice;
+  probe_nccl(steps, infos);
   return choose_route(infos, host_comm.settings(), whole_job);
 }
 
@@ -79,6 +81,8 @@ std::unique_ptr<DeviceRoute> make_route(const RouteChoice& choice, const SetupCo
   switch (choice.route) {
     case RouteKind::peer:
       return make_peer_route(setup);
+    case RouteKind::pinned:
+      return make_pinned_route(setup);
     case RouteKind::shared_gpu:
       return make_shared_gpu_route(setup);
     case RouteKind::nccl:
@@ -98,6 +102,26 @@ std::unique_ptr<DeviceRoute> make_tuned_route(RouteKind kind, const SetupContext
       ErrorCode::cuda,
       fmt::format("the tuning table names a route that cannot be used: {}", message_of(error)),
       error.ranks());
+}
+
+// Collective. The least of a few times for an allreduce of `buffer`, on the slowest rank.
+Clock::duration time_allreduce(DeviceRoute& route, const SetupContext& setup,
+                               DeviceBuffer<std::byte>& buffer) {
+  const Plan plan{{.unit = 4, .ranks = setup.host_comm.size(), .bytes = buffer.size()},
+                  buffer.data(),
+                  buffer.data(),
+                  {DataType::u32}};
+  const Stream& stream = setup.queue.own_stream(setup.device);
+  setup.barrier();  // No kernel may wait for a thread that is still unpinning memory.
+  Clock::duration least = Clock::duration::max();
+  for (int run = 0; run < 5; ++run) {
+    const Deadline start = Clock::now();
+    route.enqueue(setup.call, plan, {stream.get(), &setup.queue.status(), 0});
+    stream.synchronize();
+    least = std::min(least, Clock::now() - start);
+  }
+  const std::vector<Clock::duration> all = setup.gather_all(least);
+  return *std::max_element(all.begin(), all.end());
 }
 
 }  // namespace
@@ -158,13 +182,37 @@ DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& que
       choice = fall_back(common, choice, cause);
     }
   }
+  if (choice.route == RouteKind::peer && slowest_link(peer_infos) == GpuLink::through_cpu &&
+      host_comm.settings().route == RouteKind::automatic && pack_buffer)
+    race_against_pinned(common, choice);
   kind = choice.route;
   any_device_ok = kind == RouteKind::staged && choice.intra_node.empty() &&
-                  !host_comm.tuning_rules().names(RouteKind::nccl);
+                  !host_comm.tuning_rules().names(RouteKind::nccl) &&
+                  !host_comm.tuning_rules().names(RouteKind::pinned);
   log_choice(host_comm, choice);
-  for (const RouteKind other : {RouteKind::staged, RouteKind::nccl}) {
+  for (const RouteKind other : {RouteKind::staged, RouteKind::nccl, RouteKind::pinned}) {
     if (host_comm.tuning_rules().names(other)) tuned[other] = make_tuned_route(other, common);
   }
+}
+
+// Many CPUs pass traffic between GPUs far more slowly than traffic to their own memory. Both routes
+// give the same bits, so the winner may differ from run to run.
+void DeviceSetup::race_against_pinned(const SetupContext& setup, RouteChoice& choice) try {
+  std::unique_ptr<DeviceRoute> pinned = make_pinned_route(setup);
+  const auto by_peer = test_hooks.peer_slowdown * time_allreduce(*route, setup, *pack_buffer);
+  const auto by_pinned = time_allreduce(*pinned, setup, *pack_buffer);
+  choice.reason += fmt::format("; a trial took {} us with peer access, and {} through host memory",
+                               by_peer / 1us, by_pinned / 1us);
+  if (by_pinned >= by_peer) return;
+  choice.route = RouteKind::pinned;
+  route = std::move(pinned);
+} catch (const Unusable&) {  // NOLINT(bugprone-empty-catch): `peer` stays.
+}
+
+void DeviceSetup::close_routes(bool has_graphs) const {
+  if (route) route->close(has_graphs);
+  if (message_route) message_route->close(has_graphs);
+  for (const auto& entry : tuned) entry.second->close(has_graphs);
 }
 
 // Chooses again, as if the ranks lacked what the failed route needs.
@@ -175,9 +223,14 @@ RouteChoice DeviceSetup::fall_back(const SetupContext& setup, const RouteChoice&
   if (is_device_route(setup.host_comm.settings().route) ||
       (failed.route == RouteKind::staged && failed.intra_node.empty()))
     throw Error(ErrorCode::cuda, reason, cause.ranks());
+  const bool lacked_peer_access =
+      std::all_of(peer_infos.begin(), peer_infos.end(),
+                  [](const GpuPeerInfo& info) { return info.link == GpuLink::none; });
   for (GpuPeerInfo& info : peer_infos) {
     if (failed.route == RouteKind::nccl)
       info.has_nccl = false;
+    else if (failed.route == RouteKind::pinned || lacked_peer_access)
+      info.has_pinned = false;
     else
       info.link = GpuLink::none;
   }

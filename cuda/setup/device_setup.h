@@ -15,16 +15,20 @@ struct DeviceSetup {
   SetupContext setup(HostComm& host_comm, const Call& call, DeviceQueue& queue) const;
   bool reaches_peers() const { return kind == RouteKind::peer || kind == RouteKind::shared_gpu; }
 
+  void close_routes(bool has_graphs) const;
+
   std::vector<int> nic_gpus;  // For each NIC, this rank's nearest GPU.
   std::vector<GpuPeerInfo> peer_infos;
   RouteKind kind = RouteKind::automatic;  // Stays so for a lone rank, which needs no route.
   bool any_device_ok = false;             // Else buffers must be on the primary device.
   std::unique_ptr<DeviceRoute> route;
+  std::unique_ptr<DeviceRoute> message_route;               // If NCCL carries the messages.
   std::map<RouteKind, std::unique_ptr<DeviceRoute>> tuned;  // Those that a tuning table names.
   // For batches and barriers, if the budget has room.
   std::optional<DeviceBuffer<std::byte>> pack_buffer;
 
  private:
+  void race_against_pinned(const SetupContext& setup, RouteChoice& choice);
   RouteChoice fall_back(const SetupContext& setup, const RouteChoice& failed,
                         const Unusable& cause);
 };

@@ -25,6 +25,13 @@ struct KernelQuery {
   size_t on_link(size_t limit) const {
     return layout.over_pcie ? limit / limits.pcie_divisor : limit;
   }
+  size_t ll_limit() const {
+    return layout.in_host_memory ? limits.pinned_ll_bytes : on_link(limits.ll_bytes);
+  }
+  size_t one_shot_limit() const {
+    return layout.in_host_memory ? limits.pinned_one_shot_bytes
+                                 : on_link(limits.simple_one_shot_bytes);
+  }
   bool fits_ll() const { return plan.ranks <= kMaxLlRanks; }
   unsigned blocks_for_bytes() const {
     return blocks_for(plan.bytes, kMinBlockBytes, layout.blocks);
@@ -32,20 +39,30 @@ struct KernelQuery {
 };
 
 bool suits_ll_one_shot(const KernelQuery& query) {
-  return query.fits_ll() && !query.must_shard() &&
-         query.one_shot_bytes() <= query.on_link(query.limits.ll_bytes);
+  return query.fits_ll() && !query.must_shard() && query.one_shot_bytes() <= query.ll_limit();
+}
+
+// It has one step, so each word needs a thread.
+bool suits_ll_sum(const KernelQuery& query) {
+  const Reduction& reduction = query.plan.reduction;
+  const bool has_code = reduction.type == DataType::f32 || reduction.type == DataType::f16 ||
+                        reduction.type == DataType::bf16;
+  return suits_ll_one_shot(query) && query.plan.is_allreduce() && has_code &&
+         reduction.op == Op::sum && reduction.divisor == 1 &&
+         query.plan.bytes <= query.layout.blocks * kThreads * sizeof(uint64_t);
 }
 
 // Two ranks send the same bytes in one shot as in two.
 bool suits_ll_two_shot(const KernelQuery& query) {
-  return query.fits_ll() && query.may_shard() && query.plan.is_allreduce() &&
-         (query.must_shard() || query.plan.ranks > 2) &&
+  return query.fits_ll() && !query.layout.in_host_memory && query.may_shard() &&
+         query.plan.is_allreduce() && (query.must_shard() || query.plan.ranks > 2) &&
          query.plan.bytes <= query.on_link(query.limits.ll_two_shot_bytes);
 }
 
 // Unless ranks send their own parts, zero-copy reads the other GPUs' memory, which is slow over
 // PCIe.
 bool suits_zero_copy(const KernelQuery& query) {
+  if (query.layout.in_host_memory) return false;
   if (query.layout.over_pcie && query.plan.from != Role::owner) return false;
   return query.plan.is_zero_copy() && (query.plan.ranks != 2 || query.must_shard() ||
                                        query.plan.bytes > query.limits.two_rank_zero_copy_bytes);
@@ -56,8 +73,10 @@ bool suits_zero_copy(const KernelQuery& query) {
 bool suits_simple_two_shot(const KernelQuery& query) {
   if (query.must_shard()) return true;
   if (!query.may_shard()) return false;
-  if (query.plan.ranks > 2)
-    return query.one_shot_bytes() > query.on_link(query.limits.simple_one_shot_bytes);
+  // In host memory, one shot stores a broadcast once, and each rank loads it once.
+  if (query.layout.in_host_memory && (query.plan.is_broadcast() || query.plan.ranks == 2))
+    return false;
+  if (query.plan.ranks > 2) return query.one_shot_bytes() > query.one_shot_limit();
   return query.plan.reduces() &&
          query.plan.bytes > query.blocks_for_bytes() * query.layout.simple_slot_bytes;
 }
@@ -68,11 +87,25 @@ bool suits_any(const KernelQuery& /*query*/) { return true; }
 unsigned ll_one_shot_blocks(const KernelQuery& query) {
   return blocks_for(query.plan.bytes, kThreads * sizeof(uint64_t), query.layout.blocks);
 }
+// Blocks of four warps start and end sooner than full ones.
+unsigned ll_sum_blocks(const KernelQuery& query) {
+  return blocks_for(query.plan.bytes, 128 * sizeof(uint64_t), query.layout.blocks);
+}
 unsigned ll_two_shot_blocks(const KernelQuery& query) {
   return blocks_for(query.plan.bytes, kThreads * sizeof(uint64_t) * query.plan.ranks,
                     query.layout.blocks);
 }
 unsigned copy_blocks(const KernelQuery& query) { return query.blocks_for_bytes(); }
+
+// A block reads one step's data while it writes the next's, so more steps keep both directions of a
+// PCIe link busy.
+size_t step_bytes_for(const KernelQuery& query, Algorithm algorithm, unsigned blocks) {
+  const size_t slot_bytes = query.layout.simple_slot_bytes;
+  if (!query.layout.in_host_memory) return slot_bytes;
+  const size_t shards = algorithm == Algorithm::two_shot ? query.plan.ranks : 1;
+  const size_t even = query.plan.bytes / (blocks * shards * query.limits.pinned_steps);
+  return std::min(slot_bytes, round_up(even + 1, kMinBlockBytes));
+}
 
 struct KernelRow {
   PeerKernel kernel;
@@ -84,6 +117,7 @@ struct KernelRow {
 
 // A call takes the first row that suits it.
 constexpr auto kKernelTable = std::to_array<KernelRow>({
+    {PeerKernel::ll_sum, "ll_sum", Algorithm::one_shot, suits_ll_sum, ll_sum_blocks},
     {PeerKernel::ll, "ll", Algorithm::one_shot, suits_ll_one_shot, ll_one_shot_blocks},
     {PeerKernel::ll, "ll", Algorithm::two_shot, suits_ll_two_shot, ll_two_shot_blocks},
     {PeerKernel::zero_copy, "zero_copy", Algorithm::automatic, suits_zero_copy, copy_blocks},
@@ -98,7 +132,9 @@ KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout&
   const KernelQuery query{plan, forced, layout, limits};
   const KernelRow& row = *std::find_if(kKernelTable.begin(), kKernelTable.end(),
                                        [&](const KernelRow& one) { return one.suits(query); });
-  return {row.kernel, row.algorithm, row.blocks(query), row.name};
+  const unsigned blocks = row.blocks(query);
+  return {row.kernel, row.algorithm, blocks, row.name,
+          step_bytes_for(query, row.algorithm, blocks)};
 }
 
 }  // namespace tutti::cuda

@@ -1,20 +1,21 @@
 #pragma once
 
-// Which kernel a call takes on the `peer` route. A pure function, with no need of CUDA.
-// docs/algorithms.md has each kernel's bytes and round trips.
+// Which kernel a call takes on the `peer` and `pinned` routes. A pure function, with no need of
+// CUDA. docs/algorithms.md has each kernel's bytes and round trips.
 
 #include "collective/plan.h"
 #include "core/thresholds.h"
 
 namespace tutti::cuda {
 
-enum class PeerKernel : uint8_t { ll, simple, zero_copy };
+enum class PeerKernel : uint8_t { ll_sum, ll, simple, zero_copy };
 
 // How the route's scratch memory is laid out. It is the same on all ranks.
 struct PeerLayout {
   unsigned blocks;           // The most that a kernel may have.
   size_t simple_slot_bytes;  // What one block sends to one rank in a step of the Simple kernel.
   bool over_pcie = false;
+  bool in_host_memory = false;
 };
 
 struct KernelChoice {
@@ -22,6 +23,7 @@ struct KernelChoice {
   Algorithm algorithm;  // One shot or two, or `automatic` for a kernel that has no such choice.
   unsigned blocks;
   const char* name;
+  size_t step_bytes;  // For Simple: how much of its slot a step fills.
 };
 
 // The result is the same on all ranks. `forced` is the user's algorithm.

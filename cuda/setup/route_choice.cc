@@ -16,12 +16,17 @@ bool all(std::span<const GpuPeerInfo> ranks, Holds holds) {
   return std::all_of(ranks.begin(), ranks.end(), holds);
 }
 
+bool is_intra_node(RouteKind route) {
+  return route == RouteKind::peer || route == RouteKind::shared_gpu || route == RouteKind::pinned;
+}
+
 // Why `route` cannot work at all, or nothing.
 std::string why_unavailable(RouteKind route, std::span<const GpuPeerInfo> ranks) {
   if (route == RouteKind::nccl &&
       !all(ranks, [](const GpuPeerInfo& info) { return info.has_nccl; }))
     return "NCCL (libnccl.so.2) cannot be loaded on every rank, or libtutti-nccl stands in for it";
-  if (route != RouteKind::peer && route != RouteKind::shared_gpu) return {};
+  if (!is_intra_node(route)) return {};
+  if (route == RouteKind::pinned && !ranks[0].has_pinned) return "the pinned route has failed";
   if (!all(ranks, [&](const GpuPeerInfo& info) { return info.host == ranks[0].host; }))
     return "the ranks are on several hosts";
   if (std::ssize(ranks) > kMaxLocalRanks)
@@ -40,7 +45,7 @@ std::string why_unavailable(RouteKind route, std::span<const GpuPeerInfo> ranks)
       return "with CUDA_LAUNCH_BLOCKING, the kernels of threads on one GPU cannot run at the same "
              "time";
   }
-  if (slowest_link(ranks) == GpuLink::none)
+  if (route != RouteKind::pinned && slowest_link(ranks) == GpuLink::none)
     return "some of the GPUs have no peer access to each other";
   return {};
 }
@@ -92,13 +97,7 @@ RouteChoice choose_peer(std::span<const GpuPeerInfo> ranks) {
     case GpuLink::pcie_switch:
       return {RouteKind::peer, "the GPUs are under one PCIe switch"};
     default:
-      // Many CPUs are slow at traffic between all pairs, where NCCL goes through host memory.
-      return {RouteKind::peer,
-              "the GPUs reach each other through a CPU",
-              {},
-              ranks.size() > 2
-                  ? "TUTTI_ROUTE=nccl may be much faster, which tutti-info --check shows"
-                  : ""};
+      return {RouteKind::peer, "the GPUs reach each other through a CPU"};
   }
 }
 
@@ -107,8 +106,11 @@ RouteChoice choose_own_route(std::span<const GpuPeerInfo> ranks, const Hosts& ho
                              const Settings& settings) {
   using enum RouteKind;
   if (hosts.is_hierarchical()) return choose_hierarchical(ranks, hosts, settings);
-  if (std::string why_not = why_unavailable(peer, ranks); !why_not.empty())
-    return {staged, std::move(why_not)};
+  if (std::string why_not = why_unavailable(peer, ranks); !why_not.empty()) {
+    const bool takes_pinned =
+        !processes_share_a_gpu(ranks) && why_unavailable(pinned, ranks).empty();
+    return {takes_pinned ? pinned : staged, std::move(why_not)};
+  }
   if (!processes_share_a_gpu(ranks)) return choose_peer(ranks);
   if (why_unavailable(shared_gpu, ranks).empty())
     return {shared_gpu, "several processes take turns on one GPU"};
@@ -142,7 +144,7 @@ bool sends_by_kernel(const GpuPeerInfo& a, const GpuPeerInfo& b, size_t ranks_on
   using enum RouteKind;
   const std::array pair{a, b};
   if (ranks_on_host > kMaxLocalRanks || !why_unavailable(peer, pair).empty()) return false;
-  return settings.route == peer ||
+  return settings.route == peer || settings.route == pinned ||
          ((settings.route == automatic || settings.route == nccl) && !processes_share_a_gpu(pair));
 }
 
@@ -157,7 +159,7 @@ bool reduces_on_gpu(const Plan& plan, int hosts, bool time_sliced, const Setting
 
 std::string route_of(const RouteChoice& choice) {
   std::string text;
-  for (const RouteKind intra_node : {RouteKind::peer, RouteKind::shared_gpu}) {
+  for (const RouteKind intra_node : {RouteKind::peer, RouteKind::pinned, RouteKind::shared_gpu}) {
     if (std::count(choice.intra_node.begin(), choice.intra_node.end(), intra_node) > 0)
       text += fmt::format("{} and ", name(intra_node));
   }
@@ -170,7 +172,7 @@ RouteChoice choose_route(std::span<const GpuPeerInfo> ranks, const Settings& set
   std::vector<int> labels;
   for (const GpuPeerInfo& info : ranks) labels.push_back(info.host);
   const Hosts hosts(labels);
-  if (hosts.count() > 1 && (settings.route == peer || settings.route == shared_gpu)) {
+  if (hosts.count() > 1 && is_intra_node(settings.route)) {
     if (hosts.is_hierarchical()) return choose_hierarchical(ranks, hosts, settings);
     if (!whole_job) return {staged, "each rank is on a host of its own"};
   }

@@ -22,6 +22,7 @@ struct GpuPeerInfo {
   GpuLink link = GpuLink::same_gpu;  // The slowest from its GPU to that of a rank on its host.
   bool has_rdma = false;
   bool has_nccl = false;
+  bool has_pinned = true;         // False once the `pinned` route has failed its trial.
   bool launches_block = false;    // CUDA_LAUNCH_BLOCKING
   bool several_nic_gpus = false;  // Its NICs are nearest to different GPUs.
 };
@@ -48,7 +49,7 @@ std::string route_of(const RouteChoice& choice);
 RouteChoice choose_route(std::span<const GpuPeerInfo> ranks, const Settings& settings,
                          bool whole_job = true);
 
-// Whether two ranks that reach each other's memory send by kernels, rather than by copies.
+// Whether two ranks send by kernels, rather than by copies.
 bool sends_by_kernel(const GpuPeerInfo& a, const GpuPeerInfo& b, size_t ranks_on_host,
                      const Settings& settings);
 

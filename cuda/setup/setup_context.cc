@@ -6,6 +6,11 @@ void SetupContext::on_all_ranks(const std::function<void()>& step) const {
   if (const auto error = attempt(step)) throw Unusable(*error);
 }
 
+bool SetupContext::all_agree(bool own) const {
+  const std::vector<uint8_t> all = gather_all<uint8_t>(own ? 1 : 0);
+  return std::count(all.begin(), all.end(), 0) == 0;
+}
+
 std::vector<Descriptor> SetupContext::exchange_exports(const DeviceMemory& own) const {
   Descriptor exported;
   on_all_ranks([&] { exported = own.export_descriptor(); });
@@ -19,9 +24,7 @@ void SetupContext::share_again(std::span<const std::shared_ptr<DeviceMemory>> al
   DeviceMemory& own = *all[host_comm.rank()];
   on_all_ranks([&] {
     own.map_new();
-    const Stream& stream = queue.own_stream(device);
-    TUTTI_CHECK(cudaMemsetAsync(own.data(), 0, own.size(), stream.get()));
-    stream.synchronize();
+    clear(own.data(), own.size());
   });
   const std::vector<Descriptor> descriptors = exchange_exports(own);
   on_all_ranks([&] {

@@ -16,6 +16,12 @@ struct SetupContext : SetupSteps {
 
   // Runs `step` on all ranks, and throws Unusable on all if it fails on any.
   void on_all_ranks(const std::function<void()>& step) const;
+  // Returns once the device memory is zero.
+  void clear(void* data, size_t bytes) const {
+    cuda::clear(data, bytes, queue.context().utility_stream(device));
+  }
+  // Whether `own` is true on every rank.
+  bool all_agree(bool own) const;
   // By rank: the descriptors of the other ranks' `own`.
   std::vector<Descriptor> exchange_exports(const DeviceMemory& own) const;
   // Every rank's `own`, mapped here.

@@ -16,8 +16,8 @@ class Transport;
 /// A field left zero or empty takes its value from the environment, or else the default.
 /// docs/settings.md lists the values.
 ///
-/// A route is a back end. In NCCL's terms, "memory" is shm, "network" is net and "peer" is P2P;
-/// "staged" copies device buffers through the host. The algorithm "direct" is all-pairs.
+/// A route is a back end. In NCCL's terms, "memory" and "pinned" are shm, "network" is net, "peer"
+/// is P2P; "staged" copies device buffers through the host. The algorithm "direct" is all-pairs.
 struct Config {
   std::chrono::milliseconds timeout{0};  ///< TUTTI_TIMEOUT
   std::optional<bool> reproducible{};    ///< TUTTI_REPRODUCIBLE

@@ -10,7 +10,8 @@ namespace tutti {
 
 /// What one rank has done on one communicator.
 struct Counters {
-  /// The number of collectives, sends and receives.
+  /// The number of collectives, sends and receives. One in a CUDA graph counts when it is
+  /// captured, and at each replay.
   std::uint64_t calls = 0;
   /// The total size of those calls, counting the larger of each call's input and output.
   std::uint64_t bytes = 0;

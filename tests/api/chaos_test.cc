@@ -104,6 +104,7 @@ class RoundRunner {
   // Returns false if the others went on without this rank.
   bool run() {
     prepare();
+    arena_->in_graphs = layout_.device && round_.seed % 2 == 0;
     if (round_.fault == Fault::pause) {
       const std::jthread injector = begin();
       for (int i = 0; i < 10; ++i) make_a_call(i);

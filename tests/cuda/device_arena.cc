@@ -3,7 +3,7 @@
 #include <tutti/cuda.h>
 
 #include "cuda/runtime/device_memory.h"
-#include "tests/cuda/kernels.h"
+#include "tests/cuda/graph.h"
 #include "tests/support/arena.h"
 
 namespace tutti::test {
@@ -64,6 +64,15 @@ class DeviceArena final : public Arena {
   void hold_up(std::chrono::milliseconds time) override { launch_spin(time, stream_.get()); }
   StreamView stream() const override { return stream_; }
 
+  void run(Communicator& comm, const std::function<void()>& calls) override {
+    if (!in_graphs) return calls();
+    // Making or freeing a graph can wait for another thread's kernel.
+    if (threads_) comm.barrier();
+    graph_.emplace(stream_.get(), calls);
+    if (threads_) comm.barrier();
+    graph_->launch(stream_.get());
+  }
+
  private:
   Communicator& comm_;
   bool threads_;
@@ -74,6 +83,7 @@ class DeviceArena final : public Arena {
   std::unique_ptr<std::byte[], cuda::Deleter> pooled_;
   std::optional<cuda::DeviceMemory> mapped_;
   RegisteredMemory registration_;
+  std::optional<Graph> graph_;
 };
 
 }  // namespace

@@ -55,6 +55,32 @@ TEST(KernelChoice, OnlyAWholeVectorIsCutIntoShards) {
   }
 }
 
+TEST(KernelChoice, SmallSumsOfFloatsHaveAKernelOfTheirOwn) {
+  const auto kernel = [](size_t bytes, Reduction reduction) {
+    const Plan plan{{.ranks = 2, .bytes = bytes}, nullptr, nullptr, reduction};
+    return std::string(choose_kernel(plan, Algorithm::automatic, kPeerLayout, {}).name);
+  };
+  EXPECT_EQ(kernel(128 * kKiB, {DataType::bf16}), "ll_sum");
+  EXPECT_EQ(kernel(128 * kKiB + 2, {DataType::bf16}), "ll");
+  EXPECT_EQ(kernel(8, {DataType::f32, Op::max}), "ll");
+  EXPECT_EQ(kernel(8, {DataType::i32}), "ll");
+}
+
+TEST(KernelChoice, InHostMemoryNothingIsZeroCopyAndABroadcastIsStoredOnce) {
+  const auto kernel = [](CollShape shape) {
+    const Region region;
+    Plan plan{shape};
+    plan.whole.in_region = plan.whole.out_region = &region;
+    const KernelChoice choice =
+        choose_kernel(plan, Algorithm::automatic, {8, 64 * kKiB, false, true}, {});
+    return fmt::format("{} {}", choice.name, name(choice.algorithm));
+  };
+  EXPECT_EQ(kernel({.ranks = 4, .bytes = kKiB}), "ll one-shot");
+  EXPECT_EQ(kernel({.ranks = 4, .bytes = 64 * kMiB}), "simple two-shot");
+  EXPECT_EQ(kernel({.ranks = 2, .bytes = 64 * kMiB}), "simple one-shot");
+  EXPECT_EQ(kernel({Role::root, Role::all, 1, 4, 0, 64 * kMiB}), "simple one-shot");
+}
+
 TEST(KernelChoice, AForcedAlgorithmHoldsAtEverySizeWithinTheCapOnBlocks) {
   for (const Algorithm forced : {Algorithm::one_shot, Algorithm::two_shot}) {
     for (int ranks = 2; ranks <= 8; ++ranks) {

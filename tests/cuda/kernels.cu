@@ -15,6 +15,10 @@ __global__ void increment(int* values, size_t count) {
   cuda::for_each_index(count, [=](size_t i) { ++values[i]; });
 }
 
+__global__ void add(int* totals, const int* terms, size_t count) {
+  cuda::for_each_index(count, [=](size_t i) { totals[i] += static_cast<unsigned>(terms[i]); });
+}
+
 __global__ void never_used(int* value) { *value = 42; }
 
 // As <<<>>> does, which the emulator's compiler does not know.
@@ -33,6 +37,11 @@ void launch_increment(int* values, size_t count, cudaStream_t stream) {
   TUTTI_CHECK_LAUNCH(stream);
 }
 
+void launch_add(int* totals, const int* terms, size_t count, cudaStream_t stream) {
+  launch_plainly<add>(cuda::blocks_for(count, 128, 7), 128, stream, totals, terms, count);
+  TUTTI_CHECK_LAUNCH(stream);
+}
+
 void launch_never_used(int* value, cudaStream_t stream) {
   launch_plainly<never_used>(1, 1, stream, value);
   TUTTI_CHECK_LAUNCH(stream);
@@ -41,7 +50,12 @@ void launch_never_used(int* value, cudaStream_t stream) {
 std::shared_ptr<CUgraph_st> capture(cudaStream_t stream, const std::function<void()>& calls) {
   cudaGraph_t graph = nullptr;
   TUTTI_CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-  calls();
+  try {
+    calls();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
   TUTTI_CHECK(cudaStreamEndCapture(stream, &graph));
   return {graph, cudaGraphDestroy};
 }

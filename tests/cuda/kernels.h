@@ -11,6 +11,7 @@ namespace tutti::test {
 
 // Each is a kernel of its own, which CUDA loads at its first launch.
 void launch_increment(int* values, size_t count, cudaStream_t stream);
+void launch_add(int* totals, const int* terms, size_t count, cudaStream_t stream);
 void launch_never_used(int* value, cudaStream_t stream);
 void launch_spin(std::chrono::nanoseconds time, cudaStream_t stream);
 // Checks the launch as a user would.

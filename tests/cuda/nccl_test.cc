@@ -1,7 +1,4 @@
-// The nccl route. On one GPU, NCCL before 2.30 takes ranks only as separate hosts. The emulator
-// has a stand-in for NCCL, which can also be made to fail.
-
-#include "cuda/nccl/local_nccl.h"
+// The nccl route. The emulator's stand-in for NCCL can also be made to fail.
 
 #include <fstream>
 #include <numeric>
@@ -12,34 +9,18 @@
 #include "core/tuning_table.h"
 #include "tests/cuda/kernels.h"
 #include "tests/cuda/machines.h"
+#include "tests/cuda/nccl_layout.h"
 #include "tests/support/dispatches.h"
 #include "tests/support/scenario.h"
 
 namespace tutti::test {
 namespace {
 
-const TestLayout kNccl{"nccl", true, true, {.route = "nccl"}};
-
-void load_nccl() {
-  if (is_emulated()) load_stand_in("nccl/libnccl.so.2");
-}
-
-void as_separate_hosts(int process) {
-  load_nccl();
-  set_variable("NCCL_HOSTID", fmt::format("host{}", process));
-  set_variable("NCCL_SOCKET_IFNAME", "lo");
-  set_variable("NCCL_NET", "Socket");
-}
-
 class GpuNccl : public testing::Test {
  protected:
   void SetUp() override {
     SKIP_WITHOUT_GPU();
-    const auto can_load = [] {
-      load_nccl();
-      return cuda::can_load_nccl();
-    };
-    if (!holds_in_child(can_load)) GTEST_SKIP() << "NCCL cannot be loaded";
+    SKIP_WITHOUT_NCCL();
   }
 };
 
@@ -321,7 +302,7 @@ class FailingNccl : public MachineTest {
 
 TEST_F(FailingNccl, ALateErrorEndsTheStreamsWaitAndIsNamedOnEveryRank) {
   run_on(
-      "workstation", gpu_processes(), 3,
+      "workstation", kNccl, 3,
       [](Communicator& comm) {
         const auto arena = Arena::make(gpu_processes(), comm, kMiB);
         check(comm, *arena, {.count = 5, .exact_values = true});
@@ -348,10 +329,13 @@ TEST_F(FailingNccl, AtSetUpAllRanksTakeAnotherRoute) {
           },
           [&](int process) {
             load_nccl();
+            test_hooks.lacks_pinned_memory = true;
             if (process == 2 || when == "init")
               set_variable("STAND_IN_NCCL_FAULT", process == 2 ? when : "waits");
           });
     });
+    EXPECT_PRED_FORMAT2(testing::IsSubstring,
+                        "falling back to the nccl route; the pinned route cannot be used", log);
     EXPECT_PRED_FORMAT2(testing::IsSubstring,
                         "falling back to the staged route; the nccl route cannot be used: rank 2",
                         log);

@@ -9,10 +9,11 @@
 
 #include "core/test_hooks.h"
 #include "cuda/runtime/driver.h"
-#include "tests/cuda/kernels.h"
+#include "tests/cuda/graph.h"
 #include "tests/support/checks.h"
 #include "tests/support/dispatches.h"
 #include "tests/support/reference.h"
+#include "tests/virtual_gpus/virtual_gpus.h"
 
 namespace tutti::test {
 namespace {
@@ -132,6 +133,8 @@ TEST_P(Regressions, ANewTypeOrKernelWhileACallIsPending) {
     // Threads on one GPU must then leave the peer route.
     TestLayout layout = GetParam();
     if (blocking && !layout.processes) layout.config.route = "auto";
+    // Virtual GPUs share one context, in which a launch that blocks holds up all others.
+    if (blocking && !layout.processes && virtual_machine() != nullptr) continue;
     run_ranks(
         layout, 2,
         [&](Communicator& comm) {
@@ -155,34 +158,21 @@ TEST_P(Regressions, ANewTypeOrKernelWhileACallIsPending) {
   }
 }
 
-TEST_P(Regressions, TwoCommunicatorsInOppositeOrders) {
+TEST_P(Regressions, TwoCommunicatorsInOppositeOrdersOnOneStreamSayWhy) {
   run_ranks(GetParam(), 2, [&](Communicator& world) {
     std::array comms{world.split(0), world.split(0)};
     std::array arenas{Arena::make(GetParam(), world, 8 * kMiB),
                       Arena::make(GetParam(), world, 8 * kMiB)};
-    for (const int i : {0, 1}) {
-      check(comms[i], *arenas[i], {.count = 5, .exact_values = true});
-      std::fill_n(arenas[i]->image_as<int>(), 2'000'000, world.rank() + i);
-      arenas[i]->upload(8'000'000);
-    }
+    for (const int i : {0, 1}) check(comms[i], *arenas[i], {.count = 5, .exact_values = true});
     const auto call = [&](int i, Arena& ordered_on, milliseconds timeout) {
       return comms[i].allreduce(arenas[i]->buffer<int>(0, 2'000'000),
                                 ordered_on.on_stream({.timeout = timeout}));
     };
-    // On two streams they finish.
-    for (const int i : {world.rank(), 1 - world.rank()}) call(i, *arenas[i], 0ms);
-    for (const int i : {0, 1}) {
-      arenas[i]->download(8'000'000);
-      EXPECT_EQ(
-          std::count(arenas[i]->image_as<int>(), arenas[i]->image_as<int>() + 2'000'000, 1 + 2 * i),
-          2'000'000);
-    }
-    // On one they cannot, and say why.
     world.barrier();
     const Work first = call(world.rank(), *arenas[0], world.rank() == 0 ? 300ms : 0ms);
     call(1 - world.rank(), *arenas[0], 0ms);
     if (world.rank() == 0)
-      expect_error(ErrorCode::timeout, {"rank 1", "another communicator's call"},
+      expect_error(ErrorCode::timeout, {"rank 1", "another communicator's call", "same order"},
                    [&] { first.wait(); });
     arenas[0]->download(4);
   });
@@ -236,19 +226,10 @@ TEST_P(Regressions, ACallDoesNotWaitForTheGpuOrForOtherRanks) {
   });
 }
 
-TEST_P(Regressions, MessagesReplayInAGraphOrAreRefused) {
+TEST_P(Regressions, AnExchangeTooLongForOneKernelIsRefused) {
   run_ranks(GetParam(), 2, [&](Communicator& comm) {
-    constexpr size_t kCount = 600'001;
-    const auto arena = Arena::make(GetParam(), comm, 8 * kCount);
-    cudaStream_t stream = arena->stream().get();
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
     const int peer = 1 - comm.rank();
-    const auto trade = [&] {
-      comm.exchange({{arena->buffer<int>(0, kCount), peer}},
-                    {{arena->buffer<int>(kCount, kCount), peer}}, arena->on_stream());
-    };
-    capture(stream, [&] { expect_error(ErrorCode::unsupported, {"before the capture"}, trade); });
-    trade();
-    arena->download(4);
     const auto trade_many = [&] {
       std::vector<Receive> receives;
       while (receives.size() < 513)
@@ -261,78 +242,7 @@ TEST_P(Regressions, MessagesReplayInAGraphOrAreRefused) {
       expect_error(ErrorCode::invalid_argument, {"1026 messages", "1024"}, trade_many);
     else
       trade_many();
-    if (GetParam().config.route != "peer" || GetParam().hosts != TestLayout::Hosts::one) {
-      capture(stream, [&] { expect_error(ErrorCode::unsupported, {"at the same time"}, trade); });
-      return;
-    }
-    cudaGraphExec_t replay = nullptr;
-    const auto from_the_graphs_memory = [&] {
-      std::vector<int> on_host(kCount);
-      expect_error(ErrorCode::invalid_argument, {"host"},
-                   [&] { comm.send(on_host, peer, arena->on_stream()); });
-      const auto copy = cuda::allocate_temporary<int>(kCount, cuda::current_device(), stream);
-      TUTTI_CHECK(cudaMemcpyAsync(copy.get(), arena->data, 4 * kCount, cudaMemcpyDefault, stream));
-      comm.exchange({{{copy.get(), kCount}, peer}}, {{arena->buffer<int>(kCount, kCount), peer}},
-                    arena->on_stream());
-    };
-    // Threads on one GPU could wait for each other while a graph's memory is mapped.
-    const auto graph =
-        GetParam().processes ? capture(stream, from_the_graphs_memory) : capture(stream, trade);
-    TUTTI_CHECK(cudaGraphInstantiate(&replay, graph.get()));
-    comm.barrier();
-    int* image = arena->image_as<int>();
-    for (int round = 0; round < 10; ++round) {
-      std::iota(image, image + 2 * kCount, 2 * round + comm.rank());
-      arena->upload(8 * kCount);
-      if (round % 3 == 2)
-        trade();
-      else
-        TUTTI_CHECK(cudaGraphLaunch(replay, stream));
-      arena->download(8 * kCount);
-      size_t i = 0;
-      while (i < kCount && image[kCount + i] == static_cast<int>(i) + 2 * round + peer) ++i;
-      ASSERT_EQ(i, kCount) << "round " << round;
-    }
-  });
-}
-
-TEST_P(Regressions, AGraphReplaysBetweenEagerCallsOrIsRefused) {
-  run_ranks(GetParam(), 3, [&](Communicator& comm) {
-    const auto arena = Arena::make(GetParam(), comm, 2 * kMiB);
-    cudaStream_t stream = arena->stream().get();
-    constexpr size_t kSmall = 100;
-    constexpr size_t kAll = 100'000;
-    const auto both = [&] {
-      comm.allreduce(arena->buffer<int>(0, kSmall), arena->on_stream());
-      comm.allreduce(arena->buffer<int>(kSmall, kAll - kSmall), arena->on_stream());
-    };
-    capture(stream, [&] { expect_error(ErrorCode::unsupported, {"prepare()"}, both); });
-    comm.prepare({cuda::current_device()});
-    const bool is_hierarchical = GetParam().hosts != TestLayout::Hosts::one;
-    if (const std::string route = is_hierarchical || GetParam().config.route == "auto"
-                                      ? "staged"
-                                      : GetParam().config.route;
-        route != "peer") {
-      capture(stream, [&] {
-        expect_error(ErrorCode::unsupported, {route, "cannot be captured"}, both);
-      });
-      check(comm, *arena, {.count = 5, .exact_values = true});
-      return;
-    }
-    cudaGraphExec_t replay = nullptr;
-    TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(stream, both).get()));
-    comm.barrier();
-    int* image = arena->image_as<int>();
-    for (int round = 0; round < std::min(1000, GetParam().calls / 20); ++round) {
-      for (size_t i = 0; i < kAll; ++i) image[i] = static_cast<int>(i + round) * (comm.rank() + 1);
-      arena->upload(4 * kAll);
-      TUTTI_CHECK(cudaGraphLaunch(replay, stream));
-      if (round % 3 == 0) both();
-      arena->download(4 * kAll);
-      size_t i = 0;
-      while (i < kAll && image[i] == static_cast<int>(i + round) * (round % 3 == 0 ? 18 : 6)) ++i;
-      ASSERT_EQ(i, kAll) << "round " << round;
-    }
+    check_messages(comm, *arena, 1, 1000);
   });
 }
 
@@ -342,9 +252,7 @@ TEST_P(Regressions, SuspendingFreesTheScratchAndGraphsOutliveIt) {
     check(comm, *arena, {.count = 1001, .exact_values = true});
     constexpr int kCount = 150'001;
     const auto call = [&] { comm.allreduce(arena->buffer<int>(0, kCount), arena->on_stream()); };
-    cudaGraphExec_t replay = nullptr;
-    if (GetParam().config.route == "peer" && GetParam().hosts == TestLayout::Hosts::one)
-      TUTTI_CHECK(cudaGraphInstantiate(&replay, capture(arena->stream().get(), call).get()));
+    const Graph graph(arena->stream().get(), call);
     for (int round = 0; round < 2; ++round) {
       comm.barrier();
       const size_t free = cuda::memory_info(cuda::current_device()).free;
@@ -357,7 +265,7 @@ TEST_P(Regressions, SuspendingFreesTheScratchAndGraphsOutliveIt) {
       int* image = arena->image_as<int>();
       std::iota(image, image + kCount, round + comm.rank());
       arena->upload(4 * kCount);
-      replay != nullptr ? TUTTI_CHECK(cudaGraphLaunch(replay, arena->stream().get())) : call();
+      graph.launch(arena->stream());
       arena->download(4 * kCount);
       for (int i = 0; i < kCount; ++i) ASSERT_EQ(image[i], 3 * (i + round) + 3);
       check(comm, *arena, {.count = 1001, .exact_values = true});
@@ -391,7 +299,7 @@ TEST_F(GpuLayouts, GpusAreToldApartByUuid) {
 TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
   SKIP_WITHOUT_PEER_ACCESS();
   expect_route(by_default(false), 2,
-               "falling back to the staged route; the peer route cannot be used: rank 0: in a "
+               "falling back to the pinned route; the peer route cannot be used: rank 0: in a "
                "trial allreduce",
                [](int) { test_hooks.lose_peer_writes = true; });
   const TestLayout layout = by_default(true);
@@ -410,7 +318,8 @@ TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
 TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
   SKIP_WITHOUT_PEER_ACCESS();
   for (const auto& [name, kernels] : std::map<std::string, std::set<std::string>>{
-           {"peer_processes", {"ll", "simple", "zero_copy", "sendrecv", "local_reduce", "pack"}},
+           {"peer_processes",
+            {"ll_sum", "ll", "simple", "zero_copy", "sendrecv", "local_reduce", "pack"}},
            {"shared_gpu", {"shared_gpu", "local_reduce", "pack"}}}) {
     const Dispatches dispatches;
     TestLayout capped = dispatches.tracing(layout(name));

@@ -72,10 +72,13 @@ TEST(RouteChoice, OneServer) {
   EXPECT_EQ(describe(with(first(17), without_nccl)), "staged: the kernels take at most 16 ranks!");
   EXPECT_EQ(describe(place(1, {4, 5}, true)), "peer: the GPUs are under one PCIe switch");
   EXPECT_EQ(describe(place(1, {5, 6}, true)), "peer: the GPUs reach each other through a CPU");
-  EXPECT_EQ(describe(place(1, {4, 5, 6}, true)), "peer: the GPUs reach each other through a CPU!");
-  EXPECT_EQ(describe(place(1, kAll, true)), "nccl: " + no_access);
-  EXPECT_EQ(describe(place(1, kAll, true), {.reproducible = true}), "staged: " + no_access);
-  EXPECT_EQ(describe(with(place(1, kAll, true), without_nccl)), "staged: " + no_access + "!");
+  EXPECT_EQ(describe(place(1, kAll, true)), "pinned: " + no_access);
+  EXPECT_EQ(describe(place(1, kAll, true), {.reproducible = true}), "pinned: " + no_access);
+  const auto unpinned =
+      with(place(1, kAll, true), [](GpuPeerInfo& info) { info.has_pinned = false; });
+  EXPECT_EQ(describe(unpinned), "nccl: " + no_access);
+  EXPECT_EQ(describe(unpinned, {.reproducible = true}), "staged: " + no_access);
+  EXPECT_EQ(describe(with(unpinned, without_nccl)), "staged: " + no_access + "!");
 }
 
 TEST(RouteChoice, TwoServers) {
@@ -97,7 +100,7 @@ TEST(RouteChoice, GpusCombineWithinEachHostWhereTheyCan) {
   EXPECT_EQ(routes(place(2, kAll)), "peer and staged");
   EXPECT_EQ(routes(place(2, {0, 0})), "shared-gpu and staged");
   EXPECT_EQ(routes(place(2, {0})), "staged");
-  EXPECT_EQ(routes(place(2, kAll, true)), "staged");
+  EXPECT_EQ(routes(place(2, kAll, true)), "pinned and staged");
   EXPECT_EQ(routes(place(2, kAll), {.max_scratch_bytes = 2 * kMiB}), "staged");
   expect_error(ErrorCode::invalid_argument, {"peer", "peer access"},
                [&] { routes(place(2, kAll, true), {.route = "peer"}); });

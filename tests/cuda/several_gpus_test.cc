@@ -71,7 +71,12 @@ TEST_F(SeveralGpus, EachProcessMaySeeOnlyItsOwn) {
           check_messages(comm, *arena, 2, 3000);
         },
         [](int process) { set_variable("CUDA_VISIBLE_DEVICES", std::to_string(7 - 3 * process)); });
-    EXPECT_EQ(dispatches.kernels(0).contains("ll"), machine != "workstation");
+    const std::vector<std::string> taken = dispatches.of(0);
+    const auto takes = [&](const std::string& route) {
+      return std::count(taken.begin(), taken.end(), route + " one-shot ll_sum") > 0;
+    };
+    EXPECT_TRUE((machine != "workstation" && takes("peer")) ||
+                (machine != "nvlink" && takes("pinned")));
   }
 }
 
@@ -275,10 +280,11 @@ TEST_F(SeveralGpus, AnUntouchedFlagIsNoMismatch) {
       [](int) { test_hooks.thresholds.ll_bytes = 16 * kKiB; });
 }
 
-TEST_F(SeveralGpus, ThePeerRouteTakesSixteenRanks) {
-  for (const int ranks : {9, 16}) {
+TEST_F(SeveralGpus, TheKernelsTakeSixteenRanks) {
+  for (const auto& [ranks, route] : {std::pair{9, "peer"}, {16, "peer"}, {16, "pinned"}}) {
     const Dispatches dispatches;
     TestLayout layout = dispatches.tracing(gpu_threads());
+    layout.config.route = route;
     layout.config.max_blocks = 2;
     layout.config.max_scratch_bytes = 120 * kMiB;
     run_on(
@@ -286,39 +292,42 @@ TEST_F(SeveralGpus, ThePeerRouteTakesSixteenRanks) {
         [&](Communicator& comm) {
           for (const Memory memory : {Memory::ordinary, Memory::allocated}) {
             const auto arena = Arena::make(layout, comm, kMiB, memory);
-            check_random_scenarios(comm, *arena, ranks + static_cast<int>(memory), 16, 60 * kKiB,
-                                   false);
+            check_random_scenarios(comm, *arena, comm.size() + static_cast<int>(memory), 16,
+                                   60 * kKiB, false);
             check(comm, *arena, {.count = 20'003, .scaled = true});
             if (memory == Memory::ordinary) check_messages(comm, *arena, 2, 500);
           }
         },
         shrink_chunks);
-    EXPECT_EQ(dispatches.kernels(ranks - 1),
-              (std::set<std::string>{"simple", "zero_copy", "sendrecv"}));
+    std::set<std::string> kernels{"simple", "sendrecv"};
+    if (layout.config.route == "peer") kernels.insert("zero_copy");
+    EXPECT_EQ(dispatches.kernels(ranks - 1), kernels);
     for (const std::string& dispatch : dispatches.of(ranks - 1))
       ASSERT_FALSE(dispatch.starts_with("staged")) << dispatch;
   }
 }
 
-TEST_F(SeveralGpus, ASlowChoiceOfRouteIsSaidOnceWithWhatWouldBeFaster) {
-  const auto warnings = [](const std::string& machine, int ranks, const std::string& route = "") {
+TEST_F(SeveralGpus, TheRouteSuitsTheLinks) {
+  const auto log_of = [](const std::string& machine, int ranks, int peer_slowdown = 1) {
     TestLayout layout = gpu_threads();
-    layout.config.route = route;
+    layout.config.log = "info";
     return logged_by([&] {
-      run_on(machine, layout, ranks, [](Communicator& comm) {
-        comm.prepare({comm.rank()});
-        comm.split(0).prepare({comm.rank()});
-      });
+      run_on(
+          machine, layout, ranks,
+          [&](Communicator& comm) {
+            check(comm, *Arena::make(layout, comm, kMiB), {.count = 20'003});
+          },
+          [&](int) { test_hooks.peer_slowdown = peer_slowdown; });
     });
   };
-  EXPECT_EQ(warnings("nvlink", 5), "");
-  EXPECT_EQ(warnings("pcie", 2), "");
-  EXPECT_EQ(warnings("pcie", 3, "peer"), "");
-  for (const auto& [machine, words] :
-       {std::pair{"pcie", "through a CPU"}, {"workstation", "libnccl.so.2"}}) {
-    const std::string log = warnings(machine, 3);
+  for (const auto& [log, words] :
+       {std::pair{log_of("nvlink", 3), "the peer route: NVLink"},
+        {log_of("pcie", 2), "the peer route: the GPUs are under one PCIe switch"},
+        {log_of("pcie", 3, 0), "the peer route: the GPUs reach each other through a CPU; a trial"},
+        {log_of("pcie", 3, 1000), "the pinned route: the GPUs reach each other through a CPU"},
+        {log_of("workstation", 3), "the pinned route: some of the GPUs have no peer access"}}) {
     EXPECT_PRED_FORMAT2(testing::IsSubstring, words, log);
-    EXPECT_EQ(std::count(log.begin(), log.end(), '\n'), 1) << log;
+    EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "warning", log);
   }
 }
 

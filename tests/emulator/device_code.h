@@ -75,6 +75,15 @@ inline unsigned atomicInc(unsigned* word, unsigned most) {
   return old;
 }
 
+template <class T>
+T atomicAdd(T* word, T value) {
+  return std::atomic_ref(*word).fetch_add(value);
+}
+template <class T>
+T atomicOr(T* word, T bits) {
+  return std::atomic_ref(*word).fetch_or(bits);
+}
+
 // A GPU faults on a misaligned access.
 template <class T>
 T& accessed(const T* address, bool is_store) {

@@ -17,6 +17,14 @@
 struct CUgraph_st {
   unsigned long long id;
   std::vector<std::function<void()>> operations{};
+  std::vector<std::shared_ptr<void>> user_objects{};
+  // Of event nodes. A launch waits for the first kind, and records the second.
+  std::vector<cudaEvent_t> awaited{};
+  std::vector<cudaEvent_t> recorded{};
+};
+
+struct CUuserObject_st {
+  std::shared_ptr<void> object;
 };
 
 struct CUgraphExec_st {
@@ -128,6 +136,11 @@ void launch(const void* kernel, unsigned blocks, unsigned threads, void** argume
 }
 
 void run_memory_operation(const CUstreamBatchMemOpParams& operation) {
+  if (operation.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return std::atomic_ref(*reinterpret_cast<uint32_t*>(operation.writeValue.address))
+        .store(operation.writeValue.value);
+  }
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const std::atomic_ref word(*reinterpret_cast<uint64_t*>(operation.waitValue.address));
   if (operation.operation == CU_STREAM_MEM_OP_WRITE_VALUE_64)
@@ -204,6 +217,12 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  if (flags != cudaEventRecordExternal) return cudaEventRecord(event, stream);
+  resolve(stream).capture.lock()->recorded.push_back(event);
+  return cudaSuccess;
+}
+
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return event->is_done() ? cudaSuccess : cudaErrorNotReady;
 }
@@ -213,8 +232,10 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  if (!event->capture.expired()) {
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  if (flags == cudaEventWaitExternal) {
+    resolve(stream).capture.lock()->awaited.push_back(event);
+  } else if (!event->capture.expired()) {
     if (stream == nullptr || stream == cudaStreamLegacy)
       return refuse(cudaErrorStreamCaptureImplicit);
     resolve(stream).capture = event->capture;
@@ -243,13 +264,15 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
-                                     unsigned long long* id, cudaGraph_t* /*graph*/,
+                                     unsigned long long* id, cudaGraph_t* graph,
                                      const cudaGraphNode_t** /*dependencies*/,
 #if CUDART_VERSION >= 13000
                                      const cudaGraphEdgeData** /*edges*/,
 #endif
                                      size_t* /*count*/) {
-  if (const auto graph = resolve(stream).capture.lock()) *id = graph->id;
+  const auto capture = resolve(stream).capture.lock();
+  if (capture && id != nullptr) *id = capture->id;
+  if (graph != nullptr) *graph = capture.get();
   return cudaStreamIsCapturing(stream, status);
 }
 
@@ -264,9 +287,29 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* replay, cudaGraph_t graph,
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t replay, cudaStream_t stream) {
+  for (cudaEvent_t event : replay->graph->awaited) cudaStreamWaitEvent(stream, event, 0);
   enqueue(stream, [graph = replay->graph] {
     for (const auto& operation : graph->operations) operation();
   });
+  for (cudaEvent_t event : replay->graph->recorded) cudaEventRecord(event, stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t replay) {
+  delete replay;
+  return cudaSuccess;
+}
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* handle, void* object, cudaHostFn_t destroy,
+                                 unsigned /*count*/, unsigned /*flags*/) {
+  *handle = new CUuserObject_st{{object, destroy}};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t handle,
+                                      unsigned /*count*/, unsigned /*flags*/) {
+  graph->user_objects.push_back(std::move(handle->object));
+  delete handle;
   return cudaSuccess;
 }
 

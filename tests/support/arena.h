@@ -25,6 +25,8 @@ class Arena {
   // Keeps the stream busy, with no help from the host.
   virtual void hold_up(std::chrono::milliseconds /*time*/) {}
   virtual StreamView stream() const { return {}; }
+  // Collective. Makes `calls`, or with `in_graphs` captures them and replays that graph once.
+  virtual void run(Communicator& /*comm*/, const std::function<void()>& calls) { calls(); }
 
   Options on_stream(Options options = {}) const {
     options.stream = stream();
@@ -42,6 +44,7 @@ class Arena {
   std::byte* data = nullptr;
   std::byte* image = nullptr;
   size_t size = 0;
+  bool in_graphs = false;
 };
 
 // The GPU of a rank's arenas.

@@ -123,8 +123,10 @@ void check_replicas(Communicator& comm, Arena& arena, int replicas, size_t count
         }
       }
       arena.upload(list.size() * stride, true);
-      broadcast ? comm.broadcast_multi(list, comm.size() - 1, replicas - 1)
-                : comm.allreduce_multi(list, {.op = op});
+      arena.run(comm, [&] {
+        broadcast ? comm.broadcast_multi(list, comm.size() - 1, replicas - 1)
+                  : comm.allreduce_multi(list, {.op = op});
+      });
       arena.download(list.size() * stride);
 
       std::vector<uint64_t> terms;
@@ -185,8 +187,10 @@ void check_messages(Communicator& comm, Arena& arena, int rounds, size_t max_cou
     expected.push_back(round);
 
     arena.upload(4 * expected.size(), rank == round % 16);
-    exchanges ? comm.exchange(sends, receives, arena.on_stream())
-              : comm.alltoallv(in, out, counts[0], counts[1], arena.on_stream());
+    arena.run(comm, [&] {
+      exchanges ? comm.exchange(sends, receives, arena.on_stream())
+                : comm.alltoallv(in, out, counts[0], counts[1], arena.on_stream());
+    });
     arena.download(4 * expected.size());
     ASSERT_TRUE(std::equal(expected.begin(), expected.end(), image)) << "round " << round;
   }
@@ -208,7 +212,7 @@ void check_batch(Communicator& comm, Arena& arena, int buffers, size_t max_count
     }
   }
   arena.upload(expected.size() * 8, true);
-  comm.allreduce_batch(batch, arena.on_stream({.async = true})).wait();
+  arena.run(comm, [&] { comm.allreduce_batch(batch, arena.on_stream({.async = true})).wait(); });
   arena.download(expected.size() * 8);
   EXPECT_TRUE(std::equal(expected.begin(), expected.end(), image)) << "a batch of " << buffers;
 }

@@ -45,7 +45,7 @@ std::vector<TestLayout> adapt_to_machine(std::vector<TestLayout> layouts) {
     const VirtualMachine* machine = virtual_machine();
     if (machine != nullptr && !machine->has_peer_access && layout.config.route == "peer") {
       layout.config.route = "auto";
-      layout.calls = std::min(layout.calls, 2000);
+      layout.calls = std::min(layout.calls, 10'000);
     }
 #endif
   }
@@ -118,6 +118,7 @@ const std::vector<TestLayout>& device_layouts() {
   static const std::vector<TestLayout> layouts = adapt_to_machine({
       {"peer", false, true, {.route = "peer"}},
       {"peer_processes", true, true, {.route = "peer"}, 200},
+      {"pinned", false, true, {.route = "pinned"}, 10'000},
       {"shared_gpu", true, true, {.route = "shared-gpu"}, 2000},
       {"staged", true, true, {.transport = "tcp", .route = "staged"}, 2000, false},
       {"hierarchical", true, true, {}, 1000, false, TestLayout::Hosts::simulated},
@@ -240,7 +241,8 @@ void shrink_chunks(int /*process*/) {
   small.simple_one_shot_bytes = 8 * kKiB;
   small.two_rank_zero_copy_bytes = 4 * kKiB;
   small.long_kernel_bytes = 16 * kKiB;
-  small.block_step_bytes = 2 * kKiB;
+  small.block_step_bytes = small.pinned_step_bytes = small.pinned_ll_bytes = 2 * kKiB;
+  small.pinned_one_shot_bytes = 8 * kKiB;
   small.bounce_bytes_per_rank = 2 * kKiB;
   small.max_bounce_bytes = small.staged_bytes = 8 * kKiB;
   small.min_staged_bytes = 2 * kKiB;

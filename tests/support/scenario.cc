@@ -165,12 +165,15 @@ bool check(Communicator& comm, Arena& arena, const Scenario& scenario) {
   if (view.receives()) write_expected(view, &expected[out_at]);
 
   arena.upload(bytes, mix(view.seed, view.rank) % 8 == 0);
-  const Work work = call(comm, view, {arena.data + in_at, in_count, view.type},
-                         {arena.data + out_at, out_count, view.type},
-                         arena.on_stream({.op = view.op,
-                                          .scale = view.factor(view.rank),
-                                          .async = view.async,
-                                          .timeout = view.timeout}));
+  Work work;
+  arena.run(comm, [&] {
+    work = call(comm, view, {arena.data + in_at, in_count, view.type},
+                {arena.data + out_at, out_count, view.type},
+                arena.on_stream({.op = view.op,
+                                 .scale = view.factor(view.rank),
+                                 .async = view.async,
+                                 .timeout = view.timeout}));
+  });
   if (view.async) work.wait();
   arena.download(bytes);
 

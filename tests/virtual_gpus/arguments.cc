@@ -6,13 +6,15 @@
 #include "cuda/kernels/local.h"
 #include "cuda/kernels/sendrecv.h"
 #include "cuda/kernels/shared_gpu.h"
+#include "cuda/kernels/simple.h"
 #include "tests/virtual_gpus/state.h"
 
 namespace tutti::test {
 
-std::vector<const void*> find_pointers(std::span<const size_t> sizes, void** arguments) {
+std::span<const void* const> find_pointers(std::span<const size_t> sizes, void** arguments) {
   using namespace cuda;
-  std::vector<const void*> found;
+  thread_local std::vector<const void*> found;  // A test counts the allocations of a call.
+  found.clear();
   const auto add = [&](const auto* first, size_t count) {
     found.insert(found.end(), first, first + count);
   };
@@ -27,6 +29,7 @@ std::vector<const void*> find_pointers(std::span<const size_t> sizes, void** arg
     }
     switch (sizes[index]) {
       case sizeof(bool):
+      case sizeof(SimpleSteps):
         break;
       case sizeof(void*):
         add(static_cast<const void* const*>(argument), 1);
@@ -38,13 +41,14 @@ std::vector<const void*> find_pointers(std::span<const size_t> sizes, void** arg
       }
       case sizeof(Peers):
         add(static_cast<const Peers*>(argument)->scratch, kMaxLocalRanks);
+        found.push_back(static_cast<const Peers*>(argument)->control);
         break;
       case sizeof(PeerPtrs):
         add(static_cast<const PeerPtrs*>(argument)->in, kMaxLocalRanks);
         add(static_cast<const PeerPtrs*>(argument)->out, kMaxLocalRanks);
         break;
       case sizeof(SharedGpuStep):
-        found.push_back(static_cast<const SharedGpuStep*>(argument)->control);
+        found.push_back(static_cast<const SharedGpuStep*>(argument)->state);
         break;
       case sizeof(LocalReduceArgs):
         add(static_cast<const LocalReduceArgs*>(argument)->buffers, LocalReduceArgs::kMaxBuffers);
@@ -58,7 +62,7 @@ std::vector<const void*> find_pointers(std::span<const size_t> sizes, void** arg
       case sizeof(SendRecvArgs): {
         const auto& args = *static_cast<const SendRecvArgs*>(argument);
         for (const Direction& direction : std::span(args.directions, args.direction_count)) {
-          found.insert(found.end(), {direction.own, direction.theirs});
+          found.insert(found.end(), {direction.own, direction.theirs, direction.state});
           messages = direction.end;
         }
         if (args.own_bytes > 0) found.insert(found.end(), {args.own_from, args.own_to});

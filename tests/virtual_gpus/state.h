@@ -77,7 +77,7 @@ std::optional<VirtualMemory> find_virtual_memory(const void* address);
 bool is_accessible(int device, const void* address);
 
 // Those in the arguments of a launch, which have these sizes.
-std::vector<const void*> find_pointers(std::span<const size_t> sizes, void** arguments);
+std::span<const void* const> find_pointers(std::span<const size_t> sizes, void** arguments);
 
 // Fails the test, and returns `status`.
 cudaError_t violation(cudaError_t status, const std::string& what);

@@ -22,6 +22,14 @@ int device_of_handle(const void* handle) {
   return virtual_state().devices.at(handle);
 }
 
+cudaError_t check_record(cudaEvent_t event, cudaStream_t stream) {
+  if (virtual_machine() == nullptr || device_of_handle(event) == device_of_virtual_stream(stream))
+    return cudaSuccess;
+  return violation(cudaErrorInvalidResourceHandle,
+                   fmt::format("an event of device {} on a stream of device {}",
+                               device_of_handle(event), device_of_virtual_stream(stream)));
+}
+
 cudaError_t check_launch(CUkernel kernel, void** arguments, cudaStream_t stream) {
   const int device = device_of_virtual_stream(stream);
   if (device != use_current_device()) {
@@ -29,7 +37,8 @@ cudaError_t check_launch(CUkernel kernel, void** arguments, cudaStream_t stream)
                      fmt::format("a launch on a stream of device {} while device {} is current",
                                  device, use_current_device()));
   }
-  std::vector<size_t> sizes;
+  thread_local std::vector<size_t> sizes;
+  sizes.clear();
   for (size_t offset = 0, size = 0;
        REAL(cuKernelGetParamInfo)(kernel, sizes.size(), &offset, &size) == CUDA_SUCCESS;)
     sizes.push_back(size);
@@ -67,12 +76,13 @@ WRAP(cudaEventCreateWithFlags, cudaEvent_t* event, unsigned flags) {
 }
 
 WRAP(cudaEventRecord, cudaEvent_t event, cudaStream_t stream) {
-  if (virtual_machine() != nullptr && device_of_handle(event) != device_of_virtual_stream(stream)) {
-    return violation(cudaErrorInvalidResourceHandle,
-                     fmt::format("an event of device {} on a stream of device {}",
-                                 device_of_handle(event), device_of_virtual_stream(stream)));
-  }
+  if (const cudaError_t status = check_record(event, stream)) return status;
   return __real_cudaEventRecord(event, stream);
+}
+
+WRAP(cudaEventRecordWithFlags, cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  if (const cudaError_t status = check_record(event, stream)) return status;
+  return __real_cudaEventRecordWithFlags(event, stream, flags);
 }
 
 // These make a context, for a default stream or always.

@@ -202,13 +202,15 @@ bool check_gpus(size_t bytes) {
 
   fmt::print("Two processes on GPU 0:\n");
   bool is_right = run_checkers({0, 0}, bytes, [](Checker& checker, int) {
-    for (const char* route : {"shared-gpu", "peer", "staged"}) checker.check_route(route, route);
+    for (const char* route : {"shared-gpu", "peer", "pinned", "staged"})
+      checker.check_route(route, route);
   });
   if (gpus > 1) {
     fmt::print("A process on each of {} GPUs:\n", gpus);
     is_right &= run_checkers(devices, bytes, [&](Checker& checker, int rank) {
       checker.check_route("", "default");
-      for (const char* route : {"peer", "nccl", "staged"}) checker.check_route(route, route);
+      for (const char* route : {"peer", "pinned", "nccl", "staged"})
+        checker.check_route(route, route);
       if (rank == 0)
         fmt::print("Messages in both directions at once, and the bandwidth of each:\n");
       for (int first = 0; first < gpus; ++first) {

@@ -10,33 +10,38 @@ namespace tutti::cuda {
 // The blocks take the same numbered steps. In a step, a block
 //   1. stores data in its slots in the other ranks' scratch memory;
 //   2. signals each rank, by writing a header to its SyncFlag in that rank's scratch memory;
-//   3. waits for each rank's header. So a block polls only its own GPU's memory.
+//   3. waits for each rank's header. So with peer access, a block polls only its own GPU's memory.
 //
 // Even and odd steps have separate slots and flags. A rank that signals step n has finished reading
 // step n - 1, so the signal also frees that step's slots for step n + 1.
 //
-// Every thread has its own BlockSync, and all threads of a block must make the same calls to
-// begin_step, barrier, has_given_up and finish, which synchronize the block.
+// Replays of graphs may overlap with each other and with other calls. So a block locks its step
+// counter while it runs. Ranks that take such calls in different orders see different signatures.
+//
+// Every thread has its own BlockSync. All threads of a block must construct it, and make the same
+// calls to begin_step, barrier, has_given_up and finish, which synchronize the block.
 class BlockSync {
  public:
   __device__ BlockSync(const CollArgs& args, const Peers& peers)
-      : args_(args),
-        peers_(peers),
-        ranks_(args.shape.ranks),
-        step_(__ldcg(&control(peers.rank).steps[blockIdx.x]) + kFirstStep) {}
+      : args_(args), peers_(peers), ranks_(args.shape.ranks), steps_(lock() + kFirstStep) {}
 
-  __device__ uint32_t step() const { return step_; }
-  // Marks an LL word as this step's. Never 0, which is what a cleared slot holds.
-  __device__ uint32_t flag() const { return step_ | 0x80000000U; }
+  __device__ uint32_t step() const { return static_cast<uint32_t>(steps_); }
+  // What marks the two halves of an LL word as this step's. The first flag is never 0, which is
+  // what a new slot holds. It repeats every 2^31 steps, so the second has the counter's high bits,
+  // and the signature too: a rank in another call then sends nothing that passes.
+  __device__ uint2 flags() const {
+    return {step() | 0x80000000U, step() + static_cast<uint32_t>(steps_ >> 31) * 0x9e3779b1U +
+                                      static_cast<uint32_t>(args_.signature)};
+  }
   // Thread r signals and polls rank r. False for this rank's own number, and past the last rank.
   __device__ bool has_peer() const { return threadIdx.x < ranks_ && threadIdx.x != peers_.rank; }
 
-  __device__ SpinGuard guard() const { return {args_, control(peers_.rank), step_}; }
+  __device__ SpinGuard guard() const { return {args_, *peers_.control, step()}; }
 
   // Whether a kernel of this rank has given up a call. All threads get the same answer. A later
   // call must then not start: a slow peer may still be reading the slots that it would overwrite.
   __device__ bool has_given_up() const {
-    return __syncthreads_or(threadIdx.x == 0 && __ldcg(&control(peers_.rank).gave_up) != 0) != 0;
+    return __syncthreads_or(threadIdx.x == 0 && __ldcg(&peers_.control->gave_up) != 0) != 0;
   }
 
   // Holds half of the signature, so ranks that disagree on a call do not pass the barrier.
@@ -44,29 +49,25 @@ class BlockSync {
     return uint64_t{step} << 32 | args_.signature >> 32;
   }
 
-  __device__ void begin_step() {
-    ++step_;
-    if (step_ % (1U << 30) < 2) clear_ll_slots();  // Two steps in a row, for both parities.
-  }
+  __device__ void begin_step() { ++steps_; }
 
-  __device__ Control& control(int rank) const {
-    return *reinterpret_cast<Control*>(peers_.scratch[rank]);
-  }
   // Flags and slots lie in the scratch memory of `target`, and are written by `source`.
   __device__ SyncFlag& sync_flag(int target, int source, uint32_t step) const {
-    return control(target).sync_flag[blockIdx.x][step % 2][source];
+    auto& flags = *reinterpret_cast<SyncFlags*>(peers_.scratch[peers_.common_home(target)]);
+    return flags[blockIdx.x][step % 2][source];
   }
   __device__ SyncFlag& sync_flag(int target, int source) const {
-    return sync_flag(target, source, step_);
+    return sync_flag(target, source, step());
   }
   __device__ uint4* ll_slot(int target, int source) const {
-    return ll_slot(target, source, step_ % 2);
+    return reinterpret_cast<uint4*>(peers_.scratch[target] + sizeof(SyncFlags)) +
+           ((blockIdx.x * 2 + step() % 2) * ranks_ + source) * kThreads;
   }
   // The slot for even steps. Add `simple_offset(step)` to get any step's.
   __device__ std::byte* simple_slot(int target, int source) const {
-    return peers_.scratch[target] + sizeof(Control) +
+    return peers_.scratch[target] + sizeof(SyncFlags) +
            peers_.blocks * 2 * ranks_ * Peers::kLlSlotBytes +
-           (blockIdx.x * 2 * ranks_ + source) * peers_.simple_slot_bytes;
+           (blockIdx.x * 2 * ranks_ + source) * size_t{peers_.simple_slot_bytes};
   }
   __device__ size_t simple_offset(uint32_t step) const {
     return step % 2 * ranks_ * peers_.simple_slot_bytes;
@@ -84,7 +85,7 @@ class BlockSync {
     meanwhile();
     bool arrived = true;
     if (has_peer()) {
-      const uint64_t header = this->header(step_);
+      const uint64_t header = this->header(step());
       const auto theirs = system_atomic(sync_flag(threadIdx.x, peers_.rank).header);
       if (publishes)
         theirs.store(header, memory_order_release);
@@ -95,8 +96,7 @@ class BlockSync {
       const auto ours = system_atomic(sync_flag(peers_.rank, threadIdx.x).header);
       SpinGuard guard = this->guard();
       for (uint64_t seen = 0; arrived && (seen = ours.load(memory_order_acquire)) != header;) {
-        // A flag that nobody has written yet is not a header of step 0.
-        arrived = guard.keep_waiting(threadIdx.x, seen != 0 && seen >> 32 == step_);
+        arrived = guard.keep_waiting(threadIdx.x, is_of_this_step(seen));
       }
     }
     // Passes on to the whole block what the polling threads have acquired.
@@ -107,39 +107,50 @@ class BlockSync {
     return barrier(publishes, [] {});
   }
 
-  // Ends the kernel: saves the step for the next call, and reports completion. Before that, all
-  // threads run `on_failure` if any thread has not `succeeded`.
+  // For a step that takes no barrier, once a wait for `peer` has grown long: swaps headers with it.
+  __device__ bool is_in_another_call(int peer) const {
+    system_atomic(sync_flag(peer, peers_.rank).header).store(header(step()), memory_order_relaxed);
+    const uint64_t seen =
+        system_atomic(sync_flag(peers_.rank, peer).header).load(memory_order_relaxed);
+    return seen != header(step()) && is_of_this_step(seen);
+  }
+
+  // Ends the kernel: saves the step for the next call, which unlocks it, and reports completion.
+  // Before that, all threads run `on_failure` if any thread has not `succeeded`.
   template <class OnFailure>
   __device__ void finish(bool succeeded, OnFailure on_failure) const {
-    Control& own = control(peers_.rank);
     if (__syncthreads_and(succeeded) == 0) on_failure();
-    if (threadIdx.x == 0) own.steps[blockIdx.x] = step_ - kFirstStep;
-    signal_completion(args_, own);
+    if (threadIdx.x == 0) __stcg(&peers_.control->steps[blockIdx.x], steps_ - kFirstStep);
+    signal_completion(args_, *peers_.control);
   }
 
  private:
-  // Steps start just before the counter wraps, so that every run tests the wrap.
-  static constexpr uint32_t kFirstStep = -64U;
+  // Steps start just before their low half wraps, so that every run tests the wrap.
+  static constexpr unsigned long long kFirstStep = -64U;
+  static constexpr unsigned long long kLocked = 1ULL << 63;
 
-  __device__ uint4* ll_slot(int target, int source, uint32_t parity) const {
-    return reinterpret_cast<uint4*>(peers_.scratch[target] + sizeof(Control) +
-                                    ((blockIdx.x * 2 + parity) * ranks_ + source) *
-                                        Peers::kLlSlotBytes);
+  // Returns the steps so far. The wait needs no guard, since the holder runs and has one.
+  __device__ unsigned long long lock() const {
+    __shared__ unsigned long long steps;
+    if (threadIdx.x == 0) {
+      unsigned long long seen = kLocked;
+      while (((seen = atomicOr(&peers_.control->steps[blockIdx.x], kLocked)) & kLocked) != 0)
+        jitter();
+      steps = seen;
+    }
+    __syncthreads();
+    return steps;
   }
 
-  // Flags repeat every 2^31 steps. Clears the next step's slots, so that no word which has lain
-  // there that long passes for new.
-  __device__ void clear_ll_slots() const {
-    __syncthreads();  // All threads have finished reading the last step, which used these slots.
-    for (unsigned source = 0; source < ranks_; ++source)
-      ll_slot(peers_.rank, source, (step_ + 1) % 2)[threadIdx.x] = {};
-    __threadfence_system();  // The zeros land before a peer can learn that the slots are free.
+  // A flag that nobody has written yet is not a header of step 0.
+  __device__ bool is_of_this_step(uint64_t header) const {
+    return header != 0 && header >> 32 == step();
   }
 
   const CollArgs& args_;
   const Peers& peers_;
   unsigned ranks_;
-  uint32_t step_;
+  unsigned long long steps_;
 };
 
 }  // namespace tutti::cuda

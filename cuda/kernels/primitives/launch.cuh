@@ -35,7 +35,7 @@ void launch(Grid grid, cudaStream_t stream, const Arguments&... arguments) {
   static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>);
   static const KernelHandle kernel(entry_of<Kernel>());
   const void* pointers[]{&arguments...};
-  kernel.launch(grid, kThreads, const_cast<void**>(pointers), stream);
+  kernel.launch(grid, const_cast<void**>(pointers), stream);
 }
 
 // On the current device. context.h says why that must happen early.

@@ -7,7 +7,10 @@
 
 namespace tutti::cuda {
 
-// All threads of a block call these. A value with all bits set is a NaN in every format.
+// A value with all bits set is a NaN in every format.
+inline constexpr uint64_t kNanBits = ~uint64_t{0};
+
+// All threads of a block call these.
 __device__ __noinline__ inline void fill_with_nan(std::byte* data, size_t bytes) {
   const size_t head = min(bytes, -reinterpret_cast<uintptr_t>(data) % 16);
   const size_t body = (bytes - head) / 16;

@@ -15,9 +15,10 @@ using ::cuda::memory_order_relaxed;
 using ::cuda::memory_order_release;
 
 // Atomic access to a word that the host or another GPU uses too.
-__device__ __forceinline__ auto system_atomic(uint64_t& word) {
+template <class Word>
+__device__ __forceinline__ auto system_atomic(Word& word) {
   jitter();
-  return ::cuda::atomic_ref<uint64_t, ::cuda::thread_scope_system>(word);
+  return ::cuda::atomic_ref<Word, ::cuda::thread_scope_system>(word);
 }
 
 // Guards one thread's spin loop, like NCCL's checkAbort. A long wait is reported in
@@ -40,10 +41,14 @@ class SpinGuard {
 
   // Call after each failed poll of `peer`. Returns false when the thread must give up.
   __device__ bool keep_waiting(int peer, bool mismatched = false) {
-    return ++spins_ % 128 != 0 || check_abort(peer, mismatched);
+    return ++spins_ % kSpinsPerCheck != 0 || check_abort(peer, mismatched);
   }
+  // Whether the next `keep_waiting` looks at its arguments.
+  __device__ bool is_due() const { return (spins_ + 1) % kSpinsPerCheck == 0; }
 
  private:
+  static constexpr uint32_t kSpinsPerCheck = 128;
+
   __device__ bool check_abort(int peer, bool mismatched) {
     const uint64_t now = nanoseconds();
     if (start_ == 0) start_ = last_host_check_ = now;
@@ -97,6 +102,10 @@ __device__ __forceinline__ bool is_last_to_finish(GridState& grid_state) {
 __device__ __forceinline__ void signal_completion(const KernelContext& context,
                                                   GridState& grid_state) {
   pdl_trigger();
+  if (context.replay.calls != 0 && blockIdx.x == 0 && threadIdx.x == 0) {
+    atomicAdd(&grid_state.replayed.calls, context.replay.calls);
+    atomicAdd(&grid_state.replayed.bytes, context.replay.bytes);
+  }
   if (context.completion_id != 0 && is_last_to_finish(grid_state))
     system_atomic(context.status->done).store(context.completion_id, memory_order_release);
 }

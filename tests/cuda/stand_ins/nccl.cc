@@ -256,7 +256,8 @@ ncclResult_t ncclGroupEnd() {
   if (--depth > 0) return ncclSuccess;
   for (auto& [comm, group] : std::exchange(open_groups, {})) {
     cudaStream_t stream = group.stream;
-    const auto run = [](void* it) { std::unique_ptr<Group>(static_cast<Group*>(it))->run(); };
+    // A graph runs it again, so it is never freed.
+    const auto run = [](void* it) { Group(*static_cast<Group*>(it)).run(); };
     // From another thread, as NCCL does for a communicator that does not block.
     std::thread(cudaLaunchHostFunc, stream, run, new Group(std::move(group))).join();
   }
