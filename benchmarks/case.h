@@ -69,6 +69,8 @@ class Backend {
   virtual std::string version() const { return {}; }
   // Empty if the library lacks the call. The table shows the fastest variant.
   virtual std::vector<Variant> variants(const Case& row) = 0;
+  // Collective. Memory that the library has registered, or null if it works on ordinary memory.
+  virtual std::byte* allocate(size_t /*bytes*/) { return nullptr; }
 };
 
 // What a backend may use to set itself up.
@@ -81,7 +83,7 @@ struct Context {
 std::unique_ptr<Backend> make_tutti(const Context& context);
 std::unique_ptr<Backend> make_mpi(const Context& context);
 std::unique_ptr<Backend> make_gloo(const Context& context);
-std::unique_ptr<Backend> make_nccl(const Context& context);
+std::unique_ptr<Backend> make_nccl(const Context& context, bool registered);
 
 // Splits the buffer of an allreduce_batch into 64 buffers: (offset, count) pairs, in elements.
 std::vector<std::pair<size_t, size_t>> split_batch(const Case& row);

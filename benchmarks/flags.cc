@@ -104,6 +104,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
                "Take tutti's buffers from Communicator::allocate");
   app.add_flag("--rewrite", flags.rewrite,
                "Host: rewrite the input before each call, outside the timing");
+  app.add_flag("--graph", flags.graph,
+               "CUDA: replay the calls of tutti and its peers from graphs of up to 200");
   app.add_flag("--kernel-between", flags.kernel_between,
                "CUDA: run a small kernel before each call");
   app.add_flag("--beside-matmul", flags.beside_matmul,
@@ -119,10 +121,12 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
       ->check(positive);
   app.add_option("--compare", flags.peers,
                  "Peers, with commas. \"copy\" is one plain copy of each buffer on the GPU, and "
-                 "\"ordinary\" is tutti without --registered")
+                 "\"ordinary\" is tutti without --registered. \"nccl-registered\" is NCCL with "
+                 "symmetric windows")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "copy", "ordinary"}, CLI::ignore_case));
+      ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "nccl-registered", "copy", "ordinary"},
+                                CLI::ignore_case));
   app.add_option("--json", flags.json, "Also write the results to this file");
   app.add_option(
          "--tune", flags.tune,
@@ -177,6 +181,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
     if (flags.rewrite && flags.cuda) throw CLI::ValidationError("--rewrite", "needs --memory host");
     if (flags.kernel_between && !flags.cuda)
       throw CLI::ValidationError("--kernel-between", "needs --memory cuda");
+    if (flags.graph && (!flags.cuda || flags.beside_matmul))
+      throw CLI::ValidationError("--graph", "needs --memory cuda, and no --beside-matmul");
     if (flags.beside_matmul && !flags.cuda)
       throw CLI::ValidationError("--beside-matmul", "needs --memory cuda");
     if (flags.beside_matmul) flags.peers.emplace_back("alone");
@@ -187,7 +193,9 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
     for (const std::string& peer : flags.peers) {
       if (peer == "mpi" && flags.threads > 0)
         throw CLI::ValidationError("--compare mpi", "needs mpirun, not --ranks");
-      if ((peer == "nccl" || peer == "copy") && !flags.cuda)
+      if (flags.graph && (peer == "mpi" || peer == "gloo"))
+        throw CLI::ValidationError("--compare " + peer, "cannot be captured for --graph");
+      if ((peer.starts_with("nccl") || peer == "copy") && !flags.cuda)
         throw CLI::ValidationError("--compare " + peer, "needs --memory cuda");
     }
   } catch (const CLI::ParseError& error) {

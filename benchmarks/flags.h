@@ -42,6 +42,7 @@ struct Flags {
   bool cuda = false;
   bool registered = false;
   bool rewrite = false;
+  bool graph = false;
   bool kernel_between = false;
   bool beside_matmul = false;
   bool one_by_one = false;

@@ -24,7 +24,7 @@ std::unique_ptr<Backend> make_peer(const std::string& name, [[maybe_unused]] con
   if (name == "gloo") return make_gloo(context);
 #endif
 #ifdef BENCH_NCCL
-  if (name == "nccl") return make_nccl(context);
+  if (name.starts_with("nccl")) return make_nccl(context, name == "nccl-registered");
 #endif
   if (name == "ordinary") return make_tutti(context);
   if (name == "alone") return std::make_unique<NoOp>();
@@ -39,11 +39,16 @@ class Rank {
     const size_t bytes = Workspace::bytes_for(flags, comm.size());
     ordinary_.emplace(*machine_, bytes, flags.buffers, nullptr);
     if (flags.registered) registered_.emplace(*machine_, bytes, flags.buffers, &comm);
+    if (flags.graph) comm.prepare({machine_->location().index()});
     const Context context{flags, comm, machine_->ranks_on_gpu()};
     tutti_ = make_tutti(context);
     std::vector<std::string> versions;
-    for (const std::string& name : flags.peers)
-      versions.push_back(peers_.emplace_back(make_peer(name, context, *machine_))->version());
+    for (const std::string& name : flags.peers) {
+      Backend& peer = *peers_.emplace_back(make_peer(name, context, *machine_));
+      versions.push_back(peer.version());
+      std::optional<Workspace>& own = peer_workspaces_.emplace_back();
+      if (std::byte* in = peer.allocate(bytes)) own.emplace(in, peer.allocate(bytes));
+    }
     if (comm.rank() == 0) report_.emplace(flags, comm.size(), machine_->describe(), versions);
   }
 
@@ -76,8 +81,9 @@ class Rank {
         result.out_of_place = timer_.measure(*tutti_, ours.bind(row, false), flags_.check);
       if (!only_out) result.in_place = timer_.measure(*tutti_, ours.bind(row, true), flags_.check);
       for (size_t i = 0; i < peers_.size(); ++i) {
+        const Workspace& theirs = peer_workspaces_[i] ? *peer_workspaces_[i] : ordinary_.value();
         result.peers.push_back(timer_.measure(
-            *peers_[i], ordinary_.value().bind(row, !only_out),
+            *peers_[i], theirs.bind(row, !only_out),
             flags_.check && flags_.peers[i] != "copy" && flags_.peers[i] != "alone"));
       }
       if (report_) report_->add(std::move(result));
@@ -93,6 +99,7 @@ class Rank {
   std::optional<Workspace> registered_;
   std::unique_ptr<Backend> tutti_;
   std::vector<std::unique_ptr<Backend>> peers_;
+  std::vector<std::optional<Workspace>> peer_workspaces_;  // Of those that register memory.
   std::optional<Report> report_;
 };
 

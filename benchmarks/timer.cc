@@ -9,6 +9,7 @@ namespace tutti::bench {
 namespace {
 constexpr double kBatchMicroseconds = 10'000;
 constexpr int kSingleCalls = 1000;
+constexpr int kMaxCallsInGraph = 200;
 }  // namespace
 
 std::optional<Timing> Timer::measure(Backend& backend, const Case& row, bool check) {
@@ -25,6 +26,12 @@ std::optional<Timing> Timer::measure(Backend& backend, const Case& row, bool che
 Timing Timer::measure(const Variant& variant, const Case& row, bool check,
                       const std::optional<Timing>& best) {
   const Pattern pattern(row, ++calls_);
+  // NCCL connects at a first call, which may not be in a capture.
+  if (flags_.graph) {
+    variant.run();
+    machine_.synchronize();
+    comm_.barrier();
+  }
   fill(row, pattern);
   time_batch(variant, row, 1);
   const auto wrong = check ? std::optional(count_wrong(row, pattern)) : std::nullopt;
@@ -81,6 +88,17 @@ size_t Timer::count_wrong(const Case& row, const Pattern& pattern) {
 }
 
 std::vector<double> Timer::time_runs(const Variant& variant, const Case& row, int runs, int calls) {
+  const auto queue_calls = [&](int count) {
+    for (int call = 0; call < count; ++call) {
+      if (flags_.kernel_between) machine_.queue_small_kernel();
+      if (flags_.beside_matmul) machine_.queue_matmul();
+      variant.run();
+    }
+  };
+  // The graph is replayed a whole number of times, and the time scaled to `calls`.
+  const int in_graph = std::min(calls, kMaxCallsInGraph);
+  const int made = flags_.graph ? calls / in_graph * in_graph : calls;
+  const auto replay = flags_.graph ? machine_.capture([&] { queue_calls(in_graph); }) : nullptr;
   std::vector<double> times(runs);
   for (double& time : times) {
     for (size_t i = 0; i < saved_inputs_.size(); ++i)
@@ -89,14 +107,12 @@ std::vector<double> Timer::time_runs(const Variant& variant, const Case& row, in
     comm_.barrier();
     comm_.barrier();
     const auto start = std::chrono::steady_clock::now();
-    for (int call = 0; call < calls; ++call) {
-      if (flags_.kernel_between) machine_.queue_small_kernel();
-      if (flags_.beside_matmul) machine_.queue_matmul();
-      variant.run();
-    }
+    if (!replay) queue_calls(calls);
+    for (int call = 0; replay && call < made; call += in_graph) replay();
     machine_.synchronize();
-    time =
-        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+    time = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+               .count() *
+           calls / made;
   }
   comm_.allreduce(times, {.op = Op::max});
   return times;

@@ -75,8 +75,9 @@ class Tuner {
         candidates.emplace_back(hosts_ > 1 ? automatic : network, algorithm);
     }
     if (flags_.cuda)
-      candidates.insert(candidates.end(),
-                        {{staged, Algorithm::automatic}, {nccl, Algorithm::automatic}});
+      candidates.insert(candidates.end(), {{staged, Algorithm::automatic},
+                                           {nccl, Algorithm::automatic},
+                                           {pinned, Algorithm::automatic}});
     return candidates;
   }
 

@@ -102,6 +102,20 @@ class Gpu final : public Machine {
     stream_.synchronize();
     if (matmul_) matmul_->synchronize();
   }
+  std::function<void()> capture(const std::function<void()>& calls) override {
+    cudaGraph_t graph = nullptr;
+    TUTTI_CHECK(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal));
+    calls();
+    TUTTI_CHECK(cudaStreamEndCapture(stream_.get(), &graph));
+    const std::shared_ptr<CUgraph_st> owner(graph, cudaGraphDestroy);
+    cudaGraphExec_t executable = nullptr;
+    TUTTI_CHECK(cudaGraphInstantiate(&executable, graph));
+    TUTTI_CHECK(cudaGraphUpload(executable, stream_.get()));
+    synchronize();
+    return [this, replay = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
+      TUTTI_CHECK(cudaGraphLaunch(replay.get(), stream_.get()));
+    };
+  }
   void queue_matmul() override {
     if (matmul_) matmul_->queue();
   }

@@ -23,6 +23,8 @@ class Machine {
   virtual int ranks_on_gpu() const { return 0; }
   virtual StreamView stream() const { return {}; }
   virtual void synchronize() {}
+  // Returns a function that queues again all that `calls` queues.
+  virtual std::function<void()> capture(const std::function<void()>& calls) { return calls; }
   virtual void queue_small_kernel() {}
   // Queues a matrix product on another stream, if this is the first rank on its GPU.
   virtual void queue_matmul() {}
@@ -36,6 +38,7 @@ class Workspace {
   static size_t bytes_for(const Flags& flags, int ranks);
   // If `comm` is not null, the buffers are registered memory from `comm->allocate`.
   Workspace(Machine& machine, size_t bytes, int buffers, Communicator* comm);
+  Workspace(std::byte* in, std::byte* out) : ins_{in}, outs_{out} {}
 
   // Returns `row` with its pointers set to these buffers.
   Case bind(Case row, bool in_place) const;

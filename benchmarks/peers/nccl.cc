@@ -15,7 +15,7 @@ namespace {
 
 class Nccl final : public Backend {
  public:
-  explicit Nccl(const Context& context) {
+  Nccl(const Context& context, bool registered) : registered_(registered) {
     std::array ranks_on_gpu{context.ranks_on_gpu};
     context.comm.allreduce(ranks_on_gpu, {.op = Op::max});
     const int blocks_that_fit = std::clamp(128 / ranks_on_gpu[0], 1, 64);
@@ -25,6 +25,19 @@ class Nccl final : public Backend {
     add_comm(context.comm, "its own choice of blocks", 0, max_blocks);
     if (max_blocks > 0 && context.flags.threads > 0)
       add_comm(context.comm, fmt::format("{} blocks", max_blocks), max_blocks, max_blocks);
+  }
+
+  // A symmetric window, for which NCCL has its fastest kernels. It lasts until the process ends.
+  std::byte* allocate(size_t bytes) override {
+    if (!registered_) return nullptr;
+    void* data = nullptr;
+    TUTTI_CHECK(ncclMemAlloc(&data, bytes));
+    for (const auto& [name, comm] : comms_) {
+      ncclWindow_t window = nullptr;
+      TUTTI_CHECK(
+          ncclCommWindowRegister(comm.get(), data, bytes, &window, NCCL_WIN_COLL_SYMMETRIC));
+    }
+    return static_cast<std::byte*>(data);
   }
 
   std::string version() const override {
@@ -103,13 +116,14 @@ class Nccl final : public Backend {
     return ncclGroupEnd();
   }
 
+  bool registered_;
   std::vector<std::pair<std::string, std::shared_ptr<ncclComm>>> comms_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_nccl(const Context& context) {
-  return std::make_unique<Nccl>(context);
+std::unique_ptr<Backend> make_nccl(const Context& context, bool registered) {
+  return std::make_unique<Nccl>(context, registered);
 }
 
 }  // namespace tutti::bench
