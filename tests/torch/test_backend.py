@@ -86,3 +86,10 @@ def test_a_quick_part_of_pytorchs_suite():
         [sys.executable, "-m", "pytest", *tests], capture_output=True, text=True, timeout=600
     )
     assert "5 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.parametrize("route", ["auto", "peer", "pinned", "staged", "nccl"])
+def test_a_compiled_decode_step(torchrun, route):
+    if not torch.cuda.is_available():
+        pytest.skip("it needs a GPU")
+    assert " passed" in torchrun(2, "decoding.py", "cuda", TUTTI_ROUTE=route)
