@@ -1,6 +1,6 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(tutti-bench main.cc describe.cc failures.cc flags.cc pattern.cc rank.cc report.cc
+add_executable(tutti-bench main.cc describe.cc failures.cc flags.cc pattern.cc plain_calls.cc rank.cc report.cc
                schedule_simulator.cc simulation.cc stages.cc start_up.cc timer.cc tune.cc workspace.cc peers/tutti.cc)
 target_link_libraries(tutti-bench PRIVATE tutti_static CLI11::CLI11 nlohmann_json::nlohmann_json)
 install(TARGETS tutti-bench)

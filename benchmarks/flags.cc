@@ -63,6 +63,7 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
   size_t max_bytes = 64 << 20;
   size_t factor = 2;
   std::string memory = "host";
+  std::string compression;
   const auto size = CLI::AsSizeValue(false);
   const auto positive = CLI::Range(1, 1 << 30);
 
@@ -113,6 +114,14 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
                "product alone");
   app.add_flag("--one-by-one", flags.one_by_one,
                "Time 1000 or -n single calls, for their median and 99th percentile");
+  app.add_option("--compression", compression,
+                 "For the calls that take it. Other ops than sum are left out")
+      ->transform(CLI::IsMember({"bf16", "int8"}, CLI::ignore_case));
+  app.add_option("--row-length", flags.row_length, "allreduce_rms_norm: elements in a row")
+      ->check(positive)
+      ->capture_default_str();
+  app.add_flag("--skewed", flags.skewed,
+               "alltoallv and alltoallv_dynamic: rank 0 gets a quarter of each other rank's share");
   app.add_option("--buffers", flags.buffers, "Allreduce and broadcast: buffers per rank")
       ->check(CLI::Range(1, 1024));
   app.add_option("--ranks", flags.threads, "Run this many ranks as threads, or simulate them")
@@ -122,17 +131,18 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
   app.add_option("--compare", flags.peers,
                  "Peers, with commas. \"copy\" is one plain copy of each buffer on the GPU, and "
                  "\"ordinary\" is tutti without --registered. \"nccl-registered\" is NCCL with "
-                 "symmetric windows")
+                 "symmetric windows, and \"plain\" is tutti without compression, the fused norm or dynamic counts")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "nccl-registered", "copy", "ordinary"},
+      ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "nccl-registered", "copy", "ordinary", "plain"},
                                 CLI::ignore_case));
   app.add_option("--json", flags.json, "Also write the results to this file");
   app.add_option(
          "--tune", flags.tune,
          "Instead, time every route and algorithm, and add the best to this table for TUTTI_TUNING")
       ->check([](const std::string& path) { return path.empty() ? "give a file" : ""; })
-      ->excludes("--compare", "--json", "--buffers", "--registered", "--beside-matmul");
+      ->excludes("--compare", "--json", "--buffers", "--registered", "--beside-matmul",
+                 "--compression");
   app.add_flag("--describe", flags.describe, "Instead, list the peers and the GPUs, as JSON")
       ->excludes("collective");
   app.add_flag("--start-up", flags.start_up, "Instead, report what connecting takes")
@@ -169,6 +179,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
     if (flags.threads > 1024 && !flags.simulate)
       throw CLI::ValidationError("--ranks", "the most is 1024, or 16384 with --simulate");
     flags.cuda = memory == "cuda";
+    if (!compression.empty())
+      flags.compression = compression == "int8" ? Compression::int8 : Compression::bf16;
     if (app.count("-e") == 0) max_bytes = std::max(max_bytes, min_bytes);
     if (min_bytes == 0 || min_bytes > max_bytes)
       throw CLI::ValidationError("-b", "must be from 1 to -e");
@@ -190,7 +202,11 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
         *std::max_element(flags.kinds.begin(), flags.kinds.end()) > Kind::broadcast) {
       throw CLI::ValidationError("--buffers", "needs allreduce or broadcast");
     }
+    if (flags.buffers > 1 && !compression.empty())
+      throw CLI::ValidationError("--compression", "needs one buffer for each rank");
     for (const std::string& peer : flags.peers) {
+      if (flags.skewed && (peer == "mpi" || peer == "gloo"))
+        throw CLI::ValidationError("--compare " + peer, "has no --skewed counts");
       if (peer == "mpi" && flags.threads > 0)
         throw CLI::ValidationError("--compare mpi", "needs mpirun, not --ranks");
       if (flags.graph && (peer == "mpi" || peer == "gloo"))

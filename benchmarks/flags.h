@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <string>
@@ -21,11 +22,14 @@ enum class Kind {
   scatter,
   sendrecv,
   allreduce_batch,
-  barrier
+  barrier,
+  allreduce_rms_norm,
+  alltoallv_dynamic
 };
 inline constexpr std::array kKindNames{
-    "allreduce", "broadcast", "reduce",  "allgather", "reduce_scatter",  "alltoall",
-    "alltoallv", "gather",    "scatter", "sendrecv",  "allreduce_batch", "barrier"};
+    "allreduce",          "broadcast",        "reduce",  "allgather", "reduce_scatter",  "alltoall",
+    "alltoallv",          "gather",           "scatter", "sendrecv",  "allreduce_batch", "barrier",
+    "allreduce_rms_norm", "alltoallv_dynamic"};
 inline const char* name(Kind kind) { return kKindNames.at(static_cast<size_t>(kind)); }
 
 struct Flags {
@@ -46,6 +50,9 @@ struct Flags {
   bool kernel_between = false;
   bool beside_matmul = false;
   bool one_by_one = false;
+  Compression compression = Compression::none;
+  size_t row_length = 4096;
+  bool skewed = false;
   int buffers = 1;
   int threads = 0;  // --ranks. 0: a launcher starts the ranks as processes.
   int max_blocks = 0;
@@ -59,6 +66,8 @@ struct Flags {
   bool simulate = false;
   double latency = 10;     // --simulate: one way, in microseconds.
   double bandwidth = 100;  // --simulate: each host's link, in Gbit/s.
+
+  bool has(Kind kind) const { return std::count(kinds.begin(), kinds.end(), kind) > 0; }
 };
 
 // After --help or a bad flag, returns nullopt and sets `status` to the exit status.

@@ -18,6 +18,7 @@ class Pattern {
  private:
   int input(int source, size_t index) const;
   double reduced(size_t index) const;
+  size_t count_wrong_in_norm(const std::byte* data) const;
   // One period of `value(index)`, encoded.
   std::vector<std::byte> period(const std::function<double(size_t)>& value) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "benchmarks/plain_calls.h"
 #include "benchmarks/report.h"
 #include "core/types.h"
 
@@ -15,8 +16,7 @@ class NoOp final : public Backend {
   }
 };
 
-std::unique_ptr<Backend> make_peer(const std::string& name, [[maybe_unused]] const Context& context,
-                                   Machine& machine) {
+std::unique_ptr<Backend> make_library(const std::string& name, const Context& context) {
 #ifdef BENCH_MPI
   if (name == "mpi") return make_mpi(context);
 #endif
@@ -26,10 +26,24 @@ std::unique_ptr<Backend> make_peer(const std::string& name, [[maybe_unused]] con
 #ifdef BENCH_NCCL
   if (name.starts_with("nccl")) return make_nccl(context, name == "nccl-registered");
 #endif
+  if (name == "plain") return make_tutti(context);
+  throw std::runtime_error("--compare " + name + ": this build does not have it");
+}
+
+std::unique_ptr<Backend> make_peer(const std::string& name, const Context& context,
+                                   Machine& machine) {
   if (name == "ordinary") return make_tutti(context);
   if (name == "alone") return std::make_unique<NoOp>();
   if (name == "copy") return machine.make_copy_bound();
-  throw std::runtime_error("--compare " + name + ": this build does not have it");
+  return with_plain_calls(make_library(name, context), machine, context.flags);
+}
+
+bool can_run(const Case& row, Op first_op) {
+  const bool is_compressed = row.compression != Compression::none;
+  if ((row.is_norm() || is_compressed) && !is_model_float(row.type)) return false;
+  if (!row.reduces()) return row.op == first_op;
+  // A compressed average could not be checked to the bit.
+  return row.is_norm() || is_compressed ? row.op == Op::sum : makes_sense(row.type, row.op);
 }
 
 class Rank {
@@ -40,6 +54,8 @@ class Rank {
     ordinary_.emplace(*machine_, bytes, flags.buffers, nullptr);
     if (flags.registered) registered_.emplace(*machine_, bytes, flags.buffers, &comm);
     if (flags.graph) comm.prepare({machine_->location().index()});
+    if (flags.has(Kind::alltoallv_dynamic))
+      counts_ = machine_->allocate(2 * sizeof(int64_t) * comm.size(), 0);
     const Context context{flags, comm, machine_->ranks_on_gpu()};
     tutti_ = make_tutti(context);
     std::vector<std::string> versions;
@@ -57,8 +73,12 @@ class Rank {
       if (report_) report_->begin(kind);
       for (const DataType type : flags_.types) {
         for (const Op op : flags_.ops) {
-          const Case row{kind, type, op, flags_.root, comm_.rank(), comm_.size(), 0};
-          if (row.reduces() ? makes_sense(type, op) : op == flags_.ops[0]) run_sizes(row);
+          Case row{kind, type, op, flags_.root, comm_.rank(), comm_.size(), 0};
+          if (row.takes_compression()) row.compression = flags_.compression;
+          if (row.is_norm()) row.row_length = flags_.row_length;
+          row.skewed = flags_.skewed && row.has_counts();
+          row.counts = counts_;
+          if (can_run(row, flags_.ops[0])) run_sizes(row);
         }
       }
       if (report_) report_->end();
@@ -76,6 +96,7 @@ class Rank {
     const Workspace& ours = registered_ ? *registered_ : ordinary_.value();
     for (const size_t bytes : flags_.sizes) {
       row.resize(bytes);
+      if (row.kind == Kind::alltoallv_dynamic) write_counts(row);
       Row result{row};
       if (only_out || (!only_in && !flags_.in_place_only))
         result.out_of_place = timer_.measure(*tutti_, ours.bind(row, false), flags_.check);
@@ -91,12 +112,20 @@ class Rank {
     }
   }
 
+  void write_counts(const Case& row) {
+    machine_->write(counts_, row.in_counts().bytes(), [&](std::byte* data) {
+      for (int target = 0; target < row.ranks; ++target)
+        reinterpret_cast<int64_t*>(data)[target] = static_cast<int64_t>(row.count_for(target));
+    });
+  }
+
   const Flags& flags_;
   Communicator& comm_;
   std::unique_ptr<Machine> machine_;
   Timer timer_{flags_, comm_, *machine_};
   std::optional<Workspace> ordinary_;
   std::optional<Workspace> registered_;
+  std::byte* counts_ = nullptr;
   std::unique_ptr<Backend> tutti_;
   std::vector<std::unique_ptr<Backend>> peers_;
   std::vector<std::optional<Workspace>> peer_workspaces_;  // Of those that register memory.

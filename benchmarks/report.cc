@@ -60,6 +60,8 @@ Report::Report(const Flags& flags, int ranks, std::string machine,
   fmt::print("# {} rank(s) as {}; {}; {} memory\n", ranks,
              flags.threads > 0 ? "threads" : "processes", machine_,
              flags.registered ? "registered" : "ordinary");
+  if (flags.compression != Compression::none)
+    fmt::print("# tutti compresses to {} on slow links\n", name(flags.compression));
   for (const std::string& version : versions_) {
     if (!version.empty()) fmt::print("# {}\n", version);
   }
@@ -141,6 +143,7 @@ void Report::write_json() const {
                      {"memory", flags_.cuda ? "cuda" : "host"},
                      {"registered", flags_.registered},
                      {"one_by_one", flags_.one_by_one},
+                     {"compression", name(flags_.compression)},
                      {"buffers", flags_.buffers},
                      {"libraries", versions_},
                      {"rows", nlohmann::json::array()}};

@@ -12,6 +12,7 @@
 #include <tutti/cuda.h>
 
 #include "benchmarks/matmul.h"
+#include "cuda/kernels/norm.h"
 #endif
 
 namespace tutti::bench {
@@ -70,8 +71,9 @@ class Gpu final : public Machine {
         gpus_(gpus),
         first_on_gpu_(local_rank < gpus),
         ranks_on_gpu_((local_ranks - device_ + gpus - 1) / gpus) {
-    // Loads the kernel early: a lazy load could deadlock with a collective's kernel.
+    // Loads the kernels early: a lazy load could deadlock with a collective's kernel.
     touch(word_.data(), stream_.get());
+    cuda::load_local_norm_kernel();
     if (with_matmul && first_on_gpu_) matmul_ = make_matmul(device_);
   }
 
@@ -95,6 +97,8 @@ class Gpu final : public Machine {
     synchronize();
     return staging_.data();
   }
+
+  void normalize(const NormArgs& args) override { cuda::launch_local_norm(args, stream_.get()); }
 
   int ranks_on_gpu() const override { return ranks_on_gpu_; }
   StreamView stream() const override { return stream_; }
@@ -164,7 +168,10 @@ std::unique_ptr<Machine> Machine::make(const Flags& flags, [[maybe_unused]] Comm
 }
 
 size_t Workspace::bytes_for(const Flags& flags, int ranks) {
-  return std::max<size_t>(*std::max_element(flags.sizes.begin(), flags.sizes.end()), 8UL * ranks);
+  size_t bytes =
+      std::max<size_t>(*std::max_element(flags.sizes.begin(), flags.sizes.end()), 8UL * ranks);
+  if (flags.skewed) bytes += bytes / 4 * ranks;
+  return flags.has(Kind::allreduce_rms_norm) ? 3 * std::max(bytes, 4 * flags.row_length) : bytes;
 }
 
 Workspace::Workspace(Machine& machine, size_t bytes, int buffers, Communicator* comm) {

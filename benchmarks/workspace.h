@@ -1,6 +1,7 @@
 #pragma once
 
 #include "benchmarks/case.h"
+#include "core/rms_norm.h"
 
 namespace tutti::bench {
 
@@ -19,6 +20,8 @@ class Machine {
   virtual void write(std::byte* data, size_t bytes,
                      const std::function<void(std::byte*)>& fill) = 0;
   virtual const std::byte* read(const std::byte* data, size_t bytes) = 0;
+
+  virtual void normalize(const NormArgs& args) { add_and_normalize(args); }
 
   virtual int ranks_on_gpu() const { return 0; }
   virtual StreamView stream() const { return {}; }

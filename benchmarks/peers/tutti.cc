@@ -34,7 +34,7 @@ class Tutti final : public Backend {
   }
 
   std::function<void()> on_one(const Case& row) {
-    const Options options{.op = row.op, .stream = row.stream};
+    const Options options{.op = row.op, .stream = row.stream, .compression = row.compression};
     const Buffer in = row.in();
     const Buffer out = row.out();
     const int root = row.root;
@@ -55,9 +55,21 @@ class Tutti final : public Backend {
         return [=, this] { comm_.gather(in, out, root, options); };
       case Kind::scatter:
         return [=, this] { comm_.scatter(in, out, root, options); };
-      case Kind::alltoallv:
-        return [=, this, counts = std::vector<size_t>(row.ranks, row.count)] {
-          comm_.alltoallv(in, out, counts, counts, options);
+      case Kind::alltoallv: {
+        std::vector<size_t> sent(row.ranks, row.count_for(1));
+        sent[0] = row.count_for(0);
+        return [=, this, received = std::vector(row.ranks, row.count_for(row.rank))] {
+          comm_.alltoallv(in, out, sent, received, options);
+        };
+      }
+      case Kind::alltoallv_dynamic:
+        return [=, this] {
+          comm_.alltoallv_dynamic(in, out, row.in_counts(), row.out_counts(), options);
+        };
+      case Kind::allreduce_rms_norm:
+        return [=, this] {
+          comm_.allreduce_rms_norm(row.summand(), row.residual(), row.weight(), out, Case::kEpsilon,
+                                   options);
         };
       case Kind::sendrecv:
         return [=, this, sends = std::vector{Send{in, (row.rank + 1) % row.ranks}},

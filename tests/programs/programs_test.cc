@@ -268,7 +268,7 @@ TEST(Bench, ChecksEveryCollectiveBesideMpiAndWritesJson) {
   const auto json = nlohmann::json::parse(std::ifstream(file));
   std::filesystem::remove(file);
   EXPECT_EQ(json["version"], 1);
-  EXPECT_EQ(json["rows"].size(), 23);
+  EXPECT_EQ(json["rows"].size(), 27);
   for (const auto& row : json["rows"]) {
     EXPECT_EQ(row[row["in_place"].is_null() ? "out_of_place" : "in_place"]["wrong"], 0) << row;
     EXPECT_EQ(row["peers"]["mpi"]["wrong"], 0) << row;
@@ -282,6 +282,13 @@ TEST(Bench, ChecksEveryTypeAndOperationOnThreads) {
   output_of(
       "tutti-bench allreduce,broadcast --ranks 2 --buffers 3 -d half -o avg --sizes 1K -n 1 "
       "--rewrite");
+}
+
+TEST(Bench, ChecksCompressionTheNormAndSkewedCountsBesideThePlainCalls) {
+  const std::string table = output_of(
+      "TUTTI_TRANSPORT=tcp tutti-bench all --ranks 3 -d bf16,f32,i32 --sizes 100K -n 1 --batches 1 "
+      "--compression int8 --row-length 577 --skewed --compare plain");
+  EXPECT_PRED_FORMAT2(IsSubstring, "compresses to int8", table);
 }
 
 // Ranks may differ in their number of buffers, but the benchmark's expected sums assume they do
