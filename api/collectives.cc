@@ -87,11 +87,11 @@ cuda::StreamInfo Communicator::Impl::validate_location(std::optional<Location> l
                         : cuda::StreamInfo{};
 }
 
-// All ranks get the same answer.
+// All ranks get the same answer. On one host, only the `pinned` route acts on it.
 bool Communicator::Impl::compression_pays(const Call& call, const Plan& plan) const {
   return saves_bytes(call.compression, call.type) &&
-         plan.whole_bytes() >= thresholds.compressed_bytes && !host_comm_.on_one_host() &&
-         !host_comm_.settings().reproducible;
+         plan.whole_bytes() >= thresholds.compressed_bytes &&
+         (call.on_device || !host_comm_.on_one_host()) && !host_comm_.settings().reproducible;
 }
 
 Work Communicator::Impl::run_on_host(HostRoute& route, const Call& call, const Plan& plan,
@@ -121,10 +121,8 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
     if (is_empty()) return;
     const std::optional<Location> location = locate_buffers(arguments, options.stream, call, plan);
     if (!plan.is_alltoallv() || !is_on_device(location, options)) {
-      if (compression_pays(call, plan)) plan.compression = call.compression;
-      if (plan.is_compressed() && plan.is_broadcast() && is_on_device(location, options))
-        fail(ErrorCode::unsupported, "a compressed broadcast does not take device memory");
       where = validate_location(location, options, call);
+      if (compression_pays(call, plan)) plan.compression = call.compression;
       return;
     }
     call.on_device = true;

@@ -78,13 +78,12 @@ Work Communicator::Impl::run_norm(ConstBuffer in, Buffer residual, ConstBuffer w
     call.epsilon = std::abs(epsilon);  // Ranks agree on its bits, and -0 has others than 0.
     plan.unit = static_cast<uint8_t>(size_of(call.type));
     describe_reduction(options, host_comm_.size(), call, plan);
-    if (is_on_device(location, options))
-      fail(ErrorCode::unsupported, "allreduce_rms_norm does not take device memory");
-    where = validate_location(location, options, call);
+    if (plan.bytes > 0) where = validate_location(location, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(plan.bytes);
     if (plan.bytes == 0) return Work();
+    if (call.on_device) return engine_->run_model_call(where, call, plan, options);
     return run_on_host(norm_route_, call, plan, options);
   });
 }
@@ -121,12 +120,11 @@ Work Communicator::Impl::run_dynamic(ConstBuffer in, Buffer out, ConstBuffer in_
     call.type = in.type();
     plan.unit = static_cast<uint8_t>(size_of(call.type));
     describe_reduction(options, host_comm_.size(), call, plan);
-    if (is_on_device(location, options))
-      fail(ErrorCode::unsupported, "alltoallv_dynamic does not take device memory");
     where = validate_location(location, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(std::max(in.bytes(), out.bytes()));
+    if (call.on_device) return engine_->run_model_call(where, call, plan, options);
     return run_on_host(dynamic_route_, call, plan, options);
   });
 }

@@ -131,11 +131,13 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
   app.add_option("--compare", flags.peers,
                  "Peers, with commas. \"copy\" is one plain copy of each buffer on the GPU, and "
                  "\"ordinary\" is tutti without --registered. \"nccl-registered\" is NCCL with "
-                 "symmetric windows, and \"plain\" is tutti without compression, the fused norm or dynamic counts")
+                 "symmetric windows, and \"plain\" is tutti without compression, the fused norm or "
+                 "dynamic counts")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->transform(CLI::IsMember({"mpi", "gloo", "nccl", "nccl-registered", "copy", "ordinary", "plain"},
-                                CLI::ignore_case));
+      ->transform(
+          CLI::IsMember({"mpi", "gloo", "nccl", "nccl-registered", "copy", "ordinary", "plain"},
+                        CLI::ignore_case));
   app.add_option("--json", flags.json, "Also write the results to this file");
   app.add_option(
          "--tune", flags.tune,

@@ -32,7 +32,9 @@ class PlainCalls final : public Backend {
     for (Variant& variant : all) {
       variant.run = [this, row, allreduce = variant.run] {
         allreduce();
-        machine_.normalize({row.type, row.count / row.row_length, row.row_length, Case::kEpsilon, row.ins[0], static_cast<std::byte*>(row.residual().data()), static_cast<std::byte*>(row.weight().data()), row.outs[0]});
+        machine_.normalize({row.type, row.count / row.row_length, row.row_length, Case::kEpsilon,
+                            row.ins[0], static_cast<std::byte*>(row.residual().data()),
+                            static_cast<std::byte*>(row.weight().data()), row.outs[0]});
       };
     }
     return all;

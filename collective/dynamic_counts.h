@@ -20,13 +20,14 @@ struct CountsFault {
   TUTTI_INLINE explicit operator bool() const { return kind != Kind::none; }
 };
 
-// `too_many` is the fault if the counts add up to more than `capacity`.
+// `too_many` is the fault if the counts add up to more than `capacity`. They lie `stride` apart.
 TUTTI_INLINE CountsFault check_counts(const int64_t* counts, int ranks, uint64_t capacity,
-                                      CountsFault::Kind too_many) {
+                                      CountsFault::Kind too_many, int stride = 1) {
   int64_t total = 0;
   for (int peer = 0; peer < ranks; ++peer) {
-    if (counts[peer] < 0) return {CountsFault::Kind::negative, peer, counts[peer]};
-    total = counts[peer] > INT64_MAX - total ? INT64_MAX : total + counts[peer];
+    const int64_t count = counts[peer * stride];
+    if (count < 0) return {CountsFault::Kind::negative, peer, count};
+    total = count > INT64_MAX - total ? INT64_MAX : total + count;
   }
   if (static_cast<uint64_t>(total) > capacity) return {too_many, 0, total, capacity};
   return {};

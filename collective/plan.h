@@ -85,7 +85,8 @@ struct Plan : CollShape {
   // Routes cut a compressed call only between blocks, so that its result does not depend on where.
   // This is the unit at which to cut, and the longest cut of at most `size` bytes, or else one
   // unit.
-  size_t cut_unit() const { return is_compressed() ? kBlockElements * sizeof(float) : kCacheLine; }
+  static constexpr size_t kCompressedCut = kBlockElements * sizeof(float);
+  size_t cut_unit() const { return is_compressed() ? kCompressedCut : kCacheLine; }
   size_t cut_within(size_t size) const {
     return is_compressed() ? std::max<size_t>(size / cut_unit(), 1) * cut_unit() : size;
   }
@@ -93,7 +94,9 @@ struct Plan : CollShape {
   // In an alltoall, the part of the output that comes from `source`.
   Range out_part(int source) const {
     if (!is_alltoallv()) return part(source);
-    return {whole.out_bounds[source], whole.out_bounds[source + 1] - whole.out_bounds[source]};
+    CollShape output = *this;
+    output.bounds = whole.out_bounds;
+    return output.part(source);
   }
 
   Algorithm algorithm_or(Algorithm otherwise) const {

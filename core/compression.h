@@ -31,6 +31,16 @@ constexpr bool saves_bytes(Compression format, DataType type) {
 }
 
 // In these, F is `float` or a vector of them, and I is `int32_t` or a vector as long.
+
+// A finite value stays finite when it is rounded to bf16.
+template <class F>
+TUTTI_INLINE F within_bf16(F value) {
+  constexpr float kTop = largest<Element<DataType::bf16, uint16_t, float>>();
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  value = ((value > kTop) & (value < kInfinity)) ? F{} + kTop : value;
+  return ((value < -kTop) & (value > -kInfinity)) ? F{} - kTop : value;
+}
+
 namespace int8 {
 
 inline constexpr int32_t kInfinityBits = 0x7f800000;

@@ -54,16 +54,9 @@ struct Int8Codec {
 struct Bf16Codec {
   static constexpr size_t kBytes = encoded_block_bytes(Compression::bf16);
 
-  // A finite value stays finite.
   static TUTTI_INLINE void encode(const Block& block, std::byte* to) {
-    constexpr float kTop = largest<Bf16>();
-    constexpr float kInfinity = std::numeric_limits<float>::infinity();
-    for (size_t i = 0; i < kBlockVectors; ++i) {
-      Floats values = block[i];
-      values = ((values > kTop) & (values < kInfinity)) ? Floats{} + kTop : values;
-      values = ((values < -kTop) & (values > -kInfinity)) ? Floats{} - kTop : values;
-      store_vector(to + i * sizeof(Halves), narrow<Bf16>(values));
-    }
+    for (size_t i = 0; i < kBlockVectors; ++i)
+      store_vector(to + i * sizeof(Halves), narrow<Bf16>(within_bf16(block[i])));
   }
 
   static TUTTI_INLINE Floats decode(const std::byte* from, size_t i) {

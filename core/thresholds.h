@@ -108,6 +108,10 @@ struct Thresholds {
   // For a rank with a GPU to itself: meant to fill NVLink, and leave most of the GPU to the model.
   unsigned default_blocks = 32;
 
+  // A block normalises its rows one after another. With more than this many, or with rows so few
+  // and long that most blocks would idle, a norm kernel on the whole GPU is worth a second launch.
+  size_t fused_norm_rows = 4;
+
   // Route `pinned`.
 
   // So few blocks keep a PCIe link busy, and each further one polls across it.
@@ -119,6 +123,8 @@ struct Thresholds {
   // As `ll_bytes` and `simple_one_shot_bytes`.
   size_t pinned_ll_bytes = 32 * kKiB;
   size_t pinned_one_shot_bytes = 96 * kKiB;
+  // A smaller call is bound by its barriers, and is not compressed.
+  size_t pinned_compressed_bytes = 256 * kKiB;
 
   // Other device routes.
 

@@ -4,6 +4,7 @@
 
 #include "collective/health/diagnosis.h"
 #include "collective/poll.h"
+#include "collective/routes/dynamic_route.h"
 
 namespace tutti::cuda {
 namespace {
@@ -243,6 +244,13 @@ std::optional<Stall> DeviceQueue::stall() {
                expired != 0          ? 1ms
                : stall.sequence == 0 ? message_timeout_.load()
                                      : 0ms};
+}
+
+std::optional<Error> DeviceQueue::found_error() {
+  const CountsReport& report = status_.bad_counts;
+  const uint64_t sequence = read(report.sequence);
+  if (sequence == 0) return std::nullopt;
+  return counts_error(sequence, report.rank, report.fault);
 }
 
 std::optional<Error> DeviceQueue::pending_error() {

@@ -106,6 +106,7 @@ class DeviceQueue final : public Completion, private WatchedWait {
   std::optional<Stall> stall() override;
   void unblock() override;
   std::optional<Error> pending_error() override;
+  std::optional<Error> found_error() override;
 
   HostComm& host_comm_;           // Not for use once detached.
   std::vector<int> local_ranks_;  // The ranks of this host, which is whom a kernel waits for.

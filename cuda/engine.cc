@@ -24,6 +24,23 @@ std::array<BufferUse, 2> uses_of(const Plan& plan, int rank) {
            {plan.out, plan.is_target(rank) ? out : 0, true}}};
 }
 
+BufferUse use_of(const BufferRef& buffer, bool writes) {
+  return {buffer.data, buffer.bytes, writes};
+}
+
+std::array<BufferUse, 4> uses_of_norm(const Plan& plan) {
+  return {{{plan.in, plan.bytes, false},
+           {plan.out, plan.bytes, true},
+           use_of(plan.whole.buffers[0], true),
+           use_of(plan.whole.buffers[1], false)}};
+}
+
+std::array<BufferUse, 4> uses_of_dynamic(const Plan& plan) {
+  const std::span<const BufferRef> buffers = plan.whole.buffers;
+  return {use_of(buffers[0], false), use_of(buffers[1], true), use_of(buffers[2], false),
+          use_of(buffers[3], true)};
+}
+
 class CudaEngine final : public Engine {
  public:
   CudaEngine(HostComm& host_comm, P2pEngine& host_p2p)
@@ -120,6 +137,27 @@ class CudaEngine final : public Engine {
                                      stream_op.without_completion());
                     });
       stream_op.signal_completion();
+    });
+  }
+
+  Work run_model_call(const StreamInfo& where, const Call& call, const Plan& plan,
+                      const Options& options) override {
+    const DeviceScope scope(where.device);
+    set_up(call, {&where.device, 1});
+    DeviceRoute* route = device_setup().route.get();
+    const bool has_kernel = route != nullptr && route->has_model_kernels();
+    if (has_kernel && where.is_captured())
+      resources_->replay_counter.watch(where.device, route->replay_counts());
+    const bool is_norm = call.collective == Collective::allreduce_rms_norm;
+    const std::array buffers = is_norm ? uses_of_norm(plan) : uses_of_dynamic(plan);
+    const Submission submission{where, call, waits(options), has_kernel, buffers,
+                                {},    {},   queues().all()};
+    return queue().submit(submission, [&](const StreamOp& stream_op) {
+      if (has_kernel) return route->enqueue(call, plan, stream_op);
+      if (!is_norm) return device_setup().relay->enqueue(call, plan, stream_op);
+      if (route != nullptr)
+        route->enqueue(call, plan.step_on(plan, plan.in, plan.out), stream_op.without_completion());
+      queue_local_norm(call, plan, stream_op);
     });
   }
 

@@ -57,6 +57,9 @@ class Engine {
                    const Options& options) = 0;
   virtual Work run_batch(const StreamInfo& where, const Call& call, const Plan& plan,
                          const Options& options) = 0;
+  // `allreduce_rms_norm` or `alltoallv_dynamic`.
+  virtual Work run_model_call(const StreamInfo& where, const Call& call, const Plan& plan,
+                              const Options& options) = 0;
   // Both fill in `region`.
   virtual void allocate(const StreamInfo& where, const Call& call, Region& region) = 0;
   virtual void register_memory(const StreamInfo& where, const Call& call, Region& region) = 0;

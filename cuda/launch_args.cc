@@ -4,8 +4,10 @@
 
 #include <tutti/cuda/grid.h>
 
+#include "collective/routes/norm_route.h"
 #include "core/thresholds.h"
 #include "cuda/kernels/local.h"
+#include "cuda/kernels/norm.h"
 
 namespace tutti::cuda {
 
@@ -54,6 +56,13 @@ void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes,
   if (factor == 1 && reduction.divisor == 1) return queue_copy(to, from, bytes, stream);
   launch_local_reduce({{const_cast<std::byte*>(from), to}, 1, 1, 1, bytes, reduction, factor},
                       blocks_for(bytes, kMinBlockBytes, blocks), stream);
+}
+
+void queue_local_norm(const Call& call, const Plan& plan, const StreamOp& stream_op) {
+  plan.log_dispatch(call,
+                    {kLocalRoute, "", "local_norm", local_norm_blocks(call.count / call.counts)});
+  launch_local_norm(norm_args_of(call, plan), stream_op.stream);
+  stream_op.signal_completion();
 }
 
 }  // namespace tutti::cuda

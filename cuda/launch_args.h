@@ -22,4 +22,7 @@ void queue_adjusted_copy(std::byte* to, const std::byte* from, size_t bytes,
                          const Reduction& reduction, double factor, unsigned blocks,
                          cudaStream_t stream);
 
+// The last step of an `allreduce_rms_norm` whose allreduce has been queued.
+void queue_local_norm(const Call& call, const Plan& plan, const StreamOp& stream_op);
+
 }  // namespace tutti::cuda

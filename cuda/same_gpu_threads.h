@@ -40,7 +40,8 @@ class SameGpuThreads {
   }
 
   uint64_t queued() const { return own_->value.load(std::memory_order_relaxed); }
-  void count_one() { own_->value.store(queued() + 1, std::memory_order_release); }
+  void count_to(uint64_t count) { own_->value.store(count, std::memory_order_release); }
+  void count_one() { count_to(queued() + 1); }
 
   // Blocks until each of the other threads has queued `count`. That waits for their threads, never
   // for the GPU.

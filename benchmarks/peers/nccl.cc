@@ -108,11 +108,11 @@ class Nccl final : public Backend {
     TUTTI_CHECK(ncclGroupStart());
     for (int peer = 0; peer < row.ranks; ++peer) {
       if (sends(row.rank, peer))
-        TUTTI_CHECK(ncclSend(in + row.offset_for(row.in_parts() > 1 ? peer : 0) * size_of(row.type), row.count_for(peer), type, peer,
-                             comm, stream));
+        TUTTI_CHECK(ncclSend(in + row.offset_for(row.in_parts() > 1 ? peer : 0) * size_of(row.type),
+                             row.count_for(peer), type, peer, comm, stream));
       if (sends(peer, row.rank))
-        TUTTI_CHECK(ncclRecv(out + peer % row.out_parts() * arriving * size_of(row.type), arriving, type, peer,
-                             comm, stream));
+        TUTTI_CHECK(ncclRecv(out + peer % row.out_parts() * arriving * size_of(row.type), arriving,
+                             type, peer, comm, stream));
     }
     return ncclGroupEnd();
   }

@@ -37,13 +37,18 @@ void Health::throw_error() const {
   throw Error(*error_);
 }
 
-void Health::check_thoroughly() {
-  std::optional<Error> pending_error;
-  {
-    const std::lock_guard lock(mutex_);
-    for (auto attached = waits_.begin(); attached != waits_.end() && !pending_error; ++attached)
-      pending_error = attached->wait->pending_error();
+// The first answer that is an error.
+std::optional<Error> Health::ask_waits(std::optional<Error> (WatchedWait::*question)()) {
+  const std::lock_guard lock(mutex_);
+  for (const AttachedWait& attached : waits_) {
+    if (std::optional<Error> error = (attached.wait->*question)()) return error;
   }
+  return std::nullopt;
+}
+
+void Health::check_thoroughly() {
+  if (const auto error = ask_waits(&WatchedWait::found_error)) fail(*error);
+  const std::optional<Error> pending_error = ask_waits(&WatchedWait::pending_error);
   // Prefer the monitor's diagnosis, which should arrive soon and names the cause.
   for (RunningClock clock; pending_error && !failed() && clock.elapsed() < grace();)
     std::this_thread::sleep_for(1ms);
@@ -95,6 +100,8 @@ void Health::detach(WatchedWait* wait) {
 }
 
 void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
+  if (const auto error = failed() ? std::nullopt : ask_waits(&WatchedWait::found_error))
+    fail(*error);
   const std::lock_guard lock(mutex_);
   const Clock::duration period = now - std::exchange(last_sample_, now).value_or(now);
   stalls.clear();

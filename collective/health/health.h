@@ -59,6 +59,8 @@ class WatchedWait {
   virtual void unblock() {}
   // Why work that has finished may be wrong, although the group has not failed yet.
   virtual std::optional<Error> pending_error() { return std::nullopt; }
+  // A failure that needs no diagnosis, and that no thread of this rank has seen yet.
+  virtual std::optional<Error> found_error() { return std::nullopt; }
   // Whether it adds its own waiting time to the Recorder. If not, Health estimates that time from
   // the monitor's samples.
   virtual bool records_wait_time() const { return false; }
@@ -154,6 +156,7 @@ class Health {
   };
 
   bool fail_with(const Error& error);
+  std::optional<Error> ask_waits(std::optional<Error> (WatchedWait::*question)());
   [[noreturn]] void throw_error() const;
 
   const uint64_t group_;

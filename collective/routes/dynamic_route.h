@@ -25,6 +25,11 @@ struct DynamicBuffers {
 // The failure for a fault that `rank` found in call number `sequence`.
 Error counts_error(uint64_t sequence, int rank, const CountsFault& fault);
 
+// Sets `bounds` to where each part of a buffer of `capacity` bytes starts, and returns the bytes of
+// the longest. Throws the `counts_error` of `rank` if they do not fit.
+size_t counts_to_bounds(const Call& call, int rank, std::span<const int64_t> counts, size_t element,
+                        size_t capacity, CountsFault::Kind too_many, std::vector<size_t>& bounds);
+
 // `alltoallv_dynamic` on host memory: an alltoall of the counts, and then an alltoallv.
 class DynamicRoute final : public HostRoute {
  public:

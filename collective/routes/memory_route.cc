@@ -130,7 +130,7 @@ void MemoryRoute::alltoallv(const Call& call, const Plan& plan) {
         throw unpaired_counts(call, source, header.bytes, rank_, expected);
       longest = std::max(longest, header.longest);
       const size_t size = Range::clip(expected, at, chunk_bytes);
-      if (size == 0) continue;
+      if (size == 0 || (source == rank_ && plan.omits_own)) continue;
       std::byte* to = plan.out + place + at;
       if (source == rank_)
         plan.load(plan.in_offset(rank_) + at, to, size);

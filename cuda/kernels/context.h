@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "collective/dynamic_counts.h"
 #include "cuda/limits.h"
 
 namespace tutti::cuda {
@@ -44,6 +45,13 @@ struct ReplayCounts {
   unsigned long long bytes;
 };
 
+// The first fault that a kernel has found in the counts of an alltoallv_dynamic.
+struct CountsReport {
+  uint64_t sequence;  // Of the call, or 0. Publishes the rest.
+  int rank;
+  CountsFault fault;
+};
+
 // The words between a rank's kernels and its host, in pinned host memory.
 struct Status {
   alignas(64) uint64_t done;   // The completion ID of the last finished call. Publishes its output.
@@ -55,6 +63,7 @@ struct Status {
   alignas(64) uint64_t doorbell;  // These two are the ReplayProxy's.
   alignas(64) uint64_t is_answered;
   ReplayCounts fetched;  // The ReplayCounter's.
+  CountsReport bad_counts;
 };
 
 // What a kernel needs to report stalls and completion to its host.

@@ -179,14 +179,16 @@ __device__ __forceinline__ void prefetch(const ReduceCopy& op) {
   prefetch_to_l2(begin, bytes);
 }
 
-__device__ __forceinline__ Range range_of_block(const CollArgs& args) {
-  return Range{0, args.shape.bytes}.shard(blockIdx.x, gridDim.x, kGpuCacheLine);
+__device__ __forceinline__ Range range_of_block(const CollArgs& args, size_t cut = kGpuCacheLine) {
+  return Range{0, args.shape.bytes}.shard(blockIdx.x, gridDim.x, cut);
 }
 
 // Runs this block's rounds. In each, all warps run the planned operations, and then the first warp
 // runs the barrier while the second plans the next round. Returns false if the call is given up.
+// The blocks' ranges are multiples of `cut`.
 __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers,
-                                           SimpleSteps steps, BlockSync& sync) {
+                                           SimpleSteps steps, BlockSync& sync,
+                                           size_t cut = kGpuCacheLine) {
   __shared__ SimpleState state;
   const int ranks = args.shape.ranks;
   const bool two_shot = steps.two_shot;
@@ -199,7 +201,7 @@ __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& pe
         sync.simple_slot(distance, peers.medium == Medium::own_gpus ? peers.rank : distance);
     state.factors[distance] = distance == peers.rank ? args.factor : 1;
   } else if (threadIdx.x == 0) {
-    state.block_range = range_of_block(args);
+    state.block_range = range_of_block(args, cut);
     state.chunk_bytes = size_t{steps.bytes} *
                         (two_shot ? ShardOwners::of(args.shape, peers.on_one_gpu()).count() : 1);
     state.last_round =

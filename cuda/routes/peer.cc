@@ -7,11 +7,15 @@
 
 #include <algorithm>
 
+#include "collective/routes/norm_route.h"
 #include "core/test_hooks.h"
+#include "cuda/kernels/compressed.h"
 #include "cuda/kernels/ll.h"
+#include "cuda/kernels/norm.h"
 #include "cuda/kernels/sendrecv.h"
 #include "cuda/kernels/simple.h"
 #include "cuda/kernels/zero_copy.h"
+#include "cuda/routes/dynamic_relay.h"
 #include "cuda/routes/route.h"
 #include "cuda/same_gpu_threads.h"
 #include "cuda/setup/gpu_share.h"
@@ -29,6 +33,10 @@ class PeerRoute final : public DeviceRoute {
       : kind_(kind),
         forced_(setup.host_comm.settings().algorithm),
         over_pcie_(slowest_link(setup.peer_infos) > GpuLink::nvlink),
+        // Where a trial chooses between the two routes, its winner must not change any result.
+        compresses_(kind == RouteKind::pinned &&
+                    (setup.host_comm.settings().route == RouteKind::pinned ||
+                     slowest_link(setup.peer_infos) != GpuLink::through_cpu)),
         same_gpu_threads_(setup),
         gpu_share_(setup.peer_infos, setup.host_comm.rank()) {
     const size_t bytes = lay_out(setup);
@@ -38,6 +46,9 @@ class PeerRoute final : public DeviceRoute {
       load_ll_sum_kernels(setup.host_comm.size());
       load_simple_kernel();
       load_zero_copy_kernel();
+      load_fused_norm_kernels();
+      load_dynamic_kernel();
+      if (compresses_) load_compressed_kernel();
       load_sendrecv_kernels();  // A first message may come while a collective waits.
       self_test.emplace();
     });
@@ -52,10 +63,20 @@ class PeerRoute final : public DeviceRoute {
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     same_gpu_threads_.await(call, same_gpu_threads_.queued());
     same_gpu_threads_.stagger();
-    launch(call, plan, stream_op);
+    // A stage of a hierarchical norm has its Call, but not its buffers.
+    if (call.collective == Collective::allreduce_rms_norm && !plan.whole.buffers.empty())
+      launch_with_norm(call, plan, stream_op);
+    else if (call.collective == Collective::alltoallv_dynamic)
+      launch_with_counts(call, plan, stream_op);
+    else if (plan.is_compressed() && compresses_ &&
+             plan.whole_bytes() >= thresholds.pinned_compressed_bytes)
+      launch_with_compression(call, plan, stream_op);
+    else
+      launch(call, plan, stream_op);
     same_gpu_threads_.count_one();
   }
 
+  bool has_model_kernels() const override { return true; }
   const ReplayCounts* replay_counts() const override { return &peers_.control->replayed; }
 
   void suspend() override {
@@ -72,10 +93,13 @@ class PeerRoute final : public DeviceRoute {
     std::array<uint32_t, 1024> values;
   };
 
+  PeerLayout layout() const {
+    return {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory()};
+  }
+
   void launch(const Call& call, const Plan& plan, const StreamOp& stream_op) {
-    const KernelChoice choice = choose_kernel(
-        plan, plan.algorithm_or(forced_),
-        {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory()}, thresholds);
+    const KernelChoice choice =
+        choose_kernel(plan, plan.algorithm_or(forced_), layout(), thresholds);
     const bool is_zero_copy = choice.kernel == PeerKernel::zero_copy;
     plan.log_dispatch(call, {name(kind_), is_zero_copy ? kZeroCopyName : name(choice.algorithm),
                              choice.name, choice.blocks});
@@ -93,6 +117,41 @@ class PeerRoute final : public DeviceRoute {
         return launch_zero_copy(args, peers_, peer_ptrs_of(plan), tile_counter(args, stream_op),
                                 choice.blocks, stream_op.stream);
     }
+  }
+
+  void launch_with_norm(const Call& call, const Plan& plan, const StreamOp& stream_op) {
+    const NormArgs norm = norm_args_of(call, plan);
+    const std::optional<KernelChoice> choice =
+        choose_norm_kernel(plan, norm.rows, forced_, layout(), thresholds);
+    if (!choice) {
+      StreamOp first = stream_op;  // It still counts the replays.
+      first.completion_id = 0;
+      launch(call, plan.step_on(plan, plan.in, plan.out), first);
+      return queue_local_norm(call, plan, stream_op);
+    }
+    plan.log_dispatch(call, {name(kind_), name(choice->algorithm), choice->name, choice->blocks});
+    const CollArgs args = make_coll_args(call, plan, stream_op);
+    if (choice->step_bytes == 0)
+      return launch_norm_in_one_step(args, peers_, norm, choice->blocks, stream_op.stream);
+    const SimpleSteps steps{static_cast<uint32_t>(choice->step_bytes),
+                            choice->algorithm == Algorithm::two_shot};
+    launch_simple_norm(args, peers_, norm, steps, choice->blocks, stream_op.stream);
+  }
+
+  void launch_with_counts(const Call& call, const Plan& plan, const StreamOp& stream_op) {
+    plan.log_dispatch(call, {name(kind_), name(Algorithm::one_shot), "dynamic", peers_.blocks});
+    const DynamicArgs dynamic = make_dynamic_args(call, plan);
+    CollArgs args = make_coll_args(call, plan, stream_op);
+    args.is_long = is_long(dynamic.in_bytes);
+    launch_dynamic(args, peers_, dynamic, stream_op.stream);
+  }
+
+  void launch_with_compression(const Call& call, const Plan& plan, const StreamOp& stream_op) {
+    const KernelChoice choice = choose_compressed_kernel(plan, layout(), thresholds);
+    plan.log_dispatch(call,
+                      {name(kind_), compressed_name(plan.compression), choice.name, choice.blocks});
+    launch_compressed(make_coll_args(call, plan, stream_op), peers_, plan.compression,
+                      choice.step_bytes / plan.unit, choice.blocks, stream_op.stream);
   }
 
   // Between GPUs the link is the limit, and claiming tiles would only hold up the warps.
@@ -210,6 +269,7 @@ class PeerRoute final : public DeviceRoute {
   RouteKind kind_;
   Algorithm forced_;
   bool over_pcie_;
+  bool compresses_;
   SameGpuThreads same_gpu_threads_;
   GpuShare gpu_share_;
   Peers peers_{};

@@ -11,6 +11,8 @@ class DeviceRoute {
   virtual ~DeviceRoute() = default;
   // Queues the call without waiting for the GPU. The stream may be in a capture.
   virtual void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) = 0;
+  // Whether `enqueue` takes the Plan of an `allreduce_rms_norm` or `alltoallv_dynamic`.
+  virtual bool has_model_kernels() const { return false; }
   // Where each call is one kernel: where those kernels count their replays, in device memory.
   virtual const ReplayCounts* replay_counts() const { return nullptr; }
   // After the last call. The route must not use the communicator any more. With `has_graphs`,

@@ -26,7 +26,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
  public:
   explicit StagedRoute(const SetupContext& setup)
       : host_comm_(setup.host_comm),
-        capacity_(std::max(thresholds.staged_bytes, 2 * CollShape::kAlignment * host_comm_.size())),
+        capacity_(std::max(thresholds.staged_bytes, Plan::kCompressedCut * host_comm_.size())),
         blocks_(max_blocks_for(setup.device, setup.host_comm.settings(), 1.0 / 8)),
         time_sliced_(processes_share_a_gpu(setup.peer_infos)),
         by_nic_(std::any_of(setup.peer_infos.begin(), setup.peer_infos.end(),
@@ -44,7 +44,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
   // With several NICs, `plan.whole.buffers` may name a copy of the input for each.
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     const Plan host_plan =
-        reduces_on_gpu(plan, host_comm_.hosts().count(), time_sliced_, host_comm_.settings())
+        !plan.is_compressed() && reduces_on_gpu(plan, host_comm_.hosts().count(), time_sliced_,
+                                                host_comm_.settings())
             ? as_alltoall(plan)
             : plan;
     if (host_plan.omits_own)
@@ -115,10 +116,10 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
   Chunking chunking_of(const Plan& host_plan) const {
     size_t parts = host_plan.has_parts() ? host_plan.ranks : 1;
     if (host_plan.is_alltoall()) parts *= 2;  // A chunk holds both its input and its output.
-    const size_t chunk_bytes =
+    const size_t chunk_bytes = host_plan.cut_within(
         CollShape::chunk_bytes_for(std::clamp(host_plan.bytes * parts / thresholds.staged_chunks,
                                               thresholds.min_staged_bytes, capacity_),
-                                   parts);
+                                   parts));
     return {host_plan, chunk_bytes, divide_up(host_plan.bytes, chunk_bytes)};
   }
 
@@ -161,7 +162,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     StreamMemOps().wait(counters_of(stream_op).reduced, chunk.number).queue(stream);
     if (chunk.is_reduced_on_gpu()) return reduce_on_gpu(plan, chunk, stream);
     const int own = index_in(plan);
-    if (plan.is_broadcast() && own == plan.root) return;
+    if (plan.is_broadcast() && own == plan.root && !plan.is_compressed()) return;
     plan.for_each_output(own, chunk.plan, [&](size_t offset, size_t packed, size_t size, int) {
       queue_copy(plan.out + offset, chunk.plan.out + packed, size, stream);
     });

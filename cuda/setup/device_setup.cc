@@ -5,6 +5,7 @@
 
 #include "core/test_hooks.h"
 #include "cuda/kernels/local.h"
+#include "cuda/kernels/norm.h"
 #include "cuda/nccl/local_nccl.h"
 #include "transport/topology/topology.h"
 #include "transport/ucx/rdma_nics.h"
@@ -165,6 +166,9 @@ DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& que
   const DeviceScope scope(primary_device());
   if (host_comm.size() == 1) {
     load_local_kernels();
+    load_local_norm_kernel();
+    peer_infos = {peer_info_of(host_comm, primary_device())};
+    relay = std::make_unique<DynamicRelay>(setup(host_comm, call, queue));
     return;
   }
   peer_infos = gather_peer_info({host_comm, call}, this->nic_gpus);
@@ -172,6 +176,7 @@ DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& que
   RouteChoice choice = choose_with_probe(common, peer_infos);
   common.on_all_ranks([&] {
     load_local_kernels();
+    load_local_norm_kernel();
     if (const size_t bytes = Budget(host_comm.settings().max_scratch_bytes).pack_buffer)
       pack_buffer.emplace(bytes, primary_device());
   });
@@ -186,6 +191,7 @@ DeviceSetup::DeviceSetup(HostComm& host_comm, const Call& call, DeviceQueue& que
       host_comm.settings().route == RouteKind::automatic && pack_buffer)
     race_against_pinned(common, choice);
   kind = choice.route;
+  if (!route->has_model_kernels()) relay = std::make_unique<DynamicRelay>(common);
   any_device_ok = kind == RouteKind::staged && choice.intra_node.empty() &&
                   !host_comm.tuning_rules().names(RouteKind::nccl) &&
                   !host_comm.tuning_rules().names(RouteKind::pinned);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/routes/dynamic_relay.h"
 #include "cuda/routes/route.h"
 
 namespace tutti::cuda {
@@ -24,6 +25,7 @@ struct DeviceSetup {
   std::unique_ptr<DeviceRoute> route;
   std::unique_ptr<DeviceRoute> message_route;               // If NCCL carries the messages.
   std::map<RouteKind, std::unique_ptr<DeviceRoute>> tuned;  // Those that a tuning table names.
+  std::unique_ptr<DynamicRelay> relay;  // Unless the route has a kernel for dynamic counts.
   // For batches and barriers, if the budget has room.
   std::optional<DeviceBuffer<std::byte>> pack_buffer;
 

@@ -137,4 +137,35 @@ KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout&
           step_bytes_for(query, row.algorithm, blocks)};
 }
 
+std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
+                                               const PeerLayout& layout, const Thresholds& limits) {
+  const KernelQuery query{plan, forced, layout, limits};
+  const size_t rows_of_block = divide_up(rows, layout.blocks);
+  const auto blocks = static_cast<unsigned>(divide_up(rows, rows_of_block));
+  if (rows_of_block > limits.fused_norm_rows ||
+      blocks * limits.fused_norm_rows < query.blocks_for_bytes())
+    return std::nullopt;
+  const Algorithm algorithm =
+      suits_simple_two_shot(query) ? Algorithm::two_shot : Algorithm::one_shot;
+  const size_t padded_bytes = rows_of_block * round_up(plan.bytes / rows, CollShape::kAlignment);
+  if (algorithm == Algorithm::one_shot && padded_bytes <= layout.simple_slot_bytes)
+    return KernelChoice{PeerKernel::simple, algorithm, blocks, "norm_in_one_step", 0};
+  return KernelChoice{PeerKernel::simple, algorithm, blocks, "simple_norm",
+                      step_bytes_for(query, algorithm, blocks)};
+}
+
+KernelChoice choose_compressed_kernel(const Plan& plan, const PeerLayout& layout,
+                                      const Thresholds& limits) {
+  const size_t part_bytes = plan.is_allreduce() ? divide_up(plan.bytes, plan.ranks) : plan.bytes;
+  const unsigned blocks = blocks_for(part_bytes, kMinBlockBytes, layout.blocks);
+  // In elements. A step is best a whole number of the block's loads, of 16 codes for each thread.
+  const size_t at_once = kThreads * size_t{16};
+  const size_t even =
+      round_up(part_bytes / plan.unit / (blocks * limits.pinned_steps) + 1, at_once);
+  size_t most = layout.simple_slot_bytes / encoded_block_bytes(plan.compression) * kBlockElements;
+  if (most > at_once) most -= most % at_once;
+  return {PeerKernel::simple, Algorithm::two_shot, blocks, "compressed",
+          std::min(even, most) * plan.unit};
+}
+
 }  // namespace tutti::cuda

@@ -30,4 +30,13 @@ struct KernelChoice {
 KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout& layout,
                            const Thresholds& limits);
 
+// For an `allreduce_rms_norm` of `rows`: the kernel that does both, which has no `step_bytes` if
+// it takes one step. Nothing if an allreduce and a norm kernel of its own are faster.
+std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
+                                               const PeerLayout& layout, const Thresholds& limits);
+
+// For a compressed call. `step_bytes` are plain ones.
+KernelChoice choose_compressed_kernel(const Plan& plan, const PeerLayout& layout,
+                                      const Thresholds& limits);
+
 }  // namespace tutti::cuda

@@ -13,7 +13,10 @@ Compresses compresses_in(const TestLayout& layout, int ranks) {
   // A transport that is forced makes a host of each rank.
   if (layout.config.transport == "tcp" || layout.config.transport == "ucx")
     return Compresses::each_rank;
-  if (layout.hosts == TestLayout::Hosts::one) return Compresses::nothing;
+  // Device layouts leave the route open only where it will be `pinned`.
+  const bool is_pinned = layout.config.route == "pinned" || layout.config.route == "auto";
+  if (layout.hosts == TestLayout::Hosts::one)
+    return layout.device && is_pinned ? Compresses::each_rank : Compresses::nothing;
   if (ranks > 2) return Compresses::each_host;
   return layout.hosts == TestLayout::Hosts::simulated ? Compresses::each_rank : Compresses::nothing;
 }
@@ -83,8 +86,7 @@ TEST_P(Compressed, RanksThatDifferGetAMismatch) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Compressed, testing::ValuesIn(host_layouts()),
-                         testing::PrintToStringParamName());
+IN_EVERY_LAYOUT(Compressed);
 
 TEST(Compression, LeavesDataExactWhereItWouldNotPay) {
   TestLayout tcp = layout("network_tcp");

@@ -106,8 +106,7 @@ TEST_P(DynamicCounts, CountStructsAndRefuseBadArguments) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, DynamicCounts, testing::ValuesIn(host_layouts()),
-                         testing::PrintToStringParamName());
+IN_EVERY_LAYOUT(DynamicCounts);
 
 }  // namespace
 }  // namespace tutti::test

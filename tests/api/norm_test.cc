@@ -98,8 +98,7 @@ TEST_P(Norm, RefusesBadArgumentsAndNamesADisagreement) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, Norm, testing::ValuesIn(host_layouts()),
-                         testing::PrintToStringParamName());
+IN_EVERY_LAYOUT(Norm);
 
 }  // namespace
 }  // namespace tutti::test

@@ -221,7 +221,7 @@ void shrink_chunks(int /*process*/) {
   small.host_zero_copy_bytes = 64;
   small.message_bytes = small.pack_bytes = 512;
   small.pipeline_bytes = 128;
-  small.compressed_bytes = 1;
+  small.compressed_bytes = small.pinned_compressed_bytes = 1;
   small.compressed_message_bytes = 300;
   small.stripe_bytes = 1500;
   small.slice_bytes = 160;

@@ -4,6 +4,8 @@
 #include <span>
 
 #include "cuda/kernels/local.h"
+#include "cuda/kernels/norm.h"
+#include "cuda/kernels/relay.h"
 #include "cuda/kernels/sendrecv.h"
 #include "cuda/kernels/shared_gpu.h"
 #include "cuda/kernels/simple.h"
@@ -57,6 +59,21 @@ std::span<const void* const> find_pointers(std::span<const size_t> sizes, void**
         const auto& args = *static_cast<const PackArgs*>(argument);
         add(args.buffers, args.count);
         found.push_back(args.packed);
+        break;
+      }
+      case sizeof(NormArgs): {
+        const auto& args = *static_cast<const NormArgs*>(argument);
+        found.insert(found.end(), {args.sum, args.residual, args.weight, args.out});
+        break;
+      }
+      case sizeof(DynamicArgs): {
+        const auto& args = *static_cast<const DynamicArgs*>(argument);
+        found.insert(found.end(), {args.in_counts, args.out_counts});
+        break;
+      }
+      case sizeof(RelayStep): {
+        const auto& step = *static_cast<const RelayStep*>(argument);
+        found.insert(found.end(), {step.in, step.out, step.dynamic.out_counts, step.outgoing});
         break;
       }
       case sizeof(SendRecvArgs): {

@@ -1,0 +1,23 @@
+#pragma once
+
+// The kernel of `alltoallv_dynamic` on the `peer` and `pinned` routes.
+
+#include "cuda/kernels/coll_args.h"
+
+namespace tutti::cuda {
+
+// What a call has beside its CollArgs.
+struct DynamicArgs {
+  const int64_t* in_counts;
+  int64_t* out_counts;
+  size_t in_bytes;  // The capacities.
+  size_t out_bytes;
+  size_t element;  // The bytes of what the counts count.
+};
+
+void load_dynamic_kernel();
+// No host knows how much the other ranks send, so all launch `peers.blocks` blocks.
+void launch_dynamic(const CollArgs& args, const Peers& peers, const DynamicArgs& dynamic,
+                    cudaStream_t stream);
+
+}  // namespace tutti::cuda
