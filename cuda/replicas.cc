@@ -8,6 +8,8 @@
 #include "collective/routes/multi_buffer.h"
 #include "core/test_hooks.h"
 #include "cuda/kernels/local.h"
+#include "cuda/kernels/norm.h"
+#include "cuda/kernels/relay.h"
 
 namespace tutti::cuda {
 namespace {
@@ -35,6 +37,8 @@ void Replicas::prepare(std::span<const int> devices) {
     const DeviceScope scope(device);
     const RelaxedCapture relaxed;
     load_local_kernels();
+    load_local_norm_kernel();
+    load_relay_kernel();
     for (const int other : prepared_) {
       peer_access_[{other, device}] = enable_peer_access(other, device);
       if (!(peer_access_[{device, other}] = enable_peer_access(device, other))) pin_bounce_buffer();
