@@ -1,5 +1,5 @@
 // Streams, events, graphs and launches. Each stream is a thread, and none waits for the default
-// stream. A graph is the list of its operations, which a replay runs in the order of capture.
+// stream. A graph has a branch for each stream of its capture, and a replay runs them side by side.
 
 #include "tests/emulator/streams.h"
 
@@ -9,14 +9,39 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "tests/emulator/backoff.h"
 #include "tests/emulator/blocks.h"
 
 struct CUgraph_st {
+  // An operation, or else a wait until the branch `awaited` has run `count` nodes.
+  struct Node {
+    std::function<void()> operation;
+    const CUstream_st* awaited = nullptr;
+    size_t count = 0;
+  };
+
+  void replay() const {
+    std::map<const CUstream_st*, std::atomic<size_t>> done;
+    for (const auto& [stream, nodes] : branches) done[stream] = 0;
+    const auto run = [&](const CUstream_st* stream) {
+      for (const Node& node : branches.at(stream)) {
+        if (node.operation) node.operation();
+        for (unsigned tries = 0; node.count > 0 && done.at(node.awaited) < node.count; ++tries)
+          tutti::emulator::back_off(tries);
+        ++done.at(stream);
+      }
+    };
+    if (branches.size() == 1) return run(branches.begin()->first);
+    std::vector<std::jthread> threads;
+    threads.reserve(branches.size());
+    for (const auto& [stream, nodes] : branches) threads.emplace_back(run, stream);
+  }
+
   unsigned long long id;
-  std::vector<std::function<void()>> operations{};
+  std::map<const CUstream_st*, std::vector<Node>> branches{};
   std::vector<std::shared_ptr<void>> user_objects{};
   // Of event nodes. A launch waits for the first kind, and records the second.
   std::vector<cudaEvent_t> awaited{};
@@ -88,6 +113,7 @@ struct CUevent_st {
   std::shared_ptr<CUstream_st> stream;
   uint64_t count = 0;
   std::weak_ptr<CUgraph_st> capture;
+  size_t nodes = 0;  // In the stream's branch of that capture.
 
   bool is_done() const { return !stream || stream->done >= count; }
 };
@@ -153,7 +179,7 @@ void run_memory_operation(const CUstreamBatchMemOpParams& operation) {
 
 void enqueue(cudaStream_t stream, std::function<void()> operation) {
   if (const auto graph = resolve(stream).capture.lock())
-    graph->operations.push_back(std::move(operation));
+    graph->branches[&resolve(stream)].push_back({std::move(operation)});
   else
     resolve(stream).push(std::move(operation));
 }
@@ -213,7 +239,8 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   CUstream_st& on = resolve(stream);
-  *event = {on.shared_from_this(), on.queued, on.capture};
+  const auto graph = on.capture.lock();
+  *event = {on.shared_from_this(), on.queued, graph, graph ? graph->branches[&on].size() : 0};
   return cudaSuccess;
 }
 
@@ -239,6 +266,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     if (stream == nullptr || stream == cudaStreamLegacy)
       return refuse(cudaErrorStreamCaptureImplicit);
     resolve(stream).capture = event->capture;
+    event->capture.lock()->branches[&resolve(stream)].push_back(
+        {{}, event->stream.get(), event->nodes});
   } else if (is_capturing(stream)) {
     return refuse(cudaErrorStreamCaptureIsolation);
   } else if (!event->is_done()) {
@@ -288,9 +317,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* replay, cudaGraph_t graph,
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t replay, cudaStream_t stream) {
   for (cudaEvent_t event : replay->graph->awaited) cudaStreamWaitEvent(stream, event, 0);
-  enqueue(stream, [graph = replay->graph] {
-    for (const auto& operation : graph->operations) operation();
-  });
+  enqueue(stream, [graph = replay->graph] { graph->replay(); });
   for (cudaEvent_t event : replay->graph->recorded) cudaEventRecord(event, stream);
   return cudaSuccess;
 }

@@ -4,7 +4,7 @@
 //
 // STAND_IN_NCCL_FAULT makes this process fail at "init", in its "first" group, or "later" in one of
 // 12345 bytes. The error shows only in ncclCommGetAsyncError, and the group never ends. With
-// "waits", the process never finishes its init.
+// "waits", the process never finishes its init. With "launch", a group of 12345 bytes is refused.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -105,6 +105,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   int last_op = ncclNumOps;
   std::atomic<ncclResult_t> error{ncclSuccess};
   std::atomic<bool> is_aborted{false};
+  std::atomic<int> captured_groups{0};  // Those in graphs that live.
 };
 
 namespace {
@@ -197,6 +198,19 @@ void add_reduction(Group& group, const char* in, void* out, size_t count, ncclDa
   });
 }
 
+void count_if_captured(ncclComm* comm, cudaStream_t stream) {
+  auto status = cudaStreamCaptureStatusNone;
+  cudaGraph_t graph = nullptr;
+  cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph);
+  if (status == cudaStreamCaptureStatusNone) return;
+  ++comm->captured_groups;
+  cudaUserObject_t handle = nullptr;
+  cudaUserObjectCreate(
+      &handle, comm, [](void* it) { --static_cast<ncclComm*>(it)->captured_groups; }, 1,
+      cudaUserObjectNoDestructorSync);
+  cudaGraphRetainUserObject(graph, handle, 1, cudaGraphUserObjectMove);
+}
+
 char* bytes_at(const void* data) { return static_cast<char*>(const_cast<void*>(data)); }
 
 }  // namespace
@@ -241,9 +255,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
 
 ncclResult_t ncclCommFinalize(ncclComm_t /*comm*/) { return ncclSuccess; }
 
-// The communicator stays, since its groups may still be queued.
+// The communicator stays, since its groups may still be queued. As in NCCL, it returns only once no
+// graph holds any of them.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   comm->is_aborted = true;
+  while (comm->captured_groups > 0) usleep(1000);
   return ncclSuccess;
 }
 
@@ -256,6 +272,9 @@ ncclResult_t ncclGroupEnd() {
   if (--depth > 0) return ncclSuccess;
   for (auto& [comm, group] : std::exchange(open_groups, {})) {
     cudaStream_t stream = group.stream;
+    if (has_fault("launch") && !group.transfers.empty() && group.transfers.front().bytes == 12345)
+      return ncclSystemError;
+    count_if_captured(comm, stream);
     // A graph runs it again, so it is never freed.
     const auto run = [](void* it) { Group(*static_cast<Group*>(it)).run(); };
     // From another thread, as NCCL does for a communicator that does not block.
