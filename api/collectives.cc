@@ -83,8 +83,10 @@ bool Communicator::Impl::is_on_device(std::optional<Location> location, const Op
 cuda::StreamInfo Communicator::Impl::validate_location(std::optional<Location> location,
                                                        const Options& options, Call& call) {
   call.on_device = is_on_device(location, options);
-  return call.on_device ? engine().validate(device_of(location), options.stream)
-                        : cuda::StreamInfo{};
+  if (!call.on_device) return {};
+  const cuda::StreamInfo where = engine().validate(device_of(location), options.stream);
+  call.is_captured = where.is_captured() ? 1 : 0;
+  return where;
 }
 
 // All ranks get the same answer. On one host, only the `pinned` route acts on it.
@@ -129,6 +131,7 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
     ops = alltoallv_ops(call, plan);
     where = engine().validate_exchange(device_of(location), options.stream, ops,
                                        cuda::ExchangeKind::alltoallv);
+    call.is_captured = where.is_captured() ? 1 : 0;
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(

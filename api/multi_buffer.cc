@@ -57,6 +57,7 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
     describe_reduction(options, static_cast<uint32_t>(host_comm_.size() * replicas.size()), call,
                        plan);
     if (call.on_device) where = engine().validate_replicas(replica_streams_);
+    call.is_captured = where.is_captured() ? 1 : 0;
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(plan.bytes * replicas.size());

@@ -62,8 +62,8 @@ struct Call {
   uint32_t out_region = 0;
   uint16_t subtype = 0;                         // Options::subtype
   Compression compression = Compression::none;  // As asked for, whether or not it pays.
-  uint8_t unused = 0;
-  float epsilon = 0;  // Of a norm, which has no regions.
+  uint8_t is_captured = 0;                      // In a CUDA graph. May differ between ranks.
+  float epsilon = 0;                            // Of a norm, which has no regions.
 
   uint64_t sequence = 0;  // From 1.
   // A hash of this call and all before it. Every flag and header carries it, so a rank that

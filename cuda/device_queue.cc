@@ -13,6 +13,17 @@ bool conflict(const BufferUse& a, const BufferUse& b) {
   return (a.writes || b.writes) && a.data < b.data + b.bytes && b.data < a.data + a.bytes;
 }
 
+// The last of `earlier` that a call on `buffers` must wait for, or null.
+template <class Earlier>
+const Earlier* find_conflict(const std::vector<Earlier>& earlier,
+                             std::span<const BufferUse> buffers) {
+  const auto last = std::find_if(earlier.rbegin(), earlier.rend(), [&](const Earlier& one) {
+    return std::any_of(buffers.begin(), buffers.end(),
+                       [&](const BufferUse& use) { return conflict(use, one.use); });
+  });
+  return last == earlier.rend() ? nullptr : &*last;
+}
+
 unsigned long long id_of(cudaStream_t stream) {
   unsigned long long id = 0;
   TUTTI_CHECK(cudaStreamGetId(stream, &id));
@@ -40,10 +51,15 @@ DeviceQueue::DeviceQueue(HostComm& host_comm, std::shared_ptr<QueueContext> cont
   registration_.emplace(health(), static_cast<WatchedWait&>(*this));
 }
 
-milliseconds DeviceQueue::note_message_timeout(const StreamInfo& where, milliseconds timeout) {
-  if (read(status_.done) < last_message_) timeout = std::max(timeout, message_timeout_.load());
-  last_message_ = where.is_captured() ? last_completion_id_.load() : last_completion_id_ + 1;
-  return message_timeout_ = timeout;
+void DeviceQueue::note_message_timeout(const StreamInfo& where, milliseconds timeout) {
+  if (where.is_captured()) {
+    const bool has_graphs = !context_->graph_token().expired();
+    replayed_message_timeout_ =
+        std::max(timeout, has_graphs ? replayed_message_timeout_.load() : 0ms);
+    return;
+  }
+  message_timeout_ = std::max(timeout, has_open_message() ? message_timeout_.load() : 0ms);
+  last_message_ = last_completion_id_ + 1;
 }
 
 cudaStream_t DeviceQueue::resolve(int device, StreamView stream) {
@@ -87,11 +103,8 @@ void DeviceQueue::await_buffers(const Submission& submission, cudaStream_t strea
     std::vector<OpenBuffer>& open = other->open_buffers_;
     if (!open.empty() && read(other->status_.done) >= open.back().position.completion_id)
       open.clear();
-    const auto last = std::find_if(open.rbegin(), open.rend(), [&](const OpenBuffer& buffer) {
-      return std::any_of(submission.buffers.begin(), submission.buffers.end(),
-                         [&](const BufferUse& use) { return conflict(use, buffer.use); });
-    });
-    if (last != open.rend()) last->position.await_on(stream, last_.stream_id);
+    if (const OpenBuffer* last = find_conflict(open, submission.buffers))
+      last->position.await_on(stream, last_.stream_id);
   }
 }
 
@@ -120,8 +133,7 @@ StreamOp DeviceQueue::open_captured(const Submission& submission) {
     stream_op.proxy = &*proxy_;
   }
   const auto follow = [&](DeviceQueue& queue) {
-    if (queue.last_capture_ == where.capture_id)
-      wait(where.stream, queue.captured_.at(queue.captured_device_));
+    if (queue.last_capture_ == where.capture_id) queue.last_captured_.await_on(stream_op.stream);
     if (stream_op.proxy == nullptr) return;
     queue.make_turn(where.device);
     if (std::exchange(queue.turn_capture_, where.capture_id) != where.capture_id)
@@ -129,7 +141,38 @@ StreamOp DeviceQueue::open_captured(const Submission& submission) {
   };
   follow(*this);
   for (DeviceQueue* other : submission.joined) follow(*other);
+  await_captured_buffers(submission);
   return stream_op;
+}
+
+// On one stream, a wait would only give the graph a further edge. Each thread has a per-thread
+// stream of its own.
+void DeviceQueue::CapturedPosition::await_on(cudaStream_t other) const {
+  if (other != stream || stream == cudaStreamPerThread) wait(other, *event);
+}
+
+void DeviceQueue::await_captured_buffers(const Submission& submission) const {
+  for (const DeviceQueue* other : submission.all) {
+    if (other == this || other->last_capture_ != submission.where.capture_id) continue;
+    if (const CapturedBuffer* last = find_conflict(other->captured_buffers_, submission.buffers))
+      last->position.await_on(submission.where.stream.get());
+  }
+}
+
+void DeviceQueue::close_captured(const Submission& submission) {
+  const StreamInfo& where = submission.where;
+  const CapturedPosition position{std::make_shared<Event>(where.device), where.stream.get()};
+  position.event->record(where.stream);
+  const auto lead = [&](DeviceQueue& queue) {
+    if (std::exchange(queue.last_capture_, where.capture_id) != where.capture_id)
+      queue.captured_buffers_.clear();
+    queue.last_captured_ = position;
+  };
+  lead(*this);
+  for (DeviceQueue* other : submission.joined) lead(*other);
+  for (const BufferUse& use : submission.buffers) {
+    if (use.bytes > 0) captured_buffers_.push_back({use, position});
+  }
 }
 
 // The first turn comes after the calls that were queued without one.
@@ -163,18 +206,14 @@ Work DeviceQueue::close(const Submission& submission, const StreamOp& stream_op)
     proxy_->add_call(stream_op.stream, where.capture_id,
                      describe_capture(submission, health().recorder()));
   }
-  const auto lead = [&](DeviceQueue& queue) {
-    if (!submission.is_one_kernel || stream_op.proxy != nullptr)
-      queue.pass_turn(where.device, stream_op);
-    if (!where.is_captured()) return;
-    if (std::exchange(queue.last_capture_, where.capture_id) != where.capture_id)
-      queue.captured_.clear();
-    queue.captured_.try_emplace(where.device, where.device).first->second.record(stream_op.stream);
-    queue.captured_device_ = where.device;
-  };
-  lead(*this);
-  for (DeviceQueue* other : submission.joined) lead(*other);
-  if (where.is_captured()) return {};
+  if (!submission.is_one_kernel || stream_op.proxy != nullptr) {
+    pass_turn(where.device, stream_op);
+    for (DeviceQueue* other : submission.joined) other->pass_turn(where.device, stream_op);
+  }
+  if (where.is_captured()) {
+    close_captured(submission);
+    return {};
+  }
   Work result = work(stream_op.completion_id);
   if (submission.blocks) result.wait();
   return result;
@@ -240,10 +279,11 @@ std::optional<Stall> DeviceQueue::stall() {
   const uint64_t word = expired != 0 ? expired : read(status_.stall);
   if (word == 0) return std::nullopt;
   const auto stall = std::bit_cast<StallWord>(word);
+  milliseconds timeout = 0ms;
+  if (stall.sequence == 0)
+    timeout = has_open_message() ? message_timeout_ : replayed_message_timeout_;
   return Stall{stall.sequence, stall.step, local_ranks_.at(stall.peer), stall.mismatched != 0,
-               expired != 0          ? 1ms
-               : stall.sequence == 0 ? message_timeout_.load()
-                                     : 0ms};
+               expired != 0 ? 1ms : timeout};
 }
 
 std::optional<Error> DeviceQueue::found_error() {

@@ -46,9 +46,9 @@ class DeviceQueue final : public Completion, private WatchedWait {
   cudaStream_t resolve(int device, StreamView stream);
   void order(DeviceStream leader, DeviceStream follower) { context_->order(leader, follower); }
   const Stream& own_stream(int device) { return streams_[device]; }
-  // The monitor cannot tell which message waits, so it takes the longest timeout of those that may
-  // be open. Returns that.
-  milliseconds note_message_timeout(const StreamInfo& where, milliseconds timeout);
+  // The monitor cannot tell which message a kernel waits for. So it takes the longest timeout of
+  // those that may be open, or with none, of those in graphs.
+  void note_message_timeout(const StreamInfo& where, milliseconds timeout);
 
   // Orders a call behind the earlier ones, and has `enqueue(StreamOp)` queue its steps.
   template <class Enqueue>
@@ -90,6 +90,17 @@ class DeviceQueue final : public Completion, private WatchedWait {
     BufferUse use;
     Position position;
   };
+  // The same two in a capture.
+  struct CapturedPosition {
+    std::shared_ptr<Event> event;
+    cudaStream_t stream = nullptr;
+
+    void await_on(cudaStream_t other) const;
+  };
+  struct CapturedBuffer {
+    BufferUse use;
+    CapturedPosition position;
+  };
 
   StreamOp open(const Submission& submission);
   StreamOp open_captured(const Submission& submission);
@@ -97,10 +108,13 @@ class DeviceQueue final : public Completion, private WatchedWait {
   void abandon(const StreamOp& stream_op);
   void await_buffers(const Submission& submission, cudaStream_t stream);
   void note_buffers(const Submission& submission);
+  void await_captured_buffers(const Submission& submission) const;
+  void close_captured(const Submission& submission);
   void make_turn(int device);
   void await_turn(const StreamOp& stream_op) const;
   void pass_turn(int device, const StreamOp& stream_op);
 
+  bool has_open_message() const { return read(status_.done) < last_message_; }
   void await_unless_failed(uint64_t completion_id);
   void sleep_on(uint64_t completion_id, microseconds time) override;
   std::optional<Stall> stall() override;
@@ -116,16 +130,17 @@ class DeviceQueue final : public Completion, private WatchedWait {
   std::atomic<uint64_t> last_completion_id_{0};  // These two publish nothing.
   std::atomic<bool> has_overrun_{false};         // A drain has waited in vain.
   std::atomic<milliseconds> message_timeout_{0ms};
-  uint64_t last_message_ = 0;  // Its completion ID.
+  std::atomic<milliseconds> replayed_message_timeout_{0ms};
+  std::atomic<uint64_t> last_message_{0};  // Its completion ID.
 
   Position last_;                         // Of the last call in this queue's order.
   std::vector<OpenBuffer> open_buffers_;  // Of the calls that may be open, the oldest first.
 
   unsigned long long last_capture_ = 0;  // The capture of the last captured call.
-  std::map<int, Event> captured_;        // By device: after its last call in that capture.
-  int captured_device_ = 0;              // Of the last captured call.
-  std::map<int, Event> turns_;           // By device: after its last call or replay.
-  unsigned long long turn_capture_ = 0;  // The last capture that has waited for those.
+  CapturedPosition last_captured_;
+  std::vector<CapturedBuffer> captured_buffers_;  // Of its calls in that capture.
+  std::map<int, Event> turns_;                    // By device: after its last call or replay.
+  unsigned long long turn_capture_ = 0;           // The last capture that has waited for those.
   std::optional<ReplayProxy> proxy_;
 
   std::optional<WaitRegistration> registration_;

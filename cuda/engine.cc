@@ -206,13 +206,16 @@ class CudaEngine final : public Engine {
       primary_device = primary_device_among(devices);
     }
     const ReplicaStream& lead = replica_streams[Replicas::lead_of(replica_streams, primary_device)];
+    const StreamInfo where = validate(lead.device, lead.stream);
     for (const ReplicaStream& one : replica_streams) {
       if (one.stream.is_set() && one.stream.get() == lead.stream.get() && one.device == lead.device)
         continue;
       const DeviceScope scope(one.device);
-      queues().context().validate(one.device, one.stream);
+      if (queues().context().validate(one.device, one.stream).capture_id != where.capture_id)
+        throw_invalid(
+            "the replicas' streams must all be in the same graph capture, or all in none");
     }
-    return validate(lead.device, lead.stream);
+    return where;
   }
 
   Work run_replicas(const StreamInfo& where, const Call& call, const Plan& plan,
@@ -412,8 +415,8 @@ class CudaEngine final : public Engine {
         route->exchange(host_p2p_, call, exchange, stream_op);
       });
     }
-    resources_->p2p.connect(where, exchange.ops, call.timeout,
-                            queue.note_message_timeout(where, call.timeout));
+    resources_->p2p.connect(where, exchange.ops, call.timeout);
+    queue.note_message_timeout(where, call.timeout);
     return queue.submit(submission, [&](const StreamOp& stream_op) {
       resources_->p2p.enqueue(exchange, where.device, call.timeout, stream_op);
       if (log != nullptr) resources_->p2p.log_dispatches(*log, call);

@@ -30,6 +30,8 @@ StreamInfo QueueContext::validate(int device, StreamView stream) {
   auto capture = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;
   if (stream.is_set()) TUTTI_CHECK(cudaStreamGetCaptureInfo(handle, &capture, &id));
+  if (capture == cudaStreamCaptureStatusInvalidated)
+    throw_invalid("an earlier error has invalidated the stream's graph capture");
   if (capture != cudaStreamCaptureStatusNone)
     return {.device = device, .stream = stream, .capture_id = id};
   TUTTI_CHECK(cudaStreamGetId(handle, &id));

@@ -339,6 +339,13 @@ Failure closed_without_message(const RankNames& names, int peer) {
           {peer < 0 ? own : peer}};
 }
 
+Failure closed_without_replay(const RankNames& names, int peer, uint64_t sequence) {
+  return {ErrorCode::mismatch,
+          fmt::format("{} closed the communicator without the replay of call {} that {} waits for",
+                      names.of({peer}), sequence, names.brief({names.job.rank})),
+          {peer}};
+}
+
 Error called_shrink(int rank) {
   return {ErrorCode::aborted, fmt::format("rank {} called shrink", rank), {rank}};
 }

@@ -55,6 +55,7 @@ Failure lost_ranks(const RankNames& names, const RankSet& lost, const std::optio
 Failure broken_connection(const RankNames& names, int peer, const std::string& cause);
 // A negative `peer` stands for all other ranks.
 Failure closed_without_message(const RankNames& names, int peer);
+Failure closed_without_replay(const RankNames& names, int peer, uint64_t sequence);
 
 // The functions from here on take the group's rank numbers.
 Error called_shrink(int rank);

@@ -16,6 +16,12 @@ constexpr auto kLongArrivalGrace = 500ms;
 // The age from which a wait is suspected of deadlocking with a close or a shrink.
 constexpr auto kStuckAfter = 1s;
 
+// A rank that has made a call has done its part of it, but not of its replays. Only a replay can be
+// of a call that the Recorder has forgotten.
+bool is_replay(const Stall& stall, const std::optional<Call>& call) {
+  return stall.sequence != 0 && (!call || call->is_captured != 0);
+}
+
 }  // namespace
 
 bool Watchdog::is_stuck_closing(const Stall& stall) const {
@@ -68,14 +74,16 @@ std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
   const RankSet awaited = peer >= 0    ? RankSet{peer}
                           : is_message ? members().set() - RankSet{job_.rank}
                                        : lost;
-  if (awaited.empty() || !(is_message ? lost | closed_ : lost).includes(awaited) ||
+  const RankSet left = is_message || is_replay(stall, call) ? lost | closed_ : lost;
+  if (awaited.empty() || !left.includes(awaited) ||
       !is_drained(stall, !awaited.intersects(lost), now))
     return std::nullopt;
   if (awaited.intersects(lost)) return lost_ranks(names(), awaited & lost, call);
   for (const auto& [ranks, close_info] : close_records_) {
     if (close_info.has_cause && ranks.intersects(awaited)) return close_info.cause.passed_on();
   }
-  return closed_without_message(names(), peer);
+  return is_message ? closed_without_message(names(), peer)
+                    : closed_without_replay(names(), peer, stall.sequence);
 }
 
 void Watchdog::follow_parent(const Watchdog& parent) {
@@ -122,13 +130,15 @@ void Watchdog::follow_shrink(const Watchdog& other, Deadline now) {
     if (is_inner && stall.blocks && lasted >= health_->timeout_or_default({}) / 2)
       return fail(cause);
     if (shrinking.empty()) continue;
+    const bool is_overdue = lasted >= kArrivalGrace + job_.response_timeout;
     if (stall.sequence == 0) {
-      if ((stall.blocks || is_own) && (peer < 0 || shrinking.contains(peer)) &&
-          lasted >= kArrivalGrace + job_.response_timeout)
+      if ((stall.blocks || is_own) && (peer < 0 || shrinking.contains(peer)) && is_overdue)
         return fail(cause);
       continue;
     }
     const std::optional<Call> call = health_->recorder().find_call(stall.sequence);
+    if (is_replay(stall, call) && peer >= 0 && shrinking.contains(peer) && is_overdue)
+      return fail(cause);
     const bool needs_all = peer < 0 || stall.sequence == 1 || (call && needs_every_rank(*call));
     const RankSet absent = without_call(stall.sequence);
     if (needs_all ? !absent.empty() : absent.contains(peer)) return fail(cause);

@@ -53,7 +53,9 @@ void P2pEngine::release_buffers() {
 
 bool P2pEngine::has_blocking_call() {
   const std::lock_guard lock(mutex_);
-  return open_.size() > in_background_;
+  return std::any_of(open_.begin(), open_.end(), [](const auto& request) {
+    return !request->in_background && request->items.front().tag >= 0;
+  });
 }
 
 void P2pEngine::add_stalls(std::vector<Stall>& stalls) {

@@ -9,6 +9,7 @@ namespace {
 
 constexpr milliseconds kNcclWatchInterval = 20ms;
 constexpr milliseconds kNcclTimeToFinalize = 5s;
+constexpr milliseconds kNcclTimeToStop = 2s;
 
 // NCCL does not tell a rank that another has failed, so the ranks poll together.
 void await_on_all_ranks(const SetupContext& setup, const std::function<bool()>& is_done) {
@@ -109,17 +110,28 @@ void NcclComm::watch() {
   const DeviceScope scope(device_);
   Health& health = *health_;
   std::unique_lock lock(mutex_);
-  while (comm_ &&
+  while (comm_ && !health.failed() &&
          !closing_.wait_for(lock, kNcclWatchInterval, [&] { return is_closing_.load(); })) {
     try {
       if (comm_) is_ready();
     } catch (const Error& error) {
       health.fail(error);
     }
-    if (health.failed()) comm_.reset();
   }
   if (comm_ && !health.failed()) finalize();
-  comm_.reset();
+  std::unique_ptr<ncclComm, Abort> ending = std::move(comm_);
+  lock.unlock();
+  ending.reset();
+  is_aborted_ = true;
+}
+
+// NCCL's abort first stops its launches, and then waits until no graph holds its calls. The thread
+// that would destroy those graphs must not wait for that.
+void NcclComm::await_abort() const {
+  const bool has_graphs = !queue_.context().graph_token().expired();
+  for (const Countdown countdown(kNcclTimeToStop);
+       !is_aborted_ && !(has_graphs && countdown.is_over());)
+    std::this_thread::sleep_for(1ms);
 }
 
 void NcclComm::submit(const Call& call, cudaStream_t stream,
@@ -139,8 +151,8 @@ void NcclComm::submit(const Call& call, cudaStream_t stream,
   } catch (...) {
     // NCCL's thread may yet launch, and the call must not count as done before that.
     health_->fail(current_error());
-    comm_.reset();
     lock.unlock();
+    await_abort();
     queue_.order(used, given);
     throw;
   }

@@ -34,11 +34,13 @@ class NcclComm {
   bool is_ready() const;
   void watch();
   void finalize();
+  void await_abort() const;
 
   std::shared_ptr<Health> health_;
   DeviceQueue& queue_;
   int device_;
   std::atomic<bool> is_closing_{false};  // Publishes nothing.
+  std::atomic<bool> is_aborted_{false};  // Publishes that NCCL launches nothing more.
   std::mutex mutex_;                     // Guards the rest, and keeps the abort out of a call.
   std::unique_ptr<ncclComm, Abort> comm_;
   std::optional<ncclRedOp_t> scaled_sum_;

@@ -81,8 +81,14 @@ P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
 bool P2pConnection::agree(bool own) { return swap(own) && own; }
 
 bool P2pConnection::progress() {
-  const bool has_sent = proxies_.front().progress(timeout_);
-  return proxies_.back().progress(timeout_) || has_sent;
+  const bool has_sent = proxies_.front().progress(send_timeout_);
+  return proxies_.back().progress(receive_timeout_) || has_sent;
+}
+
+void P2pConnection::note_timeout(bool sending, milliseconds timeout) {
+  std::atomic<milliseconds>& longest = sending ? send_timeout_ : receive_timeout_;
+  const CopyFifoEnd& end = copy_fifo(sending);
+  longest = std::max(timeout, read(end.fifo->head) < end.chunks ? longest.load() : 0ms);
 }
 
 Direction P2pConnection::direction(bool sending) const {
@@ -193,10 +199,9 @@ void P2pConnection::open_channels(std::byte* own, std::byte* theirs, const Strea
 
 // A proxied chunk is a host message, which has a wait of its own.
 void P2pConnection::add_stalls(std::vector<Stall>& stalls) {
-  copy_fifos_.add_stalls({.peer = peer_,
-                          .timeout = timeout_,
-                          .in_flight = is_proxied() ? InFlight::until_end : InFlight::none},
-                         stalls);
+  copy_fifos_.add_stalls(
+      {.peer = peer_, .in_flight = is_proxied() ? InFlight::until_end : InFlight::none},
+      send_timeout_, receive_timeout_, stalls);
 }
 
 void P2pConnection::unblock() { copy_fifos_.unblock(); }

@@ -13,12 +13,10 @@ namespace tutti::cuda {
 // Carries device messages to and from one peer, in chunks that pass through slots. The constructor
 // agrees with the peer on one of three protocols:
 //
-//   kernel   The sendrecv kernel fills and empties the slots, which needs both ranks' kernels to
-//   run
-//            at the same time. They are in the receiver's device memory, or else in pinned memory.
-//   copies   Slots in device memory, filled and emptied by copies between stream waits: see
-//   CopyFifo. proxy    The sender cannot map the receiver's memory. Each rank has a CopyFifo in
-//   pinned
+//   kernel   The sendrecv kernel fills and empties the slots, so both ranks' kernels must run at
+//            the same time. They are in the receiver's device memory, or else in pinned memory.
+//   copies   A CopyFifo: slots in device memory, filled and emptied by copies between stream waits.
+//   proxy    The sender cannot map the receiver's memory. Each rank has a CopyFifo in pinned
 //            memory, and a Proxy sends the chunks as host messages.
 class P2pConnection final : private WatchedWait {
  public:
@@ -49,7 +47,9 @@ class P2pConnection final : private WatchedWait {
   // For the proxy thread: as for a Proxy, in both directions.
   bool progress();
   bool has_pending_send() const { return proxies_.front().has_pending_send(); }
-  void set_timeout(milliseconds timeout) { timeout_ = timeout; }
+  // Before a message's chunks are queued. The monitor cannot tell which message waits, so it takes
+  // the longest timeout of those that are open in that direction.
+  void note_timeout(bool sending, milliseconds timeout);
 
  private:
   using CopyFifos = std::array<CopyFifo, 2>;
@@ -82,7 +82,9 @@ class P2pConnection final : private WatchedWait {
   int peer_;
   int device_;
   bool is_between_gpus_ = false;
-  std::atomic<milliseconds> timeout_;
+  milliseconds timeout_;  // Of the set-up.
+  std::atomic<milliseconds> send_timeout_{timeout_};
+  std::atomic<milliseconds> receive_timeout_{timeout_};
   std::optional<Pinned<CopyFifos>> fifos_;       // Shared with the peer.
   std::optional<Pinned<std::byte>> host_fifos_;  // The same, for a kernel without peer access.
   std::optional<DeviceBuffer<DirectionState>> states_;  // Of those.

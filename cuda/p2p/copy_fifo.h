@@ -93,12 +93,15 @@ struct CopyFifoPair {
   CopyFifoEnd in;
 
   // Adds a copy of `stall` for each direction in which the stream waits.
-  void add_stalls(Stall stall, std::vector<Stall>& stalls) const {
+  void add_stalls(Stall stall, milliseconds send_timeout, milliseconds receive_timeout,
+                  std::vector<Stall>& stalls) const {
+    stall.timeout = send_timeout;
     stall.progress = mix(read(out.fifo->wants_room), stall.peer);
     if (read(out.fifo->head) + 2 < read(out.fifo->wants_room)) stalls.push_back(stall);
     const uint64_t wanted = read(in.fifo->wants);
     const uint64_t chunk = CopyFifo::chunk_of(wanted);
     const uint64_t flag = read(in.fifo->headers[chunk % 2].flags[0]);
+    stall.timeout = receive_timeout;
     stall.progress = mix(wanted, stall.peer);
     stall.mismatched = CopyFifo::chunk_of(flag) == chunk;
     if (read(in.fifo->head) < chunk && flag != wanted && CopyFifo::chunk_of(flag) <= chunk)

@@ -73,8 +73,7 @@ void DeviceP2p::validate(const StreamInfo& where, std::span<const P2pOp> ops,
   }
 }
 
-void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout,
-                        milliseconds longest) {
+void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout) {
   const int device = where.device;
   // A thread for each new peer: peers may connect in any order, and one may only do so after its
   // handshake with a third rank.
@@ -106,9 +105,6 @@ void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, mil
     const std::lock_guard lock(mutex_);
     connections_[peer] = std::move(connection);
   }
-  for (const P2pOp& op : ops) {
-    if (op.peer != host_comm_.rank()) connections_.at(op.peer)->set_timeout(longest);
-  }
 }
 
 void DeviceP2p::enqueue(const Exchange& exchange, int device, milliseconds timeout,
@@ -116,6 +112,9 @@ void DeviceP2p::enqueue(const Exchange& exchange, int device, milliseconds timeo
   const std::span<const P2pOp> ops = exchange.ops;
   split_by_direction(ops, stream_op);
   replayed_.queue_task(timeout, stream_op);
+  for (const CopyCursor& cursor : cursors_) {
+    if (!cursor.replayed) connections_.at(cursor.peer)->note_timeout(cursor.sending, timeout);
+  }
   for_each_own_pair(ops, [&](const P2pOp& send, const P2pOp& receive) {
     if (!builder_.add_own(send, receive))
       queue_copy(receive.data, send.data, send.bytes, stream_op.stream);

@@ -68,7 +68,7 @@ void Outboxes::await_readers(const StreamOp& stream_op) {
 
 void Outboxes::add_stalls(std::vector<Stall>& stalls) {
   for (const auto& [peer, pair] : peers_)
-    pair.add_stalls({.peer = peer, .timeout = timeout_}, stalls);
+    pair.add_stalls({.peer = peer}, timeout_, timeout_, stalls);
 }
 
 void Outboxes::unblock() {

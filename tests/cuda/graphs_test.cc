@@ -239,6 +239,176 @@ TEST_P(Graphs, OutliveTheirCommunicatorAndShowInItsTrace) {
   EXPECT_EQ(replays, 2 * 3 * 3);
 }
 
+// An exchange of floats round the ring, of several chunks.
+class RingShift {
+ public:
+  static constexpr size_t kCount = 600'001;
+  static constexpr size_t kBytes = 8 * kCount;
+
+  RingShift(Communicator& comm, Arena& arena)
+      : comm_(comm), arena_(arena), previous_((comm.rank() + comm.size() - 1) % comm.size()) {}
+
+  void call() const {
+    comm_.exchange({{arena_.buffer<float>(0, kCount), (comm_.rank() + 1) % comm_.size()}},
+                   {{arena_.buffer<float>(kCount, kCount), previous_}}, arena_.on_stream());
+  }
+  void expect_replay(const Graph& graph, int round) const {
+    auto* image = arena_.image_as<float>();
+    std::iota(image, image + kCount, static_cast<float>(10 * round + comm_.rank()));
+    arena_.upload(kBytes / 2);
+    graph.launch(arena_.stream());
+    arena_.download(kBytes);
+    for (size_t i = 0; i < kCount; ++i) ASSERT_EQ(image[kCount + i], i + 10 * round + previous_);
+  }
+
+ private:
+  Communicator& comm_;
+  Arena& arena_;
+  int previous_;
+};
+
+TEST_P(Graphs, WithMessagesSurviveASuspensionAndEndAfterAFailure) {
+  run(3, [&](Communicator& world) {
+    const auto arena = Arena::make(GetParam(), world, RingShift::kBytes);
+    Communicator comm = world.split(0);
+    comm.prepare({cuda::current_device()});
+    const RingShift shift(comm, *arena);
+    const Graph graph(arena->stream().get(), [&] { shift.call(); });
+    world.barrier();
+    shift.expect_replay(graph, 0);
+    detail::suspend(comm);
+    detail::resume(comm);
+    shift.expect_replay(graph, 1);
+    world.barrier();
+
+    if (comm.rank() == 1) {
+      std::this_thread::sleep_for(100ms);
+      comm.abort();
+    }
+    for (int i = 0; i < 3 && comm.rank() != 1; ++i) graph.launch(arena->stream());
+    arena->download(RingShift::kBytes);
+    expect_error(ErrorCode::aborted, {"rank 1"}, [&] { comm.barrier(); });
+    EXPECT_TRUE(comm.rank() != 2 || is_nccl() ||
+                std::isnan(arena->image_as<float>()[2 * RingShift::kCount - 1]));
+
+    comm = comm.shrink();
+    comm.prepare({cuda::current_device()});
+    const Graph again(arena->stream().get(), [&] { shift.call(); });
+    world.barrier();
+    graph.launch(arena->stream());
+    arena->download(4);
+    shift.expect_replay(again, 2);
+    world.barrier();
+  });
+}
+
+// The ranks have all made the captured call, so only a wait shows who has missed a replay.
+TEST_P(Graphs, ARankThatLeavesInsteadOfReplayingIsNamedAtOnce) {
+  TestLayout patient = GetParam();
+  patient.config.timeout = 40s;
+  const auto body = [&](Communicator& world) {
+    const auto arena = Arena::make(GetParam(), world, kMiB);
+    for (const bool shrinks : {false, true}) {
+      if (!shrinks && !GetParam().processes) continue;  // Closing waits for all threads' replays.
+      Communicator parent = world.split(0);
+      std::optional comm(parent.split(0));
+      comm->prepare({cuda::current_device()});
+      const TwoSums sums(*comm, *arena);
+      const Graph graph(arena->stream().get(), [&] { sums.call(); });
+      // The captured calls are too old for the flight recorder.
+      for (int i = 0; i < 1100 && shrinks; ++i) comm->broadcast(Buffer(&i, 1), 0);
+      world.barrier();
+      graph.launch(arena->stream());
+      arena->download(4);
+      world.barrier();
+
+      if (world.rank() == 1) {
+        shrinks ? parent.abort() : comm.reset();
+      } else {
+        const Countdown countdown(patient.config.timeout / 4);
+        graph.launch(arena->stream());
+        arena->download(4);
+        EXPECT_FALSE(countdown.is_over());
+        const Error error = expect_error(shrinks ? ErrorCode::aborted : ErrorCode::mismatch,
+                                         {"rank 1"}, [&] { comm->check(); });
+        EXPECT_EQ(error.job_ranks(), std::vector{1});
+      }
+      EXPECT_TRUE(!shrinks || parent.shrink().size() == 3);
+      world.barrier();
+    }
+  };
+  run(3, body, false, patient);
+}
+
+TEST_P(Graphs, CapturedOverAndOverTakeNoMoreMemoryOrThreads) {
+  run(2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    comm.prepare({cuda::current_device()});
+    const TwoSums sums(comm, *arena);
+    const int peer = 1 - comm.rank();
+    const auto calls = [&] {
+      sums.call();
+      comm.exchange({{arena->buffer<int>(50'000, 9), peer}},
+                    {{arena->buffer<int>(60'000, 9), peer}}, arena->on_stream());
+    };
+    std::array<size_t, 2> heap{};
+    std::array<size_t, 2> threads{};
+    for (const int half : {0, 1}) {
+      for (int i = 0; i < 150; ++i) capture(arena->stream().get(), calls);
+      std::this_thread::sleep_for(1500ms);  // Destroyed graphs are forgotten once a second.
+      comm.barrier();
+      heap[half] = heap_bytes();
+      threads[half] = count_entries("/proc/self/task");
+      comm.barrier();
+    }
+    // NCCL and a real driver keep memory of their own.
+    EXPECT_TRUE(is_nccl() || !is_emulated() || heap[1] < heap[0] + 12 * kKiB)
+        << heap[0] << " " << heap[1];
+    EXPECT_LE(threads[1], threads[0]);
+    sums.fill(5);
+    arena->upload(sums.bytes());
+    arena->in_graphs = true;
+    arena->run(comm, calls);
+    arena->download(sums.bytes());
+    sums.expect(5);
+  });
+}
+
+TEST_P(Graphs, ReplicasThatAreOnlyPartlyCapturedAreRefused) {
+  run(2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    comm.prepare({cuda::current_device()});
+    const cuda::Stream outside(cuda::current_device());
+    const Replica captured{arena->buffer<int>(0, 8), arena->stream()};
+    for (const StreamView stream : {StreamView(outside), StreamView()}) {
+      const Replica other{arena->buffer<int>(8, 8), stream};
+      capture(arena->stream().get(), [&] {
+        for (const auto& replicas : {std::vector{captured, other}, {other, captured}})
+          expect_error(ErrorCode::invalid_argument, {"capture"},
+                       [&] { comm.allreduce_multi(replicas); });
+      });
+    }
+    check(comm, *arena, {.count = 1001, .exact_values = true});
+  });
+}
+
+TEST_P(Graphs, DoNotKeepAProcessFromExiting) {
+  if (!GetParam().processes) GTEST_SKIP() << "it needs a process for each rank";
+  run(2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, RingShift::kBytes);
+    comm.prepare({cuda::current_device()});
+    const RingShift shift(comm, *arena);
+    const TwoSums sums(comm, *arena);
+    const Graph graph(arena->stream().get(), [&] {
+      shift.call();
+      sums.call();
+    });
+    for (int i = 0; i < 4 + comm.rank(); ++i) graph.launch(arena->stream());
+    if (comm.rank() == 0) std::exit(0);  // NOLINT(concurrency-mt-unsafe)
+    expect_error(ErrorCode::peer_lost, {"rank 0"}, [&] { arena->download(4); });
+  });
+}
+
 ON_EVERY_ROUTE(Graphs);
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <tutti/cuda.h>
 
+#include "tests/cuda/graph.h"
 #include "tests/cuda/nccl_layout.h"
 #include "tests/support/checks.h"
 
@@ -84,6 +85,127 @@ TEST_P(Independence, GroupsOnSeparateStreamsFinishInAnyOrder) {
         for (size_t j = 0; j < used; ++j) ASSERT_EQ(arenas[i]->image_as<int>()[j], 2 * (j + i) + 1);
       }
     }
+  });
+}
+
+TEST_P(Independence, AShortTimeoutDoesNotCutAnotherMessageShort) {
+  run(2, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    comm.prepare({cuda::current_device()});
+    check_messages(comm, *arena, 1, 100);
+    const bool is_first = comm.rank() == 0;
+    const auto pass = [&](bool to_first, size_t at, const Options& options) {
+      const Buffer one = arena->buffer<int>(at, 1);
+      return to_first == is_first ? comm.recv(one, 1 - comm.rank(), options)
+                                  : comm.send(one, 1 - comm.rank(), options);
+    };
+    const Graph graph(arena->stream().get(), [&] { pass(true, 0, arena->on_stream()); });
+    for (const bool in_graph : {false, true}) {
+      *arena->image_as<int>() = 7 * comm.rank() + (in_graph ? 1 : 0);
+      arena->upload(4);
+      arena->download(4);
+      comm.barrier();
+      const auto pass_late = [&] {
+        in_graph ? graph.launch(arena->stream()) : void(pass(true, 0, arena->on_stream()));
+      };
+      // NCCL keeps all of a rank's messages in one order.
+      const bool is_open = is_first && !in_graph && !is_nccl();
+      if (is_open) pass_late();
+      pass(in_graph, 8, {.timeout = 700ms});
+      if (!is_first) std::this_thread::sleep_for(1500ms);
+      if (!is_open) pass_late();
+      arena->download(4);
+      EXPECT_EQ(*arena->image_as<int>(), in_graph ? 8 : 7);
+    }
+  });
+}
+
+TEST_P(Independence, DestroyingWaitsForAnOpenReceiveAndAbortEndsOne) {
+  run(2, [&](Communicator& world) {
+    const auto arena = Arena::make(GetParam(), world, kMiB);
+    const Buffer one = arena->buffer<int>(0, 1);
+    for (const bool aborts : {false, true}) {
+      std::optional comm(world.split(0));
+      comm->prepare({cuda::current_device()});
+      check_messages(*comm, *arena, 1, 100);
+      *arena->image_as<int>() = 5 + world.rank();
+      arena->upload(4);
+      arena->download(4);
+      world.barrier();
+      Work open;
+      if (world.rank() == 0) open = comm->recv(one, 1, {.async = true});
+      std::this_thread::sleep_for(world.rank() == 0 ? 100ms : 400ms);
+      if (world.rank() == 1) aborts ? comm->abort() : void(comm->send(one, 0));
+      comm.reset();
+      if (aborts && world.rank() == 0)
+        expect_error(ErrorCode::aborted, {"rank 1"}, [&] { open.wait(); });
+      EXPECT_TRUE(aborts || open.test());
+      arena->download(4);
+      EXPECT_TRUE(aborts || *arena->image_as<int>() == 6);
+      world.barrier();
+    }
+  });
+}
+
+TEST_P(Independence, CapturedCallsOnSeveralStreamsWaitForTheirBuffers) {
+  run(2, [&](Communicator& comm) {
+    constexpr int kCount = 20'011;
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    comm.prepare({cuda::current_device()});
+    const cuda::Stream branch(cuda::current_device());
+    const cuda::Event event(cuda::current_device());
+    const Buffer data = arena->buffer<int>(0, kCount);
+    const Graph graph(arena->stream().get(), [&] {
+      event.record(arena->stream());
+      cuda::wait(branch, event);
+      comm.rank() == 0 ? comm.recv(data, 1, {.stream = branch})
+                       : comm.send(data, 0, {.stream = branch});
+      comm.allreduce(data, arena->on_stream());
+      event.record(branch);
+      cuda::wait(arena->stream(), event);
+    });
+    for (int round = 0; round < 5; ++round) {
+      int* image = arena->image_as<int>();
+      std::iota(image, image + kCount, round + comm.rank());
+      arena->upload(4UL * kCount);
+      comm.barrier();
+      if (comm.rank() == 1) std::this_thread::sleep_for(10ms);
+      graph.launch(arena->stream());
+      arena->download(4UL * kCount);
+      for (int i = 0; i < kCount; ++i) ASSERT_EQ(image[i], 2 * (i + round + 1));
+    }
+  });
+}
+
+// On `shared-gpu` they all use the same scratch memory.
+TEST_P(Independence, AlltoallvMixesWithCollectivesAndReplaysWithoutAWait) {
+  run(3, [&](Communicator& comm) {
+    constexpr size_t kPart = 150'001;
+    constexpr size_t kAll = 3 * kPart;
+    constexpr int kRounds = 3;
+    const auto arena = Arena::make(GetParam(), comm, 4 * kAll * (kRounds + 1));
+    comm.prepare({cuda::current_device()});
+    int* image = arena->image_as<int>();
+    std::iota(image, image + kAll * (kRounds + 1), comm.rank());
+    arena->upload(arena->size);
+    const auto sum = [&] { comm.allreduce(arena->buffer<int>(0, kAll), arena->on_stream()); };
+    const std::vector<size_t> counts(3, kPart);
+    std::optional<Graph> graph;
+    for (int round = 1; round <= kRounds; ++round) {
+      const Buffer parts = arena->buffer<int>(round * kAll, kAll);
+      comm.alltoallv(parts, parts, counts, counts, arena->on_stream());
+      if (round == 2) {
+        // Making a graph can wait for another thread's kernel.
+        if (!GetParam().processes) comm.barrier();
+        graph.emplace(arena->stream().get(), sum);
+        if (!GetParam().processes) comm.barrier();
+      }
+      graph ? graph->launch(arena->stream()) : sum();
+    }
+    arena->download(arena->size);
+    for (size_t i = 0; i < kAll; ++i) ASSERT_EQ(image[i], 27 * (i + 1));
+    for (size_t i = kAll; i < kAll * (kRounds + 1); ++i)
+      ASSERT_EQ(image[i], i / kAll * kAll + comm.rank() * kPart + i % kPart + i % kAll / kPart);
   });
 }
 

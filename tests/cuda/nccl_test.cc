@@ -7,6 +7,7 @@
 
 #include "core/test_hooks.h"
 #include "core/tuning_table.h"
+#include "tests/cuda/graph.h"
 #include "tests/cuda/kernels.h"
 #include "tests/cuda/machines.h"
 #include "tests/cuda/nccl_layout.h"
@@ -316,6 +317,24 @@ TEST_F(FailingNccl, ALateErrorEndsTheStreamsWaitAndIsNamedOnEveryRank) {
       [](int process) {
         load_nccl();
         if (process == 1) set_variable("STAND_IN_NCCL_FAULT", "later");
+      });
+}
+
+// NCCL's abort returns only once the graphs with its calls are gone.
+TEST_F(FailingNccl, ACallThrowsWhileAGraphLives) {
+  run_ranks(
+      kNccl, 2,
+      [](Communicator& comm) {
+        const auto arena = Arena::make(kNccl, comm, kMiB);
+        comm.prepare({cuda::current_device()});
+        const Graph graph(arena->stream().get(),
+                          [&] { comm.allreduce(arena->buffer<int>(0, 9), arena->on_stream()); });
+        expect_error(ErrorCode::cuda, {},
+                     [&] { comm.allreduce(arena->buffer<uint8_t>(0, 12345)); });
+      },
+      [](int process) {
+        load_nccl();
+        if (process == 1) set_variable("STAND_IN_NCCL_FAULT", "launch");
       });
 }
 
