@@ -94,5 +94,18 @@ TEST(KernelChoice, AForcedAlgorithmHoldsAtEverySizeWithinTheCapOnBlocks) {
   }
 }
 
+TEST(KernelChoice, ANormIsOneKernelWhileEachBlockHasFewRows) {
+  const auto kernel = [](int ranks, size_t rows, size_t row_bytes) -> std::string {
+    const std::optional<KernelChoice> choice = choose_norm_kernel(
+        {{.ranks = ranks, .bytes = rows * row_bytes}}, rows, Algorithm::automatic, kPeerLayout, {});
+    return choice ? fmt::format("{} {}", choice->name, choice->blocks) : "two kernels";
+  };
+  EXPECT_EQ(kernel(8, 1, 16 * kKiB), "norm_in_one_step 1");
+  EXPECT_EQ(kernel(2, 33, 8 * kKiB), "norm_in_one_step 17");
+  EXPECT_EQ(kernel(8, 128, 16 * kKiB), "simple_norm 32");
+  EXPECT_EQ(kernel(8, 129, 16 * kKiB), "two kernels");
+  EXPECT_EQ(kernel(2, 1, 64 * kKiB + 2), "two kernels");
+}
+
 }  // namespace
 }  // namespace tutti::cuda
