@@ -17,6 +17,7 @@ struct Case {
   int ranks;
   size_t count;  // Elements in one rank's part.
   bool in_place = false;
+  bool misaligned = false;
   std::vector<std::byte*> ins{};  // One pointer per local buffer (--buffers).
   std::vector<std::byte*> outs{};
   StreamView stream{};

@@ -105,6 +105,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
                "Take tutti's buffers from Communicator::allocate");
   app.add_flag("--rewrite", flags.rewrite,
                "Host: rewrite the input before each call, outside the timing");
+  app.add_flag("--misaligned", flags.misaligned,
+               "Start every buffer one element past its allocation");
   app.add_flag("--graph", flags.graph,
                "CUDA: replay the calls of tutti and its peers from graphs of up to 200");
   app.add_flag("--kernel-between", flags.kernel_between,

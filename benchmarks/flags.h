@@ -46,6 +46,7 @@ struct Flags {
   bool cuda = false;
   bool registered = false;
   bool rewrite = false;
+  bool misaligned = false;
   bool graph = false;
   bool kernel_between = false;
   bool beside_matmul = false;

@@ -91,6 +91,7 @@ class Rank {
  private:
   void run_sizes(Case row) {
     row.stream = machine_->stream();
+    row.misaligned = flags_.misaligned;
     const bool only_in = row.is_only_in_place() || flags_.buffers > 1;
     const bool only_out = row.is_only_out_of_place();
     const Workspace& ours = registered_ ? *registered_ : ordinary_.value();

@@ -13,7 +13,7 @@ namespace {
 constexpr int kJsonVersion = 1;
 
 bool is_library(const std::string& peer) {
-  return peer == "mpi" || peer == "gloo" || peer == "nccl";
+  return peer == "mpi" || peer == "gloo" || peer.starts_with("nccl");
 }
 
 double algorithm_bandwidth(const Case& row, const Timing& timing) {
@@ -142,6 +142,8 @@ void Report::write_json() const {
                      {"machine", machine_},
                      {"memory", flags_.cuda ? "cuda" : "host"},
                      {"registered", flags_.registered},
+                     {"graph", flags_.graph},
+                     {"misaligned", flags_.misaligned},
                      {"one_by_one", flags_.one_by_one},
                      {"compression", name(flags_.compression)},
                      {"buffers", flags_.buffers},

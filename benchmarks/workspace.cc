@@ -171,6 +171,7 @@ size_t Workspace::bytes_for(const Flags& flags, int ranks) {
   size_t bytes =
       std::max<size_t>(*std::max_element(flags.sizes.begin(), flags.sizes.end()), 8UL * ranks);
   if (flags.skewed) bytes += bytes / 4 * ranks;
+  if (flags.misaligned) bytes += 8;
   return flags.has(Kind::allreduce_rms_norm) ? 3 * std::max(bytes, 4 * flags.row_length) : bytes;
 }
 
@@ -188,6 +189,9 @@ Case Workspace::bind(Case row, bool in_place) const {
   row.in_place = in_place;
   row.ins = ins_;
   row.outs = in_place ? ins_ : outs_;
+  for (auto* list : {&row.ins, &row.outs}) {
+    for (std::byte*& data : *list) data += row.misaligned ? size_of(row.type) : 0;
+  }
   const size_t own = row.rank * row.part_bytes();
   if (in_place && row.in_parts() < row.out_parts()) row.ins[0] += own;
   return row;

@@ -98,6 +98,10 @@ struct Thresholds {
   // Two ranks send as much in one shot as in zero-copy, with one barrier less. Above this size,
   // the copy through scratch memory costs more than that barrier.
   size_t two_rank_zero_copy_bytes = 1 * kMiB;
+  // In a batch, each buffer costs its block a barrier. With more buffers to a block than this, of
+  // less than that size on average, two more launches to pack them cost less.
+  size_t batch_buffers_per_block = 4;
+  size_t batch_buffer_bytes = 64 * kKiB;
   // Over PCIe a byte costs about this many times more, and a barrier does not. So the three limits
   // that trade bytes for barriers are divided by it. Reasoned, and not measured.
   size_t pcie_divisor = 8;

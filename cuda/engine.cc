@@ -124,19 +124,17 @@ class CudaEngine final : public Engine {
     const DeviceScope scope(where.device);
     set_up(call, {&where.device, 1});
     return submit_on_buffers(where, call, plan, waits(options), [&](const StreamOp& stream_op) {
-      auto& pack_buffer = resources_->device_setup->pack_buffer;
-      const bool packs = pack_buffer && where.device == device_setup().primary_device();
-      const Packing limits{packs ? Budget::kPage / 2 : 0, Budget::kPage, PackArgs::kMaxBuffers,
-                           CollShape::kAlignment};
-      for_each_pack(plan.whole.buffers, limits,
-                    [&](std::span<const BufferRef> buffers, size_t bytes) {
-                      if (buffers.size() == 1)
-                        return enqueue(call, in_place_on(plan, buffers[0].data, bytes),
-                                       stream_op.without_completion());
-                      enqueue_packed(call, in_place_on(plan, pack_buffer->data(), bytes), buffers,
-                                     stream_op.without_completion());
-                    });
-      stream_op.signal_completion();
+      bool has_signalled = false;
+      for (std::span<const BufferRef> left = plan.whole.buffers; !left.empty();) {
+        const auto some = left.first(std::min(left.size(), kMaxBatchBuffers));
+        left = left.subspan(some.size());
+        has_signalled =
+            host_comm_.size() > 1 &&
+            device_setup().route->enqueue_batch(
+                call, plan, some, left.empty() ? stream_op : stream_op.without_completion());
+        if (!has_signalled) enqueue_packs(where, call, plan, some, stream_op.without_completion());
+      }
+      if (!has_signalled) stream_op.signal_completion();
     });
   }
 
@@ -429,6 +427,18 @@ class CudaEngine final : public Engine {
     queue_adjusted_copy(plan.out, plan.in, plan.bytes, plan.reduction, plan.factor, blocks_,
                         stream_op.stream);
     stream_op.signal_completion();
+  }
+
+  void enqueue_packs(const StreamInfo& where, const Call& call, const Plan& plan,
+                     std::span<const BufferRef> buffers, const StreamOp& stream_op) {
+    auto& pack_buffer = resources_->device_setup->pack_buffer;
+    const bool packs = pack_buffer && where.device == device_setup().primary_device();
+    const Packing limits{packs ? Budget::kPage / 2 : 0, Budget::kPage, kMaxBatchBuffers,
+                         CollShape::kAlignment};
+    for_each_pack(buffers, limits, [&](std::span<const BufferRef> pack, size_t bytes) {
+      if (pack.size() == 1) return enqueue(call, in_place_on(plan, pack[0].data, bytes), stream_op);
+      enqueue_packed(call, in_place_on(plan, pack_buffer->data(), bytes), pack, stream_op);
+    });
   }
 
   void enqueue_packed(const Call& call, const Plan& packed, std::span<const BufferRef> buffers,

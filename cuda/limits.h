@@ -15,6 +15,9 @@ inline constexpr int kMaxRanksPerGpu = 8;
 // So many communicators' kernels can wait on a GPU at once, as when ranks call in different orders.
 inline constexpr unsigned kMaxWaitingGroups = 8;
 
+// Of a batch in one launch, whose arguments list them.
+inline constexpr size_t kMaxBatchBuffers = 128;
+
 inline constexpr unsigned kThreads = 512;  // In a block, unless a launch asks for fewer.
 // The least work that is worth another block: two 16-byte accesses for each thread.
 inline constexpr size_t kMinBlockBytes = kThreads * 32UL;

@@ -52,7 +52,14 @@ class SameGpuThreads {
     }
   }
 
-  void stagger() const { stagger_launch(others_.size()); }
+  // Runs `launch` once the other threads have queued their previous step.
+  template <class Launch>
+  void take_step(const Call& call, Launch launch) {
+    await(call, queued());
+    stagger_launch(others_.size());
+    launch();
+    count_one();
+  }
 
  private:
   struct alignas(2 * kCacheLine) Count {

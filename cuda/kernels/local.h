@@ -28,11 +28,9 @@ struct LocalReduceArgs {
 
 // Copies small buffers into one, or with `unpack` back, so that one collective serves them all.
 struct PackArgs {
-  static constexpr int kMaxBuffers = 128;
-
-  std::byte* buffers[kMaxBuffers];
-  uint32_t offsets[kMaxBuffers];  // In `packed`.
-  uint32_t sizes[kMaxBuffers];
+  std::byte* buffers[kMaxBatchBuffers];
+  uint32_t offsets[kMaxBatchBuffers];  // In `packed`.
+  uint32_t sizes[kMaxBatchBuffers];
   int count;
   std::byte* packed;
   bool unpack;

@@ -14,7 +14,8 @@ TUTTI_KERNEL void tutti_simple(const __grid_constant__ CollArgs args,
                                const __grid_constant__ Peers peers, const SimpleSteps steps) {
   pdl_wait();
   BlockSync sync(args, peers);
-  sync.finish(run_simple(args, peers, steps, sync),
+  const auto work = [&] { return SimpleWork{args.in, args.out, range_of_block(args)}; };
+  sync.finish(run_simple(args, peers, steps, sync, work),
               [&] { poison_output(args, peers.rank, range_of_block(args)); });
 }
 

@@ -28,6 +28,13 @@ namespace tutti::cuda {
 static_assert(2 * kMaxLocalRanks <= kWarpSize,
               "a round has two operations for each rank, and run_all takes one for each lane");
 
+// What a block works on: a range of the call's buffers, or of one buffer of a batch.
+struct SimpleWork {
+  const std::byte* in;
+  std::byte* out;
+  Range range;
+};
+
 // One block's state, in shared memory. The slots are those of even steps.
 struct SimpleState {
   std::byte* from[kMaxLocalRanks];  // By source: its slot in this rank's scratch memory.
@@ -37,6 +44,8 @@ struct SimpleState {
   std::byte* results[kMaxLocalRanks];
   double factors[kMaxLocalRanks];      // 1 for other ranks, which scale their data as they send it.
   ReduceCopy ops[2 * kMaxLocalRanks];  // Sends, then receives: other ranks wait for the sends.
+  const std::byte* in;                 // These three are the SimpleWork.
+  std::byte* out;
   Range block_range;
   size_t chunk_bytes;
   unsigned last_round;
@@ -81,13 +90,13 @@ class SimplePlanner {
     if (round == 0) return;
 
     const Range last = chunk(round - 1);
-    std::byte* out = args_.out + shape_.out_offset(peer_) + last.begin;
+    std::byte* out = state_.out + shape_.out_offset(peer_) + last.begin;
     const size_t own = shape_.in_offset(rank_) + last.begin;
     // The thread at distance 0 plans the reduction, or else the copy of this rank's own data, which
     // a call in place does not need.
     if (peer_ != rank_)
       receive(state_.from, out, shape_.reduces() ? 0 : size(last, peer_, rank_));
-    else if (shape_.reduces() || args_.in + own != out)
+    else if (shape_.reduces() || state_.in + own != out)
       combine(own, PtrList::user(out), size(last, rank_, rank_), rank_);
   }
 
@@ -104,10 +113,10 @@ class SimplePlanner {
       if (shape_.is_source(rank_)) send(next.begin, slot_at(peer_), next.size);
       if (round == 0 || is_broadcast_root || !shape_.is_target(rank_)) return;
       const Range last = shard(round / 2 - 1, peer_);
-      receive(targets_pull ? state_.results : state_.from, args_.out + last.begin, last.size);
+      receive(targets_pull ? state_.results : state_.from, state_.out + last.begin, last.size);
     } else if (round % 2 == 1 && peer_ == rank_) {
       const Range own = shard(round / 2, rank_);
-      std::byte* out = is_broadcast_root ? nullptr : args_.out + own.begin;
+      std::byte* out = is_broadcast_root ? nullptr : state_.out + own.begin;
       combine(own.begin, result_sinks(out, targets_pull), own.size, shape_.root);
     }
   }
@@ -140,15 +149,15 @@ class SimplePlanner {
   // but at `offset` in its input.
   __device__ PtrList sources_of(size_t offset, int source) const {
     if (shape_.reduces())
-      return {state_.from, receive_offset_, const_cast<std::byte*>(args_.in) + offset, shape_.ranks,
-              rank_};
-    if (source == rank_) return PtrList::user(args_.in + offset);
+      return {state_.from, receive_offset_, const_cast<std::byte*>(state_.in) + offset,
+              shape_.ranks, rank_};
+    if (source == rank_) return PtrList::user(state_.in + offset);
     return PtrList::one(state_.from + source, receive_offset_);
   }
   __device__ const double* factors() const { return args_.factor != 1 ? state_.factors : nullptr; }
 
   __device__ void send(size_t offset, const PtrList& sinks, size_t bytes) {
-    send_ = {PtrList::user(args_.in + offset), sinks, bytes,
+    send_ = {PtrList::user(state_.in + offset), sinks, bytes,
              args_.factor != 1 ? state_.factors + rank_ : nullptr};
   }
   __device__ void receive(std::byte* const* slots, std::byte* out, size_t bytes) {
@@ -185,10 +194,9 @@ __device__ __forceinline__ Range range_of_block(const CollArgs& args, size_t cut
 
 // Runs this block's rounds. In each, all warps run the planned operations, and then the first warp
 // runs the barrier while the second plans the next round. Returns false if the call is given up.
-// The blocks' ranges are multiples of `cut`.
+template <class GetWork>
 __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers,
-                                           SimpleSteps steps, BlockSync& sync,
-                                           size_t cut = kGpuCacheLine) {
+                                           SimpleSteps steps, BlockSync& sync, GetWork work) {
   __shared__ SimpleState state;
   const int ranks = args.shape.ranks;
   const bool two_shot = steps.two_shot;
@@ -201,7 +209,10 @@ __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& pe
         sync.simple_slot(distance, peers.medium == Medium::own_gpus ? peers.rank : distance);
     state.factors[distance] = distance == peers.rank ? args.factor : 1;
   } else if (threadIdx.x == 0) {
-    state.block_range = range_of_block(args, cut);
+    const SimpleWork own = work();
+    state.in = own.in;
+    state.out = own.out;
+    state.block_range = own.range;
     state.chunk_bytes = size_t{steps.bytes} *
                         (two_shot ? ShardOwners::of(args.shape, peers.on_one_gpu()).count() : 1);
     state.last_round =

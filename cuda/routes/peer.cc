@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "collective/routes/multi_buffer.h"
 #include "collective/routes/norm_route.h"
 #include "core/test_hooks.h"
 #include "cuda/kernels/compressed.h"
@@ -45,6 +46,7 @@ class PeerRoute final : public DeviceRoute {
       load_ll_kernel();
       load_ll_sum_kernels(setup.host_comm.size());
       load_simple_kernel();
+      load_simple_batch_kernel();
       load_zero_copy_kernel();
       load_fused_norm_kernels();
       load_dynamic_kernel();
@@ -61,8 +63,7 @@ class PeerRoute final : public DeviceRoute {
   }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
-    same_gpu_threads_.await(call, same_gpu_threads_.queued());
-    same_gpu_threads_.stagger();
+    same_gpu_threads_.take_step(call, [&] { 
     // A stage of a hierarchical norm has its Call, but not its buffers.
     if (call.collective == Collective::allreduce_rms_norm && !plan.whole.buffers.empty())
       launch_with_norm(call, plan, stream_op);
@@ -73,7 +74,28 @@ class PeerRoute final : public DeviceRoute {
       launch_with_compression(call, plan, stream_op);
     else
       launch(call, plan, stream_op);
-    same_gpu_threads_.count_one();
+});
+  }
+
+  bool enqueue_batch(const Call& call, const Plan& plan, std::span<const BufferRef> buffers,
+                     const StreamOp& stream_op) override {
+    const auto choice =
+        choose_batch_kernel(plan, buffers, plan.algorithm_or(forced_), layout(), thresholds);
+    if (!choice) return false;
+    BatchArgs batch;
+    batch.count = 0;
+    size_t end = 0;
+    for (const BufferRef& buffer : buffers) {
+      if (buffer.bytes == 0) continue;
+      batch.buffers[batch.count++] = {buffer.data, {end, buffer.bytes}};
+      end += round_up(buffer.bytes, kMinBlockBytes);
+    }
+    plan.log_dispatch(call, {name(kind_), name(choice->algorithm), choice->name, choice->blocks});
+    const CollArgs args = make_coll_args(call, in_place_on(plan, nullptr, end), stream_op);
+    same_gpu_threads_.take_step(call, [&] {
+      launch_simple_batch(args, peers_, steps_of(*choice), batch, choice->blocks, stream_op.stream);
+    });
+    return true;
   }
 
   bool has_model_kernels() const override { return true; }
@@ -96,6 +118,9 @@ class PeerRoute final : public DeviceRoute {
   PeerLayout layout() const {
     return {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory()};
   }
+  static SimpleSteps steps_of(const KernelChoice& choice) {
+    return {static_cast<uint32_t>(choice.step_bytes), choice.algorithm == Algorithm::two_shot};
+  }
 
   void launch(const Call& call, const Plan& plan, const StreamOp& stream_op) {
     const KernelChoice choice =
@@ -111,8 +136,7 @@ class PeerRoute final : public DeviceRoute {
       case PeerKernel::ll:
         return launch_ll(args, peers_, two_shot, choice.blocks, stream_op.stream);
       case PeerKernel::simple:
-        return launch_simple(args, peers_, {static_cast<uint32_t>(choice.step_bytes), two_shot},
-                             choice.blocks, stream_op.stream);
+        return launch_simple(args, peers_, steps_of(choice), choice.blocks, stream_op.stream);
       case PeerKernel::zero_copy:
         return launch_zero_copy(args, peers_, peer_ptrs_of(plan), tile_counter(args, stream_op),
                                 choice.blocks, stream_op.stream);

@@ -13,6 +13,13 @@ class DeviceRoute {
   virtual void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) = 0;
   // Whether `enqueue` takes the Plan of an `allreduce_rms_norm` or `alltoallv_dynamic`.
   virtual bool has_model_kernels() const { return false; }
+  // The same for an allreduce of each of `buffers` in place, at most kMaxBatchBuffers, if the route
+  // does that faster than on a packed copy. Returns whether it does.
+  virtual bool enqueue_batch(const Call& /*call*/, const Plan& /*plan*/,
+                             std::span<const BufferRef> /*buffers*/,
+                             const StreamOp& /*stream_op*/) {
+    return false;
+  }
   // Where each call is one kernel: where those kernels count their replays, in device memory.
   virtual const ReplayCounts* replay_counts() const { return nullptr; }
   // After the last call. The route must not use the communicator any more. With `has_graphs`,

@@ -168,4 +168,27 @@ KernelChoice choose_compressed_kernel(const Plan& plan, const PeerLayout& layout
           std::min(even, most) * plan.unit};
 }
 
+std::optional<KernelChoice> choose_batch_kernel(const Plan& plan,
+                                                std::span<const BufferRef> buffers,
+                                                Algorithm forced, const PeerLayout& layout,
+                                                const Thresholds& limits) {
+  Plan all = plan;
+  all.bytes = 0;
+  size_t count = 0;
+  size_t spread = 0;
+  for (const BufferRef& buffer : buffers) {
+    count += buffer.bytes > 0 ? 1 : 0;
+    all.bytes += buffer.bytes;
+    spread += round_up(buffer.bytes, kMinBlockBytes);
+  }
+  const bool are_many = count > limits.batch_buffers_per_block * layout.blocks;
+  if (count < 2 || (are_many && all.bytes < count * limits.batch_buffer_bytes)) return std::nullopt;
+  const KernelQuery query{all, forced, layout, limits};
+  const Algorithm algorithm =
+      suits_simple_two_shot(query) ? Algorithm::two_shot : Algorithm::one_shot;
+  const unsigned blocks = blocks_for(spread, kMinBlockBytes, layout.blocks);
+  return KernelChoice{PeerKernel::simple, algorithm, blocks, "simple_batch",
+                      step_bytes_for(query, algorithm, blocks)};
+}
+
 }  // namespace tutti::cuda

@@ -3,6 +3,8 @@
 // Which kernel a call takes on the `peer` and `pinned` routes. A pure function, with no need of
 // CUDA. docs/algorithms.md has each kernel's bytes and round trips.
 
+#include <optional>
+
 #include "collective/plan.h"
 #include "core/thresholds.h"
 
@@ -38,5 +40,11 @@ std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Al
 // For a compressed call. `step_bytes` are plain ones.
 KernelChoice choose_compressed_kernel(const Plan& plan, const PeerLayout& layout,
                                       const Thresholds& limits);
+
+// For an allreduce of each of `buffers`: the Simple kernel on them all, unless packing is faster.
+std::optional<KernelChoice> choose_batch_kernel(const Plan& plan,
+                                                std::span<const BufferRef> buffers,
+                                                Algorithm forced, const PeerLayout& layout,
+                                                const Thresholds& limits);
 
 }  // namespace tutti::cuda

@@ -319,7 +319,8 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
   SKIP_WITHOUT_PEER_ACCESS();
   for (const auto& [name, kernels] : std::map<std::string, std::set<std::string>>{
            {"peer_processes",
-            {"ll_sum", "ll", "simple", "zero_copy", "sendrecv", "local_reduce", "pack"}},
+            {"ll_sum", "ll", "simple", "simple_batch", "zero_copy", "sendrecv", "local_reduce",
+             "pack"}},
            {"shared_gpu", {"shared_gpu", "local_reduce", "pack"}}}) {
     const Dispatches dispatches;
     TestLayout capped = dispatches.tracing(layout(name));
@@ -334,7 +335,7 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
                                    false);
             for (const size_t count : {7, 20'003}) check(comm, *arena, {.count = count});
             check_replicas(comm, *arena, 2, 1003);
-            check_batch(comm, *arena, 20, 500);
+            for (const int buffers : {7, 20}) check_batch(comm, *arena, buffers, 500);
             check_messages(comm, *arena, 6, 20'000);
           }
         },
@@ -357,6 +358,9 @@ TEST_F(GpuLayouts, FewBlocksCoverALongCall) {
         check(comm, *arena, {.type = DataType::bf16, .count = 2 * kCount + 1, .seed = 2});
         check(comm, *arena, {.form = Form::broadcast, .count = kCount, .root = 1, .seed = 3});
         check(comm, *arena, {.op = Op::max, .count = kCount, .misaligned = true, .seed = 4});
+        for (const DataType type : {DataType::f32, DataType::bf16})
+          check(comm, *arena, {.type = type, .count = kCount / 4, .misaligned = true, .seed = 5});
+        check_batch(comm, *arena, 130, 300'001);
       }
     });
   }

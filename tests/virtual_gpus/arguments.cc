@@ -76,6 +76,12 @@ std::span<const void* const> find_pointers(std::span<const size_t> sizes, void**
         found.insert(found.end(), {step.in, step.out, step.dynamic.out_counts, step.outgoing});
         break;
       }
+      case sizeof(BatchArgs): {
+        const auto& batch = *static_cast<const BatchArgs*>(argument);
+        for (const auto& buffer : std::span(batch.buffers, batch.count))
+          found.push_back(buffer.data);
+        break;
+      }
       case sizeof(SendRecvArgs): {
         const auto& args = *static_cast<const SendRecvArgs*>(argument);
         for (const Direction& direction : std::span(args.directions, args.direction_count)) {

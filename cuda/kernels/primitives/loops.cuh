@@ -7,11 +7,14 @@
 
 namespace tutti::cuda {
 
-template <class Packed>
+// Narrow packs go deeper, so that a misaligned buffer has about as many bytes in flight.
+inline constexpr int kNarrowCopyDepth = 32;
+
+template <class Packed, int Depth>
 __device__ __forceinline__ void copy_packs(const ReduceCopy& op, unsigned warp_index, size_t begin,
                                            size_t end) {
-  for_each_tile<Packed, kCopyDepth>(op, warp_index, begin, end, [&](const auto& tile) {
-    Packed packs[kCopyDepth] = {};
+  for_each_tile<Packed, Depth>(op, warp_index, begin, end, [&](const auto& tile) {
+    Packed packs[Depth] = {};
     tile.load(op.sources, 0, packs);
     tile.store(op.sinks, packs);
   });
@@ -93,14 +96,17 @@ __device__ __forceinline__ void reduce_packs(const ReduceCopy& op, unsigned warp
 // the block has a different `warp_index`. If `op` has a tile counter, all warps must call them,
 // since claiming tiles synchronizes the block.
 //
-// Copies 16 bytes at a time as far as alignment and size allow, then 4, then 1.
+// Copies 16 bytes at a time as far as alignment and size allow, then 4 or 2, then 1.
 __device__ __forceinline__ void copy(const ReduceCopy& op, unsigned warp_index) {
   const size_t body = op.body();
-  copy_packs<uint4>(op, warp_index, 0, body);
+  copy_packs<uint4, kCopyDepth>(op, warp_index, 0, body);
   if (body == op.bytes) return;
-  const size_t words = op.misalignment % 4 == 0 ? op.bytes / 4 * 4 : 0;
-  copy_packs<uint32_t>(op, warp_index, body, words);
-  copy_packs<uint8_t>(op, warp_index, words, op.bytes);
+  size_t end = 0;
+  if (op.misalignment % 4 == 0)
+    copy_packs<uint32_t, kNarrowCopyDepth>(op, warp_index, body, end = op.bytes / 4 * 4);
+  else if (op.misalignment % 2 == 0)
+    copy_packs<uint16_t, kNarrowCopyDepth>(op, warp_index, body, end = op.bytes / 2 * 2);
+  copy_packs<uint8_t, kCopyDepth>(op, warp_index, end, op.bytes);
 }
 
 // Copies or reduces. Here the run-time type picks the loop.
@@ -120,6 +126,12 @@ __device__ __forceinline__ void run(const ReduceCopy& op, unsigned warp_index,
         reduce_packs<E, uint4, 2, kPairDepth, true>(op, warp_index, reduction, 0, body);
       else if (plain)
         reduce_packs<E, uint4, 4, kDepth, true>(op, warp_index, reduction, 0, body);
+    }
+    if constexpr (E::kFloat && (sizeof(Scalar<E>) == 2 || sizeof(Scalar<E>) == 4)) {
+      if (plain && op.misalignment != 0 && op.sources.count == 2)
+        return reduce_packs<E, Scalar<E>, 2, 16, true>(op, warp_index, reduction, 0, op.bytes);
+      if (plain && op.misalignment != 0)
+        return reduce_packs<E, Scalar<E>, 4, 6, true>(op, warp_index, reduction, 0, op.bytes);
     }
     if (body < op.bytes)
       reduce_packs<E, Scalar<E>, 2, 4, false>(op, warp_index, reduction, body, op.bytes);
