@@ -21,6 +21,7 @@ void describe() {
 #endif
 #ifdef BENCH_NCCL
   all["peers"].push_back("nccl");
+  all["peers"].push_back("nccl-registered");
 #endif
 #ifdef BENCH_CUDA
   for (int device = 0; device < cuda::device_count(); ++device) {

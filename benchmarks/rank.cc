@@ -99,15 +99,21 @@ class Rank {
       row.resize(bytes);
       if (row.kind == Kind::alltoallv_dynamic) write_counts(row);
       Row result{row};
-      if (only_out || (!only_in && !flags_.in_place_only))
-        result.out_of_place = timer_.measure(*tutti_, ours.bind(row, false), flags_.check);
-      if (!only_out) result.in_place = timer_.measure(*tutti_, ours.bind(row, true), flags_.check);
+      const bool times_out = only_out || (!only_in && !flags_.in_place_only);
+      std::vector<Contender> contenders;
+      if (times_out) contenders.push_back({tutti_.get(), ours.bind(row, false), flags_.check});
+      if (!only_out) contenders.push_back({tutti_.get(), ours.bind(row, true), flags_.check});
       for (size_t i = 0; i < peers_.size(); ++i) {
         const Workspace& theirs = peer_workspaces_[i] ? *peer_workspaces_[i] : ordinary_.value();
-        result.peers.push_back(timer_.measure(
-            *peers_[i], theirs.bind(row, !only_out),
-            flags_.check && flags_.peers[i] != "copy" && flags_.peers[i] != "alone"));
+        contenders.push_back(
+            {peers_[i].get(), theirs.bind(row, !only_out),
+             flags_.check && flags_.peers[i] != "copy" && flags_.peers[i] != "alone"});
       }
+      const std::vector<std::optional<Timing>> timings = timer_.measure(contenders);
+      auto next = timings.begin();
+      if (times_out) result.out_of_place = *next++;
+      if (!only_out) result.in_place = *next++;
+      result.peers.assign(next, timings.end());
       if (report_) report_->add(std::move(result));
       if (row.kind == Kind::barrier) return;
     }

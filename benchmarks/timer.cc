@@ -12,58 +12,94 @@ constexpr int kSingleCalls = 1000;
 constexpr int kMaxCallsInGraph = 200;
 }  // namespace
 
-std::optional<Timing> Timer::measure(Backend& backend, const Case& row, bool check) {
-  std::optional<Timing> best;
-  for (const Variant& variant : backend.variants(row)) {
-    const Timing timing = measure(variant, row, check, best);
-    if (!best || timing.wrong > 0U ||
-        (timing.microseconds < best->microseconds && best->wrong <= 0U))
-      best = timing;
+Timing Timer::Trial::timing(bool one_by_one) const {
+  std::vector<double> sorted = times;
+  std::sort(sorted.begin(), sorted.end());
+  return {sorted[sorted.size() / 2], sorted[0],
+          one_by_one ? sorted[(sorted.size() * 99 + 99) / 100 - 1] : sorted.back(), wrong,
+          variant.name};
+}
+
+std::vector<std::optional<Timing>> Timer::measure(std::span<const Contender> contenders) {
+  std::vector<std::vector<Trial>> trials;
+  for (const auto& [backend, row, check] : contenders) {
+    std::vector<Trial>& own = trials.emplace_back();
+    std::optional<double> best;
+    for (const Variant& variant : backend->variants(row)) {
+      const std::vector<double>& times = own.emplace_back(begin(variant, row, check, best)).times;
+      best = std::min(times[0], best.value_or(times[0]));
+    }
   }
-  return best;
+  for (int batch = 1; batch < flags_.batches; ++batch) {
+    for (std::vector<Trial>& own : trials) {
+      for (Trial& trial : own) add_batch(trial);
+    }
+  }
+
+  std::vector<std::optional<Timing>> timings;
+  for (const std::vector<Trial>& own : trials) {
+    std::optional<Timing>& best = timings.emplace_back();
+    for (const Trial& trial : own) {
+      const Timing timing = trial.timing(flags_.one_by_one);
+      if (!best || timing.wrong > 0U ||
+          (timing.microseconds < best->microseconds && best->wrong <= 0U))
+        best = timing;
+    }
+  }
+  return timings;
 }
 
 Timing Timer::measure(const Variant& variant, const Case& row, bool check,
                       const std::optional<Timing>& best) {
-  const Pattern pattern(row, ++calls_);
+  Trial trial = begin(variant, row, check, best ? std::optional(best->microseconds) : std::nullopt);
+  for (int batch = 1; batch < flags_.batches; ++batch) add_batch(trial);
+  return trial.timing(flags_.one_by_one);
+}
+
+Timer::Trial Timer::begin(const Variant& variant, const Case& row, bool check,
+                          std::optional<double> best) {
   // NCCL connects at a first call, which may not be in a capture.
   if (flags_.graph) {
     variant.run();
     machine_.synchronize();
     comm_.barrier();
   }
+  const Pattern pattern(row, ++calls_);
   fill(row, pattern);
   time_batch(variant, row, 1);
-  const auto wrong = check ? std::optional(count_wrong(row, pattern)) : std::nullopt;
-  all_correct_ &= wrong.value_or(0) == 0;
+  Trial trial{variant, row, check ? std::optional(count_wrong(row, pattern)) : std::nullopt};
+  all_correct_ &= trial.wrong.value_or(0) == 0;
 
-  std::vector<double> times = sample(variant, row, best);
-  std::sort(times.begin(), times.end());
-  return {times[times.size() / 2], times[0],
-          flags_.one_by_one ? times[(times.size() * 99 + 99) / 100 - 1] : times.back(), wrong,
-          variant.name};
-}
-
-std::vector<double> Timer::sample(const Variant& variant, const Case& row,
-                                  const std::optional<Timing>& best) {
   // A call that outlasts a whole batch gets no warm-up beyond the checked call before this one.
   const double once = time_batch(variant, row, 1);
   const bool is_long = once > kBatchMicroseconds;
-  if (is_long && best && once > 1.2 * best->microseconds) return {once};
+  if (is_long && best && once > 1.2 * *best) {
+    trial.times = {once};
+    return trial;
+  }
   if (flags_.warmups > 0 && !is_long) time_batch(variant, row, flags_.warmups);
-  if (flags_.one_by_one)
-    return time_runs(variant, row, flags_.iterations > 0 ? flags_.iterations : kSingleCalls, 1);
+  if (flags_.one_by_one) {
+    trial.times =
+        time_runs(variant, row, flags_.iterations > 0 ? flags_.iterations : kSingleCalls, 1);
+    return trial;
+  }
 
   const auto per_batch = [&](double each) {
     return static_cast<int>(std::clamp(kBatchMicroseconds / each, 1.0, 20'000.0));
   };
   // A trial batch, a tenth as long, gives a better time per call than the single call did.
-  const int calls = flags_.iterations > 0 ? flags_.iterations
-                    : is_long             ? 1
-                              : per_batch(time_batch(variant, row, per_batch(once * 10)));
-  std::vector<double> batches(is_long && calls == 1 ? 1 : 0, once);
-  while (std::ssize(batches) < flags_.batches) batches.push_back(time_batch(variant, row, calls));
-  return batches;
+  trial.calls = flags_.iterations > 0 ? flags_.iterations
+                : is_long             ? 1
+                                      : per_batch(time_batch(variant, row, per_batch(once * 10)));
+  trial.times = {is_long && trial.calls == 1 ? once : time_batch(variant, row, trial.calls)};
+  return trial;
+}
+
+// After another contender, a short call first brings its code and buffers back into the caches.
+void Timer::add_batch(Trial& trial) {
+  if (trial.calls == 0) return;
+  if (flags_.warmups > 0 && trial.calls > 1) time_batch(trial.variant, trial.row, 1);
+  trial.times.push_back(time_batch(trial.variant, trial.row, trial.calls));
 }
 
 void Timer::fill(const Case& row, const Pattern& pattern) {

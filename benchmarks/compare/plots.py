@@ -10,10 +10,16 @@ TITLES = {
     "host": "Processes, host memory",
     "tcp": "Processes, TCP",
     "threads": "Threads, GPU memory",
+    "graphs": "Threads, GPU memory, in graphs",
     "processes": "A process on each GPU",
     "shared-gpu": "Processes on one GPU",
 }
-PEERS = {"mpi": ("MPI", "C1"), "gloo": ("Gloo", "C3"), "nccl": ("NCCL", "C2")}
+PEERS = {
+    "mpi": ("MPI", "C1"),
+    "gloo": ("Gloo", "C3"),
+    "nccl": ("NCCL", "C2"),
+    "nccl-registered": ("NCCL, registered", "C4"),
+}
 
 
 def plot(runs: list[Json], path: Path) -> None:

@@ -20,6 +20,10 @@ OVER_TCP = {
     "NCCL_IB_DISABLE": "1",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+# NCCL's best settings for graphs. Mixing support makes its small calls up to 2.4 times slower.
+IN_GRAPHS = {"NCCL_GRAPH_MIXING_SUPPORT": "0", "NCCL_RUNTIME_CONNECT": "0"}
+# NCCL ignores this between ranks on one GPU.
+WITHOUT_PEER_ACCESS = {"TUTTI_ROUTE": "pinned", "NCCL_P2P_DISABLE": "1"}
 # NCCL uses sockets only between hosts, so each rank gets a host ID of its own.
 AS_HOSTS = ["sh", "-c", 'NCCL_HOSTID=rank$OMPI_COMM_WORLD_RANK exec "$0" "$@"']
 
@@ -70,14 +74,22 @@ class Matrix:
         yield Run("host-registered", n, mpirun(n) + registered)
         sizes = [32, KIB, 16 * KIB, 256 * KIB, 4 * MIB, 25 * MIB, 128 * MIB]
         yield Run("tcp", n, mpirun(n) + self._bench(sizes, "mpi,gloo"), OVER_TCP)
+        # A rank that is bound to one core sends with one thread, as the peers do.
+        one_thread = mpirun(n, "hwthread") + self._bench(sizes[-3:], "mpi,gloo")
+        if n <= self.cores:
+            yield Run("tcp-one-thread", n, one_thread, OVER_TCP)
         sizes = [KIB, 128 * KIB, 16 * MIB]
         yield Run("host-others", n, mpirun(n) + self._bench(sizes, "mpi,gloo", of=OTHERS))
 
     def _on_gpus(self, n: int) -> Iterator[Run]:
         threads = f"--memory cuda --ranks {n}"
         sizes = [KIB, 16 * KIB, 128 * KIB, MIB, 4 * MIB, 25 * MIB, 256 * MIB]
-        peers = "nccl,ordinary" if self.gpus > 1 else "nccl,copy,ordinary"
-        yield Run("threads", n, self._bench(sizes, peers, f"{threads} --registered"))
+        peers = "nccl,nccl-registered,ordinary" + ("" if self.gpus > 1 else ",copy")
+        registered = f"{threads} --registered"
+        yield Run("threads", n, self._bench(sizes, peers, registered))
+        yield Run("graphs", n, self._bench(sizes, peers, f"{registered} --graph"), IN_GRAPHS)
+        pinned = self._bench(sizes[:-1], "nccl" if n <= self.gpus else "", f"{threads} --graph")
+        yield Run("pinned", n, pinned, IN_GRAPHS | WITHOUT_PEER_ACCESS)
         few = f"{threads} --max-blocks {min(16, 128 // n)}"
         yield Run("few-blocks", n, self._bench(sizes[-3:], "nccl", few))
         if n <= self.gpus:
@@ -102,7 +114,7 @@ class Matrix:
         n = self.ranks[-1]
         sizes = [KIB, MIB, 25 * MIB]
         yield Run("host-single", n, mpirun(n) + self._bench([8, KIB], "mpi", "--one-by-one"))
-        yield Run("host-bound", n, mpirun(n, bound=True) + self._bench(sizes, "mpi"))
+        yield Run("host-bound", n, mpirun(n, None) + self._bench(sizes, "mpi"))
         yield Run("host-bf16", n, mpirun(n) + self._bench(sizes, "", "-d f32,bf16"))
         oversubscribed = 2 * self.cores
         command = mpirun(oversubscribed) + self._bench([KIB, MIB], "mpi")
@@ -130,6 +142,6 @@ class Matrix:
         return command + ["--compare", ",".join(present)] if present else command
 
 
-def mpirun(ranks: int, bound: bool = False) -> list[str]:
-    binding = [] if bound else ["--bind-to", "none"]
+def mpirun(ranks: int, bind_to: str | None = "none") -> list[str]:
+    binding = ["--bind-to", bind_to] if bind_to else []
     return ["mpirun", "--allow-run-as-root", "--oversubscribe", *binding, "-np", str(ranks)]

@@ -33,13 +33,26 @@ TARGETS = {
     ],
     "host memory, registered": [Target("from 256 KiB", "host-registered", 3, min_bytes=256 * KIB)],
     "TCP": [Target("worst size", "tcp", 1), Target("from 25 MiB", "tcp", 1.5, min_bytes=25 * MIB)],
+    "TCP, one thread a rank": [Target("worst size", "tcp-one-thread", 1)],
+    "GPU threads in graphs": [
+        Target(
+            "up to 1 MiB, against NCCL with any memory", "graphs", 1.2, "best", "ordinary", 0, MIB
+        ),
+        Target("above 1 MiB", "graphs", 1.25, "nccl", "ordinary", MIB + 1),
+        Target("above 1 MiB, registered", "graphs", 1.25, min_bytes=MIB + 1),
+    ],
+    "without peer access": [
+        Target("worst size", "pinned", 1),
+        Target("at 1 KiB", "pinned", 1.8, max_bytes=KIB),
+        Target("mean", "pinned", 1.5, mean=True),
+    ],
     "GPU threads, registered": [
         Target("worst size", "threads", 1.5),
         Target(COPY, "threads", 0.9, "copy", min_bytes=LARGE),
     ],
     "GPU threads": [
-        Target("up to 1 MiB", "threads", 1.5, subject="ordinary", max_bytes=MIB),
-        Target("above 1 MiB", "threads", 1, subject="ordinary", min_bytes=MIB + 1),
+        Target("up to 1 MiB", "threads", 1.5, "nccl", subject="ordinary", max_bytes=MIB),
+        Target("above 1 MiB", "threads", 1, "nccl", subject="ordinary", min_bytes=MIB + 1),
         Target("above 1 MiB, 16 blocks per rank", "few-blocks", 1),
     ],
     "a process on each GPU": [Target("worst size", "processes", 1)],
