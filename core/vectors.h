@@ -11,6 +11,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace tutti {
@@ -181,6 +183,9 @@ TUTTI_INLINE Vector<typename E::Wide> widen(StoredVector<E> stored) {
 #elif defined(__AVX2__)
   } else if constexpr (E::kType == DataType::f16) {
     return _mm256_cvtph_ps(bits_as<__m128i>(stored));
+#elif defined(__aarch64__)
+  } else if constexpr (E::kType == DataType::f16) {
+    return bits_as<Floats>(vcvt_f32_f16(bits_as<float16x4_t>(stored)));
 #endif
   } else {
     return FormatOf<E>::decode(extend(stored));
@@ -202,6 +207,9 @@ TUTTI_INLINE StoredVector<E> narrow(Vector<typename E::Wide> wide) {
 #elif defined(__AVX2__)
   } else if constexpr (E::kType == DataType::f16) {
     return bits_as<Halves>(_mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  } else if constexpr (E::kType == DataType::f16) {
+    return bits_as<Halves>(vcvt_f16_f32(bits_as<float32x4_t>(wide)));
 #endif
   } else {
     return __builtin_convertvector(FormatOf<E>::encode(wide), StoredVector<E>);
