@@ -10,12 +10,12 @@ namespace tutti {
 
 // What a rank found wrong with the counts that it sends or receives.
 struct CountsFault {
-  enum class Kind : uint32_t { none, negative, past_input, past_output };
+  enum class Kind : uint32_t { none, negative, past_input, past_output, unpaired };
 
   Kind kind = Kind::none;
-  int32_t peer = 0;   // The rank whose count is negative.
-  int64_t count = 0;  // That count, or the total.
-  uint64_t capacity = 0;
+  int32_t peer = 0;       // The rank whose count is negative, or is not the expected one.
+  int64_t count = 0;      // That count, or the total.
+  uint64_t capacity = 0;  // Or the expected count.
 
   TUTTI_INLINE explicit operator bool() const { return kind != Kind::none; }
 };

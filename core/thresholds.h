@@ -124,6 +124,8 @@ struct Thresholds {
   size_t pinned_step_bytes = 256 * kKiB;
   // A block takes at least this many steps if it has the data, so that it reads while it writes.
   size_t pinned_steps = 4;
+  // While a rank receives at most this, it polls every word, which saves a trip across PCIe.
+  size_t pinned_polled_bytes = 8 * kKiB;
   // As `ll_bytes` and `simple_one_shot_bytes`.
   size_t pinned_ll_bytes = 32 * kKiB;
   size_t pinned_one_shot_bytes = 96 * kKiB;
@@ -134,9 +136,8 @@ struct Thresholds {
 
   // From this size a kernel is bound by memory bandwidth, and no longer by its launch.
   size_t long_kernel_bytes = 8 * kMiB;
-  // shared-gpu: CUDA runs copies of up to this size in the process's time slice, whatever their
-  // destination, so a bounce buffer would save nothing.
-  size_t min_bounce_bytes = 1 * kKiB;
+  // CUDA runs a copy to the GPU of up to this size as a kernel, which needs a time slice.
+  size_t kernel_copy_bytes = 1 * kKiB;
   // shared-gpu: each further rank adds a time slice to a copy within the GPU, so a bounce buffer
   // pays for this much more, up to `max_bounce_bytes`. Beyond that, PCIe is the slower way.
   size_t bounce_bytes_per_rank = 256 * kKiB;

@@ -110,12 +110,12 @@ class CudaEngine final : public Engine {
                                 {},    {},   queues().all()};
     return queue().submit(submission, [&](const StreamOp& stream_op) {
       if (has_own_buffers) return enqueue(call, plan, stream_op);
-      // A barrier reduces one byte, in device memory if there is any: a copy within host memory
+      // A barrier reduces four bytes, in device memory if there is any: a copy within host memory
       // would make this thread wait for the stream.
       auto& pack_buffer = resources_->device_setup->pack_buffer;
       std::byte* token = pack_buffer ? pack_buffer->data()
                                      : reinterpret_cast<std::byte*>(&stream_op.status->token);
-      enqueue(call, in_place_on(plan, token, 1), stream_op);
+      enqueue(call, in_place_on(plan, token, sizeof(uint32_t)), stream_op);
     });
   }
 
@@ -175,8 +175,9 @@ class CudaEngine final : public Engine {
 
   StreamInfo validate_exchange(std::optional<int> device, StreamView stream,
                                std::span<const P2pOp> ops, ExchangeKind kind) override {
+    const bool needs_route = route_carries_messages_ || kind == ExchangeKind::alltoallv;
     const StreamInfo where =
-        route_carries_messages_ ? validate(device, stream) : validate_stream(device, stream);
+        needs_route ? validate(device, stream) : validate_stream(device, stream);
     resources_->p2p.validate(where, ops, kind);
     return where;
   }
@@ -189,7 +190,7 @@ class CudaEngine final : public Engine {
   Work alltoallv(const StreamInfo& where, const Call& call, std::span<P2pOp> ops,
                  const Options& options) override {
     const DeviceScope scope(where.device);
-    if (!where.is_captured()) set_up(call, {&where.device, 1});
+    set_up(call, {&where.device, 1});
     for (P2pOp& op : ops) op.tag = alltoallv_tag(call.signature);
     return submit_exchange(where, call, {ops, ExchangeKind::alltoallv}, options);
   }
@@ -365,9 +366,10 @@ class CudaEngine final : public Engine {
       return kind == ExchangeKind::messages ? device_setup().message_route.get()
                                             : device_setup().route.get();
     }
-    const bool has_outboxes = kind == ExchangeKind::alltoallv && !where.is_captured() &&
-                              device_setup().kind == RouteKind::shared_gpu;
-    return has_outboxes ? device_setup().route.get() : nullptr;
+    if (kind == ExchangeKind::messages || !device_setup().route) return nullptr;
+    const bool has_outboxes = device_setup().kind == RouteKind::shared_gpu && !where.is_captured();
+    DeviceRoute* route = device_setup().route.get();
+    return has_outboxes || route->has_model_kernels() ? route : nullptr;
   }
 
   DeviceRoute& route_of(const Plan& plan) const {
@@ -403,13 +405,17 @@ class CudaEngine final : public Engine {
     DeviceQueue& queue = find_queues(exchange, route == nullptr);
     uses_.clear();
     for (const P2pOp& op : exchange.ops) uses_.push_back({op.data, op.bytes, !op.sending});
-    const Submission submission{where, call,         waits(options), false,
+    const bool is_one_kernel = route != nullptr && route->has_model_kernels();
+    if (is_one_kernel && where.is_captured())
+      resources_->replay_counter.watch(where.device, route->replay_counts());
+    const Submission submission{where, call,         waits(options), is_one_kernel,
                                 uses_, exchange.ops, joined_,        queues().all()};
     DispatchLog* log = host_comm_.dispatch_log();
     if (route != nullptr) {
-      if (log != nullptr) log->add(call, {name(device_setup().kind)});
+      if (log != nullptr)
+        log->add(call, {name(device_setup().kind), "", is_one_kernel ? "dynamic" : ""});
       return queue.submit(submission, [&](const StreamOp& stream_op) {
-        resources_->p2p.queue_own_messages(exchange.ops, stream_op.stream);
+        if (!is_one_kernel) resources_->p2p.queue_own_messages(exchange.ops, stream_op.stream);
         route->exchange(host_p2p_, call, exchange, stream_op);
       });
     }

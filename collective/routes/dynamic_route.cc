@@ -1,5 +1,7 @@
 #include "collective/routes/dynamic_route.h"
 
+#include "collective/health/diagnosis.h"
+
 #include <algorithm>
 
 #include "core/error.h"
@@ -7,6 +9,10 @@
 namespace tutti {
 
 Error counts_error(uint64_t sequence, int rank, const CountsFault& fault) {
+  if (fault.kind == CountsFault::Kind::unpaired) {
+    return unpaired_counts({.collective = Collective::alltoall, .sequence = sequence}, fault.peer,
+                           fault.count, rank, fault.capacity);
+  }
   std::string cause;
   if (fault.kind == CountsFault::Kind::negative)
     cause = fmt::format("has a count of {} for rank {}", fault.count, fault.peer);

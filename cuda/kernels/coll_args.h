@@ -49,7 +49,7 @@ using SyncFlags = SyncFlag[kMaxBlocks][2][kMaxLocalRanks];
 enum class Medium : uint8_t {
   one_gpu,
   own_gpus,  // Each rank's is on its GPU. Ranks store to each other's, and load only their own.
-  host,      // Every access crosses PCIe, so what all ranks need is stored only once.
+  host,      // Every access crosses PCIe, so a chunk that all ranks need is stored only once.
 };
 
 // The scratch memory of all ranks of the `peer` or `pinned` route. Each rank's is laid out as:
@@ -66,12 +66,11 @@ struct Peers {
   Medium medium;
   bool prefetches;  // Simple: the blocks are too few to keep memory busy, and leave room in L2.
   uint32_t simple_slot_bytes;
+  uint32_t max_polled_bytes;           // ll_sum: the most that a rank polls for, word by word.
   std::byte* scratch[kMaxLocalRanks];  // By rank, as mapped into this process.
 
   TUTTI_INLINE bool on_one_gpu() const { return medium == Medium::one_gpu; }
   TUTTI_INLINE bool in_host_memory() const { return medium == Medium::host; }
-  // In whose scratch memory `target` finds the flags and LL words that go to all ranks alike.
-  TUTTI_INLINE int common_home(int target) const { return in_host_memory() ? 0 : target; }
 };
 
 // Which ranks own a shard of a whole vector. All bytes of a broadcast or reduce cross the root's

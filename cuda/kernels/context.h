@@ -59,7 +59,7 @@ struct Status {
   alignas(64) uint64_t stall;  // The StallWord of a wait in progress, or 0.
   uint64_t is_watched;         // From the host: the watchdog enforces timeouts, so kernels do not.
   uint64_t expired;            // The StallWord of a kernel that enforced its own timeout.
-  alignas(64) uint64_t token;  // The dummy data of a barrier, which runs as a one-byte allreduce.
+  alignas(64) uint64_t token;  // The dummy data of a barrier, which runs as a small allreduce.
   alignas(64) uint64_t doorbell;  // These two are the ReplayProxy's.
   alignas(64) uint64_t is_answered;
   ReplayCounts fetched;  // The ReplayCounter's.

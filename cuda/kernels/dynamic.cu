@@ -54,12 +54,13 @@ class DynamicBlock {
       if (round > 0) continue;
       if (!receive_and_check_rows()) return false;
       last_round = count_rounds();
-      if (blockIdx.x == 0 && threadIdx.x < ranks_)
+      if (blockIdx.x == 0 && threadIdx.x < ranks_ && !has_known_counts())
         dynamic_.out_counts[threadIdx.x] = state_.table[threadIdx.x][rank_];
     }
   }
 
  private:
+  __device__ bool has_known_counts() const { return dynamic_.in_counts == nullptr; }
   // The word of the table that this thread carries.
   __device__ static int row() { return threadIdx.x / kColumns; }
   __device__ static int column() { return threadIdx.x % kColumns; }
@@ -70,7 +71,8 @@ class DynamicBlock {
   __device__ void read_own_row() {
     const int index = threadIdx.x;
     if (index < ranks_) {
-      state_.table[rank_][index] = dynamic_.in_counts[index];
+      state_.table[rank_][index] =
+          has_known_counts() ? dynamic_.sent[index] : dynamic_.in_counts[index];
       state_.from[index] = sync_.simple_slot(rank_, index);
       state_.to[index] = sync_.simple_slot(index, rank_);
     }
@@ -88,12 +90,18 @@ class DynamicBlock {
   __device__ CountsFault fault_of(int rank, bool as_source) const {
     using Kind = CountsFault::Kind;
     const int64_t* own = state_.table[rank];
+    if (has_known_counts()) {
+      const int64_t count = own[rank_];
+      if (as_source || count == dynamic_.expected[rank]) return {};
+      return {Kind::unpaired, rank, count, static_cast<uint64_t>(dynamic_.expected[rank])};
+    }
     return as_source ? check_counts(own, ranks_, own[kInCapacity], Kind::past_input)
                      : check_counts(&state_.table[0][rank], ranks_, own[kOutCapacity],
                                     Kind::past_output, kColumns);
   }
 
-  // Every block of every rank checks the whole table, so all come to the same verdict.
+  // Every block of every rank checks the whole table, so all come to the same verdict. With known
+  // counts a rank checks only those that it receives.
   __device__ bool receive_and_check_rows() {
     if (carries_word())
       state_.table[row()][column()] = word_in(load_halves(sync_.ll_slot(rank_, row()) + column()));
@@ -116,7 +124,7 @@ class DynamicBlock {
     if (system_atomic(report.sequence).load(memory_order_relaxed) != 0) return;
     int index = 0;
     while (!fault_of(index % ranks_, index < ranks_)) ++index;
-    report.rank = index % ranks_;
+    report.rank = has_known_counts() ? rank_ : index % ranks_;
     report.fault = fault_of(index % ranks_, index < ranks_);
     system_atomic(report.sequence).store(args_.sequence, memory_order_release);
   }
@@ -187,8 +195,10 @@ TUTTI_KERNEL void tutti_dynamic(const __grid_constant__ CollArgs args,
   pdl_wait();
   BlockSync sync(args, peers);
   sync.finish(DynamicBlock(args, peers, dynamic, sync, state).run(), [&] {
-    fill_with_nan(args.out, dynamic.out_bytes);
-    if (threadIdx.x < args.shape.ranks) dynamic.out_counts[threadIdx.x] = 0;
+    if (args.has_floats || dynamic.out_counts != nullptr)
+      fill_with_nan(args.out, dynamic.out_bytes);
+    if (threadIdx.x < args.shape.ranks && dynamic.out_counts != nullptr)
+      dynamic.out_counts[threadIdx.x] = 0;
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The kernel of `alltoallv_dynamic` on the `peer` and `pinned` routes.
+// The kernel of `alltoallv` and `alltoallv_dynamic` on the `peer` and `pinned` routes.
 
 #include "cuda/kernels/coll_args.h"
 
@@ -13,6 +13,9 @@ struct DynamicArgs {
   size_t in_bytes;  // The capacities.
   size_t out_bytes;
   size_t element;  // The bytes of what the counts count.
+  // An alltoallv has no `in_counts` or `out_counts`. Its host knows what it sends and expects.
+  int64_t sent[kMaxLocalRanks];
+  int64_t expected[kMaxLocalRanks];
 };
 
 void load_dynamic_kernel();

@@ -73,12 +73,12 @@ __device__ __noinline__ inline uint64_t reduce_words(const uint64_t* words, int 
   });
 }
 
-// Polls this thread's word from each rank in the mask `awaited`, in the slots of `home`, and puts
-// the data in `words`. Each pass issues all its loads before it tests any, so that their latencies
-// overlap. Returns false if the wait is given up.
-__device__ __forceinline__ bool receive_words(const BlockSync& sync, int home, unsigned awaited,
+// Polls this thread's word from each rank in the mask `awaited`, and puts the data in `words`. Each
+// pass issues all its loads before it tests any, so that their latencies overlap. Returns false if
+// the wait is given up.
+__device__ __forceinline__ bool receive_words(const BlockSync& sync, int rank, unsigned awaited,
                                               uint64_t* words) {
-  const uint4* slots = sync.ll_slot(home, 0) + threadIdx.x;
+  const uint4* slots = sync.ll_slot(rank, 0) + threadIdx.x;
   for (SpinGuard guard = sync.guard(); awaited != 0;) {
     jitter();
     // Each half may still be from an earlier step.
@@ -103,11 +103,9 @@ __device__ __forceinline__ bool receive_words(const BlockSync& sync, int home, u
 //   2. the block runs the barrier, which compares signatures and frees the last step's slots;
 //   3. each thread polls its word from every source, and reduces or copies them to the output.
 // Returns false if this thread has given up.
-__device__ __forceinline__ bool ll_one_shot(const CollArgs& args, const Peers& peers,
-                                            BlockSync& sync, uint64_t* words) {
+__device__ __forceinline__ bool ll_one_shot(const CollArgs& args, int rank, BlockSync& sync,
+                                            uint64_t* words) {
   const CollShape shape = shape_of(args);
-  const int rank = peers.rank;
-  const bool stores_once = peers.in_host_memory() && shape.to == Role::all;
   bool complete = true;
 
   for (size_t start = blockIdx.x * kLlChunkBytes; start < shape.bytes;
@@ -133,14 +131,15 @@ __device__ __forceinline__ bool ll_one_shot(const CollArgs& args, const Peers& p
       const size_t bytes = size(rank, peer);
       if (bytes == 0) continue;
       const uint64_t word = scatters ? input(peer, bytes) : common;
-      if (peer == rank) words[rank * kThreads] = word;
-      if (stores_once ? peer == peers.common_home(rank) : peer != rank)
+      if (peer == rank)
+        words[rank * kThreads] = word;
+      else
         send_word(sync.ll_slot(peer, rank) + threadIdx.x, word, sync.flags());
     }
     if (!sync.barrier(false)) return false;
     pdl_trigger();
     // A thread that gives up here stays in the loop, since the barrier needs all threads.
-    complete &= receive_words(sync, stores_once ? peers.common_home(rank) : rank, awaited, words);
+    complete &= receive_words(sync, rank, awaited, words);
     if (!complete) continue;
 
     if (shape.reduces()) {

@@ -15,7 +15,7 @@ namespace {
 template <int Ranks>
 __device__ __forceinline__ bool receive_from_all(const BlockSync& sync, const Peers& peers,
                                                  int ranks, uint64_t (&words)[Ranks]) {
-  const uint4* slots = sync.ll_slot(peers.common_home(peers.rank), 0) + threadIdx.x;
+  const uint4* slots = sync.ll_slot(peers.rank, 0) + threadIdx.x;
   const uint2 flags = sync.flags();
   unsigned awaited = ((1U << ranks) - 1) & ~(1U << peers.rank);
   for (SpinGuard guard = sync.guard();;) {
@@ -59,16 +59,14 @@ TUTTI_KERNEL void tutti_ll_sum(const __grid_constant__ CollArgs args,
 #pragma unroll
   for (int peer = 0; peer < Ranks; ++peer) {
     words[peer] = own;
-    const bool sends = peers.in_host_memory() ? peer == peers.common_home(peers.rank)
-                                              : peer < ranks && peer != peers.rank;
-    if (sends && takes_part)
+    if (peer < ranks && peer != peers.rank && takes_part)
       send_word(sync.ll_slot(peer, peers.rank) + threadIdx.x, own, sync.flags());
   }
 
-  // Polls that cross PCIe hold up the very stores that they wait for. So with many ranks, the block
-  // lets one thread wait.
+  // Polls that cross PCIe hold up the very stores that they wait for. So if they would be many, the
+  // block lets one thread wait.
   bool complete = true;
-  if (Ranks > 2 && peers.in_host_memory())
+  if (Ranks > 2 && (ranks - 1) * args.shape.bytes > peers.max_polled_bytes)
     complete =
         __syncthreads_and(threadIdx.x != 0 || receive_from_all(sync, peers, ranks, words)) != 0;
   if (complete && takes_part) complete = receive_from_all(sync, peers, ranks, words);

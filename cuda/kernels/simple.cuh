@@ -51,6 +51,12 @@ struct SimpleState {
   unsigned last_round;
 };
 
+// Apart from the template that uses it, where nvcc would ask for its initialisation.
+__device__ __forceinline__ SimpleState& simple_state() {
+  __shared__ SimpleState state;
+  return state;
+}
+
 // One thread plans a round's send to, and receive from, the rank `distance` places ahead. Each rank
 // thus starts with a different peer, and no link carries all ranks' first stores. The thread at
 // distance 0 plans what involves all ranks at once: a reduction, or a send to all.
@@ -197,7 +203,7 @@ __device__ __forceinline__ Range range_of_block(const CollArgs& args, size_t cut
 template <class GetWork>
 __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers,
                                            SimpleSteps steps, BlockSync& sync, GetWork work) {
-  __shared__ SimpleState state;
+  SimpleState& state = simple_state();
   const int ranks = args.shape.ranks;
   const bool two_shot = steps.two_shot;
   const unsigned distance = threadIdx.x - kWarpSize;  // Wraps to a large number in the first warp.

@@ -21,8 +21,13 @@ size_t bytes_of_counts_and_bounds(size_t ranks) {
 
 DynamicArgs make_dynamic_args(const Call& call, const Plan& plan) {
   const DynamicBuffers buffers = DynamicBuffers::of(call, plan);
-  return {buffers.in_counts, buffers.out_counts, buffers.in.bytes, buffers.out.bytes,
-          buffers.element};
+  return {buffers.in_counts,
+          buffers.out_counts,
+          buffers.in.bytes,
+          buffers.out.bytes,
+          buffers.element,
+          {},
+          {}};
 }
 
 DynamicRelay::DynamicRelay(const SetupContext& setup)

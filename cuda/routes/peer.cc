@@ -63,18 +63,18 @@ class PeerRoute final : public DeviceRoute {
   }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
-    same_gpu_threads_.take_step(call, [&] { 
-    // A stage of a hierarchical norm has its Call, but not its buffers.
-    if (call.collective == Collective::allreduce_rms_norm && !plan.whole.buffers.empty())
-      launch_with_norm(call, plan, stream_op);
-    else if (call.collective == Collective::alltoallv_dynamic)
-      launch_with_counts(call, plan, stream_op);
-    else if (plan.is_compressed() && compresses_ &&
-             plan.whole_bytes() >= thresholds.pinned_compressed_bytes)
-      launch_with_compression(call, plan, stream_op);
-    else
-      launch(call, plan, stream_op);
-});
+    same_gpu_threads_.take_step(call, [&] {
+      // A stage of a hierarchical norm has its Call, but not its buffers.
+      if (call.collective == Collective::allreduce_rms_norm && !plan.whole.buffers.empty())
+        launch_with_norm(call, plan, stream_op);
+      else if (call.collective == Collective::alltoallv_dynamic)
+        launch_with_counts(call, plan, stream_op);
+      else if (plan.is_compressed() && compresses_ &&
+               plan.whole_bytes() >= thresholds.pinned_compressed_bytes)
+        launch_with_compression(call, plan, stream_op);
+      else
+        launch(call, plan, stream_op);
+    });
   }
 
   bool enqueue_batch(const Call& call, const Plan& plan, std::span<const BufferRef> buffers,
@@ -96,6 +96,24 @@ class PeerRoute final : public DeviceRoute {
       launch_simple_batch(args, peers_, steps_of(*choice), batch, choice->blocks, stream_op.stream);
     });
     return true;
+  }
+
+  // An alltoallv, whose parts lie in rank order.
+  void exchange(P2pEngine& /*host_p2p*/, const Call& call, const Exchange& exchange,
+                const StreamOp& stream_op) override {
+    DynamicArgs counts{nullptr, nullptr, 0, 0, size_of(call.type), {}, {}};
+    Plan plan{{.ranks = static_cast<int>(exchange.ops.size() / 2)}};
+    for (const P2pOp& op : exchange.ops) {
+      (op.sending ? counts.sent : counts.expected)[op.peer] =
+          static_cast<int64_t>(op.bytes / counts.element);
+      (op.sending ? counts.in_bytes : counts.out_bytes) += op.bytes;
+      if (op.peer == 0 && op.sending) plan.in = op.data;
+      if (op.peer == 0 && !op.sending) plan.out = op.data;
+    }
+    plan.bytes = counts.in_bytes;
+    same_gpu_threads_.take_step(call, [&] {
+      launch_dynamic(make_coll_args(call, plan, stream_op), peers_, counts, stream_op.stream);
+    });
   }
 
   bool has_model_kernels() const override { return true; }
@@ -211,6 +229,7 @@ class PeerRoute final : public DeviceRoute {
     peers_.blocks = *std::min_element(limits.begin(), limits.end());
     peers_.medium = ranks_per_gpu == setup.host_comm.size() ? Medium::one_gpu : Medium::own_gpus;
     if (is_pinned) peers_.medium = Medium::host;
+    peers_.max_polled_bytes = is_pinned ? thresholds.pinned_polled_bytes : UINT32_MAX;
     // A block idles at each barrier. With fewer blocks, give each a larger chunk per step; the
     // total still fits in L2.
     const size_t step_multiple =

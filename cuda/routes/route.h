@@ -31,7 +31,8 @@ class DeviceRoute {
   virtual void suspend() {}
   virtual void resume(const SetupContext& /*setup*/) {}
 
-  // On `nccl`, and for an alltoallv on `shared-gpu`: the messages to and from other ranks.
+  // On `nccl`, and for an alltoallv within a host: the messages to and from other ranks. A route
+  // with model kernels also takes a rank's own part.
   // Elsewhere DeviceP2p carries them. `call` has no sequence number unless it is an alltoallv.
   virtual void exchange(P2pEngine& /*host_p2p*/, const Call& /*call*/, const Exchange& /*exchange*/,
                         const StreamOp& /*stream_op*/) {}

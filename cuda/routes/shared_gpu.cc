@@ -55,8 +55,7 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
     // process's time slice, so for small calls a pinned bounce buffer is faster, since it needs
     // none.
     const size_t parts = plan.has_parts() ? plan.in_parts() + plan.out_parts() : 1;
-    const bool use_bounce_buffers = plan.bytes > thresholds.min_bounce_bytes &&
-                                    plan.bytes <= CollShape::chunk_bytes_for(bounce_bytes_, parts);
+    const bool use_bounce_buffers = plan.bytes <= CollShape::chunk_bytes_for(bounce_bytes_, parts);
     const size_t chunk_bytes =
         zero_copy
             ? plan.bytes
@@ -164,7 +163,8 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
     queue_follower_step(call, plan, stream_op.without_completion());
     if (!plan.is_broadcast() || rank_ != plan.root) {
       plan.for_each_output(rank_, chunk, [&](size_t offset, size_t packed, size_t size, int) {
-        queue_copy(plan.out + offset, own_scratch + out_offset + packed, size, stream_op.stream);
+        queue_copy_by_engine(plan.out + offset, own_scratch + out_offset + packed, size,
+                             stream_op.stream);
       });
     }
     stream_op.signal_completion();

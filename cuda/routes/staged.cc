@@ -164,6 +164,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     const int own = index_in(plan);
     if (plan.is_broadcast() && own == plan.root && !plan.is_compressed()) return;
     plan.for_each_output(own, chunk.plan, [&](size_t offset, size_t packed, size_t size, int) {
+      if (time_sliced_)
+        return queue_copy_by_engine(plan.out + offset, chunk.plan.out + packed, size, stream);
       queue_copy(plan.out + offset, chunk.plan.out + packed, size, stream);
     });
   }

@@ -8,6 +8,7 @@
 
 #include <tutti/cuda/stream.h>
 
+#include "core/thresholds.h"
 #include "cuda/kernels/context.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/pinned.h"
@@ -84,6 +85,20 @@ inline void clear(void* data, size_t bytes, const Stream& stream) {
 inline void queue_copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
   if (bytes > 0 && to != from)
     TUTTI_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
+}
+
+// From pinned memory to the device, with no need of this process's time slice. CUDA runs a short
+// copy as a kernel, but never one of several rows. Two of those, of two rows each, can cover any
+// size from 6 bytes on, and 4.
+inline void queue_copy_by_engine(std::byte* to, const std::byte* from, size_t bytes,
+                                 cudaStream_t stream) {
+  if (bytes > thresholds.kernel_copy_bytes || (bytes < 6 && bytes != 4))
+    return queue_copy(to, from, bytes, stream);
+  const size_t width = divide_up(bytes, 4);
+  const size_t pitch = std::max(width + 1, bytes - 2 * width);
+  for (const size_t at : {size_t{0}, bytes - pitch - width})
+    TUTTI_CHECK(
+        cudaMemcpy2DAsync(to + at, pitch, from + at, pitch, width, 2, cudaMemcpyDefault, stream));
 }
 
 }  // namespace tutti::cuda

@@ -14,6 +14,9 @@ class Graph {
     cudaGraphExec_t executable = nullptr;
     TUTTI_CHECK(cudaGraphInstantiate(&executable, capture(stream, calls).get()));
     executable_.reset(executable, cudaGraphExecDestroy);
+    // Or else the first launch does that, and may wait for another thread's kernel.
+    TUTTI_CHECK(cudaGraphUpload(executable, stream));
+    TUTTI_CHECK(cudaStreamSynchronize(stream));
   }
   void launch(StreamView stream) const {
     TUTTI_CHECK(cudaGraphLaunch(executable_.get(), stream.get()));

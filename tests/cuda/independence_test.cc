@@ -29,6 +29,8 @@ TEST_P(Independence, AnOpenReceiveHoldsUpOnlyWhatUsesItsBuffer) {
     if (comm.rank() == 0) receive = comm.recv(awaited, 1, open->on_stream());
     for (const size_t count : {5, 100'003})
       check(comm, *arena, {.count = count, .exact_values = true});
+    if (GetParam().hosts == TestLayout::Hosts::one && GetParam().config.route != "staged")
+      check(comm, *arena, {.form = Form::alltoall, .count = 5001, .uneven = true});
     // NCCL keeps all of a rank's messages in one order.
     for (const auto& [source, target] : {std::pair{2, 0}, {0, 2}, {0, 1}}) {
       if (is_nccl()) break;

@@ -331,6 +331,16 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return waits && !is_capturing(stream) ? cudaStreamSynchronize(stream) : cudaSuccess;
 }
 
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
+                              size_t width, size_t rows, cudaMemcpyKind kind, cudaStream_t stream) {
+  if (width > std::min(to_pitch, from_pitch)) return refuse(cudaErrorInvalidPitchValue);
+  for (size_t row = 0; row < rows; ++row) {
+    cudaMemcpyAsync(static_cast<char*>(to) + row * to_pitch,
+                    static_cast<const char*>(from) + row * from_pitch, width, kind, stream);
+  }
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
   enqueue(stream, [=] { std::memset(data, value, bytes); });
   return cudaSuccess;

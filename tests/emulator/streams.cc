@@ -322,6 +322,10 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t replay, cudaStream_t stream) {
   return cudaSuccess;
 }
 
+cudaError_t cudaGraphUpload(cudaGraphExec_t /*replay*/, cudaStream_t /*stream*/) {
+  return cudaSuccess;
+}
+
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t replay) {
   delete replay;
   return cudaSuccess;

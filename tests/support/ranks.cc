@@ -242,6 +242,7 @@ void shrink_chunks(int /*process*/) {
   small.two_rank_zero_copy_bytes = 4 * kKiB;
   small.long_kernel_bytes = 16 * kKiB;
   small.block_step_bytes = small.pinned_step_bytes = small.pinned_ll_bytes = 2 * kKiB;
+  small.pinned_polled_bytes = 256;
   small.pinned_one_shot_bytes = 8 * kKiB;
   small.bounce_bytes_per_rank = 2 * kKiB;
   small.max_bounce_bytes = small.staged_bytes = 8 * kKiB;

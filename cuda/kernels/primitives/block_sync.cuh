@@ -40,9 +40,7 @@ class BlockSync {
 
   // Whether a kernel of this rank has given up a call. All threads get the same answer. A later
   // call must then not start: a slow peer may still be reading the slots that it would overwrite.
-  __device__ bool has_given_up() const {
-    return __syncthreads_or(threadIdx.x == 0 && __ldcg(&peers_.control->gave_up) != 0) != 0;
-  }
+  __device__ bool has_given_up() const { return __syncthreads_or(start().gave_up != 0) != 0; }
 
   // Holds half of the signature, so ranks that disagree on a call do not pass the barrier.
   __device__ uint64_t header(uint32_t step) const {
@@ -53,7 +51,7 @@ class BlockSync {
 
   // Flags and slots lie in the scratch memory of `target`, and are written by `source`.
   __device__ SyncFlag& sync_flag(int target, int source, uint32_t step) const {
-    auto& flags = *reinterpret_cast<SyncFlags*>(peers_.scratch[peers_.common_home(target)]);
+    auto& flags = *reinterpret_cast<SyncFlags*>(peers_.scratch[target]);
     return flags[blockIdx.x][step % 2][source];
   }
   __device__ SyncFlag& sync_flag(int target, int source) const {
@@ -119,8 +117,10 @@ class BlockSync {
   // Before that, all threads run `on_failure` if any thread has not `succeeded`.
   template <class OnFailure>
   __device__ void finish(bool succeeded, OnFailure on_failure) const {
-    if (__syncthreads_and(succeeded) == 0) on_failure();
-    if (threadIdx.x == 0) __stcg(&peers_.control->steps[blockIdx.x], steps_ - kFirstStep);
+    succeeded = __syncthreads_and(succeeded) != 0;
+    if (!succeeded) on_failure();
+    if (threadIdx.x == 0)
+      __stcg(&peers_.control->steps[blockIdx.x], (steps_ - kFirstStep) | (succeeded ? 0 : kGaveUp));
     signal_completion(args_, *peers_.control);
   }
 
@@ -128,18 +128,30 @@ class BlockSync {
   // Steps start just before their low half wraps, so that every run tests the wrap.
   static constexpr unsigned long long kFirstStep = -64U;
   static constexpr unsigned long long kLocked = 1ULL << 63;
+  static constexpr unsigned long long kGaveUp = 1ULL << 62;
 
-  // Returns the steps so far. The wait needs no guard, since the holder runs and has one.
+  // What thread 0 finds as the block starts, in shared memory.
+  struct Start {
+    unsigned long long steps;
+    uint64_t gave_up;
+  };
+  __device__ static Start& start() {
+    __shared__ Start found;
+    return found;
+  }
+
+  // Returns the steps so far. The wait needs no guard, since the holder runs and has one. Both
+  // words are fetched at once, so a holder that gives up shows it in the steps too.
   __device__ unsigned long long lock() const {
-    __shared__ unsigned long long steps;
     if (threadIdx.x == 0) {
+      const uint64_t gave_up = __ldcg(&peers_.control->gave_up);
       unsigned long long seen = kLocked;
       while (((seen = atomicOr(&peers_.control->steps[blockIdx.x], kLocked)) & kLocked) != 0)
         jitter();
-      steps = seen;
+      start() = {seen & ~kGaveUp, gave_up | (seen & kGaveUp)};
     }
     __syncthreads();
-    return steps;
+    return start().steps;
   }
 
   // A flag that nobody has written yet is not a header of step 0.
