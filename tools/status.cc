@@ -1,5 +1,6 @@
 // tutti-status: shows what every rank of a running job is doing, and whom they wait for.
 
+#include <cmath>
 #include <future>
 #include <thread>
 
@@ -54,6 +55,8 @@ int run(int argc, char** argv) {
           ->needs(pid_option);
   app.add_option("--interval", interval, "Seconds between two looks (default: 2)")
       ->check(CLI::Range(0.1, 86400.0))
+      ->check(
+          [](const std::string& text) { return std::isnan(std::stod(text)) ? "not a number" : ""; })
       ->needs(watch);
   CLI11_PARSE(app, argc, argv);
 
