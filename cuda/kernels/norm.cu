@@ -223,11 +223,13 @@ TUTTI_KERNEL void tutti_simple_norm(const __grid_constant__ CollArgs args,
                                     const __grid_constant__ Peers peers,
                                     const __grid_constant__ NormArgs norm,
                                     const SimpleSteps steps) {
+  const auto work = [&] {
+    return SimpleWork{args.in, args.out, range_of_block(args, row_bytes_of(norm))};
+  };
+  prepare_simple(args, peers, steps, work);
   pdl_wait();
   BlockSync sync(args, peers);
-  const bool succeeded = run_simple(args, peers, steps, sync, [&] {
- return SimpleWork{args.in, args.out, range_of_block(args, row_bytes_of(norm))};
- });
+  const bool succeeded = run_simple(args, peers, steps, sync);
   __syncthreads();  // Publishes the sum, which other warps have stored.
   if (succeeded) normalize_stored_sum(norm);
   sync.finish(succeeded, [&] { poison_rows(norm); });

@@ -12,10 +12,11 @@ namespace {
 //   3. counts itself finished. The last block reports completion to the host.
 TUTTI_KERNEL void tutti_simple(const __grid_constant__ CollArgs args,
                                const __grid_constant__ Peers peers, const SimpleSteps steps) {
+  const auto work = [&] { return SimpleWork{args.in, args.out, range_of_block(args)}; };
+  prepare_simple(args, peers, steps, work);
   pdl_wait();
   BlockSync sync(args, peers);
-  const auto work = [&] { return SimpleWork{args.in, args.out, range_of_block(args)}; };
-  sync.finish(run_simple(args, peers, steps, sync, work),
+  sync.finish(run_simple(args, peers, steps, sync),
               [&] { poison_output(args, peers.rank, range_of_block(args)); });
 }
 

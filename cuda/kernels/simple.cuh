@@ -198,22 +198,23 @@ __device__ __forceinline__ Range range_of_block(const CollArgs& args, size_t cut
   return Range{0, args.shape.bytes}.shard(blockIdx.x, gridDim.x, cut);
 }
 
-// Runs this block's rounds. In each, all warps run the planned operations, and then the first warp
-// runs the barrier while the second plans the next round. Returns false if the call is given up.
+// Fills the block's state for run_simple. It touches no global memory, so a kernel may call it
+// while the previous kernel still runs.
 template <class GetWork>
-__device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers,
-                                           SimpleSteps steps, BlockSync& sync, GetWork work) {
+__device__ __forceinline__ void prepare_simple(const CollArgs& args, const Peers& peers,
+                                               SimpleSteps steps, GetWork work) {
   SimpleState& state = simple_state();
   const int ranks = args.shape.ranks;
   const bool two_shot = steps.two_shot;
-  const unsigned distance = threadIdx.x - kWarpSize;  // Wraps to a large number in the first warp.
-  if (distance < ranks) {
+  const auto slot = [&](int target, int source) {
+    return BlockSync::simple_slot(peers, ranks, target, source);
+  };
+  if (const unsigned other = threadIdx.x - kWarpSize; other < ranks) {
     const bool is_stored_once = peers.in_host_memory() && !two_shot && args.shape.to == Role::all;
-    state.from[distance] = sync.simple_slot(is_stored_once ? distance : peers.rank, distance);
-    state.to[distance] = sync.simple_slot(distance, peers.rank);
-    state.results[distance] =
-        sync.simple_slot(distance, peers.medium == Medium::own_gpus ? peers.rank : distance);
-    state.factors[distance] = distance == peers.rank ? args.factor : 1;
+    state.from[other] = slot(is_stored_once ? other : peers.rank, other);
+    state.to[other] = slot(other, peers.rank);
+    state.results[other] = slot(other, peers.medium == Medium::own_gpus ? peers.rank : other);
+    state.factors[other] = other == peers.rank ? args.factor : 1;
   } else if (threadIdx.x == 0) {
     const SimpleWork own = work();
     state.in = own.in;
@@ -224,10 +225,19 @@ __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& pe
     state.last_round =
         (state.block_range.size + state.chunk_bytes - 1) / state.chunk_bytes * (two_shot ? 2 : 1);
   }
+}
+
+// Runs this block's rounds. In each, all warps run the planned operations, and then the first warp
+// runs the barrier while the second plans the next round. Returns false if the call is given up.
+__device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers,
+                                           SimpleSteps steps, BlockSync& sync) {
+  SimpleState& state = simple_state();
+  const int ranks = args.shape.ranks;
+  const unsigned distance = threadIdx.x - kWarpSize;  // Wraps to a large number in the first warp.
   const auto plan = [&](unsigned round) {
     if (distance >= ranks) return;
     SimplePlanner planner(args, peers, sync, state, distance);
-    if (two_shot)
+    if (steps.two_shot)
       planner.two_shot(round);
     else
       planner.one_shot(round);

@@ -42,10 +42,11 @@ TUTTI_KERNEL void tutti_simple_batch(const __grid_constant__ CollArgs args,
   bool complete = true;
 #pragma unroll 1
   for (int i = first; i < end && complete; ++i) {
-    complete = run_simple(args, peers, steps, sync, [&] {
+    prepare_simple(args, peers, steps, [&] {
       const BatchArgs::Entry& buffer = batch.buffers[i];
       return SimpleWork{buffer.data, buffer.data, own_bytes_of(buffer, block)};
     });
+    complete = run_simple(args, peers, steps, sync);
     __syncthreads();  // All warps have finished with this buffer's plan.
   }
   sync.finish(complete, [&] {

@@ -62,10 +62,14 @@ class BlockSync {
            ((blockIdx.x * 2 + step() % 2) * ranks_ + source) * kThreads;
   }
   // The slot for even steps. Add `simple_offset(step)` to get any step's.
+  __device__ static std::byte* simple_slot(const Peers& peers, unsigned ranks, int target,
+                                           int source) {
+    return peers.scratch[target] + sizeof(SyncFlags) +
+           peers.blocks * 2 * ranks * Peers::kLlSlotBytes +
+           (blockIdx.x * 2 * ranks + source) * size_t{peers.simple_slot_bytes};
+  }
   __device__ std::byte* simple_slot(int target, int source) const {
-    return peers_.scratch[target] + sizeof(SyncFlags) +
-           peers_.blocks * 2 * ranks_ * Peers::kLlSlotBytes +
-           (blockIdx.x * 2 * ranks_ + source) * size_t{peers_.simple_slot_bytes};
+    return simple_slot(peers_, ranks_, target, source);
   }
   __device__ size_t simple_offset(uint32_t step) const {
     return step % 2 * ranks_ * peers_.simple_slot_bytes;

@@ -92,20 +92,35 @@ __device__ __forceinline__ void reduce_packs(const ReduceCopy& op, unsigned warp
   });
 }
 
+// These two are for misaligned buffers. Inlined, their many loads would make every loop spill.
+template <class Packed>
+__device__ __noinline__ void copy_misaligned(const ReduceCopy& op, unsigned warp_index,
+                                             size_t end) {
+  copy_packs<Packed, kNarrowCopyDepth>(op, warp_index, 0, end);
+}
+template <class E>
+__device__ __noinline__ void sum_misaligned(const ReduceCopy& op, unsigned warp_index,
+                                            Reduction reduction) {
+  if (op.sources.count == 2)
+    reduce_packs<E, Scalar<E>, 2, 16, true>(op, warp_index, reduction, 0, op.bytes);
+  else
+    reduce_packs<E, Scalar<E>, 4, 6, true>(op, warp_index, reduction, 0, op.bytes);
+}
+
 // `copy` and `run` do one warp's tiles of `op`. All lanes of the warp call them, and each warp of
 // the block has a different `warp_index`. If `op` has a tile counter, all warps must call them,
 // since claiming tiles synchronizes the block.
 //
-// Copies 16 bytes at a time as far as alignment and size allow, then 4 or 2, then 1.
+// Copies 16, 4 or 2 bytes at a time, as alignment allows, and the rest byte by byte.
 __device__ __forceinline__ void copy(const ReduceCopy& op, unsigned warp_index) {
   const size_t body = op.body();
   copy_packs<uint4, kCopyDepth>(op, warp_index, 0, body);
   if (body == op.bytes) return;
-  size_t end = 0;
-  if (op.misalignment % 4 == 0)
-    copy_packs<uint32_t, kNarrowCopyDepth>(op, warp_index, body, end = op.bytes / 4 * 4);
-  else if (op.misalignment % 2 == 0)
-    copy_packs<uint16_t, kNarrowCopyDepth>(op, warp_index, body, end = op.bytes / 2 * 2);
+  size_t end = body;
+  if (op.misalignment != 0 && op.misalignment % 4 == 0)
+    copy_misaligned<uint32_t>(op, warp_index, end = op.bytes / 4 * 4);
+  else if (op.misalignment != 0 && op.misalignment % 2 == 0)
+    copy_misaligned<uint16_t>(op, warp_index, end = op.bytes / 2 * 2);
   copy_packs<uint8_t, kCopyDepth>(op, warp_index, end, op.bytes);
 }
 
@@ -128,10 +143,7 @@ __device__ __forceinline__ void run(const ReduceCopy& op, unsigned warp_index,
         reduce_packs<E, uint4, 4, kDepth, true>(op, warp_index, reduction, 0, body);
     }
     if constexpr (E::kFloat && (sizeof(Scalar<E>) == 2 || sizeof(Scalar<E>) == 4)) {
-      if (plain && op.misalignment != 0 && op.sources.count == 2)
-        return reduce_packs<E, Scalar<E>, 2, 16, true>(op, warp_index, reduction, 0, op.bytes);
-      if (plain && op.misalignment != 0)
-        return reduce_packs<E, Scalar<E>, 4, 6, true>(op, warp_index, reduction, 0, op.bytes);
+      if (plain && op.misalignment != 0) return sum_misaligned<E>(op, warp_index, reduction);
     }
     if (body < op.bytes)
       reduce_packs<E, Scalar<E>, 2, 4, false>(op, warp_index, reduction, body, op.bytes);
