@@ -118,9 +118,12 @@ struct Thresholds {
 
   // Route `pinned`.
 
-  // So few blocks keep a PCIe link busy, and each further one polls across it.
+  // A rank's blocks, and its channels for a message. Each polls every rank across PCIe,
   unsigned pinned_blocks = 8;
-  // What one block sends in one step at most. It bounds the pinned memory.
+  // so fewer ranks take more blocks, up to this many together.
+  unsigned pinned_total_blocks = 64;
+  // What each of `pinned_blocks` sends in one step at most; more blocks share the same bytes. It
+  // bounds the pinned memory.
   size_t pinned_step_bytes = 256 * kKiB;
   // A block takes at least this many steps if it has the data, so that it reads while it writes.
   size_t pinned_steps = 4;
@@ -130,7 +133,7 @@ struct Thresholds {
   size_t pinned_ll_bytes = 32 * kKiB;
   size_t pinned_one_shot_bytes = 96 * kKiB;
   // A smaller call is bound by its barriers, and is not compressed.
-  size_t pinned_compressed_bytes = 256 * kKiB;
+  size_t pinned_compressed_bytes = 1 * kMiB;
 
   // Other device routes.
 

@@ -216,7 +216,10 @@ class PeerRoute final : public DeviceRoute {
     const bool is_chosen = ranks_per_gpu == 1 && settings.max_blocks > 0;
     unsigned blocks =
         max_blocks_for(setup.device, settings, is_chosen ? 1 : gpu_share_.blocks_per_processor());
-    if (is_pinned) blocks = std::min(blocks, thresholds.pinned_blocks);
+    if (is_pinned) {
+      const unsigned share = thresholds.pinned_total_blocks / setup.host_comm.size();
+      blocks = std::min(blocks, std::max(thresholds.pinned_blocks, share));
+    }
     if (ranks_per_gpu == 1 && settings.max_blocks == 0)
       blocks = std::min(blocks, thresholds.default_blocks);
     const size_t room =
@@ -234,8 +237,9 @@ class PeerRoute final : public DeviceRoute {
     // total still fits in L2.
     const size_t step_multiple =
         std::max(1U, thresholds.full_gpu_blocks / (peers_.blocks * ranks_per_gpu));
-    const size_t step =
-        is_pinned ? thresholds.pinned_step_bytes : step_multiple * thresholds.block_step_bytes;
+    const size_t pinned_step = thresholds.pinned_step_bytes * thresholds.pinned_blocks /
+                               std::max(peers_.blocks, thresholds.pinned_blocks);
+    const size_t step = is_pinned ? pinned_step : step_multiple * thresholds.block_step_bytes;
     peers_.prefetches = step_multiple > 2 && !is_pinned;
     const size_t slot_bytes = std::min(step, (room / peers_.blocks - ll_slots_bytes) / 2) / ranks;
     peers_.simple_slot_bytes = slot_bytes >= kMinBlockBytes
