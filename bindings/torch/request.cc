@@ -66,7 +66,9 @@ Request::Request(std::shared_ptr<CommHandle> handle, int rank, Description descr
       future_(c10::make_intrusive<c10::ivalue::Future>(
           c10::ListType::ofTensors(),
           device_.is_cpu() ? std::vector<c10::Device>() : std::vector{device_})),
-      result_(c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get())) {}
+      result_(c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get())) {
+  if (is_async_ && !device_.is_cpu()) callers_stream_ = current_stream(device_);
+}
 
 Request::~Request() {
   if (!refusal_.empty() && !is_observed_) {
@@ -154,8 +156,10 @@ void Request::start_on_device(c10::Stream stream, Order order, bool may_block) {
 void Request::hold_until_done(Order order) {
   if (works_.empty()) works_.emplace_back();
   // On the caller's stream, stream order protects the tensors, as for any kernel. On the side
-  // stream, they must be kept alive until the call has finished.
-  const Ptr held = is_async_ ? self() : nullptr;
+  // stream, they must be kept alive until the call has finished or the caller's stream waits for
+  // it.
+  const auto held = is_async_ ? std::make_shared<Hold>(self()) : nullptr;
+  hold_ = held;
   const auto unfinished = std::make_shared<std::atomic<size_t>>(works_.size());
   for (const tutti::Work& work : works_) {
     handle_->on_completion(
@@ -282,6 +286,9 @@ void Request::synchronize() {
   if (queued_) {
     block_stream(*handle_, last(), device_);
     queued_->block(current_stream(device_));
+    // torch.compile's CUDA graphs insist that tensors are freed once they have been waited for.
+    if (const auto hold = hold_.lock(); hold && current_stream(device_) == callers_stream_)
+      hold->withLock([](Ptr& request) { request.reset(); });
   }
   c10d::Work::synchronize();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Event.h>
+#include <c10/util/Synchronized.h>
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
@@ -77,6 +78,9 @@ class Request final : public c10d::Work {
   std::chrono::steady_clock::time_point start_time() const { return started_; }
 
  private:
+  // Keeps a request, and so its tensors, alive for a call on a side stream.
+  using Hold = c10::Synchronized<Ptr>;
+
   Ptr self() { return Ptr::reclaim_copy(this); }
   void hold_until_done(Order order);
   void complete(const std::exception_ptr& cause);
@@ -104,6 +108,8 @@ class Request final : public c10d::Work {
   Future result_;
   std::optional<c10::Event> begun_;  // Only if timed.
   std::optional<c10::Event> queued_;
+  std::optional<c10::Stream> callers_stream_;
+  std::weak_ptr<Hold> hold_;
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::chrono::steady_clock::time_point ended_;
 

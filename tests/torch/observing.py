@@ -49,7 +49,9 @@ def the_profiler_has_sizes(me):
     with torch.profiler.profile(record_shapes=True) as profile:
         dist.all_reduce(torch.ones(123, device=me.device))
         (dist.recv if me.rank else dist.send)(torch.ones(4, 5), 1 - me.rank)
-    found = {e.name: e.input_shapes for e in profile.events() if e.name.startswith("tutti:")}
+    # The GPU's timeline repeats each name, without shapes.
+    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CPU]
+    found = {e.name: e.input_shapes for e in events if e.name.startswith("tutti:")}
     assert found == {"tutti:all_reduce": [[123]], ["tutti:send", "tutti:recv"][me.rank]: [[4, 5]]}
 
 
