@@ -319,8 +319,8 @@ TEST_F(GpuLayouts, EveryKernelRunsWithinACapOnBlocks) {
   SKIP_WITHOUT_PEER_ACCESS();
   for (const auto& [name, kernels] : std::map<std::string, std::set<std::string>>{
            {"peer_processes",
-            {"ll_sum", "ll", "simple", "simple_batch", "zero_copy", "sendrecv", "local_reduce",
-             "pack"}},
+            {"ll_sum", "ll", "simple", "simple_batch", "zero_copy", "dynamic", "sendrecv",
+             "local_reduce", "pack"}},
            {"shared_gpu", {"shared_gpu", "local_reduce", "pack"}}}) {
     const Dispatches dispatches;
     TestLayout capped = dispatches.tracing(layout(name));
