@@ -41,7 +41,6 @@ class PeerRoute final : public DeviceRoute {
         same_gpu_threads_(setup),
         gpu_share_(setup.peer_infos, setup.host_comm.rank()) {
     const size_t bytes = lay_out(setup);
-    std::optional<Pinned<SelfTest>> self_test;
     setup.on_all_ranks([&] {
       load_ll_kernel();
       load_ll_sum_kernels(setup.host_comm.size());
@@ -52,13 +51,13 @@ class PeerRoute final : public DeviceRoute {
       load_dynamic_kernel();
       if (compresses_) load_compressed_kernel();
       load_sendrecv_kernels();  // A first message may come while a collective waits.
-      self_test.emplace();
+      self_test_.emplace();
     });
     peers_.in_host_memory() ? share_host_scratch(setup, bytes) : share_device_scratch(setup, bytes);
     for (const bool use_ll : {true, false}) {
       if (use_ll && setup.host_comm.size() > kMaxLlRanks) continue;
       setup.barrier();
-      setup.on_all_ranks([&] { run_self_test(setup, **self_test, use_ll); });
+      setup.on_all_ranks([&] { run_self_test(setup, **self_test_, use_ll); });
     }
   }
 
@@ -319,6 +318,9 @@ class PeerRoute final : public DeviceRoute {
   bool compresses_;
   SameGpuThreads same_gpu_threads_;
   GpuShare gpu_share_;
+  // Kept, since unpinning waits for the GPU and holds up other threads' launches, for which another
+  // communicator's kernel may be waiting.
+  std::optional<Pinned<SelfTest>> self_test_;
   Peers peers_{};
   unsigned graph_counters_ = 0;                         // How many are taken.
   std::vector<std::shared_ptr<DeviceMemory>> scratch_;  // On `peer`.
