@@ -33,8 +33,8 @@ class SpinGuard {
 
   // Ends this wait, withdraws its report if there was one, and begins a wait for `step`.
   __device__ void restart(uint32_t step) {
-    if (reported_) system_atomic(context_.status->stall).store(0, memory_order_relaxed);
-    reported_ = false;
+    if (reported_ != kNobody) system_atomic(context_.status->stall).store(0, memory_order_relaxed);
+    reported_ = kNobody;
     start_ = 0;
     step_ = step;
   }
@@ -48,6 +48,7 @@ class SpinGuard {
 
  private:
   static constexpr uint32_t kSpinsPerCheck = 128;
+  static constexpr int kNobody = -1;
 
   __device__ bool check_abort(int peer, bool mismatched) {
     const uint64_t now = nanoseconds();
@@ -62,11 +63,12 @@ class SpinGuard {
     const auto word = bits_as<uint64_t>(
         StallWord{static_cast<uint64_t>(peer), mismatched, step_, context_.sequence});
     if (system_atomic(status.abort).load(memory_order_relaxed) == 0) {
-      // The first waiting thread reports, so that the word changes only with progress. A mismatch
-      // says more, and replaces any report.
-      if (mismatched || system_atomic(status.stall).load(memory_order_relaxed) == 0) {
+      // The first waiting thread reports, so that the word changes only with progress. It reports
+      // again once it waits for another rank. A mismatch says more, and replaces any report.
+      if (mismatched || (reported_ != kNobody && reported_ != peer) ||
+          system_atomic(status.stall).load(memory_order_relaxed) == 0) {
         system_atomic(status.stall).store(word, memory_order_relaxed);
-        reported_ = true;
+        reported_ = peer;
       }
       if (now - start_ < context_.timeout_ns ||
           system_atomic(status.is_watched).load(memory_order_relaxed) != 0)
@@ -84,7 +86,7 @@ class SpinGuard {
   uint32_t spins_ = 0;
   uint64_t start_ = 0;
   uint64_t last_host_check_ = 0;
-  bool reported_ = false;
+  int reported_ = kNobody;  // The rank that this thread has reported.
 };
 
 // All threads call it after their last store. Returns true in one thread of the last block to get
