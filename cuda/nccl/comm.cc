@@ -10,6 +10,7 @@ namespace {
 constexpr milliseconds kNcclWatchInterval = 20ms;
 constexpr milliseconds kNcclTimeToFinalize = 5s;
 constexpr milliseconds kNcclTimeToStop = 2s;
+constexpr milliseconds kNcclTimeToBlame = 700ms;
 
 // NCCL does not tell a rank that another has failed, so the ranks poll together.
 void await_on_all_ranks(const SetupContext& setup, const std::function<bool()>& is_done) {
@@ -99,6 +100,10 @@ void NcclComm::finalize() {
 bool NcclComm::is_ready() const {
   ncclResult_t state = ncclInProgress;
   TUTTI_CHECK_NCCL(nccl().ncclCommGetAsyncError(comm_.get(), &state));
+  // NCCL may see a rank's end before the monitor does, but only the monitor can name the rank.
+  for (const Countdown countdown(kNcclTimeToBlame);
+       state == ncclRemoteError && !countdown.is_over(); std::this_thread::sleep_for(1ms))
+    health_->check();
   if (state != ncclSuccess && state != ncclInProgress)
     fail(ErrorCode::cuda, "NCCL has failed: {}", StatusTraits<NcclStatus>::describe({state}));
   return state == ncclSuccess;
