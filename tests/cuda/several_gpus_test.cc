@@ -299,7 +299,7 @@ TEST_F(SeveralGpus, TheKernelsTakeSixteenRanks) {
           }
         },
         shrink_chunks);
-    std::set<std::string> kernels{"simple", "sendrecv"};
+    std::set<std::string> kernels{"simple", "dynamic", "sendrecv"};
     if (layout.config.route == "peer") kernels.insert("zero_copy");
     EXPECT_EQ(dispatches.kernels(ranks - 1), kernels);
     for (const std::string& dispatch : dispatches.of(ranks - 1))
