@@ -63,10 +63,11 @@ class SpinGuard {
     const auto word = bits_as<uint64_t>(
         StallWord{static_cast<uint64_t>(peer), mismatched, step_, context_.sequence});
     if (system_atomic(status.abort).load(memory_order_relaxed) == 0) {
-      // The first waiting thread reports, so that the word changes only with progress. It reports
-      // again once it waits for another rank. A mismatch says more, and replaces any report.
-      if (mismatched || (reported_ != kNobody && reported_ != peer) ||
-          system_atomic(status.stall).load(memory_order_relaxed) == 0) {
+      // The first waiting thread reports, and again once it waits for another rank. A mismatch says
+      // more, and replaces any report but a mismatch. So the word changes only with progress.
+      const uint64_t report = system_atomic(status.stall).load(memory_order_relaxed);
+      const bool has_news = mismatched || (reported_ != kNobody && reported_ != peer);
+      if (report == 0 || (has_news && bits_as<StallWord>(report).mismatched == 0)) {
         system_atomic(status.stall).store(word, memory_order_relaxed);
         reported_ = peer;
       }
