@@ -182,8 +182,9 @@ TEST_P(Graphs, OtherGraphsAreAMismatchAndALateRankIsNamed) {
       sums.expect(1);
       world.barrier();
 
-      // Rank 2 first waits for rank 0 too, which then comes.
-      if (comm.rank() == 0) std::this_thread::sleep_for(100ms);
+      // Within a host, rank 2's kernel first waits for rank 0 too, which then comes.
+      if (comm.rank() == 0 && GetParam().hosts == TestLayout::Hosts::one)
+        std::this_thread::sleep_for(100ms);
       if (comm.rank() != 1) usual.launch(arena->stream());
       if (comm.rank() == 1 && !is_late) odd.launch(arena->stream());
       arena->download(sums.bytes());
