@@ -182,12 +182,17 @@ TEST_P(Graphs, OtherGraphsAreAMismatchAndALateRankIsNamed) {
       sums.expect(1);
       world.barrier();
 
-      // Within a host, rank 2's kernel first waits for rank 0 too, which then comes.
-      if (comm.rank() == 0 && GetParam().hosts == TestLayout::Hosts::one)
-        std::this_thread::sleep_for(100ms);
+      // Rank 2 first waits for rank 0 too, which then comes.
+      if (comm.rank() == 0) std::this_thread::sleep_for(100ms);
       if (comm.rank() != 1) usual.launch(arena->stream());
       if (comm.rank() == 1 && !is_late) odd.launch(arena->stream());
       arena->download(sums.bytes());
+      // In the barrier, the late rank would wait for the others in turn, and close a cycle.
+      if (comm.rank() == 1 && is_late) {
+        expect_error(ErrorCode::timeout, {"rank 1"}, [&] {
+          for (;; std::this_thread::sleep_for(1ms)) comm.check();
+        });
+      }
       if (comm.rank() != 1) {
         const Error error =
             expect_error(is_late ? ErrorCode::timeout : ErrorCode::mismatch,
