@@ -137,7 +137,9 @@ TEST(Compression, SavesItsShareOfTheBytesBetweenHosts) {
       comm.barrier();
       comm.allreduce(values, {.compression = format});
       comm.barrier();
-      return bytes_sent(0) - before;
+      const double after = bytes_sent(0);
+      comm.barrier();  // A peer that left would close the connections, with their counters.
+      return after - before;
     };
     const double plain = bytes_of(Compression::none);
     EXPECT_NEAR(bytes_of(Compression::bf16) / plain, 0.5, 0.01);
