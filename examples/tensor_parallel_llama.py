@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 3 examples/tensor_parallel_llama.py
 
 Each rank has some of the attention heads, and some of each MLP. Rank 0 checks the logits against
-the whole model in Transformers.
+the whole model in Transformers. With --seeded it downloads nothing.
 """
 
 import argparse
@@ -90,10 +90,27 @@ def decode(model, prompt, new_tokens, add_and_norm):
     return tokens[:-1], torch.stack(logits), statistics.median(times)
 
 
+def seeded_model():
+    """The shape of the default model, with the same random weights on every rank."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    weights.add_argument("--seeded", action="store_true", help="random weights of that shape")
     parser.add_argument("--tokens", type=int, default=24, help="how many to add to the prompt")
     flags = parser.parse_args()
     device = torch.device("cpu")
@@ -101,15 +118,19 @@ def main():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
     dist.init_process_group("tutti")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
+    if flags.seeded:
+        model, prompt, text_of = seeded_model(), list(range(10)), str
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
+        model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
+        prompt, text_of = tokenizer.encode(PROMPT), tokenizer.decode
     model.to(device)
     for name in ("num_key_value_heads", "intermediate_size", "vocab_size"):
         if (size := getattr(model.config, name)) % dist.get_world_size() != 0:
             parser.error(f"the number of ranks must divide the model's {name}, which is {size}")
 
     for way in (unfused, fused):
-        tokens, logits, seconds = decode(model, tokenizer.encode(PROMPT), flags.tokens, way)
+        tokens, logits, seconds = decode(model, prompt, flags.tokens, way)
         if dist.get_rank() == 0:
             whole = model(torch.tensor([tokens], device=device)).logits[0]
             torch.testing.assert_close(logits, whole, rtol=0, atol=2e-3)
@@ -118,7 +139,7 @@ def main():
                 f"{way.__name__}: {seconds * 1000:.1f} ms a token, logits within {difference:.0e}"
             )
     if dist.get_rank() == 0:
-        print(tokenizer.decode(tokens))
+        print(text_of(tokens))
     dist.destroy_process_group()
 
 
