@@ -122,7 +122,9 @@ def main():
         model, prompt, text_of = seeded_model(), list(range(10)), str
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
-        model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            flags.model, dtype=torch.float32, use_kernels=False
+        )
         prompt, text_of = tokenizer.encode(PROMPT), tokenizer.decode
     model.to(device)
     for name in ("num_key_value_heads", "intermediate_size", "vocab_size"):
