@@ -36,7 +36,7 @@ ncclResult_t collective(ncclComm_t handle, const void* data, cudaStream_t stream
     const bool on_device = CallScope::is_on_device(*rank, data, stream);
     const auto run = [=, &rank = *rank] {
       CallScope scope(rank, on_device, stream);
-      rank.track(call(rank.comm(), scope));
+      call(rank.comm(), scope);
     };
     submit({rank, run, stream, on_device});
   });

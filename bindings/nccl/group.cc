@@ -108,7 +108,7 @@ void exchange(const Tasks& tasks) {
     }
     sends.push_back({buffer, peer});
   }
-  rank.track(rank.comm().exchange(sends, receives, {.stream = scope.stream()}));
+  rank.comm().exchange(sends, receives, {.stream = scope.stream()});
   for (const Task* task : tasks) {
     if (lead.on_device) order_streams(*rank.device(), lead.stream, task->stream);
   }
@@ -117,6 +117,9 @@ void exchange(const Tasks& tasks) {
 // Runs the collectives in order, and then each rank's sends and receives. Ranks have different
 // sends and receives, so putting them last gives every rank the same order.
 void run(const Tasks& tasks) {
+  for (const Task* task : tasks) {
+    if (task->rank->is_finalized()) throw_invalid("comm has been finalized");
+  }
   for (const Task* task : tasks) {
     if (const auto* call = std::get_if<std::function<void()>>(&task->what)) (*call)();
   }

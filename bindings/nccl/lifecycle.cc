@@ -168,22 +168,29 @@ ncclResult_t ncclCommShrink(ncclComm_t handle, int* list, int count, ncclComm_t*
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t handle) {
-  return guarded([&] { Rank::find(handle)->last().wait(); });
+  return guarded([&] {
+    const auto rank = Rank::find(handle);
+    rank->finalize();
+    if (!rank->is_revoked()) rank->comm().check();
+  });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   return handle == nullptr ? ncclSuccess : guarded([&] { Rank::remove(handle); });
 }
 
-// Programs also use ncclCommAbort as a quick ncclCommDestroy. So a rank with no call in progress
+// Programs also use ncclCommAbort as a quick ncclCommDestroy. So a rank whose calls finish soon
 // leaves without failing the communicator, and slower ranks can finish their last call.
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   return handle == nullptr ? ncclSuccess : guarded([&] {
     const auto rank = Rank::remove(handle);
     try {
-      if (rank.use_count() > 1 || !rank->last().test()) rank->comm().abort();
+      if (rank.use_count() > 1)  // Another thread is in a call, or a group holds one.
+        rank->comm().abort();
+      else
+        rank->finalize_or_abort();
     } catch (const Error&) {
-      // The communicator has already failed, or never connected.
+      // The communicator has never connected.
     }
   });
 }

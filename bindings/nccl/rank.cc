@@ -1,7 +1,14 @@
 #include "rank.h"
 
+#include <future>
+#include <thread>
+
+#include "threads.h"
+
 namespace tutti::nccl {
 namespace {
+
+constexpr std::chrono::seconds kGraceBeforeAbort{1};
 
 struct Handles {
   std::mutex mutex;
@@ -69,15 +76,23 @@ Communicator& Rank::complete_comm() {
   return working_comm();
 }
 
-void Rank::track(Work work) {
-  if (work.test()) return;  // An empty or captured call is done at once; keep the last real one.
-  const std::lock_guard lock(mutex_);
-  last_ = std::move(work);
+void Rank::finalize() {
+  comm().finalize();
+  is_finalized_ = true;
 }
 
-Work Rank::last() const {
-  const std::lock_guard lock(mutex_);
-  return last_;
+// Nothing tells whether a graph is being replayed, except waiting for it.
+void Rank::finalize_or_abort() {
+  Communicator& own = comm();
+  std::promise<void> finalized;
+  const auto timer = [&] {
+    const BlockedSignals blocked;
+    return std::jthread([&own, done = finalized.get_future()] {
+      if (done.wait_for(kGraceBeforeAbort) == std::future_status::timeout) own.abort();
+    });
+  }();
+  finalize();
+  finalized.set_value();
 }
 
 ncclRedOp_t Rank::add(const Factor& factor) {

@@ -36,9 +36,11 @@ class Rank {
   // The same, but throws if a rank is missing.
   Communicator& complete_comm();
 
-  // Remembers the latest call. A rank's calls finish in order, so waiting for it waits for all.
-  void track(Work work);
-  Work last() const;
+  // Waits for the open calls and replays. No further call may follow.
+  void finalize();
+  bool is_finalized() const { return is_finalized_; }
+  // The same, but aborts them if they do not finish soon.
+  void finalize_or_abort();
 
   ncclRedOp_t add(const Factor& factor);
   std::optional<Factor> factor(ncclRedOp_t op) const;
@@ -52,9 +54,9 @@ class Rank {
   int max_blocks_ = 0;
   std::optional<Communicator> comm_;
   std::optional<Communicator> survivors_;
-  std::atomic<bool> is_revoked_{false};  // Publishes nothing.
+  std::atomic<bool> is_revoked_{false};    // Publishes nothing.
+  std::atomic<bool> is_finalized_{false};  // Nor does this.
   mutable std::mutex mutex_;
-  Work last_;
   std::map<int, Factor> factors_;
   std::list<RegisteredMemory> windows_;
 };

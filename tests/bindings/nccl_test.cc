@@ -109,6 +109,17 @@ class Nccl : public testing::TestWithParam<bool> {
                   [&](int, size_t i) { return sum(i); });
   }
 
+  // Rank 0 has a call open that nobody will answer. Without an abort, it would time out.
+  void expect_abort_ends_it() {
+    OK(ncclCommAbort(std::exchange(ranks_[0].comm, nullptr)));
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+    ncclResult_t error = ncclSuccess;
+    while (error == ncclSuccess && std::chrono::steady_clock::now() < deadline)
+      OK(ncclCommGetAsyncError(ranks_[1].comm, &error));
+    EXPECT_EQ(error, ncclRemoteError);
+    EXPECT_PRED_FORMAT2(IsSubstring, "rank 0 aborted", ncclGetLastError(nullptr));
+  }
+
   int input(int rank, size_t index) const { return value(rank, index, calls_); }
   int sum(size_t index) const { return input(0, index) + input(1, index) + input(2, index); }
 
@@ -287,6 +298,17 @@ ncclResult_t call_by_name(const char* name, Arguments... arguments) {
   return reinterpret_cast<ncclResult_t (*)(Arguments...)>(function)(arguments...);
 }
 
+TEST_P(Nccl, HasTheNamesThatProfilersCall) {
+  int rank = -1;
+  OK(pncclCommUserRank(ranks_[2].comm, &rank));
+  EXPECT_EQ(rank, 2);
+  for (const std::string name : {"ncclAllReduce", "ncclGetLastError", "ncclResetDebugInit",
+                                 "ncclCommGrow", "ncclPutSignal", "ncclTeamWorld"}) {
+    EXPECT_NE(dlsym(RTLD_DEFAULT, name.c_str()), nullptr) << name;
+    EXPECT_EQ(dlsym(RTLD_DEFAULT, ("p" + name).c_str()), dlsym(RTLD_DEFAULT, name.c_str())) << name;
+  }
+}
+
 TEST_P(Nccl, GrowsByARank) {
   std::array<ncclComm_t, kRanks> pair{};
   OK(in_group([&](Rank& r) {
@@ -367,6 +389,19 @@ TEST_P(Nccl, AnAbortEndsAnotherThreadsWait) {
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 0 aborted", ncclGetLastError(nullptr));
 }
 
+TEST_P(Nccl, AnAbortWithNoCallOpenFailsNobody) {
+  expect_allreduce_works();
+  OK(ncclCommFinalize(ranks_[2].comm));
+  EXPECT_EQ(allreduce(ranks_[2]), ncclInvalidArgument);
+  OK(in_group([](Rank& r) {
+    if (r.number == 1) return;
+    OK(ncclCommAbort(std::exchange(r.comm, nullptr)));
+  }));
+  ncclResult_t error = ncclInternalError;
+  OK(ncclCommGetAsyncError(ranks_[1].comm, &error));
+  OK(error);
+}
+
 TEST_P(Nccl, StartsRanksFromAUniqueIdInAGroup) {
   ncclUniqueId id;
   OK(ncclGetUniqueId(&id));
@@ -391,6 +426,34 @@ TEST_P(GpuNcclAbi, ReplaysGraphs) {
     for (Rank& r : ranks_) TUTTI_CHECK(cudaGraphLaunch(replays[r.number], r.stream));
     expect_outputs(kCount, [&](int, size_t i) { return sum(i); });
   }
+}
+
+TEST_P(GpuNcclAbi, AnAbortEndsAReceiveThatALaterCallHasPassed) {
+  const cuda::Stream beside(0);
+  expect_allreduce_works();
+  const auto receive = [&] {
+    return ncclRecv(ranks_[0].out + kCount, kCount, ncclInt, 1, ranks_[0].comm, beside.get());
+  };
+  OK(ncclGroupStart());  // A pair's first message blocks.
+  OK(receive());
+  OK(ncclSend(ranks_[1].in, kCount, ncclInt, 0, ranks_[1].comm, ranks_[1].stream));
+  OK(ncclGroupEnd());
+  TUTTI_CHECK(cudaDeviceSynchronize());
+  OK(receive());
+  OK(in_group([](Rank& r) { OK(allreduce(r)); }));
+  for (const Rank& r : ranks_) TUTTI_CHECK(cudaStreamSynchronize(r.stream));
+  expect_abort_ends_it();
+}
+
+TEST_P(GpuNcclAbi, AnAbortEndsAReplay) {
+  for (Rank& r : ranks_) TUTTI_CHECK(cudaStreamBeginCapture(r.stream, cudaStreamCaptureModeGlobal));
+  OK(in_group([](Rank& r) { OK(allreduce(r)); }));
+  std::array<cudaGraph_t, kRanks> graphs{};
+  for (Rank& r : ranks_) TUTTI_CHECK(cudaStreamEndCapture(r.stream, &graphs[r.number]));
+  cudaGraphExec_t replay = nullptr;
+  TUTTI_CHECK(cudaGraphInstantiate(&replay, graphs[0]));
+  TUTTI_CHECK(cudaGraphLaunch(replay, ranks_[0].stream));
+  expect_abort_ends_it();
 }
 
 TEST_P(GpuNcclAbi, NeverTakesTheNcclRoute) {
