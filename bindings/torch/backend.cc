@@ -187,13 +187,17 @@ void Backend::setGroupUid(const std::string& name) {
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
-  const std::shared_ptr<CommHandle> group = find_handle();
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<CommHandle> group = connection_.handle;
+  if (!group || !device.is_cuda() || connection_.prepared == device) return;
+  lock.unlock();
   try {
-    if (group && device.is_cuda())
-      group->run_interruptibly([&] { group->comm(Order::device)->prepare({device.index()}); });
+    group->run_interruptibly([&] { group->comm(Order::device)->prepare({device.index()}); });
   } catch (const Error& error) {
     group->report(error);
   }
+  lock.lock();
+  connection_.prepared = device;
 }
 
 c10d::ErrorType Backend::getError() {

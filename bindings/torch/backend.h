@@ -178,6 +178,9 @@ class Backend final : public c10d::Backend {
   Ptr make_child(StorePtr store, int rank, int size, const Options& options, bool is_default) const;
   void open(std::shared_ptr<Job> job, const Members& parent, const std::vector<int>& job_ranks,
             std::vector<int> global_ranks);
+  // The same, but a failure is still a tutti::Error.
+  void open_handle(std::shared_ptr<Job> job, const Members& parent,
+                   const std::vector<int>& job_ranks, const Names& names);
   void connect_through(const StorePtr& store, milliseconds timeout);
 
   // recovery.cc
@@ -227,6 +230,7 @@ class Backend final : public c10d::Backend {
   struct Connection {
     std::shared_ptr<CommHandle> handle;
     std::set<std::pair<Order, int>> device_peers;
+    std::optional<c10::Device> prepared;  // By eagerConnectSingleDevice.
     tutti::Work last_on_device;
     std::shared_ptr<MemoryPool> host_pool = std::make_shared<MemoryPool>();
     std::shared_ptr<MemoryPool> device_pool = std::make_shared<MemoryPool>();

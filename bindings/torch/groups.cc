@@ -66,12 +66,17 @@ Backend::Ptr Backend::make_child(StorePtr store, int rank, int size, const Optio
 void Backend::open(std::shared_ptr<Job> job, const Members& parent,
                    const std::vector<int>& job_ranks, std::vector<int> global_ranks) {
   const Names names = names_with(std::move(global_ranks));
-  Connection fresh;
   try {
-    fresh.handle = CommHandle::open(std::move(job), parent, job_ranks, names, options_->timeout);
+    open_handle(std::move(job), parent, job_ranks, names);
   } catch (const Error& error) {
     std::rethrow_exception(to_python(error, names));
   }
+}
+
+void Backend::open_handle(std::shared_ptr<Job> job, const Members& parent,
+                          const std::vector<int>& job_ranks, const Names& names) {
+  Connection fresh;
+  fresh.handle = CommHandle::open(std::move(job), parent, job_ranks, names, options_->timeout);
   fresh.handle->set_failure_hook([hooks = abort_hooks_] {
     std::unique_lock lock(hooks->mutex);
     const auto copies = hooks->by_id;

@@ -67,7 +67,7 @@ Backend::Ptr Backend::open_shrunk(std::shared_ptr<Job> job, const Members& kept,
   }
   Ptr child = make_child(store_, kept.comm->rank(), kept.comm->size(), options, is_default_);
   // Until the new group exists, an error must name ranks by their old numbers.
-  child->open(std::move(job), kept, kept.job_ranks, old_ranks);
+  child->open_handle(std::move(job), kept, kept.job_ranks, child->names_with(old_ranks));
   child->handle()->renumber(std::move(global_ranks));
   return child;
 }
@@ -122,11 +122,18 @@ Backend::BasePtr Backend::shrink(const std::vector<int64_t>& excluded, int flags
 std::pair<Backend::Ptr, std::vector<int>> Backend::shrink_to_survivors() {
   const std::shared_ptr<CommHandle> group = handle();
   try {
-    const Members survivors = agree_on_survivors();
-    std::vector<int> ranks;
-    for (const int job_rank : survivors.job_ranks)
-      ranks.push_back(index_of(group->job_ranks(), job_rank));
-    return {go_on_with(survivors, options_->timeout), ranks};
+    for (std::vector<int> tried;;) {
+      const Members survivors = agree_on_survivors();
+      std::vector<int> ranks;
+      for (const int job_rank : survivors.job_ranks)
+        ranks.push_back(index_of(group->job_ranks(), job_rank));
+      try {
+        return {go_on_with(survivors, options_->timeout), ranks};
+      } catch (const Error& error) {
+        // One of them has died since they agreed, so they agree again.
+        if (error.code() != ErrorCode::peer_lost || std::exchange(tried, ranks) == ranks) throw;
+      }
+    }
   } catch (const Error& error) {
     group->report(error);
   }

@@ -14,7 +14,9 @@ import torch.distributed as dist
 import tutti_torch
 from forks import FOREVER, KILLED, die, job, raises, run
 from job import data, same
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 from trainers import make, sharded_over, train
 
 RECONFIGURE = (hasattr(dist, "_reconfigure"), "this torch has no reconfigure")
@@ -162,6 +164,36 @@ def shrink_needs_neither_rank_0_nor_its_store(me):
         dist.all_reduce(torch.ones(me.rank))
     assert tutti_torch.shrink() == [0, 1]
     check_members(me, [1, 2])
+
+
+@job(5, starts=False, statuses={1: KILLED, 3: KILLED})
+def shrink_outlasts_a_death_after_the_ranks_have_agreed(me):
+    me.start(device_id=me.device if me.device.type == "cuda" else None)
+    lose(me, 1, range(5))
+    with raises("peer_lost", ranks=[1]):
+        fail(me)
+    if me.rank == 3:
+        with raises("mismatch"):  # It votes, but then does not join the new group.
+            dist.shrink_group([0, 1])
+        die()
+    assert tutti_torch.shrink() == [0, 2, 4]
+    check_members(me, [0, 2, 4])
+
+
+@job(3, statuses={1: KILLED})
+def a_barrier_raises_the_error_that_a_hook_has_wrapped(me):
+    model = DistributedDataParallel(torch.nn.Linear(3, 3).to(me.device))
+    model.register_comm_hook(None, allreduce_hook)
+    loss = model(torch.ones(3, device=me.device)).sum()
+    dist.barrier()
+    lose(me, 1, range(3))
+    with raises("peer_lost", ranks=[1]):
+        try:
+            loss.backward()
+        finally:
+            dist.barrier()
+    assert tutti_torch.shrink() == [0, 2]
+    check_members(me, [0, 2])
 
 
 @job(4, statuses={3: KILLED})

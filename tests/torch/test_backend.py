@@ -35,7 +35,7 @@ def test_messages(forks):
     assert forks("messages.py", "cpu").count(" passed") == 6
 
 
-@pytest.mark.parametrize(("script", "jobs"), [("observing.py", 8), ("recovery.py", 13)])
+@pytest.mark.parametrize(("script", "jobs"), [("observing.py", 8), ("recovery.py", 15)])
 def test_jobs(forks, device, script, jobs):
     output = forks(script, device)
     assert output.count(" passed") + output.count(" skipped: this torch has no") == jobs

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tutti_torch import _find_backend, _prepared
+from tutti_torch.errors import Error
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,25 @@ def counters(group: dist.ProcessGroup | None = None) -> Counters:
     return Counters(calls, size, dict(zip(ranks, seconds, strict=True)))
 
 
+def _shrink_backend(old: Any, device: Any) -> tuple[Any, list[int]]:
+    """Also sets up the GPU, since init_process_group could not get over a death during that."""
+    backend, survivors = old._shrink_to_survivors()
+    try:
+        if device is not None:
+            backend.eager_connect_single_device(device)
+    except Error as error:
+        if error.code != "peer_lost":
+            raise
+        backend, kept = _shrink_backend(backend, device)
+        survivors = [survivors[rank] for rank in kept]
+    return backend, survivors
+
+
 def shrink() -> list[int]:
     """Replaces the default group with one of the surviving ranks, and destroys all other groups.
 
     Every survivor calls it, usually after an `Error`. The ranks agree on who is left, and need
-    neither rank 0 nor the store for that.
+    neither rank 0 nor the store for that. Further ranks may die meanwhile.
 
     Returns:
         For each new rank, its old global rank.
@@ -59,7 +74,7 @@ def shrink() -> list[int]:
     old = _backend_of(None)
     name, device = dist.get_backend(), dist.group.WORLD.bound_device_id
     store = dist.group.WORLD.get_group_store()
-    backend, survivors = old._shrink_to_survivors()
+    backend, survivors = _shrink_backend(old, device)
     dist.destroy_process_group()
     _prepared.append(backend)
     try:
@@ -73,4 +88,4 @@ def shrink() -> list[int]:
         )
     finally:
         _prepared.clear()
-    return list(survivors)
+    return survivors
