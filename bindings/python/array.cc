@@ -1,5 +1,9 @@
 #include "bindings/python/array.h"
 
+#ifdef TUTTI_HAVE_CUDA
+#include <tutti/cuda/device.h>
+#endif
+
 #include "bindings/python/arguments.h"
 #include "bindings/python/errors.h"
 #include "bindings/python/numpy.h"
@@ -42,7 +46,15 @@ Location location_of(nb::dlpack::device device, const ArrayName& name) {
 }
 
 // Calls `__dlpack__`, as the newest version or else the oldest.
-nb::object export_capsule(nb::handle object, Location location, StreamView stream) {
+nb::object export_capsule(nb::handle object, nb::dlpack::device device, StreamView stream,
+                          const ArrayName& name) {
+  const Location location = location_of(device, name);
+#ifdef TUTTI_HAVE_CUDA
+  // CuPy takes the pending work from the current GPU's stream, and PyTorch refuses any other GPU.
+  std::optional<cuda::DeviceScope> scope;
+  if (device.device_type == nb::device::cuda::value && cuda::device_count() > 1)
+    scope.emplace(device.device_id);
+#endif
   const nb::object method =
       guarded_object([&] { return PyObject_GetAttrString(object.ptr(), "__dlpack__"); });
   const nb::tuple none;
@@ -57,6 +69,18 @@ nb::object export_capsule(nb::handle object, Location location, StreamView strea
   PyErr_Clear();
   nb::del(keywords["max_version"]);
   return guarded_object(call);
+}
+
+// PyTorch exports these as if their memory held their values.
+void check_torch_tensor(nb::handle object, const dlpack::Tensor& tensor, const ArrayName& name) {
+  const auto ask = [&](const char* method) { return call_python(find_attribute(object, method)); };
+  if (ask("is_neg").ptr() == Py_True)
+    throw_invalid("{} is negated lazily; pass its resolve_neg()", name);
+  const size_t offset = to_size(ask("storage_offset"), "storage_offset") * (tensor.dtype.bits / 8);
+  if (reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset == offset) {
+    throw_invalid("{} ({}) has no memory of its own; for a DTensor, pass its to_local()", name,
+                  class_name(object));
+  }
 }
 
 }  // namespace
@@ -140,8 +164,9 @@ void Array::borrow_dlpack(const ArrayName& name, StreamView stream) {
       to_tuple(guarded_object([&] { return PyObject_CallMethodNoArgs(object_, device_method()); }),
                "the result of __dlpack_device__");
   if (device.size() != 2) throw_invalid("{}.__dlpack_device__ gave {}", name, text_of(device));
-  const Location location = location_of({to_int(device[0], "DLPack's device type"), 0}, name);
-  capsule_ = export_capsule(object_, location, stream).release().ptr();
+  const nb::dlpack::device where{to_int(device[0], "DLPack's device type"),
+                                 to_int(device[1], "DLPack's device index")};
+  capsule_ = export_capsule(object_, where, stream, name).release().ptr();
 
   if (PyCapsule_IsValid(capsule_, "dltensor_versioned") != 0) {
     const auto& versioned = *static_cast<const dlpack::VersionedTensor*>(
@@ -176,6 +201,8 @@ void Array::read_tensor(const dlpack::Tensor& tensor, const ArrayName& name) {
     count_ *= tensor.shape[axis];
   }
   if (!is_contiguous && count_ > 0) refuse_strides(name);
+  if (count_ > 0 && has_type_named(object_, "torch._C.TensorBase"))
+    check_torch_tensor(object_, tensor, name);
 }
 
 }  // namespace tutti::python

@@ -2,7 +2,10 @@
 
 import concurrent.futures
 import contextlib
+import importlib.util
 import os
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +17,11 @@ import tutti
 
 LIMIT = 90  # Seconds for any one wait.
 CHECKOUT = Path(__file__).parents[2]
+GPUS = len(re.findall(r"^GPU \d", subprocess.getoutput("nvidia-smi -L"), re.MULTILINE))
+
+
+def needs(module):
+    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")
 
 
 def on_threads(size, body, **settings):
@@ -40,8 +48,9 @@ class Job:
         folder.mkdir()
         self.folder = folder
         code = f"import {function.__module__} as test; test.{function.__name__}(*{arguments!r})"
+        paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
         environment = os.environ | {
-            "PYTHONPATH": str(Path(__file__).parent),
+            "PYTHONPATH": os.pathsep.join(paths),
             "OPENBLAS_NUM_THREADS": "1",
             "TUTTI_SIZE": str(size),
             "TUTTI_RENDEZVOUS": f"file://{folder}",
@@ -72,13 +81,16 @@ class Job:
             may_yet = all(
                 one in (None, status) for one, status in zip(found, expected, strict=True)
             )
-            assert may_yet and time.monotonic() < deadline, "\n".join([str(found), *self.outputs()])
+            if is_late := time.monotonic() > deadline:
+                self.kill(signal.SIGABRT)  # Each rank then prints where it is.
+            assert may_yet and not is_late, "\n".join([str(found), *self.outputs()])
             time.sleep(0.01)
         return self.outputs()
 
-    def kill(self):
+    def kill(self, number=signal.SIGKILL):
         for process in self.processes:
-            process.kill()
+            process.send_signal(number)
+        for process in self.processes:
             process.wait()
 
 

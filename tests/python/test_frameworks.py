@@ -1,6 +1,5 @@
 """Arrays of JAX and PyTorch on the host, and other copies of the library in the process."""
 
-import importlib.util
 import os
 import subprocess
 from pathlib import Path
@@ -9,11 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tutti
-from ranks import all_data, data, fails, on_threads, refused, same
-
-
-def needs(module):
-    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")
+from ranks import all_data, data, fails, needs, on_threads, refused, same
 
 
 def jax_arrays():
@@ -52,6 +47,12 @@ def test_jax_arrays_are_inputs_only(start):
     start(1, jax_arrays, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").finish()
 
 
+def without_memory(tensor):
+    """As FSDP leaves a parameter, and as a DTensor is."""
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 def check_tensors(comm, torch):
     for name in "bool uint8 int64 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64".split():
         dtype = getattr(ml_dtypes, name, name)
@@ -65,6 +66,9 @@ def check_tensors(comm, torch):
         (torch.ones(1).expand(3), "strided or transposed"),
         (torch.ones(3, requires_grad=True), "detach"),
         (torch.ones(3, dtype=torch.complex64).conj(), "conjugate"),
+        (torch.tensor([1j]).conj().imag, "negated lazily"),
+        (without_memory(torch.ones(9)), "has no memory of its own"),
+        (without_memory(torch.ones(9)[4:]), "has no memory of its own"),
         (torch.ones(3).to_sparse(), "would not share its memory"),
         (torch.ones(3, device="meta"), "would not share its memory"),
     ]:
