@@ -23,7 +23,8 @@ def await_a_long_wait():
         frame = sys._current_frames()[threading.main_thread().ident]
         status = Path(f"/proc/self/task/{os.getpid()}/status").read_text()
         sleeps = re.search(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.MULTILINE)
-        return (frame.f_code, frame.f_lasti), int(sleeps[1])
+        # A sandbox such as gVisor counts none. There, four quarters of a second must do.
+        return (frame.f_code, frame.f_lasti), int(sleeps[1]) or 4 * time.monotonic()
 
     place, first = look()
     while True:

@@ -73,7 +73,8 @@ def test_the_nccl_backend_trains_on_libtutti_nccl(torchrun):
     if not torch.cuda.is_available() or not library:
         pytest.skip("it needs a GPU, and the path of libtutti-nccl.so in LIBTUTTI_NCCL")
     names = [f"check_{name}" for name in ("ddp", "fsdp", "hsdp", "tensor_parallel", "pipeline")]
-    output = torchrun(4, "trainers.py", "cuda", "nccl", *names, LD_PRELOAD=library)
+    alias = Path(library).with_name("tutti-nccl") / "libnccl.so.2"
+    output = torchrun(4, "trainers.py", "cuda", "nccl", *names, LD_PRELOAD=str(alias))
     assert output.count(" passed") == 5
 
 
