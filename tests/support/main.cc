@@ -29,6 +29,12 @@ extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppression
   return "leak:libucs.so";
 }
 
+// At exit, UCX destroys a lock that its own thread has used, and does not end that thread first.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race_top:pthread_rwlock_destroy";
+}
+
 int main(int argc, char** argv) {
   alarm(kWatchdogSeconds);
   testing::InitGoogleTest(&argc, argv);
