@@ -87,6 +87,50 @@ def check_compressed_calls(device, rank, size):
         ops.allreduce(total, "int4")
 
 
+def check_compiled_calls_keep_their_order_and_are_all_made(device, rank, size):
+    """Inductor would sort the first two by their capacities, and any backend drop the others."""
+
+    def calls(x, counts, first, second):
+        a, _ = ops.alltoallv_dynamic(x, counts, first)
+        b, _ = ops.alltoallv_dynamic(x @ x, counts, second)
+        gathered, copy = ops.allgather(x, "bf16"), x @ x.T
+        ops.broadcast(copy, "bf16", 0)
+        return [a.T @ a, b.T @ b] + ([gathered] if rank == 0 else [copy])
+
+    x, counts = data(rank, size, size, device=device), torch.ones(size, device=device).long()
+    arguments = (x, counts, *((1000, 10) if rank == 1 else (10, 1000)))
+    expected = calls(*arguments)
+    # Products and tutti's calls need no generated code, and so no compiler.
+    same(torch.compile(calls, fullgraph=True)(*arguments), expected)
+
+
+def check_a_refused_call_does_not_pair_with_the_next(device, rank, size):
+    group = dist.new_group()
+    x = torch.ones(4, device=device)
+    if rank == 1:
+        with pytest.raises(ValueError, match="int4"):
+            ops.allreduce(x, "int4", group=group)
+    with pytest.raises(tutti_torch.Error, match="refused"):
+        ops.allreduce(x, "int8", group=group)
+        dist.barrier(group)
+    dist.destroy_process_group(group)
+
+
+def check_error_feedback_keeps_extremes_to_themselves(device, rank, size):
+    for dtype, compression in [(torch.float16, "int8"), (torch.float32, "bf16")]:
+        model = torch.nn.Linear(9001, 1, bias=False, device=device, dtype=dtype)
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        wrapped.register_comm_hook(CompressionState(compression), compression_hook)
+        for extreme in (torch.finfo(dtype).max, torch.inf, 1):
+            x = torch.ones(9001, device=device, dtype=dtype)
+            x[0 if extreme == torch.inf else 77] = extreme
+            wrapped.zero_grad()
+            wrapped(x).backward()
+            got = model.weight.grad[0].cpu()
+            assert got[1:].isfinite().all() and got[0].isinf() == (extreme == torch.inf)
+            same(got[1:32], torch.ones(31, dtype=dtype))
+
+
 def check_error_feedback_loses_no_gradient(device, rank, size):
     """The gradient is constant, and most of it is far below the rounding step."""
     steps, count = 41, 9001

@@ -20,7 +20,7 @@ def test_failures(torchrun, device):
 
 
 def test_operators(torchrun, device):
-    assert torchrun(3, "operators.py", device, TUTTI_TRANSPORT="tcp").count(" passed") == 4
+    assert torchrun(3, "operators.py", device, TUTTI_TRANSPORT="tcp").count(" passed") == 7
 
 
 def test_the_mixture_of_experts_matches_one_process(torchrun):

@@ -86,7 +86,7 @@ def test_it_survives_a_death_and_takes_a_replacement(tmp_path):
     assert losses == [pytest.approx(loss_of_one_process(), rel=1e-3)] * 3, log.read_text()
 
 
-@pytest.mark.parametrize("page", ["pytorch.md", "pytorch-recovery.md"])
+@pytest.mark.parametrize("page", ["pytorch.md", "pytorch-recovery.md", "models.md"])
 def test_the_manual_quotes_its_examples(page):
     text = (ROOT / "docs" / page).read_text()
     quotes = re.findall(r"\]\(\.\./(\S+\.py)\)[^`]*?:\n\n```python\n(.*?)```", text, re.S)

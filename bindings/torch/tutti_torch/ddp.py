@@ -59,9 +59,9 @@ def _whole_blocks(count: int) -> int:
 def _rounded(values: Tensor, compression: str) -> Tensor:
     """Rounds float32 blocks as the library does, which can then send them without loss."""
     if compression == "bf16":
-        return values.bfloat16()
+        return values.bfloat16().float()
     blocks = values.view(-1, _BLOCK)
-    largest = blocks.abs().amax(1, keepdim=True).view(torch.int32)
+    largest = blocks.abs().nan_to_num_(0, 0).amax(1, keepdim=True).view(torch.int32)
     # The least power of two that is at least a 126th of the largest magnitude.
     scales = ((((largest + 0x3FFFF) >> 23) - 6).clamp_(min=1) << 23).view(torch.float32)
     return (blocks / scales).round_().mul_(scales).view(-1)
@@ -82,7 +82,9 @@ def compression_hook(
     count, rank, ranks = gradients.numel(), backend.rank(), backend.size()
     padded = state._error_of(bucket)
     error = padded[:count].add_(gradients)
-    gradients.copy_(_rounded(padded, state.compression)[:count])
+    limit = torch.finfo(gradients.dtype).max  # Rounding must not make a finite gradient infinite.
+    rounded = _rounded(padded, state.compression)[:count].clamp_(-limit, limit)
+    gradients.copy_(torch.where(gradients.isinf(), gradients, rounded))
     error.sub_(gradients).nan_to_num_(0, 0, 0)
 
     each = _whole_blocks(-(-count // ranks))

@@ -4,14 +4,18 @@ Each is ordered on the current stream, like a collective without `async_op`. `gr
 group on tutti, and None is the default one.
 """
 
+import contextlib
+import functools
 from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._library.effects import EffectType
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from tutti_torch import _extension
+from tutti_torch.errors import Error
 from tutti_torch.groups import _backend_of
 
 __all__ = [
@@ -85,13 +89,17 @@ def _name_of(group: Group) -> str:
     return name
 
 
+class _RefusalError(ValueError):
+    """A bad argument that the library has not seen."""
+
+
 def _backend(name: str) -> Any:
     return _backend_of(_resolve_process_group(name))
 
 
 def _choose(argument: str, word: str, choices: dict[str, Any]) -> Any:
     if word not in choices:
-        raise ValueError(f"tutti: {argument} is {word!r}; give one of {', '.join(choices)}")
+        raise _RefusalError(f"tutti: {argument} is {word!r}; give one of {', '.join(choices)}")
     return choices[word]
 
 
@@ -105,7 +113,7 @@ def _reduce_op(op: str) -> Any:
 
 def _rows_of(x: Tensor) -> Any:
     if x.dim() == 0:
-        raise ValueError("tutti: the tensor has no dimension, and so no rows")
+        raise _RefusalError("tutti: the tensor has no dimension, and so no rows")
     return x.shape[0]
 
 
@@ -118,7 +126,7 @@ def _no_output(*_arguments: Any) -> None:
 
 def _norm_output(x: Tensor, residual: Tensor, weight: Tensor, _epsilon: float, _: str) -> Tensor:
     if residual.shape != x.shape or weight.shape != x.shape[-1:]:
-        raise ValueError(
+        raise _RefusalError(
             f"tutti: x is {list(x.shape)}, so residual must be the same and weight one row, but "
             f"they are {list(residual.shape)} and {list(weight.shape)}"
         )
@@ -127,13 +135,15 @@ def _norm_output(x: Tensor, residual: Tensor, weight: Tensor, _epsilon: float, _
 
 def _dynamic_output(x: Tensor, counts: Tensor, capacity: int, _: str) -> tuple[Tensor, Tensor]:
     _rows_of(x)
+    if isinstance(capacity, int) and capacity < 0:
+        raise _RefusalError(f"tutti: capacity is {capacity}")
     return x.new_zeros((capacity, *x.shape[1:])), counts.new_empty(counts.shape)
 
 
 def _scattered_output(x: Tensor, _compression: str, _op: str, group: str) -> Tensor:
     ranks = _resolve_process_group(group).size()
     if _rows_of(x) % ranks != 0:
-        raise ValueError(f"tutti: x has {x.shape[0]} rows, which {ranks} ranks cannot share")
+        raise _RefusalError(f"tutti: x has {x.shape[0]} rows, which {ranks} ranks cannot share")
     return x.new_empty((x.shape[0] // ranks, *x.shape[1:]))
 
 
@@ -189,10 +199,28 @@ def _dynamic_backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, No
     return back, None, None, None
 
 
+def _numbered(function: Any) -> Any:
+    """A refused call takes a number too, or this rank's next would pair with the others' last."""
+
+    @functools.wraps(function)
+    def call(x: Tensor, *arguments: Any) -> Any:
+        try:
+            return function(x, *arguments)
+        except _RefusalError as refusal:
+            with contextlib.suppress(Error):  # The library refuses, and numbers, this root.
+                _broadcast(x.new_empty(0), "none", -1, arguments[-1])
+            raise ValueError(*refusal.args) from None
+
+    return call
+
+
 def _define(function: Any, output: Any, *mutated: str) -> Any:
-    name = "tutti::" + function.__name__.lstrip("_")
-    operator = torch.library.custom_op(name, function, mutates_args=mutated)
+    name = function.__name__.lstrip("_")
+    operator = torch.library.custom_op("tutti::" + name, _numbered(function), mutates_args=mutated)
     operator.register_fake(output)
+    # The other ranks take part, so a compiler may neither drop a call nor move it past another.
+    torch.fx.node.has_side_effect(getattr(torch.ops.tutti, name).default)
+    operator.register_effect(EffectType.ORDERED)
     return operator
 
 
