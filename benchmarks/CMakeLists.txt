@@ -19,6 +19,13 @@ if(MPI_CXX_FOUND)
   add_peer(mpi MPI::MPI_CXX)
 endif()
 
+find_path(ONECCL_INCLUDE_DIR oneapi/ccl.hpp)
+find_library(ONECCL_LIBRARY ccl)
+if(ONECCL_INCLUDE_DIR AND ONECCL_LIBRARY)
+  target_include_directories(tutti-bench SYSTEM PRIVATE ${ONECCL_INCLUDE_DIR})
+  add_peer(oneccl ${ONECCL_LIBRARY})
+endif()
+
 find_package(Gloo QUIET)
 if(TARGET gloo)
   if(TUTTI_CUDA AND TARGET gloo_cuda)

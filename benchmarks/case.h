@@ -115,6 +115,7 @@ struct Context {
 
 std::unique_ptr<Backend> make_tutti(const Context& context);
 std::unique_ptr<Backend> make_mpi(const Context& context);
+std::unique_ptr<Backend> make_oneccl(const Context& context);
 std::unique_ptr<Backend> make_gloo(const Context& context);
 std::unique_ptr<Backend> make_nccl(const Context& context, bool registered);
 

@@ -16,6 +16,9 @@ void describe() {
 #ifdef BENCH_MPI
   all["peers"].push_back("mpi");
 #endif
+#ifdef BENCH_ONECCL
+  all["peers"].push_back("oneccl");
+#endif
 #ifdef BENCH_GLOO
   all["peers"].push_back("gloo");
 #endif

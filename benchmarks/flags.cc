@@ -98,6 +98,9 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
       ->capture_default_str();
   app.add_flag("--in-place-only", flags.in_place_only,
                "Skip the out-of-place timing where there is an in-place form");
+  app.add_flag("--out-of-place-only", flags.out_of_place_only,
+               "Skip the in-place timing where there is another form. The peers follow suit")
+      ->excludes("--in-place-only");
   app.add_option("--memory", memory, "Where the buffers are")
       ->transform(CLI::IsMember({"host", "cuda"}, CLI::ignore_case))
       ->capture_default_str();
@@ -137,9 +140,9 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
                  "dynamic counts")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->transform(
-          CLI::IsMember({"mpi", "gloo", "nccl", "nccl-registered", "copy", "ordinary", "plain"},
-                        CLI::ignore_case));
+      ->transform(CLI::IsMember(
+          {"mpi", "oneccl", "gloo", "nccl", "nccl-registered", "copy", "ordinary", "plain"},
+          CLI::ignore_case));
   app.add_option("--json", flags.json, "Also write the results to this file");
   app.add_option(
          "--tune", flags.tune,
@@ -211,8 +214,10 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
     for (const std::string& peer : flags.peers) {
       if (flags.skewed && (peer == "mpi" || peer == "gloo"))
         throw CLI::ValidationError("--compare " + peer, "has no --skewed counts");
-      if (peer == "mpi" && flags.threads > 0)
-        throw CLI::ValidationError("--compare mpi", "needs mpirun, not --ranks");
+      if ((peer == "mpi" || peer == "oneccl") && flags.threads > 0)
+        throw CLI::ValidationError("--compare " + peer, "needs mpirun, not --ranks");
+      if (peer == "oneccl" && flags.cuda)
+        throw CLI::ValidationError("--compare oneccl", "needs --memory host");
       if (flags.graph && (peer == "mpi" || peer == "gloo"))
         throw CLI::ValidationError("--compare " + peer, "cannot be captured for --graph");
       if ((peer.starts_with("nccl") || peer == "copy") && !flags.cuda)

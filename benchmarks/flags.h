@@ -43,6 +43,7 @@ struct Flags {
   int root = 0;
   bool check = true;
   bool in_place_only = false;
+  bool out_of_place_only = false;
   bool cuda = false;
   bool registered = false;
   bool rewrite = false;

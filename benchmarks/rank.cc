@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
 #include "benchmarks/plain_calls.h"
 #include "benchmarks/report.h"
 #include "core/types.h"
@@ -19,6 +21,9 @@ class NoOp final : public Backend {
 std::unique_ptr<Backend> make_library(const std::string& name, const Context& context) {
 #ifdef BENCH_MPI
   if (name == "mpi") return make_mpi(context);
+#endif
+#ifdef BENCH_ONECCL
+  if (name == "oneccl") return make_oneccl(context);
 #endif
 #ifdef BENCH_GLOO
   if (name == "gloo") return make_gloo(context);
@@ -69,6 +74,7 @@ class Rank {
   }
 
   bool run() {
+    bool has_run = false;
     for (const Kind kind : flags_.kinds) {
       if (report_) report_->begin(kind);
       for (const DataType type : flags_.types) {
@@ -78,10 +84,17 @@ class Rank {
           if (row.is_norm()) row.row_length = flags_.row_length;
           row.skewed = flags_.skewed && row.has_counts();
           row.counts = counts_;
-          if (can_run(row, flags_.ops[0])) run_sizes(row);
+          if (!can_run(row, flags_.ops[0])) continue;
+          run_sizes(row);
+          has_run = true;
         }
       }
       if (report_) report_->end();
+    }
+    if (!has_run && report_) {
+      fmt::print(stderr,
+                 "tutti-bench: nothing was timed: the norm and compression need a sum of f16, "
+                 "bf16 or f32, and floats have no bitwise operations\n");
     }
     if (report_) report_->write_json();
     comm_.barrier();
@@ -93,7 +106,7 @@ class Rank {
     row.stream = machine_->stream();
     row.misaligned = flags_.misaligned;
     const bool only_in = row.is_only_in_place() || flags_.buffers > 1;
-    const bool only_out = row.is_only_out_of_place();
+    const bool only_out = row.is_only_out_of_place() || (flags_.out_of_place_only && !only_in);
     const Workspace& ours = registered_ ? *registered_ : ordinary_.value();
     for (const size_t bytes : flags_.sizes) {
       row.resize(bytes);

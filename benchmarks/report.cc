@@ -13,7 +13,7 @@ namespace {
 constexpr int kJsonVersion = 1;
 
 bool is_library(const std::string& peer) {
-  return peer == "mpi" || peer == "gloo" || peer.starts_with("nccl");
+  return peer == "mpi" || peer == "oneccl" || peer == "gloo" || peer.starts_with("nccl");
 }
 
 double algorithm_bandwidth(const Case& row, const Timing& timing) {

@@ -14,8 +14,8 @@ from pathlib import Path
 from . import __doc__ as purpose
 from .plots import plot_all
 from .ratios import Json
-from .runs import GIB, Matrix, Run
-from .targets import details, summary
+from .runs import GIB, Matrix, OtherMpi, Run
+from .tables import details, summary
 
 VERSION = 1
 
@@ -89,12 +89,17 @@ def main() -> int:
         machine = describe(flags.bench)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         parser.error(f"--bench: {error}")
+    other_mpi = None
+    if flags.other_mpi:
+        launcher, bench = flags.other_mpi
+        try:
+            other_mpi = OtherMpi(launcher, bench, describe(bench)["peers"])
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:
+            parser.error(f"--other-mpi: {error}")
     gpus = len(machine["gpus"])
     ranks = flags.ranks or sorted({2, 4, 8, max(2, gpus)})
     peers, cores = machine["peers"], machine["cores"]
-    runs = list(
-        Matrix(flags.bench, peers, ranks, cores, gpus, flags.largest, flags.other_mpi).runs()
-    )
+    runs = list(Matrix(flags.bench, peers, ranks, cores, gpus, flags.largest, other_mpi).runs())
     names = dict.fromkeys(run.name for run in runs)
     if unknown := [name for name in flags.only or [] if name not in names]:
         parser.error(f"--only: this machine has no run {unknown[0]!r}, but {', '.join(names)}")

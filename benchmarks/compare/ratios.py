@@ -5,7 +5,7 @@ from statistics import geometric_mean
 from typing import Any
 
 Json = dict[str, Any]
-LIBRARIES = ("mpi", "gloo", "nccl", "nccl-registered")
+LIBRARIES = ("mpi", "oneccl", "gloo", "nccl", "nccl-registered")
 
 
 @dataclass(order=True)

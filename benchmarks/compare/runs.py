@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -20,6 +20,9 @@ OVER_TCP = {
     "NCCL_IB_DISABLE": "1",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+OUT_OF_PLACE = "--out-of-place-only"
+# oneCCL's best settings on one host.
+ONECCL = {"CCL_WORKER_OFFLOAD": "0", "CCL_KVS_IFACE": "lo"}
 # NCCL's best settings for graphs. Mixing support makes its small calls up to 2.4 times slower.
 IN_GRAPHS = {"NCCL_GRAPH_MIXING_SUPPORT": "0", "NCCL_RUNTIME_CONNECT": "0"}
 # NCCL ignores this between ranks on one GPU.
@@ -40,6 +43,13 @@ class Run:
 
 
 @dataclass
+class OtherMpi:
+    launcher: str
+    bench: str  # Built with that MPI, and with oneCCL where that is installed beside it.
+    peers: list[str]
+
+
+@dataclass
 class Matrix:
     bench: str
     peers: list[str]  # Those that the benchmark was built with.
@@ -47,7 +57,7 @@ class Matrix:
     cores: int
     gpus: int
     largest: int
-    other_mpi: tuple[str, str] | None  # A second MPI's launcher, and a benchmark built with it.
+    other_mpi: OtherMpi | None
 
     def runs(self) -> Iterator[Run]:
         for ranks in self.ranks:
@@ -65,10 +75,10 @@ class Matrix:
     def _on_host(self, n: int) -> Iterator[Run]:
         every = [8 << shift for shift in range(0, 28, 3)]
         yield Run("host", n, mpirun(n) + self._bench(every, "mpi,gloo"))
+        out_of_place = self._bench(every[:-1], "mpi", OUT_OF_PLACE)
+        yield Run("host-out-of-place", n, mpirun(n) + out_of_place)
         if self.other_mpi:
-            launcher, bench = self.other_mpi
-            arguments = self._bench(every[:-1], "mpi")[1:]
-            yield Run("other-mpi", n, [launcher, "-n", str(n), bench, *arguments])
+            yield from self._with_other_mpi(self.other_mpi, n, every[:-1])
         sizes = [256 * KIB, 4 * MIB, 64 * MIB]
         registered = self._bench(sizes, "mpi,gloo", "--registered --rewrite")
         yield Run("host-registered", n, mpirun(n) + registered)
@@ -80,6 +90,15 @@ class Matrix:
             yield Run("tcp-one-thread", n, one_thread, OVER_TCP)
         sizes = [KIB, 128 * KIB, 16 * MIB]
         yield Run("host-others", n, mpirun(n) + self._bench(sizes, "mpi,gloo", of=OTHERS))
+
+    # oneCCL has runs of its own, since it starts MPI in a slower, thread-safe mode.
+    def _with_other_mpi(self, other: OtherMpi, n: int, sizes: list[int]) -> Iterator[Run]:
+        matrix = replace(self, bench=other.bench, peers=other.peers)
+        for name, peer, variables in (("other-mpi", "mpi", {}), ("oneccl", "oneccl", ONECCL)):
+            for suffix, flags in (("", ""), ("-out-of-place", OUT_OF_PLACE)):
+                command = [other.launcher, "-n", str(n), *matrix._bench(sizes, peer, flags)]
+                if peer in other.peers:
+                    yield Run(name + suffix, n, command, variables)
 
     def _on_gpus(self, n: int) -> Iterator[Run]:
         threads = f"--memory cuda --ranks {n}"
@@ -97,6 +116,13 @@ class Matrix:
         some = [KIB, 128 * KIB, 16 * MIB]
         yield Run("gpu-others", n, self._bench(some, "nccl", threads, of=OTHERS))
 
+        route = self._bench(sizes[:-1], "nccl", threads)
+        yield Run("nccl-route", n, route, {"TUTTI_ROUTE": "nccl"})
+        types = f"{threads} -d bf16,f32"
+        yield Run("aligned", n, self._bench([25 * MIB], "", types))
+        yield Run("misaligned", n, self._bench([25 * MIB], "", f"{types} --misaligned"))
+        yield from self._for_models(n)
+
         one_gpu = {"CUDA_VISIBLE_DEVICES": os.getenv("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
         sizes = [MIB, 25 * MIB, 256 * MIB]
         flags = "--memory cuda --registered"
@@ -109,6 +135,19 @@ class Matrix:
         yield Run("staged", n, mpirun(n) + staged, OVER_TCP | {"TUTTI_ROUTE": "staged"})
         flags = f"--memory cuda --ranks 1 --buffers {n} -d f8e4m3,f8e5m2,f16,bf16,f32,f64"
         yield Run("buffers", n, self._bench([256 * MIB], "copy", flags), one_gpu)
+
+    def _for_models(self, n: int) -> Iterator[Run]:
+        threads = f"--memory cuda --ranks {n} -d bf16"
+        for length in (4096, 8192):
+            sizes = [2 * length * rows for rows in (1, 8, 64, 256)]
+            flags = f"{threads} --graph --row-length {length}"
+            norm = self._bench(sizes, "nccl,plain", flags, of="allreduce_rms_norm")
+            yield Run(f"norm-{length}", n, norm, IN_GRAPHS)
+        tokens = [128 * 7168 * 2]
+        dynamic = self._bench(tokens, "nccl", f"{threads} --skewed", of="alltoallv_dynamic")
+        yield Run("dynamic", n, dynamic)
+        int8 = self._bench([25 * MIB], "plain", f"{threads} --compression int8")
+        yield Run("int8", n, int8, WITHOUT_PEER_ACCESS)
 
     def _special_cases(self) -> Iterator[Run]:
         n = self.ranks[-1]
@@ -136,9 +175,11 @@ class Matrix:
         self, sizes: list[int], peers: str, flags: str = "", of: str = "allreduce"
     ) -> list[str]:
         kept = [size for size in sizes if size <= self.largest] or [self.largest]
-        command = [self.bench, of, "--in-place-only", "--batches", "3", *flags.split()]
+        placement = [] if OUT_OF_PLACE in flags else ["--in-place-only"]
+        command = [self.bench, of, *placement, "--batches", "3", *flags.split()]
         command += ["--sizes", ",".join(map(str, kept))]
-        present = [peer for peer in peers.split(",") if peer in [*self.peers, "copy", "ordinary"]]
+        known = [*self.peers, "copy", "ordinary", "plain"]
+        present = [peer for peer in peers.split(",") if peer in known]
         return command + ["--compare", ",".join(present)] if present else command
 
 

@@ -1,6 +1,5 @@
-"""tutti's performance targets, and the tables that compare results with them."""
+"""tutti's performance targets and headlines, and the ratios that results give for them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .ratios import Json, Ratio, mean_of, ratio, size_name, timing
@@ -12,7 +11,7 @@ class Target:
     """A speedup to reach: of `subject` over `baseline`, at the worst size or as a `mean`."""
 
     case: str
-    run: str
+    runs: str  # With spaces. Each size counts in the run where the subject does worst.
     goal: float
     baseline: str = "best"
     subject: str = "tutti"
@@ -20,16 +19,20 @@ class Target:
     max_bytes: int = 1 << 40
     mean: bool = False
     baseline_run: str | None = None  # Set if `baseline` was timed in another run.
+    collective: str | None = None  # Set if the runs have others, which do not count.
 
 
 LARGE = 256 * MIB
 COPY = "against the copy bound"
+IN_PLACE = "host other-mpi oneccl"
+OUT_OF_PLACE = "host-out-of-place other-mpi-out-of-place oneccl-out-of-place"
 TARGETS = {
     "host memory": [
-        Target("worst size", "host", 1),
-        Target("mean", "host", 2, mean=True),
-        Target("against the other MPI, worst size", "other-mpi", 1),
-        Target("against the other MPI, mean", "other-mpi", 1, mean=True),
+        Target("worst size", IN_PLACE, 1),
+        Target("mean", IN_PLACE, 2, mean=True),
+        Target("out of place, worst size", OUT_OF_PLACE, 1),
+        Target("out of place, mean", OUT_OF_PLACE, 2, mean=True),
+        Target("a batch of 64 buffers", "host-others", 1, collective="allreduce_batch"),
     ],
     "host memory, registered": [Target("from 256 KiB", "host-registered", 3, min_bytes=256 * KIB)],
     "TCP": [Target("worst size", "tcp", 1), Target("from 25 MiB", "tcp", 1.5, min_bytes=25 * MIB)],
@@ -54,6 +57,14 @@ TARGETS = {
         Target("up to 1 MiB", "threads", 1.5, "nccl", subject="ordinary", max_bytes=MIB),
         Target("above 1 MiB", "threads", 1, "nccl", subject="ordinary", min_bytes=MIB + 1),
         Target("above 1 MiB, 16 blocks per rank", "few-blocks", 1),
+        Target("a batch of 64 buffers", "gpu-others", 1, collective="allreduce_batch"),
+        Target("misaligned, against aligned", "misaligned", 0.8, "tutti", baseline_run="aligned"),
+    ],
+    "the nccl route": [Target("from 1 MiB, against NCCL", "nccl-route", 0.97, min_bytes=MIB)],
+    "calls for models": [
+        Target("fused norm, against NCCL and a norm kernel", "norm-4096 norm-8192", 1.3),
+        Target("dynamic counts, against NCCL and a synchronisation", "dynamic", 2),
+        Target("int8 without peer access, against exact", "int8", 1.6, "plain"),
     ],
     "a process on each GPU": [Target("worst size", "processes", 1)],
     "shared GPU, registered": [
@@ -75,79 +86,62 @@ TARGETS = {
 }
 
 
-def rows_of(runs: list[Json], name: str, ranks: int) -> list[Json]:
+# Each has the same kind of memory on both sides.
+HEADLINES = [
+    Target("processes, host memory, in place", IN_PLACE, 1),
+    Target("processes, host memory, out of place", OUT_OF_PLACE, 1),
+    Target("processes, TCP", "tcp", 1),
+    Target("processes, TCP, one thread a rank", "tcp-one-thread", 1),
+    Target("GPU threads", "threads", 1, "nccl", "ordinary"),
+    Target("GPU threads, registered", "threads", 1),
+    Target("GPU threads in graphs", "graphs", 1, "nccl", "ordinary"),
+    Target("GPU threads in graphs, registered", "graphs", 1),
+    Target("GPU threads in graphs, without peer access", "pinned", 1),
+    Target("a process on each GPU", "processes", 1),
+    Target("processes on one GPU", "shared-gpu", 1, subject="ordinary"),
+    Target("processes, GPU memory, TCP", "staged", 1),
+    Target("DDP step", "ddp", 1),
+]
+
+
+def rows_of(runs: list[Json], name: str | None, ranks: int) -> list[Json]:
     chosen = (run for run in runs if (run["name"], run["ranks"]) == (name, ranks))
     return [row for run in chosen for row in run.get("report", {}).get("rows", [])]
 
 
+def label(row: Json, rows: list[Json]) -> str:
+    """What tells `row` from its run's other rows of the same collective."""
+    if model := row.get("model"):
+        return str(model)
+    if any(other.get("type") != row.get("type") for other in rows):
+        return str(row["type"])
+    return size_name(row["bytes"])
+
+
+def find_ratios(target: Target, runs: list[Json], ranks: int) -> dict[str, list[Ratio]]:
+    """For each collective, a ratio for each size, type or model."""
+    elsewhere = rows_of(runs, target.baseline_run, ranks)
+    worst: dict[str, dict[str, Ratio]] = {}
+    for name in target.runs.split():
+        rows = rows_of(runs, name, ranks)
+        sources = {label(row, rows): row for row in elsewhere}
+        for row in rows:
+            where = label(row, rows)
+            source = sources.get(where) if target.baseline_run else row
+            if source is None or not target.min_bytes <= row["bytes"] <= target.max_bytes:
+                continue
+            found = ratio(timing(source, target.baseline), timing(row, target.subject), where)
+            if found and target.collective in (None, row["collective"]):
+                known = worst.setdefault(row["collective"], {})
+                known[where] = min(found, known.get(where, found))
+    return {collective: list(known.values()) for collective, known in worst.items()}
+
+
 def measure(target: Target, runs: list[Json], ranks: int) -> Ratio | None:
-    elsewhere = {row["bytes"]: row for row in rows_of(runs, target.baseline_run or "", ranks)}
-    by_collective: dict[str, list[Ratio]] = {}
-    for row in rows_of(runs, target.run, ranks):
-        source = elsewhere.get(row["bytes"]) if target.baseline_run else row
-        if source is None or not target.min_bytes <= row["bytes"] <= target.max_bytes:
-            continue
-        where = row.get("model") or (row["type"] if target.run == "buffers" else "")
-        found = ratio(timing(source, target.baseline), timing(row, target.subject))
-        if found:
-            found.where = where or size_name(row["bytes"])
-            by_collective.setdefault(row["collective"], []).append(found)
+    by_collective = find_ratios(target, runs, ranks)
     if not target.mean:
         return min((each for ratios in by_collective.values() for each in ratios), default=None)
     means = {name: mean_of(ratios) for name, ratios in by_collective.items()}
     for name, mean in means.items():
         mean.where = name if len(means) > 1 else ""
     return min(means.values(), default=None)
-
-
-def cell(found: Ratio | None, goal: float) -> str:
-    if found is None:
-        return ""
-    value = f"{found.value:.2f}" if found.value >= goal else f"**{found.value:.2f}**"
-    return f"{value} ({found.least:.2f}–{found.most:.2f}) {found.where}".strip()
-
-
-def table(header: list[str], lines: list[list[str]]) -> Iterator[str]:
-    for line in (header, ["---"] * len(header), *lines):
-        yield "| " + " | ".join(line) + " |"
-    yield ""
-
-
-def summary(results: Json) -> Iterator[str]:
-    yield "Speed over the fastest peer's, unless the row names another. Misses are bold.\n"
-    named = {target.run for targets in TARGETS.values() for target in targets}
-    counts = sorted({run["ranks"] for run in results["runs"] if run["name"] in named})
-    lines = []
-    for setup, targets in TARGETS.items():
-        for target in targets:
-            cells = [cell(measure(target, results["runs"], n), target.goal) for n in counts]
-            if any(cells):
-                lines.append([setup, target.case, f"{target.goal:.2g}", *cells])
-    yield from table(["setup", "case", "target", *(f"{n} ranks" for n in counts)], lines)
-    for run in results["runs"]:
-        if "error" in run:
-            yield f"- {run['name']} with {run['ranks']} ranks failed: its output is below."
-
-
-def details(run: Json) -> Iterator[str]:
-    yield f"## {run['name']}, {run['ranks']} ranks\n\n    {run['command']}\n"
-    if "error" in run:
-        yield from (f"    {line}" for line in [*run["error"].splitlines(), ""])
-        return
-    report = run["report"]
-    yield ", ".join(filter(None, [report["machine"], *report["libraries"]])) + "\n"
-    names = ["tutti", *report["rows"][0]["peers"]]
-
-    def time(found: Json | None) -> str:
-        if found is None:
-            return ""
-        tail = f" / {found['most_us']:,.2f}" if report.get("one_by_one") else ""
-        return f"{found['time_us']:,.2f}{tail}"
-
-    lines = [
-        [row.get("model") or row["collective"], row["type"], size_name(row["bytes"])]
-        + [time(timing(row, name)) for name in names]
-        + [cell(ratio(timing(row, "best"), timing(row, "tutti")), 1)]
-        for row in report["rows"]
-    ]
-    yield from table(["", "type", "size", *(f"{name}, µs" for name in names), "speedup"], lines)

@@ -275,6 +275,18 @@ TEST(Bench, ChecksEveryCollectiveBesideMpiAndWritesJson) {
   }
 }
 
+TEST(Bench, TimesOnlyThePlacementThatIsAskedFor) {
+  const std::string file = testing::TempDir() + fmt::format("tutti-placement-{}.json", getpid());
+  output_of(
+      "tutti-bench allreduce,broadcast --ranks 3 --sizes 12 -n 1 --out-of-place-only --json '" +
+      file + "'");
+  const auto rows = nlohmann::json::parse(std::ifstream(file))["rows"];
+  std::filesystem::remove(file);
+  EXPECT_TRUE(rows[0]["in_place"].is_null());
+  EXPECT_EQ(rows[0]["out_of_place"]["wrong"], 0);
+  EXPECT_EQ(rows[1]["in_place"]["wrong"], 0);  // A broadcast has no other form.
+}
+
 TEST(Bench, ChecksEveryTypeAndOperationOnThreads) {
   const std::string table = output_of(
       "tutti-bench allreduce --ranks 5 -d all -o all -b 20K -e 20K -n 1 --batches 1 --registered");
@@ -289,6 +301,8 @@ TEST(Bench, ChecksCompressionTheNormAndSkewedCountsBesideThePlainCalls) {
       "TUTTI_TRANSPORT=tcp tutti-bench all --ranks 3 -d bf16,f32,i32 --sizes 100K -n 1 --batches 1 "
       "--compression int8 --row-length 577 --skewed --compare plain");
   EXPECT_PRED_FORMAT2(IsSubstring, "compresses to int8", table);
+  EXPECT_PRED_FORMAT2(IsSubstring, "nothing was timed",
+                      run("tutti-bench allreduce_rms_norm -d i32").output);
 }
 
 // Ranks may differ in their number of buffers, but the benchmark's expected sums assume they do
@@ -361,6 +375,7 @@ TEST(Bench, RefusesBadFlags) {
            {"allreduce --ranks 2 --compare mpi", "needs mpirun"},
            {"--tune /no/such/file --ranks 2", "cannot write"},
            {"barrier --tune table --ranks 2", "no choices"},
+           {"allreduce --in-place-only --out-of-place-only", "excludes"},
            {"broadcast -r 3", "root is 3"},
            {"allreduce --json /no/such/file", "cannot write"}}) {
     const auto [status, output] = run("tutti-bench " + flags);

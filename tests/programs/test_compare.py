@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from compare import targets
+from compare import runs, tables, targets
 
 
 def compare(directory, *flags):
@@ -51,6 +51,7 @@ def test_a_failed_run_is_reported_and_the_others_go_on(tmp_path):
         (["--ranks", "1"], "from 2"),
         (["--largest", "big"], "big"),
         (["--bench", "./none"], "--bench"),
+        (["--other-mpi", "mpirun", "./none"], "--other-mpi"),
     ],
 )
 def test_refuses_bad_flags(tmp_path, flags, words):
@@ -59,16 +60,55 @@ def test_refuses_bad_flags(tmp_path, flags, words):
     assert not list(tmp_path.iterdir())
 
 
+def test_every_target_has_runs_and_the_gpu_runs_have_valid_flags():
+    other = runs.OtherMpi("mpirun", "other-bench", ["mpi", "oneccl"])
+    peers = ["mpi", "gloo", "nccl", "nccl-registered"]
+    every = list(runs.Matrix("tutti-bench", peers, [2], 2, 2, runs.GIB, other).runs())
+    for target in sum(targets.TARGETS.values(), targets.HEADLINES):
+        wanted = {*target.runs.split(), target.baseline_run} - {None}
+        assert wanted <= {run.name for run in every}
+    on_gpus = [run for run in every if "cuda" in run.command and run.command[0] == "tutti-bench"]
+    assert len(on_gpus) > 10
+    for run in on_gpus:
+        variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TUTTI_INTERFACE": "lo"}
+        done = subprocess.run(run.command, env=variables, capture_output=True, timeout=60)
+        assert done.returncode == 1, (run, done.stderr)  # A bad flag would give 2.
+
+
+def timing(time):
+    return {"time_us": time, "least_us": time / 2, "most_us": time * 2}
+
+
+def row(size, ours, kind="f32", **peers):
+    peers = {name: timing(time) for name, time in peers.items()}
+    what = {"collective": "allreduce", "type": kind, "bytes": size}
+    return what | {"in_place": timing(ours), "peers": peers}
+
+
+def summary_of(**rows):
+    results = [{"name": name, "ranks": 2, "report": {"rows": its}} for name, its in rows.items()]
+    return list(tables.summary({"runs": results}))
+
+
 def test_ratios_are_over_the_fastest_library_at_each_size():
-    def timing(time):
-        return {"time_us": time, "least_us": time / 2, "most_us": time * 2}
-
-    def row(size, ours, **peers):
-        peers = {name: timing(time) for name, time in peers.items()}
-        return {"collective": "allreduce", "bytes": size, "in_place": timing(ours), "peers": peers}
-
-    rows = [row(8, 1, mpi=32, gloo=100, copy=0.1), row(2048, 10, mpi=40, gloo=5)]
-    results = {"runs": [{"name": "host", "ranks": 2, "report": {"rows": rows}}]}
-    lines = list(targets.summary(results))
+    lines = summary_of(host=[row(8, 1, mpi=32, gloo=100, copy=0.1), row(2048, 10, mpi=40, gloo=5)])
     assert "| host memory | worst size | 1 | **0.50** (0.12–2.00) 2 KiB |" in lines
     assert "| host memory | mean | 2 | 4.00 (1.00–16.00) |" in lines
+
+
+def test_a_faster_peer_in_another_run_counts_by_that_runs_ratio():
+    lines = summary_of(
+        host=[row(8, 1, mpi=9), row(2048, 10, mpi=40)],
+        oneccl=[row(8, 2, oneccl=2), row(2048, 1, oneccl=30)],
+    )
+    assert "| processes, host memory, in place | 1.00 to 4.00 | 2.00 |" in lines
+
+
+def test_a_baseline_in_another_run_is_matched_by_type():
+    lines = summary_of(
+        aligned=[row(8, 3, "bf16"), row(8, 10, "f32")],
+        misaligned=[row(8, 4, "bf16"), row(8, 10, "f32")],
+    )
+    assert any(
+        line.endswith("against aligned | 0.8 | **0.75** (0.19–3.00) bf16 |") for line in lines
+    )
