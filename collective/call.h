@@ -71,6 +71,8 @@ struct Call {
   uint64_t signature = 0;
   milliseconds timeout{};  // May differ between ranks.
 
+  // Sends and receives have no sequence number.
+  bool is_message() const { return sequence == 0; }
   uint64_t signature_after(uint64_t previous) const {
     const auto kind = static_cast<uint64_t>(collective) | static_cast<uint64_t>(type) << 8 |
                       static_cast<uint64_t>(op) << 16 | static_cast<uint64_t>(on_device) << 24 |

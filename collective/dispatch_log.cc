@@ -29,7 +29,7 @@ std::string json_members(uint64_t sequence, const Dispatch& dispatch) {
 }  // namespace
 
 void DispatchLog::add(const Call& call, const Dispatch& dispatch) {
-  if (call.sequence == 0) return write(0, "a send or receive", dispatch);
+  if (call.is_message()) return write(0, "a send or receive", dispatch);
   if (is_new(call.sequence, dispatch)) write(call.sequence, describe(call), dispatch);
 }
 

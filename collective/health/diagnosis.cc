@@ -155,10 +155,10 @@ Stragglers find_stragglers(const JobStatus& status, const Stall& stall) {
   const Membership& members = status.names.members;
   RankSet late;
   RankSet awaited;
-  if (stall.peer >= 0) (stall.sequence == 0 ? late : awaited).insert(members.job_rank(stall.peer));
+  if (stall.peer >= 0) (stall.is_message() ? late : awaited).insert(members.job_rank(stall.peer));
   for (const int rank : stall.missing) awaited.insert(members.job_rank(rank));
   for (const auto& [rank, answer] : status.answers) {
-    if (stall.sequence == 0 || !members.set().contains(rank) || status.departed.contains(rank))
+    if (stall.is_message() || !members.set().contains(rank) || status.departed.contains(rank))
       continue;
     if (!answer.history || answer.history->latest < stall.sequence)
       late.insert(rank);
@@ -271,14 +271,13 @@ Failure explain_delay(const JobStatus& status, const Stall& stall) {
   if (call != nullptr && call->on_device && found.late.empty() && found.stopped.empty()) {
     message +=
         "\n  Only 8 communicators (on peer and pinned; otherwise 4) can wait on a GPU at once. "
-        "With "
-        "more, call them in the same order on all ranks, or raise CUDA_DEVICE_MAX_CONNECTIONS and "
-        "lower TUTTI_MAX_BLOCKS";
+        "With more, call them in the same order on all ranks, or raise "
+        "CUDA_DEVICE_MAX_CONNECTIONS and lower TUTTI_MAX_BLOCKS";
   }
 
   const RankSet unknown = find_unanswered(status, names.members.set()) - culprits;
   add_line(unknown, "no answer either, but not known to hold anybody up");
-  if (stall.sequence == 0) {
+  if (stall.is_message()) {
     const int peer = names.members.job_rank(stall.peer);
     message += list_p2p_records(status, names.job.rank);
     if (peer != names.job.rank) message += list_p2p_records(status, peer);

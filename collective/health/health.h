@@ -40,6 +40,7 @@ struct Stall {
   // Filled in by Health, on the monitor's clock.
   Deadline since{};      // When the monitor first saw the wait.
   Deadline last_seen{};  // When the wait was last known to continue.
+  bool is_message() const { return sequence == 0; }
   Clock::duration age() const { return last_seen - since; }
 };
 

@@ -19,7 +19,7 @@ constexpr auto kStuckAfter = 1s;
 // A rank that has made a call has done its part of it, but not of its replays. Only a replay can be
 // of a call that the Recorder has forgotten.
 bool is_replay(const Stall& stall, const std::optional<Call>& call) {
-  return stall.sequence != 0 && (!call || call->is_captured != 0);
+  return !stall.is_message() && (!call || call->is_captured != 0);
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ bool Watchdog::is_stuck_closing(const Stall& stall) const {
                                    ? departed.contains(peer)
                                    : stall.in_flight != InFlight::none &&
                                          departed.includes(members().set() - RankSet{job_.rank});
-  return health_->is_closing() && stall.sequence == 0 && !stall.is_optional &&
+  return health_->is_closing() && stall.is_message() && !stall.is_optional &&
          stall.age() >= kStuckAfter && !awaits_departed;
 }
 
@@ -45,7 +45,7 @@ bool Watchdog::is_drained(const Stall& stall, bool all_closed, Deadline now) {
     return false;
   const Deadline noticed = departure_noticed_.try_emplace(stall.peer, now).first->second;
   const Clock::duration lasted = stall.last_seen - std::max(noticed, stall.since);
-  if (stall.sequence != 0 && stall.peer < 0) return lasted >= kLongArrivalGrace;
+  if (!stall.is_message() && stall.peer < 0) return lasted >= kLongArrivalGrace;
   if (stall.polls != 0 && stall.in_flight == InFlight::none) return lasted >= kPollGrace;
   return lasted >= (all_closed ? kLongArrivalGrace : kArrivalGrace);
 }
@@ -70,7 +70,7 @@ std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
   // With no known peer, a receive from any source fails once all other members have left. A
   // collective (in NCCL, say) is assumed to wait for the lost ranks.
   const int peer = members().job_rank(stall.peer);
-  const bool is_message = stall.sequence == 0;
+  const bool is_message = stall.is_message();
   const RankSet awaited = peer >= 0    ? RankSet{peer}
                           : is_message ? members().set() - RankSet{job_.rank}
                                        : lost;
@@ -131,7 +131,7 @@ void Watchdog::follow_shrink(const Watchdog& other, Deadline now) {
       return fail(cause);
     if (shrinking.empty()) continue;
     const bool is_overdue = lasted >= kArrivalGrace + job_.response_timeout;
-    if (stall.sequence == 0) {
+    if (stall.is_message()) {
       if ((stall.blocks || is_own) && (peer < 0 || shrinking.contains(peer)) && is_overdue)
         return fail(cause);
       continue;

@@ -79,7 +79,7 @@ Wait describe_wait(const Health& health, const Stall& stall) {
     return {health.group(), call->sequence, describe(*call), needs_every_rank(*call),
             call->on_device};
   // Only the replay of a graph can be older than the recorder's memory.
-  if (stall.sequence != 0)
+  if (!stall.is_message())
     return {health.group(), stall.sequence, fmt::format("call {}", stall.sequence), false, true};
   // A stall does not say which message it is. That is plain if the recent ones are all alike.
   std::string last;

@@ -61,6 +61,7 @@ struct Wait {
   bool on_device = false;
   bool is_in_other_job = false;  // Of the same process. `group` is then none of this job's.
 
+  bool is_message() const { return sequence == 0; }
   auto operator<=>(const Wait&) const = default;  // NOLINT(modernize-use-nullptr)
   template <class Archive>
   void fields(Archive& archive) {

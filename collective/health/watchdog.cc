@@ -203,7 +203,7 @@ void Watchdog::check_stall(const Stall& stall, Deadline now) {
   // A stalled send or receive queries the last collective: the peer may have diverged there.
   const Recorder& recorder = health_->recorder();
   const std::optional<Call> queried =
-      stall.sequence == 0 ? recorder.find_call(recorder.latest()) : call;
+      stall.is_message() ? recorder.find_call(recorder.latest()) : call;
   const auto is_ours = [&](const Query& query) { return query.sequence == queried->sequence; };
   if (queried && std::none_of(queries_.begin(), queries_.end(), is_ours))
     publish(Topic::query, queried->sequence, queried->signature);
@@ -281,7 +281,7 @@ void Watchdog::diagnose(const Stall& stall, const StatusRound& round, const JobS
       (!stall.is_optional || (status.answers.contains(peer) && !has_left))) {
     const bool may_be_lost = !has_left && !status.answers.contains(peer) &&
                              stall.age() < std::min(kAwaitHostLoss, stall.timeout);
-    if (!may_be_lost && (stall.sequence != 0 || !has_left))
+    if (!may_be_lost && (!stall.is_message() || !has_left))
       fail(broken_connection(names(), peer, stall.connection_error));
     return;
   }

@@ -54,7 +54,7 @@ void P2pEngine::release_buffers() {
 bool P2pEngine::has_blocking_call() {
   const std::lock_guard lock(mutex_);
   return std::any_of(open_.begin(), open_.end(), [](const auto& request) {
-    return !request->in_background && request->items.front().tag >= 0;
+    return !request->in_background && !is_internal_tag(request->items.front().tag);
   });
 }
 

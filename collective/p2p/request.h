@@ -16,10 +16,13 @@ struct P2pOp {
   size_t bytes;
   DataType type;
   int peer;
-  int tag;                      // Negative tags are the library's own.
+  int tag;
   bool may_be_shorter = false;  // For a receive: `bytes` is only a capacity.
   uint16_t subtype = 0;         // Options::subtype
 };
+
+// The library's own messages have tags that a program cannot give, so the two never match.
+constexpr bool is_internal_tag(int tag) { return tag < 0; }
 
 // A flag for each peer, and a last one for any source: the program has recently waited for, or
 // polled, a message with that peer. Only such messages count as blocking the rank. The flags

@@ -83,7 +83,7 @@ void add_waiting_rows(const Answers& answers, Overview& overview) {
   std::map<std::pair<survey::Wait, std::vector<int>>, RankRow> rows;
   for (const auto& [rank, answer] : answers.ranks) {
     for (const auto& [wait, peers, waited] : answer.waits) {
-      RankRow& row = rows[{wait, wait.sequence == 0 ? peers.list() : std::vector<int>()}];
+      RankRow& row = rows[{wait, wait.is_message() ? peers.list() : std::vector<int>()}];
       row.ranks.insert(rank);
       row.waits_for |= peers;
       row.time = std::max(row.time, waited);
@@ -95,10 +95,10 @@ void add_waiting_rows(const Answers& answers, Overview& overview) {
     row.communicator = number_of(overview, wait.group);
     row.call = wait.call;
     row.is_in_other_job = wait.is_in_other_job;
-    if (wait.sequence != 0) row.waits_for = find_awaited(answers, wait, row.ranks, row.waits_for);
-    row.any_would_do = wait.sequence == 0 && row.waits_for.empty() && !wait.is_in_other_job;
+    if (!wait.is_message()) row.waits_for = find_awaited(answers, wait, row.ranks, row.waits_for);
+    row.any_would_do = wait.is_message() && row.waits_for.empty() && !wait.is_in_other_job;
     if (row.any_would_do) row.waits_for = find_possible_senders(answers, wait, row.ranks);
-    if (wait.sequence != 0 && row.time >= survey::kLongWait && !row.waits_for.empty() &&
+    if (!wait.is_message() && row.time >= survey::kLongWait && !row.waits_for.empty() &&
         row.ranks.includes(row.waits_for))
       overview.stuck_in_call |= row.ranks;
     if (wait.on_device && !wait.is_in_other_job && row.time >= survey::kLongWait) {

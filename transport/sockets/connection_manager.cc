@@ -195,7 +195,7 @@ Connector ConnectionManager::dial(int peer, ConnectionId connection_id, int nic)
 
 Connector ConnectionManager::dial_any(int peer, ConnectionId connection_id) {
   std::vector<Path> paths = paths_->to(endpoints_[peer], 0);
-  for (Path& path : paths) path.patience.connect = 0ms;
+  for (Path& path : paths) path.timeouts.connect = 0ms;
   return make_connector(std::move(paths), peer, connection_id);
 }
 

@@ -30,10 +30,10 @@ Connector::Connector(const std::vector<Address>& addresses, const Key& key, std:
 bool Connector::should_try_another() const {
   return tried_ < paths_.size() &&
          std::all_of(attempts_.begin(), attempts_.end(), [&](const Attempt& attempt) {
-           const Patience& patience = paths_[attempt.path].patience;
-           if (attempt.connected) return now_ - *attempt.connected >= patience.handshake;
+           const PathTimeouts& timeouts = paths_[attempt.path].timeouts;
+           if (attempt.connected) return now_ - *attempt.connected >= timeouts.handshake;
            return proven_path_refused_ ||
-                  now_ - attempt.started >= std::min(patience.connect, kAnswerTime);
+                  now_ - attempt.started >= std::min(timeouts.connect, kAnswerTime);
          });
 }
 
@@ -69,9 +69,9 @@ std::string Connector::why_failed(size_t path) const {
 bool Connector::must_hold(Attempt& attempt) {
   bool is_better_connected = false;
   for (auto better = attempts_.begin(); &*better != &attempt; ++better) {
-    const Patience& patience = paths_[better->path].patience;
-    if (better->connected ? now_ - *better->connected < patience.handshake
-                          : now_ - better->started < patience.connect)
+    const PathTimeouts& timeouts = paths_[better->path].timeouts;
+    if (better->connected ? now_ - *better->connected < timeouts.handshake
+                          : now_ - better->started < timeouts.connect)
       return true;
     is_better_connected |= better->connected.has_value();
   }
@@ -144,7 +144,7 @@ bool Connector::is_server_gone() const {
   return proven_path_refused_ && tried_ == paths_.size() &&
          std::all_of(attempts_.begin(), attempts_.end(), [&](const Attempt& attempt) {
            const Path& path = paths_[attempt.path];
-           const milliseconds wait = path.is_proven ? path.patience.connect : 0ms;
+           const milliseconds wait = path.is_proven ? path.timeouts.connect : 0ms;
            return !attempt.connected && now_ - attempt.started >= std::max(wait, kAnswerTime);
          });
 }

@@ -13,7 +13,7 @@ namespace tutti {
 
 // How long a path keeps the paths after it from winning: while TCP connects, and then during the
 // handshake.
-struct Patience {
+struct PathTimeouts {
   milliseconds connect = 250ms;
   milliseconds handshake = 2s;
 };
@@ -24,13 +24,13 @@ struct Path {
   Source source{};
   std::string own_nic{};       // The interface that it leaves by, if known.
   std::string bypassed_nic{};  // The one that it should leave by, if the routes pick another.
-  Patience patience{};
+  PathTimeouts timeouts{};
   bool is_proven = false;  // The address has led to the server's host before.
 };
 
 // Connects to a server by one of several paths, any of which may be dead or lead to another host.
 // Attempts start in order and overlap, as in Happy Eyeballs. One wins only after those before it
-// have failed or used up their patience. Only `sleep` blocks.
+// have failed or used up their timeouts. Only `sleep` blocks.
 class Connector {
  public:
   // Rounds over the paths are repeated for `silence`, the keepalive timeout, unless the server

@@ -11,10 +11,10 @@ namespace tutti {
 namespace {
 
 // TCP and ARP both repeat a lost packet after a second, so one loss does not cost a path its turn.
-constexpr Patience kOutlastsALoss{1500ms, 2s};
+constexpr PathTimeouts kOutlastsALoss{1500ms, 2s};
 // A path that has failed keeps its place, and so is used again once it recovers. It only gets time
 // for a round trip.
-constexpr Patience kAfterFailure{20ms, 250ms};
+constexpr PathTimeouts kAfterFailure{20ms, 250ms};
 
 std::string key_of_path(const Path& path) {
   return fmt::format("{} {} {}", path.own_nic, path.source.address ? "bound" : "any",
@@ -133,7 +133,7 @@ std::vector<Path> Paths::to(const Endpoint& peer, int nic) {
   }
   const std::lock_guard lock(mutex_);
   for (Path& path : paths) {
-    path.patience = failed_.contains(key_of_path(path)) ? kAfterFailure : kOutlastsALoss;
+    path.timeouts = failed_.contains(key_of_path(path)) ? kAfterFailure : kOutlastsALoss;
     path.is_proven = reached_.contains(path.remote.host());
   }
   return paths;
@@ -143,7 +143,7 @@ void Paths::learn_from(const Connector& connector) {
   const std::lock_guard lock(mutex_);
   for (const Path& path : connector.failed_paths()) {
     // A path that was given no time has not failed.
-    if (path.patience.connect > 0ms) failed_.insert(key_of_path(path));
+    if (path.timeouts.connect > 0ms) failed_.insert(key_of_path(path));
   }
   failed_.erase(key_of_path(connector.connected_path()));
   reached_.insert(connector.connected_path().remote.host());

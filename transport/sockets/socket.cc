@@ -21,7 +21,7 @@ namespace tutti {
 namespace {
 
 // listen(2) cuts this to net.core.somaxconn. SOMAXCONN is only 128 in glibc 2.28.
-constexpr int kLongestBacklog = INT_MAX;
+constexpr int kMaxBacklog = INT_MAX;
 
 Descriptor open_socket(const Address& address) {
   Descriptor result = Descriptor::unshared(
@@ -53,7 +53,7 @@ Descriptor try_listening(const Address& address) {
   set_option(listener, SOL_SOCKET, SO_REUSEADDR);
   if (address.family() == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY);
   if (bind(listener.get(), address.get(), address.length) == 0 &&
-      listen(listener.get(), kLongestBacklog) == 0) {
+      listen(listener.get(), kMaxBacklog) == 0) {
     return listener;
   }
   const int error = errno;
