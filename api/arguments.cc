@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/types.h"
+#include "cuda/runtime/locate.h"
 
 namespace tutti {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 // More than any address space holds, and far from overflow. A negative count lands beyond it.
 constexpr size_t kMaxElements = size_t{1} << 47;
 
-void check_count(size_t count, std::string_view name) {
+void check_count(size_t count, const char* name) {
   if (count > kMaxElements)
     throw_invalid("{} has a count of {}; the most is 2^47", name, static_cast<int64_t>(count));
 }
@@ -49,7 +50,7 @@ bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
   return a_bytes > 0 && b_bytes > 0 && first < second + b_bytes && second < first + a_bytes;
 }
 
-void check_buffer(const ConstBuffer& buffer, std::string_view name) {
+void check_buffer(const ConstBuffer& buffer, const char* name) {
   if (buffer.type() > DataType::boolean)
     throw_invalid("{} has an unknown type ({})", name, static_cast<int>(buffer.type()));
   check_count(buffer.count(), name);
@@ -69,7 +70,7 @@ void check_reducible(const ConstBuffer& buffer, Collective collective) {
       name(collective), buffer.struct_size());
 }
 
-void check_rank(int rank, int size, std::string_view name) {
+void check_rank(int rank, int size, const char* name) {
   if (rank < 0 || rank >= size)
     throw_invalid("{} is {}, but the ranks are 0 to {}", name, rank, size - 1);
 }
@@ -85,8 +86,14 @@ void check_host_options(const Options& options) {
     throw_invalid("a stream is given, but the buffers are in host memory");
 }
 
-void check_disjoint(std::span<const BufferRef> buffers, std::string_view name,
+void check_disjoint(std::span<const BufferRef> buffers, const char* name,
                     std::vector<BufferRef>& sorted) {
+  // Slices of one allocation often come in order, and then need no sorting.
+  const auto ends_after_start = [](const BufferRef& a, const BufferRef& b) {
+    return std::less()(b.data, a.data + a.bytes);
+  };
+  if (std::adjacent_find(buffers.begin(), buffers.end(), ends_after_start) == buffers.end()) return;
+
   sorted.assign(buffers.begin(), buffers.end());
   std::erase_if(sorted, [](const BufferRef& buffer) { return buffer.bytes == 0; });
   std::sort(sorted.begin(), sorted.end(),
@@ -99,7 +106,7 @@ void check_disjoint(std::span<const BufferRef> buffers, std::string_view name,
     throw_invalid("two of the {} overlap, at {}", name, static_cast<void*>(clash[1].data));
 }
 
-void check_location(std::optional<Location>& known, Location next, std::string_view name) {
+void check_location(std::optional<Location>& known, Location next, const char* name) {
   if (known && *known != next)
     throw_invalid("{} is on {}, but the call has a buffer on {}", name, name_place(next),
                   name_place(*known));
@@ -163,6 +170,40 @@ void CallBuilder::describe(const Arguments& arguments, const Options& options, C
   if (options.compression != Compression::none) describe_compression(options, call, plan);
 }
 
+// Flattened, since calling each check would take longer than a small batch's allreduce.
+[[gnu::flatten]] std::optional<Location> CallBuilder::describe_batch(
+    std::span<const Buffer> buffers, const Options& options, Call& call, Plan& plan) {
+  check_options(options);
+  const DataType type = buffers.empty() ? DataType::f32 : buffers[0].type();
+  const size_t unit = size_of(type);
+  std::optional<Location> location;
+  cuda::Locator locate(options.stream);
+  uint64_t count = 0;
+  uint64_t hash = 0;
+  batch_.resize(buffers.size());
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const Buffer& buffer = buffers[i];
+    check_buffer(buffer, "one of the buffers");
+    check_reducible(buffer, Collective::allreduce_batch);
+    if (buffer.type() != type)
+      throw_invalid("buffer {} is {}, but buffer 0 is {}", i, name(buffer.type()), name(type));
+    if (buffer.count() > 0) check_location(location, locate(buffer.data()), "one of the buffers");
+    batch_[i] = {static_cast<std::byte*>(buffer.data()), buffer.count() * unit};
+    count += buffer.count();
+    hash = mix(hash + 1, buffer.count());
+  }
+  check_disjoint(batch_, "buffers", sorted_);
+
+  call.collective = Collective::allreduce_batch;
+  call.type = type;
+  call.count = count;
+  call.counts = hash;
+  plan.unit = static_cast<uint8_t>(unit);
+  plan.whole.buffers = batch_;
+  describe_reduction(options, size_, call, plan);
+  return location;
+}
+
 void CallBuilder::describe_even(const Arguments& arguments, Call& call, Plan& plan) const {
   const size_t in = arguments.in.count();
   const size_t out = arguments.out.count();
@@ -175,7 +216,7 @@ void CallBuilder::describe_even(const Arguments& arguments, Call& call, Plan& pl
   }
 }
 
-const size_t* CallBuilder::to_bounds(const std::vector<size_t>& counts, std::string_view name,
+const size_t* CallBuilder::to_bounds(const std::vector<size_t>& counts, const char* name,
                                      size_t element, Plan& plan,
                                      std::vector<size_t>& bounds) const {
   if (std::ssize(counts) != size_)

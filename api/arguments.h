@@ -3,7 +3,6 @@
 // Checks on what the user passes. Each throws `invalid_argument`, naming the argument.
 
 #include <optional>
-#include <string_view>
 
 #include <tutti/communicator.h>
 
@@ -11,19 +10,19 @@
 
 namespace tutti {
 
-void check_buffer(const ConstBuffer& buffer, std::string_view name);
+void check_buffer(const ConstBuffer& buffer, const char* name);
 void check_reducible(const ConstBuffer& buffer, Collective collective);
-void check_rank(int rank, int size, std::string_view name);
+void check_rank(int rank, int size, const char* name);
 void check_options(const Options& options, bool may_compress = false);
 void check_host_options(const Options& options);
 
 bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes);
 // Refuses buffers that overlap. `name` is the list's, and `sorted` is working space.
-void check_disjoint(std::span<const BufferRef> buffers, std::string_view name,
+void check_disjoint(std::span<const BufferRef> buffers, const char* name,
                     std::vector<BufferRef>& sorted);
 
 // Adds the location of another buffer of a call to what is known: all must have the same.
-void check_location(std::optional<Location>& known, Location next, std::string_view name);
+void check_location(std::optional<Location>& known, Location next, const char* name);
 
 // Checks the operation and the scale, and writes them into `call` and `plan`. `terms` is the
 // number of inputs over all ranks.
@@ -46,11 +45,14 @@ class CallBuilder {
 
   // `plan` points into this object until the next call.
   void describe(const Arguments& arguments, const Options& options, Call& call, Plan& plan);
+  // The same for a batch. Returns where its buffers are, unless all are empty.
+  std::optional<Location> describe_batch(std::span<const Buffer> buffers, const Options& options,
+                                         Call& call, Plan& plan);
 
  private:
   void describe_even(const Arguments& arguments, Call& call, Plan& plan) const;
   void describe_uneven(const Arguments& arguments, Call& call, Plan& plan);
-  const size_t* to_bounds(const std::vector<size_t>& counts, std::string_view name, size_t element,
+  const size_t* to_bounds(const std::vector<size_t>& counts, const char* name, size_t element,
                           Plan& plan, std::vector<size_t>& bounds) const;
   void check_overlap(const Arguments& arguments, const Plan& plan) const;
 
@@ -58,6 +60,8 @@ class CallBuilder {
   int size_;
   std::vector<size_t> bounds_;
   std::vector<size_t> out_bounds_;
+  std::vector<BufferRef> batch_;
+  std::vector<BufferRef> sorted_;
 };
 
 }  // namespace tutti

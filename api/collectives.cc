@@ -84,9 +84,7 @@ cuda::StreamInfo Communicator::Impl::validate_location(std::optional<Location> l
                                                        const Options& options, Call& call) {
   call.on_device = is_on_device(location, options);
   if (!call.on_device) return {};
-  const cuda::StreamInfo where = engine().validate(device_of(location), options.stream);
-  call.is_captured = where.is_captured() ? 1 : 0;
-  return where;
+  return noted_in(call, engine().validate(device_of(location), options.stream));
 }
 
 // All ranks get the same answer. On one host, only the `pinned` route acts on it.
@@ -129,9 +127,8 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
     }
     call.on_device = true;
     ops = alltoallv_ops(call, plan);
-    where = engine().validate_exchange(device_of(location), options.stream, ops,
-                                       cuda::ExchangeKind::alltoallv);
-    call.is_captured = where.is_captured() ? 1 : 0;
+    where = noted_in(call, engine().validate_exchange(device_of(location), options.stream, ops,
+                                                      cuda::ExchangeKind::alltoallv));
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(

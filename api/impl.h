@@ -132,6 +132,11 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   // The same for a collective. Sets `call.on_device`, and then returns where the call will run.
   cuda::StreamInfo validate_location(std::optional<Location> location, const Options& options,
                                      Call& call);
+  // Records in `call` whether it is being captured, and returns `where`.
+  static cuda::StreamInfo noted_in(Call& call, const cuda::StreamInfo& where) {
+    call.is_captured = where.is_captured() ? 1 : 0;
+    return where;
+  }
   static std::optional<int> device_of(std::optional<Location> location) {
     return location ? std::optional(location->index()) : std::nullopt;
   }

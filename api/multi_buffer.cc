@@ -56,8 +56,7 @@ Work Communicator::Impl::run_replicas(Collective collective, const std::vector<R
     plan.whole.root_buffer = root_replica;
     describe_reduction(options, static_cast<uint32_t>(host_comm_.size() * replicas.size()), call,
                        plan);
-    if (call.on_device) where = engine().validate_replicas(replica_streams_);
-    call.is_captured = where.is_captured() ? 1 : 0;
+    if (call.on_device) where = noted_in(call, engine().validate_replicas(replica_streams_));
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(plan.bytes * replicas.size());
@@ -71,27 +70,8 @@ Work Communicator::Impl::run_batch(const std::vector<Buffer>& buffers, const Opt
   plan.dispatch_log = host_comm_.dispatch_log();
   cuda::StreamInfo where;
   const auto describe = [&](Call& call) {
-    check_options(options);
-    call.collective = Collective::allreduce_batch;
-    call.type = buffers.empty() ? DataType::f32 : buffers[0].type();
-    std::optional<Location> location;
-    cuda::Locator locate(options.stream);
-    buffer_refs_.clear();
-    for (const Buffer& buffer : buffers) {
-      check_buffer(buffer, "one of the buffers");
-      check_reducible(buffer, call.collective);
-      if (buffer.type() != call.type)
-        throw_invalid("buffer {} is {}, but buffer 0 is {}", buffer_refs_.size(),
-                      name(buffer.type()), name(call.type));
-      if (buffer.count() > 0) check_location(location, locate(buffer.data()), "one of the buffers");
-      buffer_refs_.push_back({static_cast<std::byte*>(buffer.data()), buffer.bytes()});
-      call.count += buffer.count();
-      call.counts = mix(call.counts + 1, buffer.count());
-    }
-    check_disjoint(buffer_refs_, "buffers", sorted_);
-    plan.unit = static_cast<uint8_t>(size_of(call.type));
-    plan.whole.buffers = buffer_refs_;
-    describe_reduction(options, host_comm_.size(), call, plan);
+    const std::optional<Location> location =
+        call_builder_.describe_batch(buffers, options, call, plan);
     if (location) where = validate_location(location, options, call);
   };
   return issue(options.timeout, describe, [&](const Call& call) {

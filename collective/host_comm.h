@@ -64,7 +64,11 @@ class HostComm final : public HostRoute {
 
   // Runs a collective on host memory. Call on the progress thread, or after draining its queue.
   void run(const Call& call, const Plan& plan) override;
-  // The same from the caller's thread, after the queued calls.
+  bool run_unpacked(const Call& call, const Plan& plan,
+                    std::span<const BufferRef> buffers) override {
+    return memory_ && memory_->run_unpacked(call, plan, buffers);
+  }
+  // As `run`, from the caller's thread, after the queued calls.
   void run_now(const Call& call, const Plan& plan);
 
   // For SetupSteps. A purpose tells a communicator's connections apart. All ranks derive the same

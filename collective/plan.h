@@ -47,7 +47,7 @@ struct Team {
   int index_or(int rank) const { return ranks.empty() ? rank : index; }
 };
 
-// The fields that apply only to a call as the program made it. `Plan::through` clears them in the
+// The fields that apply only to a call as the program made it. `Plan::step_on` clears them in the
 // steps that a route cuts the call into.
 struct WholeCall {
   // The registered memory that holds the buffers. Set, on all ranks, only if every rank can map it.
@@ -129,11 +129,12 @@ struct Plan : CollShape {
   }
 
   // Host memory: copies `size` bytes of the input, scaled.
-  void load(size_t offset, std::byte* to, size_t size) const {
+  void load(size_t offset, std::byte* to, size_t size) const { load_from(in + offset, to, size); }
+  void load_from(const std::byte* from, std::byte* to, size_t size) const {
     if (factor != 1)
-      scale(reduction.type, factor, in + offset, to, size / unit);
-    else if (to != in + offset)
-      std::memcpy(to, in + offset, size);
+      scale(reduction.type, factor, from, to, size / unit);
+    else if (to != from)
+      std::memcpy(to, from, size);
   }
 
   // Host memory: reduces `size` bytes.
@@ -154,6 +155,12 @@ class HostRoute {
  public:
   virtual ~HostRoute() = default;
   virtual void run(const Call& call, const Plan& plan) = 0;
+  // An allreduce in place of the `plan.bytes` that `buffers` hold together, if the route can do
+  // that without a packed copy. Returns whether it can.
+  virtual bool run_unpacked(const Call& /*call*/, const Plan& /*plan*/,
+                            std::span<const BufferRef> /*buffers*/) {
+    return false;
+  }
 };
 
 }  // namespace tutti

@@ -12,8 +12,10 @@
 
 namespace tutti {
 
+// Kept out of line, so that the checks on a call's path stay short.
 template <class... Args>
-[[noreturn]] void fail(ErrorCode code, fmt::format_string<Args...> format, Args&&... args) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(ErrorCode code, fmt::format_string<Args...> format,
+                                                 Args&&... args) {
   throw Error(code, fmt::format(format, std::forward<Args>(args)...));
 }
 

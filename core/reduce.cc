@@ -10,7 +10,7 @@
 
 #include "core/compression.h"
 #include "core/rms_norm.h"
-#include "core/types.h"
+#include "core/thresholds.h"
 
 namespace tutti {
 
@@ -61,9 +61,8 @@ void add_and_normalize(const NormArgs& args) {
 void reduce_into(const Reduction& reduction, std::span<const std::byte* const> sources,
                  std::span<std::byte* const> sinks, size_t count, const float* weights) {
   if (sources.size() == 1 && reduction.divisor == 1) {
-    // With several sinks, copy in chunks that stay in cache, to read the source from memory once.
     const size_t bytes = count * size_of(reduction.type);
-    const size_t chunk = sinks.size() > 1 ? 128 * kKiB : bytes;
+    const size_t chunk = sinks.size() > 1 ? thresholds.replica_fan_out_bytes : bytes;
     for (size_t at = 0; at < bytes; at += chunk) {
       for (std::byte* sink : sinks) {
         if (sink != sources[0])

@@ -77,6 +77,8 @@ struct Thresholds {
 
   // Host replicas are reduced, sent and copied out a chunk at a time, while it is in cache.
   size_t replica_chunk_bytes = 4 * kMiB;
+  // A copy to several replicas goes in chunks that stay in L2, so that its source is read once.
+  size_t replica_fan_out_bytes = 128 * kKiB;
   // The pinned memory for device replicas that a kernel cannot reach.
   size_t replica_copy_bytes = 16 * kMiB;
   // From this size, using every GPU's link saves more than the further launches and events cost.
@@ -86,6 +88,9 @@ struct Thresholds {
   size_t pack_bytes = 1 * kMiB;
   // From this size, copying a host buffer into a pack costs more than an allreduce of its own.
   size_t unpacked_bytes = 64 * kKiB;
+  // Route `memory` works on a pack's buffers where they lie, if they have this size on average. For
+  // smaller ones, a reduction of each costs more than two copies.
+  size_t min_span_bytes = 512;
 
   // Route `peer`.
 
@@ -153,9 +158,13 @@ struct Thresholds {
   size_t min_staged_bytes = 1 * kMiB;
   // staged: from this size, the GPU adds a reduce-scatter's inputs sooner than the host does.
   size_t gpu_reduce_bytes = 16 * kMiB;
+  // It then gets a message from every host for each chunk. With more hosts, those are too small.
+  int gpu_reduce_hosts = 8;
 
   // nccl: bounds the temporary copy of a call's input.
   size_t nccl_copy_bytes = 64 * kMiB;
+  // An alltoall cuts that into at most this many parts, since smaller messages would be slow.
+  int nccl_copy_parts = 64;
 
   // Stripes for every rank, in place of as many as its cores allow. Only tests set it.
   int stripes = 0;

@@ -20,11 +20,23 @@ void MemoryRoute::run(const Call& call, const Plan& plan) {
       return one_shot(call, plan);
     case MemoryProtocol::two_shot:
       log_dispatch(name(Algorithm::two_shot));
-      return two_shot(call, plan);
+      return two_shot(call, plan, OneSpan{plan});
     case MemoryProtocol::zero_copy:
       if (zero_copy(call, plan)) return log_dispatch(kZeroCopyName);
       return run(call, plan.step_on(plan, plan.in, plan.out));  // As ordinary memory.
   }
+}
+
+bool MemoryRoute::run_unpacked(const Call& call, const Plan& plan,
+                               std::span<const BufferRef> buffers) {
+  if (plan.bytes < buffers.size() * thresholds.min_span_bytes ||
+      choose_memory_protocol(plan, plan.algorithm_or(forced_), thresholds) !=
+          MemoryProtocol::two_shot)
+    return false;
+  plan.log_dispatch(call, {name(RouteKind::memory), name(Algorithm::two_shot)});
+  batch_.assign(buffers);
+  two_shot(call, plan, batch_);
+  return true;
 }
 
 // One step for each chunk: sources publish their input, and targets reduce or copy it.
@@ -67,35 +79,44 @@ void MemoryRoute::one_shot(const Call& call, const Plan& plan) {
 // second, the owner of each shard reads that shard from all reduce buffers and overwrites it there
 // with the sum. So a cache line carries data both when it moves to the owner's core and when it
 // moves back.
-void MemoryRoute::two_shot(const Call& call, const Plan& plan) {
+template <class Spans>
+void MemoryRoute::two_shot(const Call& call, const Plan& plan, const Spans& spans) {
   const bool scaled = plan.factor != 1;
-  std::byte* reduce_buffer = slots_.reduce_buffer(rank_);
   for (size_t at = 0; at < plan.bytes; at += slots_.slot_bytes()) {
-    const Range chunk{0, Range::clip(plan.bytes, at, slots_.slot_bytes())};
+    const Range chunk{at, Range::clip(plan.bytes, at, slots_.slot_bytes())};
     const Range own = chunk.shard(rank_, plan.ranks, kCacheLine);
     const size_t end = own.begin + own.size;
+    const auto place_of = [&](const Span& span, int rank) {
+      return slots_.reduce_buffer(rank) + (span.begin - at);
+    };
 
     slots_.begin(call, 0);
-    plan.load(at, reduce_buffer, scaled ? end : own.begin);
-    plan.load(at + end, reduce_buffer + end, chunk.size - end);
+    const auto load = [&](const Span& span) {
+      plan.load_from(span.in, place_of(span, rank_), span.size);
+    };
+    spans.for_each({at, (scaled ? end : own.begin) - at}, load);
+    spans.for_each({end, at + chunk.size - end}, load);
     slots_.publish(call);
-    size_t sinks = 0;
-    for (int rank = 0; rank < plan.ranks; ++rank) {
-      slots_.await(call, rank);
-      std::byte* shard = slots_.reduce_buffer(rank) + own.begin;
-      sources_[rank] = rank == rank_ && !scaled ? plan.in + at + own.begin : shard;
-      if (plan.is_target(rank)) sinks_[sinks++] = rank == rank_ ? plan.out + at + own.begin : shard;
-    }
+    for (int rank = 0; rank < plan.ranks; ++rank) slots_.await(call, rank);
 
     slots_.begin(call, 0);
-    plan.reduce(sources_, std::span(sinks_).first(sinks), own.size);
+    spans.for_each(own, [&](const Span& span) {
+      size_t sinks = 0;
+      for (int rank = 0; rank < plan.ranks; ++rank) {
+        std::byte* shard = place_of(span, rank);
+        sources_[rank] = rank == rank_ && !scaled ? span.in : shard;
+        if (plan.is_target(rank)) sinks_[sinks++] = rank == rank_ ? span.out : shard;
+      }
+      plan.reduce(sources_, std::span(sinks_).first(sinks), span.size);
+    });
     slots_.publish(call);
     for (int step = 1; step < plan.ranks; ++step) {
       const int source = (rank_ + step) % plan.ranks;
-      const Range theirs = chunk.shard(source, plan.ranks, kCacheLine);
       slots_.await(call, source);
-      if (plan.is_target(rank_))
-        std::memcpy(plan.out + at + theirs.begin, reduce_buffer + theirs.begin, theirs.size);
+      if (!plan.is_target(rank_)) continue;
+      spans.for_each(chunk.shard(source, plan.ranks, kCacheLine), [&](const Span& span) {
+        std::memcpy(span.out, place_of(span, rank_), span.size);
+      });
     }
   }
 }

@@ -2,8 +2,8 @@
 
 #include <unistd.h>
 
-#include "collective/plan.h"
 #include "collective/routes/shm_slots.h"
+#include "collective/routes/spans.h"
 #include "core/settings.h"
 
 namespace tutti {
@@ -21,6 +21,8 @@ class MemoryRoute final : public HostRoute {
         sinks_(comm_ranks.size()) {}
 
   void run(const Call& call, const Plan& plan) override;
+  bool run_unpacked(const Call& call, const Plan& plan,
+                    std::span<const BufferRef> buffers) override;
 
  private:
   // The bytes of an output that share a page with other data on some rank.
@@ -32,7 +34,8 @@ class MemoryRoute final : public HostRoute {
   static constexpr milliseconds kTimeToEndAccess = 50ms;
 
   void one_shot(const Call& call, const Plan& plan);
-  void two_shot(const Call& call, const Plan& plan);
+  template <class Spans>
+  void two_shot(const Call& call, const Plan& plan, const Spans& spans);
   void alltoallv(const Call& call, const Plan& plan);
   bool zero_copy(const Call& call, const Plan& plan);
   std::optional<PartialPages> locate_buffers(const Call& call, const Plan& plan,
@@ -46,6 +49,7 @@ class MemoryRoute final : public HostRoute {
   size_t page_bytes_ = getpagesize();
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> sinks_;
+  BatchSpans batch_;
 };
 
 }  // namespace tutti

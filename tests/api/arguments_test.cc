@@ -61,6 +61,8 @@ TEST(Arguments, AreRefusedByNameBeforeAnythingIsWritten) {
     refused({"replicas overlap"}, [&] { comm.allreduce_multi({{at(0, 4)}, {at(3, 4)}}); });
     refused({"root_replica"}, [&] { comm.broadcast_multi({{at(0, 4)}}, comm.rank(), 1); });
     refused({"buffer 1 is i32"}, [&] { comm.allreduce_batch({at(8, 4), ints}); });
+    refused({"buffers overlap"}, [&] { comm.allreduce_batch({at(0, 4), at(8, 4), at(11, 4)}); });
+    refused({"buffers overlap"}, [&] { comm.allreduce_batch({at(8, 4), at(40, 0), at(5, 4)}); });
     refused({"twice"}, [&] { comm.subgroup({0, 1, 2, 1}); });
     refused({"does not list this rank"}, [&] { comm.subgroup({}); });
     refused({"rank 1", "cannot allocate"},

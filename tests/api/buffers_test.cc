@@ -40,6 +40,57 @@ TEST(Buffers, ATemporarySpanOrOneVariable) {
   });
 }
 
+// Buffer i has i bytes, and a gap behind it that must stay as it is.
+TEST(Buffers, OfABatchMayHaveAnySmallSizeAndOrder) {
+  run_ranks(layout("memory"), 3, [](Communicator& comm) {
+    constexpr size_t kBuffers = 41;
+    for (const size_t stride : {1, 7, 40}) {
+      const auto value = [&](size_t at, int rank) { return (at * 3 + stride) * (rank + 1) % 80; };
+      std::vector<uint8_t> data(kBuffers * kBuffers);
+      std::vector<uint8_t> expected(data.size());
+      for (size_t at = 0; at < data.size(); ++at) {
+        data[at] = value(at, comm.rank());
+        const bool is_gap = at % kBuffers >= at / kBuffers;
+        expected[at] = is_gap ? data[at] : value(at, 0) + value(at, 1) + value(at, 2);
+      }
+      std::vector<Buffer> batch;
+      for (size_t i = 0; i < kBuffers; ++i) {
+        const size_t index = i * stride % kBuffers;
+        batch.emplace_back(&data[index * kBuffers], index);
+      }
+      comm.allreduce_batch(batch);
+      EXPECT_EQ(data, expected) << stride;
+    }
+  });
+}
+
+// On one host these are not packed, so shards and chunks end in the middle of buffers.
+TEST(Buffers, OfABatchAreScaledAndReducedWhereTheyLie) {
+  run_ranks(layout("memory"), 3, [](Communicator& comm) {
+    for (const double scale : {1.0, 1.0 + comm.rank()}) {
+      std::vector<std::vector<float>> tensors;
+      std::vector<Buffer> batch;
+      const auto value = [](size_t tensor, size_t i) {
+        return static_cast<float>(i % 1009 + 7 * tensor);
+      };
+      for (size_t t = 0; t < 90; ++t) {
+        std::vector<float>& tensor = tensors.emplace_back(t % 9 == 4 ? 0 : t * 2713 % 15'013);
+        for (size_t i = 0; i < tensor.size(); ++i)
+          tensor[i] = value(t, i) + static_cast<float>(comm.rank());
+        batch.emplace_back(tensor);
+      }
+      std::array<float, 2> weights{static_cast<float>(scale),
+                                   static_cast<float>(scale * comm.rank())};
+      comm.allreduce(weights);
+      comm.allreduce_batch(batch, {.scale = scale});
+      for (size_t t = 0; t < tensors.size(); ++t) {
+        for (size_t i = 0; i < tensors[t].size(); ++i)
+          ASSERT_EQ(tensors[t][i], weights[0] * value(t, i) + weights[1]) << t << " at " << i;
+      }
+    }
+  });
+}
+
 TEST(Buffers, PlainStructsAreMovedButNotReduced) {
   run_ranks(layout("memory"), 3, [](Communicator& comm) {
     const std::vector<size_t> counts{1, 0, 3};
