@@ -9,17 +9,13 @@
 namespace tutti::cuda {
 namespace {
 
-bool conflict(const BufferUse& a, const BufferUse& b) {
-  return (a.writes || b.writes) && a.data < b.data + b.bytes && b.data < a.data + a.bytes;
-}
-
 // The last of `earlier` that a call on `buffers` must wait for, or null.
 template <class Earlier>
 const Earlier* find_conflict(const std::vector<Earlier>& earlier,
                              std::span<const BufferUse> buffers) {
   const auto last = std::find_if(earlier.rbegin(), earlier.rend(), [&](const Earlier& one) {
     return std::any_of(buffers.begin(), buffers.end(),
-                       [&](const BufferUse& use) { return conflict(use, one.use); });
+                       [&](const BufferUse& use) { return use.conflicts_with(one.use); });
   });
   return last == earlier.rend() ? nullptr : &*last;
 }
@@ -32,7 +28,7 @@ unsigned long long id_of(cudaStream_t stream) {
 
 CapturedCall describe_capture(const Submission& submission, const Recorder& recorder) {
   const Call& call = submission.call;
-  if (call.sequence != 0)
+  if (!call.is_message())
     return {{1, recorder.latest_bytes()}, name(call.collective), describe(call)};
   ReplayCounts counts{submission.messages.size(), 0};
   for (const P2pOp& op : submission.messages) counts.bytes += op.bytes;
@@ -215,7 +211,7 @@ Work DeviceQueue::close(const Submission& submission, const StreamOp& stream_op)
     return {};
   }
   Work result = work(stream_op.completion_id);
-  if (submission.blocks) result.wait();
+  if (submission.is_blocking) result.wait();
   return result;
 }
 
@@ -278,12 +274,12 @@ std::optional<Stall> DeviceQueue::stall() {
   const uint64_t expired = read(status_.expired);
   const uint64_t word = expired != 0 ? expired : read(status_.stall);
   if (word == 0) return std::nullopt;
-  const auto stall = std::bit_cast<StallWord>(word);
-  milliseconds timeout = 0ms;
-  if (stall.sequence == 0)
-    timeout = has_open_message() ? message_timeout_ : replayed_message_timeout_;
-  return Stall{stall.sequence, stall.step, local_ranks_.at(stall.peer), stall.mismatched != 0,
-               expired != 0 ? 1ms : timeout};
+  const auto report = std::bit_cast<StallWord>(word);
+  Stall stall{report.sequence, report.step, local_ranks_.at(report.peer), report.mismatched != 0};
+  if (stall.is_message())
+    stall.timeout = has_open_message() ? message_timeout_ : replayed_message_timeout_;
+  if (expired != 0) stall.timeout = 1ms;
+  return stall;
 }
 
 std::optional<Error> DeviceQueue::found_error() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/buffer_uses.h"
 #include "cuda/queue_context.h"
 #include "cuda/stream_op.h"
 
@@ -7,18 +8,11 @@ namespace tutti::cuda {
 
 class DeviceQueue;
 
-// Memory that a call reads or writes.
-struct BufferUse {
-  const std::byte* data;
-  size_t bytes;
-  bool writes;
-};
-
 // What a queue must know of a call.
 struct Submission {
   const StreamInfo& where;
   const Call& call;
-  bool blocks;
+  bool is_blocking;
   // It is one kernel, which takes its turn with replays and counts its own.
   bool is_one_kernel = false;
   std::span<const BufferUse> buffers{};

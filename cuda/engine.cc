@@ -2,44 +2,15 @@
 
 #include <algorithm>
 
-#include "collective/routes/multi_buffer.h"
-#include "cuda/device_queues.h"
+#include "cuda/batch_packer.h"
 #include "cuda/graphs/graph_memory.h"
-#include "cuda/graphs/replay_counter.h"
-#include "cuda/kernels/local.h"
-#include "cuda/p2p/device_p2p.h"
+#include "cuda/p2p/exchanges.h"
 #include "cuda/p2p/tags.h"
 #include "cuda/replicas.h"
 #include "cuda/setup/peer_memory.h"
 
 namespace tutti::cuda {
 namespace {
-
-// The memory that `rank` reads and writes in a collective.
-std::array<BufferUse, 2> uses_of(const Plan& plan, int rank) {
-  const int last = plan.ranks - 1;
-  const size_t in = plan.in_offset(last) + plan.length(rank, last);
-  const size_t out = plan.out_offset(last) + plan.length(last, rank);
-  return {{{plan.in, plan.is_source(rank) ? in : 0, false},
-           {plan.out, plan.is_target(rank) ? out : 0, true}}};
-}
-
-BufferUse use_of(const BufferRef& buffer, bool writes) {
-  return {buffer.data, buffer.bytes, writes};
-}
-
-std::array<BufferUse, 4> uses_of_norm(const Plan& plan) {
-  return {{{plan.in, plan.bytes, false},
-           {plan.out, plan.bytes, true},
-           use_of(plan.whole.buffers[0], true),
-           use_of(plan.whole.buffers[1], false)}};
-}
-
-std::array<BufferUse, 4> uses_of_dynamic(const Plan& plan) {
-  const std::span<const BufferRef> buffers = plan.whole.buffers;
-  return {use_of(buffers[0], false), use_of(buffers[1], true), use_of(buffers[2], false),
-          use_of(buffers[3], true)};
-}
 
 class CudaEngine final : public Engine {
  public:
@@ -50,7 +21,7 @@ class CudaEngine final : public Engine {
     if (!resources_ || std::exchange(is_finished_, true)) return;
     drained_ = queues().drain();
     if (drained_) queues().context().await_replays();
-    resources_->p2p.stop();
+    resources_->exchanges.stop();
     for (DeviceQueue* queue : queues().all()) queue->detach();
     if (is_set_up()) device_setup().close_routes(!queues().context().graph_token().expired());
   }
@@ -103,8 +74,7 @@ class CudaEngine final : public Engine {
     const bool has_own_buffers = call.collective != Collective::barrier;
     const ReplayCounts* counts =
         host_comm_.size() > 1 && has_own_buffers ? route_of(plan).replay_counts() : nullptr;
-    if (counts != nullptr && where.is_captured())
-      resources_->replay_counter.watch(where.device, counts);
+    if (counts != nullptr) resources_->replay_counter.watch_if_captured(where, counts);
     const std::array buffers = uses_of(plan, host_comm_.rank());
     const Submission submission{where, call, waits(options), counts != nullptr, buffers,
                                 {},    {},   queues().all()};
@@ -144,10 +114,9 @@ class CudaEngine final : public Engine {
     set_up(call, {&where.device, 1});
     DeviceRoute* route = device_setup().route.get();
     const bool has_kernel = route != nullptr && route->has_model_kernels();
-    if (has_kernel && where.is_captured())
-      resources_->replay_counter.watch(where.device, route->replay_counts());
+    if (has_kernel) resources_->replay_counter.watch_if_captured(where, route->replay_counts());
     const bool is_norm = call.collective == Collective::allreduce_rms_norm;
-    const std::array buffers = is_norm ? uses_of_norm(plan) : uses_of_dynamic(plan);
+    const std::array buffers = is_norm ? uses_of_norm(call, plan) : uses_of_dynamic(call, plan);
     const Submission submission{where, call, waits(options), has_kernel, buffers,
                                 {},    {},   queues().all()};
     return queue().submit(submission, [&](const StreamOp& stream_op) {
@@ -175,16 +144,18 @@ class CudaEngine final : public Engine {
 
   StreamInfo validate_exchange(std::optional<int> device, StreamView stream,
                                std::span<const P2pOp> ops, ExchangeKind kind) override {
-    const bool needs_route = route_carries_messages_ || kind == ExchangeKind::alltoallv;
+    const bool needs_route =
+        kind == ExchangeKind::alltoallv || (is_set_up() && device_setup().message_route);
     const StreamInfo where =
         needs_route ? validate(device, stream) : validate_stream(device, stream);
-    resources_->p2p.validate(where, ops, kind);
+    resources_->exchanges.validate(where, ops, kind);
     return where;
   }
 
   Work exchange(const StreamInfo& where, std::span<const P2pOp> ops,
                 const Options& options) override {
-    return submit_exchange(where, {}, {ops, ExchangeKind::messages}, options);
+    return resources_->exchanges.submit(where, {}, {ops, ExchangeKind::messages}, options.timeout,
+                                        waits(options));
   }
 
   Work alltoallv(const StreamInfo& where, const Call& call, std::span<P2pOp> ops,
@@ -192,7 +163,8 @@ class CudaEngine final : public Engine {
     const DeviceScope scope(where.device);
     set_up(call, {&where.device, 1});
     for (P2pOp& op : ops) op.tag = alltoallv_tag(call.signature);
-    return submit_exchange(where, call, {ops, ExchangeKind::alltoallv}, options);
+    return resources_->exchanges.submit(where, call, {ops, ExchangeKind::alltoallv},
+                                        options.timeout, waits(options));
   }
 
   StreamInfo validate_replicas(std::span<const ReplicaStream> replica_streams) override {
@@ -272,11 +244,11 @@ class CudaEngine final : public Engine {
     Resources(HostComm& host_comm, P2pEngine& host_p2p, int device)
         : queues(host_comm, device),
           replay_counter(host_comm.health()->recorder(), queues.context()),
-          p2p(host_comm, host_p2p, queues.context()) {}
+          exchanges(host_comm, host_p2p, queues, replay_counter) {}
 
     DeviceQueues queues;
     ReplayCounter replay_counter;
-    DeviceP2p p2p;
+    Exchanges exchanges;
     std::optional<DeviceSetup> device_setup;
     std::optional<Replicas> replicas;
   };
@@ -323,23 +295,8 @@ class CudaEngine final : public Engine {
                                      find_nic_gpus(host_comm_, {devices.begin(), devices.end()}));
     resources_->replicas.emplace(host_comm_, queue(), device_setup());
     blocks_ = max_blocks_for(device_setup().primary_device(), host_comm_.settings(), 2);
-    if (device_setup().kind == RouteKind::nccl) choose_message_route(call);
+    resources_->exchanges.set_up(call, *resources_->device_setup);
     prepare_replicas(call, devices);
-  }
-
-  // A message that was sent before the set-up may be received after it, so its pair must keep their
-  // connection. And one exchange cannot use both ways at once.
-  void choose_message_route(const Call& call) {
-    const SetupContext setup = device_setup().setup(host_comm_, call, queue());
-    route_carries_messages_ = setup.all_agree(!resources_->p2p.has_connections());
-    if (route_carries_messages_) {
-      resources_->device_setup->message_route = make_nccl_message_route(
-          device_setup().setup(host_comm_, call, queues().of_messages(host_comm_.rank(), true)));
-    }
-    if (route_carries_messages_ || host_comm_.rank() != 0) return;
-    host_comm_.log()(LogLevel::warn,
-                     "device messages do not take the nccl route, since some came before the first "
-                     "collective: call prepare() first");
   }
 
   // Setting up can wait for the GPU, so no rank may start a kernel that waits for a rank that is
@@ -352,79 +309,18 @@ class CudaEngine final : public Engine {
 
   // For a call that works in place on `plan.whole.buffers`.
   template <class Enqueue>
-  Work submit_on_buffers(const StreamInfo& where, const Call& call, const Plan& plan, bool blocks,
-                         Enqueue enqueue) {
+  Work submit_on_buffers(const StreamInfo& where, const Call& call, const Plan& plan,
+                         bool is_blocking, Enqueue enqueue) {
     uses_.clear();
     for (const BufferRef& buffer : plan.whole.buffers)
       uses_.push_back({buffer.data, buffer.bytes, true});
-    return queue().submit({where, call, blocks, false, uses_, {}, {}, queues().all()}, enqueue);
-  }
-
-  // The route that carries an exchange, or null for DeviceP2p.
-  DeviceRoute* route_of(const StreamInfo& where, ExchangeKind kind) const {
-    if (route_carries_messages_) {
-      return kind == ExchangeKind::messages ? device_setup().message_route.get()
-                                            : device_setup().route.get();
-    }
-    if (kind == ExchangeKind::messages || !device_setup().route) return nullptr;
-    const bool has_outboxes = device_setup().kind == RouteKind::shared_gpu && !where.is_captured();
-    DeviceRoute* route = device_setup().route.get();
-    return has_outboxes || route->has_model_kernels() ? route : nullptr;
+    return queue().submit({where, call, is_blocking, false, uses_, {}, {}, queues().all()},
+                          enqueue);
   }
 
   DeviceRoute& route_of(const Plan& plan) const {
     return plan.whole.route == RouteKind::automatic ? *device_setup().route
                                                     : *device_setup().tuned.at(plan.whole.route);
-  }
-
-  // Lists in `joined_` the queues of an exchange, and takes out the one that it signals to. With
-  // `by_direction`, it stands in the queue of each direction that it uses.
-  DeviceQueue& find_queues(const Exchange& exchange, bool by_direction) {
-    joined_.clear();
-    for (const P2pOp& op : exchange.ops) {
-      if (by_direction && op.peer != host_comm_.rank())
-        joined_.push_back(&queues().of_messages(op.peer, op.sending));
-    }
-    const bool is_collective = exchange.kind == ExchangeKind::alltoallv;
-    DeviceQueue* own = &queue();
-    if (!is_collective)
-      own = joined_.empty() ? &queues().of_messages(host_comm_.rank(), true) : joined_[0];
-    std::sort(joined_.begin(), joined_.end());
-    joined_.erase(std::unique(joined_.begin(), joined_.end()), joined_.end());
-    std::erase(joined_, own);
-    return *own;
-  }
-
-  // `call` is empty for messages, which have no sequence number.
-  Work submit_exchange(const StreamInfo& where, Call call, const Exchange& exchange,
-                       const Options& options) {
-    const DeviceScope scope(where.device);
-    call.on_device = true;
-    call.timeout = host_comm_.health()->timeout_or_default(options.timeout);
-    DeviceRoute* route = route_of(where, exchange.kind);
-    DeviceQueue& queue = find_queues(exchange, route == nullptr);
-    uses_.clear();
-    for (const P2pOp& op : exchange.ops) uses_.push_back({op.data, op.bytes, !op.sending});
-    const bool is_one_kernel = route != nullptr && route->has_model_kernels();
-    if (is_one_kernel && where.is_captured())
-      resources_->replay_counter.watch(where.device, route->replay_counts());
-    const Submission submission{where, call,         waits(options), is_one_kernel,
-                                uses_, exchange.ops, joined_,        queues().all()};
-    DispatchLog* log = host_comm_.dispatch_log();
-    if (route != nullptr) {
-      if (log != nullptr)
-        log->add(call, {name(device_setup().kind), "", is_one_kernel ? "dynamic" : ""});
-      return queue.submit(submission, [&](const StreamOp& stream_op) {
-        if (!is_one_kernel) resources_->p2p.queue_own_messages(exchange.ops, stream_op.stream);
-        route->exchange(host_p2p_, call, exchange, stream_op);
-      });
-    }
-    resources_->p2p.connect(where, exchange.ops, call.timeout);
-    queue.note_message_timeout(where, call.timeout);
-    return queue.submit(submission, [&](const StreamOp& stream_op) {
-      resources_->p2p.enqueue(exchange, where.device, call.timeout, stream_op);
-      if (log != nullptr) resources_->p2p.log_dispatches(*log, call);
-    });
   }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) {
@@ -439,45 +335,19 @@ class CudaEngine final : public Engine {
                      std::span<const BufferRef> buffers, const StreamOp& stream_op) {
     auto& pack_buffer = resources_->device_setup->pack_buffer;
     const bool packs = pack_buffer && where.device == device_setup().primary_device();
-    const Packing limits{packs ? Budget::kPage / 2 : 0, Budget::kPage, kMaxBatchBuffers,
-                         CollShape::kAlignment};
-    for_each_pack(buffers, limits, [&](std::span<const BufferRef> pack, size_t bytes) {
-      if (pack.size() == 1) return enqueue(call, in_place_on(plan, pack[0].data, bytes), stream_op);
-      enqueue_packed(call, in_place_on(plan, pack_buffer->data(), bytes), pack, stream_op);
-    });
-  }
-
-  void enqueue_packed(const Call& call, const Plan& packed, std::span<const BufferRef> buffers,
-                      const StreamOp& stream_op) {
-    PackArgs pack{};
-    pack.packed = packed.out;
-    for (uint32_t offset = 0; const BufferRef& buffer : buffers) {
-      pack.buffers[pack.count] = buffer.data;
-      pack.sizes[pack.count] = static_cast<uint32_t>(buffer.bytes);
-      pack.offsets[pack.count++] =
-          std::exchange(offset, offset + round_up(buffer.bytes, CollShape::kAlignment));
-    }
-    const unsigned blocks = std::min<size_t>(
-        pack.count * divide_up(packed.bytes / pack.count + 1, kMinBlockBytes), blocks_);
-    packed.log_dispatch(call, {kLocalRoute, "", "pack", blocks});
-    launch_pack(pack, blocks, stream_op.stream);
-    enqueue(call, packed, stream_op);
-    pack.unpack = true;
-    launch_pack(pack, blocks, stream_op.stream);
+    const BatchPacker packer{packs ? pack_buffer->data() : nullptr, blocks_, stream_op.stream};
+    packer.queue(call, plan, buffers, [&](const Plan& pack) { enqueue(call, pack, stream_op); });
   }
 
   HostComm& host_comm_;
   P2pEngine& host_p2p_;
   unsigned blocks_ = 1;
-  bool route_carries_messages_ = false;
   bool is_suspended_ = false;
   bool is_finished_ = false;
   bool drained_ = false;
   std::unique_ptr<Resources> resources_;
   std::atomic<Resources*> shared_resources_{nullptr};  // Publishes them to other threads.
-  // Working space that only grows.
-  std::vector<BufferUse> uses_;
-  std::vector<DeviceQueue*> joined_;
+  std::vector<BufferUse> uses_;                        // Working space that only grows.
 };
 
 }  // namespace

@@ -13,6 +13,7 @@ inline constexpr int kMaxLlRanks = 8;
 // CUDA gives a process 8 hardware queues by default, and more processes wait long for time slices.
 inline constexpr int kMaxRanksPerGpu = 8;
 // So many communicators' kernels can wait on a GPU at once, as when ranks call in different orders.
+// `explain_delay` quotes the number.
 inline constexpr unsigned kMaxWaitingGroups = 8;
 
 // Of a batch in one launch, whose arguments list them.

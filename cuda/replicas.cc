@@ -164,7 +164,8 @@ void Replicas::queue_steps(const Call& call, const Plan& plan, const StreamOp& s
 bool Replicas::reaches(int device, size_t replica, const std::byte* data) const {
   const int owner = replica_streams_[replica].device;
   if (owner == device) return true;
-  // Peer access does not cover pools and virtual mappings, so ask about this very pointer.
+  // Peer access does not cover pools and virtual mappings, so ask about this very pointer. CUDA
+  // documents `devicePointer` as null for memory that the current device cannot access.
   cudaPointerAttributes attributes{};
   return peer_access_.at({device, owner}) &&
          StatusTraits<cudaError_t>::ok(cudaPointerGetAttributes(&attributes, data)) &&

@@ -11,9 +11,10 @@ class ReplayCounter {
   ReplayCounter(Recorder& recorder, const QueueContext& context)
       : recorder_(recorder), context_(context), status_(context.status(0)) {}
 
-  void watch(int device, const ReplayCounts* on_device) {
+  void watch_if_captured(const StreamInfo& where, const ReplayCounts* on_device) {
+    if (!where.is_captured()) return;
     const std::lock_guard lock(mutex_);
-    device_ = device;
+    device_ = where.device;
     fetched_.try_emplace(on_device);
   }
 

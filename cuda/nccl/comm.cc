@@ -50,7 +50,7 @@ NcclComm::NcclComm(const SetupContext& setup)
 }
 
 // NCCL connects on first use, and its errors would then come too late for another route.
-void NcclComm::run_trial(const SetupContext& setup) {
+void NcclComm::run_self_test(const SetupContext& setup) {
   const std::lock_guard lock(mutex_);
   const HostComm& host_comm = setup.host_comm;
   cudaStream_t stream = queue_.own_stream(device_).get();
@@ -73,7 +73,7 @@ void NcclComm::run_trial(const SetupContext& setup) {
     queue_copy(&value, on_device.get(), sizeof value, stream);
     synchronize(stream);
     if (const uint32_t ranks = host_comm.size(); value != uint64_t{ranks} * (ranks + 1) / 2)
-      fail(ErrorCode::cuda, "a trial allreduce gave a wrong sum");
+      fail(ErrorCode::cuda, "the self-test's allreduce gave a wrong sum");
   });
 }
 

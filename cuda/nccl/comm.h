@@ -13,7 +13,7 @@ class NcclComm {
  public:
   // These two are collective, and throw Unusable on all ranks if any has a problem.
   explicit NcclComm(const SetupContext& setup);
-  void run_trial(const SetupContext& setup);
+  void run_self_test(const SetupContext& setup);
   // Begins to end NCCL's communicator, which NCCL finishes only once no graph holds its calls.
   void close();
   ~NcclComm();

@@ -17,7 +17,7 @@ struct DeviceEnvelope {
     return {op.bytes, static_cast<int32_t>(op.type), op.tag};
   }
   std::string describe() const {
-    if (tag < 0) return "a part of an alltoallv";
+    if (is_internal_tag(tag)) return "a part of an alltoallv";
     const auto kind = static_cast<DataType>(type);
     return fmt::format("{} x {} with tag {}", name(kind), bytes / size_of(kind), tag);
   }
@@ -42,7 +42,7 @@ void compare_envelopes(P2pEngine& host_p2p, const Call& call, std::span<const P2
     const DeviceEnvelope expected = DeviceEnvelope::of(ops[i]);
     const int peer = ops[i].peer;
     if (sent == expected) continue;
-    if (sent.tag < 0 && sent.tag == expected.tag)
+    if (!call.is_message() && sent.tag == expected.tag)
       throw unpaired_counts(call, peer, sent.bytes, rank, expected.bytes);
     throw Error(
         ErrorCode::mismatch,

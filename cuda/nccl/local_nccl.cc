@@ -6,12 +6,15 @@ namespace {
 
 class Clique final : public LocalNccl {
  public:
-  explicit Clique(const std::vector<int>& devices) : comms_(devices.size()) {
+  explicit Clique(const std::vector<int>& devices)
+      : first_device_(devices[0]), comms_(devices.size()) {
     TUTTI_CHECK_NCCL(
         nccl().ncclCommInitAll(comms_.data(), static_cast<int>(devices.size()), devices.data()));
   }
   // All work is done by now. Unlike ncclCommDestroy, ncclCommAbort waits for nothing.
   ~Clique() override {
+    // NCCL restores the current device after an abort, which could make a context on device 0.
+    const DeviceScope scope(first_device_);
     nccl().ncclGroupStart();
     for (ncclComm_t comm : comms_) nccl().ncclCommAbort(comm);
     nccl().ncclGroupEnd();
@@ -42,11 +45,19 @@ class Clique final : public LocalNccl {
     });
   }
 
+  int first_device_;
   std::vector<ncclComm_t> comms_;
   PartialSums partial_sums_;
 };
 
 }  // namespace
+
+bool can_load_nccl() try {
+  nccl();
+  return true;
+} catch (const Error&) {
+  return false;
+}
 
 std::unique_ptr<LocalNccl> LocalNccl::make(const std::vector<int>& devices, const Log& log) {
   try {

@@ -30,7 +30,7 @@ T P2pConnection::swap(T own) {
 }
 
 P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
-                             const Stream& stream, bool may_use_device_memory, milliseconds timeout)
+                             const Stream& stream, PeerAccess peer_access, milliseconds timeout)
     : host_comm_(host_comm),
       host_p2p_(host_p2p),
       peer_(peer),
@@ -44,8 +44,7 @@ P2pConnection::P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer,
                                          host_comm.settings());
   const bool lower = host_comm.rank() < peer;
   const bool is_mapped =
-      map_buffers(may_use_device_memory && host_comm.shares_host(peer) &&
-                  host_comm.settings().route != RouteKind::pinned) &&
+      map_buffers(allows(peer_access, theirs)) &&
       ((!is_between_gpus_ && !test_hooks.lose_peer_writes) || writes_arrive(stream));
   if (!is_mapped) {
     recv_buffer_.reset();
@@ -105,6 +104,15 @@ bool P2pConnection::works(const std::function<void()>& step) const try {
   host_comm_.log()(LogLevel::info, "device messages to rank {} go through the host: {}", peer_,
                    message_of(error));
   return false;
+}
+
+bool P2pConnection::allows(PeerAccess peer_access, const GpuPeerInfo& theirs) {
+  if (!host_comm_.shares_host(peer_)) return false;
+  std::array<char, 32> bus_id{};
+  pci_bus_id(device_).copy(bus_id.data(), bus_id.size() - 1);
+  bus_id = swap(bus_id);
+  if (peer_access != PeerAccess::not_through_cpu) return peer_access == PeerAccess::any;
+  return find_link(device_, bus_id.data(), theirs.gpu) != GpuLink::through_cpu;
 }
 
 bool P2pConnection::map_buffers(bool willing) {

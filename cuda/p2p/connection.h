@@ -7,6 +7,7 @@
 #include "cuda/kernels/sendrecv.h"
 #include "cuda/p2p/proxy.h"
 #include "cuda/runtime/device_memory.h"
+#include "cuda/setup/route_choice.h"
 
 namespace tutti::cuda {
 
@@ -20,10 +21,13 @@ namespace tutti::cuda {
 //            memory, and a Proxy sends the chunks as host messages.
 class P2pConnection final : private WatchedWait {
  public:
+  // Over which links the slots may be in device memory.
+  enum class PeerAccess : uint8_t { none, not_through_cpu, any };
+
   // Blocks until the peer makes its own. The device of `stream`, which is for set-up, must be
   // current.
   P2pConnection(HostComm& host_comm, P2pEngine& host_p2p, int peer, const Stream& stream,
-                bool may_use_device_memory, milliseconds timeout);
+                PeerAccess peer_access, milliseconds timeout);
 
   int device() const { return device_; }
   // Whether `direction` is there. It gives a kernel's, with no messages yet.
@@ -66,6 +70,8 @@ class P2pConnection final : private WatchedWait {
   bool agree(bool own);
   // Whether `step` throws no Error. If it does, logs that messages go through the host.
   bool works(const std::function<void()>& step) const;
+  // Collective for the pair.
+  bool allows(PeerAccess peer_access, const GpuPeerInfo& theirs);
   bool map_buffers(bool willing);
   bool writes_arrive(const Stream& stream);
   // Zeroed memory that both ranks share.

@@ -73,7 +73,8 @@ void DeviceP2p::validate(const StreamInfo& where, std::span<const P2pOp> ops,
   }
 }
 
-void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout) {
+void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout,
+                        P2pConnection::PeerAccess peer_access) {
   const int device = where.device;
   // A thread for each new peer: peers may connect in any order, and one may only do so after its
   // handshake with a third rank.
@@ -93,8 +94,9 @@ void DeviceP2p::connect(const StreamInfo& where, std::span<const P2pOp> ops, mil
     handshakes[op.peer] = std::async(std::launch::async, [=, this, peer = op.peer] {
       const DeviceScope scope(device);
       const RelaxedCapture relaxed;
-      return std::make_unique<P2pConnection>(host_comm_, host_p2p_, peer,
-                                             context_.utility_stream(device), has_room, timeout);
+      return std::make_unique<P2pConnection>(
+          host_comm_, host_p2p_, peer, context_.utility_stream(device),
+          has_room ? peer_access : P2pConnection::PeerAccess::none, timeout);
     });
   }
   for (auto& [peer, handshake] : handshakes) {

@@ -22,7 +22,8 @@ class DeviceP2p {
   // Refuses what cannot be queued.
   void validate(const StreamInfo& where, std::span<const P2pOp> ops, ExchangeKind kind) const;
   // Connects to each new peer, and blocks until that peer does the same.
-  void connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout);
+  void connect(const StreamInfo& where, std::span<const P2pOp> ops, milliseconds timeout,
+               P2pConnection::PeerAccess peer_access);
   void enqueue(const Exchange& exchange, int device, milliseconds timeout,
                const StreamOp& stream_op);
   bool has_connections() const { return !connections_.empty(); }

@@ -1,7 +1,6 @@
 #pragma once
 
-// The tags of the library's own messages. They are negative, and a program's are not, so the two
-// never match.
+// The tags of the library's own messages. Each `is_internal_tag`.
 
 #include <climits>
 #include <cstdint>

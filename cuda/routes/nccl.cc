@@ -27,7 +27,7 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
     if (is_for_messages)
       own_progress_.emplace(host_comm_.health(), host_comm_.callback_thread());
     else
-      comm_.run_trial(setup);
+      comm_.run_self_test(setup);
     setup.on_all_ranks([&] { counters_.emplace(); });
     registration_.emplace(*host_comm_.health(), static_cast<WatchedWait&>(*this));
   }
@@ -84,10 +84,10 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
       const std::lock_guard lock(mutex_);
       ++queued_;
       stalls_[queued_ % stalls_.size()] = {call.sequence, queued_, only_peer_of(messages), false,
-                                           call.sequence == 0 ? call.timeout : 0ms};
-      if (messages) exchanges_.push_back(std::move(*messages));
+                                           call.is_message() ? call.timeout : 0ms};
+      comparisons_.push_back(std::move(messages));
     }
-    progress().submit(*this, call, {{.bytes = messages ? 0U : 1U}});
+    progress().submit(*this, call, {});
     StreamMemOps().write((*counters_)->entered, queued_).queue(stream_op.stream);
   }
 
@@ -107,21 +107,17 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
   }
 
   void compare_messages(const Call& call, std::span<const P2pOp> ops, bool is_replayed) const {
-    compare_envelopes(*host_p2p_, call, ops, envelope_tag(call.sequence != 0, is_replayed),
+    compare_envelopes(*host_p2p_, call, ops, envelope_tag(!call.is_message(), is_replayed),
                       host_comm_.rank());
   }
 
-  // On the progress thread. `plan` has no bytes for an exchange.
-  void run(const Call& call, const Plan& plan) override {
-    if (plan.bytes > 0) {
-      compare_signatures(host_comm_, call);
-    } else {
-      std::unique_lock lock(mutex_);
-      const std::vector<P2pOp> ops = std::move(exchanges_.front());
-      exchanges_.pop_front();
-      lock.unlock();
-      compare_messages(call, ops, false);
-    }
+  // On the progress thread.
+  void run(const Call& call, const Plan& /*plan*/) override {
+    std::unique_lock lock(mutex_);
+    const Comparison messages = std::move(comparisons_.front());
+    comparisons_.pop_front();
+    lock.unlock();
+    messages ? compare_messages(call, *messages, false) : compare_signatures(host_comm_, call);
     write((*counters_)->compared, ++compared_);
   }
 
@@ -241,9 +237,9 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
     for (const P2pOp& op : exchange.ops)
       longest = std::max(longest, op.peer == host_comm_.rank() ? 0 : op.bytes);
     const size_t chunk_bytes =
-        is_alltoall
-            ? std::min(longest, thresholds.nccl_copy_bytes / std::min(host_comm_.size(), 64))
-            : longest;
+        is_alltoall ? std::min(longest, thresholds.nccl_copy_bytes /
+                                            std::min(host_comm_.size(), thresholds.nccl_copy_parts))
+                    : longest;
     std::unique_ptr<std::byte[], Deleter> copy;
     if (is_alltoall && is_in_place(exchange.ops))
       copy = allocate_temporary<std::byte>(chunk_bytes * host_comm_.size(), device_, stream);
@@ -298,8 +294,8 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
   uint64_t queued_ = 0;
   uint64_t compared_ = 0;
   std::optional<Pinned<CallCounters>> counters_;
-  std::mutex mutex_;                          // Guards the next two.
-  std::deque<std::vector<P2pOp>> exchanges_;  // Those that are yet to be compared.
+  std::mutex mutex_;                    // Guards the next two.
+  std::deque<Comparison> comparisons_;  // Those that are yet to be made.
   // What to report of each call that may be queued. The steps of a batch may be more, and then get
   // a later call's entry.
   std::vector<Stall> stalls_ = std::vector<Stall>(4 * Progress::kMaxQueued);
@@ -308,15 +304,6 @@ class NcclRoute final : public DeviceRoute, private HostRoute, private WatchedWa
 };
 
 }  // namespace
-
-bool can_load_nccl() {
-  try {
-    nccl();
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
 
 std::unique_ptr<DeviceRoute> make_nccl_route(const SetupContext& setup) {
   return std::make_unique<NcclRoute>(setup, false);

@@ -10,23 +10,22 @@
 #include "collective/routes/multi_buffer.h"
 #include "collective/routes/norm_route.h"
 #include "core/test_hooks.h"
+#include "cuda/dynamic_relay.h"
 #include "cuda/kernels/compressed.h"
 #include "cuda/kernels/ll.h"
 #include "cuda/kernels/norm.h"
 #include "cuda/kernels/sendrecv.h"
 #include "cuda/kernels/simple.h"
 #include "cuda/kernels/zero_copy.h"
-#include "cuda/routes/dynamic_relay.h"
 #include "cuda/routes/route.h"
 #include "cuda/same_gpu_threads.h"
 #include "cuda/setup/gpu_share.h"
 #include "cuda/setup/kernel_choice.h"
+#include "cuda/setup/peer_self_test.h"
 #include "transport/topology/topology.h"
 
 namespace tutti::cuda {
 namespace {
-
-constexpr auto kSelfTestTime = 3s;
 
 class PeerRoute final : public DeviceRoute {
  public:
@@ -54,11 +53,7 @@ class PeerRoute final : public DeviceRoute {
       self_test_.emplace();
     });
     peers_.in_host_memory() ? share_host_scratch(setup, bytes) : share_device_scratch(setup, bytes);
-    for (const bool use_ll : {true, false}) {
-      if (use_ll && setup.host_comm.size() > kMaxLlRanks) continue;
-      setup.barrier();
-      setup.on_all_ranks([&] { run_self_test(setup, **self_test_, use_ll); });
-    }
+    self_test_->run(setup, peers_);
   }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
@@ -127,11 +122,6 @@ class PeerRoute final : public DeviceRoute {
   }
 
  private:
-  struct SelfTest {
-    Status status;
-    std::array<uint32_t, 1024> values;
-  };
-
   PeerLayout layout() const {
     return {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory()};
   }
@@ -172,11 +162,9 @@ class PeerRoute final : public DeviceRoute {
     }
     plan.log_dispatch(call, {name(kind_), name(choice->algorithm), choice->name, choice->blocks});
     const CollArgs args = make_coll_args(call, plan, stream_op);
-    if (choice->step_bytes == 0)
+    if (choice->is_one_step)
       return launch_norm_in_one_step(args, peers_, norm, choice->blocks, stream_op.stream);
-    const SimpleSteps steps{static_cast<uint32_t>(choice->step_bytes),
-                            choice->algorithm == Algorithm::two_shot};
-    launch_simple_norm(args, peers_, norm, steps, choice->blocks, stream_op.stream);
+    launch_simple_norm(args, peers_, norm, steps_of(*choice), choice->blocks, stream_op.stream);
   }
 
   void launch_with_counts(const Call& call, const Plan& plan, const StreamOp& stream_op) {
@@ -282,36 +270,6 @@ class PeerRoute final : public DeviceRoute {
     });
   }
 
-  // Some machines advertise peer access and then lose the writes. The self-test has a Status of its
-  // own, so that its failure does not fail the communicator.
-  void run_self_test(const SetupContext& setup, SelfTest& self_test, bool use_ll) {
-    const auto ranks = static_cast<uint32_t>(setup.host_comm.size());
-    self_test.status = {};
-    for (uint32_t i = 0; i < self_test.values.size(); ++i)
-      self_test.values[i] = i * (peers_.rank + 1);
-    auto* data = reinterpret_cast<std::byte*>(self_test.values.data());
-    const Plan plan{{.unit = 4, .ranks = setup.host_comm.size(), .bytes = sizeof self_test.values},
-                    data,
-                    data,
-                    {DataType::u32}};
-    const Stream stream(setup.device);
-    CollArgs args = make_coll_args(setup.call, plan, {stream.get(), &self_test.status, 1});
-    args.timeout_ns = std::chrono::nanoseconds(kSelfTestTime).count();
-    if (use_ll)
-      launch_ll(args, peers_, false, 1, stream.get());
-    else
-      launch_simple(args, peers_, {peers_.simple_slot_bytes, true}, 1, stream.get());
-    stream.synchronize();
-
-    if (self_test.status.expired != 0)
-      fail(ErrorCode::cuda, "in a trial allreduce, another rank's writes did not arrive within {}",
-           describe(kSelfTestTime));
-    for (uint32_t i = 0; i < self_test.values.size(); ++i) {
-      if (self_test.values[i] != i * ranks * (ranks + 1) / 2)
-        fail(ErrorCode::cuda, "a trial allreduce gave a wrong sum");
-    }
-  }
-
   RouteKind kind_;
   Algorithm forced_;
   bool over_pcie_;
@@ -320,7 +278,7 @@ class PeerRoute final : public DeviceRoute {
   GpuShare gpu_share_;
   // Kept, since unpinning waits for the GPU and holds up other threads' launches, for which another
   // communicator's kernel may be waiting.
-  std::optional<Pinned<SelfTest>> self_test_;
+  std::optional<PeerSelfTest> self_test_;
   Peers peers_{};
   unsigned graph_counters_ = 0;                         // How many are taken.
   std::vector<std::shared_ptr<DeviceMemory>> scratch_;  // On `peer`.

@@ -26,14 +26,6 @@ bool may_reach(int device, const Uuid& gpu) {
   return true;
 }
 
-GpuLink link_to(int device, const std::string& bus_id, const Uuid& gpu) {
-  if (std::bit_cast<Uuid>(uuid_bytes(device)) == gpu) return GpuLink::same_gpu;
-  if (!may_reach(device, gpu)) return GpuLink::none;
-  const std::string own = pci_bus_id(device);
-  return are_joined_by_nvlink(own, bus_id) ? GpuLink::nvlink
-                                           : find_pcie_link(Topology::of_this_host(), own, bus_id);
-}
-
 // Loading NCCL takes a while, so the ranks claim to have it until `probe_nccl`.
 std::vector<GpuPeerInfo> gather_peer_info(const SetupSteps& steps,
                                           const std::vector<int>& nic_gpus) {
@@ -42,8 +34,13 @@ std::vector<GpuPeerInfo> gather_peer_info(const SetupSteps& steps,
   GpuPeerInfo own = peer_info_of(host_comm, device);
   const std::vector<GpuPeerInfo> infos = steps.gather_all(own);
   const std::vector<std::string> bus_ids = steps.gather_strings(pci_bus_id(device));
-  for (const int rank : host_comm.hosts().local_ranks(host_comm.rank()))
-    own.link = std::max(own.link, link_to(device, bus_ids[rank], infos[rank].gpu));
+  for (const int rank : host_comm.hosts().local_ranks(host_comm.rank())) {
+    const GpuLink link = find_link(device, bus_ids[rank], infos[rank].gpu);
+    own.link = std::max(own.link, link);
+    own.has_nvlink |= link == GpuLink::nvlink;
+  }
+  own.has_nccl_plugin = variable("NCCL_NET_PLUGIN").value_or("none") != "none" ||
+                        variable("NCCL_NET").value_or("Socket") != "Socket";
   own.has_rdma = !host_comm.on_one_host() && has_usable_rdma_nic();
   own.several_nic_gpus =
       std::count(nic_gpus.begin(), nic_gpus.end(), device) < std::ssize(nic_gpus);
@@ -112,12 +109,14 @@ Clock::duration time_allreduce(DeviceRoute& route, const SetupContext& setup,
                   buffer.data(),
                   buffer.data(),
                   {DataType::u32}};
+  Call call = setup.call;  // The program's, which may be of any kind.
+  call.collective = Collective::allreduce;
   const Stream& stream = setup.queue.own_stream(setup.device);
   setup.barrier();  // No kernel may wait for a thread that is still unpinning memory.
   Clock::duration least = Clock::duration::max();
   for (int run = 0; run < 5; ++run) {
     const Deadline start = Clock::now();
-    route.enqueue(setup.call, plan, {stream.get(), &setup.queue.status(), 0});
+    route.enqueue(call, plan, {stream.get(), &setup.queue.status(), 0});
     stream.synchronize();
     least = std::min(least, Clock::now() - start);
   }
@@ -127,8 +126,16 @@ Clock::duration time_allreduce(DeviceRoute& route, const SetupContext& setup,
 
 }  // namespace
 
+GpuLink find_link(int device, const std::string& bus_id, const Uuid& gpu) {
+  if (std::bit_cast<Uuid>(uuid_bytes(device)) == gpu) return GpuLink::same_gpu;
+  if (!may_reach(device, gpu)) return GpuLink::none;
+  const std::string own = pci_bus_id(device);
+  return are_joined_by_nvlink(own, bus_id) ? GpuLink::nvlink
+                                           : find_pcie_link(Topology::of_this_host(), own, bus_id);
+}
+
 GpuLink find_link(int device, int other) {
-  return link_to(device, pci_bus_id(other), std::bit_cast<Uuid>(uuid_bytes(other)));
+  return find_link(device, pci_bus_id(other), std::bit_cast<Uuid>(uuid_bytes(other)));
 }
 
 GpuPeerInfo peer_info_of(const HostComm& host_comm, int device) {
@@ -211,6 +218,7 @@ void DeviceSetup::race_against_pinned(const SetupContext& setup, RouteChoice& ch
                                by_peer / 1us, by_pinned / 1us);
   if (by_pinned >= by_peer) return;
   choice.route = RouteKind::pinned;
+  is_slow_through_cpu = true;
   route = std::move(pinned);
 } catch (const Unusable&) {  // NOLINT(bugprone-empty-catch): `peer` stays.
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/routes/dynamic_relay.h"
+#include "cuda/dynamic_relay.h"
 #include "cuda/routes/route.h"
 
 namespace tutti::cuda {
@@ -22,6 +22,7 @@ struct DeviceSetup {
   std::vector<GpuPeerInfo> peer_infos;
   RouteKind kind = RouteKind::automatic;  // Stays so for a lone rank, which needs no route.
   bool any_device_ok = false;             // Else buffers must be on the primary device.
+  bool is_slow_through_cpu = false;       // Peer access has lost its trial.
   std::unique_ptr<DeviceRoute> route;
   std::unique_ptr<DeviceRoute> message_route;               // If NCCL carries the messages.
   std::map<RouteKind, std::unique_ptr<DeviceRoute>> tuned;  // Those that a tuning table names.
@@ -35,6 +36,8 @@ struct DeviceSetup {
                         const Unusable& cause);
 };
 
+// To another GPU of this host, which this process may not see.
+GpuLink find_link(int device, const std::string& bus_id, const decltype(GpuPeerInfo::gpu)& gpu);
 // Between two GPUs that this process sees.
 GpuLink find_link(int device, int other);
 

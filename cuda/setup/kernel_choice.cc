@@ -149,7 +149,8 @@ std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Al
       suits_simple_two_shot(query) ? Algorithm::two_shot : Algorithm::one_shot;
   const size_t padded_bytes = rows_of_block * round_up(plan.bytes / rows, CollShape::kAlignment);
   if (algorithm == Algorithm::one_shot && padded_bytes <= layout.simple_slot_bytes)
-    return KernelChoice{PeerKernel::simple, algorithm, blocks, "norm_in_one_step", 0};
+    return KernelChoice{PeerKernel::simple, algorithm,    blocks,
+                        "norm_in_one_step", padded_bytes, true};
   return KernelChoice{PeerKernel::simple, algorithm, blocks, "simple_norm",
                       step_bytes_for(query, algorithm, blocks)};
 }

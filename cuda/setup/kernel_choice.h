@@ -25,15 +25,16 @@ struct KernelChoice {
   Algorithm algorithm;  // One shot or two, or `automatic` for a kernel that has no such choice.
   unsigned blocks;
   const char* name;
-  size_t step_bytes;  // For Simple: how much of its slot a step fills.
+  size_t step_bytes;         // For Simple: how much of its slot a step fills.
+  bool is_one_step = false;  // Of a norm: the kernel that has no loop over steps.
 };
 
 // The result is the same on all ranks. `forced` is the user's algorithm.
 KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout& layout,
                            const Thresholds& limits);
 
-// For an `allreduce_rms_norm` of `rows`: the kernel that does both, which has no `step_bytes` if
-// it takes one step. Nothing if an allreduce and a norm kernel of its own are faster.
+// For an `allreduce_rms_norm` of `rows`: the kernel that does both. Nothing if an allreduce and a
+// norm kernel of its own are faster.
 std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
                                                const PeerLayout& layout, const Thresholds& limits);
 

@@ -71,9 +71,14 @@ RouteChoice choose_hierarchical(std::span<const GpuPeerInfo> ranks, const Hosts&
     std::vector<GpuPeerInfo> here;
     for (const int rank : hosts[host]) here.push_back(ranks[rank]);
     for (GpuPeerInfo& info : here) info.has_nccl = false;
-    const RouteChoice local =
+    RouteChoice local =
         here.size() > 1 ? choose_route(here, settings) : RouteChoice{RouteKind::automatic, {}};
     if (local.route == RouteKind::staged) why_not = local.reason;
+    // No trial times peer access here. Through a CPU it can be many times slower than host memory,
+    // and is seldom much faster.
+    if (local.route == RouteKind::peer && slowest_link(here) == GpuLink::through_cpu &&
+        settings.route != RouteKind::peer && why_unavailable(RouteKind::pinned, here).empty())
+      local.route = RouteKind::pinned;
     choice.intra_node.push_back(local.route);
   }
   if (why_not.empty()) return choice;
@@ -84,8 +89,7 @@ RouteChoice choose_hierarchical(std::span<const GpuPeerInfo> ranks, const Hosts&
 
 // Whether nothing but the library itself could keep the ranks from NCCL.
 bool suits_nccl(std::span<const GpuPeerInfo> ranks, const Settings& settings) {
-  return max_ranks_per_gpu(ranks) == 1 && !settings.reproducible && !settings.tls &&
-         settings.transport == TransportKind::automatic && !settings.make_transport;
+  return max_ranks_per_gpu(ranks) == 1 && allows_nccl(settings);
 }
 
 RouteChoice choose_peer(std::span<const GpuPeerInfo> ranks) {
@@ -117,7 +121,22 @@ RouteChoice choose_own_route(std::span<const GpuPeerInfo> ranks, const Hosts& ho
   return {staged, "processes take turns on a GPU, and " + why_unavailable(shared_gpu, ranks)};
 }
 
+// A fast link that NCCL may be able to use and tutti cannot, or nothing.
+std::string advise_on_links(std::span<const GpuPeerInfo> ranks, const Hosts& hosts) {
+  if (hosts.count() > 1 && all(ranks, [](const GpuPeerInfo& info) { return info.has_nccl_plugin; }))
+    return "NCCL has a plug-in for this network, so TUTTI_ROUTE=nccl may be faster";
+  if (hosts.count() == 1 && slowest_link(ranks) > GpuLink::nvlink &&
+      all(ranks, [](const GpuPeerInfo& info) { return info.has_nvlink; }))
+    return "NVLink joins only some pairs of the GPUs, so TUTTI_ROUTE=nccl may be faster";
+  return {};
+}
+
 }  // namespace
+
+bool allows_nccl(const Settings& settings) {
+  return !settings.reproducible && !settings.tls &&
+         settings.transport == TransportKind::automatic && !settings.make_transport;
+}
 
 GpuLink slowest_link(std::span<const GpuPeerInfo> ranks) {
   GpuLink slowest = GpuLink::same_gpu;
@@ -151,7 +170,8 @@ bool sends_by_kernel(const GpuPeerInfo& a, const GpuPeerInfo& b, size_t ranks_on
 bool reduces_on_gpu(const Plan& plan, int hosts, bool time_sliced, const Settings& settings) {
   // In any other reduction the inputs are more bytes than the sums, or cross PCIe twice.
   if (!plan.reduces() || !plan.has_parts() || plan.bounds != nullptr) return false;
-  if (!plan.team.ranks.empty() || plan.ranks != hosts || hosts > 8) return false;
+  if (!plan.team.ranks.empty() || plan.ranks != hosts || hosts > thresholds.gpu_reduce_hosts)
+    return false;
   const Algorithm forced = plan.algorithm_or(settings.algorithm);
   if (forced == Algorithm::direct || forced == Algorithm::ring) return forced == Algorithm::direct;
   return plan.ranks > 2 && !time_sliced && plan.whole_bytes() >= thresholds.gpu_reduce_bytes;
@@ -185,8 +205,11 @@ RouteChoice choose_route(std::span<const GpuPeerInfo> ranks, const Settings& set
 
   RouteChoice own = choose_own_route(ranks, hosts, settings);
   const bool has_rdma = all(ranks, [](const GpuPeerInfo& info) { return info.has_rdma; });
-  if (own.route != staged || !suits_nccl(ranks, settings) || (hosts.count() > 1 && !has_rdma))
+  if (!suits_nccl(ranks, settings)) return own;
+  if (own.route != staged || (hosts.count() > 1 && !has_rdma)) {
+    own.advice = advise_on_links(ranks, hosts);
     return own;
+  }
   const std::string no_nccl = why_unavailable(nccl, ranks);
   if (no_nccl.empty())
     return {nccl, hosts.count() > 1 ? "each rank has its own GPU and an RDMA NIC" : own.reason};

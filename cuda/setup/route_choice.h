@@ -22,9 +22,11 @@ struct GpuPeerInfo {
   GpuLink link = GpuLink::same_gpu;  // The slowest from its GPU to that of a rank on its host.
   bool has_rdma = false;
   bool has_nccl = false;
-  bool has_pinned = true;         // False once the `pinned` route has failed its trial.
+  bool has_pinned = true;         // False once the `pinned` route has failed its self-test.
   bool launches_block = false;    // CUDA_LAUNCH_BLOCKING
   bool several_nic_gpus = false;  // Its NICs are nearest to different GPUs.
+  bool has_nvlink = false;        // To the GPU of at least one rank.
+  bool has_nccl_plugin = false;   // The environment gives NCCL a network of its own.
 };
 
 inline bool are_same_gpu_threads(const GpuPeerInfo& a, const GpuPeerInfo& b) {
@@ -48,6 +50,9 @@ std::string route_of(const RouteChoice& choice);
 // job may have one rank on each host, and then has no use for a forced route within hosts.
 RouteChoice choose_route(std::span<const GpuPeerInfo> ranks, const Settings& settings,
                          bool whole_job = true);
+
+// False if a setting asks for something that NCCL cannot give.
+bool allows_nccl(const Settings& settings);
 
 // Whether two ranks send by kernels, rather than by copies.
 bool sends_by_kernel(const GpuPeerInfo& a, const GpuPeerInfo& b, size_t ranks_on_host,

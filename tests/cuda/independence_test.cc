@@ -90,6 +90,45 @@ TEST_P(Independence, GroupsOnSeparateStreamsFinishInAnyOrder) {
   });
 }
 
+// Megatron asks for one hardware queue. Groups in different orders may then time out, but not hang.
+TEST_P(Independence, OneHardwareQueueServesGroupsInTheSameOrder) {
+  if (!GetParam().processes) GTEST_SKIP() << "threads on one GPU need a hardware queue each";
+  const auto body = [&](Communicator& world) {
+    constexpr int kCount = 20'011;
+    std::array comms{world.split(0), world.split(0)};
+    const std::array arenas{Arena::make(GetParam(), world, kMiB),
+                            Arena::make(GetParam(), world, kMiB)};
+    for (Communicator& comm : comms) comm.prepare({cuda::current_device()});
+    const auto reduce_both = [&](int first) {
+      for (const int i : {0, 1}) {
+        std::iota(arenas[i]->image_as<int>(), arenas[i]->image_as<int>() + kCount,
+                  world.rank() + i);
+        arenas[i]->upload(4UL * kCount);
+        arenas[i]->download(4);
+      }
+      world.barrier();
+      for (const int i : {first, 1 - first})
+        comms[i].allreduce(arenas[i]->buffer<int>(0, kCount), arenas[i]->on_stream());
+      for (const int i : {0, 1}) {
+        arenas[i]->download(4UL * kCount);
+        comms[i].check();
+        for (int j = 0; j < kCount; ++j) ASSERT_EQ(arenas[i]->image_as<int>()[j], 2 * (j + i) + 1);
+      }
+    };
+    reduce_both(0);
+    check_messages(comms[1], *arenas[1], 1, 3000);
+    try {
+      reduce_both(world.rank());
+    } catch (const Error& error) {
+      EXPECT_PRED_FORMAT2(testing::IsSubstring, "CUDA_DEVICE_MAX_CONNECTIONS", error.what());
+    }
+  };
+  run_ranks(GetParam(), 2, body, [](int process) {
+    if (is_nccl()) as_separate_hosts(process);
+    set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "1");
+  });
+}
+
 TEST_P(Independence, AShortTimeoutDoesNotCutAnotherMessageShort) {
   run(2, [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, kMiB);

@@ -5,8 +5,10 @@
 
 #include <tutti/cuda.h>
 
+#include "core/test_hooks.h"
 #include "tests/cuda/machines.h"
 #include "tests/emulator/blocks.h"
+#include "tests/support/dispatches.h"
 
 namespace tutti::test {
 namespace {
@@ -95,6 +97,58 @@ TEST_F(LinkBytes, OfEachKernelAreAsStatedAndNoneIsReadOverPcie) {
         },
         shrink_chunks);
   }
+}
+
+TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
+  constexpr size_t kCount = 8 * kKiB;
+  constexpr size_t kBytes = 4 * kCount;
+  const Dispatches dispatches;
+  run_on(
+      "nvlink", dispatches.tracing(gpu_threads()), 4,
+      [&](Communicator& comm) {
+        const auto arena = Arena::make(gpu_threads(), comm, kMiB);
+        const auto part = [&](size_t index, size_t count = kCount) {
+          return arena->buffer<float>(index * kCount, count);
+        };
+        const auto expect = [&](double multiple, size_t bytes, const std::function<Work()>& call) {
+          const double found = measure_busiest_link(comm, bytes, [&] { call().wait(); });
+          if (comm.rank() != 0) return;
+          EXPECT_NEAR(found, multiple, 0.01) << "for " << bytes << " bytes";
+        };
+        const Options options = arena->on_stream();
+        comm.prepare({comm.rank()});
+        std::fill_n(arena->image_as<int64_t>(), 4, kCount / 4);
+        arena->upload(32);
+        expect(0.75, kBytes, [&] {
+          return comm.alltoallv_dynamic(part(1), part(2), arena->buffer<int64_t>(0, 4),
+                                        arena->buffer<int64_t>(4, 4), options);
+        });
+        expect(6, 64, [&] { return comm.allreduce(arena->buffer<int>(0, 16), options); });
+        expect(3, 16 * kKiB,
+               [&] { return comm.allreduce(arena->buffer<int>(0, 4 * kKiB), options); });
+        expect(1.5, 2 * kBytes, [&] { return comm.allreduce_batch({part(0), part(2)}, options); });
+        expect(3, 512, [&] {
+          return comm.allreduce_rms_norm(part(0, 128), part(1, 128), part(2, 128), part(3, 128), 1,
+                                         options);
+        });
+        expect(1.5, kBytes, [&] {
+          return comm.allreduce_rms_norm(part(0), part(1), part(2, 2 * kKiB), part(3), 1, options);
+        });
+        const auto pass_on = [&] {
+          return comm.exchange({{part(0), (comm.rank() + 1) % 4}},
+                               {{part(1), (comm.rank() + 3) % 4}}, options);
+        };
+        pass_on().wait();
+        expect(1, kBytes, pass_on);
+        EXPECT_EQ(link_traffic.read, 0);
+      },
+      [](int) {
+        test_hooks.thresholds.ll_bytes = kKiB;
+        test_hooks.thresholds.simple_one_shot_bytes = 8 * kKiB;
+      });
+  EXPECT_EQ(dispatches.kernels(0),
+            (std::set<std::string>{"dynamic", "ll", "norm_in_one_step", "sendrecv", "simple_batch",
+                                   "simple_norm"}));
 }
 
 TEST_F(LinkBytes, OfReplicasAreSpreadOverAllTheirGpus) {

@@ -228,6 +228,24 @@ TEST_F(GpuNccl, AMessageFromBeforeTheSetUpStillArrives) {
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "call prepare() first", log);
 }
 
+TEST_F(GpuNccl, AGroupThatOnlySendsToOtherHostsIsToldToPrepare) {
+  TestLayout hosts = kNccl;
+  hosts.config.transport = "tcp";
+  const std::string log = logged_by([&] {
+    run_ranks(hosts, 2, [&](Communicator& comm) {
+      const auto arena = Arena::make(hosts, comm, kMiB);
+      *arena->image_as<int>() = 7 + comm.rank();
+      arena->upload(4);
+      const Buffer one = arena->buffer<int>(0, 1);
+      comm.rank() == 0 ? comm.send(one, 1, arena->on_stream())
+                       : comm.recv(one, 0, arena->on_stream());
+      arena->download(4);
+      EXPECT_EQ(*arena->image_as<int>(), 7);
+    });
+  });
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "call prepare() before the first", log);
+}
+
 class LimitedAllocator final : public cuda::Allocator {
  public:
   explicit LimitedAllocator(size_t limit) : limit_(limit) {}
@@ -336,6 +354,23 @@ TEST_F(FailingNccl, ACallThrowsWhileAGraphLives) {
         load_nccl();
         if (process == 1) set_variable("STAND_IN_NCCL_FAULT", "launch");
       });
+}
+
+TEST_F(FailingNccl, WithoutASecondCommunicatorMessagesTakeTheirOwnWay) {
+  const std::string log = logged_by([] {
+    run_on(
+        "workstation", kNccl, 3,
+        [](Communicator& comm) {
+          const auto arena = Arena::make(gpu_processes(), comm, kMiB);
+          check(comm, *arena, {.count = 1001, .exact_values = true});
+          check_messages(comm, *arena, 2, 500);
+        },
+        [](int process) {
+          load_nccl();
+          if (process == 1) set_variable("STAND_IN_NCCL_FAULT", "second init");
+        });
+  });
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "cannot make a second communicator: rank 1", log);
 }
 
 TEST_F(FailingNccl, AtSetUpAllRanksTakeAnotherRoute) {

@@ -283,7 +283,7 @@ class GpuLayouts : public testing::Test {
 TEST_F(GpuLayouts, ThreadsTakePeerAndSixteenOfThemStaged) {
   if (holds_in_child([] { return cuda::device_count() > 1; }))
     GTEST_SKIP() << "it needs all ranks on one GPU";
-  expect_route(by_default(false), 3, "the peer route");
+  expect_route(by_default(false), 3, "take the peer route");
   expect_route(by_default(false), 16, "the staged route: the kernels take at most 8 ranks");
 }
 
@@ -298,10 +298,10 @@ TEST_F(GpuLayouts, GpusAreToldApartByUuid) {
 
 TEST_F(GpuLayouts, LostPeerWritesAreCaughtAtSetUp) {
   SKIP_WITHOUT_PEER_ACCESS();
-  expect_route(by_default(false), 2,
-               "falling back to the pinned route; the peer route cannot be used: rank 0: in a "
-               "trial allreduce",
-               [](int) { test_hooks.lose_peer_writes = true; });
+  expect_route(
+      by_default(false), 2,
+      "falling back to the pinned route; the peer route cannot be used: rank 0: in the self-test",
+      [](int) { test_hooks.lose_peer_writes = true; });
   const TestLayout layout = by_default(true);
   run_ranks(
       layout, 2,

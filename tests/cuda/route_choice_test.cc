@@ -92,6 +92,23 @@ TEST(RouteChoice, TwoServers) {
   EXPECT_EQ(route(place(2, {0, 0})), staged);
 }
 
+TEST(RouteChoice, ALinkThatOnlyNcclCanUseIsMentioned) {
+  const auto advice = [](const std::vector<GpuPeerInfo>& peers, const Config& config = {}) {
+    return cuda::choose_route(peers, read_settings(config)).advice;
+  };
+  const auto bridged = [](GpuPeerInfo& info) { info.has_nvlink = true; };
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "only some pairs",
+                      advice(with(place(1, kAll, true), bridged)));
+  EXPECT_EQ(advice(with(place(1, kAll, true), bridged), {.reproducible = true}), "");
+  EXPECT_EQ(advice(with(place(1, kAll), bridged)), "");
+  EXPECT_EQ(advice(place(1, kAll, true)), "");
+
+  const auto ethernet = with(place(2, kAll), [](GpuPeerInfo& info) { info.has_rdma = false; });
+  const auto plugged = [](GpuPeerInfo& info) { info.has_nccl_plugin = true; };
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "plug-in", advice(with(ethernet, plugged)));
+  EXPECT_EQ(advice(ethernet), "");
+}
+
 TEST(RouteChoice, GpusCombineWithinEachHostWhereTheyCan) {
   const auto routes = [](const std::vector<GpuPeerInfo>& peers, Config config = {}) {
     config.reproducible = true;
@@ -101,6 +118,9 @@ TEST(RouteChoice, GpusCombineWithinEachHostWhereTheyCan) {
   EXPECT_EQ(routes(place(2, {0, 0})), "shared-gpu and staged");
   EXPECT_EQ(routes(place(2, {0})), "staged");
   EXPECT_EQ(routes(place(2, kAll, true)), "pinned and staged");
+  EXPECT_EQ(routes(place(2, {4, 5}, true)), "peer and staged");
+  EXPECT_EQ(routes(place(2, {5, 6}, true)), "pinned and staged");  // Through a CPU.
+  EXPECT_EQ(routes(place(2, {5, 6}, true), {.route = "peer"}), "peer and staged");
   EXPECT_EQ(routes(place(2, kAll), {.max_scratch_bytes = 2 * kMiB}), "staged");
   expect_error(ErrorCode::invalid_argument, {"peer", "peer access"},
                [&] { routes(place(2, kAll, true), {.route = "peer"}); });

@@ -11,6 +11,7 @@
 #include "tests/cuda/kernels.h"
 #include "tests/cuda/machines.h"
 #include "tests/support/dispatches.h"
+#include "tests/support/model_checks.h"
 
 namespace tutti::test {
 namespace {
@@ -328,6 +329,42 @@ TEST_F(SeveralGpus, TheRouteSuitsTheLinks) {
         {log_of("workstation", 3), "the pinned route: some of the GPUs have no peer access"}}) {
     EXPECT_PRED_FORMAT2(testing::IsSubstring, words, log);
     EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "warning", log);
+  }
+}
+
+// The trial is an allreduce, whichever call has led to the set-up.
+TEST_F(SeveralGpus, TheFirstCallMayBeOneForModels) {
+  for (const bool is_norm : {false, true}) {
+    run_on("pcie", gpu_threads(), 3, [&](Communicator& comm) {
+      const auto arena = Arena::make(gpu_threads(), comm, kMiB);
+      is_norm ? check_norm(comm, *arena, {.rows = 3, .row_length = 77})
+              : check_dynamic(comm, *arena, {.max_count = 101});
+    });
+  }
+}
+
+// GPUs 0 and 1 are under one switch, and GPU 2 is under another.
+TEST_F(SeveralGpus, MessagesAvoidACpuThatHasLostTheTrial) {
+  for (const int peer : {1, 2}) {
+    const Dispatches dispatches;
+    run_on(
+        "pcie", dispatches.tracing(gpu_threads()), 3,
+        [&](Communicator& comm) {
+          const auto arena = Arena::make(gpu_threads(), comm, kMiB);
+          comm.prepare({comm.rank()});
+          *arena->image_as<int>() = 7 + comm.rank();
+          arena->upload(4);
+          if (comm.rank() == 0) comm.send(arena->buffer<int>(0, 1), peer, arena->on_stream());
+          if (comm.rank() == peer) comm.recv(arena->buffer<int>(0, 1), 0, arena->on_stream());
+          arena->download(4);
+          EXPECT_EQ(*arena->image_as<int>(), comm.rank() == peer ? 7 : 7 + comm.rank());
+          comm.barrier();
+        },
+        [](int) { test_hooks.peer_slowdown = 1000; });
+    const std::vector<std::string> taken = dispatches.of(0);
+    EXPECT_EQ(
+        std::count(taken.begin(), taken.end(), peer == 1 ? "peer sendrecv" : "pinned sendrecv"), 1)
+        << testing::PrintToString(taken);
   }
 }
 

@@ -104,6 +104,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*d
       *value = 9;
       return cudaSuccess;
     case cudaDevAttrComputeCapabilityMinor:
+    case cudaDevAttrComputeMode:
       *value = 0;
       return cudaSuccess;
     case cudaDevAttrMaxSharedMemoryPerBlockOptin:

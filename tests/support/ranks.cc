@@ -17,6 +17,7 @@
 #include "transport/ucx/ucx_transport.h"
 
 #ifdef TUTTI_HAVE_CUDA
+#include <tutti/cuda/check.h>
 #include <tutti/cuda/device.h>
 
 #include "tests/virtual_gpus/virtual_gpus.h"
@@ -156,6 +157,7 @@ void run_ranks(const TestLayout& layout, int ranks, const std::function<void(Com
   // Two ranks have a host each, and so no route within one to force.
   if (layout.hosts == TestLayout::Hosts::simulated && ranks == 2 && config.route == "peer")
     config.route = "auto";
+  if (layout.device && config.route == "peer" && !has_peer_access()) config.route = "auto";
   const auto run = [&](int rank) {
     SCOPED_TRACE(fmt::format("{}, rank {} of {}", layout.name, rank, ranks));
     Communicator comm = Communicator::connect(rank, ranks, directory.url(), config);
@@ -313,7 +315,26 @@ void load_stand_in(const std::string& file) {
 
 bool has_gpu() {
 #ifdef TUTTI_HAVE_CUDA
-  static const bool found = holds_in_child([] { return cuda::device_count() > 0; });
+  static const bool found =
+      has_peer_access() || holds_in_child([] { return cuda::device_count() > 0; });
+  return found;
+#else
+  return false;
+#endif
+}
+
+bool has_peer_access() {
+#ifdef TUTTI_HAVE_CUDA
+  static const bool found = holds_in_child([] {
+    const int count = cuda::device_count();
+    for (int pair = 0; pair < count * count; ++pair) {
+      int possible = 1;
+      if (pair / count != pair % count)
+        TUTTI_CHECK(cudaDeviceCanAccessPeer(&possible, pair / count, pair % count));
+      if (possible == 0) return false;
+    }
+    return count > 0;
+  });
   return found;
 #else
   return false;

@@ -121,10 +121,11 @@ void load_stand_in(const std::string& file);
 #define SKIP_WITHOUT_GPU() \
   if (!::tutti::test::has_gpu()) GTEST_SKIP() << "there is no GPU"
 
+// Whether there are GPUs, each of which reaches all others.
+bool has_peer_access();
 // For a test of what only the `peer` route does.
-#define SKIP_WITHOUT_PEER_ACCESS()                          \
-  if (::tutti::test::layout("peer").config.route != "peer") \
-  GTEST_SKIP() << "the GPUs have no peer access"
+#define SKIP_WITHOUT_PEER_ACCESS() \
+  if (!::tutti::test::has_peer_access()) GTEST_SKIP() << "the GPUs have no peer access"
 
 // Why the layout cannot be had here, or nothing.
 std::string why_unavailable(const TestLayout& layout);

@@ -35,17 +35,21 @@ void* interpose(const char* name, void* real) {
   return found != driver_wrappers().end() ? found->second : real;
 }
 
-// A list ends at its first invalid entry.
+// What the user gave the test program, which picks the real GPU.
+const std::optional<std::string> kRealVisibleGpus = variable("CUDA_VISIBLE_DEVICES");
+
+// A test hides virtual GPUs by giving the variable another value. A list ends at its first invalid
+// entry.
 std::vector<int> read_visible_gpus() {
   std::vector<int> gpus(virtual_machine()->gpus);
   std::iota(gpus.begin(), gpus.end(), 0);
   const char* visible = getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
-  if (visible == nullptr) return gpus;
+  if (visible == nullptr || visible == kRealVisibleGpus) return gpus;
   gpus.clear();
   std::istringstream list(visible);
   for (int gpu = 0; list >> gpu && gpu >= 0 && gpu < virtual_machine()->gpus; list.ignore())
     gpus.push_back(gpu);
-  if (!gpus.empty()) set_variable("CUDA_VISIBLE_DEVICES", "0");
+  if (!gpus.empty()) set_variable("CUDA_VISIBLE_DEVICES", kRealVisibleGpus.value_or("0"));
   return gpus;
 }
 

@@ -19,6 +19,7 @@ namespace tutti {
 namespace {
 
 constexpr milliseconds kCheckTimeout = 30s;
+constexpr int kHasThrown = 255;  // The exit status of a child that has printed why it failed.
 constexpr size_t kSmallCheckBytes = 1 * kKiB;
 // Another route is worth a word if it takes at most this share of the default's time.
 constexpr double kClearlyFaster = 0.75;
@@ -29,7 +30,7 @@ int in_child_processes(int count, const std::function<int(int)>& body) {
   for (int index = 0; index < count; ++index) {
     if (checked(fork(), "start a process") != 0) continue;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    int status = 255;
+    int status = kHasThrown;
     try {
       status = body(index);
     } catch (const std::exception& error) {
@@ -41,7 +42,7 @@ int in_child_processes(int count, const std::function<int(int)>& body) {
   int worst = 0;
   for (int status = 0; count-- > 0 && wait(&status) > 0;) {
     if (WIFSIGNALED(status)) fmt::print("A rank died of signal {}.\n", WTERMSIG(status));
-    worst = std::max(worst, WIFEXITED(status) ? WEXITSTATUS(status) : 255);
+    worst = std::max(worst, WIFEXITED(status) ? WEXITSTATUS(status) : kHasThrown);
   }
   return worst;
 }
@@ -145,7 +146,7 @@ class Checker {
   void check_pair(int first, int second) {
     if (world_.rank() != first && world_.rank() != second) return void(world_.barrier());
     report(world_.rank() == first, fmt::format("GPUs {} and {}", first, second), [&] {
-      Communicator pair = world_.subgroup({first, second});
+      Communicator pair = world_.subgroup_with_timeout({first, second}, kCheckTimeout);
       pair.prepare({prober_.device()});
       return fmt::format("{:9.2f} GB/s  {}", prober_.bytes() / prober_.time_exchange(pair) / 1e9,
                          cuda::describe_link(cuda::find_link(first, second)));
@@ -159,7 +160,9 @@ class Checker {
     try {
       text = trial();
     } catch (const Error& error) {
-      const bool is_refusal = error.code() == ErrorCode::invalid_argument;
+      // Too little memory is an `invalid_argument` too, and says nothing of the route.
+      const bool is_refusal = error.code() == ErrorCode::invalid_argument &&
+                              message_of(error).starts_with("the route is ");
       is_right_ &= is_refusal;
       text = fmt::format("{}: {}", is_refusal ? "not available" : "FAILED", message_of(error));
     }
@@ -191,20 +194,34 @@ bool run_checkers(const std::vector<int>& devices, size_t bytes,
   return status == 0;
 }
 
+bool is_exclusive(int device) {
+  return in_child_processes(1, [&](int) {
+           int mode = cudaComputeModeDefault;
+           TUTTI_CHECK(cudaDeviceGetAttribute(&mode, cudaDevAttrComputeMode, device));
+           return mode;
+         }) == cudaComputeModeExclusiveProcess;
+}
+
 }  // namespace
 
 bool check_gpus(size_t bytes) {
   const int gpus = in_child_processes(1, [](int) { return cuda::device_count(); });
-  if (gpus == 0 || gpus == 255) fail(ErrorCode::unsupported, "there is no GPU to check");
+  if (gpus == kHasThrown) return false;
+  if (gpus == 0) fail(ErrorCode::unsupported, "there is no GPU to check");
   std::vector<int> devices(gpus);
   std::iota(devices.begin(), devices.end(), 0);
   fmt::print("Allreduce: the time for 1 KiB, and the bus bandwidth for {} KiB.\n", bytes / kKiB);
 
   fmt::print("Two processes on GPU 0:\n");
-  bool is_right = run_checkers({0, 0}, bytes, [](Checker& checker, int) {
-    for (const char* route : {"shared-gpu", "peer", "pinned", "staged"})
-      checker.check_route(route, route);
-  });
+  bool is_right = true;
+  if (is_exclusive(0)) {
+    fmt::print("  not available: its compute mode allows one process\n");
+  } else {
+    is_right = run_checkers({0, 0}, bytes, [](Checker& checker, int) {
+      for (const char* route : {"shared-gpu", "peer", "pinned", "staged"})
+        checker.check_route(route, route);
+    });
+  }
   if (gpus > 1) {
     fmt::print("A process on each of {} GPUs:\n", gpus);
     is_right &= run_checkers(devices, bytes, [&](Checker& checker, int rank) {

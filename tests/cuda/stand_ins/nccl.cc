@@ -2,9 +2,10 @@
 // function on its stream, and moves bytes through rings in a memory file. As with NCCL, nothing is
 // compared, and a call that lacks its peer ends only by an abort.
 //
-// STAND_IN_NCCL_FAULT makes this process fail at "init", in its "first" group, or "later" in one of
-// 12345 bytes. The error shows only in ncclCommGetAsyncError, and the group never ends. With
-// "waits", the process never finishes its init. With "launch", a group of 12345 bytes is refused.
+// STAND_IN_NCCL_FAULT makes this process fail at "init" or "second init", in its "first" group, or
+// "later" in one of 12345 bytes. The error shows only in ncclCommGetAsyncError, and the group never
+// ends. With "waits", the process never finishes its init. With "launch", a group of 12345 bytes is
+// refused.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -235,7 +236,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   void* rings = mmap(nullptr, sizeof(Rings), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   close(file);
   *comm = new ncclComm{static_cast<Rings*>(rings), rank, size};
-  if (has_fault("init")) (*comm)->error = ncclSystemError;
+  static std::atomic<int> inits{0};
+  if (has_fault("init") || (++inits == 2 && has_fault("second init")))
+    (*comm)->error = ncclSystemError;
   if (has_fault("waits")) (*comm)->error = ncclInProgress;
   return ncclInProgress;
 }

@@ -1,4 +1,4 @@
-#include "cuda/routes/dynamic_relay.h"
+#include "cuda/dynamic_relay.h"
 
 #include <tutti/cuda/grid.h>
 
@@ -62,7 +62,7 @@ std::byte* DynamicRelay::cells(bool incoming, size_t chunk) const {
          (chunk % RelayStep::kLag * 2 + (incoming ? 1 : 0)) * cell_set_bytes_;
 }
 
-DynamicRelay::Task DynamicRelay::task_of(const Call& call, const Plan& plan) const {
+DynamicRelay::Sizes DynamicRelay::sizes_of(const Call& call, const Plan& plan) const {
   const DynamicBuffers buffers = DynamicBuffers::of(call, plan);
   const size_t capacity = std::max({buffers.in.bytes, buffers.out.bytes, size_t{1}});
   return {buffers.in.bytes, buffers.out.bytes, buffers.element, divide_up(capacity, chunk_bytes_)};
@@ -70,15 +70,15 @@ DynamicRelay::Task DynamicRelay::task_of(const Call& call, const Plan& plan) con
 
 void DynamicRelay::enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) {
   plan.log_dispatch(call, {name(RouteKind::staged), "", "relay", blocks_});
-  const Task task = task_of(call, plan);
+  const Sizes sizes = sizes_of(call, plan);
   const bool is_ordinary = !stream_op.is_captured();
   Counters& counters = is_ordinary ? (*words_)->ordinary : (*words_)->replayed;
   // First, since CUDA calls block once the stream is full, and only this task can drain it.
   if (is_ordinary)
     host_comm_.progress().submit(*this, call, plan);
   else
-    add_replay_task(call, task, stream_op);
-  const uint64_t earlier = is_ordinary ? std::exchange(queued_, queued_ + 1 + task.chunks) : 0;
+    add_replay_task(call, sizes, stream_op);
+  const uint64_t earlier = is_ordinary ? std::exchange(queued_, queued_ + 1 + sizes.chunks) : 0;
 
   // Ranks differ in their number of steps, so threads tell each other of those within each call.
   const uint64_t start_of_call = calls_ << 32;
@@ -98,30 +98,30 @@ void DynamicRelay::enqueue(const Call& call, const Plan& plan, const StreamOp& s
   queue_copy(pinned_counts(), step.dynamic.in_counts, ranks_ * sizeof(int64_t), stream_op.stream);
   signal(1);
   await(1);
-  for (; step.number < task.chunks + RelayStep::kLag; ++step.number) {
+  for (; step.number < sizes.chunks + RelayStep::kLag; ++step.number) {
     if (step.number >= RelayStep::kLag) await(2 + step.number - RelayStep::kLag);
     step.outgoing = cells(false, step.number);
     step.incoming = cells(true, step.number);
-    step.is_last = step.number + 1 == task.chunks + RelayStep::kLag;
+    step.is_last = step.number + 1 == sizes.chunks + RelayStep::kLag;
     launch_relay_step(step, blocks_, stream_op.stream);
-    if (step.number < task.chunks) signal(2 + step.number);
-    if (step.number + 1 == task.chunks && is_ordinary) same_gpu_threads_.count_to(++calls_ << 32);
+    if (step.number < sizes.chunks) signal(2 + step.number);
+    if (step.number + 1 == sizes.chunks && is_ordinary) same_gpu_threads_.count_to(++calls_ << 32);
   }
   stream_op.signal_completion();
 }
 
 // Each rank tells each other its count, and how long its longest part for any other is. Returns
 // the longest of all.
-size_t DynamicRelay::exchange_counts(HostComm& comm, Carrier& carrier, const Call& call,
-                                     const Task& task) {
+size_t DynamicRelay::exchange_counts(HostComm& comm, Workspace& workspace, const Call& call,
+                                     const Sizes& sizes) {
   const size_t ranks = ranks_;
-  carrier.counts.resize(5 * ranks);
-  int64_t* sent = carrier.counts.data();
+  workspace.counts.resize(5 * ranks);
+  int64_t* sent = workspace.counts.data();
   int64_t* received = sent + 2 * ranks;
   int64_t* out_counts = received + 2 * ranks;
   const int64_t* in_counts = pinned_counts();
-  counts_to_bounds(call, rank_, {in_counts, ranks}, task.element, task.in_bytes,
-                   CountsFault::Kind::past_input, carrier.bounds);
+  counts_to_bounds(call, rank_, {in_counts, ranks}, sizes.element, sizes.in_bytes,
+                   CountsFault::Kind::past_input, workspace.bounds);
   int64_t longest = 0;
   for (int peer = 0; peer < ranks_; ++peer)
     longest = std::max(longest, peer == rank_ ? 0 : in_counts[peer]);
@@ -136,20 +136,20 @@ size_t DynamicRelay::exchange_counts(HostComm& comm, Carrier& carrier, const Cal
     out_counts[peer] = received[2 * peer];
     longest = std::max(longest, received[2 * peer + 1]);
   }
-  counts_to_bounds(call, rank_, {out_counts, ranks}, task.element, task.out_bytes,
-                   CountsFault::Kind::past_output, carrier.out_bounds);
-  std::copy(carrier.out_bounds.begin(), carrier.out_bounds.end(),
-            std::copy(carrier.bounds.begin(), carrier.bounds.end(), pinned_bounds()));
-  return longest * task.element;
+  counts_to_bounds(call, rank_, {out_counts, ranks}, sizes.element, sizes.out_bytes,
+                   CountsFault::Kind::past_output, workspace.out_bounds);
+  std::copy(workspace.out_bounds.begin(), workspace.out_bounds.end(),
+            std::copy(workspace.bounds.begin(), workspace.bounds.end(), pinned_bounds()));
+  return longest * sizes.element;
 }
 
 // `await(word, value)` waits for the stream. There is always a first round, so that no rank ends
 // the call before all have checked their counts.
 template <class Await>
-void DynamicRelay::carry(HostComm& comm, Carrier& carrier, const Call& call, const Task& task,
+void DynamicRelay::carry(HostComm& comm, Workspace& workspace, const Call& call, const Sizes& sizes,
                          Counters& counters, uint64_t earlier, Await await) {
   await(counters.filled, earlier + 1);
-  const size_t longest = exchange_counts(comm, carrier, call, task);
+  const size_t longest = exchange_counts(comm, workspace, call, sizes);
   write(counters.carried, earlier + 1);
   for (size_t chunk = 0; chunk == 0 || chunk * chunk_bytes_ < longest; ++chunk) {
     const size_t at = chunk * chunk_bytes_;
@@ -158,27 +158,27 @@ void DynamicRelay::carry(HostComm& comm, Carrier& carrier, const Call& call, con
                 .unit = static_cast<uint8_t>(size_of(call.type)),
                 .ranks = ranks_,
                 .bytes = Range::clip(longest, at, chunk_bytes_),
-                .bounds = carrier.bounds.data(),
+                .bounds = workspace.bounds.data(),
                 .skip = at,
                 .stride = chunk_bytes_},
                cells(false, chunk),
                cells(true, chunk)};
     round.omits_own = true;
-    round.whole.out_bounds = carrier.out_bounds.data();
-    if (chunk < task.chunks) await(counters.filled, earlier + 2 + chunk);
+    round.whole.out_bounds = workspace.out_bounds.data();
+    if (chunk < sizes.chunks) await(counters.filled, earlier + 2 + chunk);
     comm.run(call, round);
-    if (chunk < task.chunks) write(counters.carried, earlier + 2 + chunk);
+    if (chunk < sizes.chunks) write(counters.carried, earlier + 2 + chunk);
   }
-  write(counters.carried, earlier + 1 + task.chunks);
+  write(counters.carried, earlier + 1 + sizes.chunks);
 }
 
 // On the progress thread. Its writes may undo the release of a failure, so it repeats that.
 void DynamicRelay::run(const Call& call, const Plan& plan) {
   Health& health = *host_comm_.health();
   try {
-    const Task task = task_of(call, plan);
-    carry(host_comm_, of_progress_, call, task, (*words_)->ordinary,
-          std::exchange(carried_, carried_ + 1 + task.chunks),
+    const Sizes sizes = sizes_of(call, plan);
+    carry(host_comm_, of_progress_, call, sizes, (*words_)->ordinary,
+          std::exchange(carried_, carried_ + 1 + sizes.chunks),
           [&](const uint64_t& word, uint64_t value) {
             for (Backoff backoff(health.oversubscribed()); read(word) < value;) {
               health.check();
@@ -191,11 +191,12 @@ void DynamicRelay::run(const Call& call, const Plan& plan) {
   if (health.failed()) unblock();
 }
 
-void DynamicRelay::add_replay_task(const Call& call, const Task& task, const StreamOp& stream_op) {
+void DynamicRelay::add_replay_task(const Call& call, const Sizes& sizes,
+                                   const StreamOp& stream_op) {
   Counters& counters = (*words_)->replayed;
-  const auto replay = [this, call, task, &counters](ReplayProxy& proxy) {
+  const auto replay = [this, call, sizes, &counters](ReplayProxy& proxy) {
     const bool has_carried = proxy.attempt([&] {
-      carry(proxy.comm(call), of_replays_, call, task, counters, 0,
+      carry(proxy.comm(call), of_replays_, call, sizes, counters, 0,
             [&](const uint64_t& word, uint64_t value) { proxy.await(word, value); });
     });
     if (has_carried) return;

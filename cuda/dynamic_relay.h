@@ -38,29 +38,30 @@ class DynamicRelay final : private HostRoute, private WatchedWait {
     alignas(64) uint64_t has_failed;  // For good. It is set before any stream is released.
   };
   // The working space of one thread.
-  struct Carrier {
+  struct Workspace {
     std::vector<size_t> bounds;
     std::vector<size_t> out_bounds;
     std::vector<int64_t> counts;
   };
   // What a thread needs of a call.
-  struct Task {
+  struct Sizes {
     size_t in_bytes;
     size_t out_bytes;
     size_t element;
     size_t chunks;
   };
 
-  Task task_of(const Call& call, const Plan& plan) const;
+  Sizes sizes_of(const Call& call, const Plan& plan) const;
   int64_t* pinned_counts() const;
   size_t* pinned_bounds() const;
   std::byte* cells(bool incoming, size_t chunk) const;
 
   template <class Await>
-  void carry(HostComm& comm, Carrier& carrier, const Call& call, const Task& task,
+  void carry(HostComm& comm, Workspace& workspace, const Call& call, const Sizes& sizes,
              Counters& counters, uint64_t earlier, Await await);
-  size_t exchange_counts(HostComm& comm, Carrier& carrier, const Call& call, const Task& task);
-  void add_replay_task(const Call& call, const Task& task, const StreamOp& stream_op);
+  size_t exchange_counts(HostComm& comm, Workspace& workspace, const Call& call,
+                         const Sizes& sizes);
+  void add_replay_task(const Call& call, const Sizes& sizes, const StreamOp& stream_op);
   void run(const Call& call, const Plan& plan) override;
   void unblock() override;
 
@@ -73,8 +74,8 @@ class DynamicRelay final : private HostRoute, private WatchedWait {
   uint64_t queued_ = 0;   // The numbers that ordinary calls have taken,
   uint64_t carried_ = 0;  // and those that the progress thread has passed.
   uint64_t calls_ = 0;
-  Carrier of_progress_;
-  Carrier of_replays_;
+  Workspace of_progress_;
+  Workspace of_replays_;
   SameGpuThreads same_gpu_threads_;
   std::optional<Pinned<Words>> words_;  // The counts, the bounds and the cells follow.
   std::optional<WaitRegistration> registration_;
