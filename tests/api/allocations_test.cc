@@ -58,7 +58,8 @@ TEST_P(HotPath, AllocatesNothingOnceWarm) {
         comm.broadcast(all, 1, options);
         comm.reduce_scatter(all, part, options);
         comm.allgather(part, all, options);
-        comm.alltoall(all, all, options).wait();
+        comm.alltoall(all, all, options);
+        comm.allreduce(all, arena->on_stream({.async = true})).wait();
       }
     };
     // The best of a few rounds: the first warms up, and on busy cores an idle thread may end and
