@@ -314,11 +314,11 @@ bool is_any_late(const JobStatus& status, uint64_t sequence) {
   });
 }
 
-Failure lost_ranks(const RankNames& names, const RankSet& lost, const std::optional<Call>& call) {
+Failure lost_ranks(const RankNames& names, const RankSet& lost, const std::optional<Call>& call,
+                   std::string_view cause) {
   return {ErrorCode::peer_lost,
-          fmt::format("lost {}: {}\n  {} was in {}", names.of(lost),
-                      names.job.cause_of_loss(lost.list()[0]), names.brief({names.job.rank}),
-                      call ? describe(*call) : "a send or receive"),
+          fmt::format("lost {}: {}\n  {} was in {}", names.of(lost), cause,
+                      names.brief({names.job.rank}), call ? describe(*call) : "a send or receive"),
           lost};
 }
 

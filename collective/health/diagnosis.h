@@ -51,7 +51,8 @@ std::optional<Failure> find_deadlock(const JobStatus& status);
 bool is_any_late(const JobStatus& status, uint64_t sequence);
 
 // `call` is the collective that this rank was in; empty for a send or a receive.
-Failure lost_ranks(const RankNames& names, const RankSet& lost, const std::optional<Call>& call);
+Failure lost_ranks(const RankNames& names, const RankSet& lost, const std::optional<Call>& call,
+                   std::string_view cause);
 Failure broken_connection(const RankNames& names, int peer, const std::string& cause);
 // A negative `peer` stands for all other ranks.
 Failure closed_without_message(const RankNames& names, int peer);

@@ -117,6 +117,8 @@ bool Monitor::is_needed(const Statement& statement) const {
 
 void Monitor::tick_groups() {
   for (auto& [id, group] : groups_) {
+    if (const auto parent = groups_.find(group.watchdog.ancestry().parent); parent != groups_.end())
+      group.watchdog.note_parent(parent->second.watchdog);
     group.watchdog.tick(now_);
     const uint64_t calls = group.watchdog.health().recorder().count_calls();
     if (std::exchange(group.calls, calls) != calls) group.last_call = now_;

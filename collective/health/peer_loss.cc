@@ -50,6 +50,14 @@ bool Watchdog::is_drained(const Stall& stall, bool all_closed, Deadline now) {
   return lasted >= (all_closed ? kLongArrivalGrace : kArrivalGrace);
 }
 
+// A rank that closes its last communicator leaves the job, though its process may go on.
+Failure Watchdog::explain_loss(const RankSet& lost, const std::optional<Call>& call) const {
+  const bool has_left = closed_parent_.includes(lost) && health_->recorder().latest() == 1;
+  return lost_ranks(names(), lost, call,
+                    has_left ? "it has closed the communicator that this one is made from"
+                             : job_.cause_of_loss(lost.list()[0]));
+}
+
 std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
                                                     const std::optional<Call>& call, Deadline now) {
   if (stall.is_optional || (closed_.empty() && job_.lost.empty())) return std::nullopt;
@@ -57,7 +65,7 @@ std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
   // Unreachable ranks, and deaths that have failed a call already, are blamed first: other ranks
   // may have left because of them.
   if (const RankSet known = lost & (job_.culprits | job_.unreachable); !known.empty())
-    return lost_ranks(names(), known, call);
+    return explain_loss(known, call);
 
   for (const auto& [ranks, close_info] : close_records_) {
     if (close_info.has_cause && close_info.history.latest < stall.sequence)
@@ -65,7 +73,7 @@ std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
   }
   RankSet missing;
   for (const int rank : stall.missing) missing.insert(members().job_rank(rank));
-  if (missing.intersects(lost)) return lost_ranks(names(), missing & lost, call);
+  if (missing.intersects(lost)) return explain_loss(missing & lost, call);
 
   // With no known peer, a receive from any source fails once all other members have left. A
   // collective (in NCCL, say) is assumed to wait for the lost ranks.
@@ -78,7 +86,7 @@ std::optional<Failure> Watchdog::diagnose_peer_loss(const Stall& stall,
   if (awaited.empty() || !left.includes(awaited) ||
       !is_drained(stall, !awaited.intersects(lost), now))
     return std::nullopt;
-  if (awaited.intersects(lost)) return lost_ranks(names(), awaited & lost, call);
+  if (awaited.intersects(lost)) return explain_loss(awaited & lost, call);
   for (const auto& [ranks, close_info] : close_records_) {
     if (close_info.has_cause && ranks.intersects(awaited)) return close_info.cause.passed_on();
   }

@@ -292,7 +292,7 @@ void Watchdog::diagnose(const Stall& stall, const StatusRound& round, const JobS
   if (const RankSet lost = (job_.lost & members().set()) - closed_;
       call && !lost.empty() && round.losses_at_start() == job_.lost.size() &&
       needs_every_rank(*call) && is_any_late(status, stall.sequence))
-    return fail(lost_ranks(names(), lost, call));
+    return fail(explain_loss(lost, call));
   if (const auto deadlock = is_stuck_closing(stall) ? find_deadlock(status) : std::nullopt)
     return fail(*deadlock);
   if (stall.mismatched && stall.age() >= kTrustMismatchAfter)

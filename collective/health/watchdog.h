@@ -45,6 +45,8 @@ class Watchdog {
 
   void handle(const Statement& statement, Deadline now);
   void handle(const Reports& reports, Deadline now);
+  // Before a tick, while the group that this one is made from is open here.
+  void note_parent(const Watchdog& parent) { closed_parent_ = parent.closed_; }
   void tick(Deadline now);
 
   // Fails this group if it waits for a rank that is busy shrinking `other`, which may be this
@@ -91,6 +93,7 @@ class Watchdog {
   void handle_round(const Statement& statement, Deadline now);
 
   bool is_drained(const Stall& stall, bool all_closed, Deadline now);
+  Failure explain_loss(const RankSet& lost, const std::optional<Call>& call) const;
   std::optional<Failure> diagnose_peer_loss(const Stall& stall, const std::optional<Call>& call,
                                             Deadline now);
   std::optional<Purpose> round_purpose_for(const Stall& stall,
@@ -113,6 +116,7 @@ class Watchdog {
 
   std::vector<CloseRecord> close_records_;
   RankSet closed_;
+  RankSet closed_parent_;
   std::map<int, Deadline> departure_noticed_;  // When an awaited rank was first seen to be gone.
   // Ranks that are busy with a shrink, by the shrinking group and by their last call in this group.
   std::map<std::pair<uint64_t, uint64_t>, RankSet> paused_;

@@ -116,6 +116,17 @@ TEST(Host, AnErrorInASubgroupHasBothNumbers) {
   });
 }
 
+TEST(Host, ARankThatClosesInsteadOfMakingASubgroupIsNotCalledDead) {
+  run_ranks(layout("memory"), 3, [](Communicator& world) {
+    if (world.rank() == 2) return;
+    const Error error =
+        expect_error(ErrorCode::peer_lost, {"rank 2", "closed the communicator"}, [&] {
+          world.subgroup({0, 1, 2});
+        });
+    EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "process ended", error.what());
+  });
+}
+
 TEST(Host, AReduceFunctionCannotCallItsCommunicator) {
   for (const bool async : {false, true}) {
     run_ranks(layout("memory_processes"), 2, [&](Communicator& comm) {
