@@ -15,7 +15,10 @@ import tutti
 from ranks import CHECKOUT, LIMIT
 
 EXAMPLE = CHECKOUT / "examples/kmeans.py"
-MANUAL = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/python.md").read_text(), re.DOTALL)[1]
+MANUAL, README = (
+    re.search(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL)[1]
+    for page in ("docs/python.md", "README.md")
+)
 
 
 def output_of(*command, status=0):
@@ -48,6 +51,7 @@ def test_the_example_finds_the_same_centres_alone_and_after_losing_a_rank():
 
 def test_the_manuals_code():
     assert mpirun(3, "-c", MANUAL) == "1.0 3.0\n"
+    assert mpirun(3, "-c", README) == "[1. 1. 1. 1.]\n"
 
 
 def test_ctrl_c_ends_a_connect_through_the_launcher():

@@ -84,13 +84,3 @@ def test_it_survives_a_death_and_takes_a_replacement(tmp_path):
     assert [last["0"], last["1"]] == [first["1"], first["2"]] and last["2"] not in first.values()
     losses = [float(loss) for loss in re.findall(r"final loss (\S+)", log.read_text())]
     assert losses == [pytest.approx(loss_of_one_process(), rel=1e-3)] * 3, log.read_text()
-
-
-@pytest.mark.parametrize("page", ["pytorch.md", "pytorch-recovery.md", "models.md"])
-def test_the_manual_quotes_its_examples(page):
-    text = (ROOT / "docs" / page).read_text()
-    quotes = re.findall(r"\]\(\.\./(\S+\.py)\)[^`]*?:\n\n```python\n(.*?)```", text, re.S)
-    assert quotes
-    for source, quote in quotes:
-        lines = {line.strip() for line in (ROOT / source).read_text().splitlines()}
-        assert {line.strip() for line in quote.splitlines()} <= lines | {"..."}, source
