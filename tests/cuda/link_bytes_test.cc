@@ -100,7 +100,7 @@ TEST_F(LinkBytes, OfEachKernelAreAsStatedAndNoneIsReadOverPcie) {
 }
 
 TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
-  constexpr size_t kCount = 8 * kKiB;
+  static constexpr size_t kCount = 8 * kKiB;
   constexpr size_t kBytes = 4 * kCount;
   const Dispatches dispatches;
   run_on(
