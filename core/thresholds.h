@@ -49,6 +49,13 @@ struct Thresholds {
   // The plain bytes of a compressed message. The pipeline holds six encoded ones for each rank.
   size_t compressed_message_bytes = 512 * kKiB;
 
+  // Host messages.
+
+  // The largest eager message. Beyond it, a round trip is preferred to buffering and a copy.
+  size_t eager_bytes = 16 * kKiB;
+  // The most that a receiver buffers for one sender.
+  size_t eager_credit_bytes = 256 * kKiB;
+
   // Zero-copy transports. These are reasoned, and have not been measured on RDMA NICs.
 
   // From this size a message is posted: copying it twice would take longer than the handshake.

@@ -64,7 +64,7 @@ void P2pProtocol::add_send(Item& send) {
   Header header{Kind::rts, send.type, send.subtype, send.tag, send.bytes, send.id};
   if (send.peer == rank_) return on_message({rank_, header, {}, &send});
   PeerState& state = state_of(send.peer);
-  if (send.bytes <= kEagerBytes && header.cost() <= state.credit) {
+  if (send.bytes <= thresholds.eager_bytes && header.cost() <= state.credit) {
     header.kind = Kind::eager;
     state.credit -= header.cost();
   } else {
@@ -237,7 +237,7 @@ void P2pProtocol::receive_frame(int peer, PeerState& state) {
 void P2pProtocol::on_header(int peer, PeerState& state) {
   Frame& frame = state.incoming;
   if (frame.header.kind > Kind::data || frame.header.type > DataType::boolean ||
-      (frame.header.kind == Kind::eager && frame.header.bytes > kEagerBytes)) {
+      (frame.header.kind == Kind::eager && frame.header.bytes > thresholds.eager_bytes)) {
     fail(ErrorCode::system, "rank {} sent a damaged header", peer);
   }
   if (frame.header.kind == Kind::data) {

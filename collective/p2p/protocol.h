@@ -19,6 +19,7 @@
 
 #include "collective/p2p/open_messages.h"
 #include "collective/p2p/tag_matcher.h"
+#include "core/thresholds.h"
 #include "transport/posted_message.h"
 #include "transport/transport_set.h"
 
@@ -54,10 +55,6 @@ class P2pProtocol {
   using Header = MessageHeader;
   using Kind = Header::Kind;
 
-  // The largest eager message. Beyond it, a round trip is preferred to buffering and a copy.
-  static constexpr size_t kEagerBytes = 16 * kKiB;
-  // The most that a receiver buffers for one sender.
-  static constexpr size_t kCredit = 256 * kKiB;
   // Buffers of unexpected messages are reused, up to this many, to avoid allocations.
   static constexpr size_t kMaxFreeBuffers = 64;
   // How many posted messages move at once in each direction, to hide each other's handshakes.
@@ -89,9 +86,9 @@ class P2pProtocol {
     std::pmr::deque<std::pair<uint64_t, Item*>> awaiting_data;  // Receives, in CTS order.
     PostedQueue posted_sends;
     PostedQueue posted_receives;
-    size_t credit = kCredit;      // What this rank may still send eagerly.
-    size_t credit_to_return = 0;  // Goes to the peer with the next CTS.
-    uint64_t bytes_moved = 0;     // In both directions. Each step of a posted message counts 1.
+    size_t credit = thresholds.eager_credit_bytes;  // What this rank may still send eagerly.
+    size_t credit_to_return = 0;                    // Goes to the peer with the next CTS.
+    uint64_t bytes_moved = 0;  // In both directions. Each step of a posted message counts 1.
     uint64_t bytes_moved_when_listed = 0;
     // Why each direction has ended, if it has. The peer's data can still be read after a send
     // fails.
