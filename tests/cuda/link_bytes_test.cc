@@ -99,16 +99,17 @@ TEST_F(LinkBytes, OfEachKernelAreAsStatedAndNoneIsReadOverPcie) {
   }
 }
 
+constexpr size_t kPartCount = 8 * kKiB;
+
 TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
-  static constexpr size_t kCount = 8 * kKiB;
-  constexpr size_t kBytes = 4 * kCount;
+  constexpr size_t kBytes = 4 * kPartCount;
   const Dispatches dispatches;
   run_on(
       "nvlink", dispatches.tracing(gpu_threads()), 4,
       [&](Communicator& comm) {
         const auto arena = Arena::make(gpu_threads(), comm, kMiB);
-        const auto part = [&](size_t index, size_t count = kCount) {
-          return arena->buffer<float>(index * kCount, count);
+        const auto part = [&](size_t index, size_t count = kPartCount) {
+          return arena->buffer<float>(index * kPartCount, count);
         };
         const auto expect = [&](double multiple, size_t bytes, const std::function<Work()>& call) {
           const double found = measure_busiest_link(comm, bytes, [&] { call().wait(); });
@@ -117,7 +118,7 @@ TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
         };
         const Options options = arena->on_stream();
         comm.prepare({comm.rank()});
-        std::fill_n(arena->image_as<int64_t>(), 4, kCount / 4);
+        std::fill_n(arena->image_as<int64_t>(), 4, kPartCount / 4);
         arena->upload(32);
         expect(0.75, kBytes, [&] {
           return comm.alltoallv_dynamic(part(1), part(2), arena->buffer<int64_t>(0, 4),
