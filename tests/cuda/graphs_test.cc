@@ -9,6 +9,7 @@
 #include "tests/cuda/graph.h"
 #include "tests/cuda/nccl_layout.h"
 #include "tests/support/checks.h"
+#include "tests/virtual_gpus/virtual_gpus.h"
 
 namespace tutti::test {
 namespace {
@@ -369,8 +370,9 @@ TEST_P(Graphs, CapturedOverAndOverTakeNoMoreMemoryOrThreads) {
       threads[half] = count_entries("/proc/self/task");
       comm.barrier();
     }
-    // NCCL and a real driver keep memory of their own.
-    EXPECT_TRUE(is_nccl() || !is_emulated() || heap[1] < heap[0] + 12 * kKiB)
+    // NCCL, a real driver and the virtual GPUs keep memory of their own.
+    EXPECT_TRUE(is_nccl() || !is_emulated() || virtual_machine() != nullptr ||
+                heap[1] < heap[0] + 12 * kKiB)
         << heap[0] << " " << heap[1];
     EXPECT_LE(threads[1], threads[0]);
     sums.fill(5);

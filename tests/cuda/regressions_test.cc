@@ -74,7 +74,9 @@ TEST(GpuResources, FreeMemoryStaysLevelOverManyCommunicators) {
         child.barrier();
       }
       comm.barrier();
-      const std::pair held(cuda::memory_info(0).free >> 22, count_entries("/proc/self/fd"));
+      // One thread counts, since counting takes a descriptor.
+      const std::pair held(cuda::memory_info(0).free >> 22,
+                           comm.rank() == 0 ? count_entries("/proc/self/fd") : 0);
       comm.barrier();
       return held;
     };

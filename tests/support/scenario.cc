@@ -176,6 +176,8 @@ bool check(Communicator& comm, Arena& arena, const Scenario& scenario) {
   });
   if (view.async) work.wait();
   arena.download(bytes);
+  // The arena checks only the communicator that it was made with, and this may be a subgroup.
+  if (arena.stream().is_set()) comm.check();
 
   const size_t wrong =
       std::mismatch(expected.begin(), expected.end(), arena.image).first - expected.begin();
