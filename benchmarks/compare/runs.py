@@ -22,7 +22,7 @@ OVER_TCP = {
 }
 OUT_OF_PLACE = "--out-of-place-only"
 # oneCCL's best settings on one host.
-ONECCL = {"CCL_WORKER_OFFLOAD": "0", "CCL_KVS_IFACE": "lo"}
+ONECCL = {"CCL_ATL_TRANSPORT": "mpi", "CCL_WORKER_OFFLOAD": "0", "CCL_KVS_IFACE": "lo"}
 # NCCL's best settings for graphs. Mixing support makes its small calls up to 2.4 times slower.
 IN_GRAPHS = {"NCCL_GRAPH_MIXING_SUPPORT": "0", "NCCL_RUNTIME_CONNECT": "0"}
 # NCCL ignores this between ranks on one GPU.
