@@ -179,6 +179,7 @@ void P2pEngine::progress_until_done(std::unique_lock<std::mutex>& lock, const P2
        ++sweeps) {
     wakeups.clear();
     const bool moved = sweep(sleep > 0us ? &wakeups : nullptr);
+    if (awaited != nullptr && awaited->is_done()) return;
     if (sleep > 0us || sweeps % kSweepsPerReport == 0) {
       if (awaited != nullptr) awaited->mark_awaited();
       if (stalls_wanted_.load(std::memory_order_relaxed)) publish_stalls();

@@ -14,6 +14,8 @@ namespace {
 constexpr size_t kRingBytes = 1 * kMiB;
 // Bounds one send or receive, so that the reader can start while the writer continues.
 constexpr size_t kMaxShmBytesPerCall = 128 * kKiB;
+// About as many lines as a core can fetch at once.
+constexpr size_t kPrefetchBytes = 1 * kKiB;
 }  // namespace
 
 struct ShmTransport::Ring {
@@ -22,6 +24,11 @@ struct ShmTransport::Ring {
   // Set by a reader that is about to sleep, for data in this ring or for room in the other.
   alignas(128) std::atomic<bool> reader_sleeps;
   alignas(128) std::byte data[kRingBytes];
+
+  void prefetch(uint64_t position, size_t bytes) const {
+    for (size_t at = 0; at < bytes; at += kCacheLine)
+      __builtin_prefetch(data + (position + at) % kRingBytes);
+  }
 
   // Calls `copy(address in the ring, bytes done, bytes)` once, or twice where the ring wraps.
   template <class Copy>
@@ -97,8 +104,11 @@ size_t ShmTransport::send(int peer, Bytes head, Bytes body) {
 size_t ShmTransport::receive(int peer, void* data, size_t size) {
   Pair* pair = connected_pair(peer);
   if (pair == nullptr) return 0;
-  if (pair->peer_sent == pair->received)
+  if (pair->peer_sent == pair->received) {
     pair->peer_sent = pair->in->written.load(std::memory_order_acquire);
+    // A message's header and its payload would otherwise miss the cache one after the other.
+    pair->in->prefetch(pair->received, std::min(pair->peer_sent - pair->received, kPrefetchBytes));
+  }
   const size_t bytes = std::min({size, kMaxShmBytesPerCall, pair->peer_sent - pair->received});
   if (bytes == 0 && pair->closed) fail(ErrorCode::peer_lost, "the connection was closed");
   if (bytes == 0) return 0;
