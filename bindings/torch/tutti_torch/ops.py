@@ -214,10 +214,26 @@ def _numbered(function: Any) -> Any:
     return call
 
 
+def _keeping_order(output: Any) -> Any:
+    """Turns off, once a call is traced, the pass in which Inductor sorts calls by their sizes.
+
+    An effect does not hold it back from calls in place, or in torch 2.11 from any.
+    """
+
+    @functools.wraps(output)
+    def trace(*arguments: Any) -> Any:
+        from torch._inductor import config
+
+        config.reorder_for_peak_memory = False
+        return output(*arguments)
+
+    return trace
+
+
 def _define(function: Any, output: Any, *mutated: str) -> Any:
     name = function.__name__.lstrip("_")
     operator = torch.library.custom_op("tutti::" + name, _numbered(function), mutates_args=mutated)
-    operator.register_fake(output)
+    operator.register_fake(_keeping_order(output))
     # The other ranks take part, so a compiler may neither drop a call nor move it past another.
     torch.fx.node.has_side_effect(getattr(torch.ops.tutti, name).default)
     operator.register_effect(EffectType.ORDERED)
