@@ -41,7 +41,6 @@ class Monitor final : private Publisher {
   Clock::duration step(Deadline real_time);
   // A neighbour that has not connected yet. Start-up waits until there is none.
   std::optional<int> find_missing_neighbour() const;
-  size_t count_statements() const { return table_.size(); }
 
   // Starts watching a group that was made from group `parent` (0 for the job's first).
   void watch(std::shared_ptr<Health> health, uint64_t parent, bool by_shrink);

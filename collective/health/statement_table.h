@@ -42,7 +42,6 @@ class StatementTable {
   // Drops entries that are too old, and the oldest while the table is over its memory budget. Keeps
   // any that `is_needed`.
   void expire(Deadline now, const std::function<bool(const Statement&)>& is_needed);
-  size_t size() const { return entries_.size(); }
 
  private:
   using Entries = std::list<Entry>;

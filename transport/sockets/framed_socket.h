@@ -38,7 +38,6 @@ class FramedSocket {
     return {connection_.socket().get(),
             static_cast<short>(outgoing_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
   }
-  Descriptor release() { return connection_.release(); }
 
  private:
   bool read_up_to(size_t bytes);
