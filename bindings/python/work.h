@@ -43,7 +43,7 @@ struct WorkHandle {
 };
 
 // The Work of a call that is done. These are shared, so that a blocking call makes no object.
-nb::object finished_work(int source = any_source);
+nb::object finished_work(int source);
 
 void define_work(nb::module_& module);
 

@@ -75,7 +75,7 @@ Descriptor accept_from(const Descriptor& listener);
 
 // Starts a non-blocking connect; sends would block until it finishes. Throws `peer_lost` if it
 // fails at once.
-Descriptor start_connecting(const Address& address, const Source& source = {});
+Descriptor start_connecting(const Address& address, const Source& source);
 // Whether that connect has finished. Throws `peer_lost` if it has failed.
 bool has_connected(const Descriptor& socket);
 // Waits for the connection. Empty, with errno set, if it is refused or the deadline passes.
