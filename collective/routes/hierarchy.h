@@ -34,14 +34,12 @@ class Hierarchy {
     virtual std::byte* scratch(size_t bytes, int slot) = 0;
 
     // For stages that overlap: `inter_node` in the background, behind those started earlier. The
-    // result is for `await_inter_node`, which throws if the stage has failed.
-    virtual uint64_t start_inter_node(const Call& call, const Plan& plan) {
-      inter_node(call, plan);
-      return 0;
-    }
-    virtual void await_inter_node(uint64_t /*id*/) {}
+    // result is for `await_inter_node`, which throws if the stage has failed. It is 0 if the stage
+    // ran in turn after all, and is then not awaited.
+    virtual uint64_t start_inter_node(const Call& call, const Plan& plan) = 0;
+    virtual void await_inter_node(uint64_t id) = 0;
     // While an exception is being handled: returns once no started stage uses the buffers.
-    virtual void abandon() {}
+    virtual void abandon() = 0;
 
    protected:
     ~Stages() = default;

@@ -99,7 +99,6 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
     return started_;
   }
   void await_inter_node(uint64_t id) override {
-    if (stream_op_.is_captured()) return;
     StreamMemOps().wait((*counters_)->done, id).queue(stream_op_.stream);
   }
   void abandon() override {
