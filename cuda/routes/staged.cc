@@ -237,7 +237,6 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
   }
 
   // The host route reports its own waits to the monitor.
-  std::optional<Stall> stall() override { return std::nullopt; }
   void unblock() override { write((*counters_)->ordinary.reduced, kReleased); }
 
   HostComm& host_comm_;

@@ -45,9 +45,7 @@ bool suits_ll_one_shot(const KernelQuery& query) {
 // It has one step, so each word needs a thread.
 bool suits_ll_sum(const KernelQuery& query) {
   const Reduction& reduction = query.plan.reduction;
-  const bool has_code = reduction.type == DataType::f32 || reduction.type == DataType::f16 ||
-                        reduction.type == DataType::bf16;
-  return suits_ll_one_shot(query) && query.plan.is_allreduce() && has_code &&
+  return suits_ll_one_shot(query) && query.plan.is_allreduce() && is_model_float(reduction.type) &&
          reduction.op == Op::sum && reduction.divisor == 1 &&
          query.plan.bytes <= query.layout.blocks * kThreads * sizeof(uint64_t);
 }
