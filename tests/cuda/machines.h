@@ -33,11 +33,4 @@ inline void run_on(const std::string& machine, const TestLayout& layout, int ran
   });
 }
 
-// What the processes that `run` starts write to standard error.
-inline std::string logged_by(const std::function<void()>& run) {
-  testing::internal::CaptureStderr();
-  run();
-  return testing::internal::GetCapturedStderr();
-}
-
 }  // namespace tutti::test

@@ -111,6 +111,13 @@ void set_variable(const char* name, const std::string& value);
 Error expect_error(ErrorCode code, const std::vector<std::string>& words,
                    const std::function<void()>& call);
 
+// What `run`, and the processes that it starts, write to standard error.
+inline std::string logged_by(const std::function<void()>& run) {
+  testing::internal::CaptureStderr();
+  run();
+  return testing::internal::GetCapturedStderr();
+}
+
 // Asks in a child, which may use CUDA.
 bool holds_in_child(const std::function<bool()>& condition);
 bool has_gpu();

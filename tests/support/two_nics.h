@@ -21,12 +21,6 @@ class TwoNicsTest : public testing::Test {
   static void allreduce_large(Communicator& comm) {
     check(comm, *Arena::make({}, comm, 12 * kMiB), {.count = kMiB + 3, .exact_values = true});
   }
-  // What this process writes to standard error during `body`.
-  static std::string log_of(const std::function<void()>& body) {
-    testing::internal::CaptureStderr();
-    body();
-    return testing::internal::GetCapturedStderr();
-  }
 
  private:
   TemporaryDirectory directory_;

@@ -227,7 +227,7 @@ TEST_F(UcxDeadLinks, TheJobGoesOnWithoutANicThatIsDownAndWarnsOnce) {
     run(2, [](const Network&, Communicator& comm) {
       if (comm.rank() == 1) shell("ip link set eth1 down");
       expect_loss(comm, {"the link from", "eth1 (10.1.0.2)"});
-      const std::string log = log_of([&] {
+      const std::string log = logged_by([&] {
         for (int round = 0; round < 2; ++round) {
           comm = comm.shrink();
           allreduce_large(comm);

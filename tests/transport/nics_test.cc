@@ -71,7 +71,7 @@ class Nics : public TwoNicsTest {
   }
   std::string run_job(int rank, int size, const Config& config = {}) const {
     test_hooks.thresholds.stripes = 2;
-    return log_of([&] {
+    return logged_by([&] {
       Communicator comm = connect(rank, size, config);
       allreduce_large(comm);
       comm.barrier();
@@ -171,7 +171,7 @@ TEST_F(Nics, ALostPacketAtConnectMovesNothing) {
     network.on_each_host([&](int host) {
       std::vector<int> expected(kMiB + 1);
       std::iota(expected.begin(), expected.end(), 7);
-      const std::string log = log_of([&] {
+      const std::string log = logged_by([&] {
         Communicator comm = connect(host, 2);
         comm.barrier();
         if (host == 0) {
@@ -201,7 +201,7 @@ TEST_F(Nics, AFallbackIsLoggedOnceAndEndsWhenTheNicIsBack) {
     network.unplug(1, 0);
     network.on_each_host([&](int host) {
       test_hooks.thresholds.stripes = 2;
-      const std::string log = log_of([&] {
+      const std::string log = logged_by([&] {
         Communicator comm = connect(host, 2);
         allreduce_large(comm);
         for (int i = 0; i < 3; ++i) expect_working(comm.split(0));
