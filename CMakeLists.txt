@@ -14,7 +14,7 @@ endif()
 
 option(TUTTI_CUDA "Build the CUDA routes" ${has_nvcc})
 option(TUTTI_UCX "Build the UCX transport, if UCX's headers are there" ON)
-option(TUTTI_PROGRAMS "Build tutti-bench, tutti-info and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(TUTTI_PROGRAMS "Build tutti-bench, tutti-info, tutti-status and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TUTTI_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TUTTI_WERROR "Treat warnings as errors" OFF)
 option(TUTTI_JITTER "For tests: delay the kernels' accesses at random" OFF)

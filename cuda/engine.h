@@ -26,7 +26,8 @@ struct StreamInfo {
   bool is_captured() const { return capture_id != 0; }
 };
 
-// Only the two ranks of a pair know their count in an alltoallv, so it runs as sends and receives.
+// Only the two ranks of a pair know their count in an alltoallv, so it is described as sends and
+// receives. Some routes run it as a whole.
 enum class ExchangeKind : uint8_t { messages, alltoallv };
 
 struct Exchange {
