@@ -1,8 +1,6 @@
 // The host loops of the RMS norm. The build compiles this file once per instruction set, and names
 // the entry point in TUTTI_NORMALIZE.
 
-#include <cstring>
-
 #include "core/rms_norm.h"
 #include "core/vectors.h"
 

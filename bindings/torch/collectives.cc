@@ -3,8 +3,6 @@
 // A host call reaches the library only when its turn comes. So the usual mistakes are caught here,
 // where even an async call can raise at once.
 
-#include <numeric>
-
 #include "backend.h"
 #include "sparse.h"
 

@@ -2,7 +2,6 @@
 
 // NCCL is loaded on first use. A build without NCCL's header has the stubs in nccl_absent.cc.
 
-#include "cuda/engine.h"
 #include "cuda/routes/route.h"
 
 namespace tutti::cuda {

@@ -1,6 +1,5 @@
 // Background calls, the order of calls, and the user's own reduction.
 
-#include <atomic>
 #include <future>
 #include <thread>
 

@@ -1,6 +1,5 @@
 // Sends and receives.
 
-#include <numeric>
 #include <thread>
 
 #include "core/types.h"

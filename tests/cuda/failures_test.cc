@@ -1,7 +1,6 @@
 // What a failure leaves on the GPU.
 
 #include <cmath>
-#include <numeric>
 
 #include <tutti/cuda.h>
 

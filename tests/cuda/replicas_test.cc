@@ -1,11 +1,10 @@
 // Several device buffers per rank.
 
-#include <atomic>
 #include <thread>
 
 #include <tutti/cuda.h>
 
-#include "core/test_hooks.h"
+#include "core/types.h"
 #include "cuda/kernels/grid_state_lease.h"
 #include "tests/support/checks.h"
 

@@ -1,7 +1,5 @@
 #include "tests/simulation/simulated_job.h"
 
-#include <numeric>
-
 namespace tutti::test {
 namespace {
 

@@ -4,7 +4,6 @@
 // processes.
 
 #include <functional>
-#include <map>
 #include <queue>
 #include <random>
 

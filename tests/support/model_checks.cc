@@ -2,7 +2,6 @@
 
 #include <cfloat>
 #include <cmath>
-#include <numeric>
 
 #include "core/types.h"
 #include "tests/support/reference.h"

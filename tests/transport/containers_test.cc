@@ -8,7 +8,6 @@
 #include <sys/wait.h>
 
 #include <csignal>
-#include <fstream>
 #include <thread>
 
 #include "collective/job.h"

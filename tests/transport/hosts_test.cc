@@ -5,7 +5,6 @@
 
 #include <fstream>
 #include <sstream>
-#include <thread>
 
 #include "core/test_hooks.h"
 #include "tests/support/checks.h"

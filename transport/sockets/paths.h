@@ -2,7 +2,6 @@
 
 // Chooses the paths by which a TCP connection may reach a peer, and learns which of them work.
 
-#include <map>
 #include <mutex>
 #include <optional>
 #include <set>
