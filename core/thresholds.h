@@ -20,6 +20,12 @@ struct Thresholds {
   // The same for what the root of a reduce receives. It is larger, as only the root reads and
   // waits.
   size_t one_shot_root_bytes = 96 * kKiB;
+  // From this size a part goes through its pair's cell. A shorter one is quicker in a slot, whose
+  // few lines change cores together with the flag. This and the next were measured on 2 cores.
+  size_t pairwise_bytes = 2 * kKiB;
+  // Between two ranks, one shot moves no more bytes than two. Above this, two shots still win, by
+  // reading and writing each line in one pass.
+  size_t pairwise_allreduce_bytes = 32 * kKiB;
   // Smaller registered buffers go through the slots, which take one step where zero-copy takes two.
   size_t host_zero_copy_bytes = 2 * kKiB;
 

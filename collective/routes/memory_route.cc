@@ -6,6 +6,26 @@
 #include "collective/routes/memory_protocol.h"
 
 namespace tutti {
+namespace {
+
+void copy_bytes(std::span<const std::byte> from, std::byte* to) {
+  std::copy(from.begin(), from.end(), to);
+}
+
+// Copies `cell` to `out`, and `in` to `cell`. In one loop, their cache misses overlap.
+void drain_and_refill(std::byte* cell, std::span<std::byte> out, std::span<const std::byte> in) {
+  using Vector = char __attribute__((vector_size(16), aligned(1), may_alias));
+  const size_t both = std::min(out.size(), in.size()) / kCacheLine * kCacheLine;
+  for (size_t at = 0; at < both; at += sizeof(Vector)) {
+    const Vector arrived = *reinterpret_cast<const Vector*>(cell + at);
+    *reinterpret_cast<Vector*>(cell + at) = *reinterpret_cast<const Vector*>(in.data() + at);
+    *reinterpret_cast<Vector*>(out.data() + at) = arrived;
+  }
+  copy_bytes({cell + both, out.size() - both}, out.data() + both);
+  copy_bytes(in.subspan(both), cell + both);
+}
+
+}  // namespace
 
 void MemoryRoute::run(const Call& call, const Plan& plan) {
   const auto log_dispatch = [&](const char* algorithm) {
@@ -18,6 +38,9 @@ void MemoryRoute::run(const Call& call, const Plan& plan) {
     case MemoryProtocol::one_shot:
       log_dispatch(name(Algorithm::one_shot));
       return one_shot(call, plan);
+    case MemoryProtocol::pairwise:
+      log_dispatch(name(Algorithm::one_shot));
+      return plan.reduces() ? pairwise_reduce(call, plan) : pairwise_copy(call, plan);
     case MemoryProtocol::two_shot:
       log_dispatch(name(Algorithm::two_shot));
       return two_shot(call, plan, OneSpan{plan});
@@ -30,8 +53,7 @@ void MemoryRoute::run(const Call& call, const Plan& plan) {
 bool MemoryRoute::run_unpacked(const Call& call, const Plan& plan,
                                std::span<const BufferRef> buffers) {
   if (plan.bytes < buffers.size() * thresholds.min_span_bytes ||
-      choose_memory_protocol(plan, plan.algorithm_or(forced_), thresholds) !=
-          MemoryProtocol::two_shot)
+      !suits_two_shots(plan, plan.algorithm_or(forced_), thresholds))
     return false;
   plan.log_dispatch(call, {name(RouteKind::memory), name(Algorithm::two_shot)});
   batch_.assign(buffers);
@@ -71,6 +93,57 @@ void MemoryRoute::one_shot(const Call& call, const Plan& plan) {
       const std::byte* from = input_of(source);
       std::byte* to = plan.out + plan.out_offset(source) + at;
       if (to != from) std::memcpy(to, from, size);
+    }
+  }
+}
+
+// One shot through the pairs' cells, for calls in which no two ranks receive the same bytes.
+void MemoryRoute::pairwise_reduce(const Call& call, const Plan& plan) {
+  const bool scaled = plan.factor != 1;
+  for (size_t at = 0; at < plan.bytes; at += slots_.cell_bytes()) {
+    const CollShape chunk = plan.chunk(at, slots_.cell_bytes());
+    slots_.begin_pairwise(call);
+    for (int target = 0; target < plan.ranks; ++target) {
+      if (const size_t size = chunk.length(rank_, target); size > 0 && (target != rank_ || scaled))
+        plan.load(plan.in_offset(target) + at, slots_.cell(rank_, target), size);
+    }
+    slots_.publish(call);
+    for (int source = 0; source < plan.ranks; ++source) {
+      slots_.await(call, source);
+      sources_[source] = slots_.cell(source, rank_);
+    }
+    const size_t size = chunk.length(0, rank_);
+    if (size == 0) continue;
+    if (!scaled) sources_[rank_] = plan.in + plan.in_offset(rank_) + at;
+    plan.reduce(sources_, {{plan.out + at}}, size);
+  }
+}
+
+// The same without a reduction. A cell that is read in one step is this rank's to fill for the
+// next, so one pass does both.
+void MemoryRoute::pairwise_copy(const Call& call, const Plan& plan) {
+  const size_t chunk_bytes = slots_.cell_bytes();
+  const auto input_for = [&](int target, size_t at) -> std::span<const std::byte> {
+    const size_t size = Range::clip(plan.length(rank_, target), at, chunk_bytes);
+    return {size > 0 ? plan.in + plan.in_offset(target) + at : nullptr, size};
+  };
+  const auto output_from = [&](int source, size_t at) -> std::span<std::byte> {
+    const size_t size = Range::clip(plan.length(source, rank_), at, chunk_bytes);
+    return {size > 0 ? plan.out + plan.out_offset(source) + at : nullptr, size};
+  };
+  for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
+    slots_.begin_pairwise(call);
+    for (int target = 0; target < plan.ranks && at == 0; ++target) {
+      if (target != rank_) copy_bytes(input_for(target, 0), slots_.cell(rank_, target));
+    }
+    slots_.publish(call);
+    if (std::byte* to = output_from(rank_, at).data(); to != input_for(rank_, at).data())
+      copy_bytes(input_for(rank_, at), to);
+    for (int step = 1; step < plan.ranks; ++step) {
+      const int peer = (rank_ + step) % plan.ranks;
+      slots_.await(call, peer);
+      drain_and_refill(slots_.cell(peer, rank_), output_from(peer, at),
+                       input_for(peer, at + chunk_bytes));
     }
   }
 }
@@ -121,29 +194,29 @@ void MemoryRoute::two_shot(const Call& call, const Plan& plan, const Spans& span
   }
 }
 
-// Only the two ranks of a pair know their count, so each target's cell of a slot starts with a
-// header.
+// Only the two ranks of a pair know their count, so each cell starts with a header.
 void MemoryRoute::alltoallv(const Call& call, const Plan& plan) {
   struct Header {
     size_t bytes;    // For this target.
     size_t longest;  // Of the source's parts, so that all take the same number of steps.
   };
-  const size_t cell = slots_.slot_bytes() / plan.ranks / kCacheLine * kCacheLine;
-  const size_t chunk_bytes = cell - sizeof(Header);
+  const size_t chunk_bytes = slots_.cell_bytes() - sizeof(Header);
   size_t longest = plan.bytes;
   for (size_t at = 0; at == 0 || at < longest; at += chunk_bytes) {
-    std::byte* slot = slots_.begin(call, slots_.slot_bytes());
+    slots_.begin_pairwise(call);
     for (int target = 0; target < plan.ranks; ++target) {
       const Header header{plan.part(target).size, plan.bytes};
-      std::memcpy(slot + target * cell, &header, sizeof header);
+      std::byte* cell = slots_.cell(rank_, target);
+      std::memcpy(cell, &header, sizeof header);
       if (const size_t size = Range::clip(header.bytes, at, chunk_bytes);
           size > 0 && target != rank_)
-        plan.load(plan.in_offset(target) + at, slot + target * cell + sizeof header, size);
+        plan.load(plan.in_offset(target) + at, cell + sizeof header, size);
     }
     slots_.publish(call);
     for (int step = 0; step < plan.ranks; ++step) {
       const int source = (rank_ + step) % plan.ranks;
-      const std::byte* from = slots_.await(call, source) + rank_ * cell;
+      slots_.await(call, source);
+      const std::byte* from = slots_.cell(source, rank_);
       Header header{};
       std::memcpy(&header, from, sizeof header);
       const auto [place, expected] = plan.out_part(source);

@@ -34,6 +34,8 @@ class MemoryRoute final : public HostRoute {
   static constexpr milliseconds kTimeToEndAccess = 50ms;
 
   void one_shot(const Call& call, const Plan& plan);
+  void pairwise_reduce(const Call& call, const Plan& plan);
+  void pairwise_copy(const Call& call, const Plan& plan);
   template <class Spans>
   void two_shot(const Call& call, const Plan& plan, const Spans& spans);
   void alltoallv(const Call& call, const Plan& plan);

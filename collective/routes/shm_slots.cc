@@ -13,7 +13,7 @@ size_t ShmSlots::slot_bytes_for(int ranks) {
 }
 
 size_t ShmSlots::segment_bytes(int ranks) {
-  return ranks * ((kSlots + 1) * slot_bytes_for(ranks) + sizeof(RankFlags));
+  return ranks * (kAreas * slot_bytes_for(ranks) + sizeof(RankFlags));
 }
 
 ShmSlots::ShmSlots(Mapping segment, int rank, std::vector<int> comm_ranks, Health& health)
@@ -22,9 +22,9 @@ ShmSlots::ShmSlots(Mapping segment, int rank, std::vector<int> comm_ranks, Healt
       comm_ranks_(std::move(comm_ranks)),
       health_(health),
       slot_bytes_(slot_bytes_for(static_cast<int>(comm_ranks_.size()))),
+      cell_bytes_(slot_bytes_ / comm_ranks_.size() / kCacheLine * kCacheLine),
       data_(segment_.data()),
-      rank_flags_(
-          reinterpret_cast<RankFlags*>(data_ + comm_ranks_.size() * (kSlots + 1) * slot_bytes_)),
+      rank_flags_(reinterpret_cast<RankFlags*>(data_ + comm_ranks_.size() * kAreas * slot_bytes_)),
       published_(comm_ranks_.size()) {}
 
 void ShmSlots::await_free_slot(const Call& call) {

@@ -50,7 +50,21 @@ class ShmSlots {
 
   // A buffer of a slot's size, for two-shot reductions. Peers write there too, so its owner must
   // await their step before it fills it again.
-  std::byte* reduce_buffer(int rank) const { return slot(rank, kSlots); }
+  std::byte* reduce_buffer(int rank) const { return slot(rank, kReduceBuffer); }
+
+  // Starts a step in which each rank fills a cell for each rank, in place of its slot. Each must
+  // then await all the others, since it takes over their cells for the next such step.
+  void begin_pairwise(const Call& call) {
+    begin(call, 0);
+    cells_swapped_ = !cells_swapped_;
+  }
+  size_t cell_bytes() const { return cell_bytes_; }
+  // The two ranks of a pair swap their cells in each such step. So a rank writes to the cache lines
+  // that it has just read, and a line carries data each time that it changes cores.
+  std::byte* cell(int source, int target) const {
+    if (cells_swapped_) std::swap(source, target);
+    return slot(source, kCells) + target * cell_bytes_;
+  }
 
   // A rank that works on the others' own buffers does so between `begin_access`, which may refuse,
   // and `end_access`. A rank that has failed calls `revoke_access` before it hands its buffers back
@@ -64,6 +78,10 @@ class ShmSlots {
 
  private:
   static constexpr uint64_t kSlots = 8;
+  // Two more areas of a slot's size follow each rank's slots.
+  static constexpr uint64_t kReduceBuffer = kSlots;
+  static constexpr uint64_t kCells = kSlots + 1;
+  static constexpr uint64_t kAreas = kSlots + 2;
   static constexpr size_t kMaxListed = 64;  // Of the ranks that a step lacks.
 
   // Two cache lines apart, since processors fetch them in pairs.
@@ -82,7 +100,7 @@ class ShmSlots {
   static size_t slot_bytes_for(int ranks);
   Flag& flag(int rank, uint64_t step) const { return rank_flags_[rank].flags[step % kSlots]; }
   std::byte* slot(int rank, uint64_t index) const {
-    return data_ + (rank * (kSlots + 1) + index) * slot_bytes_;
+    return data_ + (rank * kAreas + index) * slot_bytes_;
   }
   std::byte* payload(int rank) const {
     return in_flag_ ? flag(rank, step_).payload : slot(rank, step_ % kSlots);
@@ -95,10 +113,12 @@ class ShmSlots {
   std::vector<int> comm_ranks_;
   Health& health_;
   size_t slot_bytes_;
+  size_t cell_bytes_;
   std::byte* data_;
   RankFlags* rank_flags_;
   uint64_t step_ = 0;
   bool in_flag_ = false;
+  bool cells_swapped_ = false;
   std::vector<uint64_t> published_;  // The latest step that each rank is known to have published,
   uint64_t all_published_ = 0;       // and the least of those.
 };

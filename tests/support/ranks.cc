@@ -220,6 +220,8 @@ void shrink_chunks(int /*process*/) {
   Thresholds& small = test_hooks.thresholds;
   small.slot_bytes = 1024;
   small.one_shot_bytes = small.one_shot_root_bytes = 2000;
+  small.pairwise_bytes = 100;
+  small.pairwise_allreduce_bytes = 1500;
   small.host_zero_copy_bytes = 64;
   small.message_bytes = small.pack_bytes = 512;
   small.pipeline_bytes = 128;
