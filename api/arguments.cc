@@ -138,7 +138,9 @@ void CallBuilder::describe(const Arguments& arguments, const Options& options, C
                            Plan& plan) {
   const ConstBuffer& in = arguments.in;
   const Buffer& out = arguments.out;
-  static_cast<CollShape&>(plan) = shape_of(arguments.collective);
+  const CollShape shape = shape_of(arguments.collective);
+  plan.from = shape.from;
+  plan.to = shape.to;
   check_options(options, plan.to == Role::all || (plan.reduces() && plan.to == Role::owner));
   check_rank(arguments.root, size_, "root");
   plan.ranks = size_;

@@ -37,9 +37,8 @@ cuda::Engine& Communicator::Impl::engine() {
   return *engine_;
 }
 
-std::optional<Location> Communicator::Impl::locate_buffers(const Arguments& arguments,
-                                                           StreamView stream, Call& call,
-                                                           Plan& plan) const {
+[[gnu::always_inline]] inline std::optional<Location> Communicator::Impl::locate_buffers(
+    const Arguments& arguments, StreamView stream, Call& call, Plan& plan) const {
   std::optional<Location> location;
   const auto place = [&](const void* data, size_t bytes, const char* name) {
     const Region* region = data == nullptr ? nullptr : registry_.find(data, bytes);
@@ -120,15 +119,17 @@ Work Communicator::Impl::run(const Arguments& arguments, const Options& options)
     call_builder_.describe(arguments, options, call, plan);
     if (is_empty()) return;
     const std::optional<Location> location = locate_buffers(arguments, options.stream, call, plan);
-    if (!plan.is_alltoallv() || !is_on_device(location, options)) {
-      where = validate_location(location, options, call);
-      if (compression_pays(call, plan)) plan.compression = call.compression;
-      return;
+    call.on_device = is_on_device(location, options);
+    if (compression_pays(call, plan)) plan.compression = call.compression;
+    if (!call.on_device) return;
+    if (plan.is_alltoallv()) {
+      ops = alltoallv_ops(call, plan);
+      where = engine().validate_exchange(device_of(location), options.stream, ops,
+                                         cuda::ExchangeKind::alltoallv);
+    } else {
+      where = engine().validate(device_of(location), options.stream);
     }
-    call.on_device = true;
-    ops = alltoallv_ops(call, plan);
-    where = noted_in(call, engine().validate_exchange(device_of(location), options.stream, ops,
-                                                      cuda::ExchangeKind::alltoallv));
+    noted_in(call, where);
   };
   return issue(options.timeout, describe, [&](const Call& call) {
     host_comm_.health()->recorder().count_bytes(

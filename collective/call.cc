@@ -52,27 +52,6 @@ std::string describe_counts(const Call& call) {
 
 const char* name(Collective collective) { return traits(collective).name; }
 
-CollShape shape_of(Collective collective) {
-  switch (collective) {
-    case Collective::broadcast:
-      return {Role::root, Role::all};
-    case Collective::reduce:
-      return {Role::all, Role::root};
-    case Collective::allgather:
-      return {Role::owner, Role::all};
-    case Collective::reduce_scatter:
-      return {Role::all, Role::owner};
-    case Collective::gather:
-      return {Role::owner, Role::root};
-    case Collective::scatter:
-      return {Role::root, Role::owner};
-    case Collective::alltoall:
-      return {Role::owner, Role::owner};
-    default:
-      return {Role::all, Role::all};
-  }
-}
-
 Collective collective_named(std::string_view text) {
   auto index = static_cast<int>(Collective::connect);
   while (index > 0 && name(static_cast<Collective>(index)) != text) --index;

@@ -36,7 +36,26 @@ const char* name(Collective collective);
 // Collective::refused if there is no such name.
 Collective collective_named(std::string_view text);
 // Who sends and who receives.
-CollShape shape_of(Collective collective);
+constexpr CollShape shape_of(Collective collective) {
+  switch (collective) {
+    case Collective::broadcast:
+      return {Role::root, Role::all};
+    case Collective::reduce:
+      return {Role::all, Role::root};
+    case Collective::allgather:
+      return {Role::owner, Role::all};
+    case Collective::reduce_scatter:
+      return {Role::all, Role::owner};
+    case Collective::gather:
+      return {Role::owner, Role::root};
+    case Collective::scatter:
+      return {Role::root, Role::owner};
+    case Collective::alltoall:
+      return {Role::owner, Role::owner};
+    default:
+      return {Role::all, Role::all};
+  }
+}
 
 // Stands for the user's ReduceFunction.
 inline constexpr Op kUserOp = static_cast<Op>(0xff);

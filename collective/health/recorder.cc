@@ -1,6 +1,7 @@
 #include "collective/health/recorder.h"
 
 #include <bit>
+#include <cstring>
 
 namespace tutti {
 
@@ -13,8 +14,12 @@ std::string describe(const P2pRecord& p2p_record) {
 
 template <class T>
 void Recorder::AtomicRecord<T>::store(const T& value) {
-  const auto words = std::bit_cast<Words>(value);
-  for (size_t i = 0; i < words.size(); ++i) words_[i].store(words[i], std::memory_order_release);
+  // A word at a time: a wider load of fields that were just written would wait for those stores.
+  for (size_t i = 0; i < words_.size(); ++i) {
+    uint64_t word = 0;
+    std::memcpy(&word, reinterpret_cast<const std::byte*>(&value) + i * sizeof word, sizeof word);
+    words_[i].store(word, std::memory_order_release);
+  }
 }
 
 template <class T>
