@@ -23,7 +23,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
   virtual bool reached(uint64_t completion_id) = 0;
   virtual void block_stream(uint64_t /*completion_id*/, StreamView /*stream*/) {}
   // The sender, for a receive that is done.
-  virtual int source() const { return any_source; }
+  virtual int source(uint64_t /*completion_id*/) const { return any_source; }
   virtual void set_timeout(milliseconds /*timeout*/) {}
   // Whether a call that is done ended without its data, though the communicator works.
   virtual bool was_cancelled() const { return false; }

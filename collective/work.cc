@@ -34,7 +34,7 @@ void Work::give_way(StreamView stream) const { block_stream(stream); }
 
 int Work::source() const {
   wait();
-  return completion_ ? completion_->source() : any_source;
+  return completion_ ? completion_->source(completion_id_) : any_source;
 }
 
 void Work::set_timeout(milliseconds timeout) const {

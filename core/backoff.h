@@ -37,6 +37,15 @@ class Backoff {
   Clock::duration waited(bool exact) const { return (exact ? Clock::now() : clock_read_) - start_; }
   void reset() { *this = Backoff(oversubscribed_); }
 
+  // One turn of a spin.
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // `yield` does nothing on cores without SMT, such as Neoverse.
+#endif
+  }
+
  private:
   enum class Phase : uint8_t { spin, yield };
   static constexpr unsigned kSpinsPerClockRead = 16;
@@ -57,14 +66,6 @@ class Backoff {
     if (penalty > kMax) again_at = now + 100ms;
     penalty = std::clamp(penalty, 0, kMax);
     return true;
-  }
-
-  static void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("isb");  // `yield` does nothing on cores without SMT, such as Neoverse.
-#endif
   }
 
   bool oversubscribed_;

@@ -30,6 +30,9 @@ class TransportSet {
     return shm_.reaches(peer) ? static_cast<Transport&>(shm_) : *remote_;
   }
 
+  // Null unless shared memory has begun to carry that peer's stream, and still does.
+  ShmTransport* open_shm_to(int peer) { return shm_.is_open(peer) ? &shm_ : nullptr; }
+
   // Where a message of this size should be posted. Null if it goes in the stream.
   ZeroCopyTransport* zero_copy_to(int peer, size_t bytes) {
     return zero_copy_ != nullptr && bytes >= thresholds.posted_bytes && &to(peer) == remote_.get()

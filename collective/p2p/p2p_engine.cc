@@ -13,12 +13,26 @@ constexpr unsigned kSweepsPerReport = 256;
 constexpr size_t kMaxPooledRequests = 16;
 // Another thread may consume a sleeper's data, or add work, without waking it.
 constexpr auto kMaxP2pSleep = 1000us;
+// A microsecond or two, for which other threads' messages wait.
+constexpr int kPollsWithoutRequest = 48;
+
+// Stands for each receive that has finished without a request. The completion ID is its source.
+class Received final : public Completion {
+ public:
+  using Completion::Completion;
+  bool reached(uint64_t /*completion_id*/) override { return true; }
+  int source(uint64_t completion_id) const override { return static_cast<int>(completion_id); }
+
+ private:
+  void sleep_on(uint64_t /*completion_id*/, microseconds /*time*/) override {}
+};
 
 }  // namespace
 
 P2pEngine::P2pEngine(HostComm& host_comm)
     : host_comm_(host_comm),
       protocol_(host_comm.p2p_transports(), host_comm.rank(), host_comm.size()),
+      received_(std::make_shared<Received>(host_comm.health(), host_comm.callback_thread())),
       awaited_peers_(std::make_shared<AwaitedPeers>(host_comm.size() + 1)),
       last_awaited_(host_comm.size() + 1) {
   host_comm_.health()->attach(this);
@@ -113,14 +127,33 @@ void P2pEngine::retire(P2pRequest& request) {
   open_.pop_back();
 }
 
+// A request costs more than a short message takes to cross shared memory. So this does without one
+// for as long as it can, and returns the rest. Sends go first, since the peer may wait for them.
+std::span<const P2pOp> P2pEngine::finish_at_once(std::span<const P2pOp> ops) {
+  const int polls = host_comm_.health()->oversubscribed() ? 1 : kPollsWithoutRequest;
+  size_t send = 0;
+  while (send < ops.size() && (!ops[send].sending || protocol_.try_send_now(ops[send]))) ++send;
+  size_t receive = 0;
+  while (send == ops.size() && receive < ops.size() &&
+         (ops[receive].sending || protocol_.try_receive_now(ops[receive], polls)))
+    ++receive;
+  unfinished_.clear();
+  for (size_t i = receive; i < ops.size(); ++i) {
+    if (!ops[i].sending || i >= send) unfinished_.push_back(ops[i]);
+  }
+  return unfinished_;
+}
+
 Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool async,
                        bool defer_timeout) {
   Health& health = *host_comm_.health();
   std::unique_lock lock(mutex_);
   health.check();
-  if (ops.empty()) return {};
+  const bool is_one_receive = ops.size() == 1 && !ops[0].sending;
+  const std::span<const P2pOp> rest = !async && open_.empty() ? finish_at_once(ops) : ops;
+  if (rest.empty()) return is_one_receive ? received_->work(ops[0].peer) : Work();
   const std::shared_ptr<P2pRequest> request = acquire_request();
-  request->fill(ops);
+  request->fill(rest);
   request->timeout = health.timeout_or_default(timeout);
   request->is_deferred = defer_timeout && !health.is_closing();
   request->in_background = async;
@@ -137,6 +170,7 @@ Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool as
   if (!async) {
     progress_until_done(lock, request.get());
     health.check();
+    if (!is_one_receive) return {};
   } else if (!request->is_done()) {
     if (!pending_) pending_.emplace();
     thread_.wake("tutti-p2p", [this] { run(); });

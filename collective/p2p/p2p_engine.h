@@ -2,8 +2,6 @@
 
 // The progress engine for sends and receives on host memory.
 
-#include <thread>
-
 #include "collective/host_comm.h"
 #include "collective/p2p/protocol.h"
 #include "core/on_demand_thread.h"
@@ -32,6 +30,7 @@ class P2pEngine final : private WatchedWait {
   void end_deferral();
   void publish_stalls();
   void check_deadlines();
+  std::span<const P2pOp> finish_at_once(std::span<const P2pOp> ops);
   std::shared_ptr<P2pRequest> acquire_request();
   void retire(P2pRequest& request);
   bool sweep(std::vector<pollfd>* wakeups);
@@ -46,6 +45,8 @@ class P2pEngine final : private WatchedWait {
   std::vector<std::shared_ptr<P2pRequest>> request_pool_;  // Finished ones, for reuse.
   size_t in_background_ = 0;                               // How many of `open_` are async.
   std::optional<ExitHold::Pending> pending_;
+  std::vector<P2pOp> unfinished_;  // Working space.
+  std::shared_ptr<Completion> received_;
   std::shared_ptr<AwaitedPeers> awaited_peers_;
   std::vector<Deadline> last_awaited_;
 

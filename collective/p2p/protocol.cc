@@ -1,6 +1,7 @@
 #include "collective/p2p/protocol.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/error.h"
 
@@ -21,9 +22,8 @@ Stall stall_of(const P2pRequest::Item& item, milliseconds timeout, uint64_t byte
 
 }  // namespace
 
-P2pProtocol::PeerState& P2pProtocol::state_of(int peer) {
-  if (!peers_[peer]) peers_[peer] = std::make_unique<PeerState>(&memory_);
-  return *peers_[peer];
+P2pProtocol::PeerState& P2pProtocol::add_peer(int peer) {
+  return *(peers_[peer] = std::make_unique<PeerState>(&memory_));
 }
 
 void P2pProtocol::open(Item& item) {
@@ -73,6 +73,38 @@ void P2pProtocol::add_send(Item& send) {
   }
   send.is_in_transfer = true;
   state.outgoing.push_back({header, &send});
+}
+
+bool P2pProtocol::try_send_now(const P2pOp& send) {
+  ShmTransport* shm = transports_.open_shm_to(send.peer);
+  if (shm == nullptr || send.bytes > thresholds.eager_bytes) return false;
+  PeerState& state = state_of(send.peer);
+  const Header header{Kind::eager, send.type, send.subtype, send.tag, send.bytes, 0};
+  if (header.cost() > state.credit || !shm->has_room(send.peer, header.cost())) return false;
+  state.credit -= header.cost();
+  state.bytes_moved += shm->send(send.peer, {&header, sizeof header}, {send.data, send.bytes});
+  return true;
+}
+
+bool P2pProtocol::try_receive_now(const P2pOp& receive, int polls) {
+  const int peer = receive.peer;
+  ShmTransport* shm = peer == any_source ? nullptr : transports_.open_shm_to(peer);
+  if (shm == nullptr || receive.bytes > thresholds.eager_bytes) return false;
+  PeerState& state = state_of(peer);
+  if (state.incoming.moved > 0 || matcher_.has_message(peer, receive.tag)) return false;
+  std::span<const std::byte> frame = shm->peek(peer);
+  for (; frame.empty() && --polls > 0; frame = shm->peek(peer)) Backoff::relax();
+  if (frame.size() < sizeof(Header) + receive.bytes) return false;
+  Header header{};
+  std::memcpy(&header, frame.data(), sizeof header);
+  if (header.kind != Kind::eager || header.tag != receive.tag || header.type != receive.type ||
+      header.subtype != receive.subtype || header.bytes != receive.bytes)
+    return false;
+  std::copy_n(frame.data() + sizeof header, receive.bytes, receive.data);
+  shm->consume(peer, header.cost());
+  state.credit_to_return += header.cost();
+  state.bytes_moved += header.cost();
+  return true;
 }
 
 // Checks that the message fits the receive, and binds a receive from any source to `source`.
@@ -189,7 +221,8 @@ bool P2pProtocol::try_post(Item& item, uint64_t id, size_t bytes) {
   return true;
 }
 
-void P2pProtocol::advance_posted(PeerState& state, PostedQueue& queue) {
+inline void P2pProtocol::advance_posted(PeerState& state, PostedQueue& queue) {
+  if (queue.empty()) return;
   for (size_t i = 0; i < std::min(queue.size(), kMaxMovingMessages); ++i)
     state.bytes_moved += queue[i].message.advance(0) ? 1 : 0;
   for (; !queue.empty() && queue.front().message.done(); queue.pop_front())

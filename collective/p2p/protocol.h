@@ -35,6 +35,10 @@ class P2pProtocol {
 
   // Posts a send or a receive. `item` must stay valid until it finishes, or until `clear`.
   void add(Item& item);
+  // Shortcuts for an eager message within a host, while no item is open. They need no item, and
+  // change nothing unless they return true. A receive looks for its message up to `polls` times.
+  bool try_send_now(const P2pOp& send);
+  bool try_receive_now(const P2pOp& receive, int polls);
   // One pass of progress over the peers. Returns whether any bytes moved. With `wakeups`, it also
   // arms the transports, and appends the descriptors to poll.
   bool sweep(std::vector<pollfd>* wakeups);
@@ -97,7 +101,8 @@ class P2pProtocol {
     bool is_active = false;  // In `active_`.
   };
 
-  PeerState& state_of(int peer);
+  PeerState& state_of(int peer) { return peers_[peer] ? *peers_[peer] : add_peer(peer); }
+  [[gnu::cold]] PeerState& add_peer(int peer);
   void open(Item& item);
   void finish(Item& item);
   void add_receive(Item& receive);

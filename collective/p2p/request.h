@@ -91,7 +91,7 @@ class P2pRequest final : public Completion {
     mark_awaited();
     return false;
   }
-  int source() const override {
+  int source(uint64_t /*completion_id*/) const override {
     return items.size() == 1 && !items[0].sending ? items[0].peer : any_source;
   }
 

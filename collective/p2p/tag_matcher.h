@@ -75,9 +75,8 @@ class TagMatcher {
   std::pmr::unordered_map<uint64_t, Receives> posted_;
   size_t from_any_source_ = 0;  // How many posted receives accept any source.
   std::pmr::unordered_map<uint64_t, Messages> unexpected_;
-  std::pmr::unordered_map<int, Sources>
-      // The sources that have an unexpected message with each tag, in round-robin order.
-      sources_by_tag_;
+  // The sources that have an unexpected message with each tag, in round-robin order.
+  std::pmr::unordered_map<int, Sources> sources_by_tag_;
 };
 
 }  // namespace tutti

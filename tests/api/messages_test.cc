@@ -108,6 +108,55 @@ TEST_P(Messages, AMessageTakesTheOldestReceiveThatFits) {
   });
 }
 
+// Blocking calls with nothing else open take a shortcut, which must match as the long way does.
+TEST_P(Messages, ShortOnesKeepTheirOrderWhetherOrNotTheyWereReadAhead) {
+  run_ranks(processes(), 3, [](Communicator& comm) {
+    const int next = (comm.rank() + 1) % 3;
+    const int previous = (comm.rank() + 2) % 3;
+    // Enough to use up the sender's credit, and to wrap the ring.
+    for (int round = 0; round < scaled_down(600); ++round) {
+      const auto message = [&](int rank, int index) {
+        std::vector<int> values(round * 7 % 601);
+        std::iota(values.begin(), values.end(), round * 100 + rank * 10 + index);
+        return values;
+      };
+      const std::array in{message(comm.rank(), 0), message(comm.rank(), 1),
+                          message(comm.rank(), 2)};
+      std::vector out(3, std::vector<int>(in[0].size()));
+      const std::vector<Send> sends{{in[0], next, 5}, {in[1], next, 6}, {in[2], next, 5}};
+      if (round % 3 == 0) {
+        const Work work = comm.exchange(
+            sends, {{out[0], previous, 5}, {out[1], previous, 6}, {out[2], previous, 5}});
+        ASSERT_EQ(work.source(), any_source);
+      } else {
+        const Work sending = comm.exchange(sends, {}, {.async = true});
+        for (const int index : round % 3 == 1 ? std::array{0, 1, 2} : std::array{1, 0, 2})
+          ASSERT_EQ(comm.recv(out[index], previous, {.tag = 5 + index % 2}).source(), previous);
+        sending.wait();
+      }
+      for (int index = 0; index < 3; ++index) ASSERT_EQ(out[index], message(previous, index));
+    }
+  });
+}
+
+TEST_P(Messages, AShortOneThatHasArrivedIsStillChecked) {
+  for (const int fault : {0, 1, 2}) {
+    run_ranks(processes(), 2, [&](Communicator& comm) {
+      std::array<int, 3> values{};
+      std::array<float, 3> floats{};
+      comm.exchange({{values[0], 1 - comm.rank()}}, {{values[1], 1 - comm.rank()}});
+      if (comm.rank() == 0) comm.send(values, 1);
+      expect_error(ErrorCode::mismatch, {"a send and its receive differ"}, [&] {
+        comm.barrier();
+        if (comm.rank() == 0) keep_busy(comm);
+        if (fault == 0) comm.recv(floats, 0);
+        if (fault == 1) comm.recv({values.data(), 2}, 0);
+        if (fault == 2) comm.recv(values, 0, {.subtype = 1});
+      });
+    });
+  }
+}
+
 TEST_P(Messages, AnySourceServesSendersRoundRobin) {
   // Once with the messages still in their streams, and once read ahead as unexpected ones.
   for (const bool reads_ahead : {false, true}) {

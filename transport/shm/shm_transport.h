@@ -2,18 +2,19 @@
 
 // The shared memory transport within a host.
 
+#include <optional>
 #include <vector>
 
 #include <tutti/transport.h>
 
 #include "transport/shm/segment.h"
+#include "transport/shm/shm_stream.h"
 #include "transport/sockets/connection_manager.h"
 
 namespace tutti {
 
-// Each pair has a single-producer, single-consumer ring buffer for each direction, made on first
-// use. The Unix socket that passed the segment stays open as a doorbell: a byte on it wakes a
-// sleeping peer, and its end shows that the peer is gone.
+// Each pair has a ShmStream, made on first use. The Unix socket that passed its segment stays open
+// as a doorbell: a byte on it wakes a sleeping peer, and its end shows that the peer is gone.
 class ShmTransport final : public Transport {
  public:
   // `on_this_host` has an entry for each rank.
@@ -24,24 +25,22 @@ class ShmTransport final : public Transport {
   size_t receive(int peer, void* data, size_t size) override;
   Wakeup arm(int peer, bool sending) override;
 
+  // For messages that move whole or not at all, once the pair is set up.
+  bool is_open(int peer) const { return pairs_[peer].stream && !pairs_[peer].closed; }
+  bool has_room(int peer, size_t bytes) { return pairs_[peer].stream->has_room(bytes); }
+  std::span<const std::byte> peek(int peer) { return pairs_[peer].stream->peek(); }
+  void consume(int peer, size_t bytes);
+
  private:
-  struct Ring;
   struct Pair {
     Descriptor doorbell;
     Mapping memory;
-    Ring* out = nullptr;
-    Ring* in = nullptr;
-    // Byte counts: this rank's own, and cached copies of the peer's. A copy is refreshed only when
-    // it shows too little room or no data, which saves cache misses on the shared counters.
-    uint64_t sent = 0;
-    uint64_t peer_received = 0;
-    uint64_t received = 0;
-    uint64_t peer_sent = 0;
+    std::optional<ShmStream> stream;
     bool closed = false;
   };
-  // Sets the pair up if need be. Null until the lower rank has passed the segment.
-  Pair* connected_pair(int peer);
-  static void wake_peer(const Pair& pair);
+  // Sets the pair up if need be. False until the lower rank has passed the segment.
+  bool connect_pair(int peer);
+  static void wake_peer(Pair& pair);
 
   ConnectionScope scope_;
   std::vector<bool> on_this_host_;
