@@ -18,23 +18,13 @@
 namespace tutti {
 namespace {
 
-constexpr std::array<std::string_view, 17> kVariables{"TUTTI_RANK",
-                                                      "TUTTI_SIZE",
-                                                      "TUTTI_RENDEZVOUS",
-                                                      "TUTTI_TIMEOUT",
-                                                      "TUTTI_TRANSPORT",
-                                                      "TUTTI_ROUTE",
-                                                      "TUTTI_ALGORITHM",
-                                                      "TUTTI_INTERFACE",
-                                                      "TUTTI_REPRODUCIBLE",
-                                                      "TUTTI_LOG",
-                                                      "TUTTI_PORTS",
-                                                      "TUTTI_SECRET",
-                                                      "TUTTI_TLS",
-                                                      "TUTTI_SILENCE",
-                                                      "TUTTI_TRACE",
-                                                      "TUTTI_TUNING",
-                                                      "TUTTI_KEEPALIVE_TIMEOUT"};
+constexpr std::array<std::string_view, 18> kVariables{
+    "TUTTI_RANK",      "TUTTI_SIZE",       "TUTTI_RENDEZVOUS",
+    "TUTTI_TIMEOUT",   "TUTTI_TRANSPORT",  "TUTTI_ROUTE",
+    "TUTTI_ALGORITHM", "TUTTI_INTERFACE",  "TUTTI_REPRODUCIBLE",
+    "TUTTI_LOG",       "TUTTI_PORTS",      "TUTTI_SECRET",
+    "TUTTI_TLS",       "TUTTI_SILENCE",    "TUTTI_TRACE",
+    "TUTTI_TUNING",    "TUTTI_MAX_BLOCKS", "TUTTI_KEEPALIVE_TIMEOUT"};
 constexpr size_t kMinScratch = 2 * kMiB;  // Device memory is mapped in pages of this size.
 
 std::string_view trim(std::string_view text) {
@@ -225,6 +215,8 @@ Settings read_settings(const Config& config) {
   if (config.max_blocks < 0)
     throw_invalid("Config::max_blocks is negative ({})", config.max_blocks);
   settings.max_blocks = config.max_blocks;
+  if (const auto value = from_variable("TUTTI_MAX_BLOCKS"); value && config.max_blocks == 0)
+    settings.max_blocks = parse_integer(value->name, value->text, 1, 1 << 20);
   if (config.max_scratch_bytes > 0) {
     if (config.max_scratch_bytes < kMinScratch) {
       throw_invalid("Config::max_scratch_bytes is {}; the least is {}", config.max_scratch_bytes,

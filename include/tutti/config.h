@@ -26,7 +26,7 @@ struct Config {
   std::string algorithm{};               ///< TUTTI_ALGORITHM
   std::string interface {};              ///< TUTTI_INTERFACE
   std::string log{};                     ///< TUTTI_LOG
-  /// The most thread blocks that one of tutti's kernels may use.
+  /// The most thread blocks that one of tutti's kernels may use. TUTTI_MAX_BLOCKS
   int max_blocks = 0;
   /// The most device memory that the communicator may take on one GPU.
   std::size_t max_scratch_bytes = 0;

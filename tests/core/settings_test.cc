@@ -54,6 +54,7 @@ TEST(Settings, ABadValueNamesItselfAndTheValidOnes) {
                                                {"TUTTI_PORTS", "6000-5000", "6000 to 65535"},
                                                {"TUTTI_TLS", "1", "needs TUTTI_SECRET"},
                                                {"TUTTI_SILENCE", "0", "above zero"},
+                                               {"TUTTI_MAX_BLOCKS", "few", "from 1"},
                                                {"TUTTI_RANK", "0", "TUTTI_SIZE"}}) {
     in_child([&] {
       set_variable(row[0].c_str(), row[1]);
@@ -90,6 +91,14 @@ TEST(Settings, TheKeepaliveTimeoutHasTwoNames) {
     set_variable("TUTTI_SILENCE", "5");
     expect_error(ErrorCode::invalid_argument, {"TUTTI_SILENCE", "TUTTI_KEEPALIVE_TIMEOUT"},
                  [] { read_settings({}); });
+  });
+}
+
+TEST(Settings, TheBlockLimitOfAConfigOverridesTheVariable) {
+  in_child([] {
+    set_variable("TUTTI_MAX_BLOCKS", " 8");
+    EXPECT_EQ(read_settings({}).max_blocks, 8);
+    EXPECT_EQ(read_settings({.max_blocks = 3}).max_blocks, 3);
   });
 }
 

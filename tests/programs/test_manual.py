@@ -31,6 +31,18 @@ def test_links_lead_somewhere(page):
             assert anchor in anchors, path
 
 
+def test_messages_name_only_variables_that_exist():
+    listed = re.search(r"kVariables\{(.*?)\}", (ROOT / "core/settings.cc").read_text(), re.S)[1]
+    settings = set(re.findall(r"TUTTI_\w+", listed))
+    manual = "".join(page.read_text() for page in PAGES)
+    assert {name for name in settings if name not in manual} == set()
+    for folder in ("api", "collective", "core", "cuda", "transport"):
+        for source in (ROOT / folder).rglob("*.cc"):
+            texts = re.findall(r'"(?:[^"\\\n]|\\.)*"', source.read_text())
+            # A build option comes with its -D.
+            assert set(re.findall(r"\bTUTTI_[A-Z_]+", " ".join(texts))) <= settings, source
+
+
 @pytest.mark.skipif(not CUDA_HEADERS.exists(), reason="there is no CUDA Toolkit")
 def test_the_readmes_example_compiles():
     code = re.search(r"```cpp\n(.*?)```", PAGES[0].read_text(), re.S)[1]
