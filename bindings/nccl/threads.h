@@ -25,7 +25,8 @@ class BlockedSignals {
   BlockedSignals() {
     sigset_t all;
     sigfillset(&all);
-    for (const int crash : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, crash);
+    for (const int crash : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS})
+      sigdelset(&all, crash);
     pthread_sigmask(SIG_BLOCK, &all, &previous_);
   }
   BlockedSignals(const BlockedSignals&) = delete;

@@ -61,7 +61,8 @@ void start_thread(const char* name, std::function<void()> body) {
   sigset_t blocked;
   sigset_t previous;
   sigfillset(&blocked);
-  for (const int crash : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, crash);
+  for (const int crash : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS})
+    sigdelset(&blocked, crash);
   pthread_sigmask(SIG_BLOCK, &blocked, &previous);
   const auto restore =
       c10::make_scope_exit([&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); });
