@@ -28,7 +28,7 @@ struct Names {
     app.add_option_function<std::vector<std::string>>(flag, choose, help)
         ->delimiter(',')
         ->allow_extra_args(false)
-        ->transform(CLI::IsMember(values, CLI::ignore_case));
+        ->transform(CLI::IsMember(values, CLI::ignore_case, CLI::ignore_underscore));
   }
 
   std::map<std::string, std::vector<Enum>> values;
@@ -129,7 +129,8 @@ std::optional<Flags> parse_flags(int argc, char** argv, int& status) {
                "alltoallv and alltoallv_dynamic: rank 0 gets a quarter of each other rank's share");
   app.add_option("--buffers", flags.buffers, "Allreduce and broadcast: buffers per rank")
       ->check(CLI::Range(1, 1024));
-  app.add_option("--ranks", flags.threads, "Run this many ranks as threads, or simulate them")
+  app.add_option("--ranks", flags.threads,
+                 "Without mpirun: run this many ranks as threads, or simulate them")
       ->check(CLI::Range(1, 16384));
   app.add_option("--max-blocks", flags.max_blocks, "CUDA: the most blocks for tutti and for NCCL")
       ->check(positive);

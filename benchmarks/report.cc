@@ -73,22 +73,30 @@ void Report::begin(Kind kind) {
   const std::string units = fmt::format("{:>11} {:>7} {:>7} {:>6}", "(us)", "(GB/s)", "(GB/s)", "");
   std::string peers;
   std::string peer_units;
+  bool has_baseline = false;
   for (const std::string& peer : flags_.peers) {
+    has_baseline |= is_baseline(peer);
     peers += fmt::format(" {:>11}", peer);
     peer_units += fmt::format(" {:>11}", "(us)");
   }
   fmt::print("#\n# {:<43} {:^34} {:^34}\n", name(kind), "out-of-place", "in-place");
   fmt::print("#{:>11} {:>11} {:>7} {:>7} {:>4} {} {}{}{}\n", "size", "count", "type", "redop",
-             "root", timing, timing, peers, peers.empty() ? "" : "  speedup");
+             "root", timing, timing, peers, has_baseline ? "  speedup" : "");
   fmt::print("#{:>11} {:>11} {:>20} {} {}{}\n", "(B)", "(elements)", "", units, units, peer_units);
 }
 
-// The fastest other library's time divided by tutti's.
+// Other libraries count, or where there is none, tutti's own plain calls.
+bool Report::is_baseline(const std::string& peer) const {
+  return is_library(peer) ||
+         (peer == "plain" && std::none_of(flags_.peers.begin(), flags_.peers.end(), is_library));
+}
+
+// The fastest baseline's time divided by tutti's.
 std::optional<double> Report::speedup(const Row& row) const {
   std::optional<double> best;
   for (size_t i = 0; i < row.peers.size(); ++i) {
     const auto& peer = row.peers[i];
-    if (peer && is_library(flags_.peers[i]))
+    if (peer && is_baseline(flags_.peers[i]))
       best = std::min(best.value_or(INFINITY), peer->microseconds / row.ours().microseconds);
   }
   return best;

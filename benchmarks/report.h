@@ -27,6 +27,7 @@ class Report {
   void write_json() const;
 
  private:
+  bool is_baseline(const std::string& peer) const;
   std::optional<double> speedup(const Row& row) const;
 
   const Flags& flags_;

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
@@ -21,29 +22,45 @@ VERSION = 1
 
 
 def size(text: str) -> int:
-    match = re.fullmatch(r"(\d+) *(?:([kmg])i?)?b?", text.strip().lower())
-    if not match or int(match[1]) == 0:
-        raise ValueError(text)
-    return int(match[1]) << {None: 0, "k": 10, "m": 20, "g": 30}[match[2]]
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmg])i?)?b?", text.strip().lower())
+    shifts = {None: 0, "k": 10, "m": 20, "g": 30}
+    if not match or (number := int(float(match[1]) * (1 << shifts[match[2]]))) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is no size, such as 4096, 64K or 1.5G")
+    return number
+
+
+def words(text: str) -> list[str]:
+    return re.split(r"[,\s]+", text.strip())
 
 
 def counts(text: str) -> list[int]:
-    numbers = sorted({int(word) for word in text.split(",")})
-    if not 2 <= numbers[0] <= numbers[-1] <= 128:
-        raise argparse.ArgumentTypeError("each must be from 2 to 128")
-    return numbers
+    if not all(word.isdecimal() and 2 <= int(word) <= 128 for word in words(text)):
+        raise argparse.ArgumentTypeError("give whole numbers from 2 to 128, as in 2,4")
+    return sorted({int(word) for word in words(text)})
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("give seconds above zero, as in 600")
+    return float(text)
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("scripts/compare", description=purpose)
     add = parser.add_argument
-    add("--bench", default="tutti-bench", help="the program")
-    add("--out", type=Path, default=Path("comparison"), help="a directory without results")
-    add("--ranks", type=counts, help="with commas (default: 2, 4, 8 and the number of GPUs)")
-    add("--largest", type=size, default=GIB, help="leave out larger sizes, as in 64M")
-    add("--only", type=lambda text: re.split(r"[,\s]+", text.strip()), help="runs, with commas")
-    add("--timeout", type=float, default=600, help="for each run, in seconds")
-    add("--other-mpi", nargs=2, metavar=("MPIRUN", "BENCH"), help="and a tutti-bench built with it")
+    add("--bench", default="tutti-bench", help="the tutti-bench to run, if not the one just built")
+    add("--out", type=Path, default=Path("comparison"), help="a new folder (default: comparison)")
+    add("--ranks", type=counts, help="rank counts (default: 2,4,8 and the number of GPUs)")
+    add("--largest", type=size, default=GIB, help="no run goes above this size, as in 64M")
+    add("--only", type=words, metavar="RUNS", help="only these runs, as in host,tcp")
+    add("--list", action="store_true", help="instead, print each run's name and command")
+    add("--timeout", type=seconds, default=600, help="seconds for each run (default: 600)")
+    add(
+        "--other-mpi",
+        nargs=2,
+        metavar=("MPIRUN", "BENCH"),
+        help="also time a second MPI: its launcher, and a tutti-bench that was built with it",
+    )
     return parser
 
 
@@ -102,18 +119,24 @@ def main() -> int:
     runs = list(Matrix(flags.bench, peers, ranks, cores, gpus, flags.largest, other_mpi).runs())
     names = dict.fromkeys(run.name for run in runs)
     if unknown := [name for name in flags.only or [] if name not in names]:
-        parser.error(f"--only: this machine has no run {unknown[0]!r}, but {', '.join(names)}")
+        parser.error(
+            f"--only: this machine has no run {unknown[0]!r}, but {', '.join(names)}. "
+            "The others need a GPU, or --other-mpi"
+        )
     runs = [run for run in runs if run.name in (flags.only or names)]
     if gpus and not flags.only and not shutil.which("torchrun"):
         print("Without ddp, which needs tutti-torch, torchvision and transformers")
         runs = [run for run in runs if run.name != "ddp"]
+    if flags.list:
+        print("\n".join(f"{run.name}: {run}" for run in runs))
+        return 0
 
     file = flags.out / "results.json"
     try:
         flags.out.mkdir(parents=True, exist_ok=True)
         file.touch(exist_ok=False)
     except OSError as error:
-        parser.error(f"--out: {error}")
+        parser.error(f"{error}. Give another folder with --out")
     results: Json = {"version": VERSION, "machine": machine, "runs": []}
     print(f"Peers in this build: {', '.join(peers) or 'none'}. GPUs: {gpus}.")
     try:

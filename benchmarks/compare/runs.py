@@ -118,6 +118,8 @@ class Matrix:
 
         route = self._bench(sizes[:-1], "nccl", threads)
         yield Run("nccl-route", n, route, {"TUTTI_ROUTE": "nccl"})
+        for name, graph in (("staged-threads", ""), ("staged-graphs", " --graph")):
+            yield Run(name, n, self._bench(some, "", threads + graph), {"TUTTI_ROUTE": "staged"})
         types = f"{threads} -d bf16,f32"
         yield Run("aligned", n, self._bench([25 * MIB], "", types))
         yield Run("misaligned", n, self._bench([25 * MIB], "", f"{types} --misaligned"))
@@ -128,6 +130,8 @@ class Matrix:
         flags = "--memory cuda --registered"
         shared = self._bench(sizes, "mpi,gloo,nccl,copy,ordinary", flags)
         yield Run("shared-gpu", n, mpirun(n) + shared, one_gpu)
+        replayed = self._bench(sizes, "ordinary", f"{flags} --graph")
+        yield Run("shared-gpu-graphs", n, mpirun(n) + replayed, one_gpu)
         if n == self.ranks[0]:
             between = self._bench(sizes, "mpi,nccl", f"{flags} --kernel-between")
             yield Run("kernel-between", n, mpirun(n) + between, one_gpu)

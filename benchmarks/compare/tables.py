@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from .ratios import Json, Ratio, mean_of, ratio, size_name, timing
 from .targets import HEADLINES, TARGETS, find_ratios, measure
 
+MAX_SPREAD = 10
+
 
 def cell(found: Ratio | None, goal: float) -> str:
     if found is None:
@@ -14,6 +16,8 @@ def cell(found: Ratio | None, goal: float) -> str:
 
 
 def table(header: list[str], lines: list[list[str]]) -> Iterator[str]:
+    if not lines:
+        return
     for line in (header, ["---"] * len(header), *lines):
         yield "| " + " | ".join(line) + " |"
     yield ""
@@ -34,6 +38,11 @@ def headlines(runs: list[Json], counts: list[int]) -> Iterator[str]:
     yield from table(["allreduce", "over all sizes and rank counts", "mean"], lines)
 
 
+def is_unsteady(report: Json) -> bool:
+    timings = (timing(row, who) for row in report["rows"] for who in ("tutti", "best"))
+    return any(one and one["most_us"] > MAX_SPREAD * one["least_us"] for one in timings)
+
+
 def summary(results: Json) -> Iterator[str]:
     yield "Speed over the fastest peer's, unless the row names another. Misses are bold.\n"
     named = {name for targets in TARGETS.values() for one in targets for name in one.runs.split()}
@@ -48,7 +57,12 @@ def summary(results: Json) -> Iterator[str]:
     yield from table(["setup", "case", "target", *(f"{n} ranks" for n in counts)], lines)
     for run in results["runs"]:
         if "error" in run:
-            yield f"- {run['name']} with {run['ranks']} ranks failed: its output is below."
+            yield f"- {run['name']} with {run['ranks']} ranks failed: tables.md has its output."
+        elif not run["report"].get("one_by_one") and is_unsteady(run["report"]):
+            yield (
+                f"- In {run['name']} with {run['ranks']} ranks, one batch took over {MAX_SPREAD} "
+                "times as long as another. Were the cores busy, or too few?"
+            )
 
 
 def details(run: Json) -> Iterator[str]:
@@ -58,6 +72,8 @@ def details(run: Json) -> Iterator[str]:
         return
     report = run["report"]
     yield ", ".join(filter(None, [report["machine"], *report["libraries"]])) + "\n"
+    if report.get("one_by_one"):
+        yield "Times are the median / the 99th percentile.\n"
     names = ["tutti", *report["rows"][0]["peers"]]
 
     def time(found: Json | None) -> str:

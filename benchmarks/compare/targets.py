@@ -60,6 +60,12 @@ TARGETS = {
         Target("a batch of 64 buffers", "gpu-others", 1, collective="allreduce_batch"),
         Target("misaligned, against aligned", "misaligned", 0.8, "tutti", baseline_run="aligned"),
     ],
+    "a graph against call by call": [
+        Target("staged", "staged-graphs", 1, "tutti", baseline_run="staged-threads"),
+        Target(
+            "shared GPU", "shared-gpu-graphs", 1, "ordinary", "ordinary", baseline_run="shared-gpu"
+        ),
+    ],
     "the nccl route": [Target("from 1 MiB, against NCCL", "nccl-route", 0.97, min_bytes=MIB)],
     "calls for models": [
         Target("fused norm, against NCCL and a norm kernel", "norm-4096 norm-8192", 1.3),

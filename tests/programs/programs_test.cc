@@ -301,6 +301,9 @@ TEST(Bench, ChecksCompressionTheNormAndSkewedCountsBesideThePlainCalls) {
       "TUTTI_TRANSPORT=tcp tutti-bench all --ranks 3 -d bf16,f32,i32 --sizes 100K -n 1 --batches 1 "
       "--compression int8 --row-length 577 --skewed --compare plain");
   EXPECT_PRED_FORMAT2(IsSubstring, "compresses to int8", table);
+  EXPECT_PRED_FORMAT2(IsSubstring, "geometric mean", table);
+  EXPECT_PRED_FORMAT2(IsSubstring, "# allgather",
+                      output_of("tutti-bench all_gather --ranks 2 --sizes 64 -n 1 --batches 1"));
   EXPECT_PRED_FORMAT2(IsSubstring, "nothing was timed",
                       run("tutti-bench allreduce_rms_norm -d i32").output);
 }

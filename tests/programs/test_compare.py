@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from compare import runs, tables, targets
+from compare import plots, runs, tables, targets
 
 
 def compare(directory, *flags):
@@ -32,7 +32,7 @@ def test_writes_results_tables_and_plots_and_keeps_them(tmp_path):
     assert (out / "3-ranks.png").read_bytes().startswith(b"\x89PNG")
 
     again = compare(tmp_path, *flags)
-    assert again.returncode == 2 and "File exists" in again.stderr
+    assert again.returncode == 2 and "another folder with --out" in again.stderr
     assert (out / "results.json").read_text() == text
 
 
@@ -50,6 +50,8 @@ def test_a_failed_run_is_reported_and_the_others_go_on(tmp_path):
         (["--only", "hots"], "no run 'hots'"),
         (["--ranks", "1"], "from 2"),
         (["--largest", "big"], "big"),
+        (["--timeout", "-1"], "above zero"),
+        (["--only", "oneccl"], "need a GPU, or --other-mpi"),
         (["--bench", "./none"], "--bench"),
         (["--other-mpi", "mpirun", "./none"], "--other-mpi"),
     ],
@@ -58,6 +60,13 @@ def test_refuses_bad_flags(tmp_path, flags, words):
     done = compare(tmp_path, *flags)
     assert done.returncode == 2 and words in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_lists_runs_with_flags_as_people_type_them(tmp_path):
+    done = compare(tmp_path, "--list", "--ranks", "3 2", "--largest", "1.5K", "--only", "tcp")
+    lines = done.stdout.splitlines()
+    assert len(lines) == 2 and not list(tmp_path.iterdir())
+    assert lines[1].startswith("tcp: ") and "-np 3" in lines[1] and "--sizes 32,1024" in lines[1]
 
 
 def test_every_target_has_runs_and_the_gpu_runs_have_valid_flags():
@@ -94,6 +103,20 @@ def test_ratios_are_over_the_fastest_library_at_each_size():
     lines = summary_of(host=[row(8, 1, mpi=32, gloo=100, copy=0.1), row(2048, 10, mpi=40, gloo=5)])
     assert "| host memory | worst size | 1 | **0.50** (0.12–2.00) 2 KiB |" in lines
     assert "| host memory | mean | 2 | 4.00 (1.00–16.00) |" in lines
+
+
+def test_unsteady_times_get_a_warning():
+    steady, unsteady = row(8, 1, mpi=2), row(8, 1, mpi=2)
+    unsteady["peers"]["mpi"]["most_us"] = 500
+    warnings = [line for line in summary_of(host=[steady], tcp=[unsteady]) if "busy" in line]
+    assert len(warnings) == 1 and "In tcp with 2 ranks" in warnings[0]
+
+
+def test_the_host_plot_has_the_peers_of_other_runs():
+    reports = {name: {"registered": False, "name": name} for name in ("host", "oneccl", "tcp")}
+    for name, expected in (("host", {"host", "oneccl"}), ("tcp", {"tcp"})):
+        curves = plots.curves_of({"name": name, "report": reports[name]}, reports)
+        assert {report["name"] for report, *_ in curves} == expected
 
 
 def test_a_faster_peer_in_another_run_counts_by_that_runs_ratio():
