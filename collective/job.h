@@ -15,7 +15,7 @@
 namespace tutti {
 
 // Changes whenever ranks of two builds could misread each other.
-inline constexpr uint32_t kProtocolVersion = 4;
+inline constexpr uint32_t kProtocolVersion = 5;
 
 // Where a rank runs. Ranks with equal numbers share a host or a process.
 struct Member {
