@@ -16,8 +16,8 @@ constexpr auto kMaxP2pSleep = 1000us;
 // A microsecond or two, for which other threads' messages wait.
 constexpr int kPollsWithoutRequest = 48;
 
-// Stands for each receive that has finished without a request. The completion ID is its source.
-class Received final : public Completion {
+// Stands for every blocking call that has returned. The completion ID is its source.
+class Finished final : public Completion {
  public:
   using Completion::Completion;
   bool reached(uint64_t /*completion_id*/) override { return true; }
@@ -32,7 +32,7 @@ class Received final : public Completion {
 P2pEngine::P2pEngine(HostComm& host_comm)
     : host_comm_(host_comm),
       protocol_(host_comm.p2p_transports(), host_comm.rank(), host_comm.size()),
-      received_(std::make_shared<Received>(host_comm.health(), host_comm.callback_thread())),
+      finished_(std::make_shared<Finished>(host_comm.health(), host_comm.callback_thread())),
       awaited_peers_(std::make_shared<AwaitedPeers>(host_comm.size() + 1)),
       last_awaited_(host_comm.size() + 1) {
   host_comm_.health()->attach(this);
@@ -149,9 +149,10 @@ Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool as
   Health& health = *host_comm_.health();
   std::unique_lock lock(mutex_);
   health.check();
+  if (ops.empty()) return {};
   const bool is_one_receive = ops.size() == 1 && !ops[0].sending;
   const std::span<const P2pOp> rest = !async && open_.empty() ? finish_at_once(ops) : ops;
-  if (rest.empty()) return is_one_receive ? received_->work(ops[0].peer) : Work();
+  if (rest.empty()) return finished_->work(is_one_receive ? ops[0].peer : any_source);
   const std::shared_ptr<P2pRequest> request = acquire_request();
   request->fill(rest);
   request->timeout = health.timeout_or_default(timeout);
@@ -170,8 +171,9 @@ Work P2pEngine::submit(std::span<const P2pOp> ops, milliseconds timeout, bool as
   if (!async) {
     progress_until_done(lock, request.get());
     health.check();
-    if (!is_one_receive) return {};
-  } else if (!request->is_done()) {
+    return finished_->work(is_one_receive ? request->items[0].peer : any_source);
+  }
+  if (!request->is_done()) {
     if (!pending_) pending_.emplace();
     thread_.wake("tutti-p2p", [this] { run(); });
   }

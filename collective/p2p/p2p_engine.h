@@ -46,7 +46,7 @@ class P2pEngine final : private WatchedWait {
   size_t in_background_ = 0;                               // How many of `open_` are async.
   std::optional<ExitHold::Pending> pending_;
   std::vector<P2pOp> unfinished_;  // Working space.
-  std::shared_ptr<Completion> received_;
+  std::shared_ptr<Completion> finished_;
   std::shared_ptr<AwaitedPeers> awaited_peers_;
   std::vector<Deadline> last_awaited_;
 

@@ -157,6 +157,21 @@ TEST_P(Messages, AShortOneThatHasArrivedIsStillChecked) {
   }
 }
 
+TEST_P(Messages, TheWorkOfABlockingCallReportsALaterFailure) {
+  run_ranks(processes(), 2, [](Communicator& comm) {
+    int value = 0;
+    // The first message sets the pair up, and the second can take the shortcut.
+    std::array<Work, 2> works;
+    for (Work& work : works) work = comm.rank() == 0 ? comm.send(value, 1) : comm.recv(value, 0);
+    expect_error(ErrorCode::aborted, {}, [&] {
+      comm.barrier();
+      if (comm.rank() == 0) comm.abort();
+      keep_busy(comm);
+    });
+    for (const Work& work : works) expect_error(ErrorCode::aborted, {}, [&] { work.wait(); });
+  });
+}
+
 TEST_P(Messages, AnySourceServesSendersRoundRobin) {
   // Once with the messages still in their streams, and once read ahead as unexpected ones.
   for (const bool reads_ahead : {false, true}) {
