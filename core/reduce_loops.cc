@@ -1,8 +1,6 @@
 // The host reduction loops. The build compiles this file once per instruction set, and names the
 // entry point in TUTTI_REDUCE.
 
-#include <cstring>
-
 #include "core/reduce.h"
 #include "core/vectors.h"
 
@@ -21,24 +19,20 @@ struct Vectors {
 
   TUTTI_INLINE Wide load(size_t source, int i) const {
     const std::byte* from = args.sources[source] + at + i * sizeof(Stored);
-    Stored stored;
-    if constexpr (Partial)
-      stored = load_partial<Stored>(from, bytes);
-    else
-      std::memcpy(&stored, from, sizeof stored);
-    return widen<E>(stored);
+    return widen<E>(Partial ? load_partial<Stored>(from, bytes) : load_vector<Stored>(from));
   }
 
   TUTTI_INLINE void store(const Wide (&total)[Width]) const {
     Stored result[Width];
     for (int i = 0; i < Width; ++i) result[i] = narrow<E>(total[i]);
     for (size_t sink = 0; sink < args.sink_count; ++sink) {
+      std::byte* to = args.sinks[sink] + at;
+#pragma GCC unroll 4
       for (int i = 0; i < Width; ++i) {
-        std::byte* to = args.sinks[sink] + at + i * sizeof(Stored);
         if constexpr (Partial)
           store_partial(to, result[i], bytes);
         else
-          std::memcpy(to, &result[i], sizeof(Stored));
+          store_vector(to + i * sizeof(Stored), result[i]);
       }
     }
   }

@@ -48,16 +48,20 @@ TUTTI_INLINE To bits_as(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+// In place of memcpy, which GCC cuts into halves that pass through the stack.
+template <class V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V vector;
+};
+
 template <class V>
 TUTTI_INLINE V load_vector(const std::byte* from) {
-  V vector;
-  std::memcpy(&vector, from, sizeof vector);
-  return vector;
+  return reinterpret_cast<const Unaligned<V>*>(from)->vector;
 }
 
 template <class V>
 TUTTI_INLINE void store_vector(std::byte* to, V vector) {
-  std::memcpy(to, &vector, sizeof vector);
+  reinterpret_cast<Unaligned<V>*>(to)->vector = vector;
 }
 
 // Moves the first `bytes` of a vector, where a buffer ends inside one.
