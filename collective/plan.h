@@ -12,6 +12,7 @@
 #include "collective/dispatch_log.h"
 #include "collective/shape.h"
 #include "core/compression.h"
+#include "core/copy.h"
 #include "core/reduce.h"
 #include "core/settings.h"
 #include "core/types.h"
@@ -134,7 +135,7 @@ struct Plan : CollShape {
     if (factor != 1)
       scale(reduction.type, factor, from, to, size / unit);
     else if (to != from)
-      std::memcpy(to, from, size);
+      copy_bytes(to, from, size);
   }
 
   // Host memory: reduces `size` bytes.

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "core/compression.h"
+#include "core/copy.h"
 #include "core/rms_norm.h"
 #include "core/thresholds.h"
 
@@ -65,8 +66,7 @@ void reduce_into(const Reduction& reduction, std::span<const std::byte* const> s
     const size_t chunk = sinks.size() > 1 ? thresholds.replica_fan_out_bytes : bytes;
     for (size_t at = 0; at < bytes; at += chunk) {
       for (std::byte* sink : sinks) {
-        if (sink != sources[0])
-          std::memcpy(sink + at, sources[0] + at, std::min(chunk, bytes - at));
+        if (sink != sources[0]) copy_bytes(sink + at, sources[0] + at, std::min(chunk, bytes - at));
       }
     }
     return;
@@ -82,10 +82,10 @@ void reduce_into(const ReduceFunction& function, size_t element,
   alignas(kCacheLine) std::byte total[8 * kKiB];
   for (size_t at = 0; at < count * element; at += sizeof total) {
     const size_t bytes = std::min(sizeof total, count * element - at);
-    std::memcpy(total, sources[0] + at, bytes);
+    copy_bytes(total, sources[0] + at, bytes);
     for (const std::byte* source : sources.subspan(1))
       function(total, source + at, bytes / element);
-    for (std::byte* sink : sinks) std::memcpy(sink + at, total, bytes);
+    for (std::byte* sink : sinks) copy_bytes(sink + at, total, bytes);
   }
 }
 

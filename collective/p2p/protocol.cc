@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/copy.h"
 #include "core/error.h"
 
 namespace tutti {
@@ -100,7 +101,7 @@ bool P2pProtocol::try_receive_now(const P2pOp& receive, int polls) {
   if (header.kind != Kind::eager || header.tag != receive.tag || header.type != receive.type ||
       header.subtype != receive.subtype || header.bytes != receive.bytes)
     return false;
-  std::copy_n(frame.data() + sizeof header, receive.bytes, receive.data);
+  copy_bytes(receive.data, frame.data() + sizeof header, receive.bytes);
   shm->consume(peer, header.cost());
   state.credit_to_return += header.cost();
   state.bytes_moved += header.cost();
@@ -150,8 +151,9 @@ void P2pProtocol::deliver(Item& receive, UnexpectedMessage message) {
         {{Kind::cts, {}, 0, 0, std::exchange(state.credit_to_return, 0), message.header.id}});
     return;
   }
-  std::copy_n(message.self_send != nullptr ? message.self_send->data : message.payload.data(),
-              message.header.bytes, receive.data);
+  copy_bytes(receive.data,
+             message.self_send != nullptr ? message.self_send->data : message.payload.data(),
+             message.header.bytes);
   if (message.self_send != nullptr)
     finish(*message.self_send);
   else if (free_buffers_.size() < kMaxFreeBuffers)

@@ -114,8 +114,7 @@ void CompressedPipeline::combine(int piece, ptrdiff_t index) {
   }
   // A broadcast is passed on as it came.
   if (!plan.reduces())
-    std::memcpy(std::exchange(result, nullptr), sources_[0],
-                encoded_bytes(plan.compression, count));
+    copy_bytes(std::exchange(result, nullptr), sources_[0], encoded_bytes(plan.compression, count));
   compress({plan.compression, plan.reduction, count, nullptr, sources_.data(), sources_.size(),
             result, out});
 }

@@ -19,7 +19,7 @@ class HostHierarchy final : public HostRoute, private Hierarchy::Stages {
   void intra_node(const Call& call, const Plan& plan) override { local_.run(call, plan); }
   void inter_node(const Call& call, const Plan& plan) override { network_.run(call, plan); }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
-    std::memcpy(to, from, bytes);
+    copy_bytes(to, from, bytes);
   }
   std::byte* scratch(size_t bytes, int slot) override;
   uint64_t start_inter_node(const Call& call, const Plan& plan) override {

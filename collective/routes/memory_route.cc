@@ -6,26 +6,6 @@
 #include "collective/routes/memory_protocol.h"
 
 namespace tutti {
-namespace {
-
-void copy_bytes(std::span<const std::byte> from, std::byte* to) {
-  std::copy(from.begin(), from.end(), to);
-}
-
-// Copies `cell` to `out`, and `in` to `cell`. In one loop, their cache misses overlap.
-void drain_and_refill(std::byte* cell, std::span<std::byte> out, std::span<const std::byte> in) {
-  using Vector = char __attribute__((vector_size(16), aligned(1), may_alias));
-  const size_t both = std::min(out.size(), in.size()) / kCacheLine * kCacheLine;
-  for (size_t at = 0; at < both; at += sizeof(Vector)) {
-    const Vector arrived = *reinterpret_cast<const Vector*>(cell + at);
-    *reinterpret_cast<Vector*>(cell + at) = *reinterpret_cast<const Vector*>(in.data() + at);
-    *reinterpret_cast<Vector*>(out.data() + at) = arrived;
-  }
-  copy_bytes({cell + both, out.size() - both}, out.data() + both);
-  copy_bytes(in.subspan(both), cell + both);
-}
-
-}  // namespace
 
 void MemoryRoute::run(const Call& call, const Plan& plan) {
   const auto log_dispatch = [&](const char* algorithm) {
@@ -92,7 +72,7 @@ void MemoryRoute::one_shot(const Call& call, const Plan& plan) {
       if (size == 0) continue;
       const std::byte* from = input_of(source);
       std::byte* to = plan.out + plan.out_offset(source) + at;
-      if (to != from) std::memcpy(to, from, size);
+      if (to != from) copy_bytes(to, from, size);
     }
   }
 }
@@ -134,11 +114,12 @@ void MemoryRoute::pairwise_copy(const Call& call, const Plan& plan) {
   for (size_t at = 0; at < plan.bytes; at += chunk_bytes) {
     slots_.begin_pairwise(call);
     for (int target = 0; target < plan.ranks && at == 0; ++target) {
-      if (target != rank_) copy_bytes(input_for(target, 0), slots_.cell(rank_, target));
+      const auto input = input_for(target, 0);
+      if (target != rank_) copy_bytes(slots_.cell(rank_, target), input.data(), input.size());
     }
     slots_.publish(call);
-    if (std::byte* to = output_from(rank_, at).data(); to != input_for(rank_, at).data())
-      copy_bytes(input_for(rank_, at), to);
+    if (const auto own = output_from(rank_, at); own.data() != input_for(rank_, at).data())
+      copy_bytes(own.data(), input_for(rank_, at).data(), own.size());
     for (int step = 1; step < plan.ranks; ++step) {
       const int peer = (rank_ + step) % plan.ranks;
       slots_.await(call, peer);
@@ -188,7 +169,7 @@ void MemoryRoute::two_shot(const Call& call, const Plan& plan, const Spans& span
       slots_.await(call, source);
       if (!plan.is_target(rank_)) continue;
       spans.for_each(chunk.shard(source, plan.ranks, kCacheLine), [&](const Span& span) {
-        std::memcpy(span.out, place_of(span, rank_), span.size);
+        copy_bytes(span.out, place_of(span, rank_), span.size);
       });
     }
   }
@@ -229,7 +210,7 @@ void MemoryRoute::alltoallv(const Call& call, const Plan& plan) {
       if (source == rank_)
         plan.load(plan.in_offset(rank_) + at, to, size);
       else
-        std::memcpy(to, from + sizeof header, size);
+        copy_bytes(to, from + sizeof header, size);
     }
   }
 }
@@ -342,7 +323,7 @@ void MemoryRoute::zero_copy_read(const Plan& plan) {
     const int source = (rank_ + step) % plan.ranks;
     const std::byte* from = sources_[source] + plan.in_offset(rank_);
     std::byte* to = plan.out + plan.out_offset(source);
-    if (plan.is_source(source) && to != from) std::memcpy(to, from, plan.length(source, rank_));
+    if (plan.is_source(source) && to != from) copy_bytes(to, from, plan.length(source, rank_));
   }
 }
 

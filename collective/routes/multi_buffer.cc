@@ -19,7 +19,7 @@ void copy_buffer(std::byte* to, const std::byte* from, size_t bytes) {
   if (bytes >= 16 && bytes <= 32) return copy_ends<16>(to, from, bytes);
   if (bytes >= 8 && bytes < 16) return copy_ends<8>(to, from, bytes);
   if (bytes >= 4 && bytes < 8) return copy_ends<4>(to, from, bytes);
-  std::copy_n(from, bytes, to);
+  copy_bytes(to, from, bytes);
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ void Stripe::reduce_or_broadcast(const Call& call, const Plan& plan,
     executor_.run(call, plan, schedule_, buffers);
     if (on_output) continue;
     plan.for_each_output(rank, chunk, [&](size_t offset, size_t, size_t size, int) {
-      std::memcpy(plan.out + offset, work + chunk.in_offset(rank), size);
+      copy_bytes(plan.out + offset, work + chunk.in_offset(rank), size);
     });
   }
 }

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <cstring>
+
+#include "core/copy.h"
 
 namespace tutti {
 namespace {
@@ -85,7 +86,7 @@ size_t ShmStream::write(Transport::Bytes head, Transport::Bytes body) {
   const size_t body_begin = std::min<size_t>(head.size, record.bytes);
   // The reader polls the first line, and would take it away between two writes. So it comes last.
   const size_t rest = std::clamp<size_t>(kCacheLine - sizeof(Record), body_begin, record.bytes);
-  std::copy_n(from + (rest - body_begin), record.bytes - rest, to + rest);
+  copy_bytes(to + rest, from + (rest - body_begin), record.bytes - rest);
   std::copy_n(static_cast<const std::byte*>(head.data), body_begin, to);
   std::copy_n(from, rest - body_begin, to + body_begin);
   out_->store(written_, record);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/copy.h"
 #include "core/error.h"
 
 namespace tutti {
@@ -56,7 +57,7 @@ size_t ShmTransport::receive(int peer, void* data, size_t size) {
     const std::span<const std::byte> unread = pair.stream->peek();
     if (unread.empty()) break;
     const size_t bytes = std::min(unread.size(), size - total);
-    std::copy_n(unread.data(), bytes, static_cast<std::byte*>(data) + total);
+    copy_bytes(static_cast<std::byte*>(data) + total, unread.data(), bytes);
     consume(peer, bytes);
     total += bytes;
   }
