@@ -12,7 +12,7 @@ namespace {
 // small ring wraps around. It also holds all the eager messages that a sender has credit for.
 constexpr size_t kRingBytes = 1 * kMiB;
 // Bounds a record, so that the reader can start while the writer continues.
-constexpr size_t kMaxRecordBytes = 32 * kKiB;
+constexpr size_t kMaxRecordBytes = 64 * kKiB;
 // A shorter record is quicker in the ring, where its few lines follow the one that publishes it.
 constexpr size_t kMinSpareBytes = 256;
 // Short records have their lines cleared so far ahead, where the cache misses overlap.
