@@ -9,6 +9,7 @@
 // On a zero-copy transport only the header of a large message goes in the stream, and its data is
 // posted. A call that fails cancels what it has posted.
 
+#include <array>
 #include <vector>
 
 #include "collective/health/waiter.h"
@@ -57,6 +58,9 @@ class Executor {
     uint64_t signature;
     uint64_t total_bytes;
     uint64_t inputs;  // In an average of floats: how many ranks' inputs the data sums.
+    // The kernel copies a message to the start of a page. After a header of under 32 bytes, the
+    // data would lie at the slow distance that core/copy.h describes.
+    std::array<uint64_t, 5> padding{};
   };
   // A step in progress.
   struct Transfer {
