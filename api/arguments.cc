@@ -179,7 +179,7 @@ void CallBuilder::describe(const Arguments& arguments, const Options& options, C
   const DataType type = buffers.empty() ? DataType::f32 : buffers[0].type();
   const size_t unit = size_of(type);
   std::optional<Location> location;
-  cuda::Locator locate(options.stream);
+  cuda::Locator locate(options.stream, /*shares_answers=*/true);
   uint64_t count = 0;
   uint64_t hash = 0;
   batch_.resize(buffers.size());

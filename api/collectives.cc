@@ -40,12 +40,12 @@ cuda::Engine& Communicator::Impl::engine() {
 [[gnu::always_inline]] inline std::optional<Location> Communicator::Impl::locate_buffers(
     const Arguments& arguments, StreamView stream, Call& call, Plan& plan) const {
   std::optional<Location> location;
+  cuda::Locator locate(stream);
   const auto place = [&](const void* data, size_t bytes, const char* name) {
     const Region* region = data == nullptr ? nullptr : registry_.find(data, bytes);
     // An empty buffer may point anywhere, so it only counts where nothing else tells.
     if (data != nullptr && (bytes > 0 || (!location && !stream.is_set())))
-      check_location(location, region != nullptr ? region->where : cuda::locate(data, stream),
-                     name);
+      check_location(location, region != nullptr ? region->where : locate(data), name);
     return region;
   };
   const bool one_buffer = plan.in == plan.out && !plan.has_parts();

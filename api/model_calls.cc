@@ -20,7 +20,7 @@ struct NamedBuffer {
 // Checks each buffer, and that none which the call writes overlaps another. Returns their location.
 std::optional<Location> check_buffers(std::span<const NamedBuffer> buffers, StreamView stream) {
   std::optional<Location> location;
-  cuda::Locator locate(stream);
+  cuda::Locator locate(stream, /*shares_answers=*/true);
   for (const NamedBuffer& one : buffers) {
     check_buffer(one.buffer, one.name);
     if (one.buffer.count() > 0) check_location(location, locate(one.buffer.data()), one.name);

@@ -52,12 +52,12 @@ Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const R
     throw_invalid("a send or receive reduces nothing, and so takes no scale or function");
   if (options.defer_timeout && !options.async) throw_invalid("defer_timeout needs async");
   std::optional<Location> location;
+  cuda::Locator locate(options.stream);
   const auto add = [&](bool sending, const ConstBuffer& buffer, int peer, int tag) {
     check_buffer(buffer, sending ? "in" : "out");
     if (sending || peer != any_source) check_rank(peer, host_comm_.size(), "peer");
     if (tag < 0) throw_invalid("tag is negative ({})", tag);
-    if (buffer.count() > 0)
-      check_location(location, cuda::locate(buffer.data(), options.stream), sending ? "in" : "out");
+    if (buffer.count() > 0) check_location(location, locate(buffer.data()), sending ? "in" : "out");
     ops.push_back({sending, static_cast<std::byte*>(const_cast<void*>(buffer.data())),
                    buffer.bytes(), buffer.type(), peer, tag, false, options.subtype});
   };

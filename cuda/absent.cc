@@ -9,8 +9,8 @@ namespace tutti::cuda {
 
 Location locate(const void* /*pointer*/, StreamView /*stream*/) { return Location::host(); }
 
-Location Locator::locate_allocation(const void* /*pointer*/, StreamView /*stream*/, Range& extent) {
-  extent = {0, SIZE_MAX};
+Location Locator::ask(const void* /*pointer*/) {
+  known_ = {0, SIZE_MAX};
   return Location::host();
 }
 

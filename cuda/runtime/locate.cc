@@ -82,10 +82,11 @@ Location locate(const void* pointer, StreamView stream) {
   return driver_is_loaded() ? ask_driver(pointer, stream, nullptr) : Location::host();
 }
 
-Location Locator::locate_allocation(const void* pointer, StreamView stream, Range& extent) {
+Location Locator::ask(const void* pointer) {
   const bool may_be_on_device = driver_is_loaded();
-  extent = {0, may_be_on_device ? 0 : SIZE_MAX};
-  return may_be_on_device ? ask_driver(pointer, stream, &extent) : Location::host();
+  known_ = {0, may_be_on_device ? 0 : SIZE_MAX};
+  if (!may_be_on_device) return Location::host();
+  return ask_driver(pointer, stream_, shares_answers_ ? &known_ : nullptr);
 }
 
 }  // namespace tutti::cuda

@@ -13,22 +13,25 @@ namespace tutti::cuda {
 // use CUDA.
 Location locate(const void* pointer, StreamView stream = {});
 
-// The same for a call's many buffers, which often share an allocation and so one answer.
+// The same for several buffers of one call. Without a driver, one answer holds for all.
 class Locator {
  public:
-  explicit Locator(StreamView stream) : stream_(stream) {}
+  // With `shares_answers`, so does that for an allocation. Asking for its extent pays only where
+  // there are many buffers.
+  explicit Locator(StreamView stream, bool shares_answers = false)
+      : stream_(stream), shares_answers_(shares_answers) {}
 
   Location operator()(const void* pointer) {
-    if (reinterpret_cast<uintptr_t>(pointer) - known_.begin >= known_.size)
-      last_ = locate_allocation(pointer, stream_, known_);
+    if (reinterpret_cast<uintptr_t>(pointer) - known_.begin >= known_.size) last_ = ask(pointer);
     return last_;
   }
 
  private:
-  static Location locate_allocation(const void* pointer, StreamView stream, Range& extent);
+  Location ask(const void* pointer);
 
   StreamView stream_;
-  Range known_;
+  bool shares_answers_;
+  Range known_;  // The addresses for which `last_` holds.
   Location last_ = Location::host();
 };
 
