@@ -21,7 +21,7 @@ PEERS = {
     "nccl": ("NCCL", "C2"),
     "nccl-registered": ("NCCL, registered", "C4"),
 }
-# Timed beside tutti in runs of their own, and drawn with "host": the peer, label and colour of each.
+# Timed in runs of their own, and drawn with "host": the peer, label and colour of each.
 ELSEWHERE = {"other-mpi": ("mpi", "second MPI", "C5"), "oneccl": ("oneccl", "oneCCL", "C6")}
 
 

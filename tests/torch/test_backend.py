@@ -27,6 +27,11 @@ def test_the_mixture_of_experts_matches_one_process(torchrun):
     assert torchrun(3, "../../examples/mixture_of_experts.py").count("all results match") == 5
 
 
+def test_the_fsdp_benchmark_finds_each_layers_three_collectives(torchrun):
+    flags = ["--registered", "--width=16", "--tokens=2", "--steps=1"]
+    assert "24 collectives" in torchrun(3, "../../benchmarks/fsdp.py", *flags)
+
+
 def test_exits(forks):
     assert forks("exits.py", "cpu").count(" passed") == 6
 
