@@ -9,7 +9,7 @@ namespace tutti::cuda {
 
 Location locate(const void* /*pointer*/, StreamView /*stream*/) { return Location::host(); }
 
-Location Locator::ask(const void* /*pointer*/) {
+Location Locator::ask(const void* /*pointer*/, bool /*with_extent*/) {
   known_ = {0, SIZE_MAX};
   return Location::host();
 }

@@ -82,11 +82,11 @@ Location locate(const void* pointer, StreamView stream) {
   return driver_is_loaded() ? ask_driver(pointer, stream, nullptr) : Location::host();
 }
 
-Location Locator::ask(const void* pointer) {
+Location Locator::ask(const void* pointer, bool with_extent) {
   const bool may_be_on_device = driver_is_loaded();
   known_ = {0, may_be_on_device ? 0 : SIZE_MAX};
   if (!may_be_on_device) return Location::host();
-  return ask_driver(pointer, stream_, shares_answers_ ? &known_ : nullptr);
+  return ask_driver(pointer, stream_, with_extent ? &known_ : nullptr);
 }
 
 }  // namespace tutti::cuda

@@ -22,12 +22,13 @@ class Locator {
       : stream_(stream), shares_answers_(shares_answers) {}
 
   Location operator()(const void* pointer) {
-    if (reinterpret_cast<uintptr_t>(pointer) - known_.begin >= known_.size) last_ = ask(pointer);
+    if (reinterpret_cast<uintptr_t>(pointer) - known_.begin >= known_.size)
+      last_ = ask(pointer, shares_answers_);
     return last_;
   }
 
  private:
-  Location ask(const void* pointer);
+  Location ask(const void* pointer, bool with_extent);
 
   StreamView stream_;
   bool shares_answers_;
