@@ -11,7 +11,10 @@
 namespace tutti {
 
 // Sixteen bytes at any address, which every processor moves at once.
-using UnalignedVector = char __attribute__((vector_size(16), aligned(1), may_alias));
+struct __attribute__((packed, may_alias)) UnalignedVector {
+  char __attribute__((vector_size(16))) bytes;
+};
+static_assert(alignof(UnalignedVector) == 1);
 
 // Like memcpy, but the pointers may be null if there are no bytes.
 //
