@@ -32,8 +32,7 @@ inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
   std::copy_n(from + at, bytes - at, to + at);
 }
 
-// Copies `buffer` to `out`, and then `in` to `buffer`. In one loop,
-// their cache misses overlap.
+// Copies `buffer` to `out`, and then `in` to `buffer`. In one loop, their cache misses overlap.
 inline void drain_and_refill(std::byte* buffer, std::span<std::byte> out,
                              std::span<const std::byte> in) {
   const size_t both = std::min(out.size(), in.size()) / kCacheLine * kCacheLine;

@@ -23,4 +23,7 @@ inline constexpr unsigned kThreads = 512;  // In a block, unless a launch asks f
 // The least work that is worth another block: two 16-byte accesses for each thread.
 inline constexpr size_t kMinBlockBytes = kThreads * 32UL;
 
+// The longest row of a norm that LL carries: 8,192 elements of 16 bits.
+inline constexpr size_t kMaxLlRowBytes = 16 * 1024;
+
 }  // namespace tutti::cuda

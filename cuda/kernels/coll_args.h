@@ -21,6 +21,16 @@ struct CollArgs : KernelContext {
   bool is_long;        // The call is bound by memory bandwidth, and not by launch latency.
   bool has_floats;     // A failed call then fills its output with NaN.
   size_t bounds[kMaxLocalRanks + 1];  // A copy of `shape.bounds`, unless that is null.
+
+  // Whether this rank only copies, or sums f32, f16 or bf16, 16 bytes at a time. A kernel with just
+  // those loops spills no registers, which a barrier's acquire would make it fetch again from L2.
+  bool is_lean() const {
+    const auto addresses = reinterpret_cast<uintptr_t>(in) | reinterpret_cast<uintptr_t>(out);
+    const bool is_plain_sum =
+        is_model_float(reduction.type) && reduction.op == Op::sum && reduction.divisor == 1;
+    return (addresses | shape.bytes | shape.stride) % 16 == 0 && shape.bounds == nullptr &&
+           factor == 1 && (is_plain_sum || !shape.reduces());
+  }
 };
 
 // What a block writes to the same block of another rank at a barrier.
@@ -57,8 +67,10 @@ enum class Medium : uint8_t {
 //   SyncFlags
 //   LL slots      [block][parity of the step][sender], of kLlSlotBytes each
 //   Simple slots  [block][parity of the step][sender], of simple_slot_bytes each
+//   Row slots     [block][parity of the step][sender], of kRowSlotBytes each, for the first blocks
 struct Peers {
   static constexpr size_t kLlSlotBytes = kThreads * 16;  // A thread has 8 of data and 8 of flags.
+  static constexpr size_t kRowSlotBytes = 2 * kMaxLlRowBytes;  // A norm's row, as LL words.
 
   Control* control;
   int rank;
@@ -66,7 +78,8 @@ struct Peers {
   Medium medium;
   bool prefetches;  // Simple: the blocks are too few to keep memory busy, and leave room in L2.
   uint32_t simple_slot_bytes;
-  uint32_t max_polled_bytes;           // ll_sum: the most that a rank polls for, word by word.
+  uint32_t max_polled_bytes;  // ll_sum: the most that a rank polls for, word by word.
+  size_t row_slots_offset;
   std::byte* scratch[kMaxLocalRanks];  // By rank, as mapped into this process.
 
   TUTTI_INLINE bool on_one_gpu() const { return medium == Medium::one_gpu; }

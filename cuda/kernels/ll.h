@@ -17,7 +17,9 @@ void launch_ll(const CollArgs& args, const Peers& peers, bool two_shot, unsigned
                cudaStream_t stream);
 
 void load_ll_sum_kernels(int ranks);
-// For an allreduce that sums f32, f16 or bf16, of at most kLlChunkBytes for each block.
-void launch_ll_sum(const CollArgs& args, const Peers& peers, unsigned blocks, cudaStream_t stream);
+// For an allreduce that sums f32, f16 or bf16: in one shot, of at most kLlChunkBytes for each
+// block.
+void launch_ll_sum(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
+                   cudaStream_t stream);
 
 }  // namespace tutti::cuda

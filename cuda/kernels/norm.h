@@ -18,6 +18,9 @@ void launch_local_norm(const NormArgs& norm, cudaStream_t stream);
 // The allreduce of `args` and the norm in one kernel, on the `peer` and `pinned` routes. Each block
 // takes whole rows. All ranks must pass the same `steps` and `blocks`.
 void load_fused_norm_kernels();
+// A block for each row, which must have a row slot and fit in it.
+void launch_ll_norm(const CollArgs& args, const Peers& peers, const NormArgs& norm,
+                    cudaStream_t stream);
 // A block's rows, each padded to 16 bytes, must fit in one Simple slot.
 void launch_norm_in_one_step(const CollArgs& args, const Peers& peers, const NormArgs& norm,
                              unsigned blocks, cudaStream_t stream);

@@ -61,25 +61,32 @@ __device__ __forceinline__ SimpleState& simple_state() {
 // thus starts with a different peer, and no link carries all ranks' first stores. The thread at
 // distance 0 plans what involves all ranks at once: a reduction, or a send to all.
 //
-// A round is planned before its step begins, so it reads the slots of `sync.step()`, and writes
-// those of the step after.
+// A round reads the slots of the last step, at `receive_offset`, and writes those of its own.
 class SimplePlanner {
  public:
-  __device__ SimplePlanner(const CollArgs& args, const Peers& peers, const BlockSync& sync,
-                           SimpleState& state, int distance)
+  __device__ SimplePlanner(const CollArgs& args, const Peers& peers, SimpleState& state,
+                           int distance, size_t receive_offset, size_t send_offset)
       : args_(args),
         shape_(shape_of(args)),
         state_(state),
         medium_(peers.medium),
         rank_(peers.rank),
         peer_((rank_ + distance) % shape_.ranks),
-        receive_offset_(sync.simple_offset(sync.step())),
-        send_offset_(sync.simple_offset(sync.step() + 1)),
+        receive_offset_(receive_offset),
+        send_offset_(send_offset),
         receive_(state.ops[shape_.ranks + distance]),
         send_(state.ops[distance]) {
     receive_.bytes = send_.bytes = 0;
   }
 
+  __device__ void plan(SimpleSteps steps, unsigned round) {
+    if (steps.two_shot)
+      two_shot(round);
+    else
+      one_shot(round);
+  }
+
+ private:
   __device__ void one_shot(unsigned round) {
     // How many bytes of `range` go from `source` to `target`.
     const auto size = [&](Range range, int source, int target) -> size_t {
@@ -127,7 +134,6 @@ class SimplePlanner {
     }
   }
 
- private:
   __device__ Range chunk(unsigned index) const {
     return {state_.block_range.begin + index * state_.chunk_bytes,
             Range::clip(state_.block_range.size, index * state_.chunk_bytes, state_.chunk_bytes)};
@@ -180,8 +186,8 @@ class SimplePlanner {
   Medium medium_;
   int rank_;
   int peer_;
-  size_t receive_offset_;  // The offset of the slots that the round reads.
-  size_t send_offset_;     // The offset of the slots that the round writes.
+  size_t receive_offset_;
+  size_t send_offset_;
   ReduceCopy& receive_;
   ReduceCopy& send_;
 };
@@ -198,8 +204,12 @@ __device__ __forceinline__ Range range_of_block(const CollArgs& args, size_t cut
   return Range{0, args.shape.bytes}.shard(blockIdx.x, gridDim.x, cut);
 }
 
-// Fills the block's state for run_simple. It touches no global memory, so a kernel may call it
-// while the previous kernel still runs.
+// The second warp plans, with a thread for each distance. In the first this wraps to a large
+// number.
+__device__ __forceinline__ unsigned planned_distance() { return threadIdx.x - kWarpSize; }
+
+// Fills the block's state for run_simple, and plans the first round, which only sends. It touches
+// no global memory, so all threads may call it while the previous kernel still runs.
 template <class GetWork>
 __device__ __forceinline__ void prepare_simple(const CollArgs& args, const Peers& peers,
                                                SimpleSteps steps, GetWork work) {
@@ -209,7 +219,7 @@ __device__ __forceinline__ void prepare_simple(const CollArgs& args, const Peers
   const auto slot = [&](int target, int source) {
     return BlockSync::simple_slot(peers, ranks, target, source);
   };
-  if (const unsigned other = threadIdx.x - kWarpSize; other < ranks) {
+  if (const unsigned other = planned_distance(); other < ranks) {
     const bool is_stored_once = peers.in_host_memory() && !two_shot && args.shape.to == Role::all;
     state.from[other] = slot(is_stored_once ? other : peers.rank, other);
     state.to[other] = slot(other, peers.rank);
@@ -225,35 +235,38 @@ __device__ __forceinline__ void prepare_simple(const CollArgs& args, const Peers
     state.last_round =
         (state.block_range.size + state.chunk_bytes - 1) / state.chunk_bytes * (two_shot ? 2 : 1);
   }
+  __syncthreads();  // Publishes that to the planners.
+  if (planned_distance() < ranks)
+    SimplePlanner(args, peers, state, planned_distance(), 0, 0).plan(steps, 0);
 }
 
 // Runs this block's rounds. In each, all warps run the planned operations, and then the first warp
 // runs the barrier while the second plans the next round. Returns false if the call is given up.
+template <bool Lean = false>
 __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& peers,
                                            SimpleSteps steps, BlockSync& sync) {
   SimpleState& state = simple_state();
   const int ranks = args.shape.ranks;
-  const unsigned distance = threadIdx.x - kWarpSize;  // Wraps to a large number in the first warp.
+  const unsigned distance = planned_distance();
   const auto plan = [&](unsigned round) {
     if (distance >= ranks) return;
-    SimplePlanner planner(args, peers, sync, state, distance);
-    if (steps.two_shot)
-      planner.two_shot(round);
-    else
-      planner.one_shot(round);
-    if (peers.prefetches && round > 0) {
+    SimplePlanner(args, peers, state, distance, sync.simple_offset(sync.step()),
+                  sync.simple_offset(sync.step() + 1))
+        .plan(steps, round);
+    if (peers.prefetches) {
       prefetch(state.ops[distance]);
       prefetch(state.ops[ranks + distance]);
     }
   };
-  if (sync.has_given_up()) return false;  // Its barrier also publishes `state` to the block.
-  plan(0);
-  __syncthreads();  // Publishes the operations. In later rounds, sync.barrier does.
+  // The first round was planned before its step was known.
+  if (distance < ranks) state.ops[distance].sinks.offset = sync.simple_offset(sync.step() + 1);
+  // Its barrier also publishes the operations. In later rounds, sync.barrier does.
+  if (sync.has_given_up()) return false;
 
   for (unsigned round = 0;; ++round) {
     // The last round sends nothing, so it takes no step and needs no barrier.
     if (round < state.last_round) sync.begin_step();
-    run_all(state.ops, 2 * ranks, args.reduction);
+    run_all<Lean>(state.ops, 2 * ranks, args.reduction);
     if (round == state.last_round) return true;
     if (!sync.barrier(true, [&] { plan(round + 1); })) return false;
     if (!args.is_long) pdl_trigger();

@@ -123,7 +123,8 @@ class PeerRoute final : public DeviceRoute {
 
  private:
   PeerLayout layout() const {
-    return {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory()};
+    return {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory(),
+            row_blocks_};
   }
   static SimpleSteps steps_of(const KernelChoice& choice) {
     return {static_cast<uint32_t>(choice.step_bytes), choice.algorithm == Algorithm::two_shot};
@@ -139,7 +140,7 @@ class PeerRoute final : public DeviceRoute {
     const bool two_shot = choice.algorithm == Algorithm::two_shot;
     switch (choice.kernel) {
       case PeerKernel::ll_sum:
-        return launch_ll_sum(args, peers_, choice.blocks, stream_op.stream);
+        return launch_ll_sum(args, peers_, two_shot, choice.blocks, stream_op.stream);
       case PeerKernel::ll:
         return launch_ll(args, peers_, two_shot, choice.blocks, stream_op.stream);
       case PeerKernel::simple:
@@ -162,6 +163,8 @@ class PeerRoute final : public DeviceRoute {
     }
     plan.log_dispatch(call, {name(kind_), name(choice->algorithm), choice->name, choice->blocks});
     const CollArgs args = make_coll_args(call, plan, stream_op);
+    if (choice->kernel == PeerKernel::ll)
+      return launch_ll_norm(args, peers_, norm, stream_op.stream);
     if (choice->is_one_step)
       return launch_norm_in_one_step(args, peers_, norm, choice->blocks, stream_op.stream);
     launch_simple_norm(args, peers_, norm, steps_of(*choice), choice->blocks, stream_op.stream);
@@ -228,12 +231,19 @@ class PeerRoute final : public DeviceRoute {
                                std::max(peers_.blocks, thresholds.pinned_blocks);
     const size_t step = is_pinned ? pinned_step : step_multiple * thresholds.block_step_bytes;
     peers_.prefetches = step_multiple > 2 && !is_pinned;
-    const size_t slot_bytes = std::min(step, (room / peers_.blocks - ll_slots_bytes) / 2) / ranks;
+    // Polling whole rows across PCIe would be slower than a barrier.
+    const size_t row_slots_bytes = 2 * ranks * Peers::kRowSlotBytes;
+    const size_t room_for_rows =
+        is_pinned || ranks > kMaxLlRanks ? 0 : std::min(thresholds.row_slots_bytes, room / 8);
+    row_blocks_ = std::min<size_t>(peers_.blocks, room_for_rows / row_slots_bytes);
+    const size_t room_of_block = (room - row_blocks_ * row_slots_bytes) / peers_.blocks;
+    const size_t slot_bytes = std::min(step, (room_of_block - ll_slots_bytes) / 2) / ranks;
     peers_.simple_slot_bytes = slot_bytes >= kMinBlockBytes
                                    ? slot_bytes / kMinBlockBytes * kMinBlockBytes
                                    : std::max<size_t>(slot_bytes / 128 * 128, 128);
-    return sizeof(SyncFlags) +
-           peers_.blocks * (ll_slots_bytes + 2 * ranks * peers_.simple_slot_bytes);
+    peers_.row_slots_offset =
+        sizeof(SyncFlags) + peers_.blocks * (ll_slots_bytes + 2 * ranks * peers_.simple_slot_bytes);
+    return peers_.row_slots_offset + row_blocks_ * row_slots_bytes;
   }
 
   // A rank's Control and scratch memory are one allocation.
@@ -280,6 +290,7 @@ class PeerRoute final : public DeviceRoute {
   // communicator's kernel may be waiting.
   std::optional<PeerSelfTest> self_test_;
   Peers peers_{};
+  unsigned row_blocks_ = 0;
   unsigned graph_counters_ = 0;                         // How many are taken.
   std::vector<std::shared_ptr<DeviceMemory>> scratch_;  // On `peer`.
   std::optional<Pinned<std::byte>> host_scratch_;       // These two on `pinned`.

@@ -33,6 +33,10 @@ struct KernelQuery {
                                  : on_link(limits.simple_one_shot_bytes);
   }
   bool fits_ll() const { return plan.ranks <= kMaxLlRanks; }
+  bool sums_floats() const {
+    return plan.is_allreduce() && is_model_float(plan.reduction.type) &&
+           plan.reduction.op == Op::sum && plan.reduction.divisor == 1;
+  }
   unsigned blocks_for_bytes() const {
     return blocks_for(plan.bytes, kMinBlockBytes, layout.blocks);
   }
@@ -43,10 +47,8 @@ bool suits_ll_one_shot(const KernelQuery& query) {
 }
 
 // It has one step, so each word needs a thread.
-bool suits_ll_sum(const KernelQuery& query) {
-  const Reduction& reduction = query.plan.reduction;
-  return suits_ll_one_shot(query) && query.plan.is_allreduce() && is_model_float(reduction.type) &&
-         reduction.op == Op::sum && reduction.divisor == 1 &&
+bool suits_ll_sum_one_shot(const KernelQuery& query) {
+  return suits_ll_one_shot(query) && query.sums_floats() &&
          query.plan.bytes <= query.layout.blocks * kThreads * sizeof(uint64_t);
 }
 
@@ -55,6 +57,10 @@ bool suits_ll_two_shot(const KernelQuery& query) {
   return query.fits_ll() && !query.layout.in_host_memory && query.may_shard() &&
          query.plan.is_allreduce() && (query.must_shard() || query.plan.ranks > 2) &&
          query.plan.bytes <= query.on_link(query.limits.ll_two_shot_bytes);
+}
+
+bool suits_ll_sum_two_shot(const KernelQuery& query) {
+  return suits_ll_two_shot(query) && query.sums_floats();
 }
 
 // Unless ranks send their own parts, zero-copy reads the other GPUs' memory, which is slow over
@@ -86,8 +92,12 @@ unsigned ll_one_shot_blocks(const KernelQuery& query) {
   return blocks_for(query.plan.bytes, kThreads * sizeof(uint64_t), query.layout.blocks);
 }
 // Blocks of four warps start and end sooner than full ones.
-unsigned ll_sum_blocks(const KernelQuery& query) {
+unsigned ll_sum_one_shot_blocks(const KernelQuery& query) {
   return blocks_for(query.plan.bytes, 128 * sizeof(uint64_t), query.layout.blocks);
+}
+unsigned ll_sum_two_shot_blocks(const KernelQuery& query) {
+  return blocks_for(query.plan.bytes, 128 * sizeof(uint64_t) * query.plan.ranks,
+                    query.layout.blocks);
 }
 unsigned ll_two_shot_blocks(const KernelQuery& query) {
   return blocks_for(query.plan.bytes, kThreads * sizeof(uint64_t) * query.plan.ranks,
@@ -115,7 +125,10 @@ struct KernelRow {
 
 // A call takes the first row that suits it.
 constexpr auto kKernelTable = std::to_array<KernelRow>({
-    {PeerKernel::ll_sum, "ll_sum", Algorithm::one_shot, suits_ll_sum, ll_sum_blocks},
+    {PeerKernel::ll_sum, "ll_sum", Algorithm::one_shot, suits_ll_sum_one_shot,
+     ll_sum_one_shot_blocks},
+    {PeerKernel::ll_sum, "ll_sum", Algorithm::two_shot, suits_ll_sum_two_shot,
+     ll_sum_two_shot_blocks},
     {PeerKernel::ll, "ll", Algorithm::one_shot, suits_ll_one_shot, ll_one_shot_blocks},
     {PeerKernel::ll, "ll", Algorithm::two_shot, suits_ll_two_shot, ll_two_shot_blocks},
     {PeerKernel::zero_copy, "zero_copy", Algorithm::automatic, suits_zero_copy, copy_blocks},
@@ -138,6 +151,9 @@ KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout&
 std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
                                                const PeerLayout& layout, const Thresholds& limits) {
   const KernelQuery query{plan, forced, layout, limits};
+  if (suits_ll_one_shot(query) && rows <= layout.row_blocks && plan.bytes <= rows * kMaxLlRowBytes)
+    return KernelChoice{PeerKernel::ll, Algorithm::one_shot, static_cast<unsigned>(rows), "ll_norm",
+                        0};
   const size_t rows_of_block = divide_up(rows, layout.blocks);
   const auto blocks = static_cast<unsigned>(divide_up(rows, rows_of_block));
   if (rows_of_block > limits.fused_norm_rows ||

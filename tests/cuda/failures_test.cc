@@ -48,26 +48,38 @@ TEST(GpuReplays, AfterADeathLeaveNanAndOneWarning) {
   const TestLayout layout = test::layout("peer_processes");
   // Each kind of kernel is the first to notice the death in one run, and follows a failed kernel in
   // the other runs.
-  const std::vector<size_t> counts{1001, 100'001, 1'500'003, 1'500'001, 300'001};
-  for (size_t first = 0; first < counts.size(); ++first) {
+  struct Kind {
+    size_t offset;
+    size_t count;
+    Op op = Op::sum;
+    bool is_registered = false;
+    bool is_message = false;
+  };
+  const std::vector<Kind> kinds{{1, 1001},
+                                {2000, 100'001},
+                                {110'000, 80'001, Op::max},
+                                {200'000, 1'500'003},
+                                {2'400'000, 1'500'000},
+                                {.offset = 1, .count = 1'500'001, .is_registered = true},
+                                {.offset = 2'000'000, .count = 300'001, .is_message = true}};
+  for (size_t first = 0; first < kinds.size(); ++first) {
     run_ranks(layout, 3,
               [&](Communicator& comm) {
                 const auto plain = Arena::make(layout, comm, 16 * kMiB);
                 const auto registered = Arena::make(layout, comm, 8 * kMiB, Memory::allocated);
-                const auto buffer = [&](size_t kind) {
-                  return kind == 3
-                             ? registered->buffer<float>(1, counts[kind])
-                             : plain->buffer<float>(
-                                   std::array{1, 2000, 200'000, 0, 2'000'000}[kind], counts[kind]);
+                const auto buffer = [&](const Kind& kind) {
+                  return (kind.is_registered ? registered : plain)
+                      ->buffer<float>(kind.offset, kind.count);
                 };
                 const auto calls = [&] {
-                  for (size_t i = 0; i < counts.size(); ++i) {
-                    const size_t kind = (first + i) % counts.size();
-                    if (kind < 4) comm.allreduce(buffer(kind), plain->on_stream());
-                    if (kind == 4 && comm.rank() < 2)
-                      comm.recv(buffer(kind), 2, plain->on_stream());
-                    for (int peer = 0; kind == 4 && comm.rank() == 2 && peer < 2; ++peer)
-                      comm.send(buffer(kind), peer, plain->on_stream());
+                  for (size_t i = 0; i < kinds.size(); ++i) {
+                    const Kind& kind = kinds[(first + i) % kinds.size()];
+                    Options options = plain->on_stream();
+                    options.op = kind.op;
+                    if (!kind.is_message) comm.allreduce(buffer(kind), options);
+                    if (kind.is_message && comm.rank() < 2) comm.recv(buffer(kind), 2, options);
+                    for (int peer = 0; kind.is_message && comm.rank() == 2 && peer < 2; ++peer)
+                      comm.send(buffer(kind), peer, options);
                   }
                 };
                 calls();
@@ -84,14 +96,14 @@ TEST(GpuReplays, AfterADeathLeaveNanAndOneWarning) {
                     TUTTI_CHECK(cudaMemsetAsync(arena->data, 0, arena->size, stream));
                   TUTTI_CHECK(cudaGraphLaunch(replay, stream));
                   TUTTI_CHECK(cudaStreamSynchronize(stream));
-                  for (size_t kind = 0; kind < counts.size(); ++kind) {
-                    std::vector<float> got(counts[kind] + 2);
+                  for (const Kind& kind : kinds) {
+                    std::vector<float> got(kind.count + 2);
                     cuda::copy_to_host(got.data(), static_cast<float*>(buffer(kind).data()) - 1,
                                        got.size());
                     EXPECT_EQ(std::count_if(got.begin(), got.end(),
                                             [](float x) { return std::isnan(x); }),
-                              counts[kind])
-                        << "kind " << kind << ", round " << round;
+                              kind.count)
+                        << kind.count << " elements, round " << round;
                     EXPECT_EQ(got.front() + got.back(), 0);
                   }
                 }

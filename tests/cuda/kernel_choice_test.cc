@@ -56,14 +56,16 @@ TEST(KernelChoice, OnlyAWholeVectorIsCutIntoShards) {
 }
 
 TEST(KernelChoice, SmallSumsOfFloatsHaveAKernelOfTheirOwn) {
-  const auto kernel = [](size_t bytes, Reduction reduction) {
-    const Plan plan{{.ranks = 2, .bytes = bytes}, nullptr, nullptr, reduction};
+  const auto kernel = [](size_t bytes, Reduction reduction, int ranks = 2) {
+    const Plan plan{{.ranks = ranks, .bytes = bytes}, nullptr, nullptr, reduction};
     return std::string(choose_kernel(plan, Algorithm::automatic, kPeerLayout, {}).name);
   };
   EXPECT_EQ(kernel(128 * kKiB, {DataType::bf16}), "ll_sum");
   EXPECT_EQ(kernel(128 * kKiB + 2, {DataType::bf16}), "ll");
   EXPECT_EQ(kernel(8, {DataType::f32, Op::max}), "ll");
   EXPECT_EQ(kernel(8, {DataType::i32}), "ll");
+  EXPECT_EQ(kernel(512 * kKiB, {DataType::f16}, 8), "ll_sum");
+  EXPECT_EQ(kernel(512 * kKiB, {DataType::f16, Op::min}, 8), "ll");
 }
 
 TEST(KernelChoice, InHostMemoryNothingIsZeroCopyAndABroadcastIsStoredOnce) {
@@ -92,6 +94,21 @@ TEST(KernelChoice, AForcedAlgorithmHoldsAtEverySizeWithinTheCapOnBlocks) {
       }
     }
   }
+}
+
+TEST(KernelChoice, TheFewestRowsOfANormTakeNoBarrier) {
+  const auto is_ll = [](int ranks, size_t rows, size_t row_bytes) {
+    PeerLayout layout = kPeerLayout;
+    layout.row_blocks = 8;
+    const std::optional<KernelChoice> choice = choose_norm_kernel(
+        {{.ranks = ranks, .bytes = rows * row_bytes}}, rows, Algorithm::automatic, layout, {});
+    return choice && choice->kernel == PeerKernel::ll;
+  };
+  EXPECT_TRUE(is_ll(2, 8, 16 * kKiB));
+  EXPECT_FALSE(is_ll(2, 9, 2));
+  EXPECT_FALSE(is_ll(2, 1, 16 * kKiB + 2));
+  EXPECT_TRUE(is_ll(8, 4, 16 * kKiB));
+  EXPECT_FALSE(is_ll(8, 5, 16 * kKiB));
 }
 
 TEST(KernelChoice, ANormIsOneKernelWhileEachBlockHasFewRows) {

@@ -128,6 +128,10 @@ TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
         expect(3, 16 * kKiB,
                [&] { return comm.allreduce(arena->buffer<int>(0, 4 * kKiB), options); });
         expect(1.5, 2 * kBytes, [&] { return comm.allreduce_batch({part(0), part(2)}, options); });
+        expect(6, 256, [&] {
+          return comm.allreduce_rms_norm(part(0, 64), part(1, 64), part(2, 64), part(3, 64), 1,
+                                         options);
+        });
         expect(3, 512, [&] {
           return comm.allreduce_rms_norm(part(0, 128), part(1, 128), part(2, 128), part(3, 128), 1,
                                          options);
@@ -148,8 +152,8 @@ TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
         test_hooks.thresholds.simple_one_shot_bytes = 8 * kKiB;
       });
   EXPECT_EQ(dispatches.kernels(0),
-            (std::set<std::string>{"dynamic", "ll", "norm_in_one_step", "sendrecv", "simple_batch",
-                                   "simple_norm"}));
+            (std::set<std::string>{"dynamic", "ll", "ll_norm", "norm_in_one_step", "sendrecv",
+                                   "simple_batch", "simple_norm"}));
 }
 
 TEST_F(LinkBytes, OfReplicasAreSpreadOverAllTheirGpus) {

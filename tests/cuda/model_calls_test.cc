@@ -105,7 +105,7 @@ TEST_P(ModelKernels, EachGivesTheReferencesBits) {
         const auto arena = Arena::make(layout, comm, kMiB);
         for (const DataType type : kModelFloats) {
           for (const auto& [rows, length] :
-               {std::pair<size_t, size_t>{3, 60}, {7, 203}, {2, 4500}, {9, 16}})
+               {std::pair<size_t, size_t>{3, 60}, {7, 203}, {2, 4500}, {9, 16}, {2, 29}})
             check_norm(comm, *arena,
                        {type, rows, length, rows == 7, rows == 2, false, false, rows});
         }
@@ -115,6 +115,7 @@ TEST_P(ModelKernels, EachGivesTheReferencesBits) {
   const std::set<std::string> kernels = dispatches.kernels(0);
   for (const char* kernel : {"norm_in_one_step", "simple_norm", "local_norm", "dynamic"})
     EXPECT_TRUE(kernels.contains(kernel)) << kernel;
+  EXPECT_EQ(kernels.contains("ll_norm"), layout.name == "peer" && has_peer_access());
 }
 
 // With the thresholds and the grids of production.
@@ -126,6 +127,8 @@ TEST_P(ModelKernels, TakeTheSizesOfALargeModel) {
       for (const size_t rows : {1, 9, 32, 130})
         check_norm(comm, *arena,
                    {.rows = rows, .row_length = rows == 9 ? 8192U : 4096U, .seed = rows});
+      for (const size_t length : {4097, 8191, 8192})
+        check_norm(comm, *arena, {.rows = 3, .row_length = length, .seed = length});
       for (uint64_t seed = 0; seed < 3; ++seed)
         check_dynamic(comm, *arena,
                       {.max_count = size_t{128} * 7168, .multiple = 7168, .seed = seed});

@@ -368,6 +368,39 @@ TEST_F(GpuLayouts, FewBlocksCoverALongCall) {
   }
 }
 
+// Sums of these types have kernels of their own. One needs aligned buffers, so ranks mix it with
+// the general one, and the other takes several passes if the blocks are few.
+TEST_F(GpuLayouts, FloatSumsAreRightAtEverySizeAndAlignment) {
+  for (const auto& [ranks, blocks] : {std::pair{2, 0}, {3, 3}, {4, 0}, {7, 0}}) {
+    const Dispatches dispatches;
+    TestLayout threads = dispatches.tracing(layout("peer"));
+    threads.config.max_blocks = blocks;
+    run_ranks(threads, ranks, [&](Communicator& comm) {
+      const auto arena = Arena::make(threads, comm, 12 * kMiB);
+      uint64_t seed = 0;
+      for (const DataType type : {DataType::f32, DataType::f16, DataType::bf16}) {
+        for (const size_t bytes : {90'004, 270'016, 524'288, 700'016, 2'500'000}) {
+          for (const int way : {0, 1, 2}) {
+            check(comm, *arena,
+                  {.type = type,
+                   .count = bytes / size_of(type),
+                   .in_place = ++seed % 2 == 0,
+                   .misaligned = way == 1,
+                   .scaled = way == 2,
+                   .seed = seed});
+          }
+        }
+      }
+      for (const Form form : kForms)
+        check(comm, *arena, {.form = form, .count = 150'004, .root = 1, .seed = ++seed});
+    });
+    if (ranks == 2 || !has_peer_access() ||
+        (virtual_machine() != nullptr && !virtual_machine()->has_nvlink))
+      continue;
+    EXPECT_GT(std::ranges::count(dispatches.of(0), "peer two-shot ll_sum"), 0);
+  }
+}
+
 TEST_F(GpuLayouts, ABlockedStreamWaitsOnlyWhereProcessesShareTheGpu) {
   for (const char* name : {"shared_gpu", "peer"}) {
     run_ranks(layout(name), 2, [&](Communicator& comm) {

@@ -38,7 +38,7 @@ class ShmTransport final : public Transport {
     std::optional<ShmStream> stream;
     bool closed = false;
   };
-  // Sets the pair up if need be. False until the lower rank has passed the segment.
+  // Sets the pair up. False until the lower rank has passed the segment.
   bool connect_pair(int peer);
   static void wake_peer(Pair& pair);
 

@@ -61,6 +61,11 @@ class BlockSync {
     return reinterpret_cast<uint4*>(peers_.scratch[target] + sizeof(SyncFlags)) +
            ((blockIdx.x * 2 + step() % 2) * ranks_ + source) * kThreads;
   }
+  __device__ uint4* row_slot(int target, int source) const {
+    return reinterpret_cast<uint4*>(peers_.scratch[target] + peers_.row_slots_offset +
+                                    ((blockIdx.x * 2 + step() % 2) * ranks_ + source) *
+                                        Peers::kRowSlotBytes);
+  }
   // The slot for even steps. Add `simple_offset(step)` to get any step's.
   __device__ static std::byte* simple_slot(const Peers& peers, unsigned ranks, int target,
                                            int source) {

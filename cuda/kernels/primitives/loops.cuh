@@ -107,6 +107,19 @@ __device__ __noinline__ void sum_misaligned(const ReduceCopy& op, unsigned warp_
     reduce_packs<E, Scalar<E>, 4, 6, true>(op, warp_index, reduction, 0, op.bytes);
 }
 
+// A plain sum of the bytes that can go 16 at a time.
+template <class E>
+__device__ __forceinline__ void sum_body(const ReduceCopy& op, unsigned warp_index,
+                                         const Reduction& reduction, size_t body) {
+  // Narrow floats take more registers once widened.
+  constexpr int kDepth = E::kNarrow ? 1 : 2;
+  constexpr int kPairDepth = sizeof(typename E::Stored) == 1 ? 2 : 4;
+  if (op.sources.count == 2)
+    reduce_packs<E, uint4, 2, kPairDepth, true>(op, warp_index, reduction, 0, body);
+  else
+    reduce_packs<E, uint4, 4, kDepth, true>(op, warp_index, reduction, 0, body);
+}
+
 // `copy` and `run` do one warp's tiles of `op`. All lanes of the warp call them, and each warp of
 // the block has a different `warp_index`. If `op` has a tile counter, all warps must call them,
 // since claiming tiles synchronizes the block.
@@ -134,13 +147,7 @@ __device__ __forceinline__ void run(const ReduceCopy& op, unsigned warp_index,
     const bool plain = E::kFloat && reduction.op == Op::sum && op.factors == nullptr;
     if (!plain) reduce_packs<E, uint4, 2, 1, false>(op, warp_index, reduction, 0, body);
     if constexpr (E::kFloat) {
-      // Narrow floats take more registers once widened.
-      constexpr int kDepth = E::kNarrow ? 1 : 2;
-      constexpr int kPairDepth = sizeof(typename E::Stored) == 1 ? 2 : 4;
-      if (plain && op.sources.count == 2)
-        reduce_packs<E, uint4, 2, kPairDepth, true>(op, warp_index, reduction, 0, body);
-      else if (plain)
-        reduce_packs<E, uint4, 4, kDepth, true>(op, warp_index, reduction, 0, body);
+      if (plain) sum_body<E>(op, warp_index, reduction, body);
     }
     if constexpr (E::kFloat && (sizeof(Scalar<E>) == 2 || sizeof(Scalar<E>) == 4)) {
       if (plain && op.misalignment != 0) return sum_misaligned<E>(op, warp_index, reduction);
@@ -150,14 +157,27 @@ __device__ __forceinline__ void run(const ReduceCopy& op, unsigned warp_index,
   });
 }
 
+// As `run`, for the calls that `is_lean` admits.
+__device__ __forceinline__ void run_lean(const ReduceCopy& op, unsigned warp_index, DataType type) {
+  if (!op.reduces) return copy_packs<uint4, kCopyDepth>(op, warp_index, 0, op.bytes);
+  with_model_float(type, [&](auto element) {
+    sum_body<decltype(element)>(op, warp_index, Reduction(), op.bytes);
+  });
+}
+
 // Runs `count` operations, at most kWarpSize, in no fixed order. All threads of a block call it.
 // It ends with no barrier, so a warp may return while others are still at work.
+template <bool Lean = false>
 __device__ __forceinline__ void run_all(const ReduceCopy* ops, int count,
                                         const Reduction& reduction) {
 #pragma unroll 1
   for (WarpSchedule schedule(WarpSchedule::lane() < count ? ops + WarpSchedule::lane() : nullptr);
-       schedule; ++schedule)
-    run(ops[schedule.op()], schedule.warp_index(), reduction);
+       schedule; ++schedule) {
+    if constexpr (Lean)
+      run_lean(ops[schedule.op()], schedule.warp_index(), reduction.type);
+    else
+      run(ops[schedule.op()], schedule.warp_index(), reduction);
+  }
 }
 
 }  // namespace tutti::cuda
