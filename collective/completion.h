@@ -22,6 +22,7 @@ class Completion : public std::enable_shared_from_this<Completion> {
 
   virtual bool reached(uint64_t completion_id) = 0;
   virtual void block_stream(uint64_t /*completion_id*/, StreamView /*stream*/) {}
+  virtual void block_thread(uint64_t /*completion_id*/) {}
   // The sender, for a receive that is done.
   virtual int source(uint64_t /*completion_id*/) const { return any_source; }
   virtual void set_timeout(milliseconds /*timeout*/) {}

@@ -32,6 +32,12 @@ void Work::block_stream(StreamView stream) const {
 
 void Work::give_way(StreamView stream) const { block_stream(stream); }
 
+void Work::block_thread() const {
+  if (!completion_) return;
+  completion_->health_->enter();
+  completion_->block_thread(completion_id_);
+}
+
 int Work::source() const {
   wait();
   return completion_ ? completion_->source(completion_id_) : any_source;

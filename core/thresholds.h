@@ -133,8 +133,6 @@ struct Thresholds {
   // A block normalises its rows one after another. With more than this many, or with rows so few
   // and long that most blocks would idle, a norm kernel on the whole GPU is worth a second launch.
   size_t fused_norm_rows = 4;
-  // The scratch memory through which LL passes whole rows to a norm: 64 rows over the rank count.
-  size_t row_slots_bytes = 4 * kMiB;
 
   // Route `pinned`.
 

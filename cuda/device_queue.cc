@@ -230,6 +230,14 @@ void DeviceQueue::block_stream(uint64_t completion_id, StreamView stream) {
   if (!reached(completion_id)) context_->block_stream(status_.done, completion_id, stream);
 }
 
+// The limit spares programs whose ranks issue calls in different orders a deadlock. Beside a longer
+// wait, the time slices that an event wait wastes hardly count.
+void DeviceQueue::block_thread(uint64_t completion_id) {
+  if (!context_->is_time_sliced()) return;
+  for (const Countdown countdown(50ms); !reached(completion_id) && !countdown.is_over();)
+    std::this_thread::yield();
+}
+
 void DeviceQueue::sleep_on(uint64_t /*completion_id*/, microseconds time) {
   sleep_between_polls(time / 4);
   if (time >= 10ms) context_->find_fault();

@@ -69,6 +69,7 @@ class DeviceQueue final : public Completion, private WatchedWait {
     return read(status_.done) >= completion_id || (health().failed() && context_->find_fault());
   }
   void block_stream(uint64_t completion_id, StreamView stream) override;
+  void block_thread(uint64_t completion_id) override;
 
  private:
   // A call's place in the queue that it signals its completion to.

@@ -25,5 +25,7 @@ inline constexpr size_t kMinBlockBytes = kThreads * 32UL;
 
 // The longest row of a norm that LL carries: 8,192 elements of 16 bits.
 inline constexpr size_t kMaxLlRowBytes = 16 * 1024;
+// The most blocks in a cluster that all GPUs with clusters allow.
+inline constexpr unsigned kMaxClusterBlocks = 8;
 
 }  // namespace tutti::cuda

@@ -64,6 +64,11 @@ void QueueContext::note_time_sliced(int device) {
   time_sliced_device_ = device;
 }
 
+bool QueueContext::is_time_sliced() {
+  const std::lock_guard lock(mutex_);
+  return time_sliced_device_.has_value();
+}
+
 // A wait on memory gives up the process's time slice, and a wait for an event does not.
 void QueueContext::block_stream(const uint64_t& word, uint64_t value, StreamView stream) {
   const std::lock_guard lock(mutex_);

@@ -37,6 +37,7 @@ class QueueContext {
 
   // Says that calls can only finish while other processes have time slices on `device`.
   void note_time_sliced(int device);
+  bool is_time_sliced();
   // If so, makes `stream` wait until `word` reaches `value`.
   void block_stream(const uint64_t& word, uint64_t value, StreamView stream);
 

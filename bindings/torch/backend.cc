@@ -105,6 +105,9 @@ void Backend::launch_on_device(const Request::Ptr& request, bool async, const De
   lock.unlock();
   request->start_on_device(stream, route.order, is_first || route.always_blocks);
   const tutti::Work last = request->last();
+  // A program that chooses a side stream, as FSDP2 does, will have other streams wait for an event.
+  if (!async && route.order == Order::device && stream.native_handle() != nullptr)
+    last.block_thread();
   const bool is_done = last.test();
   if (is_done && is_capturing(stream)) request->handle().watch_replays();
   lock.lock();

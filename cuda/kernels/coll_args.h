@@ -67,10 +67,8 @@ enum class Medium : uint8_t {
 //   SyncFlags
 //   LL slots      [block][parity of the step][sender], of kLlSlotBytes each
 //   Simple slots  [block][parity of the step][sender], of simple_slot_bytes each
-//   Row slots     [block][parity of the step][sender], of kRowSlotBytes each, for the first blocks
 struct Peers {
   static constexpr size_t kLlSlotBytes = kThreads * 16;  // A thread has 8 of data and 8 of flags.
-  static constexpr size_t kRowSlotBytes = 2 * kMaxLlRowBytes;  // A norm's row, as LL words.
 
   Control* control;
   int rank;
@@ -78,8 +76,7 @@ struct Peers {
   Medium medium;
   bool prefetches;  // Simple: the blocks are too few to keep memory busy, and leave room in L2.
   uint32_t simple_slot_bytes;
-  uint32_t max_polled_bytes;  // ll_sum: the most that a rank polls for, word by word.
-  size_t row_slots_offset;
+  uint32_t max_polled_bytes;           // ll_sum: the most that a rank polls for, word by word.
   std::byte* scratch[kMaxLocalRanks];  // By rank, as mapped into this process.
 
   TUTTI_INLINE bool on_one_gpu() const { return medium == Medium::one_gpu; }

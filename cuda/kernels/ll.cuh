@@ -47,12 +47,6 @@ __device__ __forceinline__ uint64_t word_in(ulonglong2 halves) {
   return halves.y << 32 | static_cast<uint32_t>(halves.x);
 }
 
-// As SpinGuard::keep_waiting, in a step that takes no barrier and so has compared no signatures.
-__device__ __forceinline__ bool keep_waiting_for_word(const BlockSync& sync, SpinGuard& guard,
-                                                      int peer) {
-  return guard.keep_waiting(peer, guard.is_due() && sync.is_in_another_call(peer));
-}
-
 __device__ __noinline__ inline uint64_t scale_word(uint64_t word, DataType type, double factor) {
   return with_element(type, [&](auto element) { return rescale<decltype(element)>(word, factor); });
 }

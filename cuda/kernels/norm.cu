@@ -1,7 +1,7 @@
-#include "cuda/kernels/ll.cuh"
 #include "cuda/kernels/norm.h"
 #include "cuda/kernels/primitives/packs.cuh"
 #include "cuda/kernels/primitives/poison.cuh"
+#include "cuda/kernels/primitives/tree_sums.cuh"
 #include "cuda/kernels/simple.cuh"
 
 namespace tutti::cuda {
@@ -9,28 +9,12 @@ namespace {
 
 static_assert(kNormStrideBytes == kThreads * kPackBytes, "a thread has one pack of each stride");
 
-// Adds the values of the first `Lanes` lanes as a binary tree, neighbours first.
-template <unsigned Lanes>
-__device__ __forceinline__ float add_in_warp(float value) {
-#pragma unroll
-  for (unsigned distance = 1; distance < Lanes; distance *= 2) {
-    const int partner = threadIdx.x % kWarpSize ^ distance;
-    value += bits_as<float>(__shfl_sync(kWholeWarp, bits_as<unsigned>(value), partner));
-  }
-  return value;
-}
-
 // The tree over all threads' sums. All threads of a block call it, and get the result. Consecutive
 // calls must differ in `parity`, since a warp may still read the last one's sums.
 template <int N>
 __device__ __forceinline__ float add_in_block(Array<float, N> sums, unsigned parity) {
   __shared__ float of_warps[2][kWarps];
-#pragma unroll
-  for (int distance = 1; distance < N; distance *= 2) {
-#pragma unroll
-    for (int i = 0; i < N; i += 2 * distance) sums.items[i] += sums.items[i + distance];
-  }
-  const float of_warp = add_in_warp<kWarpSize>(sums.items[0]);
+  const float of_warp = add_in_warp<kWarpSize>(add_in_thread(sums));
   if (threadIdx.x % kWarpSize == 0) of_warps[parity][threadIdx.x / kWarpSize] = of_warp;
   __syncthreads();
   return add_in_warp<kWarps>(of_warps[parity][threadIdx.x % kWarps]);
@@ -183,132 +167,13 @@ class RowSlots {
   uint32_t bytes_;  // Of a row.
 };
 
-// A block's one row in its row slots, as LL words: two for each pack.
-class LlRow {
- public:
-  __device__ LlRow(const CollArgs& args, const Peers& peers, const BlockSync& sync)
-      : args_(args), rank_(peers.rank), sync_(sync) {}
-
-  __device__ void send(uint4 pack, uint32_t at) const {
-    const auto words = bits_as<ulonglong2>(pack);
-#pragma unroll 1
-    for (int peer = 0; peer < args_.shape.ranks; ++peer) {
-      if (peer == rank_) continue;
-      uint4* to = place(sync_.row_slot(peer, rank_), at);
-      send_word(to, words.x, sync_.flags());
-      send_word(to + kThreads, words.y, sync_.flags());
-    }
-  }
-
-  // In rank order. It polls several ranks at once, so that their latencies overlap. Clears
-  // `complete` if the wait is given up.
-  template <class E>
-  __device__ __forceinline__ uint4 sum(uint4 own, uint32_t at, bool& complete) const {
-    Unpacked<E, uint4> total{};
-#pragma unroll 1
-    for (int first = 0; first < args_.shape.ranks && complete; first += kWidth) {
-      uint4 packs[kWidth];
-#pragma unroll
-      for (uint4& pack : packs) pack = own;
-      complete = receive(first, at, packs);
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        if (first + i == 0)
-          total = widen<E>(packs[i]);
-        else if (first + i < args_.shape.ranks)
-          accumulate<E, Op::sum>(total, widen<E>(packs[i]));
-      }
-    }
-    return narrow<E, uint4>(total);
-  }
-
- private:
-  static constexpr int kWidth = 2;  // More would spill registers.
-
-  // Of the first word of the pack at byte `at`.
-  __device__ static uint4* place(uint4* slot, uint32_t at) {
-    return slot + at / kNormStrideBytes * 2 * kThreads + threadIdx.x;
-  }
-
-  // The packs of the other ranks from `first` on.
-  __device__ __forceinline__ bool receive(int first, uint32_t at, uint4 (&packs)[kWidth]) const {
-    const unsigned others = ((1U << args_.shape.ranks) - 1) & ~(1U << rank_);
-    unsigned awaited = (others >> first) % (1U << kWidth);
-    for (SpinGuard guard = sync_.guard(); awaited != 0;) {
-      jitter();
-      ulonglong2 seen[kWidth][2] = {};
-#pragma unroll
-      for (int i = 0; i < 2 * kWidth; ++i) {
-        if ((awaited >> i / 2 & 1) != 0)
-          seen[i / 2][i % 2] =
-              load_halves(place(sync_.row_slot(rank_, first + i / 2), at) + i % 2 * kThreads);
-      }
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        if (!has_arrived(seen[i][0], sync_.flags()) || !has_arrived(seen[i][1], sync_.flags()))
-          continue;
-        packs[i] = bits_as<uint4>(ulonglong2{word_in(seen[i][0]), word_in(seen[i][1])});
-        awaited &= ~(1U << i);
-      }
-      if (awaited != 0 && !keep_waiting_for_word(sync_, guard, first + __ffs(awaited) - 1))
-        return false;
-    }
-    return true;
-  }
-
-  const CollArgs& args_;
-  int rank_;
-  const BlockSync& sync_;
-};
-
 TUTTI_KERNEL void tutti_local_norm(const __grid_constant__ NormArgs norm) {
   pdl_wait();
   pdl_trigger();
   normalize_stored_sum(norm);
 }
 
-// For the fewest rows, as in decoding, with no barrier and no fence: see ll_sum.cu. Each block:
-//   1. sends its row to every rank;
-//   2. polls all ranks' rows, adds them up and normalises the sum.
-TUTTI_KERNEL void tutti_ll_norm(const __grid_constant__ CollArgs args,
-                                const __grid_constant__ Peers peers,
-                                const __grid_constant__ NormArgs norm) {
-  static_assert(kMaxLlRowBytes == 2 * kNormStrideBytes, "a thread has two packs");
-  // The input, and then the sum. A thread uses only its own packs, so they need no barrier.
-  __shared__ uint4 packs[kMaxLlRowBytes / kPackBytes];
-  const uint32_t bytes = row_bytes_of(norm);
-  const uint32_t first = threadIdx.x * kPackBytes;
-  const auto input = [&](uint32_t at) {
-    if (at >= bytes) return uint4{};
-    prefetch_to_l1(norm.residual + blockIdx.x * bytes + at);
-    prefetch_to_l1(norm.weight + at);
-    return load_pack(args.in + blockIdx.x * bytes + at, bytes - at);
-  };
-  pdl_wait();
-  const uint4 inputs[]{input(first), input(first + kNormStrideBytes)};
-  BlockSync sync(args, peers);
-  sync.begin_step();
-  packs[threadIdx.x] = inputs[0];
-  packs[threadIdx.x + kThreads] = inputs[1];
-  const LlRow row(args, peers, sync);
-#pragma unroll 1
-  for (uint32_t at = first; at < bytes; at += kNormStrideBytes)
-    row.send(packs[at / kPackBytes], at);
-
-  bool complete = true;
-  with_model_float(norm.type, [&](auto element) {
-    using E = decltype(element);
-#pragma unroll 1
-    for (uint32_t at = first; at < bytes; at += kNormStrideBytes)
-      packs[at / kPackBytes] = row.sum<E>(packs[at / kPackBytes], at, complete);
-    pdl_trigger();
-    normalize_rows<E, uint32_t>(
-        norm, {blockIdx.x, 1}, [&](size_t /*row*/, uint32_t at) { return packs[at / kPackBytes]; });
-  });
-  sync.finish(complete, [&] { poison_rows(norm); });
-}
-
-// For a few more rows. Each block:
+// For a few rows, as in decoding. Each block:
 //   1. stores its rows of the input in its slots, and runs the barrier;
 //   2. adds up all ranks' rows and normalises them, so that the sum never leaves the registers.
 TUTTI_KERNEL void tutti_norm_in_one_step(const __grid_constant__ CollArgs args,
@@ -363,13 +228,7 @@ void launch_local_norm(const NormArgs& norm, cudaStream_t stream) {
   launch<tutti_local_norm>({local_norm_blocks(norm.rows)}, stream, norm);
 }
 
-void load_fused_norm_kernels() { load<tutti_ll_norm, tutti_norm_in_one_step, tutti_simple_norm>(); }
-
-void launch_ll_norm(const CollArgs& args, const Peers& peers, const NormArgs& norm,
-                    cudaStream_t stream) {
-  launch<tutti_ll_norm>({static_cast<unsigned>(norm.rows), true, !peers.on_one_gpu()}, stream, args,
-                        peers, norm);
-}
+void load_fused_norm_kernels() { load<tutti_norm_in_one_step, tutti_simple_norm>(); }
 
 void launch_norm_in_one_step(const CollArgs& args, const Peers& peers, const NormArgs& norm,
                              unsigned blocks, cudaStream_t stream) {

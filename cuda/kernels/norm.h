@@ -18,13 +18,17 @@ void launch_local_norm(const NormArgs& norm, cudaStream_t stream);
 // The allreduce of `args` and the norm in one kernel, on the `peer` and `pinned` routes. Each block
 // takes whole rows. All ranks must pass the same `steps` and `blocks`.
 void load_fused_norm_kernels();
-// A block for each row, which must have a row slot and fit in it.
-void launch_ll_norm(const CollArgs& args, const Peers& peers, const NormArgs& norm,
-                    cudaStream_t stream);
 // A block's rows, each padded to 16 bytes, must fit in one Simple slot.
 void launch_norm_in_one_step(const CollArgs& args, const Peers& peers, const NormArgs& norm,
                              unsigned blocks, cudaStream_t stream);
 void launch_simple_norm(const CollArgs& args, const Peers& peers, const NormArgs& norm,
                         SimpleSteps steps, unsigned blocks, cudaStream_t stream);
+
+// The same by the LL protocol, on `peer`. Returns whether this rank can launch it, which takes
+// Hopper's clusters.
+bool load_ll_norm_kernels(int ranks);
+// Each row has 2, 4 or 8 of the blocks, and at most kLlChunkBytes for each.
+void launch_ll_norm(const CollArgs& args, const Peers& peers, const NormArgs& norm, unsigned blocks,
+                    cudaStream_t stream);
 
 }  // namespace tutti::cuda

@@ -47,11 +47,14 @@ class PeerRoute final : public DeviceRoute {
       load_simple_batch_kernel();
       load_zero_copy_kernel();
       load_fused_norm_kernels();
+      // Polling whole rows across PCIe would be slower than a barrier.
+      has_ll_norm_ = kind == RouteKind::peer && load_ll_norm_kernels(setup.host_comm.size());
       load_dynamic_kernel();
       if (compresses_) load_compressed_kernel();
       load_sendrecv_kernels();  // A first message may come while a collective waits.
       self_test_.emplace();
     });
+    has_ll_norm_ = setup.all_agree(has_ll_norm_);
     peers_.in_host_memory() ? share_host_scratch(setup, bytes) : share_device_scratch(setup, bytes);
     self_test_->run(setup, peers_);
   }
@@ -124,7 +127,7 @@ class PeerRoute final : public DeviceRoute {
  private:
   PeerLayout layout() const {
     return {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory(),
-            row_blocks_};
+            has_ll_norm_};
   }
   static SimpleSteps steps_of(const KernelChoice& choice) {
     return {static_cast<uint32_t>(choice.step_bytes), choice.algorithm == Algorithm::two_shot};
@@ -164,7 +167,7 @@ class PeerRoute final : public DeviceRoute {
     plan.log_dispatch(call, {name(kind_), name(choice->algorithm), choice->name, choice->blocks});
     const CollArgs args = make_coll_args(call, plan, stream_op);
     if (choice->kernel == PeerKernel::ll)
-      return launch_ll_norm(args, peers_, norm, stream_op.stream);
+      return launch_ll_norm(args, peers_, norm, choice->blocks, stream_op.stream);
     if (choice->is_one_step)
       return launch_norm_in_one_step(args, peers_, norm, choice->blocks, stream_op.stream);
     launch_simple_norm(args, peers_, norm, steps_of(*choice), choice->blocks, stream_op.stream);
@@ -231,19 +234,12 @@ class PeerRoute final : public DeviceRoute {
                                std::max(peers_.blocks, thresholds.pinned_blocks);
     const size_t step = is_pinned ? pinned_step : step_multiple * thresholds.block_step_bytes;
     peers_.prefetches = step_multiple > 2 && !is_pinned;
-    // Polling whole rows across PCIe would be slower than a barrier.
-    const size_t row_slots_bytes = 2 * ranks * Peers::kRowSlotBytes;
-    const size_t room_for_rows =
-        is_pinned || ranks > kMaxLlRanks ? 0 : std::min(thresholds.row_slots_bytes, room / 8);
-    row_blocks_ = std::min<size_t>(peers_.blocks, room_for_rows / row_slots_bytes);
-    const size_t room_of_block = (room - row_blocks_ * row_slots_bytes) / peers_.blocks;
-    const size_t slot_bytes = std::min(step, (room_of_block - ll_slots_bytes) / 2) / ranks;
+    const size_t slot_bytes = std::min(step, (room / peers_.blocks - ll_slots_bytes) / 2) / ranks;
     peers_.simple_slot_bytes = slot_bytes >= kMinBlockBytes
                                    ? slot_bytes / kMinBlockBytes * kMinBlockBytes
                                    : std::max<size_t>(slot_bytes / 128 * 128, 128);
-    peers_.row_slots_offset =
-        sizeof(SyncFlags) + peers_.blocks * (ll_slots_bytes + 2 * ranks * peers_.simple_slot_bytes);
-    return peers_.row_slots_offset + row_blocks_ * row_slots_bytes;
+    return sizeof(SyncFlags) +
+           peers_.blocks * (ll_slots_bytes + 2 * ranks * peers_.simple_slot_bytes);
   }
 
   // A rank's Control and scratch memory are one allocation.
@@ -284,13 +280,13 @@ class PeerRoute final : public DeviceRoute {
   Algorithm forced_;
   bool over_pcie_;
   bool compresses_;
+  bool has_ll_norm_ = false;
   SameGpuThreads same_gpu_threads_;
   GpuShare gpu_share_;
   // Kept, since unpinning waits for the GPU and holds up other threads' launches, for which another
   // communicator's kernel may be waiting.
   std::optional<PeerSelfTest> self_test_;
   Peers peers_{};
-  unsigned row_blocks_ = 0;
   unsigned graph_counters_ = 0;                         // How many are taken.
   std::vector<std::shared_ptr<DeviceMemory>> scratch_;  // On `peer`.
   std::optional<Pinned<std::byte>> host_scratch_;       // These two on `pinned`.

@@ -43,7 +43,7 @@ KernelHandle::KernelHandle(const void* function) {
 }
 
 void KernelHandle::launch(Grid grid, void** arguments, cudaStream_t stream) const {
-  std::array<CUlaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 3> attributes{};
   unsigned count = 0;
   if (is_for_hopper_ && grid.may_start_early) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -52,6 +52,10 @@ void KernelHandle::launch(Grid grid, void** arguments, cudaStream_t stream) cons
   if (is_for_hopper_ && grid.writes_remotely) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN;
     attributes[count++].value.memSyncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+  }
+  if (grid.cluster_blocks > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {grid.cluster_blocks, 1, 1};
   }
   const CUlaunchConfig config{grid.blocks, 1, 1,      grid.threads,      1,
                               1,           0, stream, attributes.data(), count};

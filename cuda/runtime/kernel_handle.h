@@ -16,6 +16,7 @@ struct Grid {
   // kernels then need not wait for its stores to other GPUs.
   bool writes_remotely = false;
   unsigned threads = kThreads;
+  unsigned cluster_blocks = 1;
 };
 
 // Makes CUDA load a kernel on the current device. If this build has no code for that GPU, the error
@@ -28,10 +29,12 @@ class KernelHandle {
  public:
   explicit KernelHandle(const void* function);
   void launch(Grid grid, void** arguments, cudaStream_t stream) const;
+  // Whether its code and all GPUs are from sm_90 on.
+  bool is_for_hopper() const { return is_for_hopper_; }
 
  private:
   cudaKernel_t kernel_ = nullptr;
-  bool is_for_hopper_ = false;  // Its code and all GPUs are from sm_90 on.
+  bool is_for_hopper_ = false;
 };
 
 }  // namespace tutti::cuda

@@ -1,6 +1,7 @@
 #include "cuda/setup/kernel_choice.h"
 
 #include <algorithm>
+#include <bit>
 
 #include <tutti/cuda/grid.h>
 
@@ -52,15 +53,19 @@ bool suits_ll_sum_one_shot(const KernelQuery& query) {
          query.plan.bytes <= query.layout.blocks * kThreads * sizeof(uint64_t);
 }
 
-// Two ranks send the same bytes in one shot as in two.
-bool suits_ll_two_shot(const KernelQuery& query) {
+bool may_take_ll_two_shot(const KernelQuery& query) {
   return query.fits_ll() && !query.layout.in_host_memory && query.may_shard() &&
-         query.plan.is_allreduce() && (query.must_shard() || query.plan.ranks > 2) &&
+         query.plan.is_allreduce() &&
          query.plan.bytes <= query.on_link(query.limits.ll_two_shot_bytes);
 }
 
 bool suits_ll_sum_two_shot(const KernelQuery& query) {
-  return suits_ll_two_shot(query) && query.sums_floats();
+  return may_take_ll_two_shot(query) && query.sums_floats();
+}
+
+// Two ranks send the same bytes in one shot as in two.
+bool suits_ll_two_shot(const KernelQuery& query) {
+  return may_take_ll_two_shot(query) && (query.must_shard() || query.plan.ranks > 2);
 }
 
 // Unless ranks send their own parts, zero-copy reads the other GPUs' memory, which is slow over
@@ -151,9 +156,12 @@ KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout&
 std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
                                                const PeerLayout& layout, const Thresholds& limits) {
   const KernelQuery query{plan, forced, layout, limits};
-  if (suits_ll_one_shot(query) && rows <= layout.row_blocks && plan.bytes <= rows * kMaxLlRowBytes)
-    return KernelChoice{PeerKernel::ll, Algorithm::one_shot, static_cast<unsigned>(rows), "ll_norm",
-                        0};
+  if (layout.has_ll_norm && suits_ll_one_shot(query) && plan.bytes <= rows * kMaxLlRowBytes) {
+    const auto of_row = std::bit_floor(std::min<size_t>(layout.blocks / rows, kMaxClusterBlocks));
+    const auto blocks = static_cast<unsigned>(of_row * rows);
+    if (of_row > 1 && plan.bytes <= blocks * kThreads * sizeof(uint64_t))
+      return KernelChoice{PeerKernel::ll, Algorithm::one_shot, blocks, "ll_norm", 0};
+  }
   const size_t rows_of_block = divide_up(rows, layout.blocks);
   const auto blocks = static_cast<unsigned>(divide_up(rows, rows_of_block));
   if (rows_of_block > limits.fused_norm_rows ||

@@ -18,7 +18,7 @@ struct PeerLayout {
   size_t simple_slot_bytes;  // What one block sends to one rank in a step of the Simple kernel.
   bool over_pcie = false;
   bool in_host_memory = false;
-  unsigned row_blocks = 0;  // How many blocks have row slots.
+  bool has_ll_norm = false;
 };
 
 struct KernelChoice {

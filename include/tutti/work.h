@@ -38,6 +38,9 @@ class TUTTI_API Work {
   void block_stream(StreamView stream) const;
   /// Another name for `block_stream`.
   void give_way(StreamView stream) const;
+  /// For the same purpose, where you do not know the streams that will wait: blocks this thread
+  /// until the call is done, but for at most 50 ms. It too acts on the `shared-gpu` route alone.
+  void block_thread() const;
   /// Waits, and returns who sent to a `recv` into host memory. Otherwise `any_source`.
   int source() const;
   /// For a call with `defer_timeout`: gives it `timeout` from now, in place of any earlier one.

@@ -61,7 +61,8 @@ TEST(KernelChoice, SmallSumsOfFloatsHaveAKernelOfTheirOwn) {
     return std::string(choose_kernel(plan, Algorithm::automatic, kPeerLayout, {}).name);
   };
   EXPECT_EQ(kernel(128 * kKiB, {DataType::bf16}), "ll_sum");
-  EXPECT_EQ(kernel(128 * kKiB + 2, {DataType::bf16}), "ll");
+  EXPECT_EQ(kernel(512 * kKiB, {DataType::bf16}), "ll_sum");
+  EXPECT_EQ(kernel(512 * kKiB + 2, {DataType::bf16}), "simple");
   EXPECT_EQ(kernel(8, {DataType::f32, Op::max}), "ll");
   EXPECT_EQ(kernel(8, {DataType::i32}), "ll");
   EXPECT_EQ(kernel(512 * kKiB, {DataType::f16}, 8), "ll_sum");
@@ -96,19 +97,21 @@ TEST(KernelChoice, AForcedAlgorithmHoldsAtEverySizeWithinTheCapOnBlocks) {
   }
 }
 
-TEST(KernelChoice, TheFewestRowsOfANormTakeNoBarrier) {
-  const auto is_ll = [](int ranks, size_t rows, size_t row_bytes) {
+TEST(KernelChoice, TheFewestRowsOfANormTakeAClusterEach) {
+  const auto ll_blocks = [](int ranks, size_t rows, size_t row_bytes) {
     PeerLayout layout = kPeerLayout;
-    layout.row_blocks = 8;
+    layout.has_ll_norm = true;
     const std::optional<KernelChoice> choice = choose_norm_kernel(
         {{.ranks = ranks, .bytes = rows * row_bytes}}, rows, Algorithm::automatic, layout, {});
-    return choice && choice->kernel == PeerKernel::ll;
+    return choice && choice->kernel == PeerKernel::ll ? choice->blocks : 0;
   };
-  EXPECT_TRUE(is_ll(2, 8, 16 * kKiB));
-  EXPECT_FALSE(is_ll(2, 9, 2));
-  EXPECT_FALSE(is_ll(2, 1, 16 * kKiB + 2));
-  EXPECT_TRUE(is_ll(8, 4, 16 * kKiB));
-  EXPECT_FALSE(is_ll(8, 5, 16 * kKiB));
+  EXPECT_EQ(ll_blocks(2, 1, 16 * kKiB), 8);
+  EXPECT_EQ(ll_blocks(2, 1, 16 * kKiB + 2), 0);
+  EXPECT_EQ(ll_blocks(2, 5, 16 * kKiB), 20);
+  EXPECT_EQ(ll_blocks(2, 9, 8 * kKiB), 18);
+  EXPECT_EQ(ll_blocks(2, 9, 8 * kKiB + 2), 0);
+  EXPECT_EQ(ll_blocks(2, 17, 2), 0);
+  EXPECT_EQ(ll_blocks(8, 5, 16 * kKiB), 0);
 }
 
 TEST(KernelChoice, ANormIsOneKernelWhileEachBlockHasFewRows) {

@@ -104,8 +104,10 @@ constexpr size_t kPartCount = 8 * kKiB;
 TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
   constexpr size_t kBytes = 4 * kPartCount;
   const Dispatches dispatches;
+  TestLayout layout = dispatches.tracing(gpu_threads());
+  layout.config.max_blocks = 4;  // The emulated GPU is so small that the default is one.
   run_on(
-      "nvlink", dispatches.tracing(gpu_threads()), 4,
+      "nvlink", layout, 4,
       [&](Communicator& comm) {
         const auto arena = Arena::make(gpu_threads(), comm, kMiB);
         const auto part = [&](size_t index, size_t count = kPartCount) {
@@ -128,7 +130,8 @@ TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
         expect(3, 16 * kKiB,
                [&] { return comm.allreduce(arena->buffer<int>(0, 4 * kKiB), options); });
         expect(1.5, 2 * kBytes, [&] { return comm.allreduce_batch({part(0), part(2)}, options); });
-        expect(6, 256, [&] {
+        // Three blocks of its cluster have no data, and send each rank one word for its flags.
+        expect(6 + 3 * 3 * 16.0 / 256, 256, [&] {
           return comm.allreduce_rms_norm(part(0, 64), part(1, 64), part(2, 64), part(3, 64), 1,
                                          options);
         });

@@ -105,7 +105,7 @@ TEST_P(ModelKernels, EachGivesTheReferencesBits) {
         const auto arena = Arena::make(layout, comm, kMiB);
         for (const DataType type : kModelFloats) {
           for (const auto& [rows, length] :
-               {std::pair<size_t, size_t>{3, 60}, {7, 203}, {2, 4500}, {9, 16}, {2, 29}})
+               {std::pair<size_t, size_t>{3, 60}, {7, 203}, {2, 4500}, {9, 16}, {1, 29}})
             check_norm(comm, *arena,
                        {type, rows, length, rows == 7, rows == 2, false, false, rows});
         }
@@ -118,6 +118,23 @@ TEST_P(ModelKernels, EachGivesTheReferencesBits) {
   EXPECT_EQ(kernels.contains("ll_norm"), layout.name == "peer" && has_peer_access());
 }
 
+// On `peer`, a row then has a cluster of 8, 4 or 2 blocks, and a thread has one word or two.
+TEST_P(ModelKernels, TakeTheFewRowsOfDecoding) {
+  for (const int ranks : {2, 3, 5}) {
+    run_ranks(GetParam(), ranks, [&](Communicator& comm) {
+      const auto arena = Arena::make(GetParam(), comm, 4 * kMiB);
+      uint64_t seed = 0;
+      for (const size_t rows : {1, 7, 15, 32}) {
+        for (const size_t length : {2047, 4096, 4097, 8191}) {
+          const DataType type = kModelFloats[++seed % kModelFloats.size()];
+          check_norm(comm, *arena,
+                     {type, rows, length, seed % 2 == 0, seed % 5 < 2, false, false, seed});
+        }
+      }
+    });
+  }
+}
+
 // With the thresholds and the grids of production.
 TEST_P(ModelKernels, TakeTheSizesOfALargeModel) {
   if (is_emulated()) GTEST_SKIP() << "the emulator is too slow for these sizes";
@@ -127,8 +144,6 @@ TEST_P(ModelKernels, TakeTheSizesOfALargeModel) {
       for (const size_t rows : {1, 9, 32, 130})
         check_norm(comm, *arena,
                    {.rows = rows, .row_length = rows == 9 ? 8192U : 4096U, .seed = rows});
-      for (const size_t length : {4097, 8191, 8192})
-        check_norm(comm, *arena, {.rows = 3, .row_length = length, .seed = length});
       for (uint64_t seed = 0; seed < 3; ++seed)
         check_dynamic(comm, *arena,
                       {.max_count = size_t{128} * 7168, .multiple = 7168, .seed = seed});

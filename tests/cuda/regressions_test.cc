@@ -419,6 +419,9 @@ TEST_F(GpuLayouts, ABlockedStreamWaitsOnlyWhereProcessesShareTheGpu) {
       expect_error(ErrorCode::invalid_argument, {"needs a stream"}, [&] { work.give_way({}); });
       work.block_stream(reads);
       if (comm.rank() == 0) {
+        const Countdown limit(50ms);
+        work.block_thread();  // It returns, though rank 1 has yet to call.
+        EXPECT_TRUE(limit.is_over() || !layout(name).processes);
         std::this_thread::sleep_for(100ms);
         EXPECT_EQ(cudaStreamQuery(reads.get()),
                   layout(name).processes ? cudaErrorNotReady : cudaSuccess);

@@ -3,6 +3,7 @@
 #include <semaphore.h>
 
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <random>
 #include <utility>
@@ -163,6 +164,14 @@ class Block {
 
 __thread Block* this_block;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 
+struct Cluster {
+  static constexpr unsigned kThreads = kLanes * kLanes;
+
+  std::array<float, kLanes> of_warps;
+  std::atomic<unsigned> arrivals;
+};
+__thread Cluster* this_cluster;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+
 // A thread of the host with a Block. It never ends, since its fibers take a while to make.
 class Multiprocessor {
  public:
@@ -206,12 +215,14 @@ class Multiprocessor {
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& body,
               cudaStream_t stream) {
   Semaphore ended;
+  std::vector<Cluster> clusters(blocks * threads / Cluster::kThreads + 1);
   for (unsigned block = 0; block < blocks; ++block) {
-    Multiprocessor::start([=, &body, &ended] {
+    Multiprocessor::start([=, &body, &ended, &clusters] {
       blockIdx = {block, 0, 0};
       blockDim = {threads, 1, 1};
       gridDim = {blocks, 1, 1};
       kernel_stream = stream;
+      this_cluster = &clusters[block * threads / Cluster::kThreads];
       this_block->run(threads, body);
       ended.release();
     });
@@ -221,6 +232,11 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& bo
 
 bool synchronize_block(bool vote) { return this_block->synchronize(vote); }
 const unsigned* gather_in_warp(unsigned value) { return this_block->gather(value); }
+float gather_in_cluster(float value) {
+  this_cluster->of_warps[(blockIdx.x * blockDim.x + threadIdx.x) / kLanes % kLanes] = value;
+  for (++this_cluster->arrivals; this_cluster->arrivals < Cluster::kThreads;) poll();
+  return this_cluster->of_warps[threadIdx.x % kLanes];
+}
 void poll() { this_block->poll(); }
 void jitter() { this_block->jitter(); }
 

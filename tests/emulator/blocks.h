@@ -28,6 +28,8 @@ extern __thread uint3 threadIdx, blockIdx, blockDim, gridDim;
 bool synchronize_block(bool vote);
 // Waits for all lanes, and returns their values.
 const unsigned* gather_in_warp(unsigned value);
+// Waits for the same group of 32 warps of the grid. Lane i gets the value of the group's warp i.
+float gather_in_cluster(float value);
 // Lets other threads run. A block that does nothing else gives its core away.
 void poll();
 // Now and then lets other threads run, or holds up the whole block.

@@ -40,7 +40,7 @@ cudaError_t note_allocation(cudaError_t status, void** data, size_t bytes, Memor
   if (virtual_machine() == nullptr || status != cudaSuccess) return status;
   const int device = device_of_virtual_stream(stream);
   virtual_state().is_used[device] = true;
-  remember(*data, {bytes, virtual_state().gpus[device], kind, {device}});
+  remember(*data, {bytes, virtual_state().gpus[device], kind, 1U << device});
   return status;
 }
 
@@ -90,8 +90,7 @@ int owner_of_virtual_memory(const void* address) {
 
 bool is_accessible(int device, const void* address) {
   const auto memory = find_virtual_memory(address);
-  if (!memory || memory->kind == MemoryKind::managed || memory->mapped_on.contains(device))
-    return true;
+  if (!memory || memory->kind == MemoryKind::managed || memory->mapped_on[device]) return true;
   const std::lock_guard lock(virtual_state().mutex);
   return memory->kind == MemoryKind::plain &&
          virtual_state().peer_access.contains({device, virtual_state().device_of_gpu(memory->gpu)});
@@ -157,7 +156,7 @@ WRAP(cudaIpcOpenMemHandle, void** data, cudaIpcMemHandle_t handle, unsigned flag
   CUdeviceptr base = 0;
   size_t bytes = 0;
   REAL(cuMemGetAddressRange_v2)(&base, &bytes, reinterpret_cast<CUdeviceptr>(*data));
-  remember(*data, {bytes, gpu_of(handle), MemoryKind::mapped, {device}});
+  remember(*data, {bytes, gpu_of(handle), MemoryKind::mapped, 1U << device});
   return cudaSuccess;
 }
 
@@ -255,7 +254,7 @@ WRAP_DRIVER(cuMemSetAccess, CUdeviceptr address, size_t bytes, const CUmemAccess
   for (size_t i = 0; i < count; ++i) {
     if (!virtual_state().can_reach(access[i].location.id, memory.gpu))
       return CUDA_ERROR_INVALID_DEVICE;
-    memory.mapped_on.insert(access[i].location.id);
+    memory.mapped_on.set(access[i].location.id);
   }
   remember(as_pointer(address), memory);
   CUmemAccessDesc real = access[0];

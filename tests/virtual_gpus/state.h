@@ -8,6 +8,7 @@
 
 #include <array>
 #include <atomic>
+#include <bitset>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -44,7 +45,7 @@ struct VirtualMemory {
   size_t bytes;
   int gpu;
   Kind kind;
-  std::set<int> mapped_on{};  // Devices.
+  std::bitset<kMaxVirtualGpus> mapped_on{};  // By device.
 };
 
 struct VirtualState {

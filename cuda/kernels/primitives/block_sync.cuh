@@ -61,11 +61,6 @@ class BlockSync {
     return reinterpret_cast<uint4*>(peers_.scratch[target] + sizeof(SyncFlags)) +
            ((blockIdx.x * 2 + step() % 2) * ranks_ + source) * kThreads;
   }
-  __device__ uint4* row_slot(int target, int source) const {
-    return reinterpret_cast<uint4*>(peers_.scratch[target] + peers_.row_slots_offset +
-                                    ((blockIdx.x * 2 + step() % 2) * ranks_ + source) *
-                                        Peers::kRowSlotBytes);
-  }
   // The slot for even steps. Add `simple_offset(step)` to get any step's.
   __device__ static std::byte* simple_slot(const Peers& peers, unsigned ranks, int target,
                                            int source) {
@@ -122,14 +117,20 @@ class BlockSync {
     return seen != header(step()) && is_of_this_step(seen);
   }
 
-  // Ends the kernel: saves the step for the next call, which unlocks it, and reports completion.
-  // Before that, all threads run `on_failure` if any thread has not `succeeded`.
+  // Saves the step for the next call, which unlocks it. The block must have synchronized since it
+  // last used its slots.
+  __device__ void unlock(bool succeeded) const {
+    if (threadIdx.x == 0)
+      __stcg(&peers_.control->steps[blockIdx.x], (steps_ - kFirstStep) | (succeeded ? 0 : kGaveUp));
+  }
+
+  // Ends the kernel: unlocks, and reports completion. Before that, all threads run `on_failure` if
+  // any thread has not `succeeded`.
   template <class OnFailure>
   __device__ void finish(bool succeeded, OnFailure on_failure) const {
     succeeded = __syncthreads_and(succeeded) != 0;
     if (!succeeded) on_failure();
-    if (threadIdx.x == 0)
-      __stcg(&peers_.control->steps[blockIdx.x], (steps_ - kFirstStep) | (succeeded ? 0 : kGaveUp));
+    unlock(succeeded);
     signal_completion(args_, *peers_.control);
   }
 

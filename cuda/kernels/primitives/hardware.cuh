@@ -58,4 +58,28 @@ __device__ __forceinline__ void prefetch_to_l2(uintptr_t begin, unsigned bytes) 
 #endif
 }
 
+// These two are for a cluster of 32 warps, from Hopper on. All its threads call each once.
+// A block must have joined before another writes to its shared memory.
+__device__ __forceinline__ void join_cluster() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive_relaxed();
+#endif
+}
+
+// Takes a value that is the same throughout the warp. Lane i gets that of the cluster's warp i.
+__device__ __forceinline__ float gather_in_cluster(float value) {
+#if __CUDA_ARCH__ >= 900
+  __shared__ float of_warps[32];
+  const unsigned lane = threadIdx.x % 32;
+  float* own = of_warps + (__clusterRelativeBlockRank() * blockDim.x + threadIdx.x) / 32;
+  __cluster_barrier_wait();
+  if (lane < __clusterSizeInBlocks())
+    *static_cast<float*>(__cluster_map_shared_rank(own, lane)) = value;
+  __cluster_barrier_arrive();  // A release, which the wait acquires.
+  __cluster_barrier_wait();
+  value = of_warps[lane];
+#endif
+  return value;
+}
+
 }  // namespace tutti::cuda

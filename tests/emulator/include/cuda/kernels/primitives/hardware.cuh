@@ -53,4 +53,7 @@ inline ulonglong2 load_halves(const uint4* from) {
 inline void prefetch_to_l1(const void* /*address*/) {}
 inline void prefetch_to_l2(uintptr_t /*begin*/, unsigned /*bytes*/) {}
 
+inline void join_cluster() {}
+using emulator::gather_in_cluster;
+
 }  // namespace tutti::cuda

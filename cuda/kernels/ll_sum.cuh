@@ -1,0 +1,87 @@
+#pragma once
+
+// Sums of floats on all ranks, by the LL protocol with no barrier. Type and rank count are fixed at
+// compile time, which keeps the words in registers and the code short.
+//
+// The flags carry the signature, so a word from another call never counts. And every block gets
+// words from every rank, which shows that those ranks have read the previous step's slots.
+
+#include "cuda/kernels/ll.cuh"
+
+namespace tutti::cuda {
+
+template <int Ranks>
+__device__ __forceinline__ void fill_words(uint64_t (&words)[Ranks], uint64_t value) {
+#pragma unroll
+  for (uint64_t& word : words) word = value;
+}
+
+// Sends each of the other ranks its one of `words`, to that `place` in the slot.
+template <int Ranks>
+__device__ __forceinline__ void send_to_all(const BlockSync& sync, const Peers& peers, int ranks,
+                                            const uint64_t (&words)[Ranks],
+                                            unsigned place = threadIdx.x) {
+#pragma unroll
+  for (int peer = 0; peer < Ranks; ++peer) {
+    if (peer < ranks && peer != peers.rank)
+      send_word(sync.ll_slot(peer, peers.rank) + place, words[peer], sync.flags());
+  }
+}
+
+// In rank order, so that every rank gets the same bits.
+template <class E, int Ranks>
+__device__ __forceinline__ uint64_t sum_of(int ranks, const uint64_t (&words)[Ranks]) {
+  auto total = widen<E>(words[0]);
+#pragma unroll
+  for (int source = 1; source < Ranks; ++source) {
+    if (source < ranks) accumulate<E, Op::sum>(total, widen<E>(words[source]));
+  }
+  return narrow<E, uint64_t>(total);
+}
+
+// Polls one word from each of the other ranks. Returns false if the wait is given up.
+template <int Ranks>
+__device__ __forceinline__ bool receive_from_all(const BlockSync& sync, const Peers& peers,
+                                                 int ranks, uint64_t (&words)[Ranks],
+                                                 unsigned place = threadIdx.x) {
+  const uint4* slots = sync.ll_slot(peers.rank, 0) + place;
+  const uint2 flags = sync.flags();
+  unsigned awaited = ((1U << ranks) - 1) & ~(1U << peers.rank);
+  for (SpinGuard guard = sync.guard();;) {
+    jitter();
+    ulonglong2 seen[Ranks] = {};
+#pragma unroll
+    for (int source = 0; source < Ranks; ++source) {
+      if ((awaited >> source & 1) != 0) seen[source] = load_halves(slots + source * kThreads);
+    }
+#pragma unroll
+    for (int source = 0; source < Ranks; ++source) {
+      if (!has_arrived(seen[source], flags)) continue;
+      words[source] = word_in(seen[source]);
+      awaited &= ~(1U << source);
+    }
+    if (awaited == 0) return true;
+    const int late = __ffs(awaited) - 1;
+    if (!guard.keep_waiting(late, guard.is_due() && sync.is_in_another_call(late))) return false;
+  }
+}
+
+template <auto Kernel>
+struct KernelTag {
+  static constexpr auto kKernel = Kernel;
+};
+
+// Calls `visit` with the element type and the `Ranks` of the kernel for a call.
+template <class Visit>
+void with_ll_sum_instance(DataType type, int ranks, Visit visit) {
+  const auto with_ranks = [&](auto element) {
+    if (ranks == 2) return visit(element, std::integral_constant<int, 2>());
+    if (ranks <= 4) return visit(element, std::integral_constant<int, 4>());
+    visit(element, std::integral_constant<int, kMaxLlRanks>());
+  };
+  if (type == DataType::f32) return with_ranks(Element<DataType::f32, float>());
+  if (type == DataType::f16) return with_ranks(Element<DataType::f16, uint16_t, float>());
+  with_ranks(Element<DataType::bf16, uint16_t, float>());
+}
+
+}  // namespace tutti::cuda
