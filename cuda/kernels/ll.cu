@@ -16,20 +16,12 @@ TUTTI_KERNEL void tutti_ll(const __grid_constant__ CollArgs args,
                            const __grid_constant__ Peers peers, const bool two_shot) {
   // By rank, then by thread. A thread uses only its own words, so they need no barrier.
   __shared__ uint64_t words[kMaxLlRanks * kThreads];
-  const size_t bytes_per_block = (two_shot ? args.shape.ranks : 1) * kLlChunkBytes;
   pdl_wait();
-  // So that the first input arrives while the block takes its lock.
-  if (args.shape.is_source(peers.rank) && args.shape.bounds == nullptr) {
-    const size_t end = min((blockIdx.x + 1) * bytes_per_block, args.shape.bytes);
-#pragma unroll 1
-    for (size_t at = blockIdx.x * bytes_per_block + threadIdx.x * kLlWordBytes; at < end;
-         at += kLlChunkBytes)
-      prefetch_to_l1(args.in + at);
-  }
   BlockSync sync(args, peers);
   const bool complete = two_shot ? ll_two_shot(args, peers.rank, sync, words + threadIdx.x)
                                  : ll_one_shot(args, peers.rank, sync, words + threadIdx.x);
   sync.finish(complete, [&] {
+    const size_t bytes_per_block = (two_shot ? args.shape.ranks : 1) * kLlChunkBytes;
     for (size_t at = blockIdx.x * bytes_per_block; at < args.shape.bytes;
          at += gridDim.x * bytes_per_block)
       poison_output(args, peers.rank, {at, bytes_per_block});

@@ -47,10 +47,6 @@ __device__ __forceinline__ ulonglong2 load_halves(const uint4* from) {
   return halves;
 }
 
-__device__ __forceinline__ void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // From Hopper on, starts loading a range into L2. Both arguments must be multiples of 16.
 __device__ __forceinline__ void prefetch_to_l2(uintptr_t begin, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -50,7 +50,6 @@ inline ulonglong2 load_halves(const uint4* from) {
           __atomic_load_n(reinterpret_cast<const uint64_t*>(from) + 1, __ATOMIC_RELAXED)};
 }
 
-inline void prefetch_to_l1(const void* /*address*/) {}
 inline void prefetch_to_l2(uintptr_t /*begin*/, unsigned /*bytes*/) {}
 
 inline void join_cluster() {}
