@@ -38,7 +38,8 @@ class DynamicBlock {
   // false if the call is given up, or if any rank's counts are wrong.
   __device__ __forceinline__ bool run() {
     read_own_row();
-    if (sync_.has_given_up()) return false;  // Its barrier also publishes the row.
+    __syncthreads();  // Publishes the row.
+    if (sync_.has_given_up()) return false;
     for (unsigned round = 0, last_round = 1;; ++round) {
       if (threadIdx.x < ranks_) plan(round);
       __syncthreads();  // Publishes the operations. The barrier ends their use.

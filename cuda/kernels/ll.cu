@@ -18,8 +18,9 @@ TUTTI_KERNEL void tutti_ll(const __grid_constant__ CollArgs args,
   __shared__ uint64_t words[kMaxLlRanks * kThreads];
   pdl_wait();
   BlockSync sync(args, peers);
-  const bool complete = two_shot ? ll_two_shot(args, peers.rank, sync, words + threadIdx.x)
-                                 : ll_one_shot(args, peers.rank, sync, words + threadIdx.x);
+  const bool complete =
+      !sync.has_given_up() && (two_shot ? ll_two_shot(args, peers.rank, sync, words + threadIdx.x)
+                                        : ll_one_shot(args, peers.rank, sync, words + threadIdx.x));
   sync.finish(complete, [&] {
     const size_t bytes_per_block = (two_shot ? args.shape.ranks : 1) * kLlChunkBytes;
     for (size_t at = blockIdx.x * bytes_per_block; at < args.shape.bytes;

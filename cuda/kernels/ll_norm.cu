@@ -48,13 +48,13 @@ TUTTI_KERNEL void tutti_ll_norm(const __grid_constant__ CollArgs args,
   BlockSync sync(args, peers);
   sync.begin_step();
 
+  bool complete = !sync.has_given_up();
   uint64_t words[Ranks];
   for_each_word([&](unsigned i, unsigned /*at*/, unsigned /*size*/) {
     fill_words(words, own[i]);
-    send_to_all(sync, peers, ranks, words, i * blockDim.x + threadIdx.x);
+    if (complete) send_to_all(sync, peers, ranks, words, i * blockDim.x + threadIdx.x);
   });
   Unpacked<E, uint64_t> squares{};
-  bool complete = true;
   for_each_word([&](unsigned i, unsigned /*at*/, unsigned /*size*/) {
     fill_words(words, own[i]);
     complete =
@@ -68,8 +68,7 @@ TUTTI_KERNEL void tutti_ll_norm(const __grid_constant__ CollArgs args,
   });
   pdl_trigger();
   // Before the cluster meets: another block of it may wait for an overlapping replay's lock.
-  __syncthreads();
-  sync.unlock(true);
+  sync.unlock(__syncthreads_and(complete) != 0);
 
   const float of_warp = add_in_warp<kWarpSize>(add_in_thread(squares));
   const float of_row = add_in_warp<kWarpSize>(gather_in_cluster(of_warp));

@@ -25,18 +25,18 @@ TUTTI_KERNEL void tutti_ll_sum(const __grid_constant__ CollArgs args,
 
   uint64_t words[Ranks];
   fill_words(words, own);
-  if (takes_part) send_to_all(sync, peers, ranks, words);
+  bool complete = !sync.has_given_up();
+  if (complete && takes_part) send_to_all(sync, peers, ranks, words);
 
   // Polls that cross PCIe hold up the very stores that they wait for. So if they would be many, the
   // block lets one thread wait.
-  bool complete = true;
-  if (Ranks > 2 && (ranks - 1) * args.shape.bytes > peers.max_polled_bytes)
+  if (complete && Ranks > 2 && (ranks - 1) * args.shape.bytes > peers.max_polled_bytes)
     complete =
         __syncthreads_and(threadIdx.x != 0 || receive_from_all(sync, peers, ranks, words)) != 0;
   if (complete && takes_part) complete = receive_from_all(sync, peers, ranks, words);
   pdl_trigger();
   store_word(args.out + at, complete ? sum_of<E>(ranks, words) : kNanBits, bytes);
-  sync.finish(true, [] {});
+  sync.finish(complete, [] {});
 }
 
 // Two shots. A pass of a block takes a word from each thread for each rank, which owns that word.
@@ -67,7 +67,7 @@ TUTTI_KERNEL void tutti_ll_sum_two_shot(const __grid_constant__ CollArgs args,
   load_input();
   BlockSync sync(args, peers);
 
-  bool complete = true;
+  bool complete = !sync.has_given_up();
   const auto swap_words = [&] {
     sync.begin_step();
     if (!complete) return;
@@ -89,7 +89,7 @@ TUTTI_KERNEL void tutti_ll_sum_two_shot(const __grid_constant__ CollArgs args,
     if (start >= bytes) break;
     load_input();
   }
-  sync.finish(true, [] {});
+  sync.finish(complete, [] {});
 }
 
 // Calls `visit` with the kernel for a call, as a KernelTag.

@@ -184,7 +184,8 @@ TUTTI_KERNEL void tutti_norm_in_one_step(const __grid_constant__ CollArgs args,
   pdl_wait();
   BlockSync sync(args, peers);
   const RowSlots slots(args, peers, norm, sync, addresses);
-  bool succeeded = !sync.has_given_up();  // Its barrier also publishes the addresses.
+  __syncthreads();  // Publishes the addresses.
+  bool succeeded = !sync.has_given_up();
   if (succeeded) {
     sync.begin_step();
     slots.send(rows);

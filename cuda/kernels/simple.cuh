@@ -260,7 +260,7 @@ __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& pe
   };
   // The first round was planned before its step was known.
   if (distance < ranks) state.ops[distance].sinks.offset = sync.simple_offset(sync.step() + 1);
-  // Its barrier also publishes the operations. In later rounds, sync.barrier does.
+  __syncthreads();  // Publishes the operations. In later rounds, sync.barrier does.
   if (sync.has_given_up()) return false;
 
   for (unsigned round = 0;; ++round) {

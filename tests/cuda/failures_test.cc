@@ -6,7 +6,7 @@
 
 #include "core/clock.h"
 #include "core/types.h"
-#include "tests/cuda/kernels.h"
+#include "tests/cuda/graph.h"
 #include "tests/support/checks.h"
 #include "tests/support/scenario.h"
 
@@ -113,6 +113,46 @@ TEST(GpuReplays, AfterADeathLeaveNanAndOneWarning) {
               },
               {}, {2});
   }
+}
+
+// A failed kernel stops after more steps on one rank than on another. If later kernels still ran,
+// they would take the words of another replay for this one's.
+TEST(GpuReplays, AfterAnAbortNoRankTakesTheDataOfAnotherReplay) {
+  SKIP_WITHOUT_GPU();
+  TestLayout layout = test::layout("peer");
+  layout.config.max_blocks = 2;
+  enum class Kind : uint8_t { one_shot, two_shot, maximum, norm };
+  run_ranks(layout, 2, [&](Communicator& world) {
+    const auto arena = Arena::make(layout, world, 8 * kMiB);
+    for (const Kind kind : {Kind::one_shot, Kind::two_shot, Kind::maximum, Kind::norm}) {
+      Communicator comm = world.split(0);
+      comm.prepare({cuda::current_device()});
+      const size_t count = kind == Kind::two_shot ? 4001 : 61;
+      const auto part = [&](size_t index) { return arena->buffer<float>(index * count, count); };
+      const Graph graph(arena->stream().get(), [&] {
+        comm.allreduce(arena->buffer<float>(100'000, 1'000'001), arena->on_stream());
+        if (kind == Kind::norm)
+          comm.allreduce_rms_norm(part(1), part(2), part(3), part(0), 0, arena->on_stream());
+        else
+          comm.allreduce(part(1), part(0),
+                         arena->on_stream({.op = kind == Kind::maximum ? Op::max : Op::sum}));
+      });
+      world.barrier();
+      comm.abort();
+      for (int turn = 0; turn < 6; ++turn) {
+        world.barrier();
+        if (turn % 2 != world.rank()) continue;
+        auto* image = arena->image_as<float>();
+        std::fill_n(image, 4 * count, turn + 1);
+        arena->upload(16 * count);
+        graph.launch(arena->stream());
+        arena->download(4 * count);
+        EXPECT_EQ(std::count_if(image, image + count, [](float x) { return std::isnan(x); }), count)
+            << "kind " << static_cast<int>(kind) << ", turn " << turn;
+      }
+      world.barrier();
+    }
+  });
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ namespace tutti::cuda {
 // counter while it runs. Ranks that take such calls in different orders see different signatures.
 //
 // Every thread has its own BlockSync. All threads of a block must construct it, and make the same
-// calls to begin_step, barrier, has_given_up and finish, which synchronize the block.
+// calls to begin_step, barrier and finish.
 class BlockSync {
  public:
   __device__ BlockSync(const CollArgs& args, const Peers& peers)
@@ -39,8 +39,9 @@ class BlockSync {
   __device__ SpinGuard guard() const { return {args_, *peers_.control, step()}; }
 
   // Whether a kernel of this rank has given up a call. All threads get the same answer. A later
-  // call must then not start: a slow peer may still be reading the slots that it would overwrite.
-  __device__ bool has_given_up() const { return __syncthreads_or(start().gave_up != 0) != 0; }
+  // call must then not start: a slow peer may still be reading the slots that it would overwrite,
+  // and the ranks' steps no longer belong to the same calls.
+  __device__ bool has_given_up() const { return start().gave_up != 0; }
 
   // Holds half of the signature, so ranks that disagree on a call do not pass the barrier.
   __device__ uint64_t header(uint32_t step) const {
