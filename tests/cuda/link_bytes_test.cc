@@ -104,10 +104,8 @@ constexpr size_t kPartCount = 8 * kKiB;
 TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
   constexpr size_t kBytes = 4 * kPartCount;
   const Dispatches dispatches;
-  TestLayout layout = dispatches.tracing(gpu_threads());
-  layout.config.max_blocks = 4;  // The emulated GPU is so small that the default is one.
   run_on(
-      "nvlink", layout, 4,
+      "nvlink", dispatches.tracing(gpu_threads()), 4,
       [&](Communicator& comm) {
         const auto arena = Arena::make(gpu_threads(), comm, kMiB);
         const auto part = [&](size_t index, size_t count = kPartCount) {
@@ -130,11 +128,6 @@ TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
         expect(3, 16 * kKiB,
                [&] { return comm.allreduce(arena->buffer<int>(0, 4 * kKiB), options); });
         expect(1.5, 2 * kBytes, [&] { return comm.allreduce_batch({part(0), part(2)}, options); });
-        // Three blocks of its cluster have no data, and send each rank one word for its flags.
-        expect(6 + 3 * 3 * 16.0 / 256, 256, [&] {
-          return comm.allreduce_rms_norm(part(0, 64), part(1, 64), part(2, 64), part(3, 64), 1,
-                                         options);
-        });
         expect(3, 512, [&] {
           return comm.allreduce_rms_norm(part(0, 128), part(1, 128), part(2, 128), part(3, 128), 1,
                                          options);
@@ -155,8 +148,23 @@ TEST_F(LinkBytes, OfTheOtherKernelsAreAsStated) {
         test_hooks.thresholds.simple_one_shot_bytes = 8 * kKiB;
       });
   EXPECT_EQ(dispatches.kernels(0),
-            (std::set<std::string>{"dynamic", "ll", "ll_norm", "norm_in_one_step", "sendrecv",
-                                   "simple_batch", "simple_norm"}));
+            (std::set<std::string>{"dynamic", "ll", "norm_in_one_step", "sendrecv", "simple_batch",
+                                   "simple_norm"}));
+}
+
+TEST_F(LinkBytes, OfANormByLlAreAsStated) {
+  TestLayout layout = gpu_threads();
+  layout.config.max_blocks = 2;  // The emulated GPU is so small that the default is one.
+  run_on("nvlink", layout, 4, [&](Communicator& comm) {
+    constexpr size_t kLength = 2 * kKiB;
+    const auto arena = Arena::make(layout, comm, kMiB);
+    const auto row = [&](size_t index) { return arena->buffer<float>(index * kLength, kLength); };
+    comm.prepare({comm.rank()});
+    const double multiple = measure_busiest_link(comm, 4 * kLength, [&] {
+      comm.allreduce_rms_norm(row(0), row(1), row(2), row(3), 1, arena->on_stream()).wait();
+    });
+    EXPECT_EQ(multiple, comm.rank() == 0 ? 6 : 0);
+  });
 }
 
 TEST_F(LinkBytes, OfReplicasAreSpreadOverAllTheirGpus) {
