@@ -61,7 +61,9 @@ TEST_P(Independence, AnOpenReceiveHoldsUpOnlyWhatUsesItsBuffer) {
 
 TEST_P(Independence, GroupsOnSeparateStreamsFinishInAnyOrder) {
   const std::string& route = GetParam().config.route;
-  const int groups = route == "peer" || route == "pinned" ? 8 : 4;
+  // Two ranks on simulated hosts have a host each, and so take `staged`.
+  const bool is_local = GetParam().hosts == TestLayout::Hosts::one;
+  const int groups = is_local && (route == "peer" || route == "pinned") ? 8 : 4;
   run(2, [&](Communicator& world) {
     const size_t count = is_emulated() ? 50'001 : 2'000'003;
     std::vector<Communicator> comms;

@@ -273,6 +273,8 @@ TEST_F(SeveralGpus, AnUntouchedFlagIsNoMismatch) {
       "nvlink", two_blocks, 3,
       [&](Communicator& comm) {
         const auto arena = Arena::make(two_blocks, comm, kMiB);
+        arena->hold_up(0ms);  // Loading a kernel waits for the other threads' kernels.
+        comm.barrier();
         for (int call = 0; call < 33; ++call) {
           if (call == 32 && comm.rank() == 1) arena->hold_up(1500ms);
           check(comm, *arena, {.count = (call < 31 ? 24 : 8) * kKiB / 4});
