@@ -23,8 +23,10 @@ OVER_TCP = {
 OUT_OF_PLACE = "--out-of-place-only"
 # oneCCL's best settings on one host.
 ONECCL = {"CCL_ATL_TRANSPORT": "mpi", "CCL_WORKER_OFFLOAD": "0", "CCL_KVS_IFACE": "lo"}
+# Between threads on one GPU, a run has hung with NCCL connecting at a pair's first message.
+CONNECTED = {"NCCL_RUNTIME_CONNECT": "0"}
 # NCCL's best settings for graphs. Mixing support makes its small calls up to 2.4 times slower.
-IN_GRAPHS = {"NCCL_GRAPH_MIXING_SUPPORT": "0", "NCCL_RUNTIME_CONNECT": "0"}
+IN_GRAPHS = {"NCCL_GRAPH_MIXING_SUPPORT": "0"} | CONNECTED
 # NCCL ignores this between ranks on one GPU.
 WITHOUT_PEER_ACCESS = {"TUTTI_ROUTE": "pinned", "NCCL_P2P_DISABLE": "1"}
 # NCCL uses sockets only between hosts, so each rank gets a host ID of its own.
@@ -149,7 +151,7 @@ class Matrix:
             yield Run(f"norm-{length}", n, norm, IN_GRAPHS)
         tokens = [128 * 7168 * 2]
         dynamic = self._bench(tokens, "nccl", f"{threads} --skewed", of="alltoallv_dynamic")
-        yield Run("dynamic", n, dynamic)
+        yield Run("dynamic", n, dynamic, CONNECTED)
         int8 = self._bench([25 * MIB], "plain", f"{threads} --compression int8")
         yield Run("int8", n, int8, WITHOUT_PEER_ACCESS)
 

@@ -53,7 +53,7 @@ def summary(results: Json) -> Iterator[str]:
         for target in targets:
             cells = [cell(measure(target, results["runs"], n), target.goal) for n in counts]
             if any(cells):
-                lines.append([setup, target.case, f"{target.goal:.2g}", *cells])
+                lines.append([setup, target.case, f"{target.goal:.3g}", *cells])
     yield from table(["setup", "case", "target", *(f"{n} ranks" for n in counts)], lines)
     for run in results["runs"]:
         if "error" in run:
