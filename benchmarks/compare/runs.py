@@ -23,7 +23,7 @@ OVER_TCP = {
 OUT_OF_PLACE = "--out-of-place-only"
 # oneCCL's best settings on one host.
 ONECCL = {"CCL_ATL_TRANSPORT": "mpi", "CCL_WORKER_OFFLOAD": "0", "CCL_KVS_IFACE": "lo"}
-# Between threads on one GPU, a run has hung with NCCL connecting at a pair's first message.
+# NCCL connects at set-up. Between threads on one GPU, connecting at a first message may hang.
 CONNECTED = {"NCCL_RUNTIME_CONNECT": "0"}
 # NCCL's best settings for graphs. Mixing support makes its small calls up to 2.4 times slower.
 IN_GRAPHS = {"NCCL_GRAPH_MIXING_SUPPORT": "0"} | CONNECTED

@@ -23,7 +23,7 @@ struct CollArgs : KernelContext {
   size_t bounds[kMaxLocalRanks + 1];  // A copy of `shape.bounds`, unless that is null.
 
   // Whether this rank only copies, or sums f32, f16 or bf16, 16 bytes at a time. A kernel with just
-  // those loops spills no registers, which a barrier's acquire would make it fetch again from L2.
+  // those loops has an eighth of the code, and spills few registers.
   bool is_lean() const {
     const auto addresses = reinterpret_cast<uintptr_t>(in) | reinterpret_cast<uintptr_t>(out);
     const bool is_plain_sum =
