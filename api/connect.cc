@@ -4,6 +4,7 @@
 
 #include "api/impl.h"
 #include "transport/rendezvous/launcher.h"
+#include "transport/sockets/descriptor.h"
 
 namespace tutti {
 
@@ -51,6 +52,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::connect(
     const std::function<std::unique_ptr<Rendezvous>(const BootstrapArgs&)>& open) {
   if (size < 1 || size > kMaxRanks) throw_invalid("size is {}; give 1 to {}", size, kMaxRanks);
   check_rank(rank, size, "rank");
+  reserve_standard_streams();
   const Settings settings = read_settings(config);
   for (const std::string& name : rank == 0 ? unknown_variables() : std::vector<std::string>()) {
     Log{settings.log, rank}(LogLevel::warn, "{} is not a setting, and is ignored", in_quotes(name));

@@ -4,6 +4,7 @@
 #include <openssl/crypto.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -14,6 +15,7 @@
 
 #include "core/clock.h"
 #include "tests/support/ranks.h"
+#include "transport/sockets/descriptor.h"
 
 namespace tutti::test {
 namespace {
@@ -230,6 +232,31 @@ TEST(Process, ClosedStandardStreamsStayClosed) {
         [](int) {
           for (const int number : {0, 1, 2}) close(number);
         });
+  }
+}
+
+// Sockets that other code opens, such as UCX or the resolver, do not go through `Descriptor`.
+TEST(Process, NoLibraryGetsAClosedStandardStream) {
+  in_child([] {
+    close(STDIN_FILENO);
+    const Communicator comm = Communicator::from_environment();
+    EXPECT_GT(socket(AF_UNIX, SOCK_STREAM, 0), STDERR_FILENO);
+  });
+}
+
+// As when another thread reads a file, which has the free number for a moment.
+TEST(Process, ADescriptorAvoidsAStandardStreamThatClosesMeanwhile) {
+  for (const auto& make : {Descriptor::open, Descriptor::unshared}) {
+    in_child([&] {
+      const Descriptor made = make([] {
+        close(STDIN_FILENO);
+        return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+      });
+      EXPECT_GT(made.get(), STDERR_FILENO);
+      EXPECT_EQ(fcntl(made.get(), F_GETFD), FD_CLOEXEC);
+      EXPECT_LT(write(STDIN_FILENO, "printed", 7), 0);
+      EXPECT_EQ(errno, EBADF);
+    });
   }
 }
 

@@ -1,11 +1,9 @@
 #include "transport/sockets/descriptor.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 
-#include <array>
 #include <mutex>
 #include <set>
 
@@ -47,40 +45,32 @@ UnsharedRegistry& unshared_registry() {
   return *all;
 }
 
-// Occupies whichever of 0, 1 and 2 are closed, so that a new descriptor gets a higher number.
-// O_PATH makes reads and writes there fail, as on a closed descriptor.
-class StdioReservation {
- public:
-  StdioReservation() {
-    std::array<pollfd, 3> numbers{{{0, 0, 0}, {1, 0, 0}, {2, 0, 0}}};
-    poll(numbers.data(), numbers.size(), 0);
-    for (size_t i = 0; i < numbers.size(); ++i)
-      held_[i] = (numbers[i].revents & POLLNVAL) != 0 ? ::open("/", O_PATH | O_CLOEXEC) : -1;
-  }
-  ~StdioReservation() {
-    const int error = errno;
-    for (const int number : held_) {
-      if (number >= 0) close(number);
-    }
-    errno = error;
-  }
-
- private:
-  std::array<int, 3> held_{};
-};
+int open_above_standard_streams(const std::function<int()>& make) {
+  reserve_standard_streams();
+  const int number = make();
+  if (number < 0 || number > STDERR_FILENO) return number;
+  // Another thread has just closed that number.
+  const Descriptor low(number);
+  return fcntl(number, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+}
 
 }  // namespace
 
+// Each open takes the lowest free number. With O_PATH, reads and writes fail as on a closed one.
+void reserve_standard_streams() {
+  int number = 0;
+  while (number >= 0 && number <= STDERR_FILENO) number = open("/", O_PATH | O_CLOEXEC);
+  if (number >= 0) close(number);
+}
+
 Descriptor Descriptor::open(const std::function<int()>& make) {
   const std::lock_guard lock(unshared_registry().mutex);
-  const StdioReservation held;
-  return Descriptor(make());
+  return Descriptor(open_above_standard_streams(make));
 }
 
 Descriptor Descriptor::unshared(const std::function<int()>& make) {
   const std::lock_guard lock(unshared_registry().mutex);
-  const StdioReservation held;
-  Descriptor result(make());
+  Descriptor result(open_above_standard_streams(make));
   if (result) result.unshared_ = unshared_registry().numbers.insert(result.number_).second;
   return result;
 }

@@ -11,13 +11,17 @@
 
 namespace tutti {
 
+// Occupies, for good, whichever of 0, 1 and 2 are closed. A program may still print to them, and
+// its text must not end up in a socket of tutti's, or of a library that tutti calls.
+void reserve_standard_streams();
+
 // Owns a file descriptor.
 class Descriptor {
  public:
   Descriptor() = default;
   explicit Descriptor(int number) : number_(number) {}
-  // Owns the descriptor that `make` opens, and keeps it off 0, 1 and 2: a program that has closed
-  // those may still print to them. Empty, with errno set, if `make` fails.
+  // Owns the descriptor that `make` opens, and keeps it off 0, 1 and 2. Empty, with errno set, if
+  // `make` fails.
   static Descriptor open(const std::function<int()>& make);
   // Like `open`, but a forked child does not keep the file open. A child's copy of a socket would
   // hide this process's death from its peers.
