@@ -179,8 +179,9 @@ void Communicator::Impl::abort() {
   const int rank = host_comm_.rank();
   const Error error(ErrorCode::aborted, fmt::format("rank {} aborted the communicator", rank),
                     {rank});
-  host_comm_.health()->fail(error);
+  // Taken first: a thread that this failure wakes may shrink at once, and that must not be aborted.
   const std::lock_guard lock(shrink_mutex_);
+  host_comm_.health()->fail(error);
   if (shrinking_) shrinking_->fail(error);
 }
 

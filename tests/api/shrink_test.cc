@@ -254,6 +254,23 @@ TEST(Shrink, AbortEndsIt) {
   });
 }
 
+// As when a watchdog thread aborts a call, and the caller shrinks as soon as that throws.
+TEST(Shrink, TheAbortThatLedToItDoesNotEndIt) {
+  run_ranks(layout("memory"), 3, [](Communicator& world) {
+    for (int round = 0; round < scaled_down(400); ++round) {
+      Communicator comm = world.split(0);
+      world.barrier();
+      const std::jthread watchdog([&] {
+        std::this_thread::sleep_for(1ms);
+        if (comm.rank() == round % 3) comm.abort();
+      });
+      int never_sent = 0;
+      expect_error(ErrorCode::aborted, {}, [&] { comm.recv(never_sent, any_source); });
+      ASSERT_EQ(comm.shrink().size(), 3);
+    }
+  });
+}
+
 // Ranks 0 to 3 are on hosts 0 and 1, and the rest on hosts 2 and 3, whose cables are pulled.
 void partition(int ranks, const std::function<void(Communicator&)>& then) {
   SKIP_WITHOUT(layout("namespaces"));
