@@ -7,6 +7,7 @@
 #include <csignal>
 #include <fstream>
 #include <numeric>
+#include <random>
 
 #include "core/error.h"
 #include "core/test_hooks.h"
@@ -192,6 +193,35 @@ TEST_P(OverUcx, ARankKilledInMidTransferIsNamedAndTheOthersGoOn) {
     EXPECT_TRUE(is_untouched(data));
   };
   run_ranks(GetParam(), 3, body, {}, {1});
+}
+
+// Each new group makes its own connections, so the fault is likely to meet one half made.
+// CHAOS_ROUNDS sets how many jobs are tried.
+TEST_P(OverUcx, AFaultWhileRanksConnectCrashesNobody) {
+  constexpr int kRanks = 4;
+  std::mt19937 random(number_from_environment("CHAOS_SEED", 1));
+  for (int job = 0; job < number_from_environment("CHAOS_ROUNDS", 10) && !HasFailure(); ++job) {
+    const bool kills = job % 2 == 0;
+    const std::chrono::microseconds delay(random() % 40'000);
+    const auto body = [&](Communicator& comm) {
+      std::jthread injector;
+      const auto connect_again_and_again = [&] {
+        comm.barrier();
+        comm.barrier();
+        injector = std::jthread([&] {
+          std::this_thread::sleep_for(delay);
+          if (comm.rank() == 1) kills ? (void)raise(SIGKILL) : comm.abort();
+        });
+        for (std::vector<int> in(kRanks * 10'000), out(in.size());;)
+          comm.split(0).alltoall(in, out);
+      };
+      const Error error = expect_error(kills ? ErrorCode::peer_lost : ErrorCode::aborted, {},
+                                       connect_again_and_again);
+      EXPECT_EQ(error.job_ranks(), std::vector{1}) << error.what();
+      expect_working(comm.shrink());
+    };
+    run_ranks(GetParam(), kRanks, body, {}, kills ? std::set{1} : std::set<int>{});
+  }
 }
 
 // Small sends are not flushed one by one, and must arrive even so.

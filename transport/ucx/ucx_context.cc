@@ -79,6 +79,12 @@ UcxSettings settings_of(const UcxConfig& config, const Rail& rail) {
           ? UcxSettings{{"PROTO_ENABLE", "n"}, {"RNDV_SCHEME", "get_zcopy"}}
           : UcxSettings{{"PROTO_ENABLE", "y"}, {"RNDV_SCHEME", "auto"}, {"PROTOS", "^rndv/put/*"}};
   settings.emplace_back("RNDV_THRESH", std::to_string(kMaxUcxEagerBytes + 1));
+  // The OOB socket watches the peer. UCX's keepalives would start a wireup early, and make
+  // endpoints of their own for the replies.
+  settings.emplace_back("KEEPALIVE_INTERVAL", "inf");
+  settings.emplace_back("RESOLVE_REMOTE_EP_ID", "n");
+  // Or else 1.12 may name an endpoint by its address, which a late message would use once freed.
+  settings.emplace_back("PROTO_INDIRECT_ID", "on");
   if (!rail.device.empty()) settings.emplace_back("NET_DEVICES", rail.device);
   // UCX warns of a setting for a back end that it does not use.
   if (config.is_rdma || !would_use_tcp(settings)) return settings;

@@ -38,22 +38,30 @@ struct UcxGreeting {
 
 }  // namespace
 
-// UCX would put off its own handshake until the first large message. If a call failed just then,
-// the peer's request could find this endpoint closed, and UCX before 1.14 aborts the process when
-// it drops the reply. A synchronous send in each direction brings that handshake forward.
+// Left alone, UCX connects from both ends at once, and puts off its own handshake, the wireup,
+// until the first large message. A failure in either can crash the process: when the two
+// connections meet, or when a wireup request finds no endpoint that can reply at once.
+//
+// So the ends take turns. The dialler makes its endpoint and sends a hello, which shows that the
+// endpoint works. Then the other end makes its own, and replies with a synchronous send, which
+// starts the wireup.
 bool UcxEndpoint::try_connect(const WorkerOn& worker_on) {
-  if (!is_open()) {
-    if (!try_open(worker_on)) return false;
-    control_request_.reset(
-        ucx_.ucp_tag_send_sync_nbx(endpoint_, nullptr, 0, hello_tag(peer_tag_), &kNoUcxParams));
-  }
+  if (peer_address_.empty() && !try_exchange_addresses(worker_on)) return false;
   has_peers_hello_ = has_peers_hello_ || worker_->discard(hello_tag(own_tag_));
+  if (!is_open()) {
+    watch_peer();
+    if (lost_at_) fail_lost();
+    if (!scope_.dials(peer_) && !has_peers_hello_) return false;
+    create_endpoint();
+    const auto send = scope_.dials(peer_) ? ucx_.ucp_tag_send_nbx : ucx_.ucp_tag_send_sync_nbx;
+    control_request_.reset(send(endpoint_, nullptr, 0, hello_tag(peer_tag_), &kNoUcxParams));
+  }
   is_wired_up_ = has_peers_hello_ && !control_request_.is_pending();
   if (!is_wired_up_) throw_if_lost();
   return is_wired_up_;
 }
 
-bool UcxEndpoint::try_open(const WorkerOn& worker_on) {
+bool UcxEndpoint::try_exchange_addresses(const WorkerOn& worker_on) {
   if (lost_at_) fail_lost();
   if (!oob_socket_.is_open() && !try_open_socket()) return false;
   if (scope_.dials(peer_) && !has_sent_address()) send_address(worker_on);
@@ -61,13 +69,13 @@ bool UcxEndpoint::try_open(const WorkerOn& worker_on) {
   if (lost_at_) fail_lost();
   if (!frame) return false;
 
-  const auto greeting = decode<UcxGreeting>(*frame);
+  auto greeting = decode<UcxGreeting>(*frame);
   if (!has_sent_address()) {
     if (!is_oob_on_rail_) rail_ = static_cast<int>(greeting.rail % config_.rails.size());
     send_address(worker_on);
   }
   peer_tag_ = greeting.tag;
-  create_endpoint(greeting.address);
+  peer_address_ = std::move(greeting.address);
   return true;
 }
 
@@ -99,11 +107,11 @@ std::optional<std::string> UcxEndpoint::poll_socket() {
   return frame;
 }
 
-void UcxEndpoint::create_endpoint(const std::string& address) {
+void UcxEndpoint::create_endpoint() {
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
-  params.address = reinterpret_cast<const ucp_address_t*>(address.data());
+  params.address = reinterpret_cast<const ucp_address_t*>(peer_address_.data());
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler.arg = this;
   params.err_handler.cb = [](void* self, ucp_ep_h, ucs_status_t status) {
@@ -220,16 +228,19 @@ void UcxEndpoint::fail_on_rail(ucs_status_t status) const {
 }
 
 void UcxEndpoint::start_flush() {
-  if (!lost_at_) control_request_.reset(ucx_.ucp_ep_flush_nbx(endpoint_, &kNoUcxParams));
+  if (is_wired_up_ && !lost_at_)
+    control_request_.reset(ucx_.ucp_ep_flush_nbx(endpoint_, &kNoUcxParams));
 }
 
 bool UcxEndpoint::is_flushing() {
-  if (!control_request_.is_pending()) return false;
+  if (!is_wired_up_ || !control_request_.is_pending()) return false;
   watch_peer();
   return !lost_at_;
 }
 
 void UcxEndpoint::start_close() {
+  // The peer's wireup request may be on its way, and must find this endpoint. Its worker ends it.
+  if (scope_.dials(peer_) && !is_wired_up_) return control_request_.reset();
   ucp_request_param_t force{};
   force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   force.flags = UCP_EP_CLOSE_FLAG_FORCE;
@@ -237,6 +248,7 @@ void UcxEndpoint::start_close() {
 }
 
 void UcxEndpoint::finish_close() {
+  endpoint_ = nullptr;
   control_request_.reset();
   send_request_.reset();
   receive_request_.reset();

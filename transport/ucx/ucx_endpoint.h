@@ -65,11 +65,11 @@ class UcxEndpoint {
   void finish_close();
 
  private:
-  bool try_open(const WorkerOn& worker_on);
+  bool try_exchange_addresses(const WorkerOn& worker_on);
   bool try_open_socket();
   void send_address(const WorkerOn& worker_on);
   std::optional<std::string> poll_socket();
-  void create_endpoint(const std::string& address);
+  void create_endpoint();
   void note_loss(ucs_status_t status = UCS_OK);
   [[noreturn]] void fail_lost() const;
   [[noreturn]] void fail_on_rail(ucs_status_t status) const;
@@ -86,6 +86,7 @@ class UcxEndpoint {
   bool is_oob_on_rail_ = false;
   SilenceWatch silence_watch_;
   UcxWorker* worker_ = nullptr;
+  std::string peer_address_;
   ucp_ep_h endpoint_ = nullptr;
   ucp_tag_t own_tag_ = random_word();
   ucp_tag_t peer_tag_ = 0;
