@@ -10,6 +10,7 @@
 #include "benchmarks/memory_store.h"
 #include "benchmarks/modes.h"
 #include "benchmarks/rank.h"
+#include "transport/rendezvous/launcher.h"
 
 namespace tutti::bench {
 namespace {
@@ -27,7 +28,19 @@ bool connect_and_run(const Flags& flags,
   return false;
 }
 
+void warn_if_launched() try {
+  const LaunchInfo launch = launch_info_from_environment();
+  if (launch.size == 1 || launch.rank != 0) return;
+  fmt::print(stderr,
+             "tutti-bench: with --ranks, each of the launcher's {} processes is a job of its own, "
+             "and they slow each other; leave out --ranks or the launcher\n",
+             launch.size);
+} catch (const Error&) {
+  // Threads need no launcher, so its variables may be incomplete.
+}
+
 bool run_threads(const Flags& flags) {
+  warn_if_launched();
   // Threads on one GPU run kernels that wait for each other. Each rank therefore needs its own
   // hardware queue, and no kernel may be loaded lazily: a load waits for the running kernels.
   // NOLINTBEGIN(concurrency-mt-unsafe)

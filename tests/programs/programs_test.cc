@@ -275,6 +275,13 @@ TEST(Bench, ChecksEveryCollectiveBesideMpiAndWritesJson) {
   }
 }
 
+TEST(Bench, WarnsOfThreadsUnderALauncher) {
+  const std::string command = "tutti-bench barrier --ranks 2 -n 1 --batches 1";
+  EXPECT_PRED_FORMAT2(IsSubstring, "each of the launcher's 3 processes is a job of its own",
+                      output_of(mpirun(3, command)));
+  EXPECT_PRED_FORMAT2(testing::IsNotSubstring, "launcher", output_of("RANK=0 " + command));
+}
+
 TEST(Bench, TimesOnlyThePlacementThatIsAskedFor) {
   const std::string file = testing::TempDir() + fmt::format("tutti-placement-{}.json", getpid());
   output_of(
