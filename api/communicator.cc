@@ -23,8 +23,7 @@ Communicator::~Communicator() {
 
 bool Communicator::Impl::is_in_use() {
   const auto is_in_a_call = [&] {
-    return unlocked_calls_ > 0 || host_p2p_.has_blocking_call() ||
-           !std::unique_lock(mutex_, std::try_to_lock);
+    return unlocked_calls_ > 0 || !std::unique_lock(mutex_, std::try_to_lock);
   };
   if (!is_in_a_call()) return false;
   host_comm_.callback_thread()->drain();  // A callback's call is one to wait for.

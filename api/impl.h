@@ -29,6 +29,8 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   ~Impl() {
     begin_closing();
     host_comm_.leave();
+    // The `abort` that woke this thread may not have returned yet.
+    const std::lock_guard lock(shrink_mutex_);
   }
   void begin_closing() {
     host_comm_.health()->exit_hold().lift();
@@ -85,6 +87,17 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   bool is_in_use();
 
  private:
+  class CallCount {
+   public:
+    explicit CallCount(std::atomic<int>& count) : count_(count) { ++count_; }
+    CallCount(const CallCount&) = delete;
+    CallCount& operator=(const CallCount&) = delete;
+    ~CallCount() { --count_; }
+
+   private:
+    std::atomic<int>& count_;
+  };
+
   // Every collective goes through here. `describe(call)` checks the arguments, and `act(call)` runs
   // the call once it has its number. A refused call takes a number too, or this rank's next call
   // would pair with the others' last.
@@ -174,7 +187,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   std::map<uint64_t, uint64_t> subgroups_;  // How many were made of each list of ranks.
 
   std::mutex mutex_;  // The order in which threads take it is the order of their calls.
-  std::atomic<int> unlocked_calls_{0};  // Those of `subgroup` and `shrink`, which wait without it.
+  std::atomic<int> unlocked_calls_{0};  // Messages, `subgroup` and `shrink` wait without it.
   CallBuilder call_builder_;
   Registry registry_;
   std::byte barrier_token_{};

@@ -29,17 +29,6 @@ class ParentFailureLink final : private WatchedWait {
   WaitRegistration registration_;
 };
 
-class CallCount {
- public:
-  explicit CallCount(std::atomic<int>& count) : count_(count) { ++count_; }
-  CallCount(const CallCount&) = delete;
-  CallCount& operator=(const CallCount&) = delete;
-  ~CallCount() { --count_; }
-
- private:
-  std::atomic<int>& count_;
-};
-
 }  // namespace
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::make_child(uint64_t id,

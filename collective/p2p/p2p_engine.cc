@@ -65,13 +65,6 @@ void P2pEngine::release_buffers() {
   sweep(nullptr);
 }
 
-bool P2pEngine::has_blocking_call() {
-  const std::lock_guard lock(mutex_);
-  return std::any_of(open_.begin(), open_.end(), [](const auto& request) {
-    return !request->in_background && !is_internal_tag(request->items.front().tag);
-  });
-}
-
 void P2pEngine::add_stalls(std::vector<Stall>& stalls) {
   const std::lock_guard lock(stalls_mutex_);
   stalls.insert(stalls.end(), stalls_.begin(), stalls_.end());

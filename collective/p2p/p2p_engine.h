@@ -22,8 +22,6 @@ class P2pEngine final : private WatchedWait {
   // Returns when all `ops` are done, or at once with `async`.
   Work submit(std::span<const P2pOp> ops, milliseconds timeout, bool async,
               bool defer_timeout = false);
-  // One of the program's. The library's threads block in calls too.
-  bool has_blocking_call();
 
  private:
   void add_stalls(std::vector<Stall>& stalls) override;

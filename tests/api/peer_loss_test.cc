@@ -125,6 +125,25 @@ TEST(Host, ADeathInASplitIsNamedInTheParentsNumbers) {
             {}, {3});
 }
 
+TEST(Host, TheThreadThatAnAbortWakesMayDestroyTheCommunicator) {
+  const auto body = [](Communicator& world) {
+    for (int round = 0; round < scaled_down(200); ++round) {
+      auto comm = std::make_unique<Communicator>(world.split(0));
+      world.barrier();
+      const std::jthread watchdog([&world, aborted = comm.get()] {
+        if (world.rank() != 0) return;
+        give_way_to_other_threads();
+        std::this_thread::sleep_for(1ms);
+        aborted->abort();
+      });
+      int never_sent = 0;
+      expect_error(ErrorCode::aborted, {}, [&] { comm->recv(never_sent, any_source); });
+      comm.reset();
+    }
+  };
+  run_ranks(layout("memory_processes"), 2, body, [](int) { overwrite_freed_memory(); });
+}
+
 TEST(Host, TwoBlockedCommunicatorsAreAbortedInEitherOrder) {
   run_ranks(layout("memory_processes"), 3, [](Communicator& world) {
     for (const int first : {0, 1}) {

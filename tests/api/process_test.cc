@@ -134,6 +134,31 @@ TEST(Exit, MayComeFromAnotherThreadWhileAGlobalCommunicatorWaits) {
   }
 }
 
+// The other thread is still on its way out of the call.
+TEST(Exit, MayFollowAFailureThatAnotherThreadsReceiveHasMet) {
+  for (int job = 0; job < 20; ++job) {
+    const TemporaryDirectory directory;
+    in_processes(2, [&](int rank) {
+      overwrite_freed_memory();
+      static const AtDestruction slow{[] { std::this_thread::sleep_for(20ms); }};
+      static Communicator comm = Communicator::connect(rank, 2, directory.url());
+      static std::atomic<bool> is_receiving = false;
+      std::thread([] {
+        int never_sent = 0;
+        give_way_to_other_threads();
+        is_receiving = true;
+        EXPECT_THROW(comm.recv(never_sent, any_source), Error);
+        pause();
+      }).detach();
+      while (!is_receiving) std::this_thread::sleep_for(1ms);
+      std::this_thread::sleep_for(50ms);
+      comm.abort();
+      EXPECT_THROW(comm.barrier(), Error);
+      exit_now();
+    });
+  }
+}
+
 TEST(Exit, HandlersAndDestructorsMayConnectAndCall) {
   for (const TestLayout& layout : kExitLayouts) {
     const TemporaryDirectory directory;

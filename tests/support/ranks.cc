@@ -273,6 +273,13 @@ size_t count_entries(const char* directory) {
   return std::distance(std::filesystem::directory_iterator(directory), {});
 }
 
+void overwrite_freed_memory() { mallopt(M_PERTURB, 0xa5); }  // NOLINT(concurrency-mt-unsafe)
+
+void give_way_to_other_threads() {
+  const sched_param none{};
+  sched_setscheduler(0, SCHED_IDLE, &none);
+}
+
 size_t heap_bytes() { return mallinfo2().uordblks + mallinfo2().hblkhd; }
 
 int number_from_environment(const char* name, int otherwise) {

@@ -104,6 +104,10 @@ size_t count_entries(const char* directory);
 
 size_t heap_bytes();
 
+// These two widen a race between one thread's use of an object and another's destroying it.
+void overwrite_freed_memory();
+void give_way_to_other_threads();
+
 int number_from_environment(const char* name, int otherwise);
 void set_variable(const char* name, const std::string& value);
 
