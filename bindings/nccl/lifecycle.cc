@@ -17,7 +17,10 @@ void create_comm(ncclComm_t* handle, std::optional<int> device, int max_blocks,
                  const std::function<std::optional<Communicator>()>& make) {
   const auto rank = Rank::make(device, max_blocks, handle);
   const auto run = [=] {
-    const auto drop_handle = [&] { Rank::remove(std::exchange(*handle, nullptr)); };
+    const auto drop_handle = [&] {
+      rank->drop_handle();
+      *handle = nullptr;
+    };
     try {
       std::optional<cuda::DeviceScope> scope;
       if (device) scope.emplace(*device);
@@ -186,7 +189,7 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
     const auto rank = Rank::remove(handle);
     try {
       if (rank.use_count() > 1)  // Another thread is in a call, or a group holds one.
-        rank->comm().abort();
+        rank->abort();
       else
         rank->finalize_or_abort();
     } catch (const Error&) {

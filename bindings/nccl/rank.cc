@@ -44,10 +44,27 @@ std::shared_ptr<Rank> Rank::remove(ncclComm_t handle) {
   return std::move(handles.ranks.extract(handles.find(handle)).mapped());
 }
 
+void Rank::drop_handle() {
+  const std::lock_guard lock(handles.mutex);
+  handles.ranks.erase(reinterpret_cast<ncclComm_t>(this));
+}
+
 void Rank::connect(Communicator comm) {
   if (device_) comm.prepare({*device_});
   const std::lock_guard lock(mutex_);
+  throw_if_aborted();
   comm_ = std::move(comm);
+}
+
+void Rank::throw_if_aborted() const {
+  if (is_aborted_) throw Error(ErrorCode::aborted, "this rank aborted the communicator");
+}
+
+void Rank::abort() {
+  const std::lock_guard lock(mutex_);
+  is_aborted_ = true;
+  if (comm_) comm_->abort();
+  if (survivors_) survivors_->abort();
 }
 
 Communicator& Rank::comm() {
@@ -65,8 +82,14 @@ Communicator& Rank::working_comm() try {
   comm().check();
   return comm();
 } catch (const Error&) {
-  if (!survivors_) survivors_ = comm().shrink();
-  return *survivors_;
+  std::unique_lock lock(mutex_);
+  throw_if_aborted();
+  if (survivors_) return *survivors_;
+  lock.unlock();
+  Communicator survivors = comm().shrink();
+  lock.lock();
+  throw_if_aborted();
+  return survivors_.emplace(std::move(survivors));
 }
 
 Communicator& Rank::complete_comm() {

@@ -21,6 +21,8 @@ class Rank {
   static std::shared_ptr<Rank> make(std::optional<int> device, int max_blocks, ncclComm_t* handle);
   static std::shared_ptr<Rank> find(ncclComm_t handle);
   static std::shared_ptr<Rank> remove(ncclComm_t handle);
+  // Removes the handle of a rank that has not connected, unless an abort has done so.
+  void drop_handle();
 
   // Also does the device set-up, so that even the first call can be captured in a graph.
   void connect(Communicator comm);
@@ -28,6 +30,8 @@ class Rank {
   std::optional<int> device() const { return device_; }
   int max_blocks() const { return max_blocks_; }
 
+  // Ends the open calls. A connect goes on, but then fails.
+  void abort();
   // Ends the open calls. That is no error of the communicator's: it can still be split or shrunk.
   void revoke();
   bool is_revoked() const { return is_revoked_; }
@@ -50,10 +54,13 @@ class Rank {
   void remove(ncclWindow_t window);
 
  private:
+  void throw_if_aborted() const;  // With the lock held.
+
   std::optional<int> device_;
   int max_blocks_ = 0;
   std::optional<Communicator> comm_;
   std::optional<Communicator> survivors_;
+  bool is_aborted_ = false;
   std::atomic<bool> is_revoked_{false};    // Publishes nothing.
   std::atomic<bool> is_finalized_{false};  // Nor does this.
   mutable std::mutex mutex_;

@@ -389,6 +389,32 @@ TEST_P(Nccl, AnAbortEndsAnotherThreadsWait) {
   EXPECT_PRED_FORMAT2(IsSubstring, "rank 0 aborted", ncclGetLastError(nullptr));
 }
 
+TEST_P(Nccl, AnAbortEndsASplitAfterARevoke) {
+  for (const Rank& r : ranks_) OK(ncclCommRevoke(r.comm, 0));
+  std::array<ncclComm_t, kRanks> children{};
+  OK(in_group([&](Rank& r) { OK(ncclCommSplit(r.comm, 0, 0, &children[r.number], nullptr)); }));
+  for (ncclComm_t child : children) OK(ncclCommDestroy(child));
+  std::thread waiting([&, comm = ranks_[0].comm] {
+    EXPECT_EQ(ncclCommSplit(comm, 0, 0, children.data(), nullptr), ncclRemoteError);
+  });
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  OK(ncclCommAbort(std::exchange(ranks_[0].comm, nullptr)));
+  waiting.join();
+  EXPECT_PRED_FORMAT2(IsSubstring, "rank 0 aborted", ncclGetLastError(nullptr));
+}
+
+TEST_P(Nccl, AnAbortBeforeTheConnectFailsIt) {
+  ncclUniqueId id;
+  OK(ncclGetUniqueId(&id));
+  ncclComm_t comm = nullptr;
+  OK(ncclGroupStart());
+  OK(ncclCommInitRank(&comm, 1, id, 0));
+  OK(ncclCommAbort(comm));
+  EXPECT_EQ(ncclGroupEnd(), ncclRemoteError);
+  EXPECT_PRED_FORMAT2(IsSubstring, "aborted", ncclGetLastError(nullptr));
+  EXPECT_EQ(comm, nullptr);
+}
+
 TEST_P(Nccl, AnAbortWithNoCallOpenFailsNobody) {
   expect_allreduce_works();
   OK(ncclCommFinalize(ranks_[2].comm));
