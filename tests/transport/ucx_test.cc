@@ -1,6 +1,8 @@
 // Calls over UCX, on each of its back ends.
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -237,6 +239,63 @@ TEST_P(OverUcx, ASlowRankGetsWhatAFinishedOneSent) {
       }
       // NOLINTNEXTLINE(concurrency-mt-unsafe)
       if (comm.rank() == 0 && !closes) std::exit(HasFailure() ? 1 : 0);
+    });
+  }
+}
+
+// exit() flushes streams after the libraries' destructors. A slow one gives the other thread time.
+TEST_P(OverUcx, AThreadInACallOutlivesUcxAtExit) {
+  run_ranks(GetParam(), 3, [](Communicator& world) {
+    auto* comm = new Communicator(world.split(0));
+    std::thread([comm] {
+      std::vector<int> data(50'000);
+      transfer_until(ErrorCode::peer_lost, *comm, data, false, 60s);
+    }).detach();
+    const auto write_slowly = [](void*, const char*, size_t bytes) {
+      std::this_thread::sleep_for(500ms);
+      return static_cast<ssize_t>(bytes);
+    };
+    (void)std::fputc('x', fopencookie(nullptr, "w", {nullptr, write_slowly, nullptr, nullptr}));
+    std::this_thread::sleep_for(100ms * (1 + 2 * world.rank()));
+    std::exit(0);  // NOLINT(concurrency-mt-unsafe)
+  });
+}
+
+TEST_P(OverUcx, AStandardStreamThatClosesAfterThePeerHasDialledStaysClosed) {
+  for (const int closer : {0, 1}) {
+    run_ranks(GetParam(), 2, [&](Communicator& comm) {
+      comm.barrier();
+      if (comm.rank() == closer) {
+        std::this_thread::sleep_for(200ms);
+        close(STDIN_FILENO);
+      }
+      int got = -1;
+      const int own = comm.rank();
+      comm.exchange({{own, 1 - own}}, {{got, 1 - own}});
+      EXPECT_EQ(got, 1 - own);
+      EXPECT_TRUE(own != closer || (fcntl(STDIN_FILENO, F_GETFL) & O_PATH) != 0);
+    });
+  }
+}
+
+TEST_P(OverUcx, RunningOutOfDescriptorsNamesTheLimit) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers need descriptors of their own";
+  for (const int spare : {0, 1, 3, 6}) {
+    run_ranks(GetParam(), 2, [&](Communicator& comm) {
+      comm.barrier();
+      std::vector<Descriptor> taken;
+      if (comm.rank() == 0) {
+        const rlimit low{200, 200};
+        ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &low), 0);
+        while (Descriptor one{dup(STDERR_FILENO)}) taken.push_back(std::move(one));
+        taken.resize(taken.size() - spare);
+      }
+      expect_error(ErrorCode::system, {"ulimit -n, which is 200"}, [&] {
+        int value = 0;
+        comm.rank() == 0 ? comm.send(value, 1) : comm.recv(value, 0);
+        comm.barrier();
+      });
+      const Communicator closed = std::move(comm);
     });
   }
 }

@@ -1,15 +1,23 @@
 #include "transport/ucx/ucx_context.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <sstream>
 
+#include "transport/ucx/ucx_mutex.h"
+
 namespace tutti {
 namespace {
 
 using UcxSettings = std::vector<std::pair<const char*, std::string>>;
+
+UcxMutex& contexts_mutex() {
+  static UcxMutex& mutex = *new UcxMutex;  // Outlives static objects.
+  return mutex;
+}
 
 void require_ucx() {
   if (const std::string why = why_no_ucx(); !why.empty()) fail(ErrorCode::unsupported, "{}", why);
@@ -18,6 +26,7 @@ void require_ucx() {
 // `settings` override the UCX_ variables.
 ucp_context_h make_ucx_context(const UcxSettings& settings, bool with_events, int ranks) {
   const Ucx& ucx = Ucx::get();
+  make_room_for_ucx();
   const BlockedSignals blocked;  // UCX starts a thread.
   ucp_config_t* read = nullptr;
   ucx.check(ucx.ucp_config_read(nullptr, nullptr, &read), "read its settings");
@@ -99,13 +108,18 @@ UcxSettings settings_of(const UcxConfig& config, const Rail& rail) {
 
 }  // namespace
 
+void make_room_for_ucx() {
+  // More than a context, a worker or an endpoint opens.
+  std::array<Descriptor, 16> room;
+  for (Descriptor& one : room) one = Descriptor::event();
+}
+
 ucp_context_h ucx_context(const UcxConfig& config, int rail) {
   using ContextKey = std::tuple<std::string, bool, int, int>;
-  static std::mutex mutex;
   static auto& contexts =
       *new std::map<ContextKey, ucp_context_h, std::less<>>;  // Outlives static objects.
   const Rail& own = config.rails[rail];
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(contexts_mutex());
   const auto key = std::tie(own.device, own.has_events, config.ports.first, config.ports.last);
   if (const auto found = contexts.find(key); found != contexts.end()) return found->second;
   ucp_context_h context = make_ucx_context(settings_of(config, own), own.has_events, config.ranks);
@@ -165,6 +179,7 @@ std::string why_no_ucx() {
 
 std::vector<std::string> list_ucx_devices(bool all) {
   require_ucx();
+  const std::lock_guard lock(contexts_mutex());
   std::vector<std::string> devices =
       list_ucx_resources(all ? UcxSettings{{"NET_DEVICES", "all"}} : UcxSettings{});
   for (std::string& device : devices) device.erase(0, device.rfind('/') + 1);
@@ -177,8 +192,11 @@ void start_ucx(const UcxConfig& config) {
 }
 
 void register_with_ucx(const UcxConfig& config, const void* data, size_t bytes) {
-  for (int rail = 0; rail < std::ssize(config.rails) && config.is_rdma && !config.copies; ++rail)
-    try_register(ucx_context(config, rail), data, bytes);
+  for (int rail = 0; rail < std::ssize(config.rails) && config.is_rdma && !config.copies; ++rail) {
+    ucp_context_h context = ucx_context(config, rail);
+    const std::lock_guard lock(contexts_mutex());
+    try_register(context, data, bytes);
+  }
 }
 
 }  // namespace tutti

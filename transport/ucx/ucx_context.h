@@ -12,6 +12,10 @@ namespace tutti {
 // holds a copy of it.
 inline constexpr size_t kMaxUcxEagerBytes = 32 * kKiB;
 
+// Call before UCX opens descriptors. It throws if few are left, where UCX would abort the process,
+// and it keeps them off closed standard streams.
+void make_room_for_ucx();
+
 // Made on first use, and kept until the process ends. Thread-safe.
 ucp_context_h ucx_context(const UcxConfig& config, int rail);
 

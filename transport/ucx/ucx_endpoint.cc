@@ -108,6 +108,7 @@ std::optional<std::string> UcxEndpoint::poll_socket() {
 }
 
 void UcxEndpoint::create_endpoint() {
+  make_room_for_ucx();
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;

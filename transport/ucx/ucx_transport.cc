@@ -10,6 +10,7 @@
 
 #include "transport/ucx/background_progress.h"
 #include "transport/ucx/ucx_endpoint.h"
+#include "transport/ucx/ucx_mutex.h"
 
 namespace tutti {
 namespace {
@@ -28,6 +29,7 @@ class UcxTransport final : public RemoteTransport,
 
   ~UcxTransport() override {
     background_.reset();
+    const std::lock_guard lock(mutex_);
     if (!has_posted()) flush();
     close();
   }
@@ -114,6 +116,7 @@ class UcxTransport final : public RemoteTransport,
   // endpoints stay, with their sockets: the peers must not take this for the end of the process.
   void close() {
     is_cancelled_ = true;
+    spare_descriptor_ = {};
     for (PostedPiece& posted : posted_) posted.request.cancel(posted.endpoint->worker().get());
     for_each_open([](UcxEndpoint& endpoint) { endpoint.start_close(); });
     progress_while(kUcxCloseTime, [&] {
@@ -169,6 +172,7 @@ class UcxTransport final : public RemoteTransport,
     if (endpoint.is_connected()) return &endpoint;
     progress();  // This peer may be waiting for another, whose send needs our reply.
     const auto worker_on = [this](int rail) -> UcxWorker& {
+      if (!spare_descriptor_) spare_descriptor_ = Descriptor::event();
       UcxWorker& worker = workers_.try_emplace(rail, config_, rail).first->second;
       if (!background_) background_.emplace(static_cast<Client&>(*this));
       return worker;
@@ -199,12 +203,13 @@ class UcxTransport final : public RemoteTransport,
   ConnectionScope scope_;
   UcxConfig config_;
   int rail_;
-  std::mutex mutex_;                      // Serialises the caller and the background thread.
+  UcxMutex mutex_;                        // Serialises the caller and the background thread.
   std::map<int, UcxWorker> workers_;      // By rail.
   std::map<int, UcxEndpoint> endpoints_;  // By peer.
   std::deque<PostedPiece> posted_;        // Indexed by Request. Its entries never move.
   std::vector<Request> free_requests_;
   bool is_cancelled_ = false;
+  Descriptor spare_descriptor_;  // Given up for the close, in which UCX opens one for a moment.
   std::optional<BackgroundProgress> background_;
 };
 

@@ -9,6 +9,7 @@ UcxWorker::UcxWorker(const UcxConfig& config, int rail) : context_(ucx_context(c
   if (!config.is_rdma && config.ports.first != 0)
     listen_within(Address::resolve("0.0.0.0", 0)[0], config.ports);
 
+  make_room_for_ucx();
   const BlockedSignals blocked;  // UCX may start a thread.
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS;
