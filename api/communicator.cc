@@ -21,15 +21,6 @@ Communicator::~Communicator() {
   if (impl_) impl_->begin_closing();
 }
 
-bool Communicator::Impl::is_in_use() {
-  const auto is_in_a_call = [&] {
-    return unlocked_calls_ > 0 || !std::unique_lock(mutex_, std::try_to_lock);
-  };
-  if (!is_in_a_call()) return false;
-  host_comm_.callback_thread()->drain();  // A callback's call is one to wait for.
-  return is_in_a_call();
-}
-
 const Communicator::Impl& Communicator::view() const {
   if (!impl_) throw_invalid("the communicator has been moved from");
   return *impl_;

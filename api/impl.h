@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "api/arguments.h"
+#include "api/call_gate.h"
 #include "api/registry.h"
 #include "api/trace_scope.h"
 #include "collective/routes/dynamic_route.h"
@@ -35,6 +36,9 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   void begin_closing() {
     host_comm_.health()->exit_hold().lift();
     host_comm_.health()->begin_closing();
+    // A callback may be waiting for a deferred receive to end, and may queue more calls.
+    host_p2p_.end_deferral();
+    host_comm_.callback_thread()->drain();
     finish_queued_calls();
   }
 
@@ -84,20 +88,9 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
     return host_comm_.health()->recorder().counters();
   }
   // Whether a thread of the program is in a call.
-  bool is_in_use();
+  bool is_in_use() const { return gate_.is_in_use(); }
 
  private:
-  class CallCount {
-   public:
-    explicit CallCount(std::atomic<int>& count) : count_(count) { ++count_; }
-    CallCount(const CallCount&) = delete;
-    CallCount& operator=(const CallCount&) = delete;
-    ~CallCount() { --count_; }
-
-   private:
-    std::atomic<int>& count_;
-  };
-
   // Every collective goes through here. `describe(call)` checks the arguments, and `act(call)` runs
   // the call once it has its number. A refused call takes a number too, or this rank's next call
   // would pair with the others' last.
@@ -128,14 +121,9 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   // Throws why the communicator has failed, once its open calls have let go of their buffers.
   [[noreturn]] void throw_failure();
   void throw_if_in_reduce_function() const;
-  std::unique_lock<std::mutex> lock_calls() {
+  CallGate::Lock lock_calls() {
     throw_if_in_reduce_function();
-    // Another thread may hold the lock for as long as it waits for other ranks.
-    for (; !mutex_.try_lock(); std::this_thread::sleep_for(50us)) {
-      if (!WaitHook::is_set()) return std::unique_lock(mutex_);
-      WaitHook::run();
-    }
-    return {mutex_, std::adopt_lock};
+    return CallGate::Lock(gate_);
   }
 
   Work run_on_host(HostRoute& route, const Call& call, const Plan& plan, const Options& options);
@@ -186,8 +174,7 @@ class __attribute__((visibility("hidden"))) Communicator::Impl {
   std::mutex subgroups_mutex_;
   std::map<uint64_t, uint64_t> subgroups_;  // How many were made of each list of ranks.
 
-  std::mutex mutex_;  // The order in which threads take it is the order of their calls.
-  std::atomic<int> unlocked_calls_{0};  // Messages, `subgroup` and `shrink` wait without it.
+  CallGate gate_{*host_comm_.callback_thread()};
   CallBuilder call_builder_;
   Registry registry_;
   std::byte barrier_token_{};

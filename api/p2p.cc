@@ -42,7 +42,7 @@ P2pRecord record_of(const P2pOp& op) {
 Work Communicator::Impl::exchange(std::span<const Send> sends, std::span<const Receive> receives,
                                   const Options& options) {
   // Host messages do not take the lock: one thread may send while another waits in a receive.
-  const CallCount call_count(unlocked_calls_);
+  const CallGate::Unordered in_call(gate_);
   std::array<std::byte, 2 * kKiB> room;
   std::pmr::monotonic_buffer_resource memory(&room, sizeof room);
   std::pmr::vector<P2pOp> ops(&memory);

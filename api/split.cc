@@ -80,7 +80,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::split(int color, int key
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vector<int>& ranks,
                                                                  milliseconds timeout) {
-  const CallCount call_count(unlocked_calls_);
+  const CallGate::Unordered in_call(gate_);
   check();
   check_options({.timeout = timeout});
   throw_if_in_reduce_function();
@@ -104,7 +104,7 @@ std::unique_ptr<Communicator::Impl> Communicator::Impl::subgroup(const std::vect
 }
 
 std::unique_ptr<Communicator::Impl> Communicator::Impl::shrink() try {
-  const CallCount call_count(unlocked_calls_);
+  const CallGate::Unordered in_call(gate_);
   throw_if_in_reduce_function();
   Health& health = *host_comm_.health();
   {

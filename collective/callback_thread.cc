@@ -40,7 +40,9 @@ void CallbackThread::run() {
   while (true) {
     {
       std::unique_lock lock(mutex_);
+      if (pending.empty()) id_ = std::thread::id();  // Another thread may get this one's ID later.
       if (!thread_.wait_for_work(lock, [&] { return !pending.empty() || !added_.empty(); })) return;
+      id_ = std::this_thread::get_id();
       pending.splice(pending.end(), added_);
     }
     const auto was_called = [&](const auto& entry) {

@@ -23,6 +23,8 @@ class CallbackThread : public std::enable_shared_from_this<CallbackThread> {
   void add(Work work, Callback callback);
   // Waits for the callbacks added so far, unless called from a callback.
   void drain();
+  // Empty while there are no callbacks.
+  std::thread::id id() const { return id_.load(std::memory_order_relaxed); }
 
  private:
   using Entries = std::list<std::pair<Work, Callback>>;
@@ -32,6 +34,7 @@ class CallbackThread : public std::enable_shared_from_this<CallbackThread> {
   std::mutex mutex_;
   Entries added_;
   OnDemandThread thread_;
+  std::atomic<std::thread::id> id_{};  // Publishes nothing.
 };
 
 }  // namespace tutti

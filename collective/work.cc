@@ -52,8 +52,13 @@ void Work::set_timeout(milliseconds timeout) const {
 
 void Work::then(std::function<void(const Error*)> callback) const {
   if (!callback) throw_invalid("the callback is empty");
-  if (!CallbackThread::try_call(*this, callback))
+  if (CallbackThread::try_call(*this, callback)) return;
+  try {
     completion_->callback_thread_->add(*this, std::move(callback));
+  } catch (...) {
+    completion_->health_->fail(current_error());
+    wait();  // Throws, once the call has let go of its buffers.
+  }
 }
 
 }  // namespace tutti

@@ -44,12 +44,13 @@ P2pEngine::~P2pEngine() {
 }
 
 void P2pEngine::finish() {
-  std::unique_lock lock(mutex_);
   end_deferral();
+  std::unique_lock lock(mutex_);
   thread_.stop(lock);
 }
 
 void P2pEngine::end_deferral() {
+  const std::lock_guard lock(mutex_);
   if (std::none_of(open_.begin(), open_.end(), [](const auto& one) { return one->is_deferred; }))
     return;
   // A message that has already arrived is delivered.

@@ -14,6 +14,8 @@ class P2pEngine final : private WatchedWait {
  public:
   explicit P2pEngine(HostComm& host_comm);
   ~P2pEngine();
+  // Cancels the deferred receives that have no match, and starts the other messages' timeouts.
+  void end_deferral();
   // Waits for the open async requests, but for the receives that it cancels, and stops the thread.
   void finish();
   // For a failed group: abandons all requests, and returns once no buffer is in use.
@@ -25,7 +27,6 @@ class P2pEngine final : private WatchedWait {
 
  private:
   void add_stalls(std::vector<Stall>& stalls) override;
-  void end_deferral();
   void publish_stalls();
   void check_deadlines();
   std::span<const P2pOp> finish_at_once(std::span<const P2pOp> ops);

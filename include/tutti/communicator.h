@@ -78,7 +78,8 @@ class TUTTI_API Communicator {
 
   Communicator(Communicator&&) noexcept;
   Communicator& operator=(Communicator&&) noexcept;
-  /// Waits for this rank's queued calls, until their deadlines. Call `abort()` first not to wait.
+  /// Waits for this rank's queued calls, until their deadlines, and for their callbacks and the
+  /// calls that those make. Call `abort()` first not to wait.
   ~Communicator();
 
   int rank() const;

@@ -80,6 +80,60 @@ TEST_P(Background, TheUsersFunctionIsAppliedInRankOrder) {
   });
 }
 
+TEST_P(Background, TheDestructorFinishesCallsThatCallbacksQueue) {
+  run_ranks(GetParam(), 3, [](Communicator& parent) {
+    overwrite_freed_memory();
+    std::array<std::vector<int>, 2> data{std::vector(101, 1), std::vector(203, parent.rank())};
+    Work chained;
+    {
+      Communicator comm = parent.split(0);
+      const auto chain = [&](const Error*) {
+        std::this_thread::sleep_for(50ms * (1 + parent.rank()));
+        chained = comm.allreduce_batch({data[0], data[1]}, {.async = true});
+      };
+      if (comm.rank() > 0) parent.barrier();
+      comm.allreduce(data[0], {.async = true}).then(chain);
+      if (comm.rank() == 0) parent.barrier();
+    }
+    EXPECT_TRUE(chained.test());
+    EXPECT_EQ(data[0], std::vector(101, 9));
+    EXPECT_EQ(data[1], std::vector(203, 3));
+  });
+}
+
+TEST_P(Background, TheDestructorCancelsADeferredReceiveWhileACallbackIsInACall) {
+  run_ranks(GetParam(), 2, [](Communicator& parent) {
+    std::array<int, 3> values{0, 40 + parent.rank(), 0};
+    bool was_cancelled = false;
+    std::promise<void> entered;
+    if (parent.rank() == 1) {
+      Communicator comm = parent.split(0);
+      parent.barrier();
+      comm.send(values[0], 0);
+      parent.barrier();
+      std::this_thread::sleep_for(200ms);
+      comm.send(values[1], 0);
+      parent.barrier();
+      return;
+    }
+    {
+      Communicator comm = parent.split(0);
+      comm.recv(values[2], 1, {.async = true, .tag = 9, .defer_timeout = true})
+          .then([&](const Error* error) { was_cancelled = error != nullptr; });
+      comm.recv(values[0], 1, {.async = true}).then([&](const Error*) {
+        entered.set_value();
+        comm.recv(values[1], 1);
+      });
+      parent.barrier();
+      entered.get_future().wait();
+      parent.barrier();
+    }
+    EXPECT_TRUE(was_cancelled);
+    EXPECT_EQ(values[1], 41);
+    parent.barrier();
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Host, Background, testing::ValuesIn(host_layouts()),
                          testing::PrintToStringParamName());
 

@@ -14,6 +14,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/clock.h"
+#include "core/wait_hook.h"
 #include "tests/support/ranks.h"
 #include "transport/sockets/descriptor.h"
 
@@ -28,6 +29,18 @@ void set_limit(int resource, rlim_t value) {
   const rlimit limit{value, value};
   ASSERT_EQ(setrlimit(static_cast<decltype(RLIMIT_AS)>(resource), &limit), 0);
 }
+
+// Counts this thread once it waits in a call.
+class FirstWaitCounter final : private WaitHook {
+ public:
+  explicit FirstWaitCounter(std::atomic<int>& count) : count_(count) {}
+
+ private:
+  void on_wait() override { count_ += std::exchange(is_first_, false) ? 1 : 0; }
+
+  std::atomic<int>& count_;
+  bool is_first_ = true;
+};
 
 // A static whose destructor runs `action`.
 struct AtDestruction {
@@ -134,29 +147,52 @@ TEST(Exit, MayComeFromAnotherThreadWhileAGlobalCommunicatorWaits) {
   }
 }
 
-// The other thread is still on its way out of the call.
-TEST(Exit, MayFollowAFailureThatAnotherThreadsReceiveHasMet) {
+// The other threads are still on their way out of a receive, or queue for a collective's turn.
+TEST(Exit, MayFollowAFailureThatOtherThreadsHaveMet) {
   for (int job = 0; job < 20; ++job) {
     const TemporaryDirectory directory;
     in_processes(2, [&](int rank) {
       overwrite_freed_memory();
       static const AtDestruction slow{[] { std::this_thread::sleep_for(20ms); }};
       static Communicator comm = Communicator::connect(rank, 2, directory.url());
-      static std::atomic<bool> is_receiving = false;
-      std::thread([] {
-        int never_sent = 0;
-        give_way_to_other_threads();
-        is_receiving = true;
-        EXPECT_THROW(comm.recv(never_sent, any_source), Error);
-        pause();
-      }).detach();
-      while (!is_receiving) std::this_thread::sleep_for(1ms);
-      std::this_thread::sleep_for(50ms);
+      int value = 0;
+      if (rank == 1)
+        return void(expect_error(ErrorCode::aborted, {}, [&] { comm.recv(value, 0); }));
+      static std::atomic<int> waiting = 0;
+      const int threads = job % 2 == 0 ? 1 : 3;
+      for (int thread = 0; thread < threads; ++thread) {
+        std::thread([threads] {
+          const FirstWaitCounter counter(waiting);
+          int never_sent = 0;
+          give_way_to_other_threads();
+          EXPECT_THROW(threads == 1 ? comm.recv(never_sent, 1) : comm.barrier(), Error);
+          pause();
+        }).detach();
+      }
+      while (waiting < threads) std::this_thread::sleep_for(1ms);
       comm.abort();
-      EXPECT_THROW(comm.barrier(), Error);
+      EXPECT_THROW(threads == 1 ? comm.recv(value, 1) : comm.barrier(), Error);
       exit_now();
     });
   }
+}
+
+TEST(Exit, WaitsForNoCallbackOfAGlobalCommunicatorThatIsInUse) {
+  const TemporaryDirectory directory;
+  in_processes(2, [&](int rank) {
+    static Communicator comm = Communicator::connect(rank, 2, directory.url(), {.timeout = 1h});
+    static std::array<int, 2> never_sent{};
+    if (rank == 1)
+      return void(expect_error(ErrorCode::peer_lost, {}, [] { comm.recv(never_sent, 0); }));
+    comm.recv(never_sent[0], 1, {.async = true}).then([](const Error*) {});
+    static std::atomic<int> waiting = 0;
+    std::thread([] {
+      const FirstWaitCounter counter(waiting);
+      comm.recv(never_sent[1], 1);
+    }).detach();
+    while (waiting == 0) std::this_thread::sleep_for(1ms);
+    exit_now();
+  });
 }
 
 TEST(Exit, HandlersAndDestructorsMayConnectAndCall) {

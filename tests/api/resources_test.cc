@@ -124,6 +124,15 @@ TEST(Resources, NothingPilesUpForAStoppedRank) {
   });
 }
 
+// Give more than any stack that glibc has kept from an earlier test's threads.
+void set_stack_of_new_threads(size_t bytes) {
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, bytes);
+  pthread_setattr_default_np(&attributes);
+  pthread_attr_destroy(&attributes);
+}
+
 // Lowers a limit on rank 1 alone.
 void expect_limit_named(int resource, const std::function<rlim_t()>& limit,
                         const std::string& words, const std::function<void(Communicator&)>& call) {
@@ -157,13 +166,24 @@ TEST(Resources, RunningOutOfMappingsOrThreadsNamesTheLimits) {
   expect_limit_named(RLIMIT_AS, little_more, "vm.max_map_count",
                      [](Communicator& comm) { comm.split(0).barrier(); });
   expect_limit_named(RLIMIT_AS, little_more, "cannot start a thread", [](Communicator& comm) {
-    // Larger than any stack that glibc has kept from an earlier test's threads.
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, 256 * kMiB);
-    pthread_setattr_default_np(&attributes);
-    pthread_attr_destroy(&attributes);
+    set_stack_of_new_threads(256 * kMiB);
     comm.barrier({.async = true});
+  });
+}
+
+TEST(Resources, ACallbackThatGetsNoThreadFailsTheCommunicator) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers need address space of their own";
+  run_ranks(layout("memory_processes"), 2, [](Communicator& comm) {
+    int never_sent = 0;
+    int go = 0;
+    const Work work = comm.recv(never_sent, 1 - comm.rank(), {.async = true, .timeout = 20s});
+    comm.rank() == 0 ? comm.recv(go, 1, {.tag = 1}) : comm.send(go, 0, {.async = true, .tag = 1});
+    if (comm.rank() == 0) {
+      set_stack_of_new_threads(size_t{1} << 60);
+      expect_error(ErrorCode::system, {"cannot start a thread"},
+                   [&] { work.then([](const Error*) {}); });
+    }
+    expect_error(ErrorCode::system, {"cannot start a thread"}, [&] { work.wait(); });
   });
 }
 
