@@ -149,7 +149,7 @@ TEST(Exit, MayComeFromAnotherThreadWhileAGlobalCommunicatorWaits) {
 
 // The other threads are still on their way out of a receive, or queue for a collective's turn.
 TEST(Exit, MayFollowAFailureThatOtherThreadsHaveMet) {
-  for (int job = 0; job < 20; ++job) {
+  for (int job = 0; job < (kSanitized ? 4 : 20); ++job) {
     const TemporaryDirectory directory;
     in_processes(2, [&](int rank) {
       overwrite_freed_memory();

@@ -30,9 +30,10 @@ extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppression
 }
 
 // At exit, UCX destroys a lock that its own thread has used, and does not end that thread first.
+// Copies of an exception share its text, by a count in libstdc++ that the sanitizer cannot see.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
-  return "race_top:pthread_rwlock_destroy";
+  return "race_top:pthread_rwlock_destroy\nrace:std::runtime_error::~runtime_error";
 }
 
 int main(int argc, char** argv) {

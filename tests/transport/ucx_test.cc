@@ -245,6 +245,7 @@ TEST_P(OverUcx, ASlowRankGetsWhatAFinishedOneSent) {
 
 // exit() flushes streams after the libraries' destructors. A slow one gives the other thread time.
 TEST_P(OverUcx, AThreadInACallOutlivesUcxAtExit) {
+  if (kSanitized) GTEST_SKIP() << "LeakSanitizer can crash as it scans a thread that is in UCX";
   run_ranks(GetParam(), 3, [](Communicator& world) {
     auto* comm = new Communicator(world.split(0));
     std::thread([comm] {
