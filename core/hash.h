@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <random>
 
 namespace tutti {
 
@@ -12,9 +11,6 @@ constexpr uint64_t mix(uint64_t hash, uint64_t value) {
   return hash ^ hash >> 29;
 }
 
-inline uint64_t random_word() {
-  std::random_device device;
-  return uint64_t{device()} << 32 | device();
-}
+uint64_t random_word();
 
 }  // namespace tutti
