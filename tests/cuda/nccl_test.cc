@@ -278,7 +278,10 @@ TEST_F(GpuNccl, TemporaryMemoryIsBoundedAndRunningOutIsACudaError) {
         }
         if (comm.rank() == 1) cuda::set_allocator(std::make_shared<LimitedAllocator>(0));
         const Buffer parts = arena->buffer<int>(0, 300);
-        expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] { comm.alltoall(parts, parts); });
+        expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] {
+          comm.barrier();  // Or rank 1's failure could reach a slower rank's last check.
+          comm.alltoall(parts, parts);
+        });
         expect_error(ErrorCode::cuda, {"cannot allocate"}, [&] { comm.barrier(); });
       },
       [](int process) {
