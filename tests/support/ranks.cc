@@ -273,7 +273,10 @@ size_t count_entries(const char* directory) {
   return std::distance(std::filesystem::directory_iterator(directory), {});
 }
 
-void overwrite_freed_memory() { mallopt(M_PERTURB, 0xa5); }  // NOLINT(concurrency-mt-unsafe)
+// The sanitizers have a heap of their own, which watches freed memory anyway.
+void overwrite_freed_memory() {
+  if (!kSanitized) mallopt(M_PERTURB, 0xa5);  // NOLINT(concurrency-mt-unsafe)
+}
 
 void give_way_to_other_threads() {
   const sched_param none{};
