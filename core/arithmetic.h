@@ -21,6 +21,11 @@ namespace tutti {
 
 constexpr bool is_float(DataType type) { return type >= DataType::f8e4m3 && type <= DataType::f64; }
 
+// The types that models compute in, which norms and compression take.
+constexpr bool is_model_float(DataType type) {
+  return type >= DataType::f16 && type <= DataType::f32;
+}
+
 // How to reduce. `op` is never `avg`: that is a sum with a divisor.
 //
 // A floating-point average that takes several stages must not overflow in between. So each earlier
@@ -33,6 +38,10 @@ struct Reduction {
   uint32_t divided = 1;  // What earlier stages have divided the inputs by.
 
   constexpr bool averages_floats() const { return divisor != 1 && is_float(type); }
+  // Whether it is a sum of f16, bf16 or f32, for which there are leaner kernels.
+  constexpr bool sums_model_floats() const {
+    return is_model_float(type) && op == Op::sum && divisor == 1;
+  }
   // The reduction for an earlier stage, which sums up to `terms` of the inputs.
   constexpr Reduction partial(uint32_t terms) const {
     uint32_t power = 1;
@@ -103,11 +112,6 @@ TUTTI_INLINE decltype(auto) with_element(DataType type, Visit&& visit) {
     default:
       return visit(Element<T::u8, uint8_t>{});
   }
-}
-
-// The types that models compute in, which norms and compression take.
-constexpr bool is_model_float(DataType type) {
-  return type >= DataType::f16 && type <= DataType::f32;
 }
 
 template <class Visit>

@@ -26,10 +26,8 @@ struct CollArgs : KernelContext {
   // those loops has an eighth of the code, and spills few registers.
   bool is_lean() const {
     const auto addresses = reinterpret_cast<uintptr_t>(in) | reinterpret_cast<uintptr_t>(out);
-    const bool is_plain_sum =
-        is_model_float(reduction.type) && reduction.op == Op::sum && reduction.divisor == 1;
     return (addresses | shape.bytes | shape.stride) % 16 == 0 && shape.bounds == nullptr &&
-           factor == 1 && (is_plain_sum || !shape.reduces());
+           factor == 1 && (reduction.sums_model_floats() || !shape.reduces());
   }
 };
 

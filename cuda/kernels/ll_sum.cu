@@ -92,6 +92,11 @@ TUTTI_KERNEL void tutti_ll_sum_two_shot(const __grid_constant__ CollArgs args,
   sync.finish(complete, [] {});
 }
 
+template <auto Kernel>
+struct KernelTag {
+  static constexpr auto kKernel = Kernel;
+};
+
 // Calls `visit` with the kernel for a call, as a KernelTag.
 template <class Visit>
 void with_kernel(DataType type, int ranks, bool two_shot, Visit visit) {

@@ -66,11 +66,6 @@ __device__ __forceinline__ bool receive_from_all(const BlockSync& sync, const Pe
   }
 }
 
-template <auto Kernel>
-struct KernelTag {
-  static constexpr auto kKernel = Kernel;
-};
-
 // Calls `visit` with the element type and the `Ranks` of the kernel for a call.
 template <class Visit>
 void with_ll_sum_instance(DataType type, int ranks, Visit visit) {

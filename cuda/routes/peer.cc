@@ -129,7 +129,8 @@ class PeerRoute final : public DeviceRoute {
     return {peers_.blocks, peers_.simple_slot_bytes, over_pcie_, peers_.in_host_memory(),
             has_ll_norm_};
   }
-  static SimpleSteps steps_of(const KernelChoice& choice) {
+  template <class Kernel>
+  static SimpleSteps steps_of(const ChoiceOf<Kernel>& choice) {
     return {static_cast<uint32_t>(choice.step_bytes), choice.algorithm == Algorithm::two_shot};
   }
 
@@ -156,7 +157,7 @@ class PeerRoute final : public DeviceRoute {
 
   void launch_with_norm(const Call& call, const Plan& plan, const StreamOp& stream_op) {
     const NormArgs norm = norm_args_of(call, plan);
-    const std::optional<KernelChoice> choice =
+    const std::optional<NormKernelChoice> choice =
         choose_norm_kernel(plan, norm.rows, forced_, layout(), thresholds);
     if (!choice) {
       StreamOp first = stream_op;  // It still counts the replays.
@@ -166,11 +167,15 @@ class PeerRoute final : public DeviceRoute {
     }
     plan.log_dispatch(call, {name(kind_), name(choice->algorithm), choice->name, choice->blocks});
     const CollArgs args = make_coll_args(call, plan, stream_op);
-    if (choice->kernel == PeerKernel::ll)
-      return launch_ll_norm(args, peers_, norm, choice->blocks, stream_op.stream);
-    if (choice->is_one_step)
-      return launch_norm_in_one_step(args, peers_, norm, choice->blocks, stream_op.stream);
-    launch_simple_norm(args, peers_, norm, steps_of(*choice), choice->blocks, stream_op.stream);
+    switch (choice->kernel) {
+      case NormKernel::ll:
+        return launch_ll_norm(args, peers_, norm, choice->blocks, stream_op.stream);
+      case NormKernel::one_step:
+        return launch_norm_in_one_step(args, peers_, norm, choice->blocks, stream_op.stream);
+      case NormKernel::simple:
+        return launch_simple_norm(args, peers_, norm, steps_of(*choice), choice->blocks,
+                                  stream_op.stream);
+    }
   }
 
   void launch_with_counts(const Call& call, const Plan& plan, const StreamOp& stream_op) {

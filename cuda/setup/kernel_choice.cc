@@ -34,10 +34,7 @@ struct KernelQuery {
                                  : on_link(limits.simple_one_shot_bytes);
   }
   bool fits_ll() const { return plan.ranks <= kMaxLlRanks; }
-  bool sums_floats() const {
-    return plan.is_allreduce() && is_model_float(plan.reduction.type) &&
-           plan.reduction.op == Op::sum && plan.reduction.divisor == 1;
-  }
+  bool sums_floats() const { return plan.is_allreduce() && plan.reduction.sums_model_floats(); }
   unsigned blocks_for_bytes() const {
     return blocks_for(plan.bytes, kMinBlockBytes, layout.blocks);
   }
@@ -153,14 +150,15 @@ KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout&
           step_bytes_for(query, row.algorithm, blocks)};
 }
 
-std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
-                                               const PeerLayout& layout, const Thresholds& limits) {
+std::optional<NormKernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
+                                                   const PeerLayout& layout,
+                                                   const Thresholds& limits) {
   const KernelQuery query{plan, forced, layout, limits};
   if (layout.has_ll_norm && suits_ll_one_shot(query) && plan.bytes <= rows * kMaxLlRowBytes) {
     const auto of_row = std::bit_floor(std::min<size_t>(layout.blocks / rows, kMaxClusterBlocks));
     const auto blocks = static_cast<unsigned>(of_row * rows);
     if (of_row > 1 && plan.bytes <= blocks * kThreads * sizeof(uint64_t))
-      return KernelChoice{PeerKernel::ll, Algorithm::one_shot, blocks, "ll_norm", 0};
+      return NormKernelChoice{NormKernel::ll, Algorithm::one_shot, blocks, "ll_norm", 0};
   }
   const size_t rows_of_block = divide_up(rows, layout.blocks);
   const auto blocks = static_cast<unsigned>(divide_up(rows, rows_of_block));
@@ -171,10 +169,10 @@ std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Al
       suits_simple_two_shot(query) ? Algorithm::two_shot : Algorithm::one_shot;
   const size_t padded_bytes = rows_of_block * round_up(plan.bytes / rows, CollShape::kAlignment);
   if (algorithm == Algorithm::one_shot && padded_bytes <= layout.simple_slot_bytes)
-    return KernelChoice{PeerKernel::simple, algorithm,    blocks,
-                        "norm_in_one_step", padded_bytes, true};
-  return KernelChoice{PeerKernel::simple, algorithm, blocks, "simple_norm",
-                      step_bytes_for(query, algorithm, blocks)};
+    return NormKernelChoice{NormKernel::one_step, algorithm, blocks, "norm_in_one_step",
+                            padded_bytes};
+  return NormKernelChoice{NormKernel::simple, algorithm, blocks, "simple_norm",
+                          step_bytes_for(query, algorithm, blocks)};
 }
 
 KernelChoice choose_compressed_kernel(const Plan& plan, const PeerLayout& layout,

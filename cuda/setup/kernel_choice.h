@@ -11,6 +11,7 @@
 namespace tutti::cuda {
 
 enum class PeerKernel : uint8_t { ll_sum, ll, simple, zero_copy };
+enum class NormKernel : uint8_t { ll, one_step, simple };
 
 // How the route's scratch memory is laid out. It is the same on all ranks.
 struct PeerLayout {
@@ -21,14 +22,16 @@ struct PeerLayout {
   bool has_ll_norm = false;
 };
 
-struct KernelChoice {
-  PeerKernel kernel;
+template <class Kernel>
+struct ChoiceOf {
+  Kernel kernel;
   Algorithm algorithm;  // One shot or two, or `automatic` for a kernel that has no such choice.
   unsigned blocks;
   const char* name;
-  size_t step_bytes;         // For Simple: how much of its slot a step fills.
-  bool is_one_step = false;  // Of a norm: the kernel that has no loop over steps.
+  size_t step_bytes;  // For Simple: how much of its slot a step fills.
 };
+using KernelChoice = ChoiceOf<PeerKernel>;
+using NormKernelChoice = ChoiceOf<NormKernel>;
 
 // The result is the same on all ranks. `forced` is the user's algorithm.
 KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout& layout,
@@ -36,8 +39,9 @@ KernelChoice choose_kernel(const Plan& plan, Algorithm forced, const PeerLayout&
 
 // For an `allreduce_rms_norm` of `rows`: the kernel that does both. Nothing if an allreduce and a
 // norm kernel of its own are faster.
-std::optional<KernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
-                                               const PeerLayout& layout, const Thresholds& limits);
+std::optional<NormKernelChoice> choose_norm_kernel(const Plan& plan, size_t rows, Algorithm forced,
+                                                   const PeerLayout& layout,
+                                                   const Thresholds& limits);
 
 // For a compressed call. `step_bytes` are plain ones.
 KernelChoice choose_compressed_kernel(const Plan& plan, const PeerLayout& layout,

@@ -101,9 +101,9 @@ TEST(KernelChoice, TheFewestRowsOfANormTakeAClusterEach) {
   const auto ll_blocks = [](int ranks, size_t rows, size_t row_bytes) {
     PeerLayout layout = kPeerLayout;
     layout.has_ll_norm = true;
-    const std::optional<KernelChoice> choice = choose_norm_kernel(
+    const std::optional<NormKernelChoice> choice = choose_norm_kernel(
         {{.ranks = ranks, .bytes = rows * row_bytes}}, rows, Algorithm::automatic, layout, {});
-    return choice && choice->kernel == PeerKernel::ll ? choice->blocks : 0;
+    return choice && choice->kernel == NormKernel::ll ? choice->blocks : 0;
   };
   EXPECT_EQ(ll_blocks(2, 1, 16 * kKiB), 8);
   EXPECT_EQ(ll_blocks(2, 1, 16 * kKiB + 2), 0);
@@ -116,7 +116,7 @@ TEST(KernelChoice, TheFewestRowsOfANormTakeAClusterEach) {
 
 TEST(KernelChoice, ANormIsOneKernelWhileEachBlockHasFewRows) {
   const auto kernel = [](int ranks, size_t rows, size_t row_bytes) -> std::string {
-    const std::optional<KernelChoice> choice = choose_norm_kernel(
+    const std::optional<NormKernelChoice> choice = choose_norm_kernel(
         {{.ranks = ranks, .bytes = rows * row_bytes}}, rows, Algorithm::automatic, kPeerLayout, {});
     return choice ? fmt::format("{} {}", choice->name, choice->blocks) : "two kernels";
   };
