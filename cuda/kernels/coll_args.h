@@ -74,7 +74,7 @@ struct Peers {
   Medium medium;
   bool prefetches;  // Simple: the blocks are too few to keep memory busy, and leave room in L2.
   uint32_t simple_slot_bytes;
-  uint32_t max_polled_bytes;           // ll_sum: the most that a rank polls for, word by word.
+  uint32_t max_polled_bytes;           // LL: the most that a rank polls for, word by word.
   std::byte* scratch[kMaxLocalRanks];  // By rank, as mapped into this process.
 
   TUTTI_INLINE bool on_one_gpu() const { return medium == Medium::one_gpu; }

@@ -92,12 +92,12 @@ class CompressedBlock {
       for (int distance = 1; distance < ranks_ && index > 0 && gathers(); ++distance)
         receive((rank_ + distance) % ranks_, index - 1, last_step);
       if (!has_next) return true;
-      if (!sync_.barrier(true)) return false;
+      if (!sync_.barrier()) return false;
       if (!reduces) continue;
       const uint32_t scatter_step = sync_.step();
       if (gathers()) sync_.begin_step();
       reduce(index, scatter_step);
-      if (gathers() && !sync_.barrier(true)) return false;
+      if (gathers() && !sync_.barrier()) return false;
     }
   }
 

@@ -51,7 +51,7 @@ class DynamicBlock {
            ++schedule)
         copy(state_.ops[schedule.op()], schedule.warp_index());
       if (round == last_round) return true;
-      if (!sync_.barrier(true)) return false;
+      if (!sync_.barrier()) return false;
       if (round > 0) continue;
       if (!receive_and_check_rows()) return false;
       last_round = count_rounds();

@@ -28,9 +28,7 @@ TUTTI_KERNEL void tutti_ll_sum(const __grid_constant__ CollArgs args,
   bool complete = !sync.has_given_up();
   if (complete && takes_part) send_to_all(sync, peers, ranks, words);
 
-  // Polls that cross PCIe hold up the very stores that they wait for. So if they would be many, the
-  // block lets one thread wait.
-  if (complete && Ranks > 2 && (ranks - 1) * args.shape.bytes > peers.max_polled_bytes)
+  if (Ranks > 2 && complete && has_many_polls(args, peers))
     complete =
         __syncthreads_and(threadIdx.x != 0 || receive_from_all(sync, peers, ranks, words)) != 0;
   if (complete && takes_part) complete = receive_from_all(sync, peers, ranks, words);
@@ -118,12 +116,7 @@ void load_ll_sum_kernels(int ranks) {
 
 void launch_ll_sum(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
                    cudaStream_t stream) {
-  // The fewest passes that the blocks allow, and the fewest warps for those.
-  const size_t bytes_per_warp =
-      size_t{blocks} * (two_shot ? args.shape.ranks : 1) * 32 * kLlWordBytes;
-  const size_t passes = (args.shape.bytes - 1) / (bytes_per_warp * (kThreads / 32)) + 1;
-  const size_t warps = (args.shape.bytes - 1) / (bytes_per_warp * passes) + 1;
-  const Grid grid{blocks, true, !peers.on_one_gpu(), static_cast<unsigned>(32 * warps)};
+  const Grid grid = ll_grid(args, peers, two_shot, blocks);
   with_kernel(args.reduction.type, args.shape.ranks, two_shot,
               [&](auto tag) { launch<decltype(tag)::kKernel>(grid, stream, args, peers); });
 }

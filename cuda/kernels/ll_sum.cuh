@@ -1,10 +1,7 @@
 #pragma once
 
-// Sums of floats on all ranks, by the LL protocol with no barrier. Type and rank count are fixed at
-// compile time, which keeps the words in registers and the code short.
-//
-// The flags carry the signature, so a word from another call never counts. And every block gets
-// words from every rank, which shows that those ranks have read the previous step's slots.
+// Sums of floats on all ranks, by the LL protocol. Type and rank count are fixed at compile time,
+// which keeps the words in registers and the code short.
 
 #include "cuda/kernels/ll.cuh"
 
@@ -44,26 +41,8 @@ template <int Ranks>
 __device__ __forceinline__ bool receive_from_all(const BlockSync& sync, const Peers& peers,
                                                  int ranks, uint64_t (&words)[Ranks],
                                                  unsigned place = threadIdx.x) {
-  const uint4* slots = sync.ll_slot(peers.rank, 0) + place;
-  const uint2 flags = sync.flags();
-  unsigned awaited = ((1U << ranks) - 1) & ~(1U << peers.rank);
-  for (SpinGuard guard = sync.guard();;) {
-    jitter();
-    ulonglong2 seen[Ranks] = {};
-#pragma unroll
-    for (int source = 0; source < Ranks; ++source) {
-      if ((awaited >> source & 1) != 0) seen[source] = load_halves(slots + source * kThreads);
-    }
-#pragma unroll
-    for (int source = 0; source < Ranks; ++source) {
-      if (!has_arrived(seen[source], flags)) continue;
-      words[source] = word_in(seen[source]);
-      awaited &= ~(1U << source);
-    }
-    if (awaited == 0) return true;
-    const int late = __ffs(awaited) - 1;
-    if (!guard.keep_waiting(late, guard.is_due() && sync.is_in_another_call(late))) return false;
-  }
+  return receive_words<Ranks>(sync, peers.rank, other_ranks(peers.rank, ranks), place,
+                              [&](int source, uint64_t word) { words[source] = word; });
 }
 
 // Calls `visit` with the element type and the `Ranks` of the kernel for a call.

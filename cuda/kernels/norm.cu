@@ -189,7 +189,7 @@ TUTTI_KERNEL void tutti_norm_in_one_step(const __grid_constant__ CollArgs args,
   if (succeeded) {
     sync.begin_step();
     slots.send(rows);
-    succeeded = sync.barrier(true);
+    succeeded = sync.barrier();
   }
   pdl_trigger();
   if (succeeded) {

@@ -268,7 +268,7 @@ __device__ __forceinline__ bool run_simple(const CollArgs& args, const Peers& pe
     if (round < state.last_round) sync.begin_step();
     run_all<Lean>(state.ops, 2 * ranks, args.reduction);
     if (round == state.last_round) return true;
-    if (!sync.barrier(true, [&] { plan(round + 1); })) return false;
+    if (!sync.barrier([&] { plan(round + 1); })) return false;
     if (!args.is_long) pdl_trigger();
   }
 }

@@ -59,7 +59,7 @@ __device__ __forceinline__ bool run_zero_copy(const CollArgs& args, const Peers&
     sync_flag.factor = args.factor;
   }
   // Publishes the offsets, and that this rank's input is ready and its output free to be written.
-  if (!sync.barrier(true)) return false;
+  if (!sync.barrier()) return false;
 
   double factor = peer == rank ? args.factor : 1;
   bool is_revoked = false;
@@ -84,7 +84,7 @@ __device__ __forceinline__ bool run_zero_copy(const CollArgs& args, const Peers&
       .run_for(rank);
   sync.begin_step();
   // Publishes this block's stores to all outputs, and that it has finished reading the inputs.
-  return sync.barrier(true);
+  return sync.barrier();
 }
 
 // A collective on registered memory on the `peer` route. Each block:

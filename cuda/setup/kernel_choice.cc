@@ -89,21 +89,14 @@ bool suits_simple_two_shot(const KernelQuery& query) {
 
 bool suits_any(const KernelQuery& /*query*/) { return true; }
 
-// An LL thread sends one 8-byte word in a step, and in two shots one for each rank.
+// An LL thread sends one 8-byte word in a step, and in two shots one for each rank. Blocks of four
+// warps start and end sooner than full ones.
+constexpr size_t kLlBlockBytes = 128 * sizeof(uint64_t);
 unsigned ll_one_shot_blocks(const KernelQuery& query) {
-  return blocks_for(query.plan.bytes, kThreads * sizeof(uint64_t), query.layout.blocks);
-}
-// Blocks of four warps start and end sooner than full ones.
-unsigned ll_sum_one_shot_blocks(const KernelQuery& query) {
-  return blocks_for(query.plan.bytes, 128 * sizeof(uint64_t), query.layout.blocks);
-}
-unsigned ll_sum_two_shot_blocks(const KernelQuery& query) {
-  return blocks_for(query.plan.bytes, 128 * sizeof(uint64_t) * query.plan.ranks,
-                    query.layout.blocks);
+  return blocks_for(query.plan.bytes, kLlBlockBytes, query.layout.blocks);
 }
 unsigned ll_two_shot_blocks(const KernelQuery& query) {
-  return blocks_for(query.plan.bytes, kThreads * sizeof(uint64_t) * query.plan.ranks,
-                    query.layout.blocks);
+  return blocks_for(query.plan.bytes, kLlBlockBytes * query.plan.ranks, query.layout.blocks);
 }
 unsigned copy_blocks(const KernelQuery& query) { return query.blocks_for_bytes(); }
 
@@ -127,10 +120,8 @@ struct KernelRow {
 
 // A call takes the first row that suits it.
 constexpr auto kKernelTable = std::to_array<KernelRow>({
-    {PeerKernel::ll_sum, "ll_sum", Algorithm::one_shot, suits_ll_sum_one_shot,
-     ll_sum_one_shot_blocks},
-    {PeerKernel::ll_sum, "ll_sum", Algorithm::two_shot, suits_ll_sum_two_shot,
-     ll_sum_two_shot_blocks},
+    {PeerKernel::ll_sum, "ll_sum", Algorithm::one_shot, suits_ll_sum_one_shot, ll_one_shot_blocks},
+    {PeerKernel::ll_sum, "ll_sum", Algorithm::two_shot, suits_ll_sum_two_shot, ll_two_shot_blocks},
     {PeerKernel::ll, "ll", Algorithm::one_shot, suits_ll_one_shot, ll_one_shot_blocks},
     {PeerKernel::ll, "ll", Algorithm::two_shot, suits_ll_two_shot, ll_two_shot_blocks},
     {PeerKernel::zero_copy, "zero_copy", Algorithm::automatic, suits_zero_copy, copy_blocks},

@@ -79,21 +79,17 @@ class BlockSync {
   // Signals this step to every rank, and waits for every rank's signal. Returns false, in all
   // threads, if the call is given up.
   //
-  // With `publishes`, the signal is a release, and publishes all that the block has stored. LL data
-  // carries its own flags, and saves that fence. All threads run `meanwhile` once the block's work
-  // for the step is finished, so that warps without a peer can plan while the first warp waits.
+  // The signal is a release, and publishes all that the block has stored. All threads run
+  // `meanwhile` once the block's work for the step is finished, so that warps without a peer can
+  // plan while the first warp waits.
   template <class Meanwhile>
-  __device__ bool barrier(bool publishes, Meanwhile meanwhile) const {
+  __device__ bool barrier(Meanwhile meanwhile) const {
     __syncthreads();  // Orders every thread's loads and stores before the signals.
     meanwhile();
     bool arrived = true;
     if (has_peer()) {
       const uint64_t header = this->header(step());
-      const auto theirs = system_atomic(sync_flag(threadIdx.x, peers_.rank).header);
-      if (publishes)
-        theirs.store(header, memory_order_release);
-      else
-        theirs.store(header, memory_order_relaxed);
+      system_atomic(sync_flag(threadIdx.x, peers_.rank).header).store(header, memory_order_release);
 
       // The acquire pairs with the peer's release. Another header for this step means another call.
       const auto ours = system_atomic(sync_flag(peers_.rank, threadIdx.x).header);
@@ -106,8 +102,8 @@ class BlockSync {
     return __syncthreads_and(arrived) != 0;
   }
 
-  __device__ bool barrier(bool publishes) const {
-    return barrier(publishes, [] {});
+  __device__ bool barrier() const {
+    return barrier([] {});
   }
 
   // For a step that takes no barrier, once a wait for `peer` has grown long: swaps headers with it.

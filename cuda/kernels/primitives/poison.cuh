@@ -14,7 +14,7 @@ inline constexpr uint64_t kNanBits = ~uint64_t{0};
 __device__ __noinline__ inline void fill_with_nan(std::byte* data, size_t bytes) {
   const size_t head = min(bytes, -reinterpret_cast<uintptr_t>(data) % 16);
   const size_t body = (bytes - head) / 16;
-  for (size_t i = threadIdx.x; i < body; i += kThreads)
+  for (size_t i = threadIdx.x; i < body; i += blockDim.x)
     reinterpret_cast<uint4*>(data + head)[i] = {~0U, ~0U, ~0U, ~0U};
   if (threadIdx.x < head) data[threadIdx.x] = std::byte{0xff};
   if (const size_t at = head + 16 * body + threadIdx.x; at < bytes) data[at] = std::byte{0xff};
