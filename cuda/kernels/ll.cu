@@ -47,11 +47,11 @@ __device__ __forceinline__ uint64_t scaled(const CollArgs& args, uint64_t word) 
   return args.factor == 1 ? word : scale_word(word, args.reduction.type, args.factor);
 }
 
+template <int Ranks>
 __device__ __forceinline__ bool receive(const BlockSync& sync, int rank, unsigned awaited,
                                         uint64_t* words) {
-  return receive_words<kMaxLlRanks>(
-      sync, rank, awaited, threadIdx.x,
-      [&](int source, uint64_t word) { words[source * kThreads] = word; });
+  return receive_words<Ranks>(sync, rank, awaited, threadIdx.x,
+                              [&](int source, uint64_t word) { words[source * kThreads] = word; });
 }
 
 // Ends a kernel whose blocks take every gridDim.x-th chunk. If a wait was given up, it fills those
@@ -64,65 +64,94 @@ __device__ __forceinline__ void finish_chunks(const CollArgs& args, int rank, co
   });
 }
 
-// Any collective, in one step for each chunk. Each thread:
+// What a thread swaps with each rank in a pass of tutti_ll. It depends on no memory, so the first
+// is worked out while the stream's previous kernel still runs.
+template <int Ranks>
+struct WordPlan {
+  size_t offsets[Ranks];  // By rank: of this thread's word in that rank's part.
+  unsigned sent = 0;      // By rank, in 4 bits: how many bytes of the word go there,
+  unsigned received = 0;  // and how many come from there.
+  unsigned targets = 0;   // These two are masks of other ranks.
+  unsigned sources = 0;
+
+  __device__ __forceinline__ WordPlan(const CollShape& shape, int rank, unsigned at) {
+    const auto size = [&](int source, int target) -> unsigned {
+      if (!shape.is_source(source) || !shape.is_target(target)) return 0;
+      return Range::clip(shape.length(source, target), at, kLlWordBytes);
+    };
+#pragma unroll
+    for (int peer = 0; peer < Ranks; ++peer) {
+      offsets[peer] = at;
+      if (peer >= shape.ranks) continue;
+      if (shape.has_parts()) offsets[peer] += shape.part(peer).begin;
+      sent |= size(rank, peer) << 4 * peer;
+      received |= size(peer, rank) << 4 * peer;
+      // The first thread swaps words with every rank, data or none, for the sake of the slots.
+      if (peer != rank && (threadIdx.x == 0 || bytes_to(peer) > 0)) targets |= 1U << peer;
+      if (peer != rank && (threadIdx.x == 0 || bytes_from(peer) > 0)) sources |= 1U << peer;
+    }
+  }
+  __device__ unsigned bytes_to(int peer) const { return sent >> 4 * peer & 15; }
+  __device__ unsigned bytes_from(int peer) const { return received >> 4 * peer & 15; }
+};
+
+// Any collective of up to `Ranks` ranks, in one step for each chunk. Each thread:
 //   1. loads a word of the input, and sends it to every target;
 //   2. polls its word from every source, and reduces or copies them to the output.
-// A block's first thread swaps words with every rank, data or none, for the sake of the slots.
+template <int Ranks>
 TUTTI_KERNEL void tutti_ll(const __grid_constant__ CollArgs args,
                            const __grid_constant__ Peers peers) {
   const CollShape shape = shape_of(args);
   const int rank = peers.rank;
   const unsigned chunk_bytes = blockDim.x * kLlWordBytes;
   uint64_t* words = words_of_thread();
-  size_t start = blockIdx.x * chunk_bytes;
-  const auto at = [&] { return start + threadIdx.x * kLlWordBytes; };
-  // How many bytes of this thread's word go from `source` to `target`.
-  const auto size = [&](int source, int target) -> size_t {
-    if (!shape.is_source(source) || !shape.is_target(target)) return 0;
-    return Range::clip(shape.length(source, target), at(), kLlWordBytes);
-  };
-  const auto input = [&](int target, size_t bytes) {
-    return load_word(args.in + shape.in_offset(target) + at(), bytes);
-  };
+  unsigned start = blockIdx.x * chunk_bytes;
+  unsigned at = start + threadIdx.x * kLlWordBytes;
+  WordPlan<Ranks> plan(shape, rank, at);
+  uint64_t inputs[Ranks];
   // Either each target gets its own part of the input, or one load serves all targets.
-  const bool scatters = shape.to == Role::owner;
-  const auto common_input = [&] { return scatters ? 0 : input(0, size(rank, shape.root)); };
+  const auto load_input = [&] {
+    if (shape.to != Role::owner)
+      return fill_words(inputs, load_word(args.in + at, plan.bytes_to(shape.root)));
+#pragma unroll
+    for (int peer = 0; peer < Ranks; ++peer)
+      inputs[peer] = load_word(args.in + plan.offsets[peer], plan.bytes_to(peer));
+  };
   pdl_wait();
-  uint64_t common = common_input();  // In flight while the block takes its lock.
+  load_input();  // In flight while the block takes its lock.
   BlockSync sync(args, peers);
 
   bool complete = !sync.has_given_up();
   while (complete) {
     sync.begin_step();
-    common = scaled(args, common);
-    unsigned awaited = 0;
-#pragma unroll 2
-    for (int peer = 0; peer < shape.ranks; ++peer) {
-      const size_t bytes = size(rank, peer);
-      const uint64_t word = scatters ? scaled(args, input(peer, bytes)) : common;
-      words[peer * kThreads] = word;
-      if (peer == rank) continue;
-      if (threadIdx.x == 0 || bytes > 0)
+#pragma unroll
+    for (int peer = 0; peer < Ranks; ++peer) {
+      const uint64_t word = words[peer * kThreads] = scaled(args, inputs[peer]);
+      if ((plan.targets >> peer & 1) != 0)
         send_word(sync.ll_slot(peer, rank) + threadIdx.x, word, sync.flags());
-      if (threadIdx.x == 0 || size(peer, rank) > 0) awaited |= 1U << peer;
     }
-    if (has_many_polls(args, peers))
-      complete = __syncthreads_and(threadIdx.x != 0 || receive(sync, rank, awaited, words)) != 0;
-    complete = complete && receive(sync, rank, awaited, words);
-    if (awaited == other_ranks(rank, shape.ranks)) pdl_trigger();
+    const auto receive_all = [&] { return receive<Ranks>(sync, rank, plan.sources, words); };
+    if (Ranks > 2 && has_many_polls(args, peers))
+      complete = __syncthreads_and(threadIdx.x != 0 || receive_all()) != 0;
+    complete = complete && receive_all();
+    if (plan.sources == other_ranks(rank, shape.ranks)) pdl_trigger();
 
     if (complete && shape.reduces()) {
-      if (const size_t bytes = size(rank, rank))
-        store_word(args.out + at(), reduce_words(words, shape.ranks, args.reduction), bytes);
+      if (const unsigned bytes = plan.bytes_from(rank))
+        store_word(args.out + at, reduce_words(words, shape.ranks, args.reduction), bytes);
     } else if (complete) {
-      for (int source = 0; source < shape.ranks; ++source) {
-        store_word(args.out + shape.out_offset(source) + at(), words[source * kThreads],
-                   size(source, rank));
+#pragma unroll
+      for (int peer = 0; peer < Ranks; ++peer) {
+        if (const unsigned bytes = plan.bytes_from(peer))
+          store_word(args.out + (shape.from == Role::owner ? plan.offsets[peer] : at),
+                     words[peer * kThreads], bytes);
       }
     }
     start += gridDim.x * chunk_bytes;
     if (start >= shape.bytes) break;
-    common = common_input();
+    at = start + threadIdx.x * kLlWordBytes;
+    plan = {shape, rank, at};
+    load_input();
     // No thread sends before the first has heard from every rank, and all have read their words.
     complete = __syncthreads_and(complete) != 0;
   }
@@ -167,7 +196,7 @@ TUTTI_KERNEL void tutti_ll_two_shot(const __grid_constant__ CollArgs args,
       const uint64_t word = words[peer * kThreads] = word_for(peer);
       if (peer != rank) send_word(sync.ll_slot(peer, rank) + threadIdx.x, word, sync.flags());
     }
-    complete = receive(sync, rank, other_ranks(rank, ranks), words);
+    complete = receive<kMaxLlRanks>(sync, rank, other_ranks(rank, ranks), words);
   };
   for (;;) {
 #pragma unroll
@@ -188,13 +217,18 @@ TUTTI_KERNEL void tutti_ll_two_shot(const __grid_constant__ CollArgs args,
 
 }  // namespace
 
-void load_ll_kernels() { load<tutti_ll, tutti_ll_two_shot>(); }
+void load_ll_kernels(int ranks) {
+  with_ll_ranks(ranks,
+                [](auto most) { load<tutti_ll<decltype(most)::value>, tutti_ll_two_shot>(); });
+}
 
 void launch_ll(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
                cudaStream_t stream) {
   const Grid grid = ll_grid(args, peers, two_shot, blocks);
   if (two_shot) return launch<tutti_ll_two_shot>(grid, stream, args, peers);
-  launch<tutti_ll>(grid, stream, args, peers);
+  with_ll_ranks(args.shape.ranks, [&](auto most) {
+    launch<tutti_ll<decltype(most)::value>>(grid, stream, args, peers);
+  });
 }
 
 }  // namespace tutti::cuda

@@ -48,6 +48,12 @@ __device__ __forceinline__ uint64_t word_in(ulonglong2 halves) {
   return halves.y << 32 | static_cast<uint32_t>(halves.x);
 }
 
+template <int Ranks>
+__device__ __forceinline__ void fill_words(uint64_t (&words)[Ranks], uint64_t value) {
+#pragma unroll
+  for (uint64_t& word : words) word = value;
+}
+
 // As a mask.
 __device__ __forceinline__ unsigned other_ranks(int rank, int ranks) {
   return ((1U << ranks) - 1) & ~(1U << rank);
@@ -95,6 +101,15 @@ inline Grid ll_grid(const CollArgs& args, const Peers& peers, bool two_shot, uns
   const size_t passes = (args.shape.bytes - 1) / (bytes_per_warp * (kThreads / 32)) + 1;
   const size_t warps = (args.shape.bytes - 1) / (bytes_per_warp * passes) + 1;
   return {blocks, true, !peers.on_one_gpu(), static_cast<unsigned>(32 * warps)};
+}
+
+// Kernels are compiled for up to 2, 4 and kMaxLlRanks ranks, and unroll their loops over them.
+// Calls `visit` with the first of those that is enough.
+template <class Visit>
+void with_ll_ranks(int ranks, Visit visit) {
+  if (ranks == 2) return visit(std::integral_constant<int, 2>());
+  if (ranks <= 4) return visit(std::integral_constant<int, 4>());
+  visit(std::integral_constant<int, kMaxLlRanks>());
 }
 
 }  // namespace tutti::cuda

@@ -11,7 +11,7 @@ namespace tutti::cuda {
 inline constexpr unsigned kLlWordBytes = 8;
 inline constexpr unsigned kLlChunkBytes = kThreads * kLlWordBytes;
 
-void load_ll_kernels();
+void load_ll_kernels(int ranks);
 // `two_shot` is for allreduce only. All ranks must pass the same `two_shot` and `blocks`.
 void launch_ll(const CollArgs& args, const Peers& peers, bool two_shot, unsigned blocks,
                cudaStream_t stream);

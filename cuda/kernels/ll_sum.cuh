@@ -7,12 +7,6 @@
 
 namespace tutti::cuda {
 
-template <int Ranks>
-__device__ __forceinline__ void fill_words(uint64_t (&words)[Ranks], uint64_t value) {
-#pragma unroll
-  for (uint64_t& word : words) word = value;
-}
-
 // Sends each of the other ranks its one of `words`, to that `place` in the slot.
 template <int Ranks>
 __device__ __forceinline__ void send_to_all(const BlockSync& sync, const Peers& peers, int ranks,
@@ -49,9 +43,7 @@ __device__ __forceinline__ bool receive_from_all(const BlockSync& sync, const Pe
 template <class Visit>
 void with_ll_sum_instance(DataType type, int ranks, Visit visit) {
   const auto with_ranks = [&](auto element) {
-    if (ranks == 2) return visit(element, std::integral_constant<int, 2>());
-    if (ranks <= 4) return visit(element, std::integral_constant<int, 4>());
-    visit(element, std::integral_constant<int, kMaxLlRanks>());
+    with_ll_ranks(ranks, [&](auto most) { visit(element, most); });
   };
   if (type == DataType::f32) return with_ranks(Element<DataType::f32, float>());
   if (type == DataType::f16) return with_ranks(Element<DataType::f16, uint16_t, float>());

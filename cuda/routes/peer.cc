@@ -41,7 +41,7 @@ class PeerRoute final : public DeviceRoute {
         gpu_share_(setup.peer_infos, setup.host_comm.rank()) {
     const size_t bytes = lay_out(setup);
     setup.on_all_ranks([&] {
-      load_ll_kernels();
+      load_ll_kernels(setup.host_comm.size());
       load_ll_sum_kernels(setup.host_comm.size());
       load_simple_kernel();
       load_simple_batch_kernel();
