@@ -50,7 +50,10 @@ void ReplayProxy::add_task(cudaStream_t stream, unsigned long long capture_id, T
 void ReplayProxy::add_call(cudaStream_t stream, unsigned long long capture_id, CapturedCall call) {
   if (last_capture_ != capture_id) add_task(stream, capture_id, [](ReplayProxy&) {});
   const std::lock_guard lock(mutex_);
-  entries_.at(last_entry_).calls.push_back(std::move(call));
+  Entry& entry = entries_.at(last_entry_);
+  entry.calls.push_back(std::move(call));
+  if (const auto signature = std::exchange(noted_signature_, {}))
+    entry.signatures.push_back(*signature);
 }
 
 void ReplayProxy::close() {
@@ -122,6 +125,7 @@ void ReplayProxy::run() {
       }
     });
     entry->task(*this);
+    for (const uint64_t signature : entry->signatures) history_ = mix(history_, signature);
     write(status_.is_answered, 1);
   }
 }

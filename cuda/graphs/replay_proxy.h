@@ -34,6 +34,9 @@ class ReplayProxy {
                 std::initializer_list<uint64_t*> cleared = {});
   // During a capture: has each replay count and trace `call`. It rides on the graph's last task.
   void add_call(cudaStream_t stream, unsigned long long capture_id, CapturedCall call);
+  // During a capture: the next `add_call` is for `call`, which becomes part of the history of
+  // replays. All ranks must note the same calls.
+  void note_for_history(const Call& call) { noted_signature_ = call.signature; }
   // Ends all use of the communicator.
   void close();
 
@@ -44,6 +47,12 @@ class ReplayProxy {
   bool attempt(const std::function<void()>& work);
   // For `work`: where its collectives run. The first use is collective.
   HostComm& comm(const Call& call);
+  // `call` with the history in its signature. A rank that only sends compares nothing, and what it
+  // sent in one graph must not pass for a later replay of another.
+  Call with_history(Call call) const {
+    call.signature = mix(call.signature, history_);
+    return call;
+  }
   // Waits until this rank's own stream has written at least `value`.
   void await(const uint64_t& word, uint64_t value) const;
 
@@ -51,7 +60,8 @@ class ReplayProxy {
   struct Entry {
     Task task;
     std::vector<CapturedCall> calls;
-    std::weak_ptr<void> graph;  // Expires with the graph.
+    std::weak_ptr<void> graph;           // Expires with the graph.
+    std::vector<uint64_t> signatures{};  // Of the noted calls that end with this task.
   };
 
   void sweep();
@@ -61,6 +71,9 @@ class ReplayProxy {
   Status& status_;
   const bool oversubscribed_;
   std::atomic<bool> is_stopping_{false};  // Publishes nothing.
+
+  std::optional<uint64_t> noted_signature_;
+  uint64_t history_ = 0;  // The thread's: a hash of the noted calls that it has replayed.
 
   std::mutex host_mutex_;  // Guards these two.
   HostComm* host_comm_;    // Null once closed.

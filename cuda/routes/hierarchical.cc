@@ -40,6 +40,7 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
     if (!Hierarchy::serves(plan, reproducible_)) return inter_node_->enqueue(call, plan, stream_op);
     plan.log_dispatch(call, {name(RouteKind::staged), Hierarchy::kName});
+    if (stream_op.is_captured()) join_replays(call, stream_op);
     stream_op_ = stream_op.without_completion();
     hierarchy_.run(call, plan);
     stream_op.signal_completion();
@@ -67,6 +68,15 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
             setup.device,
             local_infos_,
             setup.scratch_bytes - scratch_bytes_};
+  }
+
+  // A call may give this rank no stage between hosts, and so no task. But the ranks open the
+  // communicator for replays together, and keep the same history.
+  void join_replays(const Call& call, const StreamOp& stream_op) {
+    stream_op.proxy->note_for_history(call);
+    if (std::exchange(last_capture_, stream_op.capture_id) == stream_op.capture_id) return;
+    stream_op.add_replay_task(
+        [call](ReplayProxy& proxy) { proxy.attempt([&] { proxy.comm(call); }); });
   }
 
   // Of the overlapped stages between hosts, which are numbered from 1.
@@ -121,6 +131,7 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
   std::vector<GpuPeerInfo> local_infos_;
   StreamOp stream_op_{};
   uint64_t started_ = 0;
+  unsigned long long last_capture_ = 0;
   std::optional<Pinned<StageCounters>> counters_;
   std::optional<DeviceMemory> scratch_;
   std::unique_ptr<DeviceRoute> inter_node_;

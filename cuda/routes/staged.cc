@@ -223,9 +223,10 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
 
     ChunkCounters& counters = counters_of(stream_op);
     const auto task = [replayed, &counters, own = index_in(plan)](ReplayProxy& proxy) {
+      const Call with_history = proxy.with_history(replayed->call);
       for (const Chunk& chunk : replayed->chunks) {
         proxy.await(counters.filled, chunk.number);
-        if (!proxy.attempt([&] { proxy.comm(replayed->call).run(replayed->call, chunk.plan); })) {
+        if (!proxy.attempt([&] { proxy.comm(with_history).run(with_history, chunk.plan); })) {
           chunk.plan.for_each_output(own, chunk.plan, [&](size_t, size_t packed, size_t size, int) {
             std::memset(chunk.plan.out + packed, 0xff, size);
           });
@@ -233,6 +234,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
         write(counters.reduced, chunk.number);
       }
     };
+    stream_op.proxy->note_for_history(call);
     stream_op.add_replay_task(task, {&counters.filled, &counters.reduced});
   }
 

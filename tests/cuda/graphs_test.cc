@@ -421,5 +421,51 @@ TEST_P(Graphs, DoNotKeepAProcessFromExiting) {
 
 ON_EVERY_ROUTE(Graphs);
 
+using StagedGraphs = LayoutTest;
+INSTANTIATE_TEST_SUITE_P(Gpu, StagedGraphs,
+                         testing::Values(layout("staged"), layout("hierarchical")),
+                         testing::PrintToStringParamName());
+
+// Each rank is the root of its own graph, so neither receives anything that it could compare.
+TEST_P(StagedGraphs, WhatAnotherGraphSentIsNotTakenForALaterReplays) {
+  run_ranks(GetParam(), 2, [&](Communicator& world) {
+    const auto arena = Arena::make(GetParam(), world, kMiB);
+    Communicator comm = world.split(0);
+    comm.prepare({cuda::current_device()});
+    std::vector<Graph> from;
+    for (const int root : {0, 1}) {
+      from.emplace_back(arena->stream().get(), [&] {
+        comm.broadcast(arena->buffer<int>(0, 5), root, arena->on_stream());
+      });
+    }
+    for (const int root : {comm.rank(), 0}) from[root].launch(arena->stream());
+    arena->download(4);
+    if (comm.rank() == 1)
+      expect_error(ErrorCode::mismatch, {"different graphs"}, [&] { comm.check(); });
+    world.barrier();
+  });
+}
+
+// On two hosts, rank 0 has no part, and so nothing to do between them.
+TEST_P(StagedGraphs, TheFirstReplayMayLeaveARankOut) {
+  run_ranks(GetParam(), 3, [&](Communicator& comm) {
+    const auto arena = Arena::make(GetParam(), comm, kMiB);
+    comm.prepare({cuda::current_device()});
+    const std::vector<size_t> counts{0, 0, 11};
+    const Graph graph(arena->stream().get(), [&] {
+      comm.allgatherv(arena->buffer<int>(11, counts[comm.rank()]), arena->buffer<int>(0, 11),
+                      counts, arena->on_stream());
+    });
+    for (int round = 0; round < 3; ++round) {
+      std::iota(arena->image_as<int>(), arena->image_as<int>() + 22, 100 * comm.rank() + round);
+      arena->upload(88);
+      graph.launch(arena->stream());
+      arena->download(44);
+      comm.check();
+      for (int i = 0; i < 11; ++i) ASSERT_EQ(arena->image_as<int>()[i], 211 + round + i);
+    }
+  });
+}
+
 }  // namespace
 }  // namespace tutti::test
