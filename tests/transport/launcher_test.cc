@@ -21,7 +21,7 @@ TEST(LauncherVariables, HalfOfAPlaceIsAnError) {
   for (const char* variables :
        {"RANK=0", "RANK=3", "WORLD_SIZE=4", "PMI_RANK=0", "PMI_SIZE=2", "OMPI_COMM_WORLD_RANK=1",
         "PALS_RANKID=0", "PALS_RANKID=0 SLURM_PROCID=0 SLURM_NTASKS=2", "ALPS_APP_PE=2",
-        "JSM_NAMESPACE_RANK=0", "FLUX_TASK_RANK=1", "SLURM_PROCID=1",
+        "JSM_NAMESPACE_RANK=0", "FLUX_TASK_RANK=1", "PMIX_RANK=1", "SLURM_PROCID=1",
         "SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_NTASKS=2",
         "RANK=1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"}) {
     SCOPED_TRACE(variables);
@@ -58,6 +58,14 @@ TEST(LauncherVariables, ALoneRankInsideALargerLaunchWarns) {
     EXPECT_EQ(Communicator::from_environment().size(), 1);
     EXPECT_PRED_FORMAT2(testing::IsSubstring, "although OMPI_COMM_WORLD_RANK is 2",
                         testing::internal::GetCapturedStderr());
+  });
+}
+
+TEST(LauncherVariables, ARendezvousWithNoRankWarns) {
+  in_child([] {
+    set_variables("TUTTI_RENDEZVOUS=file:///unused TUTTI_RANK= TUTTI_SIZE=");
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "runs alone, although TUTTI_RENDEZVOUS is set",
+                        logged_by([] { EXPECT_EQ(Communicator::from_environment().size(), 1); }));
   });
 }
 

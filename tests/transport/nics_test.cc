@@ -220,6 +220,18 @@ TEST_F(Nics, AFallbackIsLoggedOnceAndEndsWhenTheNicIsBack) {
   });
 }
 
+TEST_F(Nics, ALabelOfAnAddressIsNoFurtherNic) {
+  in_child([&] {
+    const Network network(1, 2);
+    network.enter(0);
+    shell("ip address add 10.5.0.1/24 dev eth0 label eth0:1");
+    const Interfaces chosen = choose_interfaces(list_interfaces(), {});
+    ASSERT_EQ(chosen.nics, 2);
+    EXPECT_NE(chosen.all[0].index, chosen.all[1].index);
+    EXPECT_EQ(choose_interfaces(list_interfaces(), {"eth0:1"}).all.at(0).addresses.size(), 1);
+  });
+}
+
 TEST_F(Nics, AVethComesAfterANicOfUnknownSpeed) {
   in_child([&] {
     const Network network(1);

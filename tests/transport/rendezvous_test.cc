@@ -294,7 +294,7 @@ TEST(Connect, OpensNoConnectionToMostRanks) {
 TEST(Connect, RefusesBadArguments) {
   for (const char* url :
        {"", "localhost:5000", "tcp://localhost", "tcp://localhost:0", "tcp://localhost:http",
-        "file://relative", "tcp://[]:5000", "tcp://two words:5000"}) {
+        "file://relative", "tcp://[]:5000", "tcp://::1", "tcp://two words:5000"}) {
     expect_error(ErrorCode::invalid_argument, {"rendezvous"},
                  [&] { Communicator::connect(0, 2, url); });
   }

@@ -239,6 +239,18 @@ std::string warn_of_outer_ranks(LauncherRow inner) {
   return {};
 }
 
+LaunchInfo without_launcher() {
+  if (const auto rank = number_in("PMIX_RANK"); rank && !variable("PMIX_NAMESPACE"))
+    refuse_launcher(fmt::format("PMIX_RANK is {}, but PMIX_NAMESPACE is not set", *rank));
+  LaunchInfo info{.open_bootstrap = [](const BootstrapArgs&) { return single_rank_rendezvous(); }};
+  if (variable("TUTTI_RENDEZVOUS")) {
+    info.warning =
+        "this process runs alone, although TUTTI_RENDEZVOUS is set; set TUTTI_RANK and TUTTI_SIZE, "
+        "to 0 and 1 if that is meant";
+  }
+  return info;
+}
+
 }  // namespace
 
 LaunchInfo launch_info_from_environment() {
@@ -249,7 +261,7 @@ LaunchInfo launch_info_from_environment() {
       std::find_if(kLaunchers.begin(), kLaunchers.end(), std::mem_fn(&Launcher::is_complete));
   if (inner == kLaunchers.end()) {
     refuse_incomplete_launchers(inner);
-    return {.open_bootstrap = [](const BootstrapArgs&) { return single_rank_rendezvous(); }};
+    return without_launcher();
   }
   LaunchInfo info{.size = size_from(*inner)};
   info.rank =

@@ -107,7 +107,7 @@ std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap,
     return store_rendezvous(bootstrap, std::make_shared<FileStore>(url.substr(7)));
   }
   const size_t colon = url.rfind(':');
-  if (!url.starts_with("tcp://") || colon <= 6 || url.back() == ']') {
+  if (!url.starts_with("tcp://") || colon <= 6 || url.back() == ']' || url[colon - 1] == ':') {
     throw_invalid("the rendezvous is {}; write tcp://host:port or file:///directory",
                   in_quotes(url));
   }

@@ -89,9 +89,14 @@ std::vector<Interface> list_interfaces() {
       }
       auto known = find(entry->ifa_name);
       if (known == interfaces.end()) {
+        const unsigned index = if_nametoindex(entry->ifa_name);
+        // An address with a label, such as eth0:1, can be named, but brings no bandwidth of its
+        // own.
+        const bool is_label = std::any_of(interfaces.begin(), interfaces.end(),
+                                          [&](const Interface& one) { return one.index == index; });
         known = interfaces.insert(known, {entry->ifa_name, {}, -1});
-        known->index = if_nametoindex(entry->ifa_name);
-        if ((entry->ifa_flags & IFF_RUNNING) != 0) read_link(*known);
+        known->index = index;
+        if ((entry->ifa_flags & IFF_RUNNING) != 0 && !is_label) read_link(*known);
       }
       known->addresses.push_back(address);
       known->subnets.push_back({address, Address::of(entry->ifa_netmask)});
