@@ -204,6 +204,9 @@ std::unique_ptr<Transport> HostComm::connect_own_transport(const Call& call) {
 }
 
 void HostComm::run(const Call& call, const Plan& plan) {
+  const auto stop = [](Recorder* recorder) { recorder->set_running(0); };
+  const std::unique_ptr<Recorder, decltype(stop)> running(&health_->recorder());
+  running->set_running(call.sequence);
   if (job_->ucx_config().is_rdma) register_buffers(plan);
   if (size() == 1) {
     plan.log_dispatch(call, {kLocalRoute});

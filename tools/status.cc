@@ -6,6 +6,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "core/settings.h"
 #include "tools/status/print.h"
 
 namespace tutti::status {
@@ -42,13 +43,12 @@ void show(const std::map<uint32_t, Answers>& now, const std::map<uint32_t, Answe
 int run(int argc, char** argv) {
   CLI::App app("Shows what every rank of a running job is doing, and whom they wait for.",
                "tutti-status");
-  std::optional<pid_t> pid;
+  std::optional<std::string> pid;  // CLI11 would take a leading zero for octal.
   bool as_json = false;
   bool watches = false;
   double interval = 2;
   auto* pid_option =
-      app.add_option("PID", pid, "Any rank of the job. Without it, lists your jobs on this host")
-          ->check(CLI::Range(1, INT32_MAX));
+      app.add_option("PID", pid, "Any rank of the job. Without it, lists your jobs on this host");
   app.add_flag("--json", as_json, "Print JSON, one line each time");
   auto* watch =
       app.add_flag("--watch", watches, "Repeat until the job ends, with rates and the straggler")
@@ -65,7 +65,7 @@ int run(int argc, char** argv) {
     return 0;
   }
   std::map<uint32_t, Answers> before;
-  for (LocalJobs jobs = find_jobs_of(*pid); !jobs.empty();) {
+  for (LocalJobs jobs = find_jobs_of(parse_integer("PID", *pid, 1, INT32_MAX)); !jobs.empty();) {
     std::map<uint32_t, Answers> now = ask_each(jobs);
     show(now, before, as_json);
     if (!watches) break;

@@ -56,6 +56,10 @@ class Recorder {
         .fetch_add(time.count(), std::memory_order_relaxed);
   }
 
+  // The sequence number of the host collective that a thread is running, or 0.
+  void set_running(uint64_t sequence) { running_.store(sequence, std::memory_order_relaxed); }
+  uint64_t running() const { return running_.load(std::memory_order_relaxed); }
+
   // The sequence number of the last collective.
   uint64_t latest() const { return latest_.load(std::memory_order_acquire); }
   // Collectives and messages together.
@@ -85,6 +89,7 @@ class Recorder {
   uint64_t latest_bytes_ = 0;
   std::atomic<uint64_t> latest_{0};  // Publishes the record of that call.
   std::atomic<uint64_t> bytes_{0};   // The counters publish nothing.
+  std::atomic<uint64_t> running_{0};
   std::atomic<uint64_t> p2p_count_{0};
   std::atomic<uint64_t> p2p_bytes_{0};
   std::atomic<uint64_t> replayed_calls_{0};

@@ -34,7 +34,7 @@ uint64_t pid_namespace_of(const std::string& process);
 
 struct StatusGreeting {
   // Changes with this message and with those of a survey.
-  static constexpr uint32_t kVersion = 1;
+  static constexpr uint32_t kVersion = 2;
 
   uint32_t version = kVersion;
   JobLayout layout;

@@ -104,6 +104,14 @@ std::vector<Reports::Bundle> answer(const JobView& job, std::vector<GroupState> 
     last_call = {groups[0].health->group(), describe_last_call(groups[0])};
     idle = groups[0].idle;
   }
+  for (const GroupState& group : groups) {
+    const Recorder& recorder = group.health->recorder();
+    if (const std::optional<Call> call = recorder.find_call(recorder.running())) {
+      last_call = {.group = group.health->group(), .call = describe(*call), .is_running = true};
+      idle = group.idle;
+      break;
+    }
+  }
   std::stable_partition(groups.begin(), groups.end(), [](const GroupState& group) {
     return !group.stalls.empty() || group.in_shrink;
   });

@@ -76,11 +76,12 @@ struct LastCall {
   uint64_t group = 0;
   std::string call{};  // Empty if the rank has no group open.
   bool omits_groups = false;
+  bool is_running = false;  // It has not finished, though the rank may wait for nobody just now.
 
   auto operator<=>(const LastCall&) const = default;  // NOLINT(modernize-use-nullptr)
   template <class Archive>
   void fields(Archive& archive) {
-    archive(group, call, omits_groups);
+    archive(group, call, omits_groups, is_running);
   }
 };
 

@@ -47,6 +47,7 @@ TEST(StatusProgram, WatchesUntilTheJobEnds) {
 TEST(StatusProgram, SaysWhyItCannotAsk) {
   for (const auto& [arguments, words] : {std::pair("$$", "is not a rank"),
                                          {"2147483647", "there is no process"},
+                                         {"02000000000", "there is no process 2000000000"},
                                          {"trainer", "PID"},
                                          {"--watch", "requires PID"}}) {
     const Outcome outcome = run(fmt::format("tutti-status {}", arguments));

@@ -1,6 +1,8 @@
 // What tutti-status says of jobs that are stuck or slow. Each job then goes on, and checks its
 // sums.
 
+#include <fstream>
+
 #include "collective/host_comm.h"
 #include "tests/support/network.h"
 #include "tests/tools/observed_job.h"
@@ -243,7 +245,63 @@ TEST(Status, TellsRanksApartThatHaveTheSamePid) {
       },
       [&] {
         kill(job.pid(1), SIGSTOP);
-        job.expect_status(1, all_wait_for(1, "stopped"));
+        EXPECT_PRED_FORMAT2(IsSubstring, fmt::format("pid 1, which is {} here", job.pid(1)),
+                            job.expect_status(1, all_wait_for(1, "stopped")));
+      });
+}
+
+// As in a rootless container, the ranks take themselves for another user.
+TEST(Status, FindsRanksInAUserNamespace) {
+  if (kSanitized) GTEST_SKIP() << "a process with a sanitizer's threads cannot enter one";
+  if (!holds_in_child([] { return unshare(CLONE_NEWUSER) == 0; }))
+    GTEST_SKIP() << "user namespaces are not allowed";
+  ObservedJob job(2);
+  job.run(
+      [&](int rank) {
+        const uid_t outer = geteuid();
+        ASSERT_EQ(unshare(CLONE_NEWUSER), 0);
+        std::ofstream("/proc/self/uid_map") << fmt::format("{} {} 1", outer + 1, outer);
+        Communicator comm = job.connect(rank);
+        if (rank == 1) job.sleep_until_released();
+        check_a_sum(comm);
+      },
+      [&] { job.expect_status(0, all_wait_for(1, "not_waiting")); });
+}
+
+TEST(Status, ARankAtWorkInACallIsRunningIt) {
+  ObservedJob job(2);
+  job.run(
+      [&](int rank) {
+        Communicator comm = job.connect(rank);
+        const auto slowly = [&](void* total, const void* next, size_t /*count*/) {
+          job.sleep_until_released();
+          *static_cast<int*>(total) += *static_cast<const int*>(next);
+        };
+        std::vector<int> value{rank + 3};
+        comm.allreduce(value, {.function = slowly});
+        EXPECT_EQ(value[0], 7);
+      },
+      [&] {
+        const std::string text = job.expect_status(
+            0, [](const Json& status) { return status["states"].back()["state"] == "running"; });
+        EXPECT_PRED_FORMAT2(IsSubstring, "running call 2 (allreduce", text);
+      });
+}
+
+TEST(Status, ShowsTheCommunicatorOfAWaitAmongVeryMany) {
+  ObservedJob job(2);
+  job.run(
+      [&](int rank) {
+        Communicator comm = job.connect(rank);
+        std::vector<Communicator> groups;
+        while (groups.size() < 60) groups.push_back(comm.subgroup({0, 1}));
+        // The table sorts the deepest last.
+        Communicator inner = groups[0].subgroup({0, 1});
+        if (rank == 1) job.sleep_until_released();
+        check_a_sum(inner);
+      },
+      [&] {
+        EXPECT_PRED_FORMAT2(IsSubstring, "  62: ranks 0-1", job.expect_status(0, leads_to(1)));
       });
 }
 
@@ -298,6 +356,8 @@ TEST(Status, ReachesOtherHostsAndDoesNotWaitForAStoppedRankThere) {
           network.enter(0);
           const std::string text = job.expect_status(1, all_wait_for(4, "no_answer"));
           EXPECT_PRED_FORMAT2(IsSubstring, "5 ranks on 3 hosts", text);
+          // From here it looks the same as a dead link.
+          EXPECT_PRED_FORMAT2(IsSubstring, "rank 4 may be healthy, behind a dead link", text);
         });
   });
 }

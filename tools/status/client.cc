@@ -22,17 +22,30 @@ constexpr size_t kMaxAnswerFrame = 256 * kMiB;
 // From a PID namespace and a process's number in it, to the number that this process sees.
 using InnerPids = std::map<std::pair<uint64_t, pid_t>, pid_t>;
 
+// The numbers after `key` in the status file of `process`, which is a folder in /proc.
+std::vector<int64_t> read_status(const std::filesystem::path& process, std::string_view key) {
+  std::ifstream status(process / "status");
+  std::string word;
+  while (status >> word && word != key) continue;
+  return {std::istream_iterator<int64_t>(status), {}};
+}
+
 InnerPids list_inner_pids() {
   InnerPids pids;
   for (const auto& folder : std::filesystem::directory_iterator("/proc")) {
-    std::ifstream status(folder.path() / "status");
-    std::string word;
-    while (status >> word && word != "NSpid:") continue;
-    const std::vector<pid_t> numbers{std::istream_iterator<pid_t>(status),
-                                     {}};  // From here inwards.
-    if (numbers.size() > 1) pids[{pid_namespace_of(folder.path()), numbers.back()}] = numbers[0];
+    const std::vector<int64_t> numbers =
+        read_status(folder.path(), "NSpid:");  // From here inwards.
+    if (numbers.size() > 1)
+      pids[{pid_namespace_of(folder.path()), numbers.back()}] = static_cast<pid_t>(numbers[0]);
   }
   return pids;
+}
+
+// In a user namespace, a rank knows its user by another number than this process does.
+bool is_of_this_user(const LocalRank& rank) {
+  const std::vector<int64_t> users = read_status(fmt::format("/proc/{}", rank.local_pid), "Uid:");
+  return (users.size() > 1 ? users[1] : rank.user) ==
+         geteuid();  // The second is the effective one.
 }
 
 class Client {
@@ -116,7 +129,7 @@ LocalJobs find_local_jobs() {
   std::set<StatusName> names;  // A name is listed again for each client.
   for (std::string line; std::getline(sockets, line);) {
     const auto name = StatusName::parse(line.substr(line.rfind(' ') + 1));
-    if (name && name->user == geteuid()) names.insert(*name);
+    if (name) names.insert(*name);
   }
   LocalJobs jobs;
   const uint64_t own_namespace = pid_namespace_of("/proc/self");
@@ -124,8 +137,9 @@ LocalJobs find_local_jobs() {
   for (const StatusName& name : names) {
     const bool is_foreign = name.pid_namespace != own_namespace;
     if (is_foreign && !inner_pids) inner_pids = list_inner_pids();
-    jobs[name.job].push_back(
-        {name, is_foreign ? (*inner_pids)[{name.pid_namespace, name.pid}] : name.pid});
+    const LocalRank rank{name,
+                         is_foreign ? (*inner_pids)[{name.pid_namespace, name.pid}] : name.pid};
+    if (is_of_this_user(rank)) jobs[name.job].push_back(rank);
   }
   return jobs;
 }
@@ -168,11 +182,15 @@ std::string command_of(pid_t pid) {
 
 Answers ask(const std::vector<LocalRank>& ranks) {
   Answers answers = Client(ranks).run();
-  if (answers.size() > 0) return answers;
   // With no greeting, the sockets' names are all that is known.
-  answers.labels.resize(ranks[0].size);
+  const bool has_labels = answers.size() > 0;
+  if (!has_labels) answers.labels.resize(ranks[0].size);
   for (const LocalRank& name : ranks) {
-    if (name.rank < answers.size()) answers.labels[name.rank] = fmt::format("pid {}", name.pid);
+    if (name.rank >= answers.size()) continue;
+    std::string& label = answers.labels[name.rank];
+    if (!has_labels) label = fmt::format("pid {}", name.pid);
+    if (name.local_pid != 0 && name.local_pid != name.pid)
+      label += fmt::format(", which is {} here", name.local_pid);
   }
   return answers;
 }

@@ -30,7 +30,7 @@ Json communicators_of(const JobReport& job) {
 }
 
 Json states_of(const JobReport& job) {
-  constexpr std::array kStateNames{"waiting",   "not_waiting", "stopped",
+  constexpr std::array kStateNames{"waiting",   "running",     "not_waiting", "stopped",
                                    "no_answer", "unreachable", "ended"};
   Json list = Json::array();
   for (const RankRow& row : job.overview.rows) {

@@ -118,7 +118,7 @@ void add_other_rows(const Answers& answers, Overview& overview) {
     if (!answer.waits.empty()) continue;
     const auto [entry, is_new] = index.try_emplace(answer.last_call, overview.rows.size());
     if (is_new) {
-      overview.rows.push_back({State::not_waiting,
+      overview.rows.push_back({answer.last_call.is_running ? State::running : State::not_waiting,
                                {},
                                number_of(overview, answer.last_call.group),
                                answer.last_call.call,

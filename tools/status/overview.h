@@ -14,7 +14,15 @@ struct CommunicatorRow {
   std::string error{};
 };
 
-enum class State : uint8_t { waiting, not_waiting, stopped, no_answer, unreachable, ended };
+enum class State : uint8_t {
+  waiting,
+  running,
+  not_waiting,
+  stopped,
+  no_answer,
+  unreachable,
+  ended
+};
 
 // Ranks in the same state. A rank with several waits is in several rows.
 struct RankRow {

@@ -1,3 +1,5 @@
+#include <set>
+
 #include "tools/status/print.h"
 
 namespace tutti::status {
@@ -20,15 +22,18 @@ std::string labelled(const Answers& answers, const RankSet& ranks) {
   return label.empty() ? brief(ranks) : fmt::format("{} ({})", brief(ranks), label);
 }
 
-std::string format_table(const std::vector<std::pair<std::string, std::string>>& rows) {
+using Rows = std::vector<std::pair<std::string, std::string>>;
+
+// `omitted` rows have been left out already.
+std::string format_table(const Rows& rows, size_t omitted = 0) {
   const auto shown = std::span(rows).first(std::min(rows.size(), kMaxRows));
   size_t width = 0;
   for (const auto& [left, right] : shown) width = std::max(width, left.size());
   std::string text;
   for (const auto& [left, right] : shown)
     text += fmt::format("  {:{}}   {}\n", left, std::min(width, kMaxAlignedWidth), right);
-  if (rows.size() > kMaxRows)
-    text += fmt::format("  and {} more, which --json has\n", rows.size() - kMaxRows);
+  omitted += rows.size() - shown.size();
+  if (omitted > 0) text += fmt::format("  and {} more, which --json has\n", omitted);
   return text;
 }
 
@@ -45,6 +50,8 @@ std::string describe_state(const RankRow& row) {
     case State::waiting:
       return fmt::format("waiting {} for {}, in {}", describe_time(row.time), describe_awaited(row),
                          call);
+    case State::running:
+      return "running " + call;
     case State::not_waiting:
       if (row.call.empty()) return "no communicator with other ranks is open";
       return fmt::format("not waiting; {} ago made {}", describe_time(row.time), call);
@@ -59,9 +66,18 @@ std::string describe_state(const RankRow& row) {
   }
 }
 
+// Of too many, those that the ranks' rows mention are shown first of all.
 std::string describe_communicators(const JobReport& job) {
-  std::vector<std::pair<std::string, std::string>> rows;
-  for (const CommunicatorRow& row : job.overview.communicators) {
+  const std::vector<CommunicatorRow>& all = job.overview.communicators;
+  std::set<size_t> numbers;
+  for (const RankRow& row : job.overview.rows) {
+    if (row.communicator != 0) numbers.insert(row.communicator);
+  }
+  for (size_t next = 1; next <= all.size() && numbers.size() < kMaxRows; ++next)
+    numbers.insert(next);
+  Rows rows;
+  for (const size_t number : numbers) {
+    const CommunicatorRow& row = all[number - 1];
     std::string state = fmt::format("{} call{}", row.calls, row.calls == 1 ? "" : "s");
     if (job.rates && job.rates->groups.contains(row.group)) {
       const Rates::OfGroup& rates = job.rates->groups.at(row.group);
@@ -69,9 +85,9 @@ std::string describe_communicators(const JobReport& job) {
                            rates.bytes_per_second / 1e6);
     }
     if (!row.error.empty()) state += "; failed: " + row.error;
-    rows.emplace_back(fmt::format("{}: {}", rows.size() + 1, brief(row.members)), state);
+    rows.emplace_back(fmt::format("{}: {}", number, brief(row.members)), state);
   }
-  return format_table(rows);
+  return format_table(rows, all.size() - rows.size());
 }
 
 std::string describe_verdict(const JobReport& job) {
@@ -80,6 +96,11 @@ std::string describe_verdict(const JobReport& job) {
   std::string text;
   if (!overview.culprits.empty())
     text += fmt::format("The waits lead to {}.\n", name(overview.culprits));
+  for (const RankRow& row : overview.rows) {
+    if (row.state != State::no_answer || !row.ranks.intersects(overview.culprits)) continue;
+    text += fmt::format("But {} may be healthy, behind a dead link. Ask there, or again later.\n",
+                        brief(row.ranks & overview.culprits));
+  }
   if (!overview.behind_on_stream.empty()) {
     text += fmt::format(
         "On {} the awaited call is issued, but not running: its graph was not replayed, or other "
@@ -108,7 +129,7 @@ std::string describe_verdict(const JobReport& job) {
 std::string describe_job(const JobReport& job) {
   const Answers& answers = *job.answers;
   const std::string title = fmt::format("Job {:08x}: {} ranks", answers.job, answers.size());
-  std::vector<std::pair<std::string, std::string>> rows;
+  Rows rows;
   for (const RankRow& row : job.overview.rows) {
     if (row.state != State::no_answer || !answers.answered.empty())
       rows.emplace_back(labelled(answers, row.ranks), describe_state(row));
