@@ -116,7 +116,7 @@ class Matrix:
         if n <= self.gpus:
             yield Run("processes", n, mpirun(n) + self._bench(sizes, "nccl", "--memory cuda"))
         some = [KIB, 128 * KIB, 16 * MIB]
-        yield Run("gpu-others", n, self._bench(some, "nccl", threads, of=OTHERS))
+        yield Run("gpu-others", n, self._bench(some, "nccl", threads, of=OTHERS), CONNECTED)
 
         route = self._bench(sizes[:-1], "nccl", threads)
         yield Run("nccl-route", n, route, {"TUTTI_ROUTE": "nccl"})
