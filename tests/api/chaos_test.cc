@@ -247,7 +247,9 @@ class RoundRunner {
       std::this_thread::sleep_for(round_.delay / 8);
       kill(getpid(), SIGKILL);
     });
-    if (!round_.keeps_subgroups) half_.reset();
+    // CUDA stops all threads' launches while one frees memory, and the other half may be in a call.
+    const bool may_free = layout_.processes || !layout_.device;
+    if (!round_.keeps_subgroups && may_free) half_.reset();
     std::vector<int> left;
     for (const Member& member : members_) left.push_back(member.job_rank);
     std::vector<int> expected = left;
