@@ -197,9 +197,12 @@ class CudaEngine final : public Engine {
     const bool waits = !options.async &&
                        std::any_of(replica_streams.begin(), replica_streams.end(),
                                    [](const ReplicaStream& one) { return !one.stream.is_set(); });
-    return submit_on_buffers(where, call, plan, waits, [&](const StreamOp& stream_op) {
+    Work work = submit_on_buffers(where, call, plan, waits, [&](const StreamOp& stream_op) {
       resources_->replicas->enqueue(call, plan, replica_streams, stream_op);
     });
+    // The queue has added nodes of its own, and any replica's stream may be the capture's origin.
+    if (where.is_captured()) resources_->replicas->fork();
+    return work;
   }
 
   void validate_devices(std::span<const int> devices) override {

@@ -23,6 +23,8 @@ class Replicas {
   void prepare(std::span<const int> devices);
   void enqueue(const Call& call, const Plan& plan, std::span<const ReplicaStream> replica_streams,
                const StreamOp& stream_op);
+  // Makes the streams of the last call's replicas wait for the lead's.
+  void fork();
 
  private:
   // Which replicas are reduced, and which get the result.
@@ -34,9 +36,8 @@ class Replicas {
     bool involves(size_t replica) const;
   };
 
-  // Makes the lead's stream wait for all replicas' streams, and those for the lead's.
+  // Makes the lead's stream wait for all replicas' streams.
   void join();
-  void fork();
   void queue_steps(const Call& call, const Plan& plan, const StreamOp& stream_op);
   LocalNccl* local_nccl(const Plan& plan);
   void pin_bounce_buffer();

@@ -3,12 +3,14 @@
 
 #include "tests/emulator/streams.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <utility>
 
@@ -38,6 +40,23 @@ struct CUgraph_st {
     std::vector<std::jthread> threads;
     threads.reserve(branches.size());
     for (const auto& [stream, nodes] : branches) threads.emplace_back(run, stream);
+  }
+
+  // Whether every operation comes before the end of the branch `origin`.
+  bool is_joined_to(const CUstream_st* origin) const {
+    std::map<const CUstream_st*, size_t> joined;  // How many nodes of each branch.
+    const std::function<void(const CUstream_st*, size_t)> join = [&](auto* stream, size_t count) {
+      while (joined[stream] < count) {
+        const Node& node = branches.at(stream)[joined[stream]++];
+        join(node.awaited, node.count);
+      }
+    };
+    if (branches.contains(origin)) join(origin, branches.at(origin).size());
+    return std::all_of(branches.begin(), branches.end(), [&](const auto& branch) {
+      const std::span left = std::span(branch.second).subspan(joined[branch.first]);
+      return std::none_of(left.begin(), left.end(),
+                          [](const Node& node) { return node.operation != nullptr; });
+    });
   }
 
   unsigned long long id;
@@ -247,6 +266,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
   if (flags != cudaEventRecordExternal) return cudaEventRecord(event, stream);
   resolve(stream).capture.lock()->recorded.push_back(event);
+  enqueue(stream, [] {});  // It is a node, which must be joined like any other.
   return cudaSuccess;
 }
 
@@ -283,7 +303,10 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  *graph = new CUgraph_st(*std::exchange(resolve(stream).own_capture, nullptr));
+  const auto capture = std::exchange(resolve(stream).own_capture, nullptr);
+  *graph = nullptr;
+  if (!capture->is_joined_to(&resolve(stream))) return refuse(cudaErrorStreamCaptureUnjoined);
+  *graph = new CUgraph_st(*capture);
   return cudaSuccess;
 }
 
