@@ -291,10 +291,15 @@ TEST(Connect, OpensNoConnectionToMostRanks) {
   });
 }
 
+TEST(Connect, TakesAnIpv6AddressWithOrWithoutBrackets) {
+  for (const char* url : {"tcp://[::1]:5000", "tcp://::1:5000", "tcp://[::]:5000", "tcp://:::5000"})
+    EXPECT_EQ(Communicator::connect(0, 1, url).size(), 1) << url;
+}
+
 TEST(Connect, RefusesBadArguments) {
   for (const char* url :
        {"", "localhost:5000", "tcp://localhost", "tcp://localhost:0", "tcp://localhost:http",
-        "file://relative", "tcp://[]:5000", "tcp://::1", "tcp://two words:5000"}) {
+        "file://relative", "tcp://[]:5000", "tcp://::1", "tcp://fd00::1", "tcp://two words:5000"}) {
     expect_error(ErrorCode::invalid_argument, {"rendezvous"},
                  [&] { Communicator::connect(0, 2, url); });
   }

@@ -107,7 +107,11 @@ std::unique_ptr<Rendezvous> open_rendezvous(const BootstrapArgs& bootstrap,
     return store_rendezvous(bootstrap, std::make_shared<FileStore>(url.substr(7)));
   }
   const size_t colon = url.rfind(':');
-  if (!url.starts_with("tcp://") || colon <= 6 || url.back() == ']' || url[colon - 1] == ':') {
+  const std::string_view before_port = std::string_view(url).substr(0, colon);
+  // The last colon may belong to an IPv6 address that has no port, as in [::1] and ::1.
+  const bool lacks_port =
+      url.ends_with(']') || (before_port.ends_with(':') && !before_port.ends_with("::"));
+  if (!url.starts_with("tcp://") || colon <= 6 || lacks_port) {
     throw_invalid("the rendezvous is {}; write tcp://host:port or file:///directory",
                   in_quotes(url));
   }
