@@ -118,6 +118,7 @@ TEST_P(Failures, ACallAfterTheOthersHaveClosed) {
     const auto arena = Arena::make(GetParam(), world, kMiB);
     Communicator comm = world.split(0);
     check(comm, *arena, {.count = 5, .exact_values = true});
+    world.barrier();  // Or else the failure may reach a slow rank's check.
     if (comm.rank() != 1) return;
     expect_error(ErrorCode::mismatch, {"closed after call", "rank 1", "allreduce"}, [&] {
       allreduce_of<float>(64)(comm, *arena);
