@@ -119,9 +119,7 @@ class Matrix:
         yield Run("gpu-others", n, self._bench(some, "nccl", threads, of=OTHERS), CONNECTED)
 
         route = self._bench(sizes[:-1], "nccl", threads)
-        # Among more threads on one GPU, NCCL may hang.
-        if n <= max(2, self.gpus):
-            yield Run("nccl-route", n, route, {"TUTTI_ROUTE": "nccl"})
+        yield Run("nccl-route", n, route, CONNECTED | {"TUTTI_ROUTE": "nccl"})
         for name, graph in (("staged-threads", ""), ("staged-graphs", " --graph")):
             yield Run(name, n, self._bench(some, "", threads + graph), {"TUTTI_ROUTE": "staged"})
         types = f"{threads} -d bf16,f32"
@@ -153,7 +151,7 @@ class Matrix:
             yield Run(f"norm-{length}", n, norm, IN_GRAPHS)
         tokens = [128 * 7168 * 2]
         dynamic = self._bench(tokens, "nccl", f"{threads} --skewed", of="alltoallv_dynamic")
-        if n <= max(2, self.gpus):  # As for the nccl route.
+        if n <= max(2, self.gpus):  # Among more threads on one GPU, NCCL's sends may hang.
             yield Run("dynamic", n, dynamic, CONNECTED)
         int8 = self._bench([25 * MIB], "plain", f"{threads} --compression int8")
         yield Run("int8", n, int8, WITHOUT_PEER_ACCESS)

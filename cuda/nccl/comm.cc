@@ -1,8 +1,12 @@
 #include "cuda/nccl/comm.h"
 
+#include <algorithm>
+#include <bit>
+
 #include <tutti/cuda/allocator.h>
 
 #include "core/threads.h"
+#include "cuda/launch_args.h"
 
 namespace tutti::cuda {
 namespace {
@@ -25,6 +29,19 @@ void await_on_all_ranks(const SetupContext& setup, const std::function<bool()>& 
   }
 }
 
+// 0 leaves the choice to NCCL. The kernels of threads on one GPU wait for each other, so they must
+// fit on it together, which NCCL does not see to. A power of two leaves room for whole clusters.
+int max_nccl_blocks(const SetupContext& setup) {
+  const GpuPeerInfo& own = setup.peer_infos[setup.host_comm.rank()];
+  const auto threads =
+      std::count_if(setup.peer_infos.begin(), setup.peer_infos.end(),
+                    [&](const GpuPeerInfo& info) { return are_same_gpu_threads(info, own); });
+  const Settings& settings = setup.host_comm.settings();
+  if (threads == 1) return settings.max_blocks;
+  return static_cast<int>(
+      std::bit_floor(max_blocks_for(setup.device, settings, 1 / static_cast<double>(threads))));
+}
+
 }  // namespace
 
 NcclComm::NcclComm(const SetupContext& setup)
@@ -38,7 +55,7 @@ NcclComm::NcclComm(const SetupContext& setup)
   setup.on_all_ranks([&] {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    if (host_comm.settings().max_blocks > 0) config.maxCTAs = host_comm.settings().max_blocks;
+    if (const int blocks = max_nccl_blocks(setup); blocks > 0) config.maxCTAs = blocks;
     ncclComm_t comm = nullptr;
     const ncclResult_t status =
         nccl().ncclCommInitRankConfig(&comm, host_comm.size(), id, host_comm.rank(), &config);

@@ -29,6 +29,18 @@ inline bool has_nccl() {
 #define SKIP_WITHOUT_NCCL() \
   if (!::tutti::test::has_nccl()) GTEST_SKIP() << "NCCL cannot be loaded"
 
+// From 2.30 on, NCCL takes several ranks on one GPU, if NCCL_MULTI_RANK_GPU_ENABLE is set.
+inline bool nccl_shares_a_gpu() {
+  return holds_in_child([] {
+    load_nccl();
+    int version = 0;
+    SharedLibrary("libnccl.so.2", "this test").find<int(int*)>("ncclGetVersion")(&version);
+    return version >= 23000;
+  });
+}
+#define SKIP_UNLESS_NCCL_SHARES_A_GPU() \
+  if (!::tutti::test::nccl_shares_a_gpu()) GTEST_SKIP() << "ranks on one GPU need NCCL 2.30"
+
 // A suite that runs in every device layout, and on `nccl`.
 class RouteTest : public LayoutTest {
  protected:

@@ -117,15 +117,28 @@ TEST_F(GpuNccl, KeepsTheOrderOfThePerThreadStream) {
       as_separate_hosts);
 }
 
+TEST_F(GpuNccl, TheKernelsOfFourThreadsFitOnOneGpu) {
+  SKIP_UNLESS_NCCL_SHARES_A_GPU();
+  TestLayout threads = kNccl;
+  threads.processes = false;
+  threads.config.timeout = 20s;  // NCCL sets the threads up one after another.
+  run_ranks(
+      threads, 4,
+      [&](Communicator& comm) {
+        const auto arena = Arena::make(threads, comm, 16 * kMiB);
+        for (const size_t count : {1003, 1'000'003})
+          check(comm, *arena, {.count = count, .exact_values = true, .seed = count});
+      },
+      [](int) {
+        load_nccl();
+        set_variable("NCCL_MULTI_RANK_GPU_ENABLE", "1");
+        set_variable("NCCL_RUNTIME_CONNECT", "0");
+        set_variable("CUDA_MODULE_LOADING", "EAGER");
+      });
+}
+
 TEST_F(GpuNccl, CombinesOneRanksGpus) {
-  const auto can_simulate_several_gpus = [] {
-    load_nccl();
-    int version = 0;
-    SharedLibrary("libnccl.so.2", "this test").find<int(int*)>("ncclGetVersion")(&version);
-    return version >= 23000;
-  };
-  if (!holds_in_child(can_simulate_several_gpus))
-    GTEST_SKIP() << "several ranks on one GPU need NCCL 2.30";
+  SKIP_UNLESS_NCCL_SHARES_A_GPU();
   TestLayout logged = kNccl;
   logged.config.log = "info";
   run_ranks(
