@@ -74,8 +74,9 @@ bool Health::fail_with(const Error& error) {
   if (failed()) return false;
   error_ = error;
   unannounced_ = static_cast<bool>(monitor_wakeup_);
-  failed_.store(true, std::memory_order_release);
+  // First, since a thread that sees the failure may release a stream itself.
   for (const AttachedWait& attached : waits_) attached.wait->warn_peers();
+  failed_.store(true, std::memory_order_release);
   for (const AttachedWait& attached : waits_) attached.wait->unblock();
   if (monitor_wakeup_) monitor_wakeup_();
   return true;

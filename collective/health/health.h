@@ -53,8 +53,8 @@ class WatchedWait {
   virtual void add_stalls(std::vector<Stall>& stalls) {
     if (std::optional<Stall> one = stall()) stalls.push_back(std::move(*one));
   }
-  // The group has failed. Called on every wait before any is unblocked, since a released stream may
-  // pass undefined data to other ranks through another wait's route.
+  // The group is failing. Called on every wait before any is unblocked or `failed` is true, since a
+  // released stream may pass undefined data to other ranks through another wait's route.
   virtual void warn_peers() {}
   // The group has failed: stop waiting. Called repeatedly for as long as the wait is attached.
   virtual void unblock() {}

@@ -105,15 +105,16 @@ TEST_F(Diagnosis, WaitsThatLeadNowhereLeaveTheStoppedRank) {
 // Between hosts, unblocking one stage of a call lets its stream run on into the next stage.
 TEST(WatchedWaits, AllWarnTheirPeersBeforeAnyUnblocks) {
   struct Logger final : WatchedWait {
-    explicit Logger(std::string& log) : log(log) {}
-    void warn_peers() override { log += 'w'; }
-    void unblock() override { log += 'r'; }
+    Logger(const Health& health, std::string& log) : health(health), log(log) {}
+    void warn_peers() override { log += health.failed() ? '!' : 'w'; }
+    void unblock() override { log += health.failed() ? 'r' : '!'; }
+    const Health& health;
     std::string& log;
   };
   std::string log;
   Health health(1, Membership::whole_job(2), 1s, false);
-  Logger first(log);
-  Logger second(log);
+  Logger first(health, log);
+  Logger second(health, log);
   health.attach(&first);
   health.attach(&second);
   health.fail(Error(ErrorCode::aborted, "aborted"));

@@ -1,6 +1,13 @@
 // What a failure leaves on the GPU.
 
+#include <poll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cmath>
+#include <csignal>
+#include <fstream>
+#include <numeric>
 
 #include <tutti/cuda.h>
 
@@ -35,6 +42,72 @@ TEST_P(GpuFailures, AFailedCallIsDoneOnlyWhenItsStreamHasPassedIt) {
       other.synchronize();
       arena->download(arena->size);
       EXPECT_EQ(std::count(arena->image, arena->image + arena->size, std::byte{0x11}), arena->size);
+    }
+  });
+}
+
+// As on a loaded host, so that the other ranks hear late of this one's failure. The library's
+// threads take only the signals of a crash.
+void hold_up_the_monitor() {
+  static std::atomic<bool> is_held;
+  is_held = false;
+  ASSERT_NE(signal(SIGFPE,
+                   [](int) {
+                     is_held = true;
+                     poll(nullptr, 0, 500);
+                   }),
+            SIG_ERR);
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    std::ifstream(task.path() / "comm") >> name;
+    if (name == "tutti-monitor")
+      syscall(SYS_tgkill, getpid(), std::stoi(task.path().filename()), SIGFPE);
+  }
+  while (!is_held) std::this_thread::yield();
+}
+
+// Rank 0 fails before its stream reaches the broadcast. Between hosts, its kernels then hand rank 2
+// what never arrived, and rank 2 sends sums of that to rank 3.
+TEST_P(GpuFailures, WhatAFailedRanksStreamPassesOnIsNoResult) {
+  const TestLayout layout = as_processes(GetParam());
+  run_ranks(layout, 4, [&](Communicator& world) {
+    constexpr int kPart = 25;
+    const auto arena = Arena::make(layout, world, kMiB);
+    int* image = arena->image_as<int>();
+    for (const bool in_graph : {false, true}) {
+      Communicator comm = world.split(0);
+      comm.prepare({cuda::current_device()});
+      const Buffer whole = arena->buffer<int>(0, 4 * kPart);
+      const auto calls = [&] {
+        comm.broadcast(whole, 1, arena->on_stream());
+        comm.reduce_scatter(whole, arena->buffer<int>(4 * kPart, kPart), arena->on_stream());
+      };
+      std::optional<Graph> graph;
+      if (in_graph) graph.emplace(arena->stream().get(), calls);
+      for (const bool fails : {false, true}) {
+        const int first = fails ? 7000 : 3000;
+        std::iota(image, image + 5 * kPart, comm.rank() == 1 ? first : comm.rank());
+        arena->upload(5 * kPart * sizeof(int));
+        world.barrier();
+        if (fails && comm.rank() == 0) arena->hold_up(150ms);
+        in_graph ? graph->launch(arena->stream()) : calls();
+        world.barrier();
+        if (fails && comm.rank() == 0) {
+          hold_up_the_monitor();
+          comm.abort();
+        }
+        arena->download(5 * kPart * sizeof(int));
+        try {
+          comm.check();
+          for (int i = 0; i < kPart; ++i) {
+            EXPECT_EQ(image[i], first + i) << "in a graph: " << in_graph;
+            EXPECT_EQ(image[4 * kPart + i], 4 * (first + comm.rank() * kPart + i));
+          }
+        } catch (const Error& error) {
+          EXPECT_TRUE(fails && error.code() == ErrorCode::aborted) << error.what();
+        }
+        world.barrier();
+      }
     }
   });
 }
