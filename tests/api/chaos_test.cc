@@ -174,7 +174,10 @@ class RoundRunner {
     if (!round_.is_victim(job_rank_)) return;
     if (round_.fault <= Fault::stop)
       kill(getpid(), round_.fault == Fault::kill ? SIGKILL : SIGSTOP);
-    if (round_.fault == Fault::abort) comm_.abort();
+    if (round_.fault == Fault::abort) {
+      if (layout_.device) hold_up_monitors(round_.delay / 1ms * 2ms);
+      comm_.abort();
+    }
     if (round_.fault != Fault::reset) return;
     reset_connections();
     // The monitors reconnect, and the calls may use no other connection, so the reset may cause no

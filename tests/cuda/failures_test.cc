@@ -1,12 +1,6 @@
 // What a failure leaves on the GPU.
 
-#include <poll.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <cmath>
-#include <csignal>
-#include <fstream>
 #include <numeric>
 
 #include <tutti/cuda.h>
@@ -46,26 +40,6 @@ TEST_P(GpuFailures, AFailedCallIsDoneOnlyWhenItsStreamHasPassedIt) {
   });
 }
 
-// As on a loaded host, so that the other ranks hear late of this one's failure. The library's
-// threads take only the signals of a crash.
-void hold_up_the_monitor() {
-  static std::atomic<bool> is_held;
-  is_held = false;
-  ASSERT_NE(signal(SIGFPE,
-                   [](int) {
-                     is_held = true;
-                     poll(nullptr, 0, 500);
-                   }),
-            SIG_ERR);
-  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
-    std::string name;
-    std::ifstream(task.path() / "comm") >> name;
-    if (name == "tutti-monitor")
-      syscall(SYS_tgkill, getpid(), std::stoi(task.path().filename()), SIGFPE);
-  }
-  while (!is_held) std::this_thread::yield();
-}
-
 // Rank 0 fails before its stream reaches the broadcast. Between hosts, its kernels then hand rank 2
 // what never arrived, and rank 2 sends sums of that to rank 3.
 TEST_P(GpuFailures, WhatAFailedRanksStreamPassesOnIsNoResult) {
@@ -93,7 +67,7 @@ TEST_P(GpuFailures, WhatAFailedRanksStreamPassesOnIsNoResult) {
         in_graph ? graph->launch(arena->stream()) : calls();
         world.barrier();
         if (fails && comm.rank() == 0) {
-          hold_up_the_monitor();
+          hold_up_monitors(500ms);
           comm.abort();
         }
         arena->download(5 * kPart * sizeof(int));

@@ -2,10 +2,13 @@
 
 #include <dlfcn.h>
 #include <malloc.h>
+#include <poll.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <csignal>
+#include <fstream>
 #include <numeric>
 #include <thread>
 
@@ -251,6 +254,26 @@ void shrink_chunks(int /*process*/) {
   small.bounce_bytes_per_rank = 2 * kKiB;
   small.max_bounce_bytes = small.staged_bytes = 8 * kKiB;
   small.min_staged_bytes = 2 * kKiB;
+}
+
+// The library's threads take only the signals of a crash.
+void hold_up_monitors(milliseconds time) {
+  static std::atomic<int> held_ms;
+  static std::atomic<int> not_yet_held;
+  held_ms = static_cast<int>(time.count());
+  const auto hold = [](int) {
+    --not_yet_held;
+    poll(nullptr, 0, held_ms);
+  };
+  ASSERT_NE(signal(SIGFPE, hold), SIG_ERR);
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    std::ifstream(task.path() / "comm") >> name;
+    if (name == "tutti-monitor" &&
+        syscall(SYS_tgkill, getpid(), std::stoi(task.path().filename()), SIGFPE) == 0)
+      ++not_yet_held;
+  }
+  while (not_yet_held > 0) std::this_thread::yield();
 }
 
 void die() {

@@ -92,6 +92,10 @@ void expect_working(Communicator comm);
 // By SIGKILL, once the other ranks have had time to leave the call before.
 void die();
 
+// Stops this process's monitor threads for a while, as a loaded host would, so that the other ranks
+// hear late of a failure here.
+void hold_up_monitors(milliseconds time);
+
 // Collective. Runs `fault` on one rank, in the middle of the calls that follow. It spares earlier
 // calls however slow the ranks are, but this one may throw.
 std::jthread inject_fault(Communicator& comm, int rank, const std::function<void()>& fault);
