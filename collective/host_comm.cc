@@ -170,8 +170,14 @@ void HostComm::set_up(const Call& call) {
   const auto share_memory = [&](HostComm& comm) {
     comm.memory_.emplace(SetupSteps{comm, call}.share_segment(ShmSlots::segment_bytes(comm.size())),
                          comm.rank_, comm.comm_ranks_, *health_, settings().algorithm);
+    failure_flag_ = &comm.memory_->failure_flag();
   };
-  if (on_one_host() && settings().route != RouteKind::network) share_memory(*this);
+  if (on_one_host() && settings().route != RouteKind::network) {
+    share_memory(*this);
+  } else if (on_one_host()) {
+    flag_segment_ = SetupSteps{*this, call}.share_segment(sizeof *failure_flag_);
+    failure_flag_ = flag_segment_.as<std::atomic<int>>();
+  }
   if (hosts_.is_hierarchical()) {
     std::vector<int> local_ranks = hosts_.local_ranks(rank_);
     for (int& local_rank : local_ranks) local_rank = job_ranks()[local_rank];

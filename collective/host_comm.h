@@ -60,6 +60,8 @@ class HostComm final : public HostRoute {
   TransportSet& p2p_transports() { return *p2p_transports_; }
   // The same on all members, and unique in the job.
   uint64_t id() const { return health_->group(); }
+  // For cuda::FailureFlag: a word, 0 at first, that this host's ranks share. Null for a lone rank.
+  std::atomic<int>* failure_flag() const { return failure_flag_; }
 
   // Runs a collective on host memory. Call on the progress thread, or after draining its queue.
   void run(const Call& call, const Plan& plan) override;
@@ -99,6 +101,8 @@ class HostComm final : public HostRoute {
   std::unique_ptr<TransportSet> p2p_transports_;
   NetworkRoute network_;
   std::optional<MemoryRoute> memory_;
+  Mapping flag_segment_;  // Holds the failure flag, where no `memory` route does.
+  std::atomic<int>* failure_flag_ = nullptr;
   std::unique_ptr<HostComm> local_;
   std::optional<HostHierarchy> hierarchy_;
   std::shared_ptr<Progress> progress_;

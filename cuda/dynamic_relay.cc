@@ -149,8 +149,12 @@ template <class Await>
 void DynamicRelay::carry(HostComm& comm, Workspace& workspace, const Call& call, const Sizes& sizes,
                          Counters& counters, uint64_t earlier, Await await) {
   await(counters.filled, earlier + 1);
-  const size_t longest = exchange_counts(comm, workspace, call, sizes);
-  write(counters.carried, earlier + 1);
+  size_t longest = 0;
+  {
+    const UnblockHold hold(*comm.health());
+    longest = exchange_counts(comm, workspace, call, sizes);
+    write(counters.carried, earlier + 1);
+  }
   for (size_t chunk = 0; chunk == 0 || chunk * chunk_bytes_ < longest; ++chunk) {
     const size_t at = chunk * chunk_bytes_;
     Plan round{{.from = Role::owner,
@@ -166,6 +170,7 @@ void DynamicRelay::carry(HostComm& comm, Workspace& workspace, const Call& call,
     round.omits_own = true;
     round.whole.out_bounds = workspace.out_bounds.data();
     if (chunk < sizes.chunks) await(counters.filled, earlier + 2 + chunk);
+    const UnblockHold hold(*comm.health());
     comm.run(call, round);
     if (chunk < sizes.chunks) write(counters.carried, earlier + 2 + chunk);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/batch_packer.h"
+#include "cuda/failure_flag.h"
 #include "cuda/graphs/graph_memory.h"
 #include "cuda/p2p/exchanges.h"
 #include "cuda/p2p/tags.h"
@@ -21,6 +22,7 @@ class CudaEngine final : public Engine {
     if (!resources_ || std::exchange(is_finished_, true)) return;
     drained_ = queues().drain();
     if (drained_) queues().context().await_replays();
+    host_comm_.health()->settle();  // A Work may be asked after the flag has gone.
     resources_->exchanges.stop();
     for (DeviceQueue* queue : queues().all()) queue->detach();
     if (is_set_up()) device_setup().close_routes(!queues().context().graph_token().expired());
@@ -287,6 +289,7 @@ class CudaEngine final : public Engine {
       const RelaxedCapture relaxed;
       resources_ = std::make_unique<Resources>(host_comm_, host_p2p_, *device);
       shared_resources_ = resources_.get();
+      if (host_comm_.failure_flag() != nullptr) failure_flag_.emplace(host_comm_);
     }
     return queues().context().validate(*device, stream);
   }
@@ -348,6 +351,7 @@ class CudaEngine final : public Engine {
   bool is_suspended_ = false;
   bool is_finished_ = false;
   bool drained_ = false;
+  std::optional<FailureFlag> failure_flag_;
   std::unique_ptr<Resources> resources_;
   std::atomic<Resources*> shared_resources_{nullptr};  // Publishes them to other threads.
   std::vector<BufferUse> uses_;                        // Working space that only grows.

@@ -46,14 +46,13 @@ std::optional<Error> Health::ask_waits(std::optional<Error> (WatchedWait::*quest
   return std::nullopt;
 }
 
-void Health::check_thoroughly() {
+void Health::settle() {
   if (const auto error = ask_waits(&WatchedWait::found_error)) fail(*error);
   const std::optional<Error> pending_error = ask_waits(&WatchedWait::pending_error);
   // Prefer the monitor's diagnosis, which should arrive soon and names the cause.
   for (RunningClock clock; pending_error && !failed() && clock.elapsed() < grace();)
     std::this_thread::sleep_for(1ms);
   if (pending_error) fail(*pending_error);
-  check();
 }
 
 bool Health::fail(const Error& error) {
@@ -77,9 +76,31 @@ bool Health::fail_with(const Error& error) {
   // First, since a thread that sees the failure may release a stream itself.
   for (const AttachedWait& attached : waits_) attached.wait->warn_peers();
   failed_.store(true, std::memory_order_release);
-  for (const AttachedWait& attached : waits_) attached.wait->unblock();
+  unblock_waits();
   if (monitor_wakeup_) monitor_wakeup_();
   return true;
+}
+
+// Under the lock.
+void Health::unblock_waits() {
+  if (!failed() || unblock_holds_ > 0) return;
+  for (const AttachedWait& attached : waits_) attached.wait->unblock();
+}
+
+UnblockHold::UnblockHold(Health& health) : health_(health) {
+  health.settle();
+  std::unique_lock lock(health.mutex_);
+  if (health.failed()) {
+    lock.unlock();
+    health.throw_error();
+  }
+  ++health.unblock_holds_;
+}
+
+UnblockHold::~UnblockHold() {
+  const std::lock_guard lock(health_.mutex_);
+  --health_.unblock_holds_;
+  health_.unblock_waits();
 }
 
 void Health::raise(const Error& error) {
@@ -92,7 +113,7 @@ void Health::attach(WatchedWait* wait) {
   waits_.push_back({wait, {}});
   if (!failed()) return;
   wait->warn_peers();
-  wait->unblock();
+  if (unblock_holds_ == 0) wait->unblock();
 }
 
 void Health::detach(WatchedWait* wait) {
@@ -107,11 +128,9 @@ void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
   const Clock::duration period = now - std::exchange(last_sample_, now).value_or(now);
   stalls.clear();
   Clock::duration unrecorded{};
+  unblock_waits();
   for (auto& [wait, stall_times] : waits_) {
-    if (failed()) {
-      wait->unblock();
-      continue;
-    }
+    if (failed()) break;
     const size_t first = stalls.size();
     wait->add_stalls(stalls);
     StallTimesByKey earlier = std::exchange(stall_times, {});

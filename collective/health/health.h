@@ -120,7 +120,12 @@ class Health {
     if (failed()) throw_error();
   }
   // Like `check`, but also throws a wait's `pending_error`. For the end of device work.
-  void check_thoroughly();
+  void check_thoroughly() {
+    settle();
+    check();
+  }
+  // If a wait has a `pending_error` or a `found_error`, returns once the group has failed.
+  void settle();
   // Fails the group and unblocks its waits. Only the first failure is kept; returns whether this
   // was the first. An Error has the group's rank numbers, and a Failure the job's.
   bool fail(const Error& error);
@@ -144,6 +149,8 @@ class Health {
   void wake_monitor();
 
  private:
+  friend class UnblockHold;
+
   struct StallTimes {
     Deadline since;
     Deadline last_seen;
@@ -157,6 +164,7 @@ class Health {
   };
 
   bool fail_with(const Error& error);
+  void unblock_waits();
   std::optional<Error> ask_waits(std::optional<Error> (WatchedWait::*question)());
   [[noreturn]] void throw_error() const;
 
@@ -176,8 +184,23 @@ class Health {
 
   std::mutex mutex_;  // Guards the members below, and the write of error_.
   std::vector<AttachedWait> waits_;
+  int unblock_holds_ = 0;
   std::optional<Deadline> last_sample_;
   std::function<void()> monitor_wakeup_;
+};
+
+// Held while the host sends other ranks a chunk that a stream has filled. A stream that a failure
+// has released fills chunks with undefined data, and overwrites those that are in use. So this
+// throws if the chunk may be undefined, and puts off all unblocking until the send has ended.
+class UnblockHold {
+ public:
+  explicit UnblockHold(Health& health);
+  UnblockHold(const UnblockHold&) = delete;
+  UnblockHold& operator=(const UnblockHold&) = delete;
+  ~UnblockHold();
+
+ private:
+  Health& health_;
 };
 
 // Keeps a WatchedWait attached. It must be its owner's last member, so that the monitor never sees

@@ -25,6 +25,8 @@ class P2pEngine final : private WatchedWait {
   Work submit(std::span<const P2pOp> ops, milliseconds timeout, bool async,
               bool defer_timeout = false);
 
+  Health& health() const { return *host_comm_.health(); }
+
  private:
   void add_stalls(std::vector<Stall>& stalls) override;
   void publish_stalls();

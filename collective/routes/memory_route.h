@@ -23,6 +23,7 @@ class MemoryRoute final : public HostRoute {
   void run(const Call& call, const Plan& plan) override;
   bool run_unpacked(const Call& call, const Plan& plan,
                     std::span<const BufferRef> buffers) override;
+  std::atomic<int>& failure_flag() const { return slots_.failure_flag(); }
 
  private:
   // The bytes of an output that share a page with other data on some rank.

@@ -76,6 +76,9 @@ class ShmSlots {
   // Whether what this rank has read of the others' buffers may have been overwritten.
   bool was_revoked() const;
 
+  // See HostComm::failure_flag.
+  std::atomic<int>& failure_flag() const { return rank_flags_[0].failure_flag; }
+
  private:
   static constexpr uint64_t kSlots = 8;
   // Two more areas of a slot's size follow each rank's slots.
@@ -94,7 +97,8 @@ class ShmSlots {
     Flag flags[kSlots];
     Doorbell doorbell;
     alignas(2 * kCacheLine) std::atomic<bool> accessing;
-    alignas(2 * kCacheLine) std::atomic<bool> revoked;  // Rank 0's stands for all.
+    alignas(2 * kCacheLine) std::atomic<bool> revoked;  // Of these two, rank 0's stands for all.
+    std::atomic<int> failure_flag;
   };
 
   static size_t slot_bytes_for(int ranks);

@@ -38,8 +38,6 @@ struct alignas(512) SharedGpuControl {
       ending;  // From the kernel: the call's number between clearing `arrived` and setting `done`.
 
   // From any host: a rank has given up or has closed the communicator, and may reuse its buffers.
-  static constexpr uint64_t kGaveUp = 1;
-  static constexpr uint64_t kClosed = 2;
   alignas(64) uint64_t failed;
 };
 

@@ -214,9 +214,4 @@ void P2pConnection::add_stalls(std::vector<Stall>& stalls) {
 
 void P2pConnection::unblock() { copy_fifos_.unblock(); }
 
-std::optional<Error> P2pConnection::pending_error() {
-  if (read(copy_fifos_.in.fifo->sender_gave_up) == 0) return std::nullopt;
-  return Error(ErrorCode::peer_lost, fmt::format("rank {} gave up", peer_), {peer_});
-}
-
 }  // namespace tutti::cuda

@@ -50,6 +50,7 @@ class P2pConnection final : private WatchedWait {
   bool is_proxied() const { return !proxies_.empty(); }
   // For the proxy thread: as for a Proxy, in both directions.
   bool progress();
+  void finish_send() { proxies_.front().finish(); }
   bool has_pending_send() const { return proxies_.front().has_pending_send(); }
   // Before a message's chunks are queued. The monitor cannot tell which message waits, so it takes
   // the longest timeout of those that are open in that direction.
@@ -81,7 +82,6 @@ class P2pConnection final : private WatchedWait {
 
   void add_stalls(std::vector<Stall>& stalls) override;
   void unblock() override;
-  std::optional<Error> pending_error() override;
 
   HostComm& host_comm_;
   P2pEngine& host_p2p_;

@@ -25,19 +25,15 @@ struct CopyFifo {
     uint64_t flags[2];
     uint64_t bytes;
   };
-  alignas(64) SlotHeader headers[2];    // From the sender, by slot. The flags publish the chunk.
-  uint64_t wants_room;                  // The chunk for whose slot the sender waits.
-  alignas(64) uint64_t head;            // From the receiver: frees that chunk's slot.
-  uint64_t wants;                       // The first flag that the receiver waits for.
-  alignas(64) uint64_t sender_gave_up;  // It may have overwritten a slot that was in use.
+  alignas(64) SlotHeader headers[2];  // From the sender, by slot. The flags publish the chunk.
+  uint64_t wants_room;                // The chunk for whose slot the sender waits.
+  alignas(64) uint64_t head;          // From the receiver: frees that chunk's slot.
+  uint64_t wants;                     // The first flag that the receiver waits for.
 
   static uint64_t chunk_of(uint64_t flag) { return flag >> 32; }
 
   // After a failure, these end a stream's waits.
-  void release_sender() {
-    write(sender_gave_up, 1);
-    write(head, kReleased);
-  }
+  void release_sender() { write(head, kReleased); }
   void release_receiver() {
     for (SlotHeader& header : headers) {
       for (uint64_t& flag : header.flags) write(flag, kReleased);

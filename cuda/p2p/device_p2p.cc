@@ -260,6 +260,11 @@ void DeviceP2p::run_proxies() {
   } catch (...) {
     host_comm_.health()->fail(current_error());
   }
+  // After a failure, the streams are released only once no send is open.
+  const std::lock_guard lock(mutex_);
+  for (const auto& [peer, connection] : connections_) {
+    if (connection->is_proxied()) connection->finish_send();
+  }
 }
 
 }  // namespace tutti::cuda

@@ -4,11 +4,13 @@
 
 namespace tutti::cuda {
 
-Proxy::~Proxy() {
+void Proxy::finish() {
   try {
     if (message_) message_->wait();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the communicator keeps the error.
   }
+  message_.reset();
+  hold_.reset();
 }
 
 bool Proxy::progress(milliseconds timeout) {
@@ -18,7 +20,10 @@ bool Proxy::progress(milliseconds timeout) {
   // A chunk is received only once the stream waits for it, which shows that its slot is free.
   if (!message_ &&
       (sending_ ? has_pending_send() : CopyFifo::chunk_of(read(fifo.wants)) > moved_)) {
-    if (sending_) slot.header = header;
+    if (sending_) {
+      hold_.emplace(host_p2p_.health());
+      slot.header = header;
+    }
     const size_t bytes = sending_ ? slot.header.bytes : CopyFifo::kSlotBytes;
     const P2pOp op{sending_,
                    reinterpret_cast<std::byte*>(&slot),
@@ -34,6 +39,7 @@ bool Proxy::progress(milliseconds timeout) {
   ++moved_;
   if (sending_) {
     write(fifo.head, moved_);
+    hold_.reset();
     return true;
   }
   if (slot.header.flags[0] != read(fifo.wants)) throw unexplained_mismatch(0, peer_);

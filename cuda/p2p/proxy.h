@@ -28,11 +28,12 @@ class Proxy {
       : host_p2p_(host_p2p), pinned_(pinned), peer_(peer), sending_(sending), tag_(tag) {}
   Proxy(const Proxy&) = delete;
   Proxy& operator=(const Proxy&) = delete;
-  // Waits for the open host message, which uses its slot even if the communicator has failed.
-  ~Proxy();
+  ~Proxy() { finish(); }
 
-  // Never blocks. Returns whether a chunk has moved.
+  // Blocks only if the communicator is about to fail. Returns whether a chunk has moved.
   bool progress(milliseconds timeout);
+  // Waits for the open host message, which uses its slot even if the communicator has failed.
+  void finish();
   uint64_t moved() const { return moved_; }
   // Whether the stream has filled a slot that is not yet sent.
   bool has_pending_send() const {
@@ -48,6 +49,7 @@ class Proxy {
   int tag_;
   uint64_t moved_ = 0;  // Chunks.
   std::optional<Work> message_;
+  std::optional<UnblockHold> hold_;  // While a send is open.
 };
 
 }  // namespace tutti::cuda

@@ -4,9 +4,6 @@
 // In a long call the stages overlap: those between hosts run on a stream of their own. The two
 // streams wait for each other on pinned words, which unlike events give up a time slice. In a
 // graph they run in turn, since CUDA may run its branches in an order that the other ranks do not.
-//
-// A failure releases a rank's stream from its stage between hosts, and its next stage then hands
-// the host's other ranks undefined data. So it first warns them, through a word that they share.
 
 #include "core/thresholds.h"
 #include "cuda/routes/route.h"
@@ -14,7 +11,7 @@
 namespace tutti::cuda {
 namespace {
 
-class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages, private WatchedWait {
+class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages {
  public:
   HierarchicalRoute(const SetupContext& setup, RouteKind intra_node)
       : reproducible_(setup.host_comm.settings().reproducible),
@@ -33,13 +30,11 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages, p
       scratch_.emplace(setup.device, scratch_bytes_);
       counters_.emplace();
     });
-    setup.on_all_ranks([&] { shared_ = local.share_segment(sizeof(uint64_t)); });
     setup.on_all_ranks([&] {
       if (intra_node == RouteKind::peer) intra_node_ = make_peer_route(local);
       if (intra_node == RouteKind::pinned) intra_node_ = make_pinned_route(local);
       if (intra_node == RouteKind::shared_gpu) intra_node_ = make_shared_gpu_route(local);
     });
-    registration_.emplace(*setup.host_comm.health(), static_cast<WatchedWait&>(*this));
   }
 
   void enqueue(const Call& call, const Plan& plan, const StreamOp& stream_op) override {
@@ -80,15 +75,8 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages, p
   void join_replays(const Call& call, const StreamOp& stream_op) {
     stream_op.proxy->note_for_history(call);
     if (std::exchange(last_capture_, stream_op.capture_id) == stream_op.capture_id) return;
-    stream_op.add_replay_task([this, call](ReplayProxy& proxy) {
-      if (!proxy.attempt([&] { proxy.comm(call); })) warn_peers();  // It may have been closed.
-    });
-  }
-
-  void warn_peers() override { write(*shared_.as<uint64_t>(), 1); }
-  std::optional<Error> pending_error() override {
-    if (read(*shared_.as<uint64_t>()) == 0) return std::nullopt;
-    return Error(ErrorCode::peer_lost, "a rank on this host gave up");
+    stream_op.add_replay_task(
+        [call](ReplayProxy& proxy) { proxy.attempt([&] { proxy.comm(call); }); });
   }
 
   // Of the overlapped stages between hosts, which are numbered from 1.
@@ -148,8 +136,6 @@ class HierarchicalRoute final : public DeviceRoute, private Hierarchy::Stages, p
   std::optional<DeviceMemory> scratch_;
   std::unique_ptr<DeviceRoute> inter_node_;
   std::unique_ptr<DeviceRoute> intra_node_;  // None for a rank alone on its host.
-  Mapping shared_;  // A word that is set once a rank of this host has failed.
-  std::optional<WaitRegistration> registration_;
 };
 
 }  // namespace

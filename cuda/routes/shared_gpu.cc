@@ -88,7 +88,7 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
 
   void close(bool has_graphs) override {
     if (!has_graphs) return;
-    std::atomic_ref((*host_control_)->failed).fetch_or(SharedGpuControl::kClosed);
+    write((*host_control_)->failed, 1);
     release_stream();
   }
 
@@ -187,7 +187,7 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
   }
 
   void warn_peers() override {
-    std::atomic_ref((*host_control_)->failed).fetch_or(SharedGpuControl::kGaveUp);
+    write((*host_control_)->failed, 1);
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
 
@@ -205,12 +205,6 @@ class SharedGpuRoute final : public DeviceRoute, private WatchedWait {
       uint64_t absent = 0;
       std::atomic_ref(words_of(rank).arrived).compare_exchange_strong(absent, kReleased);
     }
-  }
-
-  // A rank that has failed overwrites its scratch, which the kernel may yet have read.
-  std::optional<Error> pending_error() override {
-    if ((read((*host_control_)->failed) & SharedGpuControl::kGaveUp) == 0) return std::nullopt;
-    return Error(ErrorCode::peer_lost, "another rank on this GPU gave up");
   }
 
   const HostComm& host_comm_;

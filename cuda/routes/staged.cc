@@ -185,12 +185,6 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
     launch_local_reduce(args, blocks_for(args.bytes, kMinBlockBytes, blocks_), stream);
   }
 
-  // After a failure, here or at a rank that feeds this one's stream, the chunk is undefined.
-  static void run_on_host(HostComm& comm, const Call& call, const Chunk& chunk) {
-    comm.health()->check_thoroughly();
-    comm.run(call, chunk.plan);
-  }
-
   // On the progress thread.
   void run(const Call& call, const Plan& plan) override {
     const Chunking chunking = chunking_of(plan);
@@ -201,7 +195,8 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
         host_comm_.health()->check();
         sleep_between_polls(backoff.next() / 4);
       }
-      run_on_host(host_comm_, call, chunk);
+      const UnblockHold hold(*host_comm_.health());
+      host_comm_.run(call, chunk.plan);
       write((*counters_)->ordinary.reduced, chunk.number);
     }
     reduced_ += chunking.count;
@@ -232,7 +227,12 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
       const Call with_history = proxy.with_history(replayed->call);
       for (const Chunk& chunk : replayed->chunks) {
         proxy.await(counters.filled, chunk.number);
-        if (!proxy.attempt([&] { run_on_host(proxy.comm(with_history), with_history, chunk); })) {
+        const auto run_chunk = [&] {
+          HostComm& comm = proxy.comm(with_history);
+          const UnblockHold hold(*comm.health());
+          comm.run(with_history, chunk.plan);
+        };
+        if (!proxy.attempt(run_chunk)) {
           chunk.plan.for_each_output(own, chunk.plan, [&](size_t, size_t packed, size_t size, int) {
             std::memset(chunk.plan.out + packed, 0xff, size);
           });

@@ -121,5 +121,23 @@ TEST(WatchedWaits, AllWarnTheirPeersBeforeAnyUnblocks) {
   EXPECT_EQ(log, "wwrr");
 }
 
+TEST(WatchedWaits, NoneUnblocksWhileTheHostSendsAChunk) {
+  struct Counter final : WatchedWait {
+    void unblock() override { ++unblocks; }
+    int unblocks = 0;
+  } counter;
+  Health health(1, Membership::whole_job(2), 1s, false);
+  const WaitRegistration registration(health, counter);
+  {
+    const UnblockHold hold(health);
+    health.fail(Error(ErrorCode::aborted, "aborted"));
+    std::vector<Stall> stalls;
+    health.find_stalls(Clock::now(), stalls);
+    EXPECT_THROW(UnblockHold{health}, Error);
+    EXPECT_EQ(counter.unblocks, 0);
+  }
+  EXPECT_EQ(counter.unblocks, 1);
+}
+
 }  // namespace
 }  // namespace tutti::test

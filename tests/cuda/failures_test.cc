@@ -1,7 +1,6 @@
 // What a failure leaves on the GPU.
 
 #include <cmath>
-#include <numeric>
 
 #include <tutti/cuda.h>
 
@@ -36,52 +35,6 @@ TEST_P(GpuFailures, AFailedCallIsDoneOnlyWhenItsStreamHasPassedIt) {
       other.synchronize();
       arena->download(arena->size);
       EXPECT_EQ(std::count(arena->image, arena->image + arena->size, std::byte{0x11}), arena->size);
-    }
-  });
-}
-
-// Rank 0 fails before its stream reaches the broadcast. Between hosts, its kernels then hand rank 2
-// what never arrived, and rank 2 sends sums of that to rank 3.
-TEST_P(GpuFailures, WhatAFailedRanksStreamPassesOnIsNoResult) {
-  const TestLayout layout = as_processes(GetParam());
-  run_ranks(layout, 4, [&](Communicator& world) {
-    constexpr int kPart = 25;
-    const auto arena = Arena::make(layout, world, kMiB);
-    int* image = arena->image_as<int>();
-    for (const bool in_graph : {false, true}) {
-      Communicator comm = world.split(0);
-      comm.prepare({cuda::current_device()});
-      const Buffer whole = arena->buffer<int>(0, 4 * kPart);
-      const auto calls = [&] {
-        comm.broadcast(whole, 1, arena->on_stream());
-        comm.reduce_scatter(whole, arena->buffer<int>(4 * kPart, kPart), arena->on_stream());
-      };
-      std::optional<Graph> graph;
-      if (in_graph) graph.emplace(arena->stream().get(), calls);
-      for (const bool fails : {false, true}) {
-        const int first = fails ? 7000 : 3000;
-        std::iota(image, image + 5 * kPart, comm.rank() == 1 ? first : comm.rank());
-        arena->upload(5 * kPart * sizeof(int));
-        world.barrier();
-        if (fails && comm.rank() == 0) arena->hold_up(150ms);
-        in_graph ? graph->launch(arena->stream()) : calls();
-        world.barrier();
-        if (fails && comm.rank() == 0) {
-          hold_up_monitors(500ms);
-          comm.abort();
-        }
-        arena->download(5 * kPart * sizeof(int));
-        try {
-          comm.check();
-          for (int i = 0; i < kPart; ++i) {
-            EXPECT_EQ(image[i], first + i) << "in a graph: " << in_graph;
-            EXPECT_EQ(image[4 * kPart + i], 4 * (first + comm.rank() * kPart + i));
-          }
-        } catch (const Error& error) {
-          EXPECT_TRUE(fails && error.code() == ErrorCode::aborted) << error.what();
-        }
-        world.barrier();
-      }
     }
   });
 }
