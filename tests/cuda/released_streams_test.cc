@@ -13,7 +13,7 @@
 namespace tutti::test {
 namespace {
 
-constexpr int kRanks = 4;
+constexpr int kChainRanks = 4;
 
 void abort_unannounced(Communicator& comm) {
   hold_up_monitors(400ms);
@@ -35,7 +35,7 @@ enum class Chain : uint8_t { messages, collectives, broadcast_and_message };
 class ChainOfCalls {
  public:
   static constexpr size_t kPart = 25;
-  static constexpr size_t kCount = kRanks * kPart;
+  static constexpr size_t kCount = kChainRanks * kPart;
   static constexpr size_t kBytes = (kCount + kPart) * sizeof(int);
 
   ChainOfCalls(Communicator& comm, Arena& arena, Chain chain)
@@ -64,7 +64,7 @@ class ChainOfCalls {
     const int* image = arena_.image_as<int>();
     for (size_t i = 0; i < kCount; ++i) ASSERT_EQ(image[i], first + i);
     for (size_t i = 0; i < kPart && chain_ == Chain::collectives; ++i)
-      ASSERT_EQ(image[kCount + i], kRanks * (first + comm_.rank() * kPart + i));
+      ASSERT_EQ(image[kCount + i], kChainRanks * (first + comm_.rank() * kPart + i));
   }
 
  private:
@@ -105,7 +105,7 @@ void check_chain(Communicator& world, Arena& arena, Chain chain, bool in_graph) 
 }
 
 void check_chains(const TestLayout& layout, std::initializer_list<Chain> chains) {
-  run_ranks(layout, kRanks, [&](Communicator& world) {
+  run_ranks(layout, kChainRanks, [&](Communicator& world) {
     const auto arena = Arena::make(layout, world, kMiB);
     for (const Chain chain : chains) {
       for (const bool in_graph : {false, true}) check_chain(world, *arena, chain, in_graph);
@@ -128,7 +128,7 @@ TEST(GpuReleasedStreams, PassNoResultFromOneTunedRouteToAnother) {
   const TemporaryDirectory directory;
   const TestLayout tuned{"tuned", true, true, {.tuning = directory.path() / "table.json"}};
   std::ofstream(tuned.config.tuning)
-      << TuningTable{{{kRanks, 1, true, "broadcast", 0, RouteKind::staged}}}.to_json();
+      << TuningTable{{{kChainRanks, 1, true, "broadcast", 0, RouteKind::staged}}}.to_json();
   check_chains(tuned, {Chain::collectives});
 }
 
@@ -141,7 +141,7 @@ TEST(GpuReleasedStreams, PassNoResultOnWhereHostCallsTakeTheNetworkRoute) {
 TEST(GpuReleasedStreams, OverwriteNoChunkThatIsBeingSent) {
   SKIP_WITHOUT_GPU();
   const TestLayout staged{"staged", true, true, {.route = "staged"}};
-  run_ranks(staged, kRanks, [&](Communicator& world) {
+  run_ranks(staged, kChainRanks, [&](Communicator& world) {
     constexpr size_t kCount = 262'144;
     constexpr size_t kCalls = 6;
     const auto arena = Arena::make(staged, world, kCalls * kCount * sizeof(int));
