@@ -22,7 +22,10 @@ class CudaEngine final : public Engine {
     if (!resources_ || std::exchange(is_finished_, true)) return;
     drained_ = queues().drain();
     if (drained_) queues().context().await_replays();
-    host_comm_.health()->settle();  // A Work may be asked after the flag has gone.
+    // No stream is left to release, and the failure by which `shrink` ends a communicator is not
+    // announced. So the flag goes, after a last look for the Works that are asked later.
+    host_comm_.health()->settle();
+    failure_flag_.reset();
     resources_->exchanges.stop();
     for (DeviceQueue* queue : queues().all()) queue->detach();
     if (is_set_up()) device_setup().close_routes(!queues().context().graph_token().expired());

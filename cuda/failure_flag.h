@@ -13,6 +13,7 @@ class FailureFlag final : private WatchedWait {
   explicit FailureFlag(HostComm& host_comm)
       : flag_(*host_comm.failure_flag()),
         rank_(host_comm.rank()),
+        time_to_announce_(2 * response_timeout_for(host_comm.health()->members()->job_size())),
         registration_(*host_comm.health(), *this) {}
 
  private:
@@ -25,9 +26,17 @@ class FailureFlag final : private WatchedWait {
     if (rank < 0) return std::nullopt;
     return Error(ErrorCode::peer_lost, fmt::format("rank {} gave up", rank), {rank});
   }
+  // That rank may have ended before it could announce its failure.
+  std::optional<Error> found_error() override {
+    if (flag_ == 0) return std::nullopt;
+    if (!first_seen_) first_seen_ = Clock::now();
+    return Clock::now() - *first_seen_ > time_to_announce_ ? pending_error() : std::nullopt;
+  }
 
   std::atomic<int>& flag_;  // 0, or one more than the first rank that failed.
   int rank_;
+  milliseconds time_to_announce_;
+  std::optional<Deadline> first_seen_;
   WaitRegistration registration_;
 };
 

@@ -5,6 +5,8 @@
 namespace tutti::cuda {
 
 void Proxy::finish() {
+  // During exit(), the engine's own thread is held, and would not abandon the message.
+  if (message_ && host_p2p_.health().failed()) host_p2p_.release_buffers();
   try {
     if (message_) message_->wait();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the communicator keeps the error.

@@ -1,6 +1,9 @@
 // A failure releases a rank's stream, and the calls that are queued there run on undefined data.
 // No other rank may take that for a result, however late it hears of the failure.
 
+#include <unistd.h>
+
+#include <csignal>
 #include <fstream>
 #include <numeric>
 
@@ -20,12 +23,14 @@ void abort_unannounced(Communicator& comm) {
   comm.abort();
 }
 
-// Whether `comm` still seems to work. Only rank 0's abort may end it.
+// Whether `comm` still seems to work. Only rank 0's abort may end it, which counts as its loss if
+// no word of it comes.
 bool passes_its_check(const Communicator& comm) try {
   comm.check();
   return true;
 } catch (const Error& error) {
-  EXPECT_EQ(error.code(), ErrorCode::aborted) << error.what();
+  EXPECT_TRUE(error.code() == ErrorCode::aborted || error.code() == ErrorCode::peer_lost)
+      << error.what();
   return false;
 }
 
@@ -120,6 +125,18 @@ TEST_P(ReleasedStreams, PassNoResultOn) {
                {Chain::messages, Chain::collectives, Chain::broadcast_and_message});
 }
 
+TEST_P(ReleasedStreams, AShrinkOfAHealthyCommunicatorWarnsNobody) {
+  run_ranks(GetParam(), 3, [&](Communicator& world) {
+    const auto arena = Arena::make(GetParam(), world, kMiB);
+    Communicator comm = world.split(0);
+    check(comm, *arena, {.count = 101, .exact_values = true});
+    world.barrier();
+    if (comm.rank() != 0) std::this_thread::sleep_for(200ms);
+    comm.check();
+    expect_working(comm.shrink());
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Gpu, ReleasedStreams, testing::ValuesIn(device_layouts()),
                          testing::PrintToStringParamName());
 
@@ -135,6 +152,63 @@ TEST(GpuReleasedStreams, PassNoResultFromOneTunedRouteToAnother) {
 TEST(GpuReleasedStreams, PassNoResultOnWhereHostCallsTakeTheNetworkRoute) {
   SKIP_WITHOUT_GPU();
   check_chains({"network", true, true, {.route = "network"}}, {Chain::messages});
+}
+
+// Well below the grace period, after which any wait ends.
+constexpr auto kPromptly = 5s;
+
+TEST(GpuReleasedStreams, ARankThatDiesBeforeItAnnouncesItsFailureIsNamedPromptly) {
+  SKIP_WITHOUT_GPU();
+  const TestLayout staged{"staged", true, true, {.route = "staged"}};
+  const auto body = [&](Communicator& world) {
+    const auto arena = Arena::make(staged, world, kMiB);
+    check(world, *arena, {.count = 101, .exact_values = true});
+    world.barrier();
+    if (world.rank() == 0) {
+      std::this_thread::sleep_for(200ms);
+      abort_unannounced(world);
+      (void)raise(SIGKILL);
+    }
+    const Deadline limit = Clock::now() + kPromptly;
+    expect_error(ErrorCode::peer_lost, {"rank 0"}, [&] {
+      for (; Clock::now() < limit; std::this_thread::sleep_for(10ms)) world.check();
+    });
+    EXPECT_LT(Clock::now(), limit);
+  };
+  run_ranks(staged, 3, body, {}, {0});
+}
+
+// The exit handler is older than the communicator, and waits for the stream as cudaFree would.
+TEST(GpuReleasedStreams, AFailureEndsAnOpenSendDuringExit) {
+  SKIP_WITHOUT_GPU();
+  static cudaStream_t stream = nullptr;
+  const TestLayout staged = layout("staged");
+  const auto body = [&](Communicator& world) {
+    constexpr size_t kCount = 4 * kMiB;
+    const auto arena = Arena::make(staged, world, kCount * sizeof(int));
+    const Buffer first = arena->buffer<int>(0, 1);
+    world.rank() == 0 ? world.send(first, 1, arena->on_stream())
+                      : world.recv(first, 0, arena->on_stream());
+    arena->download(4);
+    world.barrier();
+    if (world.rank() == 1) {
+      std::this_thread::sleep_for(2s);  // Until the exit has begun to hold the threads.
+      world.abort();
+      return std::this_thread::sleep_for(500ms);
+    }
+    world.send(arena->buffer<int>(0, kCount), 1, arena->on_stream());
+    std::this_thread::sleep_for(200ms);
+    stream = arena->stream().get();
+    exit(0);  // NOLINT(concurrency-mt-unsafe)
+  };
+  run_ranks(staged, 2, body, [](int rank) {
+    if (rank != 0) return;
+    TUTTI_CHECK(cudaFree(nullptr));  // So that CUDA's own exit handler runs after this one.
+    (void)atexit([] {
+      const Deadline limit = Clock::now() + kPromptly;
+      _exit(cudaStreamSynchronize(stream) == cudaSuccess && Clock::now() < limit ? 0 : 1);
+    });
+  });
 }
 
 // Rank 0 has queued more calls than `staged` has slots, and the others come late to the first.
