@@ -13,7 +13,7 @@ class FailureFlag final : private WatchedWait {
   explicit FailureFlag(HostComm& host_comm)
       : flag_(*host_comm.failure_flag()),
         rank_(host_comm.rank()),
-        time_to_announce_(2 * response_timeout_for(host_comm.health()->members()->job_size())),
+        time_to_announce_(host_comm.health()->time_to_announce()),
         registration_(*host_comm.health(), *this) {}
 
  private:

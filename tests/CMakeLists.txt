@@ -79,6 +79,7 @@ if(MPI_CXX_FOUND AND TUTTI_PROGRAMS)
   add_executable(tutti-program-tests programs/package_test.cc programs/programs_test.cc
                  programs/released_test.cc programs/status_test.cc support/main.cc)
   target_link_libraries(tutti-program-tests PRIVATE tutti GTest::gtest fmt::fmt nlohmann_json::nlohmann_json)
-  target_compile_definitions(tutti-program-tests PRIVATE TUTTI_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  target_compile_definitions(tutti-program-tests PRIVATE TUTTI_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                             $<$<BOOL:${TUTTI_CUDA}>:TUTTI_HAVE_CUDA>)
   gtest_discover_tests(tutti-program-tests DISCOVERY_MODE PRE_TEST)
 endif()

@@ -13,8 +13,7 @@ constexpr double kResponseMsPerSqrtRank = 40;
 // The grace period leaves the monitor time for several status rounds, with their retries.
 constexpr auto kBaseGrace = 5s;
 constexpr int kResponseTimeoutsInGrace = 20;
-// The most that a throw is delayed for the monitor to announce the failure, in response timeouts.
-constexpr int kMaxAnnounceDelay = 2;
+constexpr int kResponseTimeoutsToAnnounce = 2;
 
 }  // namespace
 
@@ -27,11 +26,14 @@ milliseconds Health::grace() const {
   return kBaseGrace + kResponseTimeoutsInGrace * response_timeout_for(members_->job_size());
 }
 
+milliseconds Health::time_to_announce() const {
+  return kResponseTimeoutsToAnnounce * response_timeout_for(members_->job_size());
+}
+
 // First waits for the monitor to announce the failure. The program may exit on the error, and peers
 // that had not heard the cause would blame this rank.
 void Health::throw_error() const {
-  const milliseconds limit = kMaxAnnounceDelay * response_timeout_for(members_->job_size());
-  for (RunningClock clock; unannounced_ && clock.elapsed() < limit;)
+  for (RunningClock clock; unannounced_ && clock.elapsed() < time_to_announce();)
     std::this_thread::sleep_for(100us);
   ++throw_count_;
   throw Error(*error_);
@@ -113,7 +115,7 @@ void Health::attach(WatchedWait* wait) {
   waits_.push_back({wait, {}});
   if (!failed()) return;
   wait->warn_peers();
-  if (unblock_holds_ == 0) wait->unblock();
+  unblock_waits();
 }
 
 void Health::detach(WatchedWait* wait) {
@@ -127,10 +129,12 @@ void Health::find_stalls(Deadline now, std::vector<Stall>& stalls) {
   const std::lock_guard lock(mutex_);
   const Clock::duration period = now - std::exchange(last_sample_, now).value_or(now);
   stalls.clear();
+  if (failed()) {
+    unrecorded_wait_ = Clock::duration::zero();
+    return unblock_waits();
+  }
   Clock::duration unrecorded{};
-  unblock_waits();
   for (auto& [wait, stall_times] : waits_) {
-    if (failed()) break;
     const size_t first = stalls.size();
     wait->add_stalls(stalls);
     StallTimesByKey earlier = std::exchange(stall_times, {});

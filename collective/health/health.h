@@ -100,6 +100,8 @@ class Health {
   // How long past its deadline a wait goes on before it fails by itself. This is a fallback for a
   // monitor that gives no diagnosis.
   milliseconds grace() const;
+  // How long a rank's monitor may take to tell the other ranks of a failure.
+  milliseconds time_to_announce() const;
 
   // Gives `call` its timeout, sequence number and signature, and records it.
   void number(Call& call) {

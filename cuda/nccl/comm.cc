@@ -33,9 +33,7 @@ void await_on_all_ranks(const SetupContext& setup, const std::function<bool()>& 
 // fit on it together, which NCCL does not see to. A power of two leaves room for whole clusters.
 int max_nccl_blocks(const SetupContext& setup) {
   const GpuPeerInfo& own = setup.peer_infos[setup.host_comm.rank()];
-  const auto threads =
-      std::count_if(setup.peer_infos.begin(), setup.peer_infos.end(),
-                    [&](const GpuPeerInfo& info) { return are_same_gpu_threads(info, own); });
+  const int threads = count_same_gpu_threads(setup.peer_infos, own);
   const Settings& settings = setup.host_comm.settings();
   if (threads == 1) return settings.max_blocks;
   return static_cast<int>(

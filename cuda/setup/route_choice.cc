@@ -36,10 +36,7 @@ std::string why_unavailable(RouteKind route, std::span<const GpuPeerInfo> ranks)
   if (route == RouteKind::shared_gpu && max_ranks_per_gpu(ranks) < std::ssize(ranks))
     return "the ranks are on several GPUs";
   for (const GpuPeerInfo& info : ranks) {
-    if (std::count_if(ranks.begin(), ranks.end(), [&](const GpuPeerInfo& other) {
-          return are_same_gpu_threads(info, other);
-        }) == 1)
-      continue;
+    if (count_same_gpu_threads(ranks, info) == 1) continue;
     if (route == RouteKind::shared_gpu) return "some ranks are threads of one process";
     if (info.launches_block)
       return "with CUDA_LAUNCH_BLOCKING, the kernels of threads on one GPU cannot run at the same "
@@ -149,6 +146,11 @@ bool processes_share_a_gpu(std::span<const GpuPeerInfo> ranks) {
   return !all(ranks, [&](const GpuPeerInfo& info) {
     return users.try_emplace(info.gpu, info.process).first->second == info.process;
   });
+}
+
+int count_same_gpu_threads(std::span<const GpuPeerInfo> ranks, const GpuPeerInfo& own) {
+  const auto shares = [&](const GpuPeerInfo& info) { return are_same_gpu_threads(info, own); };
+  return static_cast<int>(std::count_if(ranks.begin(), ranks.end(), shares));
 }
 
 int max_ranks_per_gpu(std::span<const GpuPeerInfo> ranks) {

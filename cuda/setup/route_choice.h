@@ -67,6 +67,9 @@ bool processes_share_a_gpu(std::span<const GpuPeerInfo> ranks);
 
 GpuLink slowest_link(std::span<const GpuPeerInfo> ranks);
 
+// How many ranks are threads of `own`'s process on its GPU, itself included.
+int count_same_gpu_threads(std::span<const GpuPeerInfo> ranks, const GpuPeerInfo& own);
+
 // The most ranks that share one GPU.
 int max_ranks_per_gpu(std::span<const GpuPeerInfo> ranks);
 

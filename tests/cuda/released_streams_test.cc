@@ -31,6 +31,7 @@ bool passes_its_check(const Communicator& comm) try {
 } catch (const Error& error) {
   EXPECT_TRUE(error.code() == ErrorCode::aborted || error.code() == ErrorCode::peer_lost)
       << error.what();
+  EXPECT_EQ(error.ranks(), std::vector{0}) << error.what();
   return false;
 }
 

@@ -77,8 +77,10 @@ TEST(Package, FetchContentBuildsTheLibraryAloneAndLeaksNoFlag) {
 }
 
 TEST(OldDriver, IsNamedByTheProgramsAndByNcclsInterface) {
-  if (run("test -e $BIN/../lib/old-driver").status != 0) GTEST_SKIP() << "this build has no CUDA";
-  const std::string with_it = "LD_LIBRARY_PATH=$BIN/../lib/old-driver ";
+#ifndef TUTTI_HAVE_CUDA
+  GTEST_SKIP() << "this build has no CUDA";
+#endif
+  const std::string with_it = "LD_LIBRARY_PATH=$BIN/../lib/stand-ins/old_driver ";
   constexpr const char* kWords = "the NVIDIA driver is for CUDA 11.4";
   const std::string info = output_of(with_it + "tutti-info");
   EXPECT_PRED_FORMAT2(IsSubstring, kWords, info);

@@ -33,8 +33,8 @@ std::vector<int64_t> read_status(const std::filesystem::path& process, std::stri
 InnerPids list_inner_pids() {
   InnerPids pids;
   for (const auto& folder : std::filesystem::directory_iterator("/proc")) {
-    const std::vector<int64_t> numbers =
-        read_status(folder.path(), "NSpid:");  // From here inwards.
+    // Its number in each PID namespace, from this one to its own.
+    const std::vector<int64_t> numbers = read_status(folder.path(), "NSpid:");
     if (numbers.size() > 1)
       pids[{pid_namespace_of(folder.path()), numbers.back()}] = static_cast<pid_t>(numbers[0]);
   }
@@ -43,9 +43,9 @@ InnerPids list_inner_pids() {
 
 // In a user namespace, a rank knows its user by another number than this process does.
 bool is_of_this_user(const LocalRank& rank) {
+  // The real user, then the effective one.
   const std::vector<int64_t> users = read_status(fmt::format("/proc/{}", rank.local_pid), "Uid:");
-  return (users.size() > 1 ? users[1] : rank.user) ==
-         geteuid();  // The second is the effective one.
+  return (users.size() > 1 ? users[1] : rank.user) == geteuid();
 }
 
 class Client {
