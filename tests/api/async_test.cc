@@ -8,7 +8,7 @@
 namespace tutti::test {
 namespace {
 
-using Background = testing::TestWithParam<TestLayout>;
+using Background = LayoutTest;
 
 TEST_P(Background, CallsReturnAtOnceAndKeepTheirOrder) {
   run_ranks(GetParam(), 3, [](Communicator& comm) {

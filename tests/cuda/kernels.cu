@@ -71,4 +71,10 @@ void launch_with_bad_grid() {
 
 void launch_faulting() { launch_increment(nullptr, 1, nullptr); }
 
+bool runs_code_for_hopper() {
+  cudaFuncAttributes attributes{};
+  TUTTI_CHECK(cudaFuncGetAttributes(&attributes, cuda::entry_of<spin>()));
+  return attributes.ptxVersion >= 90;
+}
+
 }  // namespace tutti::test

@@ -17,6 +17,8 @@ void launch_spin(std::chrono::nanoseconds time, cudaStream_t stream);
 // Checks the launch as a user would.
 void launch_with_bad_grid();
 void launch_faulting();
+// Whether the current device runs code that was built for Hopper or later.
+bool runs_code_for_hopper();
 
 std::shared_ptr<CUgraph_st> capture(cudaStream_t stream, const std::function<void()>& calls);
 

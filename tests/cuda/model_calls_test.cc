@@ -115,7 +115,8 @@ TEST_P(ModelKernels, EachGivesTheReferencesBits) {
   const std::set<std::string> kernels = dispatches.kernels(0);
   for (const char* kernel : {"norm_in_one_step", "simple_norm", "local_norm", "dynamic"})
     EXPECT_TRUE(kernels.contains(kernel)) << kernel;
-  EXPECT_EQ(kernels.contains("ll_norm"), layout.name == "peer" && has_peer_access());
+  EXPECT_EQ(kernels.contains("ll_norm"),
+            layout.name == "peer" && has_peer_access() && holds_in_child(runs_code_for_hopper));
 }
 
 // On `peer`, a row then has a cluster of 8, 4 or 2 blocks, and a thread has one word or two.

@@ -80,7 +80,7 @@ TEST(OldDriver, IsNamedByTheProgramsAndByNcclsInterface) {
 #ifndef TUTTI_HAVE_CUDA
   GTEST_SKIP() << "this build has no CUDA";
 #endif
-  const std::string with_it = "LD_LIBRARY_PATH=$BIN/../lib/stand-ins/old_driver ";
+  const std::string with_it = "LD_LIBRARY_PATH=$BIN/../lib/stand-ins/old_driver:$LD_LIBRARY_PATH ";
   constexpr const char* kWords = "the NVIDIA driver is for CUDA 11.4";
   const std::string info = output_of(with_it + "tutti-info");
   EXPECT_PRED_FORMAT2(IsSubstring, kWords, info);
