@@ -82,9 +82,10 @@ bool is_ucx_before(unsigned minor_version) {
 UcxSettings settings_of(const UcxConfig& config, const Rail& rail) {
   // A sender must not write to the receiver's memory itself: one that was stopped could resume, and
   // write to the buffer of a call that has failed meanwhile. Under the protocols that are the
-  // default from 1.16, "get_zcopy" would turn rendezvous off on a NIC that cannot do it.
+  // default from 1.16, "get_zcopy" would turn rendezvous off on a NIC that cannot do it. Before
+  // 1.18 those protocols also fail an assertion, and end the process, if a receiver gives up.
   UcxSettings settings =
-      is_ucx_before(16)
+      is_ucx_before(18)
           ? UcxSettings{{"PROTO_ENABLE", "n"}, {"RNDV_SCHEME", "get_zcopy"}}
           : UcxSettings{{"PROTO_ENABLE", "y"}, {"RNDV_SCHEME", "auto"}, {"PROTOS", "^rndv/put/*"}};
   settings.emplace_back("RNDV_THRESH", std::to_string(kMaxUcxEagerBytes + 1));
