@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "cuda/runtime/driver.h"
+#include "tests/cuda/kernels.h"
 #include "tests/virtual_gpus/state.h"
 
 namespace tutti::test {
@@ -15,6 +17,15 @@ void note_made(const void* handle) {
   virtual_state().is_used[device] = true;
   const std::lock_guard lock(virtual_state().mutex);
   virtual_state().devices[handle] = device;
+}
+
+// Virtual GPUs share one real context. There a stream's first kernel may have to wait for other
+// streams' kernels, which may be those of other ranks that wait for it.
+void set_up_stream(cudaStream_t stream) {
+  note_made(stream);
+  const cuda::RelaxedCapture relaxed;
+  launch_spin({}, stream);
+  TUTTI_CHECK(cudaStreamSynchronize(stream));
 }
 
 int device_of_handle(const void* handle) {
@@ -65,7 +76,7 @@ int device_of_virtual_stream(cudaStream_t stream) {
 
 WRAP(cudaStreamCreateWithPriority, cudaStream_t* stream, unsigned flags, int priority) {
   const cudaError_t status = __real_cudaStreamCreateWithPriority(stream, flags, priority);
-  if (virtual_machine() != nullptr && status == cudaSuccess) note_made(*stream);
+  if (virtual_machine() != nullptr && status == cudaSuccess) set_up_stream(*stream);
   return status;
 }
 
