@@ -59,6 +59,52 @@ TEST_P(Independence, AnOpenReceiveHoldsUpOnlyWhatUsesItsBuffer) {
   });
 }
 
+// A call without a stream is the first on one of the communicator's own, and CUDA may put a new
+// stream's first kernel behind a stream that has several waiting.
+TEST_P(Independence, SeveralOpenReceivesHoldUpNoFirstCallWithoutAStream) {
+  run(3, [&](Communicator& world) {
+    constexpr int kOpen = 3;
+    constexpr int kCount = kOpen + 3;
+    const auto arena = Arena::make(GetParam(), world, kMiB);
+    const auto element = [&](size_t index) { return arena->buffer<int>(index, 1); };
+    int* image = arena->image_as<int>();
+    for (int round = 0; round < (is_emulated() || is_nccl() ? 2 : 8); ++round) {
+      Communicator comm = world.split(0);
+      comm.prepare({cuda::current_device()});
+      check_messages(comm, *arena, 1, 100);
+      const auto input = [&](int rank, int index) { return 1000 * round + 10 * rank + index; };
+      std::iota(image, image + kCount, input(comm.rank(), 0));
+      std::vector<int> expected(image, image + kCount);
+      arena->upload(4UL * kCount);
+      arena->download(4);
+      world.barrier();
+
+      std::vector<Work> open;
+      for (int i = 0; i < kOpen && comm.rank() == 0; ++i) {
+        open.push_back(comm.recv(element(i), 1, {.async = true}));
+        expected[i] = input(1, i);
+      }
+      // NCCL keeps all of a rank's messages in one order.
+      for (const auto& [source, target, index] : {std::array{0, 2, kOpen}, {2, 0, kOpen + 1}}) {
+        if (is_nccl()) break;
+        if (comm.rank() == source) comm.send(element(index), target);
+        if (comm.rank() != target) continue;
+        comm.recv(element(index), source);
+        expected[index] = input(source, index);
+      }
+      comm.allreduce(element(kCount - 1), {.op = Op::max});
+      expected.back() = input(2, kCount - 1);
+      world.barrier();
+
+      for (int i = 0; i < kOpen && comm.rank() == 1; ++i) comm.send(element(i), 0);
+      for (const Work& receive : open) receive.wait();
+      arena->download(4UL * kCount);
+      ASSERT_EQ(std::vector(image, image + kCount), expected);
+      world.barrier();
+    }
+  });
+}
+
 TEST_P(Independence, GroupsOnSeparateStreamsFinishInAnyOrder) {
   const std::string& route = GetParam().config.route;
   // Two ranks on simulated hosts have a host each, and so take `staged`.
