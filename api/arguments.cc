@@ -167,7 +167,8 @@ void CallBuilder::describe(const Arguments& arguments, const Options& options, C
     describe_even(arguments, call, plan);
   else
     describe_uneven(arguments, call, plan);
-  if (is_source && is_target) check_overlap(arguments, plan);
+  const bool plainly_in_place = one_buffer && !plan.has_parts();
+  if (is_source && is_target && !plainly_in_place) check_overlap(arguments, plan);
   describe_reduction(options, size_, call, plan);
   if (options.compression != Compression::none) describe_compression(options, call, plan);
 }

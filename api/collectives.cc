@@ -87,7 +87,8 @@ cuda::StreamInfo Communicator::Impl::validate_location(std::optional<Location> l
 }
 
 // All ranks get the same answer. On one host, only the `pinned` route acts on it.
-bool Communicator::Impl::compression_pays(const Call& call, const Plan& plan) const {
+[[gnu::always_inline]] inline bool Communicator::Impl::compression_pays(const Call& call,
+                                                                        const Plan& plan) const {
   return saves_bytes(call.compression, call.type) &&
          plan.whole_bytes() >= thresholds.compressed_bytes &&
          (call.on_device || !host_comm_.on_one_host()) && !host_comm_.settings().reproducible;

@@ -37,7 +37,7 @@ std::vector<int> Communicator::parent_ranks() const { return view().parent_ranks
 Counters Communicator::counters() const { return view().counters(); }
 
 Work Communicator::allreduce(Buffer inout, const Options& options) {
-  return allreduce(inout, inout, options);
+  return impl().run({Collective::allreduce, inout, inout}, options);
 }
 
 Work Communicator::allreduce(ConstBuffer in, Buffer out, const Options& options) {

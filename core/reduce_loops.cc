@@ -99,9 +99,9 @@ struct Vectors {
   }
 };
 
-// Takes `args` by value, so that no store can alias it.
 template <class E, Op O>
-__attribute__((noinline)) void reduce_all(const ReduceArgs args) {
+__attribute__((noinline)) void reduce_all(const ReduceArgs& given) {
+  const ReduceArgs args = given;  // So that no store can alias it.
   constexpr size_t kStep = sizeof(StoredVector<E>);
   const size_t bytes = args.count * sizeof(typename E::Stored);
   size_t at = 0;

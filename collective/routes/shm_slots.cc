@@ -64,7 +64,10 @@ void ShmSlots::wait_for(const Call& call, int peer, uint64_t step) {
     uint64_t step;
   } unpublished(*this, step);
   Waiter waiter(health_, call, needs_every_rank(call) ? &unpublished : nullptr);
+  const int end = std::min(peer + 1 + kPrefetchedFlags, static_cast<int>(comm_ranks_.size()));
   while (!is_published()) {
+    // The next peers are awaited next. A flag that has not changed is in this core's cache.
+    for (int next = peer + 1; next < end; ++next) __builtin_prefetch(&flag(next, step));
     const microseconds time = waiter.pause(comm_ranks_[peer]);
     if (time > 0us) rank_flags_[peer].doorbell.sleep(time, is_published);
   }

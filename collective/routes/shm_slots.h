@@ -38,8 +38,9 @@ class ShmSlots {
     rank_flags_[rank_].doorbell.ring();
   }
 
-  // Waits for what `peer` published in this step.
-  const std::byte* await(const Call& call, int peer) {
+  // Waits for what `peer` published in this step. Inline, so that the cache misses on several
+  // peers' flags overlap.
+  [[gnu::always_inline]] const std::byte* await(const Call& call, int peer) {
     const Flag& theirs = flag(peer, step_);
     if (theirs.step.load(std::memory_order_acquire) < step_) wait_for(call, peer, step_);
     if (theirs.signature.load(std::memory_order_relaxed) != call.signature)
@@ -85,7 +86,8 @@ class ShmSlots {
   static constexpr uint64_t kReduceBuffer = kSlots;
   static constexpr uint64_t kCells = kSlots + 1;
   static constexpr uint64_t kAreas = kSlots + 2;
-  static constexpr size_t kMaxListed = 64;  // Of the ranks that a step lacks.
+  static constexpr size_t kMaxListed = 64;    // Of the ranks that a step lacks.
+  static constexpr int kPrefetchedFlags = 8;  // About as many misses as a core can have open.
 
   // Two cache lines apart, since processors fetch them in pairs.
   struct alignas(2 * kCacheLine) Flag {

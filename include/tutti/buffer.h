@@ -52,15 +52,15 @@ class BasicBuffer {
  public:
   template <class Count, class = IfCount<Count>>
   BasicBuffer(Void* data, Count count, DataType type) noexcept
-      : data_(data), count_(static_cast<std::size_t>(count)), type_(type) {}
+      : data_(data), count_(static_cast<std::size_t>(count)), element_(element_of(type, 0)) {}
 
   template <class T, class Count, class = IfElement<T>, class = IfCount<Count>>
   BasicBuffer(T* data, Count count) noexcept : BasicBuffer(data, count, DataType::u8) {
     if constexpr (detail::kHasDataType<std::remove_cv_t<T>>) {
-      type_ = DataTypeOf<std::remove_cv_t<T>>::value;
+      element_ = element_of(DataTypeOf<std::remove_cv_t<T>>::value, 0);
     } else {
       count_ *= sizeof(T);
-      struct_size_ = static_cast<std::uint32_t>(sizeof(T));
+      element_ = element_of(DataType::u8, static_cast<std::uint32_t>(sizeof(T)));
     }
   }
 
@@ -80,21 +80,19 @@ class BasicBuffer {
 
   template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Void*>>>
   BasicBuffer(const BasicBuffer<Other>& other) noexcept
-      : BasicBuffer(other.data(), other.count(), other.type()) {
-    struct_size_ = other.struct_size_;
-  }
+      : data_(other.data_), count_(other.count_), element_(other.element_) {}
 
   Void* data() const noexcept { return data_; }
   std::size_t count() const noexcept { return count_; }
-  DataType type() const noexcept { return type_; }
-  std::size_t bytes() const noexcept { return count_ * size_of(type_); }
+  DataType type() const noexcept { return static_cast<DataType>(element_ & 0xff); }
+  std::size_t bytes() const noexcept { return count_ * size_of(type()); }
   /// For a buffer of plain structs or enums, the size of one. Otherwise 0.
-  std::size_t struct_size() const noexcept { return struct_size_; }
+  std::size_t struct_size() const noexcept { return element_ >> 32; }
   /// The same bytes, as plain structs whose size is known only at run time, such as the rows of a
   /// matrix. Calls with a count for each rank then count those.
   BasicBuffer as_structs(std::uint32_t struct_size) const noexcept {
     BasicBuffer result(data_, bytes(), DataType::u8);
-    result.struct_size_ = struct_size;
+    result.element_ = element_of(DataType::u8, struct_size);
     return result;
   }
 
@@ -102,10 +100,14 @@ class BasicBuffer {
   template <class Other>
   friend class BasicBuffer;
 
+  static constexpr std::uint64_t element_of(DataType type, std::uint32_t struct_size) noexcept {
+    return static_cast<std::uint64_t>(type) | std::uint64_t{struct_size} << 32;
+  }
+
   Void* data_;
   std::size_t count_;
-  DataType type_;
-  std::uint32_t struct_size_ = 0;
+  // One word, since a buffer is copied in words, and a load must wait for narrower stores.
+  std::uint64_t element_;
 };
 
 using Buffer = BasicBuffer<void>;
