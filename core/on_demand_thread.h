@@ -6,6 +6,7 @@
 
 #include "core/clock.h"
 #include "core/threads.h"
+#include "core/thresholds.h"
 
 namespace tutti {
 
@@ -28,7 +29,7 @@ class OnDemandThread {
   // Called by `body`. Returns false if the thread must end.
   template <class HasWork>
   bool wait_for_work(std::unique_lock<std::mutex>& lock, HasWork has_work) {
-    changed_.wait_for(lock, kMaxIdle, [&] { return stopping_ || has_work(); });
+    changed_.wait_for(lock, thresholds.max_idle, [&] { return stopping_ || has_work(); });
     if (has_work()) return true;
     id_ = {};
     // The program may exit without destroying the owner, and then nobody would join the thread.
@@ -53,7 +54,6 @@ class OnDemandThread {
   bool is_stopping() const { return stopping_; }
 
  private:
-  static constexpr auto kMaxIdle = 1s;  // Staying a moment saves starting a thread for each call.
   static constexpr auto kHookPeriod = 20ms;
 
   std::condition_variable changed_;

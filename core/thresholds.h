@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "core/types.h"
 
 namespace tutti {
@@ -178,6 +180,9 @@ struct Thresholds {
   size_t nccl_copy_bytes = 64 * kMiB;
   // An alltoall cuts that into at most this many parts, since smaller messages would be slow.
   int nccl_copy_parts = 64;
+
+  // A background thread stays this long without work, which saves starting one for each call.
+  std::chrono::milliseconds max_idle{1000};
 
   // Stripes for every rank, in place of as many as its cores allow. Only tests set it.
   int stripes = 0;

@@ -8,6 +8,7 @@
 #include <new>
 
 #include "collective/progress.h"
+#include "core/test_hooks.h"
 #include "core/types.h"
 #include "tests/support/arena.h"
 
@@ -47,7 +48,9 @@ using HotPath = LayoutTest;
 TEST_P(HotPath, AllocatesNothingOnceWarm) {
   if (GetParam().device && is_emulated()) GTEST_SKIP() << "the emulator itself allocates";
   if (kSanitized) GTEST_SKIP() << "the sanitizers have a `new` of their own";
-  run_ranks(GetParam(), 3, [&](Communicator& comm) {
+  // On a busy machine a round may take so long that an idle thread would end, and start again.
+  const auto keep_threads = [](int) { test_hooks.thresholds.max_idle = kMaxTimeout; };
+  const auto body = [&](Communicator& comm) {
     const auto arena = Arena::make(GetParam(), comm, 8 * kMiB);
     const Options options = arena->on_stream();
     const auto calls = [&] {
@@ -62,8 +65,8 @@ TEST_P(HotPath, AllocatesNothingOnceWarm) {
         comm.allreduce(all, arena->on_stream({.async = true})).wait();
       }
     };
-    // The best of a few rounds: the first warms up, and on busy cores an idle thread may end and
-    // have to start again. The barriers keep out ranks that are threads of this process.
+    // The best of a few rounds, since queues grow at first. The barriers keep out ranks that are
+    // threads of this process.
     size_t fewest = SIZE_MAX;
     for (int round = 0; round < 4; ++round) {
       comm.barrier();
@@ -73,7 +76,8 @@ TEST_P(HotPath, AllocatesNothingOnceWarm) {
       comm.barrier();
     }
     EXPECT_EQ(fewest, 0);
-  });
+  };
+  run_ranks(GetParam(), 3, body, keep_threads);
 }
 
 IN_EVERY_LAYOUT(HotPath);
