@@ -27,7 +27,7 @@ else()
 endif()
 
 # The files that use core/test_hooks.h. Only tutti_testable, below, has those hooks.
-set(uses_hooks "/(thresholds|job|shared_library|peer|device_setup|p2p/connection|replicas)\\.cc$")
+set(uses_hooks "/(thresholds|job|shared_library|peer|staged|dynamic_relay|device_setup|p2p/connection|replicas)\\.cc$")
 list(APPEND sources ${device_sources})
 set(hooked_sources ${sources})
 list(FILTER hooked_sources INCLUDE REGEX ${uses_hooks})

@@ -18,6 +18,7 @@ struct TestHooks {
   // Gives what to use in place of a function of a loaded library.
   void* (*interpose)(const char* name, void* function) = nullptr;
   bool replicas_on_distinct_gpus = false;
+  bool gpus_share_queues = false;  // As virtual GPUs in one real context do.
   bool lose_peer_writes = false;
   bool lacks_pinned_memory = false;
   int peer_slowdown = 1;  // Multiplies the time of `peer` in its trial against `pinned`.

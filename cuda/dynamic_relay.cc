@@ -2,7 +2,7 @@
 
 #include <tutti/cuda/grid.h>
 
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 
 namespace tutti::cuda {
 namespace {
@@ -40,7 +40,7 @@ DynamicRelay::DynamicRelay(const SetupContext& setup)
       cell_set_bytes_(ranks_ == 1 ? 0 : ranks_ * chunk_bytes_),
       blocks_(blocks_for(ranks_ * chunk_bytes_, kMinBlockBytes,
                          max_blocks_for(setup.device, host_comm_.settings(), 1.0 / 4))),
-      same_gpu_threads_(setup) {
+      same_gpu_threads_(setup, test_hooks.gpus_share_queues) {
   setup.on_all_ranks([&] {
     load_relay_kernel();
     words_.emplace(

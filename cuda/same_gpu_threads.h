@@ -28,14 +28,17 @@ inline void stagger_launch(size_t other_threads) {
 class SameGpuThreads {
  public:
   // Collective. The barrier that ends a set-up keeps each count alive until all threads hold a
-  // reference.
-  explicit SameGpuThreads(const SetupContext& setup) : health_(*setup.host_comm.health()) {
+  // reference. With `gpus_share_queues`, threads on other GPUs count too.
+  explicit SameGpuThreads(const SetupContext& setup, bool gpus_share_queues = false)
+      : health_(*setup.host_comm.health()) {
     const auto counts = setup.gather_all(&own_);
     const int own_rank = setup.host_comm.rank();
+    const GpuPeerInfo& own = setup.peer_infos[own_rank];
     for (int rank = 0; rank < setup.host_comm.size(); ++rank) {
-      if (rank != own_rank &&
-          are_same_gpu_threads(setup.peer_infos[rank], setup.peer_infos[own_rank]))
-        others_.emplace_back(rank, *counts[rank]);
+      const GpuPeerInfo& other = setup.peer_infos[rank];
+      const bool shares_queues =
+          gpus_share_queues ? other.process == own.process : are_same_gpu_threads(other, own);
+      if (rank != own_rank && shares_queues) others_.emplace_back(rank, *counts[rank]);
     }
   }
 

@@ -13,7 +13,7 @@
 #include <tutti/cuda/grid.h>
 
 #include "collective/poll.h"
-#include "core/thresholds.h"
+#include "core/test_hooks.h"
 #include "cuda/kernels/local.h"
 #include "cuda/routes/route.h"
 #include "cuda/same_gpu_threads.h"
@@ -31,7 +31,7 @@ class StagedRoute final : public DeviceRoute, private HostRoute, private Watched
         time_sliced_(processes_share_a_gpu(setup.peer_infos)),
         by_nic_(std::any_of(setup.peer_infos.begin(), setup.peer_infos.end(),
                             [](const GpuPeerInfo& info) { return info.several_nic_gpus; })),
-        same_gpu_threads_(setup) {
+        same_gpu_threads_(setup, test_hooks.gpus_share_queues) {
     setup.on_all_ranks([&] {
       Mapping pages(kSlots * capacity_);
       Topology::of_this_host().place_near(pci_bus_id(setup.device), pages.data(), pages.size());

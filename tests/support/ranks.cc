@@ -47,6 +47,8 @@ std::vector<TestLayout> adapt_to_machine(std::vector<TestLayout> layouts) {
     }
 #ifdef TUTTI_HAVE_CUDA
     const VirtualMachine* machine = virtual_machine();
+    // Kernels of several processes then wait for each other, so each call takes time slices.
+    if (machine != nullptr && !is_emulated() && layout.name == "hierarchical") layout.calls = 200;
     if (machine != nullptr && !machine->has_peer_access && layout.config.route == "peer") {
       layout.config.route = "auto";
       layout.calls = std::min(layout.calls, 10'000);

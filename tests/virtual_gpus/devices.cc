@@ -75,6 +75,7 @@ void use_virtual_machine(const std::string& name) {
   if (!chosen_machine() || chosen_machine()->name != name)
     throw_invalid("there is no machine {}: give nvlink, pcie or workstation", in_quotes(name));
   test_hooks.interpose = interpose;
+  test_hooks.gpus_share_queues = !is_emulated();
 
   const std::string path = fmt::format("/proc/self/fd/{}", memfd_create("topology", 0));
   std::ofstream(path) << describe_server(chosen_machine()->gpus);
