@@ -6,9 +6,9 @@
 
 namespace tutti {
 
-// The sizes at which routes cut their work or change protocol. All ranks must have the same, so
-// users cannot set them. The host's were measured on 16 cores, and the device's on one H100 or
-// H200.
+// The sizes at which routes cut their work or change protocol, and other tuned limits. All ranks
+// must have the same sizes, so users cannot set them. The host's were measured on 16 cores, and the
+// device's on one H100 or H200.
 struct Thresholds {
   // Route `memory`.
 
