@@ -6,13 +6,17 @@ from pathlib import Path
 import pytest
 import torch
 
+# Beside a GPU, PyTorch's PowerSGD hook fails on CPU tensors, and its suite wants a GPU a rank.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
 
 def test_calls(torchrun, device):
     assert torchrun(3, "calls.py", device).count(" passed") == 18
 
 
 def test_trainers(torchrun, device):
-    assert torchrun(4, "trainers.py", device).count(" passed") == 8
+    variables = NO_GPU if device == "cpu" else {}
+    assert torchrun(4, "trainers.py", device, **variables).count(" passed") == 8
 
 
 def test_failures(torchrun, device):
@@ -88,9 +92,8 @@ def test_a_quick_part_of_pytorchs_suite():
     names += ["sparse_all_reduce_sum", "all_to_all_single_unequal_split"]
     suite = Path(__file__).with_name("suite.py")
     tests = [f"{suite}::TestBackend::test_{name}" for name in names]
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", *tests], capture_output=True, text=True, timeout=600
-    )
+    command, variables = [sys.executable, "-m", "pytest", *tests], os.environ | NO_GPU
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
     assert "5 passed" in result.stdout, result.stdout
 
 
