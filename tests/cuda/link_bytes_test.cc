@@ -37,8 +37,9 @@ double measure_busiest_link(Communicator& comm, size_t bytes, const std::functio
   comm.barrier();
   call();
   comm.barrier();
+  if (comm.rank() == 0) observer = nullptr;
+  comm.barrier();  // Or the start of another rank's next call would be counted too.
   if (comm.rank() != 0) return 0;
-  observer = nullptr;
   size_t most = 0;
   for (auto* counts : {&link_traffic.sent, &link_traffic.received}) {
     for (std::atomic<size_t>& count : *counts) most = std::max(most, count.exchange(0));
