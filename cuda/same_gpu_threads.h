@@ -29,7 +29,7 @@ class SameGpuThreads {
  public:
   // Collective. The barrier that ends a set-up keeps each count alive until all threads hold a
   // reference. With `gpus_share_queues`, threads on other GPUs count too.
-  explicit SameGpuThreads(const SetupContext& setup, bool gpus_share_queues = false)
+  SameGpuThreads(const SetupContext& setup, bool gpus_share_queues)
       : health_(*setup.host_comm.health()) {
     const auto counts = setup.gather_all(&own_);
     const int own_rank = setup.host_comm.rank();

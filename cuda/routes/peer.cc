@@ -37,7 +37,7 @@ class PeerRoute final : public DeviceRoute {
         compresses_(kind == RouteKind::pinned &&
                     (setup.host_comm.settings().route == RouteKind::pinned ||
                      slowest_link(setup.peer_infos) != GpuLink::through_cpu)),
-        same_gpu_threads_(setup),
+        same_gpu_threads_(setup, test_hooks.gpus_share_queues),
         gpu_share_(setup.peer_infos, setup.host_comm.rank()) {
     const size_t bytes = lay_out(setup);
     setup.on_all_ranks([&] {

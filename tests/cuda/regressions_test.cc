@@ -289,6 +289,15 @@ TEST_F(GpuLayouts, ThreadsTakePeerAndSixteenOfThemStaged) {
   expect_route(by_default(false), 16, "the staged route: the kernels take at most 8 ranks");
 }
 
+// CUDA moves streams between its hardware queues, so two may meet in one however many there are.
+TEST_F(GpuLayouts, ThreadsMayShareAHardwareQueue) {
+  const TestLayout threads = layout("peer");
+  run_ranks(
+      threads, 8,
+      [&](Communicator& comm) { check_back_to_back(comm, *Arena::make(threads, comm, kMiB), 100); },
+      [](int) { set_variable("CUDA_DEVICE_MAX_CONNECTIONS", "4"); });
+}
+
 // Each process sees one GPU, as device 0. Whether that is the same one, only the UUID tells.
 TEST_F(GpuLayouts, GpusAreToldApartByUuid) {
   const bool several = holds_in_child([] { return cuda::device_count() > 1; });
