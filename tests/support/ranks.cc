@@ -292,7 +292,16 @@ std::jthread inject_fault(Communicator& comm, int rank, const std::function<void
   });
 }
 
-int free_port() { return Address::of(listen_at(Address::resolve("127.0.0.1", 0)[0])).port(); }
+// The kernel gives no one else the port of a bound socket. As this one does not listen, callers are
+// refused, and a listener that asks for the port gets it.
+int free_port() {
+  static Descriptor held;
+  const Address any = Address::resolve("127.0.0.1", 0)[0];
+  held = Descriptor(socket(any.family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
+  set_option(held, SOL_SOCKET, SO_REUSEADDR);
+  if (bind(held.get(), any.get(), any.length) < 0) fail_errno("reserve a port");
+  return Address::of(held).port();
+}
 
 size_t count_entries(const char* directory) {
   return std::distance(std::filesystem::directory_iterator(directory), {});

@@ -100,7 +100,7 @@ void hold_up_monitors(milliseconds time);
 // calls however slow the ranks are, but this one may throw.
 std::jthread inject_fault(Communicator& comm, int rank, const std::function<void()>& fault);
 
-// On loopback.
+// On loopback. It stays reserved until the next call.
 int free_port();
 
 // How many entries a directory has, such as /proc/self/fd.

@@ -16,6 +16,16 @@ namespace {
 
 Address loopback() { return Address::resolve("127.0.0.1", 0)[0]; }
 
+// Tests run side by side, and rank 0 may listen at such a port late.
+TEST(Listener, NoneIsGivenThePortThatATestHasChosen) {
+  for (int round = 0; round < 10; ++round) {
+    const int chosen = free_port();
+    for (int other = 0; other < scaled_down(4000); ++other)
+      ASSERT_NE(Address::of(listen_at(loopback())).port(), chosen);
+    EXPECT_EQ(Address::of(listen_at(Address::resolve("127.0.0.1", chosen)[0])).port(), chosen);
+  }
+}
+
 TEST(Listener, TheBacklogIsAsLongAsTheKernelAllows) {
   SKIP_WITHOUT(layout("namespaces"));
   in_child([] {
