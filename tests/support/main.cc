@@ -23,6 +23,13 @@ class ShardHider final : public testing::EmptyTestEventListener {
 
 }  // namespace
 
+// Clang 14's runtime guesses the bounds of a loaded library's thread-local block from its address.
+// LeakSanitizer crashes at a wrong guess, and finds these blocks without it.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
+  return "intercept_tls_get_addr=0";
+}
+
 // UCX keeps a few blocks for good, which shows when a rank calls exit().
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {

@@ -245,10 +245,9 @@ TEST_P(OverUcx, ASlowRankGetsWhatAFinishedOneSent) {
 
 // exit() flushes streams after the libraries' destructors. A slow one gives the other thread time.
 TEST_P(OverUcx, AThreadInACallOutlivesUcxAtExit) {
-  if (kSanitized) GTEST_SKIP() << "LeakSanitizer can crash as it scans a thread that is in UCX";
   run_ranks(GetParam(), 3, [](Communicator& world) {
-    auto* comm = new Communicator(world.split(0));
-    std::thread([comm] {
+    static auto* const comm = new Communicator(world.split(0));  // Open at exit, yet no leak.
+    std::thread([] {
       std::vector<int> data(50'000);
       transfer_until(ErrorCode::peer_lost, *comm, data, false, 60s);
     }).detach();
