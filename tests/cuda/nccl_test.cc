@@ -323,7 +323,8 @@ TEST_F(GpuNccl, AnAbortEndsManyQueuedCalls) {
           });
           arena->download(4);
         }
-        world.barrier();
+        // NCCL's kernel for each queued call spins a while before it sees the abort.
+        world.barrier({.timeout = 60s});
       },
       as_separate_hosts);
 }
